@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.26)
+project(octavo LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+include_directories(csrc)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/bindings/*.cpp)
+pybind11_add_module(_C NO_EXTRAS ${sources})
+include(cmake/cpu.cmake)
+
+install(TARGETS _C LIBRARY DESTINATION octavo)

@@ -1,0 +1,31 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "bindings/bind.h"
+#include "cpu/level.h"
+#include "cpu/team.h"
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(_C, module) {
+  using namespace octavo;
+  torch::connect();
+
+  bind_layer_ops(module);
+  bind_attention_ops(module);
+  bind_sampling_ops(module);
+
+  module.def("cpu_levels", &cpu::supported_levels);
+  module.def("cpu_level", &cpu::current_level_name);
+  module.def("set_cpu_level", &cpu::set_level);
+
+  py::class_<cpu::Recording>(module, "Recording")
+      .def(py::init())
+      .def("start", &cpu::Recording::start)
+      .def("stop", &cpu::Recording::stop)
+      .def("replay", [](const cpu::Recording& recording, int64_t tokens) {
+        const int threads = torch::thread_count();
+        const py::gil_scoped_release unlocked;
+        recording.replay(tokens, threads);
+      });
+}

@@ -1,0 +1,64 @@
+// The ops that write and read the paged KV cache.
+//
+// Key and value caches are [pages, kv_heads, page_size, head_size] by shape; their strides are the
+// backend's choice. Values always have the head innermost. So do keys on a GPU; on a CPU they have
+// the page's tokens innermost, so that a vector holds one channel of neighbouring keys.
+// Slot s is token s % page_size of page s / page_size.
+#pragma once
+
+#include "core/tensor.h"
+
+namespace octavo {
+
+constexpr int64_t kMaxHeadSize = 256;
+constexpr int64_t kStrip = 16;  // Page sizes and head sizes are multiples of this.
+
+// All that comes between the QKV projection and attention. Each part is optional: an RMSNorm of
+// every query and key head, then rotary (both in place), then the write to the cache.
+struct RotateAndCache {
+  Tensor query;         // [tokens, heads, head_size], optional
+  Tensor key;           // [tokens, kv_heads, head_size]
+  Tensor value;         // like key; only with a cache
+  Tensor query_weight;  // [head_size] float32, optional
+  Tensor key_weight;    // with query_weight
+  float eps;
+  Tensor positions;  // [tokens] int32; only with cos_sin
+  Tensor cos_sin;    // [max_positions, rotary_size] float32: cosines, then sines; optional
+  bool interleaved;  // Pairs are (2i, 2i + 1), not (i, i + rotary_size / 2).
+  Tensor key_cache;  // optional
+  Tensor value_cache;
+  Tensor slots;  // [tokens] int32; a token with a negative slot is not written
+
+  void check() const;
+};
+
+// Attention of each sequence's newest tokens over its cached keys, their own included.
+// Sequence s owns queries [query_starts[s], query_starts[s + 1]), which are the last of its
+// lengths[s] tokens. It may own none. Rows of `out` that no sequence owns are left alone.
+struct Attention {
+  Tensor out;    // like query
+  Tensor query;  // [tokens, heads, head_size]
+  Tensor key_cache;
+  Tensor value_cache;
+  Tensor page_table;    // [sequences, max_pages] int32; entries behind the window are not read
+  Tensor query_starts;  // [sequences + 1] int32
+  Tensor lengths;       // [sequences] int32
+  float scale;
+  bool causal;
+  int64_t window;       // A query sees only keys less than this far behind it; 0 for no window.
+  float soft_cap;       // Scores become soft_cap * tanh(score / soft_cap); 0 for no cap.
+  Tensor alibi_slopes;  // [heads] float32, optional: adds slope * (key - query position)
+
+  void check() const;
+};
+
+// target[:, t] = source[:, s] for each pair (s, t). No page may be both read and written.
+struct CopyPages {
+  Tensor target;  // [planes, pages, elements]
+  Tensor source;  // [planes, any number of pages, elements]
+  Tensor pairs;   // [count, 2] int32
+
+  void check() const;
+};
+
+}  // namespace octavo

@@ -1,0 +1,111 @@
+// Writing the KV cache: QK-norm, rotary and the write in one pass over each head, and page copies.
+// A task is one KV head of one token with its share of the query heads, tokens innermost, so that
+// two threads seldom write to the same line of a page.
+#include "core/attention_ops.h"
+#include "cpu/simd/norm.h"
+
+namespace octavo::cpu {
+namespace {
+
+void rotate(float* x, const float* cos_sin, int64_t pairs, bool interleaved) {
+  const float *cos = cos_sin, *sin = cos_sin + pairs;
+  if (interleaved) {
+    for (int64_t i = 0; i < pairs; ++i) {
+      const float a = x[2 * i], b = x[2 * i + 1];
+      x[2 * i] = a * cos[i] - b * sin[i];
+      x[2 * i + 1] = b * cos[i] + a * sin[i];
+    }
+    return;
+  }
+  for (int64_t i = 0, left = pairs; left > 0; i += kLanes, left -= kLanes) {
+    const Vec a = load(x + i, left), b = load(x + pairs + i, left);
+    const Vec c = load(cos + i, left), s = load(sin + i, left);
+    store(x + i, a * c - b * s, left);
+    store(x + pairs + i, b * c + a * s, left);
+  }
+}
+
+template <class T>
+void transform(const RotateAndCache& op, T* head, const Tensor& weight, const float* cos_sin) {
+  if (!weight && !cos_sin) return;
+  const int64_t size = op.key.shape[2];
+  float x[kMaxHeadSize];
+  convert(x, head, size);
+  if (weight) normalize<float, float>(x, x, weight.at<float>(), nullptr, size, op.eps, false);
+  if (cos_sin) rotate(x, cos_sin, op.cos_sin.shape[1] / 2, op.interleaved);
+  convert(head, x, size);
+}
+
+// Saturates where the cache is narrow: one infinity would make NaN of every later token.
+template <class C, class T>
+void narrow(C* target, const T* source, int64_t size) {
+  const Vec limit = splat(std::is_same_v<C, Half> ? 65504 : kInfinity);
+  for (int64_t c = 0; c < size; c += kLanes) {
+    store(target + c, min(limit, max(-limit, load(source + c))));
+  }
+}
+
+template <class T, class C>
+void write(const RotateAndCache& op, int64_t token, int64_t head, int64_t slot) {
+  const int64_t size = op.key.shape[2], page_size = op.key_cache.shape[2];
+  const int64_t page = slot / page_size, offset = slot % page_size;
+  narrow(op.value_cache.at<C>(page, head, offset), op.value.at<T>(token, head), size);
+  C key[kMaxHeadSize];
+  narrow(key, op.key.at<T>(token, head), size);
+  C* target = op.key_cache.at<C>(page, head, offset);
+  for (int64_t c = 0, stride = op.key_cache.stride[3]; c < size; ++c) target[c * stride] = key[c];
+}
+
+template <class T>
+void rotate_and_cache(const RotateAndCache& op, Thread& thread, int64_t token, int64_t kv_head) {
+  const float* cos_sin = nullptr;
+  if (op.cos_sin) {
+    const int64_t position = *op.positions.at<int32_t>(token);
+    if (position < 0 || position >= op.cos_sin.shape[0]) {
+      return thread.fail("a position is outside the cos_sin table");
+    }
+    cos_sin = op.cos_sin.at<float>(position);
+  }
+  const Range heads = split(op.query ? op.query.shape[1] : 0, op.key.shape[1], kv_head);
+  for (int64_t head = heads.begin; head < heads.end; ++head) {
+    transform(op, op.query.at<T>(token, head), op.query_weight, cos_sin);
+  }
+  transform(op, op.key.at<T>(token, kv_head), op.key_weight, cos_sin);
+
+  const int64_t slot = op.key_cache ? *op.slots.at<int32_t>(token) : -1;
+  if (slot < 0) return;
+  if (slot >= op.key_cache.shape[0] * op.key_cache.shape[2]) {
+    return thread.fail("a slot is outside the cache");
+  }
+  with_float_type(op.key_cache.dtype,
+                  [&](auto cached) { write<T, decltype(cached)>(op, token, kv_head, slot); });
+}
+
+}  // namespace
+
+template <>
+void kernel<kLevel>(const RotateAndCache& op, Thread& thread) {
+  const int64_t tokens = thread.tokens(op.key.shape[0]);
+  const Range tasks = thread.share(op.key.shape[1] * tokens);
+  with_float_type(op.key.dtype, [&](auto type) {
+    for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+      rotate_and_cache<decltype(type)>(op, thread, task % tokens, task / tokens);
+    }
+  });
+}
+
+template <>
+void kernel<kLevel>(const CopyPages& op, Thread& thread) {
+  const int64_t pairs = op.pairs.shape[0], bytes = op.target.shape[2] * size_of(op.target.dtype);
+  const Range tasks = thread.share(op.target.shape[0] * pairs);
+  for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+    const int32_t* pair = op.pairs.at<int32_t>(task % pairs);
+    const int64_t plane = task / pairs, from = pair[0], to = pair[1];
+    if (from < 0 || from >= op.source.shape[1] || to < 0 || to >= op.target.shape[1]) {
+      return thread.fail("pairs names a page outside the cache");
+    }
+    std::memmove(op.target.at(plane, to), op.source.at(plane, from), bytes);
+  }
+}
+
+}  // namespace octavo::cpu

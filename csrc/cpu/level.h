@@ -1,0 +1,17 @@
+// The instruction levels that kernels are built for, and the choice among them at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace octavo::cpu {
+
+enum class Level { portable, avx2, avx512 };
+
+// The best level that this machine has, unless set_level chose another.
+Level current_level();
+std::string current_level_name();
+std::vector<std::string> supported_levels();
+void set_level(const std::string& name);
+
+}  // namespace octavo::cpu

@@ -1,0 +1,28 @@
+// 256-bit vectors: AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace octavo::cpu {
+inline namespace avx2 {
+
+constexpr int kLanes = 8;
+constexpr int kAccumulators = 12;
+using Vec = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+using Words = uint32_t __attribute__((vector_size(32)));
+using Shorts = uint16_t __attribute__((vector_size(16)));
+
+inline Vec splat(float x) { return _mm256_set1_ps(x); }
+inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+inline Words zero_extend(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec from_half(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+inline Shorts to_half(Vec x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+}  // namespace avx2
+}  // namespace octavo::cpu

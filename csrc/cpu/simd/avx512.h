@@ -1,0 +1,35 @@
+// 512-bit vectors: AVX-512 F, BW, DQ and VL.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <cstdint>
+
+namespace octavo::cpu {
+inline namespace avx512 {
+
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 24;
+using Vec = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using Words = uint32_t __attribute__((vector_size(64)));
+using Shorts = uint16_t __attribute__((vector_size(32)));
+
+inline Vec splat(float x) { return _mm512_set1_ps(x); }
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+inline Words zero_extend(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec from_half(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
+inline Shorts to_half(Vec x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+}  // namespace avx512
+}  // namespace octavo::cpu

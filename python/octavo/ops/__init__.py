@@ -1,0 +1,28 @@
+"""Typed wrappers of the native kernels. `octavo.ops.reference` has each one in plain torch."""
+
+from octavo.ops.attention import KVCache, attention, copy_pages, rotate_and_cache
+from octavo.ops.levels import cpu_level, cpu_levels, set_cpu_level
+from octavo.ops.matmul import PackedLinear, linear, pack_linear
+from octavo.ops.rowwise import Activation, activate, embed, norm
+from octavo.ops.sampling import Logprobs, logprobs, penalize, sample
+
+__all__ = [
+    "Activation",
+    "KVCache",
+    "Logprobs",
+    "PackedLinear",
+    "activate",
+    "attention",
+    "copy_pages",
+    "cpu_level",
+    "cpu_levels",
+    "embed",
+    "linear",
+    "logprobs",
+    "norm",
+    "pack_linear",
+    "penalize",
+    "rotate_and_cache",
+    "sample",
+    "set_cpu_level",
+]

@@ -1,0 +1,107 @@
+"""The paged KV cache, and the ops that write and read it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.ops.memory import lazy_zeros
+from octavo.ops.native import _C
+from octavo.ops.rowwise import new_rows
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values, each `[pages, kv_heads, page_size, head_size]`.
+
+    Slot `s` is token `s % page_size` of page `s // page_size`. The strides belong to the device.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+    @staticmethod
+    def allocate(
+        pages: int,
+        kv_heads: int,
+        page_size: int,
+        head_size: int,
+        dtype: torch.dtype,
+        device: torch.device | str = "cpu",
+    ) -> "KVCache":
+        """A zeroed cache. Page and head sizes are multiples of 16, and heads at most 256."""
+        device = torch.device(device)
+        # A head's pages lie side by side, so that consecutive pages read as one stream.
+        shape = (2, kv_heads, pages, page_size, head_size)
+        keys, values = lazy_zeros(shape, dtype, device).transpose(1, 2)
+        if device.type == "cpu":
+            keys = keys.view(pages, kv_heads, head_size, page_size).mT
+        return KVCache(keys, values)
+
+
+def rotate_and_cache(
+    query: Tensor | None,
+    key: Tensor,
+    value: Tensor | None = None,
+    *,
+    norm_weights: tuple[Tensor, Tensor] | None = None,
+    eps: float = 1e-6,
+    positions: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    interleaved: bool = False,
+    cache: KVCache | None = None,
+    slots: Tensor | None = None,
+) -> None:
+    """Prepare `[tokens, heads, head_size]` projections for attention. Each stage is optional.
+
+    1. RMSNorm of every query and key head, in place, by two float32 `norm_weights`.
+    2. Rotary, in place. Row `positions[t]` of the float32 `cos_sin` holds cosines, then sines; its
+       width is how many channels turn. `interleaved` pairs neighbouring channels, as GPT-J does.
+    3. Keys and values go to their int32 `slots` in `cache`. A negative slot is skipped.
+    """
+    weights = norm_weights or (None, None)
+    caches = (cache.keys, cache.values) if cache else (None, None)
+    _C.rotate_and_cache(
+        query, key, value, *weights, eps, positions, cos_sin, interleaved, *caches, slots
+    )
+
+
+def attention(
+    query: Tensor,
+    cache: KVCache,
+    page_table: Tensor,
+    query_starts: Tensor,
+    lengths: Tensor,
+    *,
+    scale: float,
+    causal: bool = True,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    """Attend from `[tokens, heads, head_size]` queries to the cached keys of their sequences.
+
+    Sequence `s` has `lengths[s]` tokens in the pages `page_table[s]`. The last of them are its
+    queries, `query_starts[s]:query_starts[s + 1]`, of which it may have none. Indices are int32.
+    With a `window`, a query sees only keys less than that far behind it.
+    """
+    out = new_rows(query, *query.shape[1:])
+    sequences = page_table, query_starts, lengths
+    options = scale, causal, window, soft_cap, alibi_slopes
+    _C.attention(out, query, cache.keys, cache.values, *sequences, *options)
+    return out
+
+
+def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
+    """For each int32 row `(s, t)` of `pairs`, copy page `s` of `source` to page `t` of `target`.
+
+    The two may be one cache, if no page is both read and written.
+    """
+    _C.copy_pages(_planes(target.keys), _planes(source.keys), pairs)
+    _C.copy_pages(_planes(target.values), _planes(source.values), pairs)
+
+
+def _planes(cache: Tensor) -> Tensor:
+    """`[kv_heads, pages, elements]`, with a page's elements in the order of memory."""
+    in_order = cache if cache.stride(-1) == 1 else cache.mT
+    return in_order.view(*cache.shape[:2], -1).transpose(0, 1)

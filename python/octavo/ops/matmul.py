@@ -1,0 +1,71 @@
+"""Linear layers on weights that are packed once for the device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo.ops.memory import streamed_zeros
+from octavo.ops.native import _C
+from octavo.ops.rowwise import Activation, native_activation, new_rows
+
+_PANELS_AT_ONCE = 256  # Bounds the temporary copies that packing makes.
+
+
+@dataclass(frozen=True)
+class PackedLinear:
+    """A weight matrix and its bias in the layout of `csrc/core/layer_ops.h`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    in_features: int
+    out_features: int
+    gated: bool
+
+
+def pack_linear(weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> PackedLinear:
+    """Pack an `[N, K]` float32, bfloat16 or float16 matrix, keeping its dtype.
+
+    If `gated`, its first N / 2 rows are the gate and the rest the up projection.
+    """
+    halves = 2 if gated else 1
+    if weight.dim() != 2 or weight.numel() == 0 or len(weight) % halves:
+        raise ValueError(
+            f"weight must be a non-empty [N, K] matrix, with N even if gated, "
+            f"not {list(weight.shape)}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape [{len(weight)}], not {list(bias.shape)}")
+    return PackedLinear(
+        weight=_to_panels(weight, halves),
+        bias=None if bias is None else _to_panels(bias.float()[:, None], halves).flatten(),
+        in_features=weight.shape[1],
+        out_features=len(weight) // halves,
+        gated=gated,
+    )
+
+
+def linear(x: Tensor, packed: PackedLinear, activation: Activation = "identity") -> Tensor:
+    """`activation(x @ weight.T + bias)`, or for gated weights `activation(gate) * up`.
+
+    `x` is `[tokens, K]` float32. A row's result does not depend on the other rows.
+    """
+    if x.shape[1:] != (packed.in_features,):
+        raise ValueError(f"x must have shape [*, {packed.in_features}], not {list(x.shape)}")
+    out = new_rows(x, packed.out_features)
+    _C.linear(out, x, packed.weight, packed.bias, native_activation(activation), packed.gated)
+    return out
+
+
+def _to_panels(matrix: Tensor, halves: int) -> Tensor:
+    run = 2 if matrix.dtype == torch.bfloat16 else 1  # Neighbouring inputs that stay together.
+    runs = -(-matrix.shape[1] // run)
+    panels = -(-len(matrix) // halves // _C.PANEL)
+    packed = streamed_zeros((panels, halves, runs, _C.PANEL, run), matrix.dtype)
+    for source, target in zip(matrix.chunk(halves), packed.unbind(1), strict=True):
+        pieces = source.split(_PANELS_AT_ONCE * _C.PANEL), target.split(_PANELS_AT_ONCE)
+        for rows, into in zip(*pieces, strict=True):
+            rows = pad(rows, (0, -rows.shape[1] % run, 0, -len(rows) % _C.PANEL))
+            into.copy_(rows.reshape(-1, _C.PANEL, runs, run).transpose(1, 2))
+    return packed.view(panels * halves, runs * run, _C.PANEL)

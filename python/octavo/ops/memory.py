@@ -1,0 +1,55 @@
+"""Host memory straight from the kernel: zeroed, resident once touched, and returned when freed."""
+
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros that, on the CPU, take no memory until they are written."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return _view(_map(math.prod(shape) * dtype.itemsize), 0, shape, dtype)
+
+
+class _HugePages:
+    """Carves tensors out of regions backed by huge pages. A region lives as long as its tensors.
+
+    Decoding streams every weight once a token. With 4 KiB pages that is a TLB miss every 64 lines.
+    """
+
+    _REGION = 32 * _HUGE_PAGE
+
+    def __init__(self) -> None:
+        self._open: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        region = next((r for r, used in self._open.items() if used + size <= len(r)), None)
+        if region is None:
+            region = _map(-(-max(size, self._REGION) // _HUGE_PAGE) * _HUGE_PAGE)
+            with suppress(AttributeError, OSError):  # Not every system has huge pages.
+                region.madvise(mmap.MADV_HUGEPAGE)
+        offset = self._open.get(region, 0)
+        self._open[region] = offset + size
+        return _view(region, offset, shape, dtype)
+
+
+streamed_zeros = _HugePages().zeros
+"""Zeros for data that kernels stream through whole, such as packed weights."""
+
+
+def _map(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
+def _view(region: mmap.mmap, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(region, dtype=dtype, count=math.prod(shape), offset=offset).view(*shape)

@@ -1,0 +1,223 @@
+"""Each op in plain torch, with the op's own signature: slow, in float64, and easy to believe."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.ops.attention import KVCache
+from octavo.ops.rowwise import Activation
+from octavo.ops.sampling import Logprobs
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def embed(
+    out: Tensor, table: Tensor, ids: Tensor, *, scale: float = 1.0, accumulate: bool = False
+) -> None:
+    out.copy_(scale * table[ids].double() + (out if accumulate else 0))
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    eps: float,
+    center: bool = False,
+    residual: Tensor | None = None,
+    branch_scale: float = 1.0,
+) -> Tensor:
+    if residual is not None:
+        x = residual.copy_(residual + branch_scale * x.double())
+    y = x.double()
+    if center:
+        y = y - y.mean(-1, keepdim=True)
+    y = y * (y.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tensor:
+    gate, up = x.double().chunk(2, -1) if gated else (x.double(), 1)
+    return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Activation = "identity",
+    *,
+    gated: bool = False,
+) -> Tensor:
+    """`pack_linear` and `linear` in one."""
+    y = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    return activate(y, activation, gated=gated).to(x.dtype)
+
+
+def rotate_and_cache(
+    query: Tensor | None,
+    key: Tensor,
+    value: Tensor | None = None,
+    *,
+    norm_weights: tuple[Tensor, Tensor] | None = None,
+    eps: float = 1e-6,
+    positions: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    interleaved: bool = False,
+    cache: KVCache | None = None,
+    slots: Tensor | None = None,
+) -> None:
+    for heads, weight in zip((query, key), norm_weights or (None, None), strict=True):
+        if heads is None:
+            continue
+        x = heads.double() if weight is None else norm(heads.double(), weight, eps=eps)
+        if cos_sin is not None:
+            turn = torch.complex(*cos_sin[positions].double()[:, None].chunk(2, -1))
+            part = x[..., : cos_sin.shape[1]]
+            a, b = (part[..., 0::2], part[..., 1::2]) if interleaved else part.chunk(2, -1)
+            turned = torch.complex(a, b) * turn
+            a.copy_(turned.real)
+            b.copy_(turned.imag)
+        heads.copy_(x)
+    if cache is not None:
+        assert value is not None and slots is not None
+        kept, page_size = slots >= 0, cache.keys.shape[2]
+        for target, source in (cache.keys, key), (cache.values, value):
+            limit = torch.finfo(target.dtype).max
+            rows = source[kept].double().clamp(-limit, limit).to(target.dtype)
+            target[slots[kept] // page_size, :, slots[kept] % page_size] = rows
+
+
+def attention(
+    query: Tensor,
+    cache: KVCache,
+    page_table: Tensor,
+    query_starts: Tensor,
+    lengths: Tensor,
+    *,
+    scale: float,
+    causal: bool = True,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    out = torch.zeros_like(query)
+    _, kv_heads, page_size, _ = cache.keys.shape
+    starts = query_starts.tolist()
+    for pages, start, end, length in zip(
+        page_table, starts[:-1], starts[1:], lengths.tolist(), strict=True
+    ):
+        if start == end:
+            continue
+        first = length - (end - start)
+        at = torch.arange(max(first - window + 1, 0) if window else 0, length, device=query.device)
+        keys, values = (
+            stored[pages[at // page_size], :, at % page_size]
+            .double()
+            .repeat_interleave(query.shape[1] // kv_heads, dim=1)
+            for stored in (cache.keys, cache.values)
+        )
+        scores = torch.einsum("qhd,khd->hqk", query[start:end].double(), keys) * scale
+        ahead = at - torch.arange(first, length, device=query.device)[:, None]
+        if soft_cap:
+            scores = soft_cap * torch.tanh(scores / soft_cap)
+        if alibi_slopes is not None:
+            scores += alibi_slopes.double()[:, None, None] * ahead
+        if causal:
+            scores.masked_fill_(ahead > 0, -torch.inf)
+        if window:
+            scores.masked_fill_(ahead <= -window, -torch.inf)
+        out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+    return out
+
+
+def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
+    target.keys[pairs[:, 1]] = source.keys[pairs[:, 0]]
+    target.values[pairs[:, 1]] = source.values[pairs[:, 0]]
+
+
+def penalize(
+    logits: Tensor,
+    history: Tensor,
+    slots: Tensor,
+    prompt_lengths: Tensor,
+    lengths: Tensor,
+    repetition: Tensor,
+    presence: Tensor,
+    frequency: Tensor,
+) -> None:
+    for r, row in enumerate(logits):
+        seen = history[slots[r], : lengths[r]]
+        row[seen] = torch.where(row > 0, row / repetition[r], row * repetition[r])[seen]
+        counts = seen[prompt_lengths[r] :].bincount(minlength=len(row))
+        row -= frequency[r] * counts + presence[r] * (counts > 0)
+
+
+def sample(
+    logits: Tensor,
+    temperature: Tensor,
+    min_p: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    tokens = []
+    for r, row in enumerate(_without_nan(logits).cpu()):
+        if not row.max().isfinite():
+            tokens.append(-1)
+        elif temperature[r] == 0:
+            tokens.append(int(row.argmax()))
+        else:
+            p = (row / float(temperature[r])).softmax(-1)
+            p[p < float(min_p[r]) * p.max()] = 0
+            ranked, order = row.sort(descending=True)
+            if 0 < top_k[r] < len(row):
+                p[row < ranked[int(top_k[r]) - 1]] = 0
+            if top_p[r] < 1:
+                short = p[order].cumsum(0) < float(top_p[r]) * p.sum()
+                p[row < ranked[short.sum()]] = 0
+            u = _noise(int(seeds[r]), int(positions[r]), len(row))
+            tokens.append(int((p / -torch.log1p(-u)).argmax()))
+    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:
+    logits = _without_nan(logits)
+    scores = logits.log_softmax(-1).float()
+    top = logits.argsort(descending=True, stable=True)[:, :count]
+    own = targets.long()[:, None]
+    ranks = (logits > logits.gather(1, own)).sum(1) + 1
+    return Logprobs(scores.gather(1, own)[:, 0], ranks.int(), top.int(), scores.gather(1, top))
+
+
+def _without_nan(logits: Tensor) -> Tensor:
+    return logits.double().masked_fill(logits.isnan(), -torch.inf)
+
+
+def _noise(seed: int, position: int, vocabulary: int) -> Tensor:
+    """The uniform numbers of `csrc/core/noise.h`."""
+
+    def mix64(x: int) -> int:
+        x = (x + 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    high, low = divmod(mix64(mix64(seed) + position), 2**32)
+    x = np.arange(vocabulary, dtype=np.uint32) ^ np.uint32(low)
+    for addend in 0, high:
+        x = x + np.uint32(addend)
+        x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+        x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+        x = x ^ x >> 16
+    return torch.from_numpy(((x >> 1) + 0.5) / 2**31)

@@ -1,0 +1,59 @@
+"""Ops on `[tokens, width]` tensors that treat each row by itself."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from octavo.ops.native import _C
+
+Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu"]
+
+
+def native_activation(activation: Activation) -> Any:
+    if activation not in _C.Activation.__members__:
+        known = ", ".join(_C.Activation.__members__)
+        raise ValueError(f"unknown activation {activation!r}; use one of {known}")
+    return _C.Activation[activation]
+
+
+def new_rows(like: Tensor, *shape: int) -> Tensor:
+    """An uninitialised output with a row for each row of `like`."""
+    return torch.empty(*like.shape[:1], *shape, dtype=like.dtype, device=like.device)
+
+
+def embed(
+    out: Tensor, table: Tensor, ids: Tensor, *, scale: float = 1.0, accumulate: bool = False
+) -> None:
+    """Write `scale * table[ids]` to `out`, or add it.
+
+    `ids` is int32. `table` is `[rows, width]`, or the `weight` of an ungated `PackedLinear`, so
+    that a tied output head needs no second copy.
+    """
+    _C.embed(out, table, ids, scale, accumulate)
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    eps: float,
+    center: bool = False,
+    residual: Tensor | None = None,
+    branch_scale: float = 1.0,
+) -> Tensor:
+    """RMSNorm, or LayerNorm if `center`. `weight` and `bias` are float32 or of `x`'s dtype.
+
+    With a `residual`, add `branch_scale * x` to it in place and normalise the sum.
+    """
+    out = new_rows(x, *x.shape[1:])
+    _C.norm(out, x, residual, weight, bias, eps, center, branch_scale)
+    return out
+
+
+def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tensor:
+    """`activation(x)`, or if `gated`, the activation of a row's first half times its second."""
+    out = new_rows(x, x.shape[-1] // (2 if gated else 1))
+    _C.activate(out, x, native_activation(activation), gated)
+    return out

@@ -1,0 +1,104 @@
+"""One harness for every backend: run an op and its reference on the same inputs, and compare."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from octavo import ops
+from octavo.ops import reference
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+
+# Relative and absolute. For the 16-bit types, two units in the last place of a value near 1.
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2**-6, torch.float16: 2**-9}
+
+
+@dataclass(frozen=True)
+class Cpu:
+    level: str
+    device = "cpu"
+
+    def __str__(self):
+        return self.level
+
+    @contextmanager
+    def selected(self):
+        before = ops.cpu_level()
+        ops.set_cpu_level(self.level)
+        yield self
+        ops.set_cpu_level(before)
+
+    def supports(self, dtype):
+        return True
+
+    def call(self, op, *args, **kwargs):
+        return op(*args, **kwargs)
+
+
+CPU_BACKENDS = [Cpu(level) for level in ops.cpu_levels()]
+BACKENDS = CPU_BACKENDS
+
+
+def require(backend, dtype):
+    if not backend.supports(dtype):
+        pytest.skip(f"{backend} has no {dtype} kernels")
+
+
+def strided(*shape, dtype=torch.float32, pad=8):
+    """Random values whose rows are not next to each other."""
+    return torch.randn(*shape[:-1], shape[-1] + 2 * pad).to(dtype)[..., pad : pad + shape[-1]]
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def random_cache(pages, kv_heads, page_size, head_size, dtype):
+    cache = ops.KVCache.allocate(pages, kv_heads, page_size, head_size, dtype)
+    cache.keys.copy_(torch.randn(cache.keys.shape))
+    cache.values.copy_(torch.randn(cache.values.shape))
+    return cache
+
+
+def moved(value, device):
+    """A copy on `device`. Tensors keep their strides and offsets; caches take the device's."""
+    if isinstance(value, torch.Tensor):
+        storage = value.as_strided([value.untyped_storage().nbytes() // value.itemsize], [1], 0)
+        copy = storage.to(device, copy=True)
+        return copy.as_strided(value.shape, value.stride(), value.storage_offset())
+    if isinstance(value, ops.KVCache):
+        cache = ops.KVCache.allocate(*value.keys.shape, value.keys.dtype, device)
+        cache.keys.copy_(value.keys)
+        cache.values.copy_(value.values)
+        return cache
+    if isinstance(value, dict):
+        return {name: moved(item, device) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(moved(item, device) for item in value)
+    return value
+
+
+def assert_close(actual, expected):
+    if isinstance(expected, torch.Tensor):
+        tolerance = TOLERANCE.get(expected.dtype, 0)
+        torch.testing.assert_close(
+            actual.cpu(), expected, rtol=tolerance, atol=tolerance, equal_nan=True
+        )
+    elif isinstance(expected, ops.KVCache):
+        assert_close((actual.keys, actual.values), (expected.keys, expected.values))
+    elif isinstance(expected, dict):
+        assert_close(tuple(actual.values()), tuple(expected.values()))
+    elif isinstance(expected, tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair)
+
+
+def compare(backend, name, *args, **kwargs):
+    """Check op `name`: its result, and every argument afterwards, written to or not."""
+    ours, theirs = moved((args, kwargs), backend.device), moved((args, kwargs), "cpu")
+    result = backend.call(getattr(ops, name), *ours[0], **ours[1])
+    assert_close(result, getattr(reference, name)(*theirs[0], **theirs[1]))
+    assert_close(ours, theirs)
+    return result

@@ -1,0 +1,113 @@
+import itertools
+
+import pytest
+import torch
+
+from octavo import ops
+from tests.ops.harness import FLOATS, compare, ints, random_cache, strided
+
+# (queries, length): decode, whole prefill, a chunk after cached context, and padding.
+MIXED = [(1, 1), (1, 300), (19, 19), (0, 0), (70, 290), (2, 17), (1, 16), (0, 5)]
+
+
+def paged(sequences, heads, kv_heads, head_size, dtype, page_size=16, window=0, cache_dtype=None):
+    """Attention's arguments, with shuffled pages and NaN wherever no query may look."""
+    width = max(-(-length // page_size) for _, length in sequences)
+    pages = len(sequences) * width
+    cache = random_cache(pages, kv_heads, page_size, head_size, cache_dtype or dtype)
+    table = torch.randperm(pages).int().view(-1, width)
+    at = torch.arange(width * page_size)
+    for row, (queries, length) in zip(table, sequences, strict=True):
+        oldest = max(length - queries - window + 1, 0) if window else 0
+        unseen = at[(at < oldest) | (at >= length)]
+        for stored in cache.keys, cache.values:
+            stored[row[unseen // page_size], :, unseen % page_size] = torch.nan
+        row[: oldest // page_size] = -1
+        row[-(-length // page_size) :] = -1
+    starts = ints([0, *itertools.accumulate(queries for queries, _ in sequences)])
+    query = strided(int(starts[-1]), heads, head_size, dtype=dtype)
+    return query, cache, table, starts, ints([length for _, length in sequences])
+
+
+@pytest.mark.parametrize("head_size", [16, 32, 48, 64, 80, 96, 112, 128, 192, 256])
+def test_head_sizes(backend, dtype, head_size):
+    compare(backend, "attention", *paged(MIXED, 4, 2, head_size, dtype), scale=head_size**-0.5)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 3), (9, 3), (7, 1), (71, 1)])
+@pytest.mark.parametrize("page_size", [16, 48])
+def test_query_groups(backend, dtype, heads, kv_heads, page_size):
+    sequences = [(1, 270), (9, 50), (1, 3)]
+    arguments = paged(sequences, heads, kv_heads, 32, dtype, page_size)
+    compare(backend, "attention", *arguments, scale=0.2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": False},
+        {"window": 1},
+        {"window": 37},
+        {"window": 260, "causal": False},
+        {"soft_cap": 1.5},
+        {"alibi_slopes": torch.tensor([0.5, 0.1, 0.02, 0.0])},
+        {"window": 20, "soft_cap": 50.0, "alibi_slopes": torch.tensor([0.3, 0.2, 0.1, 0.4])},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_masks_and_biases(backend, dtype, options):
+    arguments = paged(MIXED, 4, 2, 64, dtype, window=options.get("window", 0))
+    compare(backend, "attention", *arguments, scale=0.15, **options)
+
+
+def test_long_decode(backend, dtype):
+    compare(backend, "attention", *paged([(1, 2100), (1, 513)], 8, 2, 64, dtype), scale=0.125)
+
+
+@pytest.mark.parametrize("cache_dtype", FLOATS)
+@pytest.mark.parametrize("window", [0, 100])
+def test_a_query_has_the_same_bits_as_prefill_chunk_or_decode(cpu, cache_dtype, window):
+    query, cache, table, starts, lengths = paged(
+        [(600, 600)], 6, 2, 64, torch.float32, cache_dtype=cache_dtype
+    )
+    options = {"scale": 0.3, "window": window}
+    whole = compare(cpu, "attention", query, cache, table, starts, lengths, **options)
+    for start, end in (0, 1), (255, 256), (256, 257), (250, 263), (301, 600), (599, 600):
+        part = query[start:end], cache, table, ints([0, end - start]), ints([end])
+        assert torch.equal(ops.attention(*part, **options), whole[start:end])
+
+
+@pytest.mark.parametrize(("head_size", "rotary_size"), [(64, 64), (80, 20), (256, 128), (16, 0)])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotate_and_cache(backend, dtype, head_size, rotary_size, interleaved, normed):
+    query, key, value = strided(5, 10, head_size, dtype=dtype).split([6, 2, 2], dim=1)
+    angles = torch.randn(40, rotary_size // 2)
+    compare(
+        backend,
+        "rotate_and_cache",
+        query,
+        key,
+        value,
+        norm_weights=tuple(torch.randn(2, head_size)) if normed else None,
+        positions=ints([0, 39, 7, 7, 20]),
+        cos_sin=torch.cat([angles.cos(), angles.sin()], 1) if rotary_size else None,
+        interleaved=interleaved,
+        cache=random_cache(3, 2, 32, head_size, dtype),
+        slots=ints([95, 0, -1, 33, 32]),
+    )
+
+
+def test_rotary_alone(backend, dtype):
+    key, table = strided(2, 3, 32, dtype=dtype), torch.rand(4, 32)
+    compare(backend, "rotate_and_cache", None, key, positions=ints([3, 1]), cos_sin=table)
+
+
+def test_a_narrow_cache_saturates(cpu):
+    key, cache = torch.full((1, 1, 16), 1e6), random_cache(1, 1, 16, 16, torch.float16)
+    compare(cpu, "rotate_and_cache", None, key, -key, cache=cache, slots=ints([3]))
+
+
+def test_copy_pages(backend, dtype):
+    target, source = (random_cache(pages, 3, 16, 48, dtype) for pages in (4, 7))
+    compare(backend, "copy_pages", target, source, ints([[6, 0], [2, 3], [2, 1]]))

@@ -1,0 +1,54 @@
+"""What the compiler can check about machines and headers that the other tests do not meet."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+CSRC = Path(__file__).parents[2] / "csrc"
+
+SAME_LAYOUT = """
+#include <ATen/dlpack.h>
+#include <cstddef>
+#include "bindings/dlpack.h"
+using namespace octavo::dlpack;
+#define SAME(Ours, ours, Theirs, theirs) \
+  static_assert(offsetof(Ours, ours) == offsetof(Theirs, theirs));
+static_assert(sizeof(Tensor) == sizeof(DLTensor) && kMajorVersion == DLPACK_MAJOR_VERSION);
+SAME(Tensor, data, DLTensor, data)
+SAME(Tensor, device_type, DLTensor, device.device_type)
+SAME(Tensor, device_id, DLTensor, device.device_id)
+SAME(Tensor, ndim, DLTensor, ndim)
+SAME(Tensor, code, DLTensor, dtype.code)
+SAME(Tensor, bits, DLTensor, dtype.bits)
+SAME(Tensor, shape, DLTensor, shape)
+SAME(Tensor, strides, DLTensor, strides)
+SAME(Tensor, byte_offset, DLTensor, byte_offset)
+SAME(ExchangeApi, major, DLPackExchangeAPI, header.version.major)
+SAME(ExchangeApi, view_of, DLPackExchangeAPI, dltensor_from_py_object_no_sync)
+SAME(ExchangeApi, current_stream, DLPackExchangeAPI, current_work_stream)
+static_assert(+kCpu == kDLCPU && +kCuda == kDLCUDA && +kCudaHost == kDLCUDAHost);
+static_assert(+kRocm == kDLROCM && +kRocmHost == kDLROCMHost);
+static_assert(+kInt == kDLInt && +kUInt == kDLUInt && +kFloat == kDLFloat && +kBfloat == kDLBfloat);
+static_assert(+kE4m3fn == kDLFloat8_e4m3fn && +kE5m2 == kDLFloat8_e5m2);
+"""
+
+
+def compiles(compiler, *arguments, source=None):
+    command = [compiler, "-std=c++17", "-fsyntax-only", f"-I{CSRC}", *arguments]
+    result = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_our_dlpack_structs_match_the_header_that_torch_ships():
+    compiles(
+        "c++", f"-I{Path(torch.__file__).parent / 'include'}", "-xc++", "-", source=SAME_LAYOUT
+    )
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a cross compiler")
+def test_the_portable_level_compiles_for_aarch64():
+    sources = sorted((CSRC / "cpu").rglob("*.cpp"))
+    compiles("aarch64-linux-gnu-g++", "-fopenmp", "-DOCTAVO_LEVEL=portable", *sources)
