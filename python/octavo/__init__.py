@@ -1,0 +1,39 @@
+"""Octavo runs and serves large language models. Its public names are vLLM's."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from octavo.core.options import AsyncEngineArgs as AsyncEngineArgs
+    from octavo.core.outputs import CompletionOutput as CompletionOutput
+    from octavo.core.outputs import Logprob as Logprob
+    from octavo.core.outputs import RequestOutput as RequestOutput
+    from octavo.core.prompts import TextPrompt as TextPrompt
+    from octavo.core.prompts import TokensPrompt as TokensPrompt
+    from octavo.core.sampling_params import RequestOutputKind as RequestOutputKind
+    from octavo.core.sampling_params import SamplingParams as SamplingParams
+    from octavo.frontend.async_llm import AsyncLLM as AsyncLLM
+    from octavo.frontend.llm import LLM as LLM
+
+# Loaded on first use, so that `octavo --help` and `import octavo.ops` pay only for what they use.
+_HOMES = {
+    "AsyncEngineArgs": "core.options",
+    "AsyncLLM": "frontend.async_llm",
+    "CompletionOutput": "core.outputs",
+    "LLM": "frontend.llm",
+    "Logprob": "core.outputs",
+    "RequestOutput": "core.outputs",
+    "RequestOutputKind": "core.sampling_params",
+    "SamplingParams": "core.sampling_params",
+    "TextPrompt": "core.prompts",
+    "TokensPrompt": "core.prompts",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """Each op in plain torch, with the op's own signature: slow, in float64, and easy to believe."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -214,7 +215,7 @@ def _noise(seed: int, position: int, vocabulary: int) -> Tensor:
         return x ^ x >> 31
 
     high, low = divmod(mix64(mix64(seed) + position), 2**32)
-    x = np.arange(vocabulary, dtype=np.uint32) ^ np.uint32(low)
+    x: Any = np.arange(vocabulary, dtype=np.uint32) ^ np.uint32(low)
     for addend in 0, high:
         x = x + np.uint32(addend)
         x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)

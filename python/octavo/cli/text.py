@@ -1,0 +1,89 @@
+"""`octavo generate` and `octavo chat`: answers streamed to the terminal."""
+
+import asyncio
+import sys
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tyro.conf import Positional
+
+from octavo.core.options import EngineOptions, option
+from octavo.core.prompts import Prompt
+from octavo.core.sampling_params import RequestOutputKind, SamplingParams
+from octavo.core.validation import InvalidValue
+
+if TYPE_CHECKING:
+    from octavo.frontend.async_llm import AsyncLLM
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Answering:
+    temperature: float | None = option(None, "0 is greedy. Default: the model's own, or 0.")
+    max_tokens: int = option(256, "The most tokens in an answer.")
+    engine: EngineOptions = field(default_factory=EngineOptions)
+
+    def _open(self) -> "tuple[AsyncLLM, SamplingParams]":
+        given: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        settings = {name: value for name, value in given.items() if value is not None}
+        SamplingParams(**settings)  # Refuse bad ones before the model loads.
+        from octavo.frontend.async_llm import AsyncLLM
+
+        llm = AsyncLLM.from_engine_args(self.engine)
+        settings = {"temperature": 0} | llm.requests.defaults.sampling | settings
+        return llm, SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(_Answering):
+    """Stream the answer to one prompt."""
+
+    prompt: Positional[str] = field(metadata={"help": "The prompt."})
+    raw: bool = option(False, "Continue the text as it is, even if the model has a chat template.")
+
+    def run(self) -> None:
+        llm, params = self._open()
+        with llm:
+            prompt: Prompt = self.prompt
+            if prompt and llm.requests.tokenizer.hf.chat_template and not self.raw:
+                prompt = llm.requests.chat_prompt([{"role": "user", "content": prompt}])
+            asyncio.run(_stream(llm, prompt, params))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat(_Answering):
+    """Talk with a model, a line at a time. Ctrl-D ends."""
+
+    system_prompt: str | None = option(None, "A system message to begin with.")
+
+    def run(self) -> None:
+        llm, params = self._open()
+        history = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        with llm:
+            while (line := _ask()) is not None:
+                if not line.strip():
+                    continue
+                turn = [*history, {"role": "user", "content": line}]
+                prompt = llm.requests.chat_prompt(turn)
+                try:
+                    answer = asyncio.run(_stream(llm, prompt, params))
+                except InvalidValue as error:
+                    print(f"octavo: {error}", file=sys.stderr)
+                else:
+                    history = [*turn, {"role": "assistant", "content": answer}]
+
+
+def _ask() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").rstrip("\r")
+    except EOFError:
+        return None
+
+
+async def _stream(llm: "AsyncLLM", prompt: Prompt, params: SamplingParams) -> str:
+    pieces = []
+    async for output in llm.generate(prompt, params):
+        for sample in output.outputs:
+            print(sample.text, end="", flush=True)
+            pieces.append(sample.text)
+    print()
+    return "".join(pieces)

@@ -1,0 +1,70 @@
+"""What passes between frontend and engine: requests and aborts in, deltas out."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """The part of a request that the sampler reads, in token ids."""
+
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    """They end the sequence, and cannot be drawn before `min_tokens`."""
+    logit_bias: dict[int, float] = {}
+    allowed_tokens: list[int] | None = None
+    bad_words: list[list[int]] = []
+    processors: list[Any] = []
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """Tokenised and fully validated: the engine refuses nothing."""
+
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    seeds: tuple[int, ...] = (0,)
+    """One for each sample."""
+    cache_salt: str | None = None
+
+
+class Abort(Struct, frozen=True):
+    request_id: str
+    index: int | None = None
+    """One sample, or None for all."""
+
+
+class Score(Struct, frozen=True, array_like=True, gc=False):
+    """A token's logprob and rank, and the likeliest tokens in its place."""
+
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Delta(Struct, omit_defaults=True):
+    """What one step added to one sample of a request."""
+
+    request_id: str
+    index: int
+    tokens: list[int] = []
+    scores: list[Score] = []
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    cached_tokens: int | None = None
+    """Only in the first delta of the first sample."""
+    prompt_scores: list[Score] | None = None
+    """Likewise; for each token of the prompt but its first."""

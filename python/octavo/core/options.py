@@ -1,0 +1,128 @@
+"""Every engine option, once. Keywords, command-line flags and docs/options.md come from here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+
+from msgspec import Meta
+
+from octavo.core.validation import Count, InvalidValue, Positive, Seed, check_fields
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+T = TypeVar("T")
+
+
+def option(default: T, help: str) -> T:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class OptionGroup:
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+@dataclass(frozen=True)
+class ModelOptions(OptionGroup):
+    """Which model to load, and how."""
+
+    model: str = option(DEFAULT_MODEL, "A Hugging Face model id, or a folder.")
+    revision: str | None = option(None, "A branch, tag or commit of the model on the Hub.")
+    trust_remote_code: bool = option(False, "Allow Python code that comes with the model to run.")
+    download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
+        "auto",
+        "auto is the checkpoint's 16-bit type, or bfloat16 for a float32 checkpoint. "
+        "float32 keeps activations and the KV cache in float32.",
+    )
+    max_model_len: Positive | None = option(
+        None, "The most tokens in a sequence, prompt and output together. Default: the model's."
+    )
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
+        "auto", "auto prefers safetensors to .bin files (pt). dummy makes random weights."
+    )
+    hf_overrides: dict[str, Any] | None = option(None, "Values that replace those in config.json.")
+    quantization: str | None = option(None, "No method is implemented: any value is refused.")
+
+
+@dataclass(frozen=True)
+class FrontendOptions(OptionGroup):
+    """How prompts become requests."""
+
+    tokenizer: str | None = option(None, "A Hub id or folder. Default: the model's tokenizer.")
+    tokenizer_mode: Literal["auto", "hf", "slow"] = option(
+        "auto", "slow asks transformers for its Python tokenizer, where the model has one."
+    )
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
+    seed: Seed = option(0, "Seeds the requests that have no seed of their own.")
+    max_logprobs: Count = option(20, "The most alternatives a request may ask for at each token.")
+
+
+@dataclass(frozen=True)
+class BatchOptions(OptionGroup):
+    """The size of a step."""
+
+    max_num_seqs: Positive = option(256, "The most sequences that run at once.")
+    max_num_batched_tokens: Positive | None = option(
+        None,
+        "The most tokens in a step; longer prompts go in chunks. "
+        "Default: 512 on a CPU, 8192 on a GPU.",
+    )
+
+
+@dataclass(frozen=True)
+class CacheOptions(OptionGroup):
+    """The paged KV cache."""
+
+    block_size: Annotated[int, Meta(ge=16, le=4096, multiple_of=16)] = option(
+        16, "Tokens in a page: a multiple of 16."
+    )
+    enable_prefix_caching: bool = option(True, "Reuse pages between requests with a common prefix.")
+    kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = option(
+        None,
+        "The cache's size. Default on a CPU: 4 GiB, or half of the free memory if that is less. "
+        "It takes memory only as it fills.",
+    )
+    num_gpu_blocks_override: Positive | None = option(
+        None, "The cache's size in pages, on any device. It overrides the size in bytes."
+    )
+
+
+@dataclass(frozen=True)
+class DeviceOptions(OptionGroup):
+    """Where the model runs."""
+
+    device: str = option("auto", "auto or cpu.")
+    enforce_eager: bool = option(False, "Call each op from Python, instead of replaying a graph.")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: ModelOptions = field(default_factory=ModelOptions)
+    frontend: FrontendOptions = field(default_factory=FrontendOptions)
+    batch: BatchOptions = field(default_factory=BatchOptions)
+    cache: CacheOptions = field(default_factory=CacheOptions)
+    device: DeviceOptions = field(default_factory=DeviceOptions)
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> "EngineOptions":
+        """Sort flat keywords into their groups. `None` means the default."""
+        groups = get_type_hints(cls)
+        homes = {f.name: name for name, group in groups.items() for f in fields(group)}
+        given: dict[str, dict[str, Any]] = {name: {} for name in groups}
+        for keyword, value in keywords.items():
+            if value is None:
+                continue
+            if keyword not in homes:
+                close = get_close_matches(keyword, homes, 1, cutoff=0.8)
+                cure = f"did you mean {close[0]}?" if close else "docs/options.md lists them all"
+                raise InvalidValue(f"Octavo has no option {keyword}; {cure}", keyword)
+            if keyword in ("dtype", "device"):  # Either may come as torch's own object.
+                value = str(value).removeprefix("torch.")
+            given[homes[keyword]][keyword] = value
+        return cls(**{name: group(**given[name]) for name, group in groups.items()})
+
+
+AsyncEngineArgs: Callable[..., EngineOptions] = EngineOptions.from_keywords

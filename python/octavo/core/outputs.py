@@ -1,0 +1,45 @@
+"""What a user gets back."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None
+    """1 for the likeliest token."""
+    decoded_token: str | None = None
+
+
+TokenLogprobs = dict[int, Logprob]
+"""One position: the actual token first, then the likeliest ones."""
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` samples."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[TokenLogprobs] | None
+    finish_reason: str | None = None
+    """"stop", "length" or "abort"."""
+    stop_reason: int | str | None = None
+    """The stop string or stop token. None for the model's own end of sequence."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""

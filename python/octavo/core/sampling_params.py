@@ -1,0 +1,89 @@
+"""What a user may ask of one request."""
+
+from copy import copy
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from octavo.core.validation import Count, InvalidValue, Seed, check_fields
+
+_LARGE = 1e30  # Refuses infinities, and numbers that float32 would turn into one.
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Words = Annotated[list[Annotated[str, Meta(min_length=1, max_length=1024)]], Meta(max_length=1024)]
+
+
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    """Everything so far."""
+    DELTA = 1
+    """What is new since the last output."""
+    FINAL_ONLY = 2
+    """Everything, once, at the end."""
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate for a prompt. The names and meanings are vLLM's; see docs/api.md."""
+
+    n: Annotated[int, Meta(ge=1, le=16384)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=_LARGE)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    seed: Seed | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1 / _LARGE, le=_LARGE)] = 1.0
+    stop: str | _Words | None = None
+    stop_token_ids: list[Count] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    max_tokens: Count | None = 16
+    min_tokens: Count = 0
+    logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
+    bad_words: _Words | None = None
+    logits_processors: list[Any] | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            self.stop = [self.stop]
+        check_fields(self)
+        if self.n > 1 and self.temperature == 0:
+            raise InvalidValue(f"n={self.n} greedy samples would be equal; raise temperature", "n")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise InvalidValue(
+                "max_tokens=0 generates nothing; raise it, or set prompt_logprobs", "max_tokens"
+            )
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidValue(
+                f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}",
+                "min_tokens",
+            )
+        if self.stop and not self.detokenize:
+            raise InvalidValue("stop strings need text; set detokenize=True", "stop")
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidValue(
+                "truncate_prompt_tokens=0 leaves no prompt; use 1 or more, or -1 for what fits",
+                "truncate_prompt_tokens",
+            )
+        if not all(map(callable, self.logits_processors or ())):
+            raise InvalidValue("logits_processors must all be callable", "logits_processors")
+
+    def clone(self) -> "SamplingParams":
+        """A checked copy that shares no list with this one."""
+        clone = copy(self)
+        clone.__post_init__()
+        return clone

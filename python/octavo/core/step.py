@@ -1,0 +1,80 @@
+"""What passes between engine and runner: a plan for each step, and its result."""
+
+from msgspec import Struct
+
+from octavo.core.messages import Sampling, Score
+
+
+class CacheGroup(Struct, frozen=True):
+    """Layers that cache the same tokens, and so share a page table."""
+
+    window: int = 0
+    """0 for full attention."""
+
+    def first_needed(self, position: int) -> int:
+        """The oldest token that the one at `position` attends to."""
+        return max(position - self.window + 1, 0) if self.window else 0
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """What a loaded model and its cache can take. The runner reports it at start-up."""
+
+    vocab_size: int
+    max_length: int
+    max_sequences: int
+    max_step_tokens: int
+    pages: int
+    page_size: int
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def peak_pages(self, tokens: int) -> int:
+        """The most pages that a sequence needs at once on its way to caching `tokens`."""
+        whole = self.pages_for(tokens)
+        return sum(
+            min(whole, self.pages_for(g.window + self.max_step_tokens) + 1) if g.window else whole
+            for g in self.groups
+        )
+
+
+class Admission(Struct, frozen=True, kw_only=True):
+    """A sequence that takes over one of the runner's slots."""
+
+    slot: int
+    tokens: list[int]
+    """The prompt, and after a preemption the output so far."""
+    prompt_length: int
+    shared: int
+    """Tokens before this position are in shared pages, and must not be written again."""
+    score_from: int | None
+    """The first token of the prompt that still needs a score."""
+    sampling: Sampling
+    seed: int
+
+
+class StepPlan(Struct):
+    """Sequence `i` lives in `slots[i]` and computes `counts[i]` tokens from `starts[i]` on.
+
+    No token ids: the runner has them, including those that the scheduler has not heard of yet.
+    """
+
+    slots: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    sampled: list[int] = []
+    """The sequences that reach their last token, and draw the next."""
+    new_pages: list[int] = []
+    """Page table entries, four numbers each: group, slot, column, page."""
+    admissions: list[Admission] = []
+
+
+class StepResult(Struct):
+    """Dictionaries are keyed by a sequence's place in the plan."""
+
+    tokens: dict[int, int] = {}
+    scores: dict[int, Score] = {}
+    prompt_scores: dict[int, list[Score]] = {}
+    errors: dict[int, str] = {}
+    """Failures that end one sequence and harm no other."""

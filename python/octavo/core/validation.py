@@ -1,0 +1,59 @@
+"""Checks values against their annotations, so that a range is stated once, beside its field."""
+
+import dataclasses
+import reprlib
+from functools import cache
+from typing import Annotated, Any, get_type_hints
+
+import msgspec
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class InvalidValue(ValueError):
+    """Bad input. `field` is the option or request field to blame."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """A copy of `value` as the plain type that `annotation` describes."""
+    try:
+        return msgspec.convert(_plain(value), annotation)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidValue(f"{name}={reprlib.repr(value)} is not valid: {error}", name) from None
+
+
+def check_fields(instance: Any) -> None:
+    """Check and normalise each field of a dataclass. `None` stands for a field's default."""
+    annotations = _annotations(instance.__class__)
+    for field in dataclasses.fields(instance):
+        value = getattr(instance, field.name)
+        if value is field.default or dataclasses.is_dataclass(value):  # That has checked itself.
+            continue
+        try:
+            value = checked(field.name, value, annotations[field.name])
+        except InvalidValue:
+            if value is not None or field.default is dataclasses.MISSING:
+                raise
+            value = field.default
+        object.__setattr__(instance, field.name, value)
+
+
+@cache
+def _annotations(cls: Any) -> dict[str, Any]:
+    return get_type_hints(cls, include_extras=True)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, their scalars and paths, as the built-in values that they stand for."""
+    if isinstance(value, list | tuple | range):
+        return [item.tolist() if hasattr(item, "tolist") else item for item in value]
+    if hasattr(value, "__fspath__"):
+        return value.__fspath__()
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,58 @@
+"""The pool of equal-sized pages."""
+
+from collections import OrderedDict
+
+from octavo.engine.prefixes import Prefix
+
+
+class PagePool:
+    """Counts each page's holders. A published page that nobody holds stays until it is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders: dict[int, int] = {}
+        self._published: dict[int, tuple[Prefix, int]] = {}
+        # In the order that they are handed out. Recycling first keeps the touched memory small.
+        self._recycled: list[int] = []
+        self._untouched = 0
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
+    def allocate(self) -> int:
+        if self._recycled:
+            page = self._recycled.pop()
+        elif self._untouched < self.size:
+            page, self._untouched = self._untouched, self._untouched + 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            prefix, group = self._published.pop(page)
+            del prefix.pages[group]
+        self._holders[page] = 1
+        return page
+
+    def share(self, page: int) -> int:
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
+        return page
+
+    def release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        del self._holders[page]
+        if page in self._published:
+            self._idle[page] = None
+        else:
+            self._recycled.append(page)
+
+    def publish(self, page: int, prefix: Prefix, group: int) -> None:
+        """Offer a full page to others, unless they have one already."""
+        if group not in prefix.pages:
+            prefix.pages[group] = page
+            self._published[page] = prefix, group

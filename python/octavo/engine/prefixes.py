@@ -1,0 +1,49 @@
+"""The prefix index: one object for each distinct run of full pages."""
+
+from array import array
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from octavo.core.messages import Score
+
+
+@dataclass(eq=False)
+class Prefix:
+    """A page of tokens in the context of all before it, and what is cached for it."""
+
+    parent: "Prefix | None"
+    pages: dict[int, int] = field(default_factory=dict)
+    """By cache group."""
+    scores: list[Score | None] = field(default_factory=list)
+    alternatives: int = -1
+    """How many top tokens each score keeps; -1 without scores."""
+    claim: "Claim | None" = None
+
+
+@dataclass(eq=False)
+class Claim:
+    """A running sequence's promise to compute some prefixes, which others may wait for."""
+
+    alternatives: int
+
+
+class PrefixIndex:
+    """Interns prefixes by their parent and their very tokens, so a match is exact.
+
+    A prefix lives as long as a cached page, a sequence or a longer prefix refers to it.
+    """
+
+    def __init__(self) -> None:
+        self._prefixes: WeakValueDictionary[Hashable, Prefix] = WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self._prefixes)
+
+    def get(self, namespace: Hashable, parent: Prefix | None, tokens: list[int]) -> Prefix:
+        # A parent outlives its children's entries, so its id cannot be reused under them.
+        key = namespace, id(parent), array("i", tokens).tobytes()
+        prefix = self._prefixes.get(key)
+        if prefix is None:
+            prefix = self._prefixes[key] = Prefix(parent)
+        return prefix

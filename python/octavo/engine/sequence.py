@@ -1,0 +1,86 @@
+"""The scheduler's record of one sample of a request."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from octavo.core.messages import Delta, FinishReason, Request, Score
+from octavo.engine.prefixes import Claim, Prefix
+
+
+@dataclass(eq=False, slots=True)
+class Residence:
+    """What a sequence holds while it runs. Preemption discards it, and its steps in flight."""
+
+    slot: int
+    pages: list[deque[int]]
+    """By cache group: the pages up to column `columns`, less those behind the group's window."""
+    columns: int
+    computed: int
+    """Tokens computed once the steps in flight are done."""
+    published: int
+    """Pages offered to the prefix index."""
+    claim: Claim
+    unseen: int = 0
+    """Tokens that steps in flight are drawing."""
+
+    def table_entries(self, first_column: int) -> Iterator[int]:
+        """Its page table from a column on, in the form of `StepPlan.new_pages`."""
+        for group, pages in enumerate(self.pages):
+            columns = reversed(range(first_column, self.columns))
+            for column, page in zip(columns, reversed(pages), strict=False):
+                yield from (group, self.slot, column, page)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    index: int
+    family: object
+    """The same object for every sample of the request, and for no other sequence."""
+    tokens: list[int]
+    prompt_scores: list[Score | None] = field(default_factory=lambda: [None])
+    prefixes: list[Prefix] = field(default_factory=list)
+    awaited: Prefix | None = None
+    """The end of a shared prefix that another sequence is computing."""
+    cached_tokens: int | None = None
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.request.id, self.index
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def alternatives(self) -> int:
+        """How many top tokens to keep with each score of the prompt; -1 not to score it."""
+        wanted = self.request.sampling.prompt_logprobs
+        return -1 if wanted is None or self.index else wanted
+
+    @property
+    def score_from(self) -> int | None:
+        """The first token of the prompt that still needs a score."""
+        done = len(self.prompt_scores)
+        return done if self.alternatives >= 0 and done < len(self.request.prompt) else None
+
+    def advance(self, token: int | None, score: Score | None) -> Delta:
+        """Take the token that a step drew, or None if the request only scores its prompt."""
+        delta = Delta(self.request.id, self.index)
+        if self.index == 0 and self.generated == 0:
+            delta.cached_tokens = self.cached_tokens
+            if self.alternatives >= 0:
+                delta.prompt_scores = [s for s in self.prompt_scores if s is not None]
+        if token is not None:
+            self.tokens.append(token)
+            delta.tokens.append(token)
+        if score is not None:
+            delta.scores.append(score)
+        delta.finish_reason = self._finish_reason(token)
+        return delta
+
+    def _finish_reason(self, token: int | None) -> FinishReason | None:
+        if token in self.request.sampling.stop_tokens:
+            return "stop"
+        return "length" if self.generated >= self.request.max_tokens else None

@@ -1,0 +1,1 @@
+"""Where runners live. Each executor meets the engine's `Executor` protocol."""

@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`: prompts to requests, and tokens to text."""

@@ -1,0 +1,53 @@
+"""What `LLM` and `AsyncLLM` have in common."""
+
+from abc import ABC, abstractmethod
+from typing import Any, TypeVar
+
+from octavo.core.options import DEFAULT_MODEL, EngineOptions
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.step import Limits
+from octavo.frontend.requests import RequestFactory
+from octavo.frontend.tokenizer import Tokenizer
+from octavo.models.config import read_config
+from octavo.models.registry import build_model
+from octavo.weights.repository import Repository
+
+Self = TypeVar("Self", bound="Frontend")
+
+
+class Frontend(ABC):
+    """The keywords are the options of docs/options.md."""
+
+    def __init__(self, model: str = DEFAULT_MODEL, **options: Any) -> None:
+        self._open(EngineOptions.from_keywords(model=model, **options))
+
+    @classmethod
+    def from_engine_args(cls: type[Self], engine_args: EngineOptions) -> Self:
+        frontend = cls.__new__(cls)
+        frontend._open(engine_args)
+        return frontend
+
+    def _open(self, options: EngineOptions) -> None:
+        # Cheapest failure first: the config, then the tokenizer, and only then the weights.
+        build_model(read_config(Repository(options.model)), options.model)
+        tokenizer = None
+        if not options.frontend.skip_tokenizer_init:
+            tokenizer = Tokenizer.load(options.model, options.frontend)
+        self.requests = RequestFactory(options, self._start_engine(options), tokenizer)
+
+    @abstractmethod
+    def _start_engine(self, options: EngineOptions) -> Limits: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the engine and free its memory."""
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation_config.json asks for. It applies when you pass none."""
+        return self.requests.default_params()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()

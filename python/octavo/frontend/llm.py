@@ -1,0 +1,126 @@
+"""Offline generation."""
+
+import gc
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from octavo.core.options import EngineOptions
+from octavo.core.outputs import RequestOutput
+from octavo.core.prompts import Prompt
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.step import Limits
+from octavo.core.validation import InvalidValue
+from octavo.engine.engine import Engine
+from octavo.frontend.base import Frontend
+from octavo.frontend.chat import Message
+from octavo.frontend.launch import start_engine
+from octavo.frontend.outputs import OutputBuilder
+from octavo.frontend.requests import Prepared
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Progress = bool | Callable[..., Any]
+
+
+class LLM(Frontend):
+    """A model in this process. The keywords are the options of docs/options.md."""
+
+    _engine: Engine | None
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: Progress = True,
+    ) -> list[RequestOutput]:
+        """Complete every prompt, batched, and return the outputs in the prompts' order."""
+        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        return self._run(self._prepare(listed, sampling_params), use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: Progress = True,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of several.
+
+        `template_options` are `chat_template`, `add_generation_prompt`, `continue_final_message`,
+        `tools` and `chat_template_kwargs`.
+        """
+        several = bool(messages) and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
+        prompts = [self.requests.chat_prompt(each, **template_options) for each in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return self.requests.tokenizer.hf
+
+    def close(self) -> None:
+        with self._lock:
+            engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+            gc.collect()
+
+    def _start_engine(self, options: EngineOptions) -> Limits:
+        self._lock = threading.Lock()
+        self._interrupted = False
+        self._ids = map(str, itertools.count())
+        engine = start_engine(options)
+        self._engine = engine
+        return engine.limits
+
+    def _prepare(self, prompts: Sequence[Prompt], params: Params) -> list[Prepared]:
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidValue(
+                f"{len(prompts)} prompts came with {len(each)} SamplingParams; "
+                f"give one for all, or one for each"
+            )
+        prepared = []
+        for i, pair in enumerate(zip(prompts, each, strict=True)):
+            try:
+                prepared.append(self.requests.prepare(next(self._ids), *pair))
+            except InvalidValue as error:
+                where = f"prompts[{i}]: " if len(prompts) > 1 else ""
+                raise InvalidValue(f"{where}{error}", error.field) from None
+        return prepared
+
+    def _run(self, prepared: list[Prepared], use_tqdm: Progress) -> list[RequestOutput]:
+        builders = {each.request.id: OutputBuilder(each) for each in prepared}
+        bar = use_tqdm if callable(use_tqdm) else tqdm
+        with (
+            self._exclusive() as engine,
+            bar(total=len(prepared), desc="Processed prompts", disable=not use_tqdm) as progress,
+        ):
+            for each in prepared:
+                engine.submit(each.request)
+            while engine.busy:
+                for delta in engine.step():
+                    builder = builders[delta.request_id]
+                    if abort := builder.add(delta):
+                        engine.submit(abort)
+                    if builder.finished:
+                        progress.update()
+        return [builder.whole() for builder in builders.values()]
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[Engine]:
+        """The engine, for one call, cleared of whatever an exception or Ctrl-C left in it."""
+        with self._lock:
+            if self._engine is None:
+                raise RuntimeError("this LLM is closed; make a new one")
+            if self._interrupted:
+                self._engine.reset()
+            self._interrupted = True
+            yield self._engine
+            self._interrupted = False

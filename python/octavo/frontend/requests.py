@@ -1,0 +1,183 @@
+"""Prompts to requests. Whatever can be refused is refused here, before any work starts."""
+
+import random
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from octavo.core.messages import Request, Sampling
+from octavo.core.options import EngineOptions
+from octavo.core.prompts import Prompt, TextPrompt
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.step import Limits
+from octavo.core.validation import InvalidValue, checked
+from octavo.frontend.chat import Message, render_chat
+from octavo.frontend.defaults import GenerationDefaults
+from octavo.frontend.tokenizer import Tokenizer
+from octavo.weights.repository import Repository
+
+# No tokenizer packs more into a token, so a longer text is refused without tokenising it.
+_MAX_CHARACTERS_PER_TOKEN = 256
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request for the engine, and what the frontend keeps to build its outputs."""
+
+    request: Request
+    params: SamplingParams
+    prompt: str | None
+    tokenizer: Tokenizer | None
+    """None if no text is wanted."""
+
+
+class RequestFactory:
+    def __init__(self, options: EngineOptions, limits: Limits, tokenizer: Tokenizer | None) -> None:
+        self.limits = limits
+        self._tokenizer = tokenizer
+        self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
+        self._random = random.Random(options.frontend.seed)
+        eos = tokenizer.hf.eos_token_id if tokenizer else None
+        self.defaults = GenerationDefaults.load(Repository(options.model), eos)
+        lengths = range(1, limits.max_length + 1)
+        self._cache_tokens = bisect_right(lengths, limits.pages, key=limits.peak_pages)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InvalidValue("this needs a tokenizer; drop skip_tokenizer_init, or use token ids")
+        return self._tokenizer
+
+    def default_params(self) -> SamplingParams:
+        return SamplingParams(**self.defaults.sampling)
+
+    def chat_prompt(self, messages: Sequence[Message], **template_options: Any) -> TextPrompt:
+        text = render_chat(self.tokenizer, messages, **template_options)
+        return {"prompt": text, "add_special_tokens": False}
+
+    def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Prepared:
+        if not isinstance(params, SamplingParams | None):
+            raise InvalidValue(f"expected SamplingParams, not {type(params).__name__}")
+        params = params.clone() if params else self.default_params()
+        fields = _fields_of(prompt)
+        text = checked("prompt", fields.get("prompt"), str | None)
+        tokens = self._tokens(text, fields, params)
+        request = Request(
+            id=request_id,
+            prompt=tokens,
+            max_tokens=self._max_tokens(len(tokens), params),
+            sampling=self._sampling(params),
+            seeds=self._seeds(params),
+            cache_salt=checked("cache_salt", fields.get("cache_salt"), str | None),
+        )
+        tokenizer = self.tokenizer if params.stop else self._tokenizer
+        return Prepared(request, params, text, tokenizer if params.detokenize else None)
+
+    def _tokens(
+        self, text: str | None, fields: Mapping[str, Any], params: SamplingParams
+    ) -> list[int]:
+        keep, limit = params.truncate_prompt_tokens, self.limits.max_length
+        if (given := fields.get("prompt_token_ids")) is not None or text is None:
+            tokens = checked("prompt_token_ids", given, list[int])
+        elif keep is None and len(text) > limit * _MAX_CHARACTERS_PER_TOKEN:
+            raise InvalidValue(
+                f"a prompt of {len(text)} characters cannot fit max_model_len={limit} tokens; "
+                f"shorten it, or set truncate_prompt_tokens",
+                "prompt",
+            )
+        else:
+            tokens = self.tokenizer.encode(text, bool(fields.get("add_special_tokens", True)))
+        if keep is not None:
+            tokens = tokens[-(max(limit - 1, 1) if keep == -1 else keep) :]
+        if not tokens:
+            raise InvalidValue("the prompt is empty; it needs at least one token", "prompt")
+        self._check_tokens("prompt", tokens)
+        return tokens
+
+    def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
+        """How many tokens to generate at most. The end of the context cuts an answer short."""
+        limit, cached = self.limits.max_length, self._cache_tokens
+        least = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
+        if prompt + least > limit:
+            raise InvalidValue(
+                f"the prompt has {prompt} tokens and the output at least {least}, but "
+                f"max_model_len is {limit}; shorten the prompt, or set truncate_prompt_tokens",
+                "prompt",
+            )
+        # The last token is drawn but never cached.
+        wanted = max(cached + 1 - prompt, least) if params.max_tokens is None else params.max_tokens
+        max_tokens = min(wanted, limit - prompt)
+        if prompt + max(max_tokens - 1, 0) > cached:
+            raise InvalidValue(
+                f"a prompt of {prompt} tokens with {max_tokens} more can never fit the KV cache, "
+                f"which holds {cached} tokens; ask for less, or raise kv_cache_memory_bytes",
+                "prompt" if prompt > cached else "max_tokens",
+            )
+        return max_tokens
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        for name in "logprobs", "prompt_logprobs":
+            if (getattr(params, name) or 0) > self._max_logprobs:
+                raise InvalidValue(
+                    f"{name}={getattr(params, name)} is over the limit of {self._max_logprobs}; "
+                    f"ask for fewer, or raise max_logprobs",
+                    name,
+                )
+        for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
+            self._check_tokens(name, getattr(params, name) or ())
+        eos = () if params.ignore_eos else self.defaults.eos_tokens
+        stop_tokens = [*(params.stop_token_ids or ()), *eos]
+        return Sampling(
+            temperature=params.temperature,
+            min_p=params.min_p,
+            top_k=min(max(params.top_k, 0), self.limits.vocab_size),
+            top_p=max(params.top_p, 1e-30),  # Smaller would round to zero, which keeps no token.
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            min_tokens=params.min_tokens,
+            stop_tokens=frozenset(t for t in stop_tokens if 0 <= t < self.limits.vocab_size),
+            logit_bias=params.logit_bias or {},
+            allowed_tokens=params.allowed_token_ids,
+            bad_words=self._spellings(params.bad_words or []),
+            processors=params.logits_processors or [],
+        )
+
+    def _spellings(self, words: list[str]) -> list[list[int]]:
+        """Each word's tokens, at the start of a text and after a space."""
+        texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
+        spellings = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        self._check_tokens("bad_words", [token for tokens in spellings for token in tokens])
+        return [tokens for tokens in spellings if tokens]
+
+    def _seeds(self, params: SamplingParams) -> tuple[int, ...]:
+        first = self._random.getrandbits(63) if params.seed in (None, -1) else params.seed
+        return tuple((first + index) % 2**63 for index in range(params.n))
+
+    def _check_tokens(self, name: str, tokens: Collection[int]) -> None:
+        size = self.limits.vocab_size
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < size:
+                raise InvalidValue(
+                    f"{name} has token id {token}; this model's ids run from 0 to {size - 1}", name
+                )
+
+
+def _fields_of(prompt: Prompt) -> Mapping[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
+        raise InvalidValue(
+            'a prompt must be a string, {"prompt": ...} or {"prompt_token_ids": [...]}', "prompt"
+        )
+    if unknown := prompt.keys() - {
+        "prompt",
+        "prompt_token_ids",
+        "cache_salt",
+        "add_special_tokens",
+    }:
+        raise InvalidValue(f"a prompt cannot have {sorted(unknown)}; leave that out", "prompt")
+    return prompt

@@ -1,0 +1,1 @@
+"""The blocks that models are made of. A layer is built from shapes, and loaded afterwards."""

@@ -1,0 +1,36 @@
+"""What all layers have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from octavo.weights.loader import Loader
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's inputs, as int32 views of buffers that never move, so that graphs can read them.
+
+    Rows beyond the step's own are padding: their slots are negative and their sequences empty.
+    """
+
+    token_ids: Tensor
+    positions: Tensor
+    query_starts: Tensor
+    lengths: Tensor
+    cache_slots: Sequence[Tensor]
+    """By cache group."""
+    page_tables: Sequence[Tensor]
+    """By cache group."""
+
+
+class Layer(nn.Module):
+    """A module with weights of its own. Until `load` it is only shapes, and takes no memory."""
+
+    @property
+    def weight_count(self) -> int:
+        raise NotImplementedError
+
+    def load(self, loader: Loader) -> None:
+        raise NotImplementedError

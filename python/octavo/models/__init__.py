@@ -1,0 +1,1 @@
+"""Model families: each translates its transformers config into shared blocks."""

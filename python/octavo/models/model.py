@@ -1,0 +1,53 @@
+"""What the runner needs from a model."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from octavo.layers.base import Batch, Layer
+from octavo.weights.checkpoint import open_checkpoint
+from octavo.weights.loader import Loader
+from octavo.weights.repository import LoadError, Repository
+
+
+class Model(nn.Module):
+    """Built from a config alone, so that it can be refused before any weight is downloaded."""
+
+    vocab_size: int
+    max_length: int
+    base_prefix = ""
+    """What a checkpoint saved without its head leaves off the front of every name."""
+    ignored_tensors = re.compile(r"\.inv_freq$")
+    """Buffers and copies that checkpoints may hold, and that the model does not read."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The final hidden state of every token."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 logits for some rows of that."""
+        raise NotImplementedError
+
+    def weight_count(self) -> int:
+        return sum(layer.weight_count for layer in self._layers())
+
+    def load(self, repository: Repository, dtype: torch.dtype, device: torch.device) -> None:
+        checkpoint = open_checkpoint(repository, dtype, self.base_prefix)
+        loader = Loader(checkpoint, dtype, device)
+        for layer in tqdm(self._layers(), "Loading weights", leave=False, disable=None):
+            layer.load(loader)
+        checkpoint.check_all_read(self.ignored_tensors)
+
+    def _layers(self) -> list[Layer]:
+        return [module for module in self.modules() if isinstance(module, Layer)]
+
+
+def resolve_length(trained: int, asked: int | None) -> int:
+    if asked is not None and asked > trained:
+        raise LoadError(
+            f"max_model_len={asked} is beyond the {trained} positions that the model has; "
+            f"lower it, or leave it out"
+        )
+    return asked or trained

@@ -1,0 +1,1 @@
+"""One device: its model, KV storage, batch tensors, graphs and sampler."""

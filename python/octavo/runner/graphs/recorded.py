@@ -1,0 +1,85 @@
+"""Graphs on a CPU: a list of native ops, replayed in C++ as one parallel region."""
+
+import math
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from octavo.ops.memory import streamed_zeros
+from octavo.ops.native import _C
+from octavo.runner.graphs.base import Forward
+
+
+class Recorded:
+    """Kernels read the token count from memory, so one recording serves steps of every size."""
+
+    def __init__(self, forward: Forward, max_tokens: int) -> None:
+        self._forward = forward
+        self._max_tokens = max_tokens
+        self._graph: _Graph | None = None
+
+    def padded(self, tokens: int) -> int:
+        return tokens
+
+    def run(self, tokens: int) -> Tensor:
+        if self._graph is None:
+            self._graph = _Graph(self._forward, self._max_tokens)
+        self._graph.recording.replay(tokens)
+        return self._graph.output
+
+
+class _Graph:
+    def __init__(self, forward: Forward, tokens: int) -> None:
+        self.recording = _C.Recording()
+        self._buffers = _Buffers()
+        try:
+            self.recording.start()
+            with self._buffers:
+                self.output = forward(tokens)
+        finally:
+            self.recording.stop()
+
+
+class _Buffers(TorchDispatchMode):
+    """Owns the memory of a recording's activations, and refuses ops that a replay would miss.
+
+    `torch.empty` leases a block, which is free for the next request of its size once the tensor
+    and its views are gone. So all layers work in the same few blocks, which stay in the cache.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._free: dict[int, list[Tensor]] = defaultdict(list)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing here is compiled, and importing dynamo takes seconds.
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.empty.memory_format:
+            return self._lease(args[0], kwargs.get("dtype") or torch.float32)
+        if func.is_view:
+            result = func(*args, **kwargs)
+            view = result[0] if isinstance(result, list) else result
+            # `reshape` and the like count as views, but copy when they must.
+            if view.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
+                return result
+        raise RuntimeError(
+            f"the model calls {func}, which a recorded graph would not repeat. Use octavo.ops, "
+            f"views and torch.empty in a forward pass, or pass enforce_eager=True."
+        )
+
+    def _lease(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free[size]
+        block = free.pop() if free else streamed_zeros((size,), torch.uint8)
+        lease = block.numpy()  # A new object each time, which the tensor's storage keeps alive.
+        weakref.finalize(lease, free.append, block)
+        return torch.frombuffer(lease, dtype=dtype).view(shape)

@@ -1,0 +1,71 @@
+"""The memory behind the page pool, and which layers share which part of it."""
+
+import math
+from collections import defaultdict
+
+import torch
+
+from octavo import ops
+from octavo.core.options import CacheOptions
+from octavo.core.step import CacheGroup
+from octavo.layers.attention import PagedAttention
+from octavo.models.model import Model
+from octavo.runner.memory import describe_bytes
+from octavo.weights.repository import LoadError
+
+DEFAULT_CPU_BYTES = 4 << 30
+
+
+class KVStorage:
+    """Sorts attention layers into cache groups of equal size.
+
+    The i-th layers of all groups share one tensor. A page therefore has the same size in every
+    group, and can pass from one to another through the one pool.
+    """
+
+    def __init__(
+        self, model: Model, options: CacheOptions, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        by_kind: dict[CacheGroup, list[PagedAttention]] = defaultdict(list)
+        for module in model.modules():
+            if isinstance(module, PagedAttention):
+                by_kind[module.caches].append(module)
+        size = math.gcd(*map(len, by_kind.values()))
+        self._members = [
+            layers[first : first + size]
+            for layers in by_kind.values()
+            for first in range(0, len(layers), size)
+        ]
+        self._options = options
+        self._device = device
+        # A CPU widens float16 in one instruction, and it keeps three more bits than bfloat16.
+        self._dtype = torch.float16 if device.type == "cpu" and dtype.itemsize == 2 else dtype
+        self.groups = tuple(layers[0].caches for layers in self._members)
+        channels = sum(layer.kv_heads * layer.head_size for layer in self._members[0])
+        self.page_bytes = 2 * channels * options.block_size * self._dtype.itemsize
+
+    def count_pages(self, free_bytes: int) -> int:
+        """The size of the pool, given the memory that the weights leave free."""
+        options = self._options
+        size = options.kv_cache_memory_bytes or min(DEFAULT_CPU_BYTES, free_bytes // 2)
+        pages = options.num_gpu_blocks_override or size // self.page_bytes
+        if pages * self.page_bytes > free_bytes:
+            raise LoadError(
+                f"a KV cache of {describe_bytes(pages * self.page_bytes)} does not fit in the "
+                f"{describe_bytes(free_bytes)} that the weights leave free; lower "
+                f"kv_cache_memory_bytes or num_gpu_blocks_override"
+            )
+        if pages < len(self.groups):
+            raise LoadError(
+                f"the KV cache needs at least {len(self.groups) * self.page_bytes} bytes and has "
+                f"{pages * self.page_bytes}; raise kv_cache_memory_bytes, or free some memory"
+            )
+        return pages
+
+    def allocate(self, pages: int) -> None:
+        """Give each layer its cache."""
+        for layers in zip(*self._members, strict=True):
+            shape = pages, layers[0].kv_heads, self._options.block_size, layers[0].head_size
+            cache = ops.KVCache.allocate(*shape, self._dtype, self._device)
+            for group, layer in enumerate(layers):
+                layer.cache, layer.group = cache, group

@@ -1,0 +1,53 @@
+"""Logprobs: of drawn tokens, and of prompts in bounded memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from octavo import ops
+from octavo.core.messages import Score
+from octavo.core.step import StepPlan
+from octavo.models.model import Model
+from octavo.runner.device import download
+from octavo.runner.slots import Slots
+
+_LOGITS_AT_ONCE = 8 << 20
+
+
+def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], list[Score]]:
+    fetch = download(*ops.logprobs(logits, targets, alternatives))
+    return lambda: list(map(Score, *fetch()))
+
+
+def score_prompts(
+    plan: StepPlan, hidden: Tensor, model: Model, slots: Slots
+) -> Callable[[], dict[int, list[Score]]]:
+    """Score the prompt tokens that this step's positions predict."""
+    states, targets, counts = [], [], {}
+    row = alternatives = 0
+    for i, (slot, start, count) in enumerate(
+        zip(plan.slots, plan.starts, plan.counts, strict=True)
+    ):
+        admission = slots.admissions[slot]
+        if admission.score_from is not None:
+            first = max(start + 1, admission.score_from)
+            end = min(start + count + 1, admission.prompt_length)
+            if first < end:
+                states.append(hidden[row + first - 1 - start : row + end - 1 - start])
+                targets.append(slots.tokens[slot, first:end])
+                counts[i] = end - first
+                alternatives = max(alternatives, admission.sampling.prompt_logprobs or 0)
+        row += count
+    if not counts:
+        return dict
+
+    rows = max(_LOGITS_AT_ONCE // model.vocab_size, 1)
+    chunks = zip(torch.cat(states).split(rows), torch.cat(targets).split(rows), strict=True)
+    pending = [score(model.logits(state), target, alternatives) for state, target in chunks]
+
+    def collect() -> dict[int, list[Score]]:
+        scores = (each for fetch in pending for each in fetch())
+        return {i: [next(scores) for _ in range(count)] for i, count in counts.items()}
+
+    return collect

@@ -1,0 +1,28 @@
+"""What the runner remembers of each running sequence, so that a plan need only say what changed."""
+
+import numpy as np
+import torch
+
+from octavo.core.step import Admission, Limits, StepPlan
+from octavo.ops.memory import lazy_zeros
+from octavo.runner.device import upload
+
+
+class Slots:
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        count, columns = limits.max_sequences, limits.pages_for(limits.max_length)
+        self.admissions: dict[int, Admission] = {}
+        self.shared = np.zeros(count, np.int32)
+        self.page_tables = np.zeros((len(limits.groups), count, columns), np.int32)
+        self.tokens = lazy_zeros((count, limits.max_length), torch.int32, device)
+        """On the device, so that one step's draw feeds the next with no trip to the host."""
+
+    def update(self, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            self.admissions[admission.slot] = admission
+            self.shared[admission.slot] = admission.shared
+            tokens = upload(admission.tokens, self.tokens.device)
+            self.tokens[admission.slot, : len(tokens)] = tokens
+        if plan.new_pages:
+            group, slot, column, page = np.reshape(plan.new_pages, (-1, 4)).T
+            self.page_tables[group, slot, column] = page

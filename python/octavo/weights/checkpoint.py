@@ -1,0 +1,137 @@
+"""Tensors by name, from safetensors or .bin files, or made up."""
+
+import pickle
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from re import Pattern
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from octavo.weights.repository import LoadError, Repository
+
+_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+
+
+class Checkpoint(ABC):
+    @abstractmethod
+    def read(self, name: str, *shape: int) -> Tensor:
+        """A tensor that must exist and have this shape. It may be mapped: copy what you keep."""
+
+    @abstractmethod
+    def check_all_read(self, ignored: Pattern[str]) -> None:
+        """Raise if the files hold a tensor that nothing read, other than `ignored` ones."""
+
+
+def open_checkpoint(repository: Repository, dtype: torch.dtype, prefix: str) -> Checkpoint:
+    """Download and open the weights. Files may leave `prefix` off the front of their names."""
+    wanted = repository.options.load_format
+    if wanted == "dummy":
+        return _Dummy(dtype)
+    candidates = [name for format, name in _FILES.items() if wanted in ("auto", format)]
+    for name in candidates:
+        if index := repository.read_json(f"{name}.index.json"):
+            return _Files(str(repository), _shards(repository, name, index), prefix)
+        if path := repository.find(name):
+            return _Files(str(repository), [path], prefix)
+    raise LoadError(
+        f"{repository} has no {' or '.join(candidates)}, whole or sharded. "
+        f'To run without weights, pass load_format="dummy".'
+    )
+
+
+def _shards(repository: Repository, name: str, index: dict[str, dict[str, str]]) -> list[Path]:
+    if not isinstance(index.get("weight_map"), dict):
+        raise LoadError(f"{name}.index.json of {repository} has no weight_map; download it again")
+    paths = []
+    for shard in sorted(set(map(str, index["weight_map"].values()))):
+        if (path := repository.find(shard)) is None:
+            raise LoadError(f"{repository} lacks {shard}, which its index names; download it")
+        paths.append(path)
+    return paths
+
+
+class _Files(Checkpoint):
+    def __init__(self, model: str, paths: list[Path], prefix: str) -> None:
+        self._model = model
+        self._prefix = prefix
+        self._readers = {name: reader for path in paths for name, reader in _list_tensors(path)}
+        self._unread = set(self._readers)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        stored = name if name in self._readers else name.removeprefix(self._prefix)
+        if stored not in self._readers:
+            raise LoadError(
+                f"{self._model} has no tensor {name}. The checkpoint is incomplete, or "
+                f"config.json describes another model."
+            )
+        tensor = self._readers[stored]()
+        if tensor.shape != shape:
+            raise LoadError(
+                f"tensor {stored} of {self._model} has shape {list(tensor.shape)}, but config.json "
+                f"implies {list(shape)}. The two must come from the same model."
+            )
+        self._unread.discard(stored)
+        return tensor
+
+    def check_all_read(self, ignored: Pattern[str]) -> None:
+        if unused := sorted(name for name in self._unread if not ignored.search(name)):
+            raise LoadError(
+                f"{self._model} has {len(unused)} tensors that the model in its config.json does "
+                f"not use, such as {', '.join(unused[:3])}. Running without them would give wrong "
+                f"answers; check that config.json belongs to these weights."
+            )
+
+
+def _list_tensors(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    with _reading(path):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+            yield from ((name, partial(_read_safetensor, path, name)) for name in names)
+        else:
+            state = torch.load(path, "cpu", weights_only=True)
+            yield from ((name, tensor.detach) for name, tensor in state.items())
+
+
+def _read_safetensor(path: Path, name: str) -> Tensor:
+    # Mapped anew for each tensor: one lasting map would end up with the whole file resident.
+    with _reading(path), safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise LoadError(
+            f"{path} holds more than tensors, and loading it could run code. "
+            f"Use a safetensors copy of the model."
+        ) from None
+    except (SafetensorError, RuntimeError, OSError, EOFError) as error:
+        raise LoadError(
+            f"{path} is truncated or damaged ({error}). Delete it and download it again."
+        ) from None
+
+
+class _Dummy(Checkpoint):
+    """Small random weights, the same for a name on every run."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        # Drawing billions of numbers would take minutes, so a prime number of them repeats.
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        values = torch.empty(65521, dtype=self._dtype).uniform_(-0.02, 0.02, generator=generator)
+        size = torch.Size(shape).numel()
+        return values.repeat(-(-size // len(values)))[:size].view(shape)
+
+    def check_all_read(self, ignored: Pattern[str]) -> None:
+        pass

@@ -1,0 +1,69 @@
+"""Small random models saved by transformers, and comparing Octavo with it on them."""
+
+import torch
+import transformers
+
+from octavo import SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 211
+
+LLAMA = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def save_model(folder, config, **saving):
+    """Save a model whose every parameter matters: no norm is all ones, and no bias all zeros."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager"
+    ).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * (0.15 if parameter.dim() > 1 else 0.3))
+    model.save_pretrained(folder, **saving)
+    return model
+
+
+def random_prompt(rng, length, vocabulary=VOCABULARY):
+    return {"prompt_token_ids": [rng.randrange(3, vocabulary) for _ in range(length)]}
+
+
+def generate(llm, prompts, **params):
+    return llm.generate(prompts, SamplingParams(**params), use_tqdm=False)
+
+
+def reference_logprobs(model, tokens):
+    """transformers' log-softmax after each token."""
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
+
+
+def logprob_errors(output, model):
+    """How far each logprob of an output, prompt and generated, is from transformers'."""
+    sample = output.outputs[0]
+    expected = reference_logprobs(model, output.prompt_token_ids + sample.token_ids)
+    positions = output.prompt_logprobs[1:] + sample.logprobs
+    return torch.tensor(
+        [
+            abs(entry.logprob - row[token])
+            for row, entries in zip(expected[:-1], positions, strict=True)
+            for token, entry in entries.items()
+        ]
+    )
+
+
+def assert_matches_transformers(llm, model, prompt, max_tokens=12):
+    scoring = {"logprobs": 3, "prompt_logprobs": 3, "max_tokens": max_tokens, "ignore_eos": True}
+    (output,) = generate(llm, prompt, temperature=0, **scoring)
+    assert logprob_errors(output, model).max() < 2e-3
