@@ -2,6 +2,7 @@
 
 import dataclasses
 import reprlib
+from enum import Enum
 from functools import cache
 from typing import Annotated, Any, get_type_hints
 
@@ -51,9 +52,11 @@ def _annotations(cls: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays, their scalars and paths, as the built-in values that they stand for."""
+    """Arrays, their scalars, enums and paths, as the built-in values that they stand for."""
     if isinstance(value, list | tuple | range):
         return [item.tolist() if hasattr(item, "tolist") else item for item in value]
+    if isinstance(value, Enum):
+        return value.value
     if hasattr(value, "__fspath__"):
         return value.__fspath__()
     return value.tolist() if hasattr(value, "tolist") else value
