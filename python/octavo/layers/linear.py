@@ -42,13 +42,10 @@ class Linear(Layer):
         bias = None
         if self.has_bias:
             bias = torch.cat([loader.vector(f"{n}.bias", size) for n, size in self.parts.items()])
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        self.packed = ops.pack_linear(weight, bias, gated=self.gated)
+        self.packed = ops.pack_linear(ops.concatenate(weights), bias, gated=self.gated)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.packed, self.activation)
 
-    def _matrix(self, loader: Loader, name: str, size: int) -> Tensor:
-        if self.transposed:
-            return loader.matrix(f"{name}.weight", self.in_features, size).T
-        return loader.matrix(f"{name}.weight", size, self.in_features)
+    def _matrix(self, loader: Loader, name: str, size: int) -> ops.Weight:
+        return loader.linear(name, size, self.in_features, transposed=self.transposed)

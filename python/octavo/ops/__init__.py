@@ -3,19 +3,39 @@
 from octavo.ops.attention import KVCache, attention, copy_pages, rotate_and_cache
 from octavo.ops.levels import cpu_level, cpu_levels, set_cpu_level
 from octavo.ops.matmul import PackedLinear, linear, pack_linear
+from octavo.ops.quantized import (
+    Fp8Weight,
+    GroupedWeight,
+    InputScaling,
+    Int8Weight,
+    QuantizedWeight,
+    Weight,
+    can_concatenate,
+    concatenate,
+    dequantize,
+)
 from octavo.ops.rowwise import Activation, activate, embed, norm
 from octavo.ops.sampling import Logprobs, logprobs, penalize, sample
 
 __all__ = [
     "Activation",
+    "Fp8Weight",
+    "GroupedWeight",
+    "InputScaling",
+    "Int8Weight",
     "KVCache",
     "Logprobs",
     "PackedLinear",
+    "QuantizedWeight",
+    "Weight",
     "activate",
     "attention",
+    "can_concatenate",
+    "concatenate",
     "copy_pages",
     "cpu_level",
     "cpu_levels",
+    "dequantize",
     "embed",
     "linear",
     "logprobs",

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from octavo.ops.memory import streamed_zeros
 from octavo.ops.native import _C
+from octavo.ops.quantized import Weight, dequantize
 from octavo.ops.rowwise import Activation, native_activation, new_rows
 
 _PANELS_AT_ONCE = 256  # Bounds the temporary copies that packing makes.
@@ -24,19 +25,20 @@ class PackedLinear:
     gated: bool
 
 
-def pack_linear(weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> PackedLinear:
-    """Pack an `[N, K]` float32, bfloat16 or float16 matrix, keeping its dtype.
+def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> PackedLinear:
+    """Pack an `[N, K]` float32, bfloat16 or float16 matrix, keeping its dtype, or a quantised one.
 
     If `gated`, its first N / 2 rows are the gate and the rest the up projection.
     """
     halves = 2 if gated else 1
-    if weight.dim() != 2 or weight.numel() == 0 or len(weight) % halves:
+    if len(weight.shape) != 2 or 0 in weight.shape or len(weight) % halves:
         raise ValueError(
             f"weight must be a non-empty [N, K] matrix, with N even if gated, "
             f"not {list(weight.shape)}"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape [{len(weight)}], not {list(bias.shape)}")
+    weight = dequantize(weight)
     return PackedLinear(
         weight=_to_panels(weight, halves),
         bias=None if bias is None else _to_panels(bias.float()[:, None], halves).flatten(),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.ops.attention import KVCache
+from octavo.ops.quantized import Weight, dequantize
 from octavo.ops.rowwise import Activation
 from octavo.ops.sampling import Logprobs
 
@@ -53,14 +54,14 @@ def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tenso
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     activation: Activation = "identity",
     *,
     gated: bool = False,
 ) -> Tensor:
     """`pack_linear` and `linear` in one."""
-    y = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    y = F.linear(x.double(), dequantize(weight).double(), None if bias is None else bias.double())
     return activate(y, activation, gated=gated).to(x.dtype)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo.ops import Weight
 from octavo.weights.checkpoint import Checkpoint
 from octavo.weights.repository import LoadError
 
@@ -29,6 +30,12 @@ class Loader:
         # CPU kernels widen exactly, so float32 arithmetic needs no float32 copy of the weights.
         as_stored = self.device.type == "cpu" and self.dtype == torch.float32
         return matrix.to(self.device, matrix.dtype if as_stored else self.dtype)
+
+    def linear(self, module: str, rows: int, columns: int, *, transposed: bool = False) -> Weight:
+        """A linear layer's `[rows, columns]` weight, dense or quantised, for the caller to pack."""
+        if transposed:
+            return self.matrix(f"{module}.weight", columns, rows).T
+        return self.matrix(f"{module}.weight", rows, columns)
 
     def _read(self, name: str, *shape: int) -> Tensor:
         tensor = self.checkpoint.read(name, *shape)
