@@ -18,8 +18,13 @@ find_package(pybind11 CONFIG REQUIRED)
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/bindings/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/bindings/*.cpp csrc/gpu/*.cpp)
 pybind11_add_module(_C NO_EXTRAS ${sources})
 include(cmake/cpu.cmake)
+
+include(cmake/backend.cmake)
+if(NOT backend STREQUAL cpu)
+  include(cmake/gpu.cmake)
+endif()
 
 install(TARGETS _C LIBRARY DESTINATION octavo)

@@ -10,44 +10,64 @@
 #include "bindings/torch.h"
 #include "core/check.h"
 #include "cpu/kernel.h"
+#include "gpu/backend.h"
 
 namespace octavo {
 
-// Finds the one device that an op's tensors are on.
+// Where an op runs. It has a GPU kernel if a file under csrc/gpu registers one.
+enum class Runs {
+  anywhere,
+  on_gpu_only,     // It has no CPU kernel.
+  across_devices,  // On a GPU, some of its tensors may be in pinned host memory.
+};
+
+// Finds the one device that an op runs on.
 class CommonDevice {
  public:
+  explicit CommonDevice(Runs runs) : reaches_host_(runs == Runs::across_devices) {}
+
   void add(const Tensor& tensor) {
     if (!tensor) return;
-    require(!device_ || *device_ == tensor.device, "all tensors must be on the same device");
-    device_ = tensor.device;
+    const bool mixed = device_ && device_->kind != tensor.device.kind;
+    require(!device_ || *device_ == tensor.device || (mixed && reaches_host_),
+            "all tensors must be on the same device");
+    if (!device_ || tensor.device.kind == Device::gpu) device_ = tensor.device;
   }
   template <class Scalar>
   void add(const Scalar&) {}
 
-  Device get() const { return *device_; }
+  Device get() const { return device_.value(); }
 
  private:
+  bool reaches_host_;
   std::optional<Device> device_;
 };
 
-template <class Op>
+template <Runs runs, class Op>
 void submit(const Op& op, Device device) {
-  require(device.kind == Device::cpu, "this build of Octavo has CPU kernels only");
-  const int threads = torch::thread_count();
-  const pybind11::gil_scoped_release unlocked;
-  cpu::submit(cpu::step_for(op), threads);
+  if (device.kind == Device::gpu) {
+    void* stream = torch::current_stream(device.index);
+    const pybind11::gil_scoped_release unlocked;  // A launch waits when the queue is full.
+    gpu::submit(op, device.index, stream);
+  } else if constexpr (runs == Runs::on_gpu_only) {
+    require(false, "this op runs on a GPU only");
+  } else {
+    const int threads = torch::thread_count();
+    const pybind11::gil_scoped_release unlocked;
+    cpu::submit(cpu::step_for(op), threads);
+  }
 }
 
 // Defines `name`, whose positional arguments are the given fields.
-template <class Op, class... Field>
+template <Runs runs = Runs::anywhere, class Op, class... Field>
 void bind(pybind11::module_& module, const char* name, Field Op::*... field) {
   module.def(name, [name, field...](Field... argument) {
     try {
       Op op{};
-      CommonDevice device;
+      CommonDevice device(runs);
       ((op.*field = argument, device.add(argument)), ...);
       op.check();
-      submit(op, device.get());
+      submit<runs>(op, device.get());
     } catch (const std::invalid_argument& error) {
       throw pybind11::value_error(std::string(name) + ": " + error.what());
     }

@@ -19,6 +19,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_level", &cpu::current_level_name);
   module.def("set_cpu_level", &cpu::set_level);
 
+  module.def("backend", [] { return gpu::built().name; });
+  module.def("gpu_architectures", [] { return gpu::built().architectures; });
+  module.def("gpu_processors", [](int device) { return gpu::properties(device).processors; });
+  module.def("gpu_is_emulated", &gpu::emulated);
+  module.def("emulate_gpu", [](uintptr_t backend) {
+    gpu::emulate(reinterpret_cast<const gpu::Backend*>(backend));
+  });
+
   py::class_<cpu::Recording>(module, "Recording")
       .def(py::init())
       .def("start", &cpu::Recording::start)

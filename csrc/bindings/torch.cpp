@@ -4,6 +4,7 @@
 
 #include "bindings/dlpack.h"
 #include "core/check.h"
+#include "gpu/backend.h"
 
 namespace py = pybind11;
 
@@ -34,7 +35,7 @@ Device device_of(const dlpack::Tensor& tensor) {
   switch (tensor.device_type) {
     case dlpack::kCpu:
     case dlpack::kCudaHost:
-    case dlpack::kRocmHost: return {Device::cpu, 0};
+    case dlpack::kRocmHost: return {gpu::emulated() ? Device::gpu : Device::cpu, 0};
     case dlpack::kCuda:
     case dlpack::kRocm: return {Device::gpu, tensor.device_id};
   }
@@ -77,5 +78,13 @@ Tensor view_of(py::handle tensor) {
 }
 
 int thread_count() { return get_num_threads().cast<int>(); }
+
+void* current_stream(int device) {
+  if (gpu::emulated()) return nullptr;
+  const auto type = gpu::built().name == "rocm" ? dlpack::kRocm : dlpack::kCuda;
+  void* stream;
+  if (exchange->current_stream(type, device, &stream) != 0) throw py::error_already_set();
+  return stream;
+}
 
 }  // namespace octavo::torch

@@ -1,4 +1,4 @@
-// What we ask of torch at run time: views of its tensors, and the size of its thread pool.
+// What we ask of torch at run time: views of its tensors, the size of its thread pool, its stream.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -13,6 +13,7 @@ void connect();
 bool is_tensor(pybind11::handle object);
 Tensor view_of(pybind11::handle tensor);
 int thread_count();
+void* current_stream(int device);
 
 }  // namespace octavo::torch
 

@@ -58,6 +58,14 @@ void Attention::check() const {
   if (alibi_slopes) Expect("alibi_slopes", alibi_slopes).vector(DType::f32, heads);
   require(window >= 0, "window must be zero (none) or more");
   require(soft_cap >= 0, "soft_cap must be zero (none) or more");
+  require(max_queries >= 0, "max_queries must be zero (unknown) or more");
+  if (query.device.kind == Device::gpu) {
+    Expect("workspace", workspace)
+        .dtype(DType::f32)
+        .shape({kAny, kv_heads, kSplitRows, query.shape[2] + 2})
+        .contiguous();
+    require(workspace.shape[0] >= 2, "workspace must have at least two slots");
+  }
 }
 
 void CopyPages::check() const {

@@ -11,7 +11,8 @@
 namespace octavo {
 
 constexpr int64_t kMaxHeadSize = 256;
-constexpr int64_t kStrip = 16;  // Page sizes and head sizes are multiples of this.
+constexpr int64_t kStrip = 16;      // Page sizes and head sizes are multiples of this.
+constexpr int64_t kSplitRows = 16;  // A GPU that splits keys does so for this many rows at once.
 
 // All that comes between the QKV projection and attention. Each part is optional: an RMSNorm of
 // every query and key head, then rotary (both in place), then the write to the cache.
@@ -48,6 +49,11 @@ struct Attention {
   int64_t window;       // A query sees only keys less than this far behind it; 0 for no window.
   float soft_cap;       // Scores become soft_cap * tanh(score / soft_cap); 0 for no cap.
   Tensor alibi_slopes;  // [heads] float32, optional: adds slope * (key - query position)
+  // Only a GPU reads the rest.
+  int64_t max_queries;  // No sequence has more; 0 if unknown. A small bound saves a launch.
+  // [slots, kv_heads, kSplitRows, head_size + 2] float32, contents ignored. Keys are split so as to
+  // give each KV head about slots / 2 blocks.
+  Tensor workspace;
 
   void check() const;
 };

@@ -35,7 +35,7 @@ struct Tensor {
   int64_t shape[kMaxRank] = {};
   int64_t stride[kMaxRank] = {};  // In elements.
 
-  explicit operator bool() const { return rank >= 0; }
+  constexpr explicit operator bool() const { return rank >= 0; }
 
   // The address of an element. Trailing indices that are left out are zero.
   template <class T = char, class... Index>

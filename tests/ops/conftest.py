@@ -15,6 +15,12 @@ def cpu(request):
         yield selected
 
 
+@pytest.fixture(params=harness.GPU_BACKENDS, ids=str)
+def gpu(request):
+    with request.param.selected() as selected:
+        yield selected
+
+
 @pytest.fixture(params=harness.FLOATS, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request, backend):
     harness.require(backend, request.param)

@@ -8,6 +8,7 @@ import torch
 
 from octavo import ops
 from octavo.ops import reference
+from tests import emulator
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -37,8 +38,43 @@ class Cpu:
         return op(*args, **kwargs)
 
 
+@dataclass(frozen=True)
+class Gpu:
+    """A real GPU. A kernel that ignored torch's stream, or waited, would fail the later modes."""
+
+    mode: str  # default, side-stream or graph
+    device = "cuda"
+
+    def __str__(self):
+        return f"gpu-{self.mode}"
+
+    @contextmanager
+    def selected(self):
+        yield self
+
+    def supports(self, dtype):
+        return True
+
+    def call(self, op, *args, **kwargs):
+        torch.cuda.synchronize()
+        if self.mode == "graph":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                result = op(*args, **kwargs)
+            graph.replay()
+        else:
+            with torch.cuda.stream(torch.cuda.Stream() if self.mode == "side-stream" else None):
+                result = op(*args, **kwargs)
+        torch.cuda.synchronize()
+        return result
+
+
 CPU_BACKENDS = [Cpu(level) for level in ops.cpu_levels()]
-BACKENDS = CPU_BACKENDS
+if ops.build_backend() != "cpu" and torch.cuda.is_available():
+    GPU_BACKENDS = [Gpu("default"), Gpu("side-stream"), Gpu("graph")]
+else:
+    GPU_BACKENDS = [emulator.SM_89, emulator.GFX90A]
+BACKENDS = CPU_BACKENDS + GPU_BACKENDS
 
 
 def require(backend, dtype):

@@ -21,13 +21,14 @@ def valid_calls():
     r, two = torch.rand, lambda: ints([1, 1])
     projections = r(2, 2, 16), r(2, 1, 16), r(2, 1, 16)
     sequences = ints([[1]]), ints([0, 2]), ints([5])
+    attention_options = 1.0, True, 0, 0.0, r(2), 0, None
     return {
         "embed": [r(2, 8), r(3, 8), two(), 1.0, False],
         "norm": [r(2, 8), r(2, 8), r(2, 8), r(8), r(8), 1e-5, True, 1.0],
         "activate": [r(2, 8), r(2, 16), silu, True],
         "linear": [r(2, 8), r(2, 4), r(1, 4, 16), r(16), silu, False],
         "rotate_and_cache": [*projections, r(16), r(16), 1e-6, two(), r(2, 8), 0, *caches, two()],
-        "attention": [r(2, 2, 16), r(2, 2, 16), *caches, *sequences, 1.0, True, 0, 0.0, r(2)],
+        "attention": [r(2, 2, 16), r(2, 2, 16), *caches, *sequences, *attention_options],
         "copy_pages": [r(1, 2, 8), r(1, 2, 8), ints([[0, 1]])],
         "penalize": [r(2, 8), ints([[1], [2]]), two(), two(), two(), *r(3, 2), r(2, 8).int()],
         "sample": [two(), r(2, 8), r(2), r(2), two(), r(2), two().long(), two()],

@@ -1,6 +1,7 @@
 """Typed wrappers of the native kernels. `octavo.ops.reference` has each one in plain torch."""
 
 from octavo.ops.attention import KVCache, attention, copy_pages, rotate_and_cache
+from octavo.ops.devices import build_backend, gpu_architectures, gpu_processors, is_gpu
 from octavo.ops.levels import cpu_level, cpu_levels, set_cpu_level
 from octavo.ops.matmul import PackedLinear, linear, pack_linear
 from octavo.ops.quantized import (
@@ -30,6 +31,7 @@ __all__ = [
     "Weight",
     "activate",
     "attention",
+    "build_backend",
     "can_concatenate",
     "concatenate",
     "copy_pages",
@@ -37,6 +39,9 @@ __all__ = [
     "cpu_levels",
     "dequantize",
     "embed",
+    "gpu_architectures",
+    "gpu_processors",
+    "is_gpu",
     "linear",
     "logprobs",
     "norm",

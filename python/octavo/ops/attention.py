@@ -5,9 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo.ops.devices import gpu_processors, is_gpu
 from octavo.ops.memory import lazy_zeros
 from octavo.ops.native import _C
 from octavo.ops.rowwise import new_rows
+
+# Enough that uneven sequences even out, and few enough that merging their parts costs little.
+_BLOCKS_PER_PROCESSOR = 4
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,17 @@ class KVCache:
         # A head's pages lie side by side, so that consecutive pages read as one stream.
         shape = (2, kv_heads, pages, page_size, head_size)
         keys, values = lazy_zeros(shape, dtype, device).transpose(1, 2)
-        if device.type == "cpu":
+        if not is_gpu(device):
             keys = keys.view(pages, kv_heads, head_size, page_size).mT
         return KVCache(keys, values)
+
+    def swap_space(self, pages: int) -> "KVCache":
+        """Host memory in this cache's layout, which `copy_pages` can swap pages to and from."""
+        _, kv_heads, page_size, head_size = self.keys.shape
+        if not self.keys.is_cuda:
+            return KVCache.allocate(pages, kv_heads, page_size, head_size, self.keys.dtype)
+        shape = (2, kv_heads, pages, page_size, head_size)
+        return KVCache(*torch.zeros(shape, dtype=self.keys.dtype, pin_memory=True).transpose(1, 2))
 
 
 def rotate_and_cache(
@@ -78,27 +90,38 @@ def attention(
     window: int = 0,
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    max_queries: int = 0,
 ) -> Tensor:
     """Attend from `[tokens, heads, head_size]` queries to the cached keys of their sequences.
 
     Sequence `s` has `lengths[s]` tokens in the pages `page_table[s]`. The last of them are its
     queries, `query_starts[s]:query_starts[s + 1]`, of which it may have none. Indices are int32.
-    With a `window`, a query sees only keys less than that far behind it.
+    With a `window`, a query sees only keys less than that far behind it. `max_queries`, if not
+    zero, promises that no sequence has more queries; in decoding that saves a GPU a launch.
     """
     out = new_rows(query, *query.shape[1:])
     sequences = page_table, query_starts, lengths
-    options = scale, causal, window, soft_cap, alibi_slopes
-    _C.attention(out, query, cache.keys, cache.values, *sequences, *options)
+    options = scale, causal, window, soft_cap, alibi_slopes, max_queries
+    workspace = _split_workspace(cache) if is_gpu(query.device) else None
+    _C.attention(out, query, cache.keys, cache.values, *sequences, *options, workspace)
     return out
 
 
 def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
     """For each int32 row `(s, t)` of `pairs`, copy page `s` of `source` to page `t` of `target`.
 
-    The two may be one cache, if no page is both read and written.
+    The two may be one cache, if no page is both read and written. One may be the other's
+    `swap_space`.
     """
     _C.copy_pages(_planes(target.keys), _planes(source.keys), pairs)
     _C.copy_pages(_planes(target.values), _planes(source.values), pairs)
+
+
+def _split_workspace(cache: KVCache) -> Tensor:
+    _, kv_heads, _, head_size = cache.keys.shape
+    blocks = _BLOCKS_PER_PROCESSOR * gpu_processors(cache.keys.device)
+    shape = 2 * -(-blocks // kv_heads), kv_heads, _C.SPLIT_ROWS, head_size + 2
+    return cache.keys.new_empty(shape, dtype=torch.float32)
 
 
 def _planes(cache: Tensor) -> Tensor:

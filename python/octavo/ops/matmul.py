@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from octavo.ops.devices import is_gpu
 from octavo.ops.memory import streamed_zeros
 from octavo.ops.native import _C
 from octavo.ops.quantized import Weight, dequantize
-from octavo.ops.rowwise import Activation, native_activation, new_rows
+from octavo.ops.rowwise import Activation, activate, native_activation, new_rows
 
 _PANELS_AT_ONCE = 256  # Bounds the temporary copies that packing makes.
 
 
 @dataclass(frozen=True)
 class PackedLinear:
-    """A weight matrix and its bias in the layout of `csrc/core/layer_ops.h`."""
+    """A weight matrix and its bias: for a CPU in the panels of `csrc/core/layer_ops.h`, and for a
+    GPU as they came, which is how cuBLAS takes them.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -39,22 +42,27 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape [{len(weight)}], not {list(bias.shape)}")
     weight = dequantize(weight)
-    return PackedLinear(
-        weight=_to_panels(weight, halves),
-        bias=None if bias is None else _to_panels(bias.float()[:, None], halves).flatten(),
-        in_features=weight.shape[1],
-        out_features=len(weight) // halves,
-        gated=gated,
-    )
+    in_features, out_features = weight.shape[1], len(weight) // halves
+    if is_gpu(weight.device):
+        weight, bias = weight.contiguous(), None if bias is None else bias.to(weight)
+    else:
+        weight = _to_panels(weight, halves)
+        bias = None if bias is None else _to_panels(bias.float()[:, None], halves).flatten()
+    return PackedLinear(weight, bias, in_features, out_features, gated)
 
 
 def linear(x: Tensor, packed: PackedLinear, activation: Activation = "identity") -> Tensor:
     """`activation(x @ weight.T + bias)`, or for gated weights `activation(gate) * up`.
 
-    `x` is `[tokens, K]` float32. A row's result does not depend on the other rows.
+    `x` is `[tokens, K]`. On a CPU it is float32, and a row's result does not depend on the other
+    rows. On a GPU it has the weight's dtype.
     """
     if x.shape[1:] != (packed.in_features,):
         raise ValueError(f"x must have shape [*, {packed.in_features}], not {list(x.shape)}")
+    if is_gpu(x.device):
+        out = torch.nn.functional.linear(x, packed.weight, packed.bias)
+        plain = activation == "identity" and not packed.gated
+        return out if plain else activate(out, activation, gated=packed.gated)
     out = new_rows(x, packed.out_features)
     _C.linear(out, x, packed.weight, packed.bias, native_activation(activation), packed.gated)
     return out

@@ -111,6 +111,7 @@ def attention(
     window: int = 0,
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    max_queries: int = 0,
 ) -> Tensor:
     out = torch.zeros_like(query)
     _, kv_heads, page_size, _ = cache.keys.shape

@@ -1,0 +1,25 @@
+# Compiles `gpu_kernels` with nvcc.
+
+octavo_keep_buildable_archs(${gpu_compiler} --dryrun -cubin -arch=sm_<arch>)
+
+# Machine code for each architecture, and the newest one's PTX for GPUs that came later.
+list(SORT gpu_archs COMPARE NATURAL)
+list(TRANSFORM gpu_archs APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+list(GET gpu_archs -1 newest)
+string(REGEX REPLACE "[a-z]$" "" newest ${newest})
+list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
+
+set(CMAKE_CUDA_COMPILER ${gpu_compiler})
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+
+set_target_properties(
+  gpu_kernels
+  PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
+             CUDA_STANDARD 17
+             CUDA_VISIBILITY_PRESET hidden
+             CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+target_compile_options(gpu_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+# Statically, so that the module imports on a machine with no driver, and beside any torch.
+target_link_libraries(_C PRIVATE CUDA::cudart_static)
+target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)

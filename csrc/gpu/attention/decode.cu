@@ -1,0 +1,126 @@
+// Attention for short sequences, on tensor cores. A block takes one part of a 16-row tile: in plain
+// decoding, a KV head's whole query group against a stretch of its keys.
+//
+// It is bound by memory, so all that matters is to keep loads in flight. The block's four warps
+// take strips of 16 keys in turn, each through a ring of its own, and meet at no barrier until the
+// end. With heads of 128 a block has 48 KiB under way, and three fit on a multiprocessor of an
+// H100: several times what its latency and bandwidth call for. The queries stay in registers.
+#include "gpu/attention/split.h"
+
+#if OCTAVO_PTX
+#include "gpu/attention/warp_tile.h"
+
+namespace octavo::gpu {
+namespace {
+
+constexpr int kWarps = 4, kThreads = 32 * kWarps;
+
+template <int D>
+struct Shape {
+  // Within the 99 KiB of the GPUs that have the least.
+  static constexpr int kSlots = D <= 64 ? 6 : D <= 192 ? 4 : 3;
+  static constexpr int kRingBytes = kSlots * Swizzled<D>::kStripBytes;
+  static constexpr int kSharedBytes = kWarps * kRingBytes + kSplitRows * sizeof(Row);
+};
+
+// What a warp has found for a row. It ends 8 banks on from where it starts, so that the rows which
+// are written at once do not collide.
+template <int D>
+struct WarpResult {
+  float sums[D], peak, total, padding[6];
+};
+
+template <class T, int D, class Sums>
+OCTAVO_DEVICE void join_warps(const Plan& plan, const Part& part, const Sums& sums) {
+  static_assert(kSplitRows * sizeof(WarpResult<D>) <= Shape<D>::kRingBytes);
+  auto* results = dynamic_shared<WarpResult<D>[kSplitRows]>();
+  await_copies<0>();
+  __syncthreads();
+  sums.hand_over([&](int row, float peak, float total) {
+    WarpResult<D>* result = &results[warp_index()][row];
+    if (lane_index() % 4 == 0) result->peak = peak, result->total = total;
+    return [=](int channel, float first, float second) {
+      store(result->sums + channel, Floats<2>{first, second});
+    };
+  });
+  __syncthreads();
+  for (int row = warp_index(); row < part.tile.rows; row += kWarps) {
+    float peak = kNoPeak, total = 0, weights[kWarps];
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) peak = fmaxf(peak, results[w][row].peak);
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      weights[w] = fast_exp2(results[w][row].peak - peak);
+      total += weights[w] * results[w][row].total;
+    }
+    for (int channel = lane_index(); channel < plan.head_size; channel += 32) {
+      float sum = 0;
+#pragma unroll
+      for (int w = 0; w < kWarps; ++w) sum += weights[w] * results[w][row].sums[channel];
+      part.finish<T>(plan, row, channel, sum, peak, total);
+    }
+  }
+}
+
+template <class T, int D>
+OCTAVO_DEVICE void decode(const Plan& plan) {
+  using S = Shape<D>;
+  using Sums = WarpTile<T, D, 1, kStrip>;
+  const Part part = Part::find<&Demand::blocks>(plan);
+  if (part.count == 0) return;
+  const Tile& tile = part.tile;
+
+  char* shared = dynamic_shared();
+  const int first_key = (tile.begin / kStrip + warp_index()) * kStrip;
+  Ring<T, D, kStrip, S::kSlots, Swizzled<D>::kStripBytes> ring(
+      plan, tile, shared_address(shared) + warp_index() * S::kRingBytes, 0, first_key,
+      kWarps * kStrip);
+
+  uint32_t queries[D / 16][4];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const T* query =
+        tile.row_of<T>(plan, plan.op.query, lesser(Sums::row_of(0, half), tile.rows - 1));
+#pragma unroll
+    for (int n = 0; n < D / 8; ++n) {
+      const auto* pair = reinterpret_cast<const uint32_t*>(query + Sums::column_of(n));
+      queries[n / 2][n % 2 * 2 + half] = n * 8 < plan.head_size ? *pair : 0;
+    }
+  }
+  Row* rows = reinterpret_cast<Row*>(shared + kWarps * S::kRingBytes);
+  if (threadIdx.x < kSplitRows) rows[threadIdx.x] = tile.describe(plan, threadIdx.x);
+  __syncthreads();
+
+  Sums sums(plan, tile, rows);
+#pragma unroll 1
+  for (int key = first_key; key < tile.end; key += kWarps * kStrip) {
+    sums.attend(
+        key, ring, [] { sync_warp(); },
+        [&](uint32_t (&a)[4], int, int column) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) a[i] = queries[column][i];
+        });
+  }
+  join_warps<T, D>(plan, part, sums);
+}
+
+template <class T, int D>
+__global__ void __launch_bounds__(kThreads, D <= 128 ? 3 : 2)
+    attention_decode_kernel(const Plan plan) {
+  if constexpr (kHasMma) decode<T, D>(plan);
+}
+
+}  // namespace
+
+void launch_decode(const Plan& plan, int64_t blocks, const Stream& stream) {
+  with_16_bit_type(plan.op.query.dtype, [&](auto type) {
+    with_head_width(plan.head_size, [&](auto width) {
+      constexpr int D = decltype(width)::value;
+      const Launch shape{{blocks}, kThreads, Shape<D>::kSharedBytes};
+      launch(attention_decode_kernel<decltype(type), D>, shape, stream, plan);
+    });
+  });
+}
+
+}  // namespace octavo::gpu
+#endif

@@ -1,0 +1,172 @@
+// How a batch is cut into blocks. The host knows only upper bounds, and every block works out its
+// own share from the lengths in memory: so one captured launch serves any batch.
+//
+// For one KV head, a sequence is a matrix with a row for each query and head of the group, the head
+// changing fastest. A tile is some neighbouring rows, and reads its keys once for all of them.
+// A tall sequence has tiles enough to fill the GPU, and goes to the prefill kernel. A short one
+// does not, so the keys of its tiles are split into parts, of a size that spreads the whole batch
+// evenly, and a last kernel merges the parts in order.
+#pragma once
+
+#include "core/attention_ops.h"
+#include "gpu/device/kernel.h"
+
+namespace octavo::gpu {
+
+// Stands in for the peak of a row that has seen no key. It is finite, so it can be subtracted.
+constexpr float kNoPeak = -1e30f;
+
+// Division of a non-negative int by one that is fixed for a launch, as a multiply and a shift.
+struct Divisor {
+  int value;
+  uint32_t multiplier, shift = 0;
+
+  explicit Divisor(int64_t divisor) : value(static_cast<int>(divisor)) {
+    while (int64_t{1} << shift < divisor) ++shift;
+    multiplier = static_cast<uint32_t>((((int64_t{1} << shift) - divisor) << 32) / divisor + 1);
+  }
+
+  OCTAVO_DEVICE int quotient(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+  OCTAVO_DEVICE int remainder(int n) const { return n - quotient(n) * value; }
+};
+
+struct Plan {
+  Attention op;
+  int head_size, kv_heads;
+  Divisor group, page_size;
+  int window;           // Out of reach if there is none.
+  int short_rows;       // A sequence with more rows than this is tall.
+  int short_tile_rows;  // At most kSplitRows.
+
+  // Whether a score is anything but a positive multiple of the dot product.
+  OCTAVO_DEVICE bool biased() const { return op.soft_cap > 0 || op.alibi_slopes || op.scale <= 0; }
+
+  // The score, in powers of two, of a key that is `ahead` of the query.
+  OCTAVO_DEVICE float score(float dot, float slope, int ahead) const {
+    float score = dot * op.scale;
+    if (op.soft_cap > 0) {
+      const float growth = fast_exp2(score * __fdividef(2 * kLog2E, op.soft_cap));
+      score = op.soft_cap * (1 - __fdividef(2, 1 + growth));
+    }
+    return (score + slope * ahead) * kLog2E;
+  }
+
+  // The page that holds a key, or -1 if the table names none.
+  OCTAVO_DEVICE int page_of(int sequence, int key) const {
+    return at<int32_t>(op.page_table, sequence)[page_size.quotient(key)];
+  }
+};
+
+struct Sequence {
+  int index, first_query, queries, length;
+
+  // One whose numbers are out of bounds has no queries.
+  static OCTAVO_DEVICE Sequence read(const Plan& plan, int index) {
+    const Attention& op = plan.op;
+    const int32_t* starts = static_cast<const int32_t*>(op.query_starts.data) + index;
+    const int first = starts[0], end = starts[1];
+    const int length = static_cast<const int32_t*>(op.lengths.data)[index];
+    const bool sound = first >= 0 && first <= end && end <= op.query.shape[0] &&
+                       length >= (op.causal ? end - first : 0) &&
+                       length <= op.page_table.shape[1] * plan.page_size.value;
+    return {index, first, sound ? end - first : 0, sound ? length : 0};
+  }
+
+  OCTAVO_DEVICE int rows(const Plan& plan) const { return queries * plan.group.value; }
+};
+
+// What the mask and the bias need to know of a row.
+struct alignas(8) Row {
+  int position;
+  float slope;
+};
+
+struct Tile {
+  Sequence sequence;
+  int kv_head, first_row, rows;
+  int begin, end;  // The keys to read. Those outside may be NaN, or have no page.
+
+  static OCTAVO_DEVICE Tile of(const Plan& plan, Sequence sequence, int index, int height) {
+    const int first_row = index * height, rows = lesser(sequence.rows(plan) - first_row, height);
+    Tile tile{sequence, static_cast<int>(blockIdx.x % plan.kv_heads), first_row, rows, 0, 0};
+    tile.begin = greater(tile.position(plan, 0) - plan.window + 1, 0);
+    tile.end = plan.op.causal ? tile.position(plan, rows - 1) + 1 : sequence.length;
+    return tile;
+  }
+
+  OCTAVO_DEVICE int position(const Plan& plan, int row) const {
+    return sequence.length - sequence.queries + plan.group.quotient(first_row + row);
+  }
+  OCTAVO_DEVICE int head(const Plan& plan, int row) const {
+    return kv_head * plan.group.value + plan.group.remainder(first_row + row);
+  }
+
+  // A row of the query or of the output.
+  template <class T>
+  OCTAVO_DEVICE T* row_of(const Plan& plan, const Tensor& tensor, int row) const {
+    const int token = sequence.first_query + plan.group.quotient(first_row + row);
+    return at<T>(tensor, token, head(plan, row));
+  }
+
+  // Rows past the last repeat it.
+  OCTAVO_DEVICE Row describe(const Plan& plan, int row) const {
+    row = lesser(row, rows - 1);
+    const Tensor& slopes = plan.op.alibi_slopes;
+    return {position(plan, row), slopes ? *at<float>(slopes, head(plan, row)) : 0};
+  }
+
+  OCTAVO_DEVICE bool sees(const Plan& plan, Row row, int key) const {
+    return key > row.position - plan.window &&
+           key < (plan.op.causal ? lesser(row.position + 1, end) : end);
+  }
+};
+
+// How many blocks a sequence takes for each KV head, and how many slots of the workspace.
+struct Demand {
+  int blocks, slots;
+
+  OCTAVO_DEVICE Demand operator+(Demand other) const {
+    return {blocks + other.blocks, slots + other.slots};
+  }
+};
+
+// Calls visit(sequence) for this lane's run of the batch. Each warp goes over the whole batch by
+// itself, which costs about a microsecond and needs no barrier.
+template <class Visit>
+OCTAVO_DEVICE void for_own_sequences(const Plan& plan, Visit visit) {
+  const int sequences = plan.op.lengths.shape[0], run = ceil_div(sequences, warp_size());
+  const int first = lane_index() * run, end = lesser(first + run, sequences);
+#pragma unroll 2
+  for (int index = first; index < end; ++index) visit(Sequence::read(plan, index));
+}
+
+struct Owner {
+  int sequence;   // -1 if the batch has nothing for this block.
+  Demand before;  // Of the sequences before it.
+};
+
+// Numbers the blocks (or the slots) of the batch in order, and finds the owner of this block's.
+template <int Demand::* counted, class DemandOf>
+OCTAVO_DEVICE Owner find_owner(const Plan& plan, DemandOf demand_of) {
+  const int wanted = blockIdx.x / plan.kv_heads;
+  Demand own{};
+  for_own_sequences(plan, [&](Sequence sequence) { own = own + demand_of(sequence); });
+  Demand before = warp_sum_before(own);
+  Owner owner{-1, {}};
+  if (before.*counted <= wanted && wanted < (before + own).*counted) {
+    for_own_sequences(plan, [&](Sequence sequence) {
+      if (before.*counted <= wanted) owner = {sequence.index, before};
+      before = before + demand_of(sequence);
+    });
+  }
+  return warp_reduce(owner, [](Owner a, Owner b) { return a.sequence < b.sequence ? b : a; });
+}
+
+// `blocks` is an upper bound on the parts of the short sequences, over all KV heads.
+void launch_prefill(const Plan& plan, const Stream& stream);
+void launch_decode(const Plan& plan, int64_t blocks, const Stream& stream);
+void launch_portable(const Plan& plan, int64_t blocks, const Stream& stream);
+
+constexpr int kPortableRows = 8;
+
+}  // namespace octavo::gpu

@@ -1,0 +1,131 @@
+// Attention without tensor cores: for AMD, for sm_75, and for float32. Every sequence is short.
+//
+// A block takes 8 rows through 128 keys at a time. For the scores a thread owns a key, and reads
+// the queries as broadcasts from shared memory; for the output it owns 8 channels of every few
+// values. Either way, one 16-byte load from the cache feeds 64 multiply-adds, and nothing crosses
+// lanes in the inner loops, so the warp's width does not matter.
+#include "gpu/attention/split.h"
+
+namespace octavo::gpu {
+namespace {
+
+constexpr int kThreads = 128, kRows = kPortableRows;
+using PerRow = Floats<kRows>;
+
+template <class Combine>
+OCTAVO_DEVICE PerRow reduce_rows(PerRow values, Combine combine, PerRow identity) {
+  const auto each = [&](PerRow a, PerRow b) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) a[r] = combine(a[r], b[r]);
+    return a;
+  };
+  return block_reduce(values, each, identity);
+}
+
+template <class T>
+OCTAVO_DEVICE PerRow dot_products(const PerRow* queries, const T* key, int size) {
+  PerRow dots{};
+#pragma unroll 2
+  for (int channel = 0; channel < size; channel += 8) {
+    const Floats<8> k = load<8>(key + channel);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const PerRow q = queries[channel + i];
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) dots[r] += q[r] * k[i];
+    }
+  }
+  return dots;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan plan) {
+  __shared__ PerRow queries[kMaxHeadSize], weights[kThreads];
+  __shared__ Floats<8> partial_sums[kThreads];
+  __shared__ const T* values[kThreads];
+  __shared__ Row rows[kRows];
+
+  const Part part = Part::find<&Demand::blocks>(plan);
+  if (part.count == 0) return;
+  const Attention& op = plan.op;
+  const Tile& tile = part.tile;
+  const int thread = threadIdx.x, size = plan.head_size;
+  for (int i = thread; i < kRows * size; i += kThreads) {
+    const int row = i / size, channel = i % size;
+    queries[channel][row] =
+        row < tile.rows ? widen(tile.row_of<T>(plan, op.query, row)[channel]) : 0;
+  }
+  if (thread < kRows) rows[thread] = tile.describe(plan, thread);
+  __syncthreads();
+
+  // A team is the threads that cover one value. Those left over sit out the second half.
+  const int packs = size / 8, teams = kThreads / packs, team = thread / packs;
+  Floats<8> sums[kRows] = {};
+  PerRow peak, total{};
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) peak[r] = kNoPeak;
+
+  for (int first = tile.begin; first < tile.end; first += kThreads) {
+    const int key = first + thread, offset = plan.page_size.remainder(key);
+    const int page = key < tile.end ? plan.page_of(tile.sequence.index, key) : -1;
+    const bool cached = in_range(page, op.key_cache.shape[0]);
+    PerRow scores{}, top;
+    if (cached)
+      scores = dot_products(queries, at<T>(op.key_cache, page, tile.kv_head, offset), size);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float score = plan.score(scores[r], rows[r].slope, key - rows[r].position);
+      scores[r] = cached && tile.sees(plan, rows[r], key) ? score : -kInfinity;
+      top[r] = fmaxf(scores[r], peak[r]);
+    }
+    top = reduce_rows(top, Max{}, peak);  // Its barriers also free `weights` and `values`.
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float fade = fast_exp2(peak[r] - top[r]);
+      scores[r] = fast_exp2(scores[r] - top[r]);
+      total[r] = total[r] * fade + scores[r];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[r][i] *= fade;
+    }
+    peak = top;
+    weights[thread] = scores;
+    values[thread] = cached ? at<T>(op.value_cache, page, tile.kv_head, offset) : nullptr;
+    __syncthreads();
+
+    const int count = team < teams ? lesser(tile.end - first, kThreads) : 0;
+#pragma unroll 2
+    for (int k = team; k < count; k += teams) {
+      const Floats<8> value = values[k] ? load<8>(values[k] + thread % packs * 8) : Floats<8>{};
+      const PerRow weight = weights[k];
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sums[r][i] += weight[r] * value[i];
+      }
+    }
+  }
+
+  total = reduce_rows(total, Sum{}, {});
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    if (r >= tile.rows) continue;
+    __syncthreads();
+    partial_sums[thread] = sums[r];
+    __syncthreads();
+    for (int channel = thread; channel < size; channel += kThreads) {
+      float sum = 0;
+      for (int t = 0; t < teams; ++t) sum += partial_sums[t * packs + channel / 8][channel % 8];
+      part.finish<T>(plan, r, channel, sum, peak[r], total[r]);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_portable(const Plan& plan, int64_t blocks, const Stream& stream) {
+  with_float_type(plan.op.query.dtype, [&](auto type) {
+    launch(attention_portable_kernel<decltype(type)>, {{blocks}, kThreads}, stream, plan);
+  });
+}
+
+}  // namespace octavo::gpu

@@ -1,0 +1,121 @@
+// Attention for tall sequences, on tensor cores: FlashAttention-2's scheme over paged keys.
+//
+// It is bound by arithmetic, and then by shared memory's bandwidth. So a warp takes 32 rows where
+// its registers allow, which feeds four mma from each ldmatrix, and re-reads its queries from
+// shared memory instead of holding them. Four warps share a ring of three buffers, so a load has a
+// whole step to land. That is at most 81 KiB: two blocks fit on a multiprocessor of an A100 or an
+// H100, and one's softmax runs under the other's products.
+//
+// A sequence's last tiles see the most keys, and start first.
+#include "gpu/attention/plan.h"
+
+#if OCTAVO_PTX
+#include "gpu/attention/warp_tile.h"
+
+namespace octavo::gpu {
+namespace {
+
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kSlots = 3;
+
+template <int D>
+struct Shape {
+  static constexpr int kStrips = D <= 128 ? 2 : 1;  // Of rows, to a warp.
+  static constexpr int kRows = kWarps * kStrips * 16;
+  static constexpr int kKeys = D <= 128 ? 64 : 32;
+  static constexpr int kQueryBytes = kRows / 16 * Swizzled<D>::kStripBytes;
+  static constexpr int kSlotBytes = kKeys / 16 * Swizzled<D>::kStripBytes;
+  static constexpr int kRowsOffset = kQueryBytes + kSlots * kSlotBytes;
+  static constexpr int kSharedBytes = kRowsOffset + kRows * sizeof(Row);
+};
+
+// By way of the place where the queries were, so that the stores are whole lines.
+template <class T, int D, class Sums>
+OCTAVO_DEVICE void write_rows(const Plan& plan, const Tile& tile, const Sums& sums, char* staging,
+                              int first_row) {
+  sums.hand_over([&](int row, float, float total) {
+    const float scale = total == 0 ? 0 : 1 / total;
+    return [=](int channel, float first, float second) {
+      char* target = staging + Swizzled<D>::offset(row, channel / 8) + channel % 8 * 2;
+      *reinterpret_cast<uint32_t*>(target) = narrow_pair<T>(first * scale, second * scale);
+    };
+  });
+  sync_warp();
+  const int rows = lesser(tile.rows - first_row, Shape<D>::kStrips * 16);
+  for (int row = lane_index() / 8; row < rows; row += 4) {
+    auto* out = reinterpret_cast<Bytes16*>(tile.row_of<T>(plan, plan.op.out, first_row + row));
+    for (int chunk = lane_index() % 8; chunk * 8 < plan.head_size; chunk += 8) {
+      out[chunk] = *reinterpret_cast<const Bytes16*>(staging + Swizzled<D>::offset(row, chunk));
+    }
+  }
+}
+
+template <class T, int D>
+OCTAVO_DEVICE void prefill(const Plan& plan) {
+  using S = Shape<D>;
+  using Layout = Swizzled<D>;
+  const auto tiles_of = [&](Sequence sequence) {
+    const int rows = sequence.rows(plan);
+    return Demand{rows > plan.short_rows ? ceil_div(rows, S::kRows) : 0, 0};
+  };
+  const Owner owner = find_owner<&Demand::blocks>(plan, tiles_of);
+  if (owner.sequence < 0) return;
+  const Sequence sequence = Sequence::read(plan, owner.sequence);
+  const int rank = blockIdx.x / plan.kv_heads - owner.before.blocks;
+  const Tile tile = Tile::of(plan, sequence, tiles_of(sequence).blocks - 1 - rank, S::kRows);
+
+  char* shared = dynamic_shared();
+  Row* rows = reinterpret_cast<Row*>(shared + S::kRowsOffset);
+  if (threadIdx.x < S::kRows) rows[threadIdx.x] = tile.describe(plan, threadIdx.x);
+
+  // The queries join the ring's first group of copies.
+  const int first_row = warp_index() * S::kStrips * 16;
+  char* queries = shared + Layout::offset(first_row, 0);
+  Layout::template fetch<S::kStrips * 16>(
+      shared_address(queries), plan.head_size,
+      [&](int row) {
+        return tile.row_of<T>(plan, plan.op.query, lesser(first_row + row, tile.rows - 1));
+      },
+      [](int) { return true; });
+
+  constexpr int kShare = S::kKeys / kWarps;
+  const int first_key = tile.begin / kStrip * kStrip, share = warp_index() * kShare;
+  Ring<T, D, kShare, kSlots, S::kSlotBytes> ring(
+      plan, tile, shared_address(shared) + S::kQueryBytes, Layout::offset(share, 0),
+      first_key + share, S::kKeys);
+  WarpTile<T, D, S::kStrips, S::kKeys> sums(plan, tile, rows + first_row);
+  const uint32_t first_square = shared_address(queries) + Layout::down_first();
+#pragma unroll 1
+  for (int key = first_key; key < tile.end; key += S::kKeys) {
+    sums.attend(
+        key, ring, [] { __syncthreads(); },
+        [&](uint32_t (&a)[4], int strip, int column) {
+          load_matrices(a, Layout::square(first_square, strip, column));
+        });
+  }
+  await_copies<0>();
+  sync_warp();
+  write_rows<T, D>(plan, tile, sums, queries, first_row);
+}
+
+template <class T, int D>
+__global__ void __launch_bounds__(kThreads, 2) attention_prefill_kernel(const Plan plan) {
+  if constexpr (kHasMma) prefill<T, D>(plan);
+}
+
+}  // namespace
+
+void launch_prefill(const Plan& plan, const Stream& stream) {
+  const int64_t rows = plan.op.query.shape[0] * plan.group.value;
+  const int64_t tall = lesser(plan.op.lengths.shape[0], rows / (plan.short_rows + 1));
+  with_16_bit_type(plan.op.query.dtype, [&](auto type) {
+    with_head_width(plan.head_size, [&](auto width) {
+      constexpr int D = decltype(width)::value;
+      const int64_t tiles = rows / Shape<D>::kRows + tall;
+      const Launch shape{{tiles * plan.kv_heads}, kThreads, Shape<D>::kSharedBytes};
+      launch(attention_prefill_kernel<decltype(type), D>, shape, stream, plan);
+    });
+  });
+}
+
+}  // namespace octavo::gpu
+#endif

@@ -1,0 +1,25 @@
+"""What this build can do with a GPU."""
+
+import torch
+
+from octavo.ops.native import _C
+
+
+def build_backend() -> str:
+    """`cpu`, `cuda` or `rocm`. Every build has the CPU kernels."""
+    return _C.backend()
+
+
+def gpu_architectures() -> list[str]:
+    """What the GPU kernels were compiled for, as `OCTAVO_GPU_ARCHS` spells it."""
+    return _C.gpu_architectures().split()
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether tensors on `device` go to the GPU kernels, and so take their layouts."""
+    return device.type != "cpu" or _C.gpu_is_emulated()
+
+
+def gpu_processors(device: torch.device) -> int:
+    """How many multiprocessors `device` has. If the build cannot run there, says how to rebuild."""
+    return _C.gpu_processors(device.index or 0)
