@@ -24,5 +24,10 @@ inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec from_half(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
 inline Shorts to_half(Vec x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
+// sum += a * b in sum's own register. Given the intrinsic, GCC moves sums about and spills a tile.
+inline void accumulate(Vec& sum, Vec a, Vec b) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
 }  // namespace avx2
 }  // namespace octavo::cpu

@@ -31,5 +31,7 @@ inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec from_half(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
 inline Shorts to_half(Vec x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
+inline void accumulate(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+
 }  // namespace avx512
 }  // namespace octavo::cpu

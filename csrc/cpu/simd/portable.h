@@ -57,5 +57,7 @@ inline Shorts to_half(Vec x) {
 
 #endif
 
+inline void accumulate(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+
 }  // namespace portable
 }  // namespace octavo::cpu

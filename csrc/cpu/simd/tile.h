@@ -61,14 +61,14 @@ struct Tile {
       unroll<Rows>([&](int r) OCTAVO_INLINE { held[r] = splat(left[r * stride]); });
       unroll<kVecs>([&](int v) OCTAVO_INLINE {
         const Vec b = column(v);
-        unroll<Rows>([&](int r) OCTAVO_INLINE { sums[r][v] = fma(held[r], b, sums[r][v]); });
+        unroll<Rows>([&](int r) OCTAVO_INLINE { accumulate(sums[r][v], held[r], b); });
       });
     } else {
       Vec held[kVecs];
       unroll<kVecs>([&](int v) OCTAVO_INLINE { held[v] = column(v); });
       unroll<Rows>([&](int r) OCTAVO_INLINE {
         const Vec a = splat(left[r * stride]);
-        unroll<kVecs>([&](int v) OCTAVO_INLINE { sums[r][v] = fma(a, held[v], sums[r][v]); });
+        unroll<kVecs>([&](int v) OCTAVO_INLINE { accumulate(sums[r][v], a, held[v]); });
       });
     }
   }
