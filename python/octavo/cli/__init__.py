@@ -5,18 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from octavo.cli.bench import Bench
+from octavo.cli.config_file import flags_from
 from octavo.cli.flags import parse
+from octavo.cli.serve import Serve
 from octavo.cli.text import Chat, Generate
 
 
 @dataclass(frozen=True)
 class Octavo:
-    command: Generate | Chat | Bench
+    command: Generate | Chat | Serve | Bench
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        parse(Octavo, argv).command.run()
+        command = parse(Octavo, words).command
+        if isinstance(command, Serve) and command.config:
+            command = parse(Octavo, words + flags_from(command.config, words)).command
+        command.run()
     except ValueError as error:
         sys.exit(f"octavo: {error}")
     except KeyboardInterrupt:

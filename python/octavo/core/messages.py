@@ -28,7 +28,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     processors: list[Any] = []
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class Request(Struct, frozen=True, kw_only=True, tag=True):
     """Tokenised and fully validated: the engine refuses nothing."""
 
     id: str
@@ -40,7 +40,7 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None
 
 
-class Abort(Struct, frozen=True):
+class Abort(Struct, frozen=True, tag=True):
     request_id: str
     index: int | None = None
     """One sample, or None for all."""
@@ -68,3 +68,22 @@ class Delta(Struct, omit_defaults=True):
     """Only in the first delta of the first sample."""
     prompt_scores: list[Score] | None = None
     """Likewise; for each token of the prompt but its first."""
+
+
+class EngineStats(Struct, frozen=True, array_like=True):
+    """The engine's load. Each figure can be summed over several engines."""
+
+    running: int = 0
+    waiting: int = 0
+    """Sequences, like `running`: a request has one for each sample."""
+    pages_held: int = 0
+    pages: int = 0
+    preemptions: int = 0
+    """Since the engine started."""
+
+
+class Report(Struct, frozen=True):
+    """What an engine says after each step, and now and then while it has no work."""
+
+    deltas: list[Delta]
+    stats: EngineStats

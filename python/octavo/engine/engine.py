@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from octavo.core.messages import Abort, Delta, Request
+from octavo.core.messages import Abort, Delta, EngineStats, Request
 from octavo.core.step import Limits, StepPlan, StepResult
 from octavo.engine.scheduler import Scheduler, Step
 
@@ -30,6 +30,7 @@ class Engine:
         self.executor = executor
         self.limits = executor.limits
         self._prefix_caching = prefix_caching
+        self._earlier_preemptions = 0
         self.reset()
 
     def reset(self) -> None:
@@ -44,6 +45,16 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    def stats(self) -> EngineStats:
+        scheduler, pool = self.scheduler, self.scheduler.cache.pool
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_held=pool.size - pool.available,
+            pages=pool.size,
+            preemptions=self._earlier_preemptions + scheduler.preemptions,
+        )
 
     def submit(self, message: Request | Abort) -> None:
         if isinstance(message, Request):
@@ -66,6 +77,7 @@ class Engine:
     def fail_all(self, error: str) -> list[Delta]:
         """Reset, and return the last delta of every request that was open."""
         request_ids = list(self.scheduler.requests)
+        self._earlier_preemptions += self.scheduler.preemptions
         self.reset()
         return [
             Delta(request_id, 0, finish_reason="error", error=error) for request_id in request_ids

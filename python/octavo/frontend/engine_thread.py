@@ -1,27 +1,32 @@
-"""An engine that runs on a thread of its own, and is spoken to in messages."""
+"""An engine on a thread of this process, where Python callbacks can reach its sampler."""
 
 import atexit
 import logging
 import threading
-from collections.abc import Callable
-from queue import SimpleQueue
 
-from octavo.core.messages import Abort, Delta, Request
+from octavo.core.messages import Abort, Request
+from octavo.core.options import EngineOptions
+from octavo.core.step import Limits
 from octavo.engine.engine import Engine
+from octavo.frontend.engine_link import Inbox, Listener, run_engine
+from octavo.frontend.launch import start_engine
 
 _logger = logging.getLogger("octavo")
 
 
 class EngineThread:
-    """`deliver` is called on that thread with the deltas of each step."""
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._inbox = Inbox()
 
-    def __init__(self, engine: Engine, deliver: Callable[[list[Delta]], None]) -> None:
-        self._engine = engine
-        self._deliver = deliver
-        self._inbox: SimpleQueue[Request | Abort | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="octavo-engine", daemon=True)
+    def open(self, listener: Listener) -> Limits:
+        engine = start_engine(self._options)
+        self._thread = threading.Thread(
+            target=self._run, args=(engine, listener), name="octavo-engine", daemon=True
+        )
         self._thread.start()
         atexit.register(self.close)  # The interpreter must not be torn down under a running step.
+        return engine.limits
 
     def send(self, message: Request | Abort) -> None:
         self._inbox.put(message)
@@ -31,24 +36,9 @@ class EngineThread:
         self._inbox.put(None)
         self._thread.join()
 
-    def _serve(self) -> None:
-        engine = self._engine
-        while self._receive():
-            try:
-                deltas = engine.step()
-            except Exception as error:
-                _logger.exception("a step failed")
-                deltas = engine.fail_all(f"the engine raised {error!r}")
-            if deltas:
-                self._deliver(deltas)
-        self._deliver(engine.fail_all("the engine was closed"))
-        engine.close()
-
-    def _receive(self) -> bool:
-        """Take in all messages, waiting for one if there is no work. False once closed."""
-        while not (self._inbox.empty() and self._engine.busy):
-            message = self._inbox.get()
-            if message is None:
-                return False
-            self._engine.submit(message)
-        return True
+    def _run(self, engine: Engine, listener: Listener) -> None:
+        try:
+            run_engine(engine, self._inbox, listener.on_report)
+        except Exception as error:
+            _logger.exception("the engine failed")
+            listener.on_failure(f"the engine raised {error!r}")

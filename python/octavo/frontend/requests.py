@@ -92,7 +92,7 @@ class RequestFactory:
             tokens = tokens[-(max(limit - 1, 1) if keep == -1 else keep) :]
         if not tokens:
             raise InvalidValue("the prompt is empty; it needs at least one token", "prompt")
-        self._check_tokens("prompt", tokens)
+        self.check_tokens("prompt", tokens)
         return tokens
 
     def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
@@ -125,7 +125,7 @@ class RequestFactory:
                     name,
                 )
         for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
-            self._check_tokens(name, getattr(params, name) or ())
+            self.check_tokens(name, getattr(params, name) or ())
         eos = () if params.ignore_eos else self.defaults.eos_tokens
         stop_tokens = [*(params.stop_token_ids or ()), *eos]
         return Sampling(
@@ -150,14 +150,14 @@ class RequestFactory:
         """Each word's tokens, at the start of a text and after a space."""
         texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
         spellings = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        self._check_tokens("bad_words", [token for tokens in spellings for token in tokens])
+        self.check_tokens("bad_words", [token for tokens in spellings for token in tokens])
         return [tokens for tokens in spellings if tokens]
 
     def _seeds(self, params: SamplingParams) -> tuple[int, ...]:
         first = self._random.getrandbits(63) if params.seed in (None, -1) else params.seed
         return tuple((first + index) % 2**63 for index in range(params.n))
 
-    def _check_tokens(self, name: str, tokens: Collection[int]) -> None:
+    def check_tokens(self, name: str, tokens: Collection[int]) -> None:
         size = self.limits.vocab_size
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < size:

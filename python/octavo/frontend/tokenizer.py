@@ -64,6 +64,9 @@ class Tokenizer:
             ) from None
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
+    def decode(self, tokens: list[int]) -> str:
+        return self.hf.decode(tokens, clean_up_tokenization_spaces=False)
+
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text that has begun. It may be part of a character."""
         if token_id not in self._bytes:

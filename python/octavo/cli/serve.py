@@ -1,0 +1,35 @@
+"""`octavo serve`: the HTTP server."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from tyro.conf import Positional, arg
+
+from octavo.core.options import EngineOptions, option
+from octavo.core.validation import checked
+from octavo.server.options import ApiOptions, HttpOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serve:
+    """Serve OpenAI's API over HTTP."""
+
+    model_tag: Annotated[Positional[str | None], arg(metavar="MODEL")] = option(
+        None, "A Hugging Face model id, or a folder. The same as --model."
+    )
+    config: str | None = option(None, "A YAML file of flags. The command line overrides it.")
+    http: HttpOptions = field(default_factory=HttpOptions)
+    api: ApiOptions = field(default_factory=ApiOptions)
+    engine: EngineOptions = field(default_factory=EngineOptions)
+
+    def run(self) -> None:
+        from octavo.server.launch import serve
+
+        engine, http = self.engine, self.http
+        if self.model_tag is not None:
+            engine = replace(engine, model=replace(engine.model, model=self.model_tag))
+        if (origins := "".join(http.allowed_origins)).startswith("["):  # As vLLM takes them.
+            listed = checked("allowed_origins", json.loads(origins), tuple[str, ...])
+            http = replace(http, allowed_origins=listed)
+        serve(engine, self.api, http)

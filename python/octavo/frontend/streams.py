@@ -1,0 +1,161 @@
+"""The open requests of an `AsyncLLM`: reports come in on a thread, outputs leave on event loops."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from octavo.core.messages import Abort, Delta, EngineStats, Report, Request
+from octavo.core.outputs import RequestOutput
+from octavo.core.sampling_params import RequestOutputKind
+from octavo.frontend.outputs import GenerationError, OutputBuilder
+from octavo.frontend.requests import Prepared
+
+
+class EngineUnavailable(GenerationError):
+    """The engine has died, stalled or been closed, and will answer nothing more."""
+
+
+class Observer(Protocol):
+    """Hears of each request's progress, for metrics."""
+
+    def prompt_done(self, tokens: int, cached: int, seconds: float) -> None: ...
+
+    def generated(self, tokens: int, seconds_since_last: float | None) -> None: ...
+
+    def request_done(self, output: RequestOutput, seconds: float) -> None: ...
+
+
+class _Reader:
+    """One task's view of its requests: which of them have news."""
+
+    def __init__(self, arrival: float) -> None:
+        self.arrival = arrival
+        self.loop = asyncio.get_running_loop()
+        self.wake = asyncio.Event()
+        self.changed: dict[_Stream, None] = {}
+        self.error: GenerationError | None = None
+
+    def fail(self, error: GenerationError) -> None:
+        self.error = error
+        self.wake.set()
+
+
+class _Stream:
+    """An open request. Deltas merge in its builder, so a slow reader builds up no queue."""
+
+    def __init__(self, prepared: Prepared, position: int, reader: _Reader) -> None:
+        self.prepared = prepared
+        self.position = position
+        self.reader = reader
+        self.builder = OutputBuilder(prepared)
+        self.last_heard: dict[int, float] = {}
+        """By sample."""
+
+    @property
+    def has_output(self) -> bool:
+        # The first sample brings the prompt's scores, so no other's output may overtake it.
+        final_only = self.prepared.params.output_kind is RequestOutputKind.FINAL_ONLY
+        return self.builder.finished if final_only else 0 in self.last_heard
+
+    def output(self) -> RequestOutput:
+        delta = self.prepared.params.output_kind is RequestOutputKind.DELTA
+        return self.builder.news() if delta else self.builder.whole()
+
+
+class Streams:
+    def __init__(self, send: Callable[[Request | Abort], None]) -> None:
+        self._send = send
+        self._open: dict[str, _Stream] = {}
+        self.observer: Observer | None = None
+        self.stats = EngineStats()
+        self.failure: str | None = None
+
+    def check_engine(self) -> None:
+        if self.failure:
+            raise EngineUnavailable(self.failure)
+
+    async def run(
+        self, batch: Sequence[Prepared], arrival: float
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Yield each output with its request's place in the batch. Closing aborts what is left."""
+        reader = _Reader(arrival)
+        left = {each.request.id: _Stream(each, i, reader) for i, each in enumerate(batch)}
+        self._open.update(left)
+        try:
+            self.check_engine()  # Only now: a later failure will find these streams.
+            for each in batch:
+                self._send(each.request)
+            while left:
+                if not (reader.changed or reader.error):
+                    reader.wake.clear()
+                    await reader.wake.wait()
+                if reader.error:
+                    raise reader.error
+                stream = next(iter(reader.changed))
+                del reader.changed[stream]
+                if stream.builder.finished:
+                    del left[stream.prepared.request.id], self._open[stream.prepared.request.id]
+                yield stream.position, stream.output()
+        finally:
+            for request_id in left:
+                self.abort(request_id)
+                del self._open[request_id]
+
+    def abort(self, request_id: str) -> None:
+        if stream := self._open.get(request_id):
+            self._send(Abort(request_id))
+            for index in range(stream.prepared.params.n):
+                self._add(stream, Delta(request_id, index, finish_reason="abort"))
+
+    def on_report(self, report: Report) -> None:
+        """Wakes each event loop once for a whole step."""
+        self.stats = report.stats
+        by_loop = defaultdict(list)
+        for delta in report.deltas:
+            if stream := self._open.get(delta.request_id):
+                by_loop[stream.reader.loop].append((stream, delta))
+        for loop, received in by_loop.items():
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._dispatch, received)
+
+    def on_failure(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self.stats = EngineStats(preemptions=self.stats.preemptions)
+        for reader in {stream.reader for stream in list(self._open.values())}:
+            with suppress(RuntimeError):
+                reader.loop.call_soon_threadsafe(reader.fail, EngineUnavailable(self.failure))
+
+    def _dispatch(self, received: list[tuple[_Stream, Delta]]) -> None:
+        for stream, delta in received:
+            self._add(stream, delta)
+
+    def _add(self, stream: _Stream, delta: Delta) -> None:
+        if stream.builder.finished:
+            return
+        try:
+            if abort := stream.builder.add(delta):
+                self._send(abort)
+        except GenerationError as error:
+            stream.reader.fail(error)
+            return
+        now = time.monotonic()
+        if self.observer:
+            _observe(self.observer, stream, delta, now)
+        stream.last_heard[delta.index] = now
+        if stream.has_output:
+            stream.reader.changed[stream] = None
+            stream.reader.wake.set()
+
+
+def _observe(observer: Observer, stream: _Stream, delta: Delta, now: float) -> None:
+    age = now - stream.reader.arrival
+    if delta.cached_tokens is not None:
+        observer.prompt_done(len(stream.prepared.request.prompt), delta.cached_tokens, age)
+    if delta.tokens:
+        last = stream.last_heard.get(delta.index)
+        observer.generated(len(delta.tokens), None if last is None else now - last)
+    if stream.builder.finished:
+        observer.request_done(stream.builder.whole(), age)

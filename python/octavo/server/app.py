@@ -1,0 +1,66 @@
+"""Puts routes and middleware together."""
+
+import os
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+import octavo
+from octavo.frontend.outputs import GenerationError
+from octavo.server.auth import RequireKey
+from octavo.server.errors import ApiError
+from octavo.server.exchange import Exchange, error_response, json_response
+from octavo.server.metrics import Metrics
+from octavo.server.options import HttpOptions
+from octavo.server.routes import ENDPOINTS, status
+from octavo.server.service import Endpoint, Service
+
+
+def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastAPI:
+    app = FastAPI(
+        title="Octavo",
+        version=octavo.__version__,
+        root_path=options.root_path.rstrip("/"),
+        docs_url=None,  # These pages run scripts from another site.
+        redoc_url=None,
+        exception_handlers=dict.fromkeys([HTTPException, ApiError, GenerationError], _on_error),
+    )
+    app.include_router(status.router(service, metrics))
+    schemas, components = msgspec.json.schema_components(
+        [endpoint.body.described() for endpoint in ENDPOINTS],
+        ref_template="#/components/schemas/{name}",
+    )
+    for endpoint, schema in zip(ENDPOINTS, schemas, strict=True):
+        _add_endpoint(app, service, endpoint, schema)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(components)
+
+    from_environment = os.environ.get("OCTAVO_API_KEY") or os.environ.get("VLLM_API_KEY")
+    if keys := options.api_key or ([from_environment] if from_environment else []):
+        app.add_middleware(RequireKey, keys=keys)
+    if options.allowed_origins:  # Outermost, since a browser's preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+        )
+    return app
+
+
+def _add_endpoint(app: FastAPI, service: Service, endpoint: Endpoint[Any], schema: Any) -> None:
+    async def exchange() -> Response:
+        return Exchange(service, endpoint)
+
+    body = {"required": True, "content": {"application/json": {"schema": schema}}}
+    name = endpoint.answer.__name__
+    app.post(endpoint.path, name=name, openapi_extra={"requestBody": body})(exchange)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        failure = ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes")
+        return json_response(failure.body(), failure.status, error.headers)
+    return error_response(error)

@@ -1,0 +1,33 @@
+"""The API key. It guards whatever is not /health, so that no new route can forget it."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from octavo.server.errors import ApiError
+from octavo.server.exchange import error_response
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        # Digests have one length, so the comparison's time does not even tell the key's.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or self._admits(scope):
+            await self._app(scope, receive, send)
+        else:
+            message = "send a valid API key, as the header Authorization: Bearer KEY"
+            refusal = error_response(ApiError(401, message, code="invalid_api_key"))
+            await refusal(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        if scope["path"] in ("/health", scope.get("root_path", "") + "/health"):
+            return True
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        digest = hashlib.sha256(key.strip()).digest()
+        matches = [hmac.compare_digest(digest, known) for known in self._digests]
+        return scheme.lower() == b"bearer" and any(matches)

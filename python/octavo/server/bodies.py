@@ -1,0 +1,136 @@
+"""Request bodies: from bytes to checked structs, and their JSON schemas.
+
+An explicit null counts as absent. Unknown fields are ignored, since clients send many. A known
+field that we cannot honour is refused, unless it has a value that asks for nothing.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar, get_type_hints
+
+import msgspec
+from msgspec import Struct
+
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.validation import InvalidValue
+
+MAX_NESTING = 64
+
+Json = dict[str, Any]
+B = TypeVar("B", bound="Body")
+
+# Every field of SamplingParams is a field of a request, but for those that routes set themselves.
+_SAMPLING = {
+    name: annotation
+    for name, annotation in get_type_hints(SamplingParams, include_extras=True).items()
+    if name not in ("logprobs", "logits_processors", "detokenize", "output_kind")
+}
+
+
+class Body(Struct, kw_only=True):
+    model: str | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Each field that is refused, with the values that are let through."""
+
+    @classmethod
+    def read(cls: type[B], fields: Json) -> B:
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, harmless in cls.unsupported.items():
+            if name in given and given[name] not in harmless:
+                raise InvalidValue(f"{name} is not supported; leave it out", name)
+        return _converted(given, cls)
+
+    @classmethod
+    def described(cls) -> type:
+        """A type whose JSON schema is that of the body."""
+        return cls
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    """What completions and chat have in common."""
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    cache_salt: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    sampling: Any = None
+    """Not sent under this name: the body's keywords of `SamplingParams`."""
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "best_of": (1,),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "kv_transfer_params": (),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "priority": (0,),
+        "response_format": ({"type": "text"},),
+        "structural_tag": (),
+        "structured_outputs": (),
+        "use_beam_search": (False,),
+    }
+
+    @classmethod
+    def read(cls: type[B], fields: Json) -> B:
+        given = {name: fields[name] for name in _SAMPLING if fields.get(name) is not None}
+        if given.get("stop") == "":  # Some clients say "none" so.
+            del given["stop"]
+        checked = _converted(given, _Sampling)
+        sampling = {name: getattr(checked, name) for name in given}
+        return super().read(fields | {"sampling": sampling})
+
+    @classmethod
+    def described(cls) -> type:
+        own: list[Any] = [
+            (field.name, field.type) if field.required else (field.name, field.type, field.default)
+            for field in msgspec.structs.fields(cls)
+            if field.name != "sampling"
+        ]
+        return msgspec.defstruct(cls.__name__, own, bases=(_Sampling,), kw_only=True)
+
+
+_Sampling = msgspec.defstruct(
+    "Sampling", [(name, kind, msgspec.UNSET) for name, kind in _SAMPLING.items()], kw_only=True
+)
+
+
+def parse_object(raw: bytes) -> Json:
+    try:
+        value = msgspec.json.decode(raw.decode("utf-8-sig"))
+    except UnicodeError as error:
+        raise InvalidValue(f"the request is not UTF-8 ({error}); encode it so") from None
+    except msgspec.DecodeError as error:
+        raise InvalidValue(f"the request is not valid JSON: {error}") from None
+    except RecursionError:
+        raise _too_deep() from None
+    if not isinstance(value, dict):
+        raise InvalidValue("the request must be a JSON object")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        members = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [member for each in members for member in each if type(member) in (dict, list)]
+        if not level:
+            return value
+    raise _too_deep()
+
+
+def _too_deep() -> InvalidValue:
+    return InvalidValue(f"the request nests deeper than {MAX_NESTING} levels; flatten it")
+
+
+def _converted(fields: Json, kind: type[Any]) -> Any:
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)[^`]*`$", str(error)) or re.search(r"`(\w+)`$", str(error))
+        field = named[1] if named else None
+        raise InvalidValue(f"{field or 'the request'} is not valid: {error}", field) from None

@@ -1,0 +1,106 @@
+"""One call over HTTP: its body in, JSON or events out, and an end to its work if it hangs up."""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from octavo.server.errors import ApiError
+from octavo.server.service import Call, Endpoint, Events, Service
+
+_UPLOAD_SECONDS = 120
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def error_response(error: Exception) -> Response:
+    failure = ApiError.of(error)
+    return json_response(failure.body(), failure.status, failure.headers)
+
+
+class Exchange(Response):
+    """A response that does all of the work as it is sent, so that one scope holds all of it."""
+
+    def __init__(self, service: Service, endpoint: Endpoint[Any]) -> None:
+        super().__init__()
+        self._service = service
+        self._endpoint = endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            with Call(self._service) as call:
+                if _REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
+                    call.id = given
+                raw = await _body(call, request)
+                answer = asyncio.create_task(self._answer(call, raw, request, send))
+                hang_up = asyncio.ensure_future(receive())  # After the body, nothing else comes.
+                hang_up.add_done_callback(lambda _: answer.cancel())
+                try:
+                    await asyncio.wait([answer])
+                finally:
+                    hang_up.cancel()
+                if not answer.cancelled():
+                    answer.result()
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            await error_response(error)(scope, receive, send)
+
+    async def _answer(self, call: Call, raw: bytes, request: Request, send: Send) -> None:
+        answer = await self._endpoint(call, await call.parse(raw))
+        if isinstance(answer, dict):
+            response = json_response(answer, headers={"x-request-id": call.id})
+            await response(request.scope, request.receive, send)
+        else:
+            await _send_events(answer, call.id, send)
+
+
+async def _body(call: Call, request: Request) -> bytes:
+    async def read() -> bytes:
+        call.check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            call.check_size(len(body))
+        return bytes(body)
+
+    try:
+        return await asyncio.wait_for(read(), _UPLOAD_SECONDS)
+    except asyncio.TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} s") from None
+
+
+async def _send_events(events: Events, request_id: str, send: Send) -> None:
+    """No comments and no CRLF between events: some clients lose what follows them."""
+
+    async def emit(data: bytes, more: bool = True) -> None:
+        await send(
+            {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more}
+        )
+
+    headers = [
+        (b"content-type", b"text/event-stream; charset=utf-8"),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+        (b"x-request-id", request_id.encode()),
+    ]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    try:
+        async with aclosing(events):
+            async for event in events:
+                await emit(msgspec.json.encode(event))
+    except Exception as error:  # A stream that merely ends would pass for a success.
+        await emit(msgspec.json.encode(ApiError.of(error).body()))
+    await emit(b"[DONE]", more=False)

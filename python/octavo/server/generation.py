@@ -1,0 +1,135 @@
+"""What completions and chat share: sampling options, usage, and the envelope around choices.
+
+There is one output path. A route turns each output into choices, as for a stream; a whole response
+is the case where every request has a single output, which holds everything.
+"""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from octavo.core.outputs import CompletionOutput, RequestOutput
+from octavo.core.prompts import Prompt
+from octavo.core.sampling_params import RequestOutputKind, SamplingParams
+from octavo.core.validation import InvalidValue
+from octavo.frontend.requests import Prepared
+from octavo.server.bodies import GenerationBody, Json, StreamOptions
+from octavo.server.service import Call, Events
+
+Choices = Callable[[RequestOutput], list[Json]]
+"""Turns the successive outputs of one prompt into choices."""
+
+
+async def prepare(
+    call: Call, body: GenerationBody, prompts: Sequence[Prompt], **settings: Any
+) -> list[Prepared]:
+    """Check and tokenise all prompts before any starts.
+
+    `settings` are keywords of `SamplingParams`. They override the body's, which override the
+    model's defaults.
+    """
+    service = call.service
+    service.llm.streams.check_engine()
+    if body.stream_options and not body.stream:
+        raise InvalidValue("stream_options needs stream=true", "stream_options")
+    if body.stream and "prompt_logprobs" in body.sampling:
+        raise InvalidValue("prompt_logprobs cannot be streamed; drop stream", "prompt_logprobs")
+    if (n := body.sampling.get("n", 1)) > (limit := service.options.max_n):
+        raise InvalidValue(f"n={n} is over the limit of {limit} (max_n); ask for fewer", "n")
+    call.reserve(len(prompts) * n)
+    return await call.offload(_prepare, call, body, prompts, settings)
+
+
+def _prepare(
+    call: Call, body: GenerationBody, prompts: Sequence[Prompt], settings: Json
+) -> list[Prepared]:
+    llm = call.service.llm
+    context = llm.requests.limits.max_length
+    kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+    params = SamplingParams(
+        **llm.requests.defaults.sampling | body.sampling | settings, output_kind=kind
+    )
+    # Offline, the end of the context cuts an answer short. Clients expect a refusal.
+    asked = body.sampling.get("max_tokens", 0)
+    if params.truncate_prompt_tokens == -1 and 0 < asked < context:
+        params.truncate_prompt_tokens = context - asked
+    salt: Any = {} if body.cache_salt is None else {"cache_salt": body.cache_salt}
+    batch = []
+    for prompt in prompts:
+        batch.append(llm.prepare(prompt | salt, params))
+        if (length := len(batch[-1].request.prompt)) + asked > context:
+            raise InvalidValue(
+                f"this model's maximum context length is {context} tokens, but the prompt has "
+                f"{length} and max_tokens asks for {asked} more; shorten one of them",
+                "max_tokens",
+            )
+    return batch
+
+
+def ending(sample: CompletionOutput, body: GenerationBody) -> Json:
+    """The fields that every kind of choice has."""
+    fields: Json = {"finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason}
+    return fields | {"token_ids": sample.token_ids} if body.return_token_ids else fields
+
+
+class Generation:
+    """Prepared requests, as one response. Nothing starts until it is read."""
+
+    def __init__(
+        self, call: Call, body: GenerationBody, batch: list[Prepared], choices: Sequence[Choices]
+    ) -> None:
+        self._call = call
+        self._body = body
+        self._batch = batch
+        self._choices = choices
+        self._prompt_tokens = sum(len(each.request.prompt) for each in batch)
+        self._completion_tokens = 0
+        self._cached_tokens: dict[int, int] = {}
+
+    async def whole(self, id_prefix: str, kind: str) -> Json:
+        async with aclosing(self._run()) as pieces:
+            choices = [choice async for piece in pieces for choice in piece]
+        choices.sort(key=lambda choice: choice["index"])
+        return self._envelope(id_prefix, kind) | {"choices": choices, "usage": self._usage()}
+
+    async def stream(self, id_prefix: str, kind: str) -> Events:
+        envelope = self._envelope(id_prefix, kind)
+        options = self._body.stream_options or StreamOptions()
+        async with aclosing(self._run()) as pieces:
+            async for piece in pieces:
+                for choice in piece:
+                    chunk = envelope | {"choices": [choice]}
+                    if options.include_usage:
+                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                    yield chunk
+        if options.include_usage:
+            yield envelope | {"choices": [], "usage": self._usage()}
+
+    async def _run(self) -> AsyncGenerator[list[Json], None]:
+        call = self._call
+        async with aclosing(call.service.llm.streams.run(self._batch, call.arrival)) as outputs:
+            async for position, output in outputs:
+                self._cached_tokens[position] = output.num_cached_tokens
+                tokens = sum(len(sample.token_ids) for sample in output.outputs)
+                self._completion_tokens += tokens
+                choices = self._choices[position]
+                # A step's worth is written faster than a thread could be woken for it.
+                small = self._body.stream and tokens <= 128 and not output.prompt_logprobs
+                yield choices(output) if small else await call.offload(choices, output)
+
+    def _envelope(self, id_prefix: str, kind: str) -> Json:
+        return {
+            "id": f"{id_prefix}-{self._call.id}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": self._body.model or self._call.service.names[0],
+        }
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+        }

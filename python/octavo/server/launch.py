@@ -1,0 +1,62 @@
+"""Starting the server, in the order that fails soonest and is ready soonest."""
+
+import logging
+import signal
+import socket
+import ssl
+import sys
+from contextlib import closing
+
+from octavo.core.options import EngineOptions
+from octavo.core.validation import InvalidValue
+from octavo.frontend.engine_process import EngineProcess
+from octavo.server.options import ApiOptions, HttpOptions
+
+_UNREAD_SECONDS = 600
+
+
+def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
+    """Serve until SIGTERM or Ctrl-C."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("octavo").setLevel(http.log_level.upper())
+    # uvicorn raises the signal again once it has drained. By default that would skip all cleanup.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _check_certificate(http)
+    with _bind(http) as listener, closing(EngineProcess(engine, http.step_timeout)) as link:
+        # These imports take seconds, which the engine spends on its own and on loading the model.
+        from octavo.frontend.async_llm import AsyncLLM
+        from octavo.server.http_server import HttpServer
+        from octavo.server.service import Service
+
+        with AsyncLLM.over(link, engine) as llm:
+            service = Service(llm, engine.model.model, api, http.max_open_sequences)
+            HttpServer(service, http).run([listener])
+
+
+def _bind(options: HttpOptions) -> socket.socket:
+    """Holds the port. Connections are refused until the model is ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if sys.platform == "linux":  # Drops a client that has stopped reading, or has vanished.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
+    try:
+        listener.bind((options.host, options.port))
+    except OSError as error:
+        listener.close()
+        raise InvalidValue(
+            f"cannot listen on {options.host}:{options.port} ({error.strerror}); "
+            f"choose another --host or --port"
+        ) from None
+    return listener
+
+
+def _check_certificate(options: HttpOptions) -> None:
+    if options.ssl_certfile:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+        except OSError as error:
+            raise InvalidValue(
+                f"--ssl-certfile and --ssl-keyfile must name a certificate and its key, in PEM: "
+                f"{error}"
+            ) from None

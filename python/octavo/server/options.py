@@ -1,0 +1,61 @@
+"""The options of the server, beside those of its engine."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from octavo.core.options import OptionGroup, option
+from octavo.core.validation import InvalidValue, Positive
+
+_Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+@dataclass(frozen=True)
+class ApiOptions(OptionGroup):
+    """How requests are read, over HTTP or from a batch file."""
+
+    served_model_name: tuple[str, ...] = option(
+        (), "The names that requests may give as their model. Default: the model as you named it."
+    )
+    chat_template: str | None = option(
+        None, "A Jinja file, or the template itself. Default: the tokenizer's."
+    )
+    max_body_bytes: Positive = option(16 << 20, "The largest request body.")
+    max_n: Positive = option(128, "The most samples that a request may ask for, as n.")
+    max_prompts: Positive = option(1024, "The most prompts in one request.")
+
+
+@dataclass(frozen=True)
+class HttpOptions(OptionGroup):
+    """Where the server listens, whom it lets in, and how long it waits."""
+
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 is every interface.")
+    port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, "0 takes a free port, and logs it.")
+    api_key: tuple[Annotated[str, Meta(min_length=1)], ...] = option(
+        (),
+        "Every route but /health needs one of these as a bearer token. "
+        "Default: $OCTAVO_API_KEY or $VLLM_API_KEY, or else none is needed.",
+    )
+    root_path: str = option("", "The path under which a proxy publishes the server.")
+    allowed_origins: tuple[str, ...] = option(
+        (), "The origins whose pages may call the server from a browser, or *."
+    )
+    ssl_keyfile: str | None = option(None, "The private key, if it is not in the certificate file.")
+    ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate, in PEM.")
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = option(
+        "info", "info logs a line for each request, and the statistics."
+    )
+    log_stats_interval: _Seconds = option(10.0, "Seconds between lines of statistics. 0 for none.")
+    max_open_sequences: Positive = option(
+        4096, "The most sequences running or waiting. A request beyond them gets a 429."
+    )
+    step_timeout: Annotated[float, Meta(ge=1, le=1e6)] = option(
+        300.0, "An engine that finishes no step in this many seconds has stalled, and is ended."
+    )
+    shutdown_timeout: _Seconds = option(30.0, "Seconds that open requests get after SIGTERM.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise InvalidValue("ssl_keyfile needs ssl_certfile too", "ssl_keyfile")

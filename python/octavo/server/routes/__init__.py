@@ -1,0 +1,14 @@
+"""One module for each family of routes."""
+
+from typing import Any
+
+from octavo.server.routes import chat, completions, tokens
+from octavo.server.service import Endpoint
+
+ENDPOINTS: list[Endpoint[Any]] = [
+    completions.ENDPOINT,
+    chat.ENDPOINT,
+    tokens.TOKENIZE,
+    tokens.DETOKENIZE,
+]
+"""What takes JSON, over HTTP and from batch files alike."""

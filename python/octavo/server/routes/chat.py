@@ -1,0 +1,147 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from octavo.core.outputs import CompletionOutput, RequestOutput
+from octavo.core.prompts import TextPrompt
+from octavo.core.validation import Count, InvalidValue, Positive
+from octavo.frontend.requests import Prepared
+from octavo.server.bodies import GenerationBody, Json
+from octavo.server.generation import Generation, ending, prepare
+from octavo.server.logprobs import Speller, chat_logprobs, prompt_logprobs
+from octavo.server.service import Call, Endpoint, Events
+from octavo.server.templates import render
+
+_MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}
+_OPENING: Json = {"delta": _MESSAGE | {"content": ""}, "logprobs": None, "finish_reason": None}
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: Annotated[list[Json], Meta(min_length=1)]
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: Json | None = None
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **GenerationBody.unsupported,
+        "audio": (),
+        "chat_template": (),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "mm_processor_kwargs": ({},),
+        "modalities": (["text"],),
+        "prediction": (),
+        "store": (False,),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+        "web_search_options": (),
+    }
+
+
+class MessageWriter:
+    """Turns the text of one sample into deltas of its message, as the text arrives.
+
+    For a whole response it is called once, with all of the text.
+    """
+
+    def write(self, sample: CompletionOutput) -> tuple[Json, str | None]:
+        """The message's next delta, and the finish reason to report."""
+        return {"content": sample.text}, sample.finish_reason
+
+
+async def chat(call: Call, body: ChatBody) -> Json | Events:
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidValue("top_logprobs needs logprobs=true", "top_logprobs")
+    if body.max_completion_tokens is not None:
+        body.sampling["max_tokens"] = body.max_completion_tokens
+    settings = {"logprobs": body.top_logprobs if body.logprobs else None}
+    if "max_tokens" not in body.sampling | call.service.llm.requests.defaults.sampling:
+        settings["max_tokens"] = None  # The room that is left.
+    prompt = await call.offload(_prompt, call, body)
+    try:
+        (prepared,) = await prepare(call, body, [prompt], **settings)
+    except InvalidValue as error:
+        raise InvalidValue(str(error), _own_name(error.field, body)) from None
+    choices = _Choices(body, prepared, [MessageWriter() for _ in range(prepared.params.n)])
+    generation = Generation(call, body, [prepared], [choices])
+    if body.stream:
+        return generation.stream("chatcmpl", "chat.completion.chunk")
+    return await generation.whole("chatcmpl", "chat.completion") | choices.about_prompt
+
+
+def _prompt(call: Call, body: ChatBody) -> TextPrompt:
+    named = {"documents": body.documents, "reasoning_effort": body.reasoning_effort}
+    variables = {name: value for name, value in named.items() if value is not None}
+    prompt = render(
+        call.service.llm.requests,
+        body.messages,
+        variables | (body.chat_template_kwargs or {}),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+    prompt["add_special_tokens"] = body.add_special_tokens
+    return prompt
+
+
+def _own_name(field: str | None, body: ChatBody) -> str | None:
+    """What a chat request calls a field of the offline API."""
+    if field == "max_tokens" and body.max_completion_tokens is not None:
+        return "max_completion_tokens"
+    return {"prompt": "messages", "logprobs": "top_logprobs"}.get(field or "", field)
+
+
+class _Choices:
+    def __init__(self, body: ChatBody, prepared: Prepared, writers: list[MessageWriter]) -> None:
+        self._body = body
+        self._writers = writers
+        self._speller = Speller(prepared.tokenizer, body.return_tokens_as_token_ids)
+        self._begun = False
+        self.about_prompt: Json = {}
+        """vLLM's extra fields of a whole response."""
+
+    def __call__(self, output: RequestOutput) -> list[Json]:
+        choices = [self._choice(sample) for sample in output.outputs]
+        if self._begun:
+            return choices
+        self._begun = True
+        self._describe_prompt(output)
+        # Clients need each choice opened once, in order, by a chunk with nothing else in it. They
+        # also time the first chunk as the first token, so these wait for that token.
+        opened = range(len(self._writers) if self._body.stream else 0)
+        return [{"index": index} | _OPENING for index in opened] + choices
+
+    def _choice(self, sample: CompletionOutput) -> Json:
+        body = self._body
+        delta, finish_reason = self._writers[sample.index].write(sample)
+        logprobs = None
+        if sample.logprobs is not None:
+            tokens, count = sample.token_ids, body.top_logprobs
+            logprobs = chat_logprobs(self._speller, tokens, sample.logprobs, count)
+        return {
+            "index": sample.index,
+            **({"delta": delta} if body.stream else {"message": _MESSAGE | delta}),
+            "logprobs": logprobs,
+            **ending(sample, body),
+            "finish_reason": finish_reason,
+        }
+
+    def _describe_prompt(self, output: RequestOutput) -> None:
+        tokens, count = output.prompt_token_ids, self._body.sampling.get("prompt_logprobs")
+        if output.prompt_logprobs is not None:
+            scores = prompt_logprobs(tokens, output.prompt_logprobs, count)
+            self.about_prompt["prompt_logprobs"] = scores
+        if self._body.return_token_ids:
+            self.about_prompt["prompt_token_ids"] = tokens
+
+
+ENDPOINT = Endpoint("/v1/chat/completions", ChatBody, chat)

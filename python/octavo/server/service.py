@@ -1,0 +1,126 @@
+"""What routes work with: the service, and one call on it. Nothing here knows HTTP."""
+
+import asyncio
+import reprlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from jinja2 import TemplateSyntaxError
+
+from octavo.core.validation import InvalidValue
+from octavo.frontend.async_llm import AsyncLLM
+from octavo.server.bodies import B, Json, parse_object
+from octavo.server.errors import ApiError
+from octavo.server.options import ApiOptions
+
+T = TypeVar("T")
+
+Events = AsyncGenerator[Json, None]
+
+_LARGE_BODY_BYTES = 128 << 10
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, model: str, options: ApiOptions, capacity: int) -> None:
+        self.llm = llm
+        self.model = model
+        self.names = options.served_model_name or (model,)
+        self.options = options
+        self.started = int(time.time())
+        self.capacity = capacity
+        self.open_sequences = 0
+        # Large bodies queue among themselves, so that no small one waits behind them.
+        self.usual_lane = ThreadPoolExecutor(4, "octavo-prepare")
+        self.slow_lane = ThreadPoolExecutor(1, "octavo-prepare-large")
+        if options.chat_template is not None:
+            _set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
+
+
+class Call:
+    """One request, from its first byte to its last. It holds places in the queue while open."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.id = uuid.uuid4().hex
+        self.arrival = time.monotonic()
+        self._lane = service.usual_lane
+        self._places = 0
+
+    def __enter__(self) -> "Call":
+        self.reserve(1)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.service.open_sequences -= self._places
+
+    def reserve(self, sequences: int) -> None:
+        service, more = self.service, sequences - self._places
+        if sequences > service.capacity:
+            raise InvalidValue(
+                f"prompts times n is {sequences}, over the limit of {service.capacity} "
+                f"(max_open_sequences); split the request",
+                "n",
+            )
+        if service.open_sequences + more > service.capacity:
+            raise ApiError(
+                429,
+                f"the queue is full: {service.open_sequences} of {service.capacity} sequences are "
+                f"open (max_open_sequences); try again shortly",
+                code="queue_full",
+            )
+        service.open_sequences += more
+        self._places = sequences
+
+    def check_size(self, size: int) -> None:
+        if size > (limit := self.service.options.max_body_bytes):
+            raise ApiError(413, f"the request is over {limit} bytes (max_body_bytes); send less")
+
+    async def parse(self, raw: bytes) -> Json:
+        self.check_size(len(raw))
+        if len(raw) > _LARGE_BODY_BYTES:
+            self._lane = self.service.slow_lane
+        return await self.offload(parse_object, raw)
+
+    async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run whatever takes longer for a larger request, away from the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._lane, work, *arguments)
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[B]):
+    """A route that takes JSON, and gives JSON or a stream of it."""
+
+    path: str
+    body: type[B]
+    answer: Callable[[Call, B], Awaitable[Json | Events]]
+
+    async def __call__(self, call: Call, fields: Json) -> Json | Events:
+        body = await call.offload(self.body.read, fields)
+        names = call.service.names
+        if body.model and body.model not in names:
+            raise ApiError(
+                404,
+                f"the model {reprlib.repr(body.model)} is not served here; use {names[0]!r}",
+                "model",
+                "model_not_found",
+            )
+        return await self.answer(call, body)
+
+
+def _set_chat_template(tokenizer: Any, given: str) -> None:
+    try:
+        inline = "{{" in given or "{%" in given
+        tokenizer.chat_template = given if inline else Path(given).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InvalidValue(f"cannot read chat_template: {error}") from None
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "?"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise InvalidValue(f"chat_template, line {error.lineno}: {error.message}") from None
+    except Exception:  # It compiles, and may well refuse this conversation.
+        return

@@ -1,0 +1,41 @@
+import pytest
+import transformers
+
+from tests import tiny
+from tests.server.running import KEY, Server
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(tiny.SMOL)
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory, tokenizer):
+    """The folder of a small random Llama with SmolLM2's tokenizer and a long context."""
+    folder = tmp_path_factory.mktemp("talker")
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 32768}
+    tiny.save_model(folder, transformers.LlamaConfig(**tiny.LLAMA | sizes))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference(talker):
+    return transformers.AutoModelForCausalLM.from_pretrained(talker)
+
+
+@pytest.fixture(scope="session")
+def server(talker, tmp_path_factory):
+    flags = (
+        f"--dtype float32 --served-model-name tiny alias --api-key other {KEY} --max-n 8 "
+        f"--max-prompts 16 --max-open-sequences 64 --max-body-bytes 2000000 --root-path /llm "
+        f"--allowed-origins https://app.example --log-stats-interval 0.2"
+    )
+    with Server(tmp_path_factory.mktemp("server") / "log", talker, *flags.split()) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    return server.client
