@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from octavo.cli.bench import Bench
 from octavo.cli.config_file import flags_from
 from octavo.cli.flags import parse
+from octavo.cli.run_batch import RunBatch
 from octavo.cli.serve import Serve
 from octavo.cli.text import Chat, Generate
 
 
 @dataclass(frozen=True)
 class Octavo:
-    command: Generate | Chat | Serve | Bench
+    command: Generate | Chat | Serve | RunBatch | Bench
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if isinstance(command, Serve) and command.config:
             command = parse(Octavo, words + flags_from(command.config, words)).command
         command.run()
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         sys.exit(f"octavo: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from octavo.cli.bench_serve import Serve
 from octavo.core.options import EngineOptions, OptionGroup, option
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
@@ -100,7 +101,7 @@ class Throughput(_Offline):
 class Bench:
     """Measure speed."""
 
-    benchmark: Latency | Throughput
+    benchmark: Latency | Throughput | Serve
 
     def run(self) -> None:
         self.benchmark.run()

@@ -7,6 +7,7 @@ Nothing here imports torch: the child can load the model while the parent import
 
 import atexit
 import fcntl
+import logging
 import os
 import signal
 import socket
@@ -27,6 +28,8 @@ from octavo.frontend.engine_link import HEARTBEAT_SECONDS, Inbox, Listener, run_
 # Without the working folder on its path, the child imports exactly what the parent would.
 _CHILD = f"import sys; del sys.path[0]; from {__name__} import main; main()"
 _CLOSE_SECONDS = 5
+
+_logger = logging.getLogger("octavo")
 
 
 class _Greeting(Struct):
@@ -96,7 +99,9 @@ class EngineProcess:
                 self._silence = 0.0
         if not self._ended.is_set():
             self._ended.set()
-            listener.on_failure(self._cause_of_death())
+            cause = self._cause_of_death()
+            _logger.error("%s; restart the server", cause)
+            listener.on_failure(cause)
 
     def _watch(self) -> None:
         # Counts its own naps, not the clock, so that Ctrl-Z or a suspended machine is no stall.

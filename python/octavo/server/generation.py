@@ -37,6 +37,9 @@ async def prepare(
         raise InvalidValue("prompt_logprobs cannot be streamed; drop stream", "prompt_logprobs")
     if (n := body.sampling.get("n", 1)) > (limit := service.options.max_n):
         raise InvalidValue(f"n={n} is over the limit of {limit} (max_n); ask for fewer", "n")
+    stop, limit = body.sampling.get("stop"), service.options.max_stop_strings
+    if isinstance(stop, list) and len(stop) > limit:
+        raise InvalidValue(f"stop has over {limit} strings (max_stop_strings); send fewer", "stop")
     call.reserve(len(prompts) * n)
     return await call.offload(_prepare, call, body, prompts, settings)
 
@@ -55,7 +58,7 @@ def _prepare(
     if params.truncate_prompt_tokens == -1 and 0 < asked < context:
         params.truncate_prompt_tokens = context - asked
     salt: Any = {} if body.cache_salt is None else {"cache_salt": body.cache_salt}
-    batch = []
+    batch, room = [], call.service.options.max_request_tokens
     for prompt in prompts:
         batch.append(llm.prepare(prompt | salt, params))
         if (length := len(batch[-1].request.prompt)) + asked > context:
@@ -64,7 +67,20 @@ def _prepare(
                 f"{length} and max_tokens asks for {asked} more; shorten one of them",
                 "max_tokens",
             )
+        if (room := room - _weight(length, params)) < 0:
+            raise InvalidValue(
+                "prompt tokens times n times logprobs, with the lists of tokens, are over "
+                f"{call.service.options.max_request_tokens} (max_request_tokens); ask for less",
+                "prompt",
+            )
     return batch
+
+
+def _weight(prompt_length: int, params: SamplingParams) -> int:
+    """What one prompt costs in memory, in tokens. A small body can multiply into a great many."""
+    lists = params.stop_token_ids, params.logit_bias, params.allowed_token_ids
+    listed = sum(len(each or ()) for each in (*lists, *(params.bad_words or ())))
+    return listed + prompt_length * params.n * (1 + (params.prompt_logprobs or 0))
 
 
 def ending(sample: CompletionOutput, body: GenerationBody) -> Json:

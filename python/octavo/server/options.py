@@ -24,6 +24,12 @@ class ApiOptions(OptionGroup):
     max_body_bytes: Positive = option(16 << 20, "The largest request body.")
     max_n: Positive = option(128, "The most samples that a request may ask for, as n.")
     max_prompts: Positive = option(1024, "The most prompts in one request.")
+    max_stop_strings: Positive = option(64, "The most stop strings in one request.")
+    max_request_tokens: Positive = option(
+        1 << 23,
+        "The most tokens in one request's prompts and lists, where a prompt's tokens count again "
+        "for each sample and each logprob.",
+    )
 
 
 @dataclass(frozen=True)

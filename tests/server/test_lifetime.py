@@ -1,0 +1,100 @@
+"""How the server starts and ends."""
+
+import json
+import signal
+import socket
+import sys
+
+import openai
+import psutil
+import pytest
+
+from octavo.cli import main
+from tests.server.running import Server, wait_until
+
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
+
+def stream(server, max_tokens):
+    chunks = server.client.chat.completions.create(
+        model="",
+        messages=MESSAGES,
+        max_tokens=max_tokens,
+        stream=True,
+        extra_body={"ignore_eos": True},
+    )
+    next(chunks)
+    return chunks
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_sigterm_drains(talker, tmp_path, tokenizer):
+    (tmp_path / "chat.jinja").write_text("\ufeff{{ messages[0].content }} {{ mood }}")
+    config = tmp_path / "serve.yaml"
+    settings = f"\ufeffport: 1\r\nshutdown-timeout: 3\r\nchat_template: {tmp_path}/chat.jinja\r\n"
+    config.write_text(settings + f"model: {talker}\r\nserved-model-name: [a, b]\r\n")
+    with Server(tmp_path / "log", "--config", config) as server:
+        body = {"model": "b", "messages": MESSAGES, "chat_template_kwargs": {"mood": "there"}}
+        assert server.json("/tokenize", body)["tokens"] == tokenizer.encode("Hi there")
+        endless = stream(server, 32000)
+        server.engine.suspend()
+        short = server.send("/v1/completions", {"prompt": "Hi", "max_tokens": 4, "stream": True})
+        short = short.getresponse()
+        for process in server.process, server.engine:  # As a service manager does.
+            process.terminate()
+        wait_until(lambda: "Shutting down" in server.log.read_text())
+        server.engine.resume()
+        assert json.loads(short.read().split(b"\n\n")[-3][6:])["choices"][0]["finish_reason"]
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(endless)
+        assert server.process.wait(60) == 0
+        assert has_ended(server.engine)
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_stalled_engine_fails_requests_and_health(talker, tmp_path):
+    with Server(tmp_path / "log", talker, "--step-timeout", 3) as server:
+        chunks = stream(server, 32000)
+        server.engine.suspend()
+        whole = server.send("/v1/completions", {"prompt": "Hi"})
+        with pytest.raises(openai.APIError, match="no step in 3 s"):
+            list(chunks)
+        assert whole.getresponse().status == 503
+        assert server.fetch("/health").status == 503
+        assert server.fetch("/v1/completions", {"prompt": "Hi", "stream": True}).status == 503
+        assert has_ended(server.engine)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a frozen engine cannot notice")
+def test_even_a_frozen_engine_dies_with_the_server(talker, tmp_path):
+    server = Server(tmp_path / "log", talker)
+    try:
+        (engine,) = wait_until(psutil.Process(server.process.pid).children)
+        wait_until(lambda: "torch" in str(engine.memory_maps()))
+        engine.suspend()
+    finally:
+        server.__exit__()
+    wait_until(lambda: has_ended(engine))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--ssl-keyfile", "key.pem"], "needs ssl_certfile"),
+        (["--ssl-certfile", "missing.pem"], "a certificate and its key"),
+        (["--config", "missing.yaml"], "cannot read --config"),
+        (["--api-key", ""], "api_key"),
+        ([], "choose another --host or --port"),
+    ],
+)
+def test_bad_flags_fail_before_anything_loads(flags, cause, monkeypatch, capsys):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit) as ended:
+        main(["serve", "--port", str(taken.getsockname()[1]), *flags])
+    assert cause in f"{ended.value} {capsys.readouterr().err}"
