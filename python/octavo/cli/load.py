@@ -40,14 +40,14 @@ class Trace:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    backend: Backend
     base_url: str
-    endpoint: str | None
-    model: str | None
-    api_key: str | None
-    ignore_eos: bool
-    extra_body: Json
-    timeout: float
+    backend: Backend = "openai"
+    endpoint: str | None = None
+    model: str | None = None
+    api_key: str | None = None
+    ignore_eos: bool = True
+    extra_body: Json = field(default_factory=dict)
+    timeout: float | None = None
 
     async def load(self, jobs: Sequence[Job], starts: Sequence[float], limit: int) -> list[Trace]:
         """Send each job at its start time, or as soon after as fewer than `limit` are open."""
