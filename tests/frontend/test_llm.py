@@ -31,8 +31,8 @@ def test_a_stop_string_across_tokens(smol):
         return output.outputs[0]
 
     assert count().text.startswith(" four, five, six")
-    stopped = count(stop="ur, fi")
-    assert (stopped.text, stopped.stop_reason, len(stopped.token_ids)) == (" fo", "ur, fi", 3)
+    stopped = count(stop="r, fi")
+    assert (stopped.text, stopped.stop_reason, len(stopped.token_ids)) == (" four"[:-1], "r, fi", 3)
     assert count(stop=",", min_tokens=3).text == " four, five"
 
 
