@@ -1,8 +1,11 @@
 import json
+import signal
+import threading
 
 import pytest
 
 from octavo.cli import main
+from tests.server.running import wait_until
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "temperature": 0}
 
@@ -58,6 +61,18 @@ def test_resuming_runs_only_what_has_not_succeeded(run, tmp_path):
     first, *others = run([line("a"), line("b"), line("c")], "--resume")
     assert first == kept
     assert sorted((r["custom_id"], r["error"]) for r in others) == [("b", None), ("c", None)]
+
+
+def test_an_interruption_keeps_the_finished_lines(run, tmp_path):
+    def interrupt():
+        wait_until(lambda: output.exists() and output.read_text())
+        signal.raise_signal(signal.SIGINT)
+
+    output = tmp_path / "out.jsonl"
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(SystemExit, match="130"):
+        run([line("endless", CHAT | {"max_tokens": 32000, "ignore_eos": True}), line("short")])
+    assert json.loads(output.read_text())["custom_id"] == "short"
 
 
 def test_the_input_is_never_overwritten(tmp_path):

@@ -60,6 +60,13 @@ def test_content_may_come_in_parts(client):
     assert chat(client, parts).choices == chat(client).choices
 
 
+def test_a_developer_is_the_system_to_older_templates(server):
+    def tokens(role):
+        return server.json("/tokenize", {"messages": [{"role": role, "content": "Be brief."}]})
+
+    assert tokens("developer") == tokens("system") != tokens("user")
+
+
 def test_without_a_limit_it_takes_more_than_sixteen_tokens(client):
     response = chat(client, max_completion_tokens=None, stop=" ", extra_body={"min_tokens": 20})
     assert response.usage.completion_tokens > 20

@@ -90,6 +90,8 @@ def test_even_a_frozen_engine_dies_with_the_server(talker, tmp_path):
         (["--ssl-certfile", "missing.pem"], "a certificate and its key"),
         (["--config", "missing.yaml"], "cannot read --config"),
         (["--api-key", ""], "api_key"),
+        (["--api-key"], "api_key"),
+        (["--api-key", "key", "org/model"], "name the model first"),
         ([], "choose another --host or --port"),
     ],
 )

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from octavo.core.options import EngineOptions, option
-from octavo.core.validation import checked
+from octavo.core.options import DEFAULT_MODEL, EngineOptions, option
+from octavo.core.validation import InvalidValue, checked
 from octavo.server.options import ApiOptions, HttpOptions
 
 
@@ -29,7 +29,16 @@ class Serve:
         engine, http = self.engine, self.http
         if self.model_tag is not None:
             engine = replace(engine, model=replace(engine.model, model=self.model_tag))
+        elif engine.model.model == DEFAULT_MODEL and self._has_a_list():
+            raise InvalidValue(
+                "a flag with several values may have taken the model for one of them; "
+                "name the model first, as in: octavo serve MODEL --api-key KEY"
+            )
         if (origins := "".join(http.allowed_origins)).startswith("["):  # As vLLM takes them.
             listed = checked("allowed_origins", json.loads(origins), tuple[str, ...])
             http = replace(http, allowed_origins=listed)
         serve(engine, self.api, http)
+
+    def _has_a_list(self) -> bool:
+        lists = self.http.api_key or (), self.http.allowed_origins, self.api.served_model_name
+        return any(len(values) > 1 for values in lists)

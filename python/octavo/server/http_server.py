@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import socket
+import sys
 
 import uvicorn
 
@@ -38,6 +39,7 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         # A full collection would walk all of torch and transformers, and stall every stream.
         gc.freeze()
+        sys.setswitchinterval(0.001)  # How long a thread that checks a large body keeps the GIL.
         await super().startup(sockets)
         options = self._options
         if options.log_stats_interval:

@@ -9,6 +9,8 @@ from octavo.core.options import OptionGroup, option
 from octavo.core.validation import InvalidValue, Positive
 
 _Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+# `--api-key $UNSET` must not leave the server open.
+_Keys = Annotated[tuple[Annotated[str, Meta(min_length=1)], ...], Meta(min_length=1)]
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class HttpOptions(OptionGroup):
 
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 is every interface.")
     port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, "0 takes a free port, and logs it.")
-    api_key: tuple[Annotated[str, Meta(min_length=1)], ...] = option(
-        (),
+    api_key: _Keys | None = option(
+        None,
         "Every route but /health needs one of these as a bearer token. "
         "Default: $OCTAVO_API_KEY or $VLLM_API_KEY, or else none is needed.",
     )

@@ -25,6 +25,8 @@ def render(
             f"chat_template_kwargs cannot set {min(refused)}; it takes the template's variables",
             "chat_template_kwargs",
         )
+    if "developer" not in str(requests.tokenizer.hf.chat_template):  # OpenAI's newer word.
+        messages = [m | {"role": "system"} if m.get("role") == "developer" else m for m in messages]
     if add_generation_prompt is None:
         add_generation_prompt = not continue_final_message
     return requests.chat_prompt(
