@@ -14,9 +14,11 @@ void bind_layer_ops(pybind11::module_& module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
+      .value("tanh", Activation::tanh)
       .finalize();
 
   bind(module, "embed", &Embed::out, &Embed::table, &Embed::ids, &Embed::scale, &Embed::accumulate);
+  bind(module, "copy", &Copy::out, &Copy::x, &Copy::accumulate);
   bind(module, "norm", &Norm::out, &Norm::x, &Norm::residual, &Norm::weight, &Norm::bias,
        &Norm::eps, &Norm::center, &Norm::branch_scale);
   bind(module, "activate", &Activate::out, &Activate::x, &Activate::activation, &Activate::gated);

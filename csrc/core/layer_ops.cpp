@@ -22,6 +22,11 @@ void Embed::check() const {
   }
 }
 
+void Copy::check() const {
+  Expect("out", out).floating().shape({kAny, kAny, kAny}).dense_rows();
+  Expect("x", x).like(out).dense_rows();
+}
+
 void Norm::check() const {
   Expect("x", x).floating().shape({kAny, kAny}).dense_rows();
   Expect("out", out).like(x).dense_rows();

@@ -8,7 +8,7 @@
 
 namespace octavo {
 
-enum class Activation : uint8_t { identity, silu, gelu, gelu_tanh, relu };
+enum class Activation : uint8_t { identity, silu, gelu, gelu_tanh, relu, tanh };
 
 // A packed [N, K] matrix is [N / kPanel, K, kPanel], zero-padded: the weights of kPanel outputs,
 // in the order that a kernel streams them. A bfloat16 panel is really [K / 2, kPanel, 2], with K
@@ -21,6 +21,15 @@ struct Embed {
   Tensor table;  // [rows, width], or packed
   Tensor ids;    // [tokens] int32
   float scale;
+  bool accumulate;
+
+  void check() const;
+};
+
+// out = x, or out += x. Either may have gaps between its parts.
+struct Copy {
+  Tensor out;  // [tokens, parts, width]
+  Tensor x;    // like out
   bool accumulate;
 
   void check() const;

@@ -14,6 +14,13 @@ def test_embed(backend, dtype, width, accumulate):
     compare(backend, "embed", out, table, ints([49, 0, 7, 7, 16]), scale=1.5, accumulate=accumulate)
 
 
+@pytest.mark.parametrize("shape", [(0, 8), (3, 37), (5, 3, 80)])
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_copy(backend, dtype, shape, accumulate):
+    out, x = strided(*shape, dtype=dtype), strided(*shape, dtype=dtype, pad=3)
+    compare(backend, "copy", out, x, accumulate=accumulate)
+
+
 @pytest.mark.parametrize("shape", [(0, 8), (1, 1), (3, 37), (7, 576), (2, 4099)])
 @pytest.mark.parametrize("center", [False, True])
 def test_norm(backend, dtype, shape, center):

@@ -1,5 +1,5 @@
-// Embedding, norms and activations. Threads split tokens, and a row is done in float32 while it
-// sits in the L1 cache.
+// Embedding, copies, norms and activations. Threads split tokens, and a row is done in float32
+// while it sits in the L1 cache.
 #include "cpu/simd/math.h"
 #include "cpu/simd/norm.h"
 
@@ -25,6 +25,18 @@ void embed(const Embed& op, int64_t token, int64_t id) {
   for (int64_t i = 0, left = op.out.shape[1]; left > 0; i += kLanes, left -= kLanes) {
     const Vec entry = load_entry<W>(op.table, id, i, left) * op.scale;
     store(out + i, op.accumulate ? load(out + i, left) + entry : entry, left);
+  }
+}
+
+template <class T>
+void copy_row(const Copy& op, int64_t token) {
+  for (int64_t part = 0; part < op.out.shape[1]; ++part) {
+    const T* x = op.x.at<T>(token, part);
+    T* out = op.out.at<T>(token, part);
+    for (int64_t i = 0, left = op.out.shape[2]; left > 0; i += kLanes, left -= kLanes) {
+      const Vec value = load(x + i, left);
+      store(out + i, op.accumulate ? load(out + i, left) + value : value, left);
+    }
   }
 }
 
@@ -75,6 +87,12 @@ void kernel<kLevel>(const Embed& op, Thread& thread) {
     with_float_type(op.table.dtype,
                     [&](auto stored) { embed<decltype(type), decltype(stored)>(op, token, id); });
   });
+}
+
+template <>
+void kernel<kLevel>(const Copy& op, Thread& thread) {
+  for_each_token(op.out, thread,
+                 [&](auto type, int64_t token) { copy_row<decltype(type)>(op, token); });
 }
 
 template <>

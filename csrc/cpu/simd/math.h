@@ -54,6 +54,7 @@ inline OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
     case Activation::gelu_tanh:
       return x / (1 + exp(x * polynomial(x * x, {-1.59576912f, -1.59576912f * 0.044715f})));
     case Activation::relu: return max(splat(0), x);
+    case Activation::tanh: return tanh(x);
   }
   return x;
 }

@@ -16,6 +16,7 @@ OCTAVO_DEVICE float activate(Activation activation, float x) {
     case Activation::gelu_tanh:
       return x * sigmoid(1.5957691216057308f * x * (1 + 0.044715f * x * x));
     case Activation::relu: return x < 0 ? 0 : x;
+    case Activation::tanh: return tanhf(x);
     default: return x;
   }
 }

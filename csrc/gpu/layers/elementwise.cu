@@ -1,5 +1,5 @@
-// Embedding and activations. A thread does one pack of one row, and a row is cut into several
-// blocks, so that even a single token's loads are all in flight at once.
+// Embedding, copies and activations. A thread does one pack of one row, and a row is cut into
+// several blocks, so that even a single token's loads are all in flight at once.
 #include "core/layer_ops.h"
 #include "gpu/device/kernel.h"
 #include "gpu/layers/activation.h"
@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 
 Launch pack_a_thread(const Tensor& out, int pack) {
-  const int64_t packs = out.shape[1] / pack;
+  const int64_t packs = out.shape[1] * (out.rank == 3 ? out.shape[2] : 1) / pack;
   return {{out.shape[0], ceil_div(packs, kThreads)}, threads_for(packs, kThreads)};
 }
 
@@ -28,6 +28,19 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const Embed op) {
   Floats<N> y = op.accumulate ? load<N>(out) : Floats<N>{};
 #pragma unroll
   for (int i = 0; i < N; ++i) y[i] += op.scale * entry[i];
+  store(out, y);
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads) copy_kernel(const Copy op) {
+  const int64_t token = blockIdx.x, width = op.out.shape[2];
+  const int64_t part = own_column<N>() / width, column = own_column<N>() % width;
+  if (part >= op.out.shape[1]) return;
+  T* out = at<T>(op.out, token, part) + column;
+  const Floats<N> x = load<N>(at<T>(op.x, token, part) + column);
+  Floats<N> y = op.accumulate ? load<N>(out) : Floats<N>{};
+#pragma unroll
+  for (int i = 0; i < N; ++i) y[i] += x[i];
   store(out, y);
 }
 
@@ -53,6 +66,15 @@ void launch_embed(const Embed& op, const Stream& stream) {
   });
 }
 
+void launch_copy(const Copy& op, const Stream& stream) {
+  with_float_type(op.out.dtype, [&](auto type) {
+    with_pack_size(op.out.shape[2], {op.out, op.x}, [&](auto pack) {
+      constexpr int N = decltype(pack)::value;
+      launch(copy_kernel<decltype(type), N>, pack_a_thread(op.out, N), stream, op);
+    });
+  });
+}
+
 void launch_activate(const Activate& op, const Stream& stream) {
   with_float_type(op.out.dtype, [&](auto type) {
     with_pack_size(op.out.shape[1], {op.out, op.x}, [&](auto pack) {
@@ -62,7 +84,7 @@ void launch_activate(const Activate& op, const Stream& stream) {
   });
 }
 
-const Registration kEmbed(launch_embed), kActivate(launch_activate);
+const Registration kEmbed(launch_embed), kCopy(launch_copy), kActivate(launch_activate);
 
 }  // namespace
 }  // namespace octavo::gpu

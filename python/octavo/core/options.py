@@ -44,6 +44,11 @@ class ModelOptions(OptionGroup):
         "auto", "auto prefers safetensors to .bin files (pt). dummy makes random weights."
     )
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those in config.json.")
+    rope_scaling: dict[str, Any] | None = option(
+        None,
+        'Stretches rotary positions, as in {"rope_type": "yarn", "factor": 4}. '
+        "The default max_model_len grows with it.",
+    )
     quantization: str | None = option(None, "No method is implemented: any value is refused.")
 
 

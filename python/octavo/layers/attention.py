@@ -1,18 +1,25 @@
 """Attention over the paged KV cache."""
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from octavo import ops
 from octavo.core.step import CacheGroup
-from octavo.layers.base import Batch
+from octavo.layers.base import Batch, Layer
+from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary
+from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
 
 
-class PagedAttention(nn.Module):
+class PagedAttention(Layer):
     """From the fused QKV projection to the input of the output projection.
 
     It states what it caches; the runner then gives it a `cache` and the number of its `group`.
+
+    A projection holds all queries, then all keys, then all values; or, if `interleaved`, each KV
+    head's queries, key and value in turn. That order is undone here and not in the weights, so
+    quantised formats, adapters and shards need know nothing of it.
     """
 
     cache: ops.KVCache
@@ -27,30 +34,57 @@ class PagedAttention(nn.Module):
         scale: float,
         rotary: Rotary | None = None,
         window: int = 0,
+        soft_cap: float = 0.0,
+        alibi_slopes: tuple[float, ...] = (),
+        head_norms: tuple[Norm, ...] = (),
+        interleaved: bool = False,
     ) -> None:
         super().__init__()
         if head_size % 16 or not 0 < head_size <= 256:
             raise LoadError(f"head size {head_size} is not implemented; multiples of 16 to 256 are")
+        if kv_heads < 1 or heads % kv_heads:
+            raise LoadError(f"{heads} heads cannot share {kv_heads} KV heads; mend config.json")
         self.heads = heads
         self.kv_heads = kv_heads
         self.head_size = head_size
         self.scale = scale
         self.rotary = rotary
         self.caches = CacheGroup(window)
+        self.soft_cap = soft_cap
+        self.alibi_slopes = alibi_slopes
+        self.query_norm = head_norms[0] if head_norms else None
+        self.key_norm = head_norms[1] if head_norms else None
+        self.interleaved = interleaved
+
+    @property
+    def weight_count(self) -> int:
+        return 0
+
+    def load(self, loader: Loader) -> None:
+        slopes = torch.tensor(self.alibi_slopes, dtype=torch.float32, device=loader.device)
+        self._slopes = slopes if self.alibi_slopes else None
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
-        by_head = qkv.unflatten(1, (-1, self.head_size))
-        query, key, value = by_head.split([self.heads, self.kv_heads, self.kv_heads], dim=1)
+        return self.attend(*self._split(qkv), batch).flatten(1)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
+        """Each is `[tokens, heads, head_size]`. Norms and rotary change query and key in place."""
+        norm_weights, eps = None, 0.0
+        if self.query_norm and self.key_norm:
+            norm_weights = self.query_norm.weight, self.key_norm.weight
+            eps = self.query_norm.spec.eps
         ops.rotate_and_cache(
             query,
             key,
             value,
+            norm_weights=norm_weights,
+            eps=eps,
             positions=batch.positions,
             cos_sin=self.rotary.cos_sin if self.rotary else None,
             cache=self.cache,
             slots=batch.cache_slots[self.group],
         )
-        out = ops.attention(
+        return ops.attention(
             query,
             self.cache,
             batch.page_tables[self.group],
@@ -58,5 +92,19 @@ class PagedAttention(nn.Module):
             batch.lengths,
             scale=self.scale,
             window=self.caches.window,
+            soft_cap=self.soft_cap,
+            alibi_slopes=self._slopes,
         )
-        return out.flatten(1)
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        size, kv_heads = self.head_size, self.kv_heads
+        if not self.interleaved or kv_heads == 1:
+            return qkv.unflatten(1, (-1, size)).split([self.heads, kv_heads, kv_heads], dim=1)
+        by_kv_head = qkv.unflatten(1, (kv_heads, -1))
+        query, key, value = by_kv_head.split([self.heads // kv_heads * size, size, size], dim=2)
+        if self.heads == kv_heads:
+            return query, key, value
+        # No one stride steps over query heads that come in groups.
+        gathered = torch.empty(query.shape, dtype=qkv.dtype, device=qkv.device)
+        ops.copy(gathered, query)
+        return gathered.view(-1, self.heads, size), key, value

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo import ops
+from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
 from octavo.weights.loader import Loader
 
@@ -11,18 +12,38 @@ from octavo.weights.loader import Loader
 class Embedding(Linear):
     """A table stored as a linear layer, so that it can double as a tied output head."""
 
-    def __init__(self, name: str, entries: int, width: int) -> None:
+    def __init__(self, name: str, entries: int, width: int, scale: float = 1.0) -> None:
         super().__init__(width, {name: entries})
+        self.scale = scale
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
         # Activations take their type from here. A CPU computes in float32 whatever it stores.
         self._dtype = torch.float32 if loader.device.type == "cpu" else loader.dtype
+        # Gemma was trained with its scale rounded to the weights' type: 55.5 for sqrt(3072).
+        self.scale = torch.tensor(self.scale, dtype=loader.dtype).item()
 
     def lookup(self, ids: Tensor) -> Tensor:
         out = torch.empty(len(ids), self.in_features, dtype=self._dtype, device=ids.device)
-        ops.embed(out, self.packed.weight, ids)
+        ops.embed(out, self.packed.weight, ids, scale=self.scale)
         return out
 
-    def add_to(self, x: Tensor, ids: Tensor) -> None:
-        ops.embed(x, self.packed.weight, ids, accumulate=True)
+
+class Positions(Layer):
+    """Learned positions. Some families leave the first `offset` rows of the table unused."""
+
+    def __init__(self, name: str, positions: int, width: int, offset: int = 0) -> None:
+        super().__init__()
+        self.name = name
+        self.shape = offset + positions, width
+        self.offset = offset
+
+    @property
+    def weight_count(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def load(self, loader: Loader) -> None:
+        self.table = loader.matrix(f"{self.name}.weight", *self.shape)[self.offset :].clone()
+
+    def add_to(self, x: Tensor, positions: Tensor) -> None:
+        ops.embed(x, self.table, positions, accumulate=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from octavo import ops
@@ -14,7 +15,16 @@ class NormSpec:
     eps: float
     center: bool = False
     """LayerNorm, not RMSNorm."""
+    weight: bool = True
     bias: bool = False
+    weight_offset: float = 0.0
+    """Added to the stored weight: Gemma stores how far it is from one."""
+    branch_scale: float = 1.0
+    """Multiplies a branch on its way into the residual stream."""
+
+
+def layer_norm(eps: float) -> NormSpec:
+    return NormSpec(eps, center=True, bias=True)
 
 
 class Norm(Layer):
@@ -29,12 +39,22 @@ class Norm(Layer):
         return self.width
 
     def load(self, loader: Loader) -> None:
-        self.weight = loader.vector(f"{self.name}.weight", self.width)
-        self.bias = loader.vector(f"{self.name}.bias", self.width) if self.spec.bias else None
+        spec = self.spec
+        if spec.weight:
+            self.weight = loader.vector(f"{self.name}.weight", self.width) + spec.weight_offset
+        else:
+            self.weight = torch.ones(self.width, dtype=torch.float32, device=loader.device)
+        self.bias = loader.vector(f"{self.name}.bias", self.width) if spec.bias else None
 
-    def forward(self, residual: Tensor, branch: Tensor | None) -> Tensor:
+    def forward(self, residual: Tensor, branch: Tensor | None = None) -> Tensor:
         """Add the last branch's output to the residual stream, in place, and normalise that."""
         x, into = (residual, None) if branch is None else (branch, residual)
         return ops.norm(
-            x, self.weight, self.bias, eps=self.spec.eps, center=self.spec.center, residual=into
+            x,
+            self.weight,
+            self.bias,
+            eps=self.spec.eps,
+            center=self.spec.center,
+            residual=into,
+            branch_scale=self.spec.branch_scale,
         )

@@ -10,9 +10,10 @@ from octavo.weights.loader import Loader
 
 @dataclass(frozen=True)
 class RotarySpec:
-    size: int
-    """How many of a head's channels turn."""
-    base: float
+    frequencies: tuple[float, ...]
+    """Radians a position, for each pair of a head's channels that turns."""
+    amplitude: float = 1.0
+    """Multiplies the channels that turn: YaRN and LongRoPE sharpen attention so."""
 
 
 class Rotary(Layer):
@@ -25,11 +26,11 @@ class Rotary(Layer):
 
     @property
     def weight_count(self) -> int:
-        return self.max_length * self.spec.size
+        return self.max_length * 2 * len(self.spec.frequencies)
 
     def load(self, loader: Loader) -> None:
         # In float32, as models were trained: exact angles would differ from theirs at long range.
-        exponents = torch.arange(0, self.spec.size, 2, dtype=torch.float32) / self.spec.size
         positions = torch.arange(self.max_length, dtype=torch.float32)
-        angles = torch.outer(positions, 1 / self.spec.base**exponents)
-        self.cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(loader.device)
+        angles = torch.outer(positions, torch.tensor(self.spec.frequencies, dtype=torch.float32))
+        table = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.cos_sin = table.mul_(self.spec.amplitude).to(loader.device)

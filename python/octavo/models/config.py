@@ -6,11 +6,15 @@ import torch
 from transformers import AutoConfig
 
 from octavo import ops
-from octavo.layers.rotary import RotarySpec
 from octavo.weights.repository import LoadError, Repository
 
 HFConfig = Any
 """A transformers config, with its family's defaults filled in."""
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+"""The layer types."""
+
+_ROPE_KEYS = "rope_parameters", "rope_scaling", "rope_theta"
 
 _ACTIVATIONS: dict[str, ops.Activation] = {
     "gelu": "gelu",
@@ -30,9 +34,17 @@ def read_config(repository: Repository) -> HFConfig:
             f"found no config.json for {repository}. Name a folder that has one, or a model on the "
             f"Hugging Face Hub; the first use of a Hub model needs the network."
         )
-    values = _merged(values, repository.options.hf_overrides or {})
+    overrides = dict(repository.options.hf_overrides or {})
+    rope = {key: overrides.pop(key) for key in _ROPE_KEYS if key in overrides}
+    if repository.options.rope_scaling is not None:
+        rope["rope_scaling"] = repository.options.rope_scaling
     try:
-        return AutoConfig.for_model(**values)
+        config = AutoConfig.for_model(**_merged(values, overrides))
+        if rope:
+            _override_rope(config.get_text_config(), rope)
+        return config
+    except LoadError:
+        raise
     except Exception as error:  # Each family validates in its own way.
         raise LoadError(
             f"transformers cannot read the config.json of {repository} (model_type "
@@ -52,15 +64,62 @@ def activation_of(name: str) -> ops.Activation:
     return _ACTIVATIONS[name]
 
 
-def rotary_of(config: HFConfig, head_size: int) -> RotarySpec:
-    parameters = config.rope_parameters
-    if (kind := parameters.get("rope_type", "default")) != "default":
-        raise unsupported("rope_type", kind, "default")
-    return RotarySpec(head_size, float(parameters["rope_theta"]))
+def head_size_of(config: HFConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rope_parameters_of(config: HFConfig, layer_type: str = FULL) -> dict[str, Any]:
+    """Empty if the model has no rotary positions."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return parameters.get(layer_type, parameters) or {}
+
+
+def windows_of(config: HFConfig) -> list[int]:
+    """Each layer's sliding window, or 0. Without `layer_types`, all layers are alike."""
+    window = getattr(config, "sliding_window", None) or 0
+    if window < 0:
+        raise unsupported("sliding_window", window, "a positive number, or null")
+    kinds = getattr(config, "layer_types", None) or [SLIDING] * config.num_hidden_layers
+    for kind in kinds:
+        if kind not in (FULL, SLIDING):
+            raise unsupported("layer_types", kind, f"{FULL}, {SLIDING}")
+    return [window if kind == SLIDING else 0 for kind in kinds]
+
+
+def refuse_settings(config: HFConfig, *names: str) -> None:
+    """Raise if the config turns on one of these, which would change the mathematics."""
+    for name in names:
+        if value := getattr(config, name, None):
+            raise unsupported(name, value, f"{config.model_type} models without it")
 
 
 def unsupported(setting: str, value: object, supported: str) -> LoadError:
     return LoadError(f"{setting} {value!r} is not implemented. Octavo supports: {supported}.")
+
+
+def _override_rope(config: HFConfig, overrides: dict[str, Any]) -> None:
+    """Change rotary settings once transformers has brought the file's spelling to its own.
+
+    Merged into the file instead, a `rope_scaling` would drop the base that `rope_parameters` holds.
+    """
+    if not rope_parameters_of(config):
+        raise LoadError(f"{config.model_type} has no rotary positions; drop {', '.join(overrides)}")
+    for key, change in overrides.items():
+        if key == "rope_theta":
+            change = {key: change}
+        change = change or {"rope_type": "default"}
+        by_layer_type = change if change.keys() & {FULL, SLIDING} else {FULL: change}
+        for layer_type, new in by_layer_type.items():
+            parameters = rope_parameters_of(config, layer_type)
+            kind = new.get("rope_type", new.get("type", parameters["rope_type"]))
+            if kind == "default" and "factor" in new:
+                raise LoadError(f'{key} has a factor, so it needs a "rope_type", such as "yarn"')
+            if kind != parameters["rope_type"]:
+                for stale in parameters.keys() - {"rope_theta", "partial_rotary_factor"}:
+                    del parameters[stale]
+            parameters.update(new, rope_type=kind)
+    config.standardize_rope_params()
+    config.validate_rope()
 
 
 def _merged(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -1,124 +1,91 @@
-"""The pre-norm decoder, which a family describes with an `Architecture` and its `Names`."""
+"""The stack of blocks that a family describes with an `Architecture` and its `Names`."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor, nn
 
 from octavo import ops
-from octavo.layers.attention import PagedAttention
 from octavo.layers.base import Batch
-from octavo.layers.embedding import Embedding
+from octavo.layers.embedding import Embedding, Positions
 from octavo.layers.linear import Linear
-from octavo.layers.norm import Norm, NormSpec
-from octavo.layers.rotary import Rotary, RotarySpec
-from octavo.models.model import Model, resolve_length
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    vocab_size: int
-    max_positions: int
-    layers: int
-    hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    norm: NormSpec
-    activation: ops.Activation
-    gated: bool
-    tied_head: bool
-    rotary: RotarySpec | None = None
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    attention_scale: Callable[[int], float] | None = None
-    """By layer. Default: 1 / sqrt(head_size)."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Names:
-    """A checkpoint's modules. Those of a block follow `block` and the layer's number."""
-
-    base: str = "model."
-    embedding: str = "embed_tokens"
-    positions: str | None = None
-    """A table of learned positions."""
-    block: str = "layers"
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    down: str = "mlp.down_proj"
-    final_norm: str = "norm"
-    head: str = "lm_head"
-    """The one name that does not follow `base`."""
-    transposed: bool = False
-    ignored: str = r"\.inv_freq$"
-
-
-class Block(nn.Module):
-    def __init__(self, a: Architecture, names: Names, layer: int, rotary: Rotary | None) -> None:
-        super().__init__()
-        prefix = f"{names.base}{names.block}.{layer}."
-
-        def parts(modules: tuple[str, ...], *sizes: int) -> dict[str, int]:
-            stored = sizes if len(modules) == len(sizes) else [sum(sizes)]
-            return {prefix + module: size for module, size in zip(modules, stored, strict=True)}
-
-        attention = partial(Linear, bias=a.attention_bias, transposed=names.transposed)
-        query, key = a.heads * a.head_size, a.kv_heads * a.head_size
-        scale = a.attention_scale(layer) if a.attention_scale else a.head_size**-0.5
-        self.attention_norm = Norm(prefix + names.attention_norm, a.hidden_size, a.norm)
-        self.qkv = attention(a.hidden_size, parts(names.qkv, query, key, key))
-        self.attention = PagedAttention(
-            a.heads, a.kv_heads, a.head_size, scale=scale, rotary=rotary
-        )
-        self.attention_out = attention(query, {prefix + names.attention_out: a.hidden_size})
-
-        mlp = partial(Linear, bias=a.mlp_bias, transposed=names.transposed)
-        up = parts(names.up, *[a.intermediate_size] * (2 if a.gated else 1))
-        self.mlp_norm = Norm(prefix + names.mlp_norm, a.hidden_size, a.norm)
-        self.up = mlp(a.hidden_size, up, activation=a.activation, gated=a.gated)
-        self.down = mlp(a.intermediate_size, {prefix + names.down: a.hidden_size})
-
-    def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Tensor:
-        """Return the last branch unadded: the next norm adds it to the residual as it reads."""
-        x = self.attention_norm(residual, branch)
-        branch = self.attention_out(self.attention(self.qkv(x), batch))
-        return self.down(self.up(self.mlp_norm(residual, branch)))
+from octavo.layers.norm import Norm
+from octavo.layers.rotary import Rotary
+from octavo.models.architecture import Architecture, Names
+from octavo.models.blocks import MLP, Block, MakeMLP, Site
+from octavo.models.model import Model
 
 
 class Decoder(Model):
-    def __init__(self, a: Architecture, names: Names, max_length: int | None) -> None:
+    def __init__(
+        self,
+        a: Architecture,
+        names: Names,
+        *,
+        block: type[Block] = Block,
+        mlp: MakeMLP = MLP,
+        embedding_size: int | None = None,
+    ) -> None:
         super().__init__()
+        self.architecture = a
         self.vocab_size = a.vocab_size
-        self.max_length = resolve_length(a.max_positions, max_length)
+        self.max_length = a.max_length
         self.base_prefix = names.base
+        self.respelled = names.respelled
         tied_copy = rf"|^{re.escape(names.head)}\.weight$" if a.tied_head else ""
         self.ignored_tensors = re.compile(names.ignored + tied_copy)
 
-        self.embedding = Embedding(names.base + names.embedding, a.vocab_size, a.hidden_size)
+        base, width = names.base, embedding_size or a.hidden_size
+        self.embedding = Embedding(base + names.embedding, a.vocab_size, width, a.embedding_scale)
         self.positions = None
-        if names.positions:
-            self.positions = Embedding(names.base + names.positions, a.max_positions, a.hidden_size)
-        rotary = Rotary(a.rotary, self.max_length) if a.rotary else None
-        self.blocks = nn.ModuleList(Block(a, names, layer, rotary) for layer in range(a.layers))
-        self.norm = Norm(names.base + names.final_norm, a.hidden_size, a.norm)
-        self.head = (
-            self.embedding if a.tied_head else Linear(a.hidden_size, {names.head: a.vocab_size})
+        if a.learned_positions:
+            self.positions = Positions(
+                base + names.positions, a.learned_positions, a.hidden_size, a.position_offset
+            )
+        self.blocks = nn.ModuleList(block(site, mlp) for site in _sites(a, names))
+        self.norm = (
+            Norm(base + names.final_norm, a.hidden_size, a.norm) if names.final_norm else None
         )
+        if a.tied_head:
+            self.head: Linear = self.embedding
+        else:
+            self.head = Linear(width, {names.head: a.vocab_size}, bias=a.head_bias)
 
     def forward(self, batch: Batch) -> Tensor:
-        residual, branch = self.embedding.lookup(batch.token_ids), None
+        return self.transform(self.embed(batch), batch)
+
+    def embed(self, batch: Batch) -> Tensor:
+        """The first block's input."""
+        return self.add_positions(self.embedding.lookup(batch.token_ids), batch)
+
+    def add_positions(self, x: Tensor, batch: Batch) -> Tensor:
         if self.positions:
-            self.positions.add_to(residual, batch.positions)
+            self.positions.add_to(x, batch.positions)
+        return x
+
+    def transform(self, residual: Tensor, batch: Batch) -> Tensor:
+        """The blocks, and the final norm."""
+        branch = None
         for block in self.blocks:
-            branch = block(residual, branch, batch)
-        return self.norm(residual, branch)
+            residual, branch = block(residual, branch, batch)
+        if self.norm:
+            return self.norm(residual, branch)
+        if branch is not None:
+            ops.copy(residual, branch, accumulate=True)
+        return residual
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden).float()
+        divisor, cap = self.architecture.logit_divisor, self.architecture.logit_cap
+        logits = self.head(hidden).float()
+        if cap:  # Not torch's tanh, whose last bit depends on where in the batch an element lies.
+            return ops.activate(logits.div_(divisor * cap), "tanh").mul_(cap)
+        return logits if divisor == 1 else logits.div_(divisor)
+
+
+def _sites(a: Architecture, names: Names) -> list[Site]:
+    full = Rotary(a.rotary, a.max_length) if a.rotary else None
+    windowed = Rotary(a.window_rotary, a.max_length) if a.window_rotary else full
+    return [
+        # A window that no sequence can outgrow is full attention, and shares its pages.
+        Site(a, names, layer, window if window < a.max_length else 0, windowed if window else full)
+        for layer, window in enumerate(a.windows or [0] * a.layers)
+    ]

@@ -1,8 +1,14 @@
-"""GPT-2: learned positions, LayerNorm, and matrices stored transposed."""
+"""GPT-2: learned positions, LayerNorm, and matrices stored transposed. GPT-BigCode (StarCoder)
+stores them plainly, and may have one KV head for all queries.
+"""
 
-from octavo.layers.norm import NormSpec
-from octavo.models.config import HFConfig, activation_of
-from octavo.models.decoder import Architecture, Decoder, Names
+from dataclasses import replace
+from typing import Any
+
+from octavo.layers.norm import layer_norm
+from octavo.models.architecture import Architecture, Names, biases
+from octavo.models.config import HFConfig, activation_of, head_size_of
+from octavo.models.decoder import Decoder
 
 NAMES = Names(
     base="transformer.",
@@ -16,33 +22,36 @@ NAMES = Names(
     up=("mlp.c_fc",),
     down="mlp.c_proj",
     final_norm="ln_f",
-    transposed=True,
-    ignored=r"\.attn\.(masked_)?bias$",  # The causal mask.
+    ignored=r"(\.attn\.(masked_)?|^transformer\.)bias$",  # The causal mask.
 )
 
 
 def gpt2(config: HFConfig, max_length: int | None) -> Decoder:
-    head_size = config.n_embd // config.n_head
-
     def attention_scale(layer: int) -> float:
-        scale = head_size**-0.5 if config.scale_attn_weights else 1.0
-        return scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale
+        return _scale(config) / (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1)
 
-    architecture = Architecture(
-        vocab_size=config.vocab_size,
-        max_positions=config.n_positions,
-        layers=config.n_layer,
-        hidden_size=config.n_embd,
+    architecture = _like_gpt2(config, max_length, attention_scale=attention_scale)
+    return Decoder(architecture, replace(NAMES, transposed=True))
+
+
+def gpt_bigcode(config: HFConfig, max_length: int | None) -> Decoder:
+    kv_heads = 1 if config.multi_query else config.n_head
+    architecture = _like_gpt2(config, max_length, attention_scale=_scale(config), kv_heads=kv_heads)
+    return Decoder(architecture, replace(NAMES, interleaved_qkv=True))
+
+
+def _like_gpt2(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
+    return Architecture.of(
+        config,
+        max_length,
         intermediate_size=config.n_inner or 4 * config.n_embd,
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        head_size=head_size,
-        norm=NormSpec(config.layer_norm_epsilon, center=True, bias=True),
+        norm=layer_norm(config.layer_norm_epsilon),
         activation=activation_of(config.activation_function),
-        gated=False,
-        tied_head=config.tie_word_embeddings,
-        attention_bias=True,
-        mlp_bias=True,
-        attention_scale=attention_scale,
+        learned_positions=config.n_positions,
+        **biases(attention=True, mlp=True),
+        **particular,
     )
-    return Decoder(architecture, NAMES, max_length)
+
+
+def _scale(config: HFConfig) -> float:
+    return head_size_of(config) ** -0.5 if config.scale_attn_weights else 1.0

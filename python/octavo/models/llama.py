@@ -1,26 +1,24 @@
-"""Llama, whose names are the defaults."""
+"""Llama, whose names are the defaults and whose design most later families vary."""
+
+from typing import Any
 
 from octavo.layers.norm import NormSpec
-from octavo.models.config import HFConfig, activation_of, rotary_of
-from octavo.models.decoder import Architecture, Decoder, Names
+from octavo.models.architecture import Architecture, Names, biases
+from octavo.models.config import HFConfig, activation_of
+from octavo.models.decoder import Decoder
+from octavo.models.rope import rotary_of
+
+
+def like_llama(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
+    """RMSNorm, rotary positions and a gated MLP, except where `particular` says otherwise."""
+    if "rotary" not in particular:
+        particular["rotary"] = rotary_of(config, max_length)
+    if "activation" not in particular:
+        particular["activation"] = activation_of(config.hidden_act)
+    particular.setdefault("norm", NormSpec(config.rms_norm_eps))
+    return Architecture.of(config, max_length, gated=True, **particular)
 
 
 def llama(config: HFConfig, max_length: int | None) -> Decoder:
-    architecture = Architecture(
-        vocab_size=config.vocab_size,
-        max_positions=config.max_position_embeddings,
-        layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=config.head_dim,
-        norm=NormSpec(config.rms_norm_eps),
-        activation=activation_of(config.hidden_act),
-        gated=True,
-        tied_head=config.tie_word_embeddings,
-        rotary=rotary_of(config, config.head_dim),
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-    )
-    return Decoder(architecture, Names(), max_length)
+    architecture = like_llama(config, max_length, **biases(config.attention_bias, config.mlp_bias))
+    return Decoder(architecture, Names())

@@ -1,6 +1,7 @@
 """What the runner needs from a model."""
 
 import re
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from tqdm.auto import tqdm
 from octavo.layers.base import Batch, Layer
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.loader import Loader
-from octavo.weights.repository import LoadError, Repository
+from octavo.weights.repository import Repository
 
 
 class Model(nn.Module):
@@ -21,6 +22,8 @@ class Model(nn.Module):
     """What a checkpoint saved without its head leaves off the front of every name."""
     ignored_tensors = re.compile(r"\.inv_freq$")
     """Buffers and copies that checkpoints may hold, and that the model does not read."""
+    respelled: Mapping[str, str] = {}
+    """Patterns for other spellings of its tensors' names, each with what replaces it."""
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""
@@ -34,7 +37,7 @@ class Model(nn.Module):
         return sum(layer.weight_count for layer in self._layers())
 
     def load(self, repository: Repository, dtype: torch.dtype, device: torch.device) -> None:
-        checkpoint = open_checkpoint(repository, dtype, self.base_prefix)
+        checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled)
         loader = Loader(checkpoint, dtype, device)
         for layer in tqdm(self._layers(), "Loading weights", leave=False, disable=None):
             layer.load(loader)
@@ -42,12 +45,3 @@ class Model(nn.Module):
 
     def _layers(self) -> list[Layer]:
         return [module for module in self.modules() if isinstance(module, Layer)]
-
-
-def resolve_length(trained: int, asked: int | None) -> int:
-    if asked is not None and asked > trained:
-        raise LoadError(
-            f"max_model_len={asked} is beyond the {trained} positions that the model has; "
-            f"lower it, or leave it out"
-        )
-    return asked or trained

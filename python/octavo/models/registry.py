@@ -7,8 +7,23 @@ from octavo.models.config import HFConfig, unsupported
 from octavo.models.model import Model
 
 _FAMILIES = {
+    "FalconForCausalLM": "octavo.models.falcon:falcon",
+    "Gemma2ForCausalLM": "octavo.models.gemma:gemma2",
+    "Gemma3ForCausalLM": "octavo.models.gemma:gemma3",
+    "Gemma3ForConditionalGeneration": "octavo.models.gemma:gemma3",
+    "GemmaForCausalLM": "octavo.models.gemma:gemma",
     "GPT2LMHeadModel": "octavo.models.gpt2:gpt2",
+    "GPTBigCodeForCausalLM": "octavo.models.gpt2:gpt_bigcode",
+    "GPTNeoXForCausalLM": "octavo.models.gpt_neox:gpt_neox",
+    "GraniteForCausalLM": "octavo.models.granite:granite",
     "LlamaForCausalLM": "octavo.models.llama:llama",
+    "MistralForCausalLM": "octavo.models.mistral:mistral",
+    "OPTForCausalLM": "octavo.models.opt:opt",
+    "Phi3ForCausalLM": "octavo.models.phi:phi3",
+    "PhiForCausalLM": "octavo.models.phi:phi",
+    "Qwen2ForCausalLM": "octavo.models.qwen:qwen2",
+    "Qwen3ForCausalLM": "octavo.models.qwen:qwen3",
+    "Starcoder2ForCausalLM": "octavo.models.starcoder2:starcoder2",
 }
 
 

@@ -15,7 +15,7 @@ from octavo.ops.quantized import (
     concatenate,
     dequantize,
 )
-from octavo.ops.rowwise import Activation, activate, embed, norm
+from octavo.ops.rowwise import Activation, activate, copy, embed, norm
 from octavo.ops.sampling import Logprobs, logprobs, penalize, sample
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "build_backend",
     "can_concatenate",
     "concatenate",
+    "copy",
     "copy_pages",
     "cpu_level",
     "cpu_levels",

@@ -19,6 +19,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "tanh": torch.tanh,
 }
 
 
@@ -26,6 +27,10 @@ def embed(
     out: Tensor, table: Tensor, ids: Tensor, *, scale: float = 1.0, accumulate: bool = False
 ) -> None:
     out.copy_(scale * table[ids].double() + (out if accumulate else 0))
+
+
+def copy(out: Tensor, x: Tensor, *, accumulate: bool = False) -> None:
+    out.copy_(x.double() + (out if accumulate else 0))
 
 
 def norm(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octavo.ops.native import _C
 
-Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
 
 
 def native_activation(activation: Activation) -> Any:
@@ -31,6 +31,12 @@ def embed(
     that a tied output head needs no second copy.
     """
     _C.embed(out, table, ids, scale, accumulate)
+
+
+def copy(out: Tensor, x: Tensor, *, accumulate: bool = False) -> None:
+    """Write `x` to `out`, or add it. Both are `[tokens, width]` or `[tokens, parts, width]`."""
+    out, x = (each.unsqueeze(1) if each.dim() == 2 else each for each in (out, x))
+    _C.copy(out, x, accumulate)
 
 
 def norm(

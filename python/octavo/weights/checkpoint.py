@@ -1,9 +1,10 @@
 """Tensors by name, from safetensors or .bin files, or made up."""
 
 import pickle
+import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,17 +29,23 @@ class Checkpoint(ABC):
         """Raise if the files hold a tensor that nothing read, other than `ignored` ones."""
 
 
-def open_checkpoint(repository: Repository, dtype: torch.dtype, prefix: str) -> Checkpoint:
-    """Download and open the weights. Files may leave `prefix` off the front of their names."""
+def open_checkpoint(
+    repository: Repository, dtype: torch.dtype, prefix: str, respelled: Mapping[str, str]
+) -> Checkpoint:
+    """Download and open the weights.
+
+    Files may leave `prefix` off the front of their names. `respelled` maps patterns in those names
+    to the spelling that the model asks for.
+    """
     wanted = repository.options.load_format
     if wanted == "dummy":
         return _Dummy(dtype)
     candidates = [name for format, name in _FILES.items() if wanted in ("auto", format)]
     for name in candidates:
         if index := repository.read_json(f"{name}.index.json"):
-            return _Files(str(repository), _shards(repository, name, index), prefix)
+            return _Files(str(repository), _shards(repository, name, index), prefix, respelled)
         if path := repository.find(name):
-            return _Files(str(repository), [path], prefix)
+            return _Files(str(repository), [path], prefix, respelled)
     raise LoadError(
         f"{repository} has no {' or '.join(candidates)}, whole or sharded. "
         f'To run without weights, pass load_format="dummy".'
@@ -57,10 +64,14 @@ def _shards(repository: Repository, name: str, index: dict[str, dict[str, str]])
 
 
 class _Files(Checkpoint):
-    def __init__(self, model: str, paths: list[Path], prefix: str) -> None:
+    def __init__(
+        self, model: str, paths: list[Path], prefix: str, respelled: Mapping[str, str]
+    ) -> None:
         self._model = model
         self._prefix = prefix
         self._readers = {name: reader for path in paths for name, reader in _list_tensors(path)}
+        for pattern, spelling in respelled.items():
+            self._readers = {re.sub(pattern, spelling, n): r for n, r in self._readers.items()}
         self._unread = set(self._readers)
 
     def read(self, name: str, *shape: int) -> Tensor:

@@ -1,0 +1,106 @@
+"""How a family describes itself: its mathematics, and the names in its checkpoints."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from octavo import ops
+from octavo.layers.norm import NormSpec
+from octavo.layers.rotary import RotarySpec
+from octavo.models.config import HFConfig, head_size_of, refuse_settings
+from octavo.models.rope import resolve_length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    vocab_size: int
+    max_length: int
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    tied_head: bool
+    norm: NormSpec
+    activation: ops.Activation
+    gated: bool = False
+
+    rotary: RotarySpec | None = None
+    window_rotary: RotarySpec | None = None
+    """For the layers that have a window, if theirs differs."""
+    learned_positions: int = 0
+    position_offset: int = 0
+    """The row of position 0 in the table of learned positions."""
+    alibi_slopes: tuple[float, ...] = ()
+    windows: Sequence[int] = ()
+    """By layer; 0 for full attention."""
+    attention_scale: float | Callable[[int], float] | None = None
+    """For all layers, or by layer. Default: 1 / sqrt(head_size)."""
+    attention_cap: float = 0.0
+    head_norms: bool = False
+    """An RMSNorm of each query and key head."""
+
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    head_bias: bool = False
+    embedding_scale: float = 1.0
+    logit_divisor: float = 1.0
+    logit_cap: float = 0.0
+
+    @staticmethod
+    def of(config: HFConfig, max_length: int | None, **particular: Any) -> "Architecture":
+        """The sizes that every config spells alike, and what is particular to a family."""
+        refuse_settings(
+            config, "add_cross_attention", "use_bidirectional_attention", "is_heterogeneous"
+        )
+        heads = config.num_attention_heads
+        common = {
+            "vocab_size": config.vocab_size,
+            "max_length": resolve_length(config, max_length),
+            "layers": config.num_hidden_layers,
+            "hidden_size": config.hidden_size,
+            "intermediate_size": getattr(config, "intermediate_size", None),
+            "heads": heads,
+            "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
+            "head_size": head_size_of(config),
+            "tied_head": config.tie_word_embeddings,
+        }
+        return Architecture(**common | particular)
+
+
+def biases(attention: bool, mlp: bool) -> dict[str, bool]:
+    """For families whose attention projections all have a bias, or all lack one."""
+    return {"qkv_bias": attention, "attention_out_bias": attention, "mlp_bias": mlp}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    """A checkpoint's modules. Those of a block follow `block` and the layer's number."""
+
+    base: str = "model."
+    embedding: str = "embed_tokens"
+    positions: str = "embed_positions"
+    block: str = "layers"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    """Empty in a parallel block whose branches share one norm."""
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    final_norm: str = "norm"
+    """Empty if there is none."""
+    head: str = "lm_head"
+    """The one name that does not follow `base`."""
+
+    interleaved_qkv: bool = False
+    """The fused projection holds each KV head's queries, key and value in turn."""
+    transposed: bool = False
+    """Matrices of blocks are stored `[in, out]`."""
+    ignored: str = r"\.inv_freq$"
+    """A pattern for the buffers that checkpoints may hold."""
+    respelled: Mapping[str, str] = field(default_factory=dict)
+    """Patterns for other spellings that checkpoints use, each with what replaces it."""
