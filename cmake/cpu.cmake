@@ -6,8 +6,8 @@ target_sources(_C PRIVATE csrc/cpu/level.cpp csrc/cpu/team.cpp)
 
 file(GLOB cpu_kernels CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
 
-function(octavo_cpu_level level)
-  add_library(cpu_${level} OBJECT ${cpu_kernels})
+function(octavo_cpu_level level sources)
+  add_library(cpu_${level} OBJECT ${sources})
   target_compile_definitions(cpu_${level} PRIVATE OCTAVO_LEVEL=${level})
   # Only the source may fuse a multiply with an add. Left to the compiler, two tile shapes could
   # round differently, and an answer would depend on its batch.
@@ -17,9 +17,12 @@ endfunction()
 
 # Lowest level first. Of an inline function that several levels share, the linker keeps the first
 # copy, and every machine that reaches the function must be able to run that copy.
-octavo_cpu_level(portable)
+octavo_cpu_level(portable "${cpu_kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
-  octavo_cpu_level(avx2 ${avx2})
-  octavo_cpu_level(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  octavo_cpu_level(avx2 "${cpu_kernels}" ${avx2})
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  octavo_cpu_level(avx512 "${cpu_kernels}" ${avx512})
+  # Only integer products gain from VNNI. For all else, this level runs avx512's kernels.
+  octavo_cpu_level(avx512_vnni csrc/cpu/kernels/linear_integer.cpp ${avx512} -mavx512vnni)
 endif()

@@ -16,6 +16,14 @@ void bind_layer_ops(pybind11::module_& module) {
       .value("relu", Activation::relu)
       .value("tanh", Activation::tanh)
       .finalize();
+  module.attr("GROUP_UNIT") = kGroupUnit;
+  module.attr("MAX_GROUP_SIZE") = kMaxGroupSize;
+  pybind11::native_enum<Encoding>(module, "Encoding", "enum.Enum")
+      .value("plain", Encoding::plain)
+      .value("e4m3", Encoding::e4m3)
+      .value("int8", Encoding::int8)
+      .value("int4", Encoding::int4)
+      .finalize();
 
   bind(module, "embed", &Embed::out, &Embed::table, &Embed::ids, &Embed::scale, &Embed::accumulate);
   bind(module, "copy", &Copy::out, &Copy::x, &Copy::accumulate);
@@ -23,7 +31,7 @@ void bind_layer_ops(pybind11::module_& module) {
        &Norm::eps, &Norm::center, &Norm::branch_scale);
   bind(module, "activate", &Activate::out, &Activate::x, &Activate::activation, &Activate::gated);
   bind(module, "linear", &Linear::out, &Linear::x, &Linear::weight, &Linear::bias,
-       &Linear::activation, &Linear::gated);
+       &Linear::activation, &Linear::gated, &Linear::encoding, &Linear::order);
 }
 
 }  // namespace octavo

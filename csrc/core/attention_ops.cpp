@@ -10,12 +10,15 @@ void check_head_size(int64_t head_size) {
           "the head size must be a multiple of 16, up to 256");
 }
 
-void check_caches(const Tensor& keys, const Tensor& values, int64_t kv_heads, int64_t head_size) {
+void check_caches(const Tensor& keys, const Tensor& values, const Tensor& scales, int64_t kv_heads,
+                  int64_t head_size) {
   Expect("key_cache", keys)
-      .floating()
+      .dtype({DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2})
       .shape({kAny, kv_heads, kAny, head_size})
       .dense_along(keys.device.kind == Device::cpu ? 2 : 3);
   Expect("value_cache", values).like(keys).dense_rows();
+  if (scales)
+    Expect("cache_scales", scales).dtype(DType::f32).shape({2, keys.shape[1]}).contiguous();
   require(keys.shape[2] > 0 && keys.shape[2] % kStrip == 0,
           "the page size must be a multiple of 16");
 }
@@ -40,7 +43,7 @@ void RotateAndCache::check() const {
   if (key_cache || value_cache) {
     Expect("value", value).like(key).dense_rows();
     Expect("slots", slots).vector(DType::i32, tokens);
-    check_caches(key_cache, value_cache, key.shape[1], head_size);
+    check_caches(key_cache, value_cache, cache_scales, key.shape[1], head_size);
   }
 }
 
@@ -48,7 +51,7 @@ void Attention::check() const {
   Expect("query", query).floating().shape({kAny, kAny, kAny}).dense_rows();
   Expect("out", out).like(query).dense_rows();
   check_head_size(query.shape[2]);
-  check_caches(key_cache, value_cache, kAny, query.shape[2]);
+  check_caches(key_cache, value_cache, cache_scales, kAny, query.shape[2]);
   const int64_t heads = query.shape[1], kv_heads = key_cache.shape[1];
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0,
           "the number of query heads must be a multiple of the number of KV heads");

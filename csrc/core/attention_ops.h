@@ -4,6 +4,8 @@
 // backend's choice. Values always have the head innermost. So do keys on a GPU; on a CPU they have
 // the page's tokens innermost, so that a vector holds one channel of neighbouring keys.
 // Slot s is token s % page_size of page s / page_size.
+//
+// A cache holds x / scale, saturated, with the scales of its KV head. They matter to 8-bit floats.
 #pragma once
 
 #include "core/tensor.h"
@@ -28,7 +30,8 @@ struct RotateAndCache {
   bool interleaved;  // Pairs are (2i, 2i + 1), not (i, i + rotary_size / 2).
   Tensor key_cache;  // optional
   Tensor value_cache;
-  Tensor slots;  // [tokens] int32; a token with a negative slot is not written
+  Tensor cache_scales;  // [2, kv_heads] float32, optional: of keys, then of values
+  Tensor slots;         // [tokens] int32; a token with a negative slot is not written
 
   void check() const;
 };
@@ -41,6 +44,7 @@ struct Attention {
   Tensor query;  // [tokens, heads, head_size]
   Tensor key_cache;
   Tensor value_cache;
+  Tensor cache_scales;  // [2, kv_heads] float32, optional
   Tensor page_table;    // [sequences, max_pages] int32; entries behind the window are not read
   Tensor query_starts;  // [sequences + 1] int32
   Tensor lengths;       // [sequences] int32

@@ -3,22 +3,34 @@
 #include "core/check.h"
 
 namespace octavo {
-namespace {
 
-int64_t packed_depth(const Tensor& packed, int64_t depth) {
-  return packed.dtype == DType::bf16 ? depth + depth % 2 : depth;
+void check_packed(const char* name, const Tensor& weight, Encoding encoding, const Tensor& order,
+                  int64_t panels, int64_t depth) {
+  require(!order || encoding == Encoding::int8 || encoding == Encoding::int4,
+          "only integer weights take an order");
+  if (encoding == Encoding::plain) {
+    const int64_t padded = weight.dtype == DType::bf16 ? depth + depth % 2 : depth;
+    Expect(name, weight).floating().shape({panels, padded, kPanel}).contiguous();
+    return;
+  }
+  Expect(name, weight).dtype(DType::u8).shape({panels, kAny, kAny}).contiguous();
+  const int64_t size = packed_group_size(weight, encoding), groups = weight.shape[1];
+  require(
+      weight.shape[2] % kPanel == 0 && size > 0 && size <= kMaxGroupSize && size % kGroupUnit == 0,
+      "a packed group must hold a multiple of 32 inputs, up to 256");
+  require(order ? groups > 0 : groups == (depth + size - 1) / size,
+          "the packed groups must cover the inputs");
+  if (order) Expect("order", order).vector(DType::i32, groups * size);
 }
-
-}  // namespace
 
 void Embed::check() const {
   Expect("out", out).floating().shape({kAny, kAny}).dense_rows();
   Expect("ids", ids).vector(DType::i32, out.shape[0]);
-  const Expect rows = Expect("table", table).floating();
   if (table.rank == 3) {
-    rows.shape({kAny, packed_depth(table, out.shape[1]), kPanel}).contiguous();
+    const Encoding encoding = table.dtype == DType::u8 ? Encoding::int8 : Encoding::plain;
+    check_packed("table", table, encoding, {}, kAny, out.shape[1]);
   } else {
-    rows.shape({kAny, out.shape[1]}).dense_rows();
+    Expect("table", table).floating().shape({kAny, out.shape[1]}).dense_rows();
   }
 }
 
@@ -47,8 +59,7 @@ void Linear::check() const {
   require(x.shape[1] > 0, "x must have at least one column");
   Expect("out", out).dtype(DType::f32).shape({x.shape[0], kAny}).dense_rows();
   const int64_t panels = (out.shape[1] + kPanel - 1) / kPanel * (gated ? 2 : 1);
-  const int64_t depth = packed_depth(weight, x.shape[1]);
-  Expect("weight", weight).floating().shape({panels, depth, kPanel}).contiguous();
+  check_packed("weight", weight, encoding, order, panels, x.shape[1]);
   if (bias) Expect("bias", bias).vector(DType::f32, panels * kPanel);
 }
 

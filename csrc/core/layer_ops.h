@@ -15,10 +15,27 @@ enum class Activation : uint8_t { identity, silu, gelu, gelu_tanh, relu, tanh };
 // padded to even, so that a shift widens one k and a mask the next.
 constexpr int64_t kPanel = 16;
 
+// A quantised matrix is uint8 [N / kPanel, groups, bytes]. A group is a float32 scale for each
+// output, then the codes of up to kMaxGroupSize inputs, a multiple of kGroupUnit:
+//   e4m3  [inputs, kPanel]
+//   int8  [inputs / 4, kPanel, 4], unsigned. The lowest byte of a scale is really its zero point.
+//   int4  [inputs / 8, kPanel, 4], likewise. Byte i holds input i, and input i + 4 above it.
+enum class Encoding : uint8_t { plain, e4m3, int8, int4 };
+constexpr int64_t kGroupUnit = 32, kMaxGroupSize = 256, kScaleBytes = kPanel * sizeof(float);
+
+constexpr int64_t packed_group_size(const Tensor& weight, Encoding encoding) {
+  return (weight.shape[weight.rank - 1] - kScaleBytes) / kPanel *
+         (encoding == Encoding::int4 ? 2 : 1);
+}
+
+// Checks a packed matrix of `panels` panels for inputs of this depth. See Linear for `order`.
+void check_packed(const char* name, const Tensor& weight, Encoding encoding, const Tensor& order,
+                  int64_t panels, int64_t depth);
+
 // out = scale * table[ids], or out += that.
 struct Embed {
   Tensor out;    // [tokens, width]
-  Tensor table;  // [rows, width], or packed
+  Tensor table;  // [rows, width], or packed: plain, or int8 with no order
   Tensor ids;    // [tokens] int32
   float scale;
   bool accumulate;
@@ -69,6 +86,10 @@ struct Linear {
   Tensor bias;    // [panels * kPanel] float32 in the panels' order, optional
   Activation activation;
   bool gated;
+  Encoding encoding = Encoding::plain;
+  // [groups * group size] int32, optional, for integer weights: the column of x that each of their
+  // inputs takes. One that is out of range takes zero.
+  Tensor order = {};
 
   void check() const;
 };

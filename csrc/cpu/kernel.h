@@ -15,7 +15,7 @@ Step step_for(const Op& op) {
   auto body = kernel<Level::portable, Op>;
 #if defined(__x86_64__)
   if (current_level() == Level::avx2) body = kernel<Level::avx2, Op>;
-  if (current_level() == Level::avx512) body = kernel<Level::avx512, Op>;
+  if (current_level() >= Level::avx512) body = kernel<Level::avx512, Op>;
 #endif
   return [op, body](Thread& thread) { body(op, thread); };
 }

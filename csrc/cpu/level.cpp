@@ -7,7 +7,7 @@
 namespace octavo::cpu {
 namespace {
 
-constexpr const char* kNames[] = {"portable", "avx2", "avx512"};
+constexpr const char* kNames[] = {"portable", "avx2", "avx512", "avx512_vnni"};
 
 Level best_level() {
 #if defined(__x86_64__)
@@ -16,7 +16,8 @@ Level best_level() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Level::portable;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return avx512 ? Level::avx512 : Level::avx2;
+  if (!avx512) return Level::avx2;
+  return __builtin_cpu_supports("avx512vnni") ? Level::avx512_vnni : Level::avx512;
 #else
   return Level::portable;
 #endif

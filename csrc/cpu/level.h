@@ -6,7 +6,7 @@
 
 namespace octavo::cpu {
 
-enum class Level { portable, avx2, avx512 };
+enum class Level { portable, avx2, avx512, avx512_vnni };
 
 // The best level that this machine has, unless set_level chose another.
 Level current_level();

@@ -1,7 +1,7 @@
 """One harness for every backend: run an op and its reference on the same inputs, and compare."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -108,7 +108,7 @@ def moved(value, device):
         cache = ops.KVCache.allocate(*value.keys.shape, value.keys.dtype, device)
         cache.keys.copy_(value.keys)
         cache.values.copy_(value.values)
-        return cache
+        return replace(cache, scales=moved(value.scales, device))
     if isinstance(value, dict):
         return {name: moved(item, device) for name, item in value.items()}
     if isinstance(value, tuple):

@@ -17,7 +17,7 @@ from tests.ops.harness import ints, random_cache
 def valid_calls():
     """One good call of each native op."""
     cache = random_cache(2, 1, 16, 16, torch.float32)
-    caches, silu = (cache.keys, cache.values), _C.Activation.silu
+    caches, silu = (cache.keys, cache.values, torch.ones(2, 1)), _C.Activation.silu
     r, two = torch.rand, lambda: ints([1, 1])
     projections = r(2, 2, 16), r(2, 1, 16), r(2, 1, 16)
     sequences = ints([[1]]), ints([0, 2]), ints([5])
@@ -26,7 +26,7 @@ def valid_calls():
         "embed": [r(2, 8), r(3, 8), two(), 1.0, False],
         "norm": [r(2, 8), r(2, 8), r(2, 8), r(8), r(8), 1e-5, True, 1.0],
         "activate": [r(2, 8), r(2, 16), silu, True],
-        "linear": [r(2, 8), r(2, 4), r(1, 4, 16), r(16), silu, False],
+        "linear": [r(2, 8), r(2, 4), r(1, 4, 16), r(16), silu, False, _C.Encoding.plain, None],
         "rotate_and_cache": [*projections, r(16), r(16), 1e-6, two(), r(2, 8), 0, *caches, two()],
         "attention": [r(2, 2, 16), r(2, 2, 16), *caches, *sequences, *attention_options],
         "copy_pages": [r(1, 2, 8), r(1, 2, 8), ints([[0, 1]])],
@@ -85,10 +85,10 @@ def test_damaged_arguments_never_crash(data):
     [
         ("embed", 2, [0, 3], "outside the table"),
         ("rotate_and_cache", 6, [0, 2], "outside the cos_sin table"),
-        ("rotate_and_cache", 11, [0, 32], "outside the cache"),
-        ("attention", 4, [[2]], "outside the cache"),
-        ("attention", 5, [0, 3], "query_starts"),
-        ("attention", 6, [17], "fit its page table"),
+        ("rotate_and_cache", 12, [0, 32], "outside the cache"),
+        ("attention", 5, [[2]], "outside the cache"),
+        ("attention", 6, [0, 3], "query_starts"),
+        ("attention", 7, [17], "fit its page table"),
         ("copy_pages", 2, [[0, 2]], "outside the cache"),
         ("penalize", 1, [[1], [8]], "out of range"),
         ("logprobs", 5, [0, 8], "not a token id"),

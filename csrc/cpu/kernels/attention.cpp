@@ -9,6 +9,7 @@
 // masked key adds an exact zero. So a row's result does not depend on the rows beside it, nor on
 // whether it came as prefill or as decode.
 #include "core/attention_ops.h"
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/tile.h"
 
@@ -77,11 +78,17 @@ class Task {
     return intersect({keys.begin - base_, keys.end - base_}, {0, kBlockKeys});
   }
 
+  // What loaded keys (0) or values (1) are short of. It goes into the queries or the output.
+  float cache_scale(int of) const {
+    return kLoadScale<T> * (op_.cache_scales ? *op_.cache_scales.at<float>(of, kv_head_) : 1);
+  }
+
   void begin_row(int64_t r) {
+    const float scale = op_.scale * cache_scale(0);
     with_float_type(op_.query.dtype, [&](auto type) {
       const auto* query = op_.query.at<decltype(type)>(token(r), head(r));
       for (int64_t c = 0; c < head_size_; c += kLanes) {
-        store(queries_ + r * head_size_ + c, load(query + c) * op_.scale);
+        store(queries_ + r * head_size_ + c, load(query + c) * scale);
         store(sums_ + r * head_size_ + c, Vec{});
       }
     });
@@ -90,7 +97,7 @@ class Task {
   }
 
   void end_row(int64_t r) {
-    const float inverse = 1 / sum_of(total_[r]);
+    const float inverse = cache_scale(1) / sum_of(total_[r]);
     with_float_type(op_.out.dtype, [&](auto type) {
       auto* out = op_.out.at<decltype(type)>(token(r), head(r));
       for (int64_t c = 0; c < head_size_; c += kLanes) {
@@ -228,7 +235,7 @@ void kernel<kLevel>(const Attention& op, Thread& thread) {
       // Late rows see the most keys, so they go first and the short tasks even out the end.
       const int64_t first = (parts - 1 - (task - passed) % parts) * kTaskRows;
       const Range part{first, std::min(first + kTaskRows, rows)};
-      const bool ok = with_float_type(op.key_cache.dtype, [&](auto type) {
+      const bool ok = with_cache_type(op.key_cache.dtype, [&](auto type) {
         return Task<decltype(type)>(op, s, (task - passed) / parts, part).run();
       });
       if (!ok) return thread.fail("page_table names a page outside the cache");

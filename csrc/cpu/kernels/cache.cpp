@@ -2,6 +2,7 @@
 // A task is one KV head of one token with its share of the query heads, tokens innermost, so that
 // two threads seldom write to the same line of a page.
 #include "core/attention_ops.h"
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/norm.h"
 
 namespace octavo::cpu {
@@ -38,10 +39,11 @@ void transform(const RotateAndCache& op, T* head, const Tensor& weight, const fl
 
 // Saturates where the cache is narrow: one infinity would make NaN of every later token.
 template <class C, class T>
-void narrow(C* target, const T* source, int64_t size) {
-  const Vec limit = splat(std::is_same_v<C, Half> ? 65504 : kInfinity);
+void narrow(C* target, const T* source, int64_t size, float scale) {
+  const Vec limit = splat(kLargest<C>);
   for (int64_t c = 0; c < size; c += kLanes) {
-    store(target + c, min(limit, max(-limit, load(source + c))));
+    const Vec x = load(source + c);
+    store(target + c, min(limit, max(-limit, scale == 1 ? x : x / scale)));
   }
 }
 
@@ -49,9 +51,12 @@ template <class T, class C>
 void write(const RotateAndCache& op, int64_t token, int64_t head, int64_t slot) {
   const int64_t size = op.key.shape[2], page_size = op.key_cache.shape[2];
   const int64_t page = slot / page_size, offset = slot % page_size;
-  narrow(op.value_cache.at<C>(page, head, offset), op.value.at<T>(token, head), size);
+  const auto scale = [&](int of) {
+    return op.cache_scales ? *op.cache_scales.at<float>(of, head) : 1;
+  };
+  narrow(op.value_cache.at<C>(page, head, offset), op.value.at<T>(token, head), size, scale(1));
   C key[kMaxHeadSize];
-  narrow(key, op.key.at<T>(token, head), size);
+  narrow(key, op.key.at<T>(token, head), size, scale(0));
   C* target = op.key_cache.at<C>(page, head, offset);
   for (int64_t c = 0, stride = op.key_cache.stride[3]; c < size; ++c) target[c * stride] = key[c];
 }
@@ -77,7 +82,7 @@ void rotate_and_cache(const RotateAndCache& op, Thread& thread, int64_t token, i
   if (slot >= op.key_cache.shape[0] * op.key_cache.shape[2]) {
     return thread.fail("a slot is outside the cache");
   }
-  with_float_type(op.key_cache.dtype,
+  with_cache_type(op.key_cache.dtype,
                   [&](auto cached) { write<T, decltype(cached)>(op, token, kv_head, slot); });
 }
 

@@ -1,23 +1,18 @@
 // out = activation(x @ weight.T + bias), on weights that stay at their stored width.
 //
-// Weights are packed in panels of 16 outputs (core/layer_ops.h) and widened in registers. Threads
-// split rows and panels, never K. Each works through its share a group of four panels at a time:
-// the group's weights come from memory once and then serve every row from the L2 cache, while
-// prefetches spread evenly over that work fetch the next group. With one row this is a GEMV that
-// reads four streams at once; with many, memory hides behind the arithmetic.
-#include "cpu/simd/math.h"
-#include "cpu/simd/tile.h"
+// Weights are packed in panels of 16 outputs (core/layer_ops.h). Threads split rows and panels,
+// never K, and blocked.h walks each one's share. Here are the formats that widen to float32 in
+// registers; linear_integer.cpp has the others.
+#include "cpu/kernels/blocked.h"
+#include "cpu/simd/fp8.h"
 
 namespace octavo::cpu {
 namespace {
 
-constexpr int64_t kGroupWidth = kTilePanels * kPanel;
-constexpr int64_t kBlockRows = 40 * kTileRows;  // Bounds the sums that wait on the stack.
-constexpr int64_t kBlockDepth = 1024;           // Two groups this deep fit in any L2.
-
 // Columns from `column` on of row k + Odd of a panel, given the address of its even row k.
 template <int Odd, class W>
-inline Vec load_weights(const W* pair, int column) {
+inline Vec load_weights(const char* address, int column) {
+  const W* pair = reinterpret_cast<const W*>(address);
   if constexpr (std::is_same_v<W, BFloat>) {
     const Words both = load_bits<Words>(pair + 2 * column);
     return (Vec)(Odd ? both & 0xFFFF0000 : both << 16);
@@ -26,89 +21,100 @@ inline Vec load_weights(const W* pair, int column) {
   }
 }
 
-// Where a tile prefetches: `step` bytes further on for each pair of k.
-struct Ahead {
-  const char* address;
-  int64_t step;
-};
-
-template <class TileType, class W>
-__attribute__((noinline)) void multiply(float* sums, bool resume, const float* x, int64_t x_stride,
-                                        const W* w, int64_t panel_stride, int64_t depth,
-                                        Ahead ahead) {
-  TileType tile;
-  if (resume) tile.read(sums, kGroupWidth);
-  const auto even = [&](int p, int c) { return load_weights<0>(w + p * panel_stride, c); };
-  const auto odd = [&](int p, int c) { return load_weights<1>(w + p * panel_stride, c); };
-  for (const float* end = x + depth / 2 * 2; x != end; x += 2, w += 2 * kPanel) {
-    unroll<TileType::kPanels>([&](int p) {
-      const char* next = ahead.address + p * panel_stride * sizeof(W);
-      __builtin_prefetch(next, 0, 2);
-      if (sizeof(W) == 4) __builtin_prefetch(next + kCacheLine, 0, 2);
-    });
-    ahead.address += ahead.step;
+// Adds `depth` terms to each sum of a tile.
+template <class W, class TileType>
+inline OCTAVO_INLINE void add_terms(TileType& tile, const float* x, int64_t x_stride, int64_t depth,
+                                    const char* w, int64_t panel_bytes, Ahead& ahead) {
+  const auto even = [&](int p, int c) { return load_weights<0, W>(w + p * panel_bytes, c); };
+  const auto odd = [&](int p, int c) { return load_weights<1, W>(w + p * panel_bytes, c); };
+  for (const float* end = x + depth / 2 * 2; x != end; x += 2, w += 2 * kPanel * sizeof(W)) {
+    unroll<ceil_div(sizeof(W), 2)>([&](int) { ahead.fetch<TileType::kPanels>(panel_bytes); });
     tile.add(x, x_stride, even);
     asm("" : "+r"(w));  // Load again for the odd row: keeping the bits would spill the tile.
     tile.add(x + 1, x_stride, odd);
   }
   if (depth % 2) tile.add(x, x_stride, even);
-  tile.write(sums, kGroupWidth);
 }
 
-// Adds the bias to a group's sums, applies the activation and writes them out.
-void finish(const Linear& op, const float* sums, Range rows, Range panels) {
-  const int64_t span = op.gated ? 2 : 1, width = op.out.shape[1];
-  const float* bias = op.bias ? op.bias.at<float>(panels.begin * kPanel) : nullptr;
-  const Activation activation = op.activation;
-  for (int64_t row = rows.begin; row < rows.end; ++row, sums += kGroupWidth) {
-    const auto biased = [&](int64_t i) {
-      return bias ? load(sums + i) + load(bias + i) : load(sums + i);
-    };
-    float* out = op.out.at<float>(row);
-    int64_t column = panels.begin / span * kPanel;
-    for (int64_t panel = 0; panel < panels.size(); panel += span) {
-      for (int lane = 0; lane < kPanel && column < width; lane += kLanes, column += kLanes) {
-        const Vec y = activate(activation, biased(panel * kPanel + lane));
-        store(out + column, span == 2 ? y * biased((panel + 1) * kPanel + lane) : y,
-              width - column);
-      }
-    }
-  }
-}
+// Inputs that are used where they lie.
+struct FloatInputs {
+  const float* x;
+  int64_t x_stride, depth;
 
+  FloatInputs(const Linear& op, Range rows)
+      : x(op.x.at<float>(rows.begin)), x_stride(op.x.stride[0]), depth(op.x.shape[1]) {}
+};
+
+// A step is a pair of k.
 template <class W>
-void multiply_block(const Linear& op, Range rows, Range panels) {
-  alignas(kCacheLine) float sums[kBlockRows * kGroupWidth];
-  const int64_t depth = op.x.shape[1], panel_stride = op.weight.shape[1] * kPanel;
-  const int64_t tiles = ceil_div(rows.size(), kTileRows);
-  const int64_t passes = ceil_div(depth, kBlockDepth), pass_depth = ceil_div(depth, 2 * passes) * 2;
-  const int64_t step = ceil_div(2 * kPanel * sizeof(W), tiles);
+struct Floats : FloatInputs {
+  using FloatInputs::FloatInputs;
 
-  for (int64_t first = panels.begin; first < panels.end; first += kTilePanels) {
-    const Range group{first, std::min(first + kTilePanels, panels.end)};
-    for (int64_t k = 0; k < depth; k += pass_depth) {
-      const int64_t count = std::min(pass_depth, depth - k);
-      const W* weights = op.weight.at<W>(first, k);
-      const W* next = k + count < depth        ? weights + count * kPanel
-                      : group.end < panels.end ? op.weight.at<W>(group.end)
-                                               : weights;
-      for (int64_t t = 0; t < tiles; ++t) {
-        const Range part = split(rows.size(), tiles, t);
-        const float* x = op.x.at<float>(rows.begin + part.begin, k);
-        for_each_tile(part.size(), group.size(), [&](auto shape, int64_t p) {
-          const auto* ahead =
-              reinterpret_cast<const char*>(next + p * panel_stride + count * t / tiles * kPanel);
-          multiply<typename decltype(shape)::Type>(
-              sums + part.begin * kGroupWidth + p * kPanel, k > 0, x, op.x.stride[0],
-              weights + p * panel_stride, panel_stride, count, {ahead, step});
-        });
-      }
-    }
-    finish(op, sums, rows, group);
+  const int64_t steps = ceil_div(depth, 2), step_bytes = 2 * kPanel * sizeof(W);
+
+  template <int Rows, int Panels>
+  __attribute__((noinline)) void multiply(TileWork work) const {
+    Tile<Rows, Panels> tile;
+    const int64_t k = 2 * work.steps.begin, count = std::min(2 * work.steps.end, depth) - k;
+    if (k) tile.read(work.sums, kGroupWidth);
+    add_terms<W>(tile, x + work.row * x_stride + k, x_stride, count, work.weights, work.panel_bytes,
+                 work.ahead);
+    tile.write(work.sums, kGroupWidth);
   }
-}
+};
+
+// A step is a group, whose sums are scaled as they leave the registers.
+struct ScaledFloats : FloatInputs {
+  const int64_t steps, step_bytes, group_size;
+
+  ScaledFloats(const Linear& op, Range rows)
+      : FloatInputs(op, rows),
+        steps(op.weight.shape[1]),
+        step_bytes(op.weight.shape[2]),
+        group_size(packed_group_size(op.weight, op.encoding)) {}
+
+  template <int Rows, int Panels>
+  __attribute__((noinline)) void multiply(TileWork work) const {
+    work.ahead.step = ceil_div(work.ahead.step, 2);  // A pair of k is half a cache line.
+    const char* w = work.weights;
+    for (int64_t group = work.steps.begin; group < work.steps.end; ++group, w += step_bytes) {
+      Tile<Rows, Panels> tile;
+      const int64_t k = group * group_size;
+      unroll<2>([&](int) { work.ahead.fetch<Panels>(work.panel_bytes); });
+      add_terms<E4M3>(tile, x + work.row * x_stride + k, x_stride, std::min(group_size, depth - k),
+                      w + kScaleBytes, work.panel_bytes, work.ahead);
+      unroll<tile.kVecs>([&](int v) OCTAVO_INLINE {
+        const char* scales = w + v / kPanelVecs * work.panel_bytes + v % kPanelVecs * sizeof(Vec);
+        const Vec scale = load_bits<Vec>(scales) * kLoadScale<E4M3>;
+        unroll<Rows>([&](int r) OCTAVO_INLINE {
+          float* sum = work.sums + r * kGroupWidth + v * kLanes;
+          store(sum, fma(tile.sums[r][v], scale, group ? load(sum) : Vec{}));
+        });
+      });
+    }
+  }
+};
 
 }  // namespace
+
+inline namespace OCTAVO_LEVEL {
+
+void multiply_block(const Linear& op, Range rows, Range panels) {
+  if (op.encoding == Encoding::plain) {
+    return with_float_type(op.weight.dtype, [&](auto type) {
+      multiply_blocked<Floats<decltype(type)>>(op, rows, panels);
+    });
+  }
+  if (op.encoding == Encoding::e4m3) return multiply_blocked<ScaledFloats>(op, rows, panels);
+  if constexpr (kLevel == Level::avx512) {
+    if (current_level() == Level::avx512_vnni) {
+      return multiply_integers<Level::avx512_vnni>(op, rows, panels);
+    }
+  }
+  multiply_integers<kLevel>(op, rows, panels);
+}
+
+}  // namespace OCTAVO_LEVEL
 
 template <>
 void kernel<kLevel>(const Linear& op, Thread& thread) {
@@ -118,10 +124,8 @@ void kernel<kLevel>(const Linear& op, Thread& thread) {
   const Range tasks = thread.share(blocks * columns);
   for (int64_t task = tasks.begin; task < tasks.end;) {
     const int64_t first = task % columns, count = std::min(columns - first, tasks.end - task);
-    with_float_type(op.weight.dtype, [&](auto type) {
-      multiply_block<decltype(type)>(op, split(tokens, blocks, task / columns),
-                                     {first * span, (first + count) * span});
-    });
+    multiply_block(op, split(tokens, blocks, task / columns),
+                   {first * span, (first + count) * span});
     task += count;
   }
 }

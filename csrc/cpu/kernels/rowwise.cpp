@@ -19,6 +19,18 @@ Vec load_entry(const Tensor& table, int64_t id, int64_t i, int64_t left) {
   return load(gathered);
 }
 
+template <>
+Vec load_entry<uint8_t>(const Tensor& table, int64_t id, int64_t i, int64_t) {
+  const int64_t size = packed_group_size(table, Encoding::int8);
+  const uint8_t* header = table.at<uint8_t>(id / kPanel, i / size) + id % kPanel * 4;
+  const uint8_t* codes = header + kScaleBytes + i % size * kPanel;
+  const auto both = load_bits<uint32_t>(header);
+  Vec centred;
+  for (int k = 0; k < kLanes; ++k)
+    centred[k] = codes[k / 4 * 4 * kPanel + k % 4] - int(both & 0xFF);
+  return centred * (Vec)(Words{} + (both & ~0xFFu));
+}
+
 template <class T, class W>
 void embed(const Embed& op, int64_t token, int64_t id) {
   T* out = op.out.at<T>(token);
@@ -84,6 +96,7 @@ void kernel<kLevel>(const Embed& op, Thread& thread) {
   for_each_token(op.out, thread, [&](auto type, int64_t token) {
     const int64_t id = *op.ids.at<int32_t>(token);
     if (id < 0 || id >= entries) return thread.fail("an id is outside the table");
+    if (op.table.dtype == DType::u8) return embed<decltype(type), uint8_t>(op, token, id);
     with_float_type(op.table.dtype,
                     [&](auto stored) { embed<decltype(type), decltype(stored)>(op, token, id); });
   });

@@ -20,6 +20,9 @@ inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 inline Words zero_extend(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+inline Shorts sign_extend(const void* bytes) {
+  return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
+}
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec from_half(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
 inline Shorts to_half(Vec x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

@@ -23,6 +23,8 @@ class KVCache:
 
     keys: Tensor
     values: Tensor
+    scales: Tensor | None = None
+    """`[2, kv_heads]` float32, of keys and of values: the cache holds `x / scale`. For FP8."""
 
     @staticmethod
     def allocate(
@@ -72,7 +74,7 @@ def rotate_and_cache(
     3. Keys and values go to their int32 `slots` in `cache`. A negative slot is skipped.
     """
     weights = norm_weights or (None, None)
-    caches = (cache.keys, cache.values) if cache else (None, None)
+    caches = (cache.keys, cache.values, cache.scales) if cache else (None, None, None)
     _C.rotate_and_cache(
         query, key, value, *weights, eps, positions, cos_sin, interleaved, *caches, slots
     )
@@ -103,7 +105,9 @@ def attention(
     sequences = page_table, query_starts, lengths
     options = scale, causal, window, soft_cap, alibi_slopes, max_queries
     workspace = _split_workspace(cache) if is_gpu(query.device) else None
-    _C.attention(out, query, cache.keys, cache.values, *sequences, *options, workspace)
+    _C.attention(
+        out, query, cache.keys, cache.values, cache.scales, *sequences, *options, workspace
+    )
     return out
 
 

@@ -1,18 +1,16 @@
 """Linear layers on weights that are packed once for the device."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from octavo.ops import panels
 from octavo.ops.devices import is_gpu
-from octavo.ops.memory import streamed_zeros
 from octavo.ops.native import _C
 from octavo.ops.quantized import Weight, dequantize
 from octavo.ops.rowwise import Activation, activate, native_activation, new_rows
-
-_PANELS_AT_ONCE = 256  # Bounds the temporary copies that packing makes.
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,8 @@ class PackedLinear:
     in_features: int
     out_features: int
     gated: bool
+    encoding: Any = _C.Encoding.plain
+    order: Tensor | None = None
 
 
 def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> PackedLinear:
@@ -41,14 +41,16 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape [{len(weight)}], not {list(bias.shape)}")
-    weight = dequantize(weight)
-    in_features, out_features = weight.shape[1], len(weight) // halves
+    sizes = weight.shape[1], len(weight) // halves
     if is_gpu(weight.device):
-        weight, bias = weight.contiguous(), None if bias is None else bias.to(weight)
-    else:
-        weight = _to_panels(weight, halves)
-        bias = None if bias is None else _to_panels(bias.float()[:, None], halves).flatten()
-    return PackedLinear(weight, bias, in_features, out_features, gated)
+        weight = dequantize(weight).contiguous()
+        return PackedLinear(weight, None if bias is None else bias.to(weight), *sizes, gated)
+    if bias is not None:
+        bias = panels.pack_floats(bias.float()[:, None], halves).flatten()
+    if isinstance(weight, Tensor):
+        return PackedLinear(panels.pack_floats(weight, halves), bias, *sizes, gated)
+    matrix, encoding, order = panels.pack_quantized(weight, halves)
+    return PackedLinear(matrix, bias, *sizes, gated, encoding, order)
 
 
 def linear(x: Tensor, packed: PackedLinear, activation: Activation = "identity") -> Tensor:
@@ -64,18 +66,6 @@ def linear(x: Tensor, packed: PackedLinear, activation: Activation = "identity")
         plain = activation == "identity" and not packed.gated
         return out if plain else activate(out, activation, gated=packed.gated)
     out = new_rows(x, packed.out_features)
-    _C.linear(out, x, packed.weight, packed.bias, native_activation(activation), packed.gated)
+    options = native_activation(activation), packed.gated, packed.encoding, packed.order
+    _C.linear(out, x, packed.weight, packed.bias, *options)
     return out
-
-
-def _to_panels(matrix: Tensor, halves: int) -> Tensor:
-    run = 2 if matrix.dtype == torch.bfloat16 else 1  # Neighbouring inputs that stay together.
-    runs = -(-matrix.shape[1] // run)
-    panels = -(-len(matrix) // halves // _C.PANEL)
-    packed = streamed_zeros((panels, halves, runs, _C.PANEL, run), matrix.dtype)
-    for source, target in zip(matrix.chunk(halves), packed.unbind(1), strict=True):
-        pieces = source.split(_PANELS_AT_ONCE * _C.PANEL), target.split(_PANELS_AT_ONCE)
-        for rows, into in zip(*pieces, strict=True):
-            rows = pad(rows, (0, -rows.shape[1] % run, 0, -len(rows) % _C.PANEL))
-            into.copy_(rows.reshape(-1, _C.PANEL, runs, run).transpose(1, 2))
-    return packed.view(panels * halves, runs * run, _C.PANEL)

@@ -98,9 +98,9 @@ def rotate_and_cache(
     if cache is not None:
         assert value is not None and slots is not None
         kept, page_size = slots >= 0, cache.keys.shape[2]
-        for target, source in (cache.keys, key), (cache.values, value):
+        for (target, scales), source in zip(_with_scales(cache), (key, value), strict=True):
             limit = torch.finfo(target.dtype).max
-            rows = source[kept].double().clamp(-limit, limit).to(target.dtype)
+            rows = (source[kept].double() / scales).clamp(-limit, limit).to(target.dtype)
             target[slots[kept] // page_size, :, slots[kept] % page_size] = rows
 
 
@@ -131,8 +131,9 @@ def attention(
         keys, values = (
             stored[pages[at // page_size], :, at % page_size]
             .double()
+            .mul(scales)
             .repeat_interleave(query.shape[1] // kv_heads, dim=1)
-            for stored in (cache.keys, cache.values)
+            for stored, scales in _with_scales(cache)
         )
         scores = torch.einsum("qhd,khd->hqk", query[start:end].double(), keys) * scale
         ahead = at - torch.arange(first, length, device=query.device)[:, None]
@@ -206,6 +207,11 @@ def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:
     own = targets.long()[:, None]
     ranks = (logits > logits.gather(1, own)).sum(1) + 1
     return Logprobs(scores.gather(1, own)[:, 0], ranks.int(), top.int(), scores.gather(1, top))
+
+
+def _with_scales(cache: KVCache) -> list[tuple[Tensor, Tensor | int]]:
+    scales = (1, 1) if cache.scales is None else cache.scales[..., None].unbind()
+    return [(cache.keys, scales[0]), (cache.values, scales[1])]
 
 
 def _without_nan(logits: Tensor) -> Tensor:

@@ -27,8 +27,8 @@ def embed(
 ) -> None:
     """Write `scale * table[ids]` to `out`, or add it.
 
-    `ids` is int32. `table` is `[rows, width]`, or the `weight` of an ungated `PackedLinear`, so
-    that a tied output head needs no second copy.
+    `ids` is int32. `table` is `[rows, width]`, or the `weight` of an ungated float or int8
+    `PackedLinear`, so that a tied output head needs no second copy.
     """
     _C.embed(out, table, ids, scale, accumulate)
 

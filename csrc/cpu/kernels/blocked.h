@@ -1,0 +1,112 @@
+// The loops around the register tile of a linear layer, the same for every weight format.
+//
+// A thread works through its panels four at a time: the group's weights come from memory once and
+// then serve every row from the L2 cache, while prefetches spread evenly over that work fetch the
+// next group. With one row this is a GEMV that reads four streams at once; with many, memory hides
+// behind the arithmetic. A deep K is taken in passes, between which the sums wait on the stack.
+//
+// A format says how K divides into steps, and multiplies a tile over some of them:
+//
+//   Format(op, rows)                     prepares at most kBlockRows rows of inputs
+//   steps, step_bytes                    how many steps there are, and a panel's bytes in each
+//   multiply<Rows, Panels>(TileWork)     adds to the sums, always in the order of K
+#pragma once
+
+#include "cpu/kernels/linear.h"
+#include "cpu/simd/math.h"
+#include "cpu/simd/tile.h"
+
+namespace octavo::cpu {
+inline namespace OCTAVO_LEVEL {
+
+constexpr int64_t kGroupWidth = kTilePanels * kPanel;
+constexpr int64_t kBlockRows = 40 * kTileRows;  // Bounds the sums that wait on the stack.
+constexpr int64_t kPassBytes = 32 << 10;        // Of a panel. Two groups this deep fit in any L2.
+
+// Prefetches the weights that come after a tile's own.
+struct Ahead {
+  const char* address;
+  int64_t step;
+
+  // To be called once for each cache line that the tile reads of a panel.
+  template <int Panels>
+  OCTAVO_INLINE void fetch(int64_t panel_bytes) {
+    unroll<Panels>([&](int p)
+                       OCTAVO_INLINE { __builtin_prefetch(address + p * panel_bytes, 0, 2); });
+    address += step;
+  }
+};
+
+struct TileWork {
+  float* sums;  // Rows are kGroupWidth apart. They hold nothing before step 0.
+  int64_t row;  // Among the format's rows.
+  Range steps;
+  const char* weights;  // Of the first panel, at the first of the steps.
+  int64_t panel_bytes;
+  Ahead ahead;
+};
+
+// Adds the bias to a group's sums, applies the activation and writes them out.
+inline void finish(const Linear& op, const float* sums, Range rows, Range panels) {
+  const int64_t span = op.gated ? 2 : 1, width = op.out.shape[1];
+  const float* bias = op.bias ? op.bias.at<float>(panels.begin * kPanel) : nullptr;
+  const Activation activation = op.activation;
+  for (int64_t row = rows.begin; row < rows.end; ++row, sums += kGroupWidth) {
+    const auto biased = [&](int64_t i) {
+      return bias ? load(sums + i) + load(bias + i) : load(sums + i);
+    };
+    float* out = op.out.at<float>(row);
+    int64_t column = panels.begin / span * kPanel;
+    for (int64_t panel = 0; panel < panels.size(); panel += span) {
+      for (int lane = 0; lane < kPanel && column < width; lane += kLanes, column += kLanes) {
+        const Vec y = activate(activation, biased(panel * kPanel + lane));
+        store(out + column, span == 2 ? y * biased((panel + 1) * kPanel + lane) : y,
+              width - column);
+      }
+    }
+  }
+}
+
+template <class Format>
+void multiply_rows(const Linear& op, Range rows, Range panels) {
+  alignas(kCacheLine) float sums[kBlockRows * kGroupWidth];
+  const Format format(op, rows);
+  const int64_t panel_bytes = op.weight.stride[0] * size_of(op.weight.dtype);
+  const int64_t tiles = ceil_div(rows.size(), kTileRows), line = ceil_div(kCacheLine, tiles);
+  const int64_t pass = ceil_div(format.steps, ceil_div(panel_bytes, kPassBytes));
+
+  for (int64_t first = panels.begin; first < panels.end; first += kTilePanels) {
+    const Range group{first, std::min(first + kTilePanels, panels.end)};
+    for (int64_t step = 0; step < format.steps; step += pass) {
+      const Range steps{step, std::min(step + pass, format.steps)};
+      const int64_t bytes = steps.size() * format.step_bytes;
+      const char* weights = op.weight.at(first) + step * format.step_bytes;
+      const char* next = steps.end < format.steps ? weights + bytes
+                         : group.end < panels.end ? op.weight.at(group.end)
+                                                  : weights;
+      for (int64_t t = 0; t < tiles; ++t) {
+        const Range part = split(rows.size(), tiles, t);
+        for_each_tile(part.size(), group.size(), [&](auto shape, int64_t p) {
+          using TileType = typename decltype(shape)::Type;
+          const Ahead ahead{next + p * panel_bytes + bytes * t / tiles, line};
+          format.template multiply<TileType::kRows, TileType::kPanels>(
+              {sums + part.begin * kGroupWidth + p * kPanel, part.begin, steps,
+               weights + p * panel_bytes, panel_bytes, ahead});
+        });
+      }
+    }
+    finish(op, sums, rows, group);
+  }
+}
+
+template <class Format>
+void multiply_blocked(const Linear& op, Range rows, Range panels) {
+  const int64_t blocks = ceil_div(rows.size(), kBlockRows);
+  for (int64_t block = 0; block < blocks; ++block) {
+    const Range part = split(rows.size(), blocks, block);
+    multiply_rows<Format>(op, {rows.begin + part.begin, rows.begin + part.end}, panels);
+  }
+}
+
+}  // namespace OCTAVO_LEVEL
+}  // namespace octavo::cpu

@@ -1,0 +1,116 @@
+// Integer dot products. Each 32-bit lane is an output, and holds a few terms of its sum.
+#pragma once
+
+#include "cpu/simd/vec.h"
+
+#if defined(__SSE2__) && !defined(__AVX2__)
+#include <emmintrin.h>
+#endif
+
+namespace octavo::cpu {
+inline namespace OCTAVO_LEVEL {
+
+using Pairs = uint16_t __attribute__((vector_size(sizeof(Vec))));
+
+// dot_shorts: in each lane, the sum of two products of signed 16-bit numbers.
+// dot_bytes: in each half of a lane, the sum of two products of an unsigned and a signed byte.
+#if defined(__AVX512F__)
+inline Ints dot_shorts(Pairs a, Pairs b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+inline Pairs dot_bytes(Pairs a, Pairs b) {
+  return (Pairs)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
+#elif defined(__AVX2__)
+inline Ints dot_shorts(Pairs a, Pairs b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+inline Pairs dot_bytes(Pairs a, Pairs b) {
+  return (Pairs)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+#elif defined(__SSE2__)
+inline Ints dot_shorts(Pairs a, Pairs b) { return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b); }
+#elif defined(__aarch64__)
+inline Ints dot_shorts(Pairs a, Pairs b) {
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+#else
+inline Ints dot_shorts(Pairs a, Pairs b) {
+  const auto low = [](Pairs x) { return (Ints)((Words)x << 16) >> 16; };
+  return low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
+}
+#endif
+
+// Lane l of the result is lane source(l) of x.
+template <class V, class Source>
+inline OCTAVO_INLINE V permute(V x, Source source) {
+#if defined(__clang__)
+  V y;
+  for (int lane = 0; lane < kLanes; ++lane) y[lane] = x[source(lane)];
+  return y;
+#else
+  Ints sources;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) sources[lane] = source(lane);
+  return __builtin_shuffle(x, sources);
+#endif
+}
+
+// Leaves the fold of all lanes in each of them, without leaving the registers.
+template <int Distance = kLanes / 2, class V, class Combine>
+inline OCTAVO_INLINE V across_lanes(V x, Combine combine) {
+  x = combine(x, permute(x, [](int lane) { return lane ^ Distance; }));
+  if constexpr (Distance > 1) return across_lanes<Distance / 2>(x, combine);
+  return x;
+}
+
+// Three ways to multiply unsigned codes by signed Inputs. A Sum takes kMaxTerms without overflow.
+
+// Any code, at twice the rate of float32. Inputs this wide lose nothing that matters.
+struct ShortDot {
+  using Input = int16_t;
+  using Sum = Ints;
+  static constexpr int kMaxTerms = 256;
+
+  static Sum add(Sum sum, Pairs codes, Pairs inputs) { return sum + dot_shorts(codes, inputs); }
+  static Ints total(Sum sum) { return sum; }
+};
+
+#if defined(__AVX512VNNI__)
+
+// Any code, in one instruction. Bytes need a scale for every 32 inputs, because of outliers.
+struct ByteDot {
+  using Input = int8_t;
+  using Sum = Ints;
+  static constexpr int kMaxTerms = 32;
+
+  static Sum add(Sum sum, Pairs codes, Pairs inputs) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)inputs);
+  }
+  static Ints total(Sum sum) { return sum; }
+};
+
+template <int Bits>
+using BestDot = ByteDot;
+
+#elif defined(__AVX2__)
+
+// 4-bit codes only, whose sums stay within 16 bits: 16 * 15 * 127 is less than 2^15.
+struct NibbleDot {
+  using Input = int8_t;
+  using Sum = Pairs;
+  static constexpr int kMaxTerms = 32;
+
+  static Sum add(Sum sum, Pairs codes, Pairs inputs) { return sum + dot_bytes(codes, inputs); }
+  static Ints total(Sum sum) { return dot_shorts(sum, Pairs{} + 1); }
+};
+
+template <int Bits>
+using BestDot = std::conditional_t<Bits == 4, NibbleDot, ShortDot>;
+
+#else
+
+template <int Bits>
+using BestDot = ShortDot;
+
+#endif
+
+}  // namespace OCTAVO_LEVEL
+}  // namespace octavo::cpu

@@ -1,0 +1,106 @@
+"""Packing weights into the panels that CPU kernels stream. `csrc/core/layer_ops.h` has the layout.
+
+A gated matrix has two `halves`, whose panels alternate.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo.ops.memory import streamed_zeros
+from octavo.ops.native import _C
+from octavo.ops.quantized import Fp8Weight, GroupedWeight, QuantizedWeight
+
+_PANELS_AT_ONCE = 256  # Bounds the temporary copies that packing makes.
+
+
+def pack_floats(matrix: Tensor, halves: int) -> Tensor:
+    run = 2 if matrix.dtype == torch.bfloat16 else 1  # Neighbouring inputs that stay together.
+    runs = -(-matrix.shape[1] // run)
+    packed = _new_panels(len(matrix), halves, (runs, _C.PANEL, run), matrix.dtype)
+    for rows, into in _pieces(len(matrix), packed):
+        padded = pad(matrix[rows], (0, -matrix.shape[1] % run))
+        into.copy_(_by_panel(padded.unflatten(1, (runs, run))).transpose(1, 2))
+    return packed.view(-1, runs * run, _C.PANEL)
+
+
+def pack_quantized(weight: QuantizedWeight, halves: int) -> tuple[Tensor, Any, Tensor | None]:
+    """The packed matrix, its encoding, and the order of its inputs if that is not their own."""
+    bits = weight.bits if isinstance(weight, GroupedWeight) else 8
+    encoding = _C.Encoding["e4m3" if isinstance(weight, Fp8Weight) else f"int{bits}"]
+    columns, owners = _plan_groups(weight)
+    (groups, size), depth = columns.shape, weight.shape[1]
+    in_order = torch.equal(columns.flatten()[:depth], torch.arange(depth))
+    if isinstance(weight, Fp8Weight) and not in_order:
+        raise ValueError(f"FP8 blocks must be a multiple of 32 wide, not {weight.group_size}")
+
+    run = 1 if isinstance(weight, Fp8Weight) else 4  # An output's bytes that stay together.
+    header = 4 * _C.PANEL
+    shape = groups, header + size * bits // 8 * _C.PANEL
+    packed = _new_panels(len(weight), halves, shape, torch.uint8)
+    for rows, into in _pieces(len(weight), packed):
+        codes, scales = _codes_and_scales(weight[rows])
+        # Padding meets inputs of zero, so it may hold any finite code.
+        codes = pad(codes, (0, groups * size - depth)) if in_order else codes[:, columns.flatten()]
+        if bits == 4:
+            low, high = codes.reshape(len(codes), -1, 2, 4).unbind(2)
+            codes = low | high << 4
+        lines = _by_panel(codes.reshape(len(codes), groups, -1, run)).permute(0, 2, 3, 1, 4)
+        into[..., header:].unflatten(2, lines.shape[2:]).copy_(lines)
+        into[..., :header].view(torch.int32).copy_(_by_panel(scales[:, owners]).mT)
+    return packed.flatten(0, 1), encoding, None if in_order else columns.flatten().int()
+
+
+def _plan_groups(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+    """The columns of each packed group, padded with -1, and the weight's group that it is part of.
+
+    Kernels take groups of one size, within limits. So large groups are cut, small and uneven ones
+    are padded, and those of act-order are gathered.
+    """
+    unit, limit = _C.GROUP_UNIT, _C.MAX_GROUP_SIZE
+    units = -(-min(weight.group_size, weight.shape[1]) // unit)
+    if weight.scales.shape[1] == 1:
+        size = -(-units // -(-units * unit // limit)) * unit
+    else:
+        size = next(size for size in range(limit, 0, -unit) if units * unit % size == 0)
+
+    groups, by_group = weight.column_groups().sort(stable=True)
+    counts = groups.bincount()
+    pieces = -(-counts // size)
+    padding = pieces * size - counts
+    columns = torch.full((int(pieces.sum()) * size,), -1)
+    columns[torch.arange(len(groups)) + (padding.cumsum(0) - padding)[groups]] = by_group
+    return columns.view(-1, size), torch.repeat_interleave(pieces)
+
+
+def _codes_and_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+    """Unsigned bytes, and the int32 words that scale them."""
+    codes, scales = weight.values.view(torch.uint8), weight.scales.contiguous().view(torch.int32)
+    if isinstance(weight, Fp8Weight):
+        return codes, scales
+    # The 16 significant bits that remain hold a float16 or bfloat16 scale exactly.
+    scales = (scales + 0x80) & ~0xFF
+    if isinstance(weight, GroupedWeight):
+        return codes, scales | weight.zero_points()
+    return codes ^ 128, scales | 128
+
+
+def _new_panels(rows: int, halves: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return streamed_zeros((-(-rows // halves // _C.PANEL), halves, *shape), dtype)
+
+
+def _pieces(rows: int, packed: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows of the matrix at a time, with the panels that they go into."""
+    height, step = rows // packed.shape[1], _PANELS_AT_ONCE * _C.PANEL
+    for half, target in enumerate(packed.unbind(1)):
+        for first, into in zip(range(0, height, step), target.split(_PANELS_AT_ONCE), strict=True):
+            yield slice(half * height + first, half * height + min(first + step, height)), into
+
+
+def _by_panel(rows: Tensor) -> Tensor:
+    if missing := -len(rows) % _C.PANEL:
+        rows = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
+    return rows.unflatten(0, (-1, _C.PANEL))

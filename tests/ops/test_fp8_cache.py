@@ -1,0 +1,29 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from octavo import ops
+from tests.ops.harness import compare, ints, random_cache, require
+
+pytestmark = pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2])
+
+
+def test_rounds_as_torch_does_and_saturates(backend, stored):
+    require(backend, stored)
+    # Every float16, so every tie, subnormal and overflow of either type.
+    x = torch.arange(-(2**15), 2**15).short().view(torch.float16).nan_to_num().view(-1, 2, 128)
+    cache = ops.KVCache.allocate(16, 2, 16, 128, stored)
+    cache = replace(cache, scales=torch.tensor([[1, 0.5], [4, 1]]))
+    compare(backend, "rotate_and_cache", None, x, x, cache=cache, slots=ints(range(256)))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_attention(backend, dtype, stored, scaled):
+    require(backend, stored)
+    cache = random_cache(24, 2, 16, 64, stored)
+    if scaled:
+        cache = replace(cache, scales=torch.tensor([[0.3, 1.2], [0.7, 0.02]]))
+    query, pages = torch.randn(21, 6, 64).to(dtype), torch.randperm(24).int().expand(2, -1)
+    sequences = pages.contiguous(), ints([0, 1, 21]), ints([300, 45])
+    compare(backend, "attention", query, cache, *sequences, scale=0.125)

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from octavo import ops
+from octavo.ops import reference
+from tests.ops import weights
+from tests.ops.harness import assert_close, ints, strided
+
+kinds = pytest.mark.parametrize("make", weights.KINDS.values(), ids=weights.KINDS)
+
+
+def rounding_bound(x, weight):
+    """Five deviations of what rounding inputs, at this level's width, adds to each output."""
+    narrow = ops.cpu_level() == "avx512_vnni" or (
+        ops.cpu_level() != "portable" and getattr(weight, "bits", 8) == 4
+    )
+    step = x.abs().amax(1, keepdim=True) / (127 if narrow else 32767)
+    return 5 * step / 12**0.5 * weight.dequantize().norm(dim=1) + 1e-4
+
+
+@kinds
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (17, 33), (80, 576), (35, 4500)])
+def test_linear(cpu, make, n, k):
+    weight, bias = make(n, k), torch.randn(n)
+    packed = ops.pack_linear(weight, bias)
+    for tokens in 0, 1, 2, 3, 4, 5, 6, 13:
+        x = strided(tokens, k, pad=3)
+        error = ops.linear(x, packed) - reference.linear(x, weight, bias)
+        assert (error.abs() <= rounding_bound(x, weight)).all()
+
+
+@kinds
+def test_inputs_that_need_no_rounding_give_the_exact_product(cpu, make):
+    x, weight = torch.randint(-1, 2, (7, 300)).float(), make(2 * 41, 300)
+    actual = ops.linear(x, ops.pack_linear(weight, gated=True), "silu")
+    assert_close(actual, reference.linear(x, weight, None, "silu", gated=True))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_codes_and_inputs_do_not_overflow(cpu, bits):
+    codes, zeros = torch.full((1, 1024), 2**bits - 1).byte(), torch.zeros(1, 1).byte()
+    weight = ops.GroupedWeight(codes, torch.ones(1, 1), 1024, bits, zeros)
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 1024)
+    assert_close(ops.linear(x, ops.pack_linear(weight)), reference.linear(x, weight))
+
+
+@kinds
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(cpu, make):
+    x, packed = torch.randn(250, 2200), ops.pack_linear(make(140, 2200), gated=True)
+    x[0, 5], x[1] = torch.nan, 0
+    whole = ops.linear(x, packed, "silu")
+    assert whole[0].isnan().all() and not whole[1].any()
+    before = torch.get_num_threads()
+    try:
+        for rows, threads in (1, 1), (2, 3), (3, 2), (5, 1), (11, 3):
+            torch.set_num_threads(threads)
+            assert torch.equal(ops.linear(x[7 : 7 + rows], packed, "silu"), whole[7 : 7 + rows])
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("int8", 8.2), ("fp8", 8.2), ("w4-g32", 5)])
+def test_weights_stay_narrow(kind, bits):
+    assert ops.pack_linear(weights.KINDS[kind](64, 576)).weight.nbytes * 8 <= 64 * 576 * bits
+
+
+def test_an_int8_matrix_is_also_an_embedding_table(cpu):
+    table, ids, out = weights.int8(4200, 300), ints([0, 4199, 17]), torch.empty(3, 300)
+    ops.embed(out, ops.pack_linear(table).weight, ids)
+    assert torch.equal(out, table.dequantize()[ids])
