@@ -45,7 +45,10 @@ void check_layout(const Attention& op) {
     require(keys.shape[axis] == 1 || keys.stride[axis] == values.stride[axis],
             "on a GPU, keys and values must have the same strides");
   }
-  require(op.query.shape[0] * op.query.shape[1] < 1 << 30 && keys.stride[2] < 1 << 24 &&
+  require(keys.stride[2] == keys.shape[3] && keys.shape[0] <= INT32_MAX &&
+   greater(keys.stride[0], keys.shape[2] * keys.shape[3]) * size_of(keys.dtype) <= UINT32_MAX,
+          "on a GPU, a head's page must be contiguous, and less than 4 GiB from the next");
+  require(op.query.shape[0] * op.query.shape[1] < 1 << 30 &&
               op.page_table.shape[1] * keys.shape[2] < 1 << 30,
           "on a GPU, tokens times heads, and a sequence's length, must be below 2^30");
 }
@@ -56,6 +59,7 @@ void launch_attention(const Attention& op, const Stream& stream) {
   check_layout(op);
   const int kv_heads = op.key_cache.shape[1], group = op.query.shape[1] / kv_heads;
   const bool tensor_cores = stream.gpu.has_mma() && op.query.dtype != DType::f32;
+  const float cap = op.scale == 0 ? 0 : op.soft_cap / op.scale;
   const Plan plan{op,
                   static_cast<int>(op.query.shape[2]),
                   kv_heads,
@@ -63,7 +67,8 @@ void launch_attention(const Attention& op, const Stream& stream) {
                   Divisor(op.key_cache.shape[2]),
                   static_cast<int>(op.window ? lesser(op.window, 1 << 30) : 1 << 30),
                   tensor_cores ? greater(group, kShortRows) : INT32_MAX,
-                  tensor_cores ? static_cast<int>(kSplitRows) : kPortableRows};
+                  tensor_cores ? static_cast<int>(kSplitRows) : kPortableRows,
+ op.scale * kLog2E, cap, cap == 0 ? 0 : 2 * kLog2E / cap};
 
   const int64_t most_rows = (op.max_queries ? lesser(op.max_queries, tokens) : tokens) * group;
   const int64_t tiles =

@@ -20,7 +20,7 @@ struct Shape {
   // Within the 99 KiB of the GPUs that have the least.
   static constexpr int kSlots = D <= 64 ? 6 : D <= 192 ? 4 : 3;
   static constexpr int kRingBytes = kSlots * Swizzled<D>::kStripBytes;
-  static constexpr int kSharedBytes = kWarps * kRingBytes + kSplitRows * sizeof(Row);
+  static constexpr int kSharedBytes = kWarps * kRingBytes + sizeof(SharedTile);
 };
 
 // What a warp has found for a row. It ends 8 banks on from where it starts, so that the rows which
@@ -65,15 +65,16 @@ OCTAVO_DEVICE void join_warps(const Plan& plan, const Part& part, const Sums& su
 template <class T, int D>
 OCTAVO_DEVICE void decode(const Plan& plan) {
   using S = Shape<D>;
-  using Sums = WarpTile<T, D, 1, kStrip>;
+  using Sums = WarpTile<T, D, 1, kStrip, false>;
   const Part part = Part::find<&Demand::blocks>(plan);
   if (part.count == 0) return;
-  const Tile& tile = part.tile;
-
   char* shared = dynamic_shared();
-  const int first_key = (tile.begin / kStrip + warp_index()) * kStrip;
-  Ring<T, D, kStrip, S::kSlots, Swizzled<D>::kStripBytes> ring(
-      plan, tile, shared_address(shared) + warp_index() * S::kRingBytes, 0, first_key,
+  auto& tile = *reinterpret_cast<SharedTile*>(shared + kWarps * S::kRingBytes);
+  tile.publish(plan, part.tile);
+
+  const int warp = uniform(warp_index()), first_key = (tile.begin / kStrip + warp) * kStrip;
+  Ring<D, kStrip, S::kSlots, Swizzled<D>::kStripBytes> ring(
+      plan, tile, shared_address(shared) + warp * S::kRingBytes, 0, first_key,
       kWarps * kStrip);
 
   uint32_t queries[D / 16][4];
@@ -87,11 +88,8 @@ OCTAVO_DEVICE void decode(const Plan& plan) {
       queries[n / 2][n % 2 * 2 + half] = n * 8 < plan.head_size ? *pair : 0;
     }
   }
-  Row* rows = reinterpret_cast<Row*>(shared + kWarps * S::kRingBytes);
-  if (threadIdx.x < kSplitRows) rows[threadIdx.x] = tile.describe(plan, threadIdx.x);
-  __syncthreads();
 
-  Sums sums(plan, tile, rows);
+  Sums sums(plan, tile);
 #pragma unroll 1
   for (int key = first_key; key < tile.end; key += kWarps * kStrip) {
     sums.attend(

@@ -38,20 +38,16 @@ struct Plan {
   int short_rows;       // A sequence with more rows than this is tall.
   int short_tile_rows;  // At most kSplitRows.
 
-  // Whether a score is anything but a positive multiple of the dot product.
-  OCTAVO_DEVICE bool biased() const { return op.soft_cap > 0 || op.alibi_slopes || op.scale <= 0; }
+  float scale;               // From a dot product to a score in powers of two.
+  float cap, cap_steepness;  // The soft cap in the units of a dot product, or 0; 2 log2(e) / cap.
 
-  // The score, in powers of two, of a key that is `ahead` of the query.
-  OCTAVO_DEVICE float score(float dot, float slope, int ahead) const {
-    float score = dot * op.scale;
-    if (op.soft_cap > 0) {
-      const float growth = fast_exp2(score * __fdividef(2 * kLog2E, op.soft_cap));
-      score = op.soft_cap * (1 - __fdividef(2, 1 + growth));
-    }
-    return (score + slope * ahead) * kLog2E;
+  OCTAVO_DEVICE float capped(float dot) const {
+    return cap - __fdividef(2 * cap, 1 + fast_exp2(dot * cap_steepness));
   }
 
-  // The page that holds a key, or -1 if the table names none.
+  // Whether a score is anything but a positive multiple of the capped dot product.
+  OCTAVO_DEVICE bool biased() const { return op.alibi_slopes || scale <= 0; }
+
   OCTAVO_DEVICE int page_of(int sequence, int key) const {
     return at<int32_t>(op.page_table, sequence)[page_size.quotient(key)];
   }
@@ -76,9 +72,15 @@ struct Sequence {
 };
 
 // What the mask and the bias need to know of a row.
-struct alignas(8) Row {
-  int position;
-  float slope;
+struct Row {
+  int position, begin, end;
+  float slope;  // In powers of two.
+
+  OCTAVO_DEVICE bool sees(int key) const { return key >= begin && key < end; }
+
+  OCTAVO_DEVICE float score(const Plan& plan, float dot, int key) const {
+    return dot * plan.scale + slope * (key - position);
+  }
 };
 
 struct Tile {
@@ -112,12 +114,9 @@ struct Tile {
   OCTAVO_DEVICE Row describe(const Plan& plan, int row) const {
     row = lesser(row, rows - 1);
     const Tensor& slopes = plan.op.alibi_slopes;
-    return {position(plan, row), slopes ? *at<float>(slopes, head(plan, row)) : 0};
-  }
-
-  OCTAVO_DEVICE bool sees(const Plan& plan, Row row, int key) const {
-    return key > row.position - plan.window &&
-           key < (plan.op.causal ? lesser(row.position + 1, end) : end);
+    const int own = position(plan, row);
+    return {own, own - plan.window + 1, plan.op.causal ? lesser(own + 1, end) : end,
+            slopes ? kLog2E * *at<float>(slopes, head(plan, row)) : 0};
   }
 };
 
@@ -159,7 +158,7 @@ OCTAVO_DEVICE Owner find_owner(const Plan& plan, DemandOf demand_of) {
       before = before + demand_of(sequence);
     });
   }
-  return warp_reduce(owner, [](Owner a, Owner b) { return a.sequence < b.sequence ? b : a; });
+  return uniform(warp_reduce(owner, [](Owner a, Owner b) { return a.sequence < b.sequence ? b : a; }));
 }
 
 // `blocks` is an upper bound on the parts of the short sequences, over all KV heads.

@@ -3,7 +3,7 @@
 // It is bound by arithmetic, and then by shared memory's bandwidth. So a warp takes 32 rows where
 // its registers allow, which feeds four mma from each ldmatrix, and re-reads its queries from
 // shared memory instead of holding them. Four warps share a ring of three buffers, so a load has a
-// whole step to land. That is at most 81 KiB: two blocks fit on a multiprocessor of an A100 or an
+// whole step to land. That is about 80 KiB: two blocks fit on a multiprocessor of an A100 or an
 // H100, and one's softmax runs under the other's products.
 //
 // A sequence's last tiles see the most keys, and start first.
@@ -24,16 +24,17 @@ struct Shape {
   static constexpr int kKeys = D <= 128 ? 64 : 32;
   static constexpr int kQueryBytes = kRows / 16 * Swizzled<D>::kStripBytes;
   static constexpr int kSlotBytes = kKeys / 16 * Swizzled<D>::kStripBytes;
-  static constexpr int kRowsOffset = kQueryBytes + kSlots * kSlotBytes;
-  static constexpr int kSharedBytes = kRowsOffset + kRows * sizeof(Row);
+  static constexpr int kTileOffset = kQueryBytes + kSlots * kSlotBytes;
+  static constexpr int kSharedBytes = kTileOffset + sizeof(SharedTile);
 };
 
 // By way of the place where the queries were, so that the stores are whole lines.
 template <class T, int D, class Sums>
-OCTAVO_DEVICE void write_rows(const Plan& plan, const Tile& tile, const Sums& sums, char* staging,
-                              int first_row) {
+OCTAVO_DEVICE void write_rows(const Plan& plan, const Tile& tile, const Sums& sums) {
+  const int first_row = warp_index() * Shape<D>::kStrips * 16;
+  char* staging = dynamic_shared() + Swizzled<D>::offset(first_row, 0);
   sums.hand_over([&](int row, float, float total) {
-    const float scale = total == 0 ? 0 : 1 / total;
+    const float scale = total == 0 ? 0 : __fdividef(1, total);
     return [=](int channel, float first, float second) {
       char* target = staging + Swizzled<D>::offset(row, channel / 8) + channel % 8 * 2;
       *reinterpret_cast<uint32_t*>(target) = narrow_pair<T>(first * scale, second * scale);
@@ -61,28 +62,26 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
   if (owner.sequence < 0) return;
   const Sequence sequence = Sequence::read(plan, owner.sequence);
   const int rank = blockIdx.x / plan.kv_heads - owner.before.blocks;
-  const Tile tile = Tile::of(plan, sequence, tiles_of(sequence).blocks - 1 - rank, S::kRows);
-
   char* shared = dynamic_shared();
-  Row* rows = reinterpret_cast<Row*>(shared + S::kRowsOffset);
-  if (threadIdx.x < S::kRows) rows[threadIdx.x] = tile.describe(plan, threadIdx.x);
+  auto& tile = *reinterpret_cast<SharedTile*>(shared + S::kTileOffset);
+  tile.publish(plan, Tile::of(plan, sequence, tiles_of(sequence).blocks - 1 - rank, S::kRows));
 
   // The queries join the ring's first group of copies.
-  const int first_row = warp_index() * S::kStrips * 16;
+  const int warp = uniform(warp_index()), first_row = warp * S::kStrips * 16;
   char* queries = shared + Layout::offset(first_row, 0);
-  Layout::template fetch<S::kStrips * 16>(
-      shared_address(queries), plan.head_size,
-      [&](int row) {
-        return tile.row_of<T>(plan, plan.op.query, lesser(first_row + row, tile.rows - 1));
-      },
-      [](int) { return true; });
+  const uint32_t target = shared_address(queries) + Layout::offset(Layout::copied_row(), Layout::copied_chunk());
+#pragma unroll
+  for (int row = 0; row < S::kStrips * 16; row += 4) {
+    const int own = first_row + row + Layout::copied_row();
+    const T* source = tile.row_of<T>(plan, plan.op.query, lesser(own, tile.rows - 1)) + 8 * Layout::copied_chunk();
+    Layout::fetch(target, row, reinterpret_cast<const char*>(source), true, plan.head_size);
+  }
 
   constexpr int kShare = S::kKeys / kWarps;
-  const int first_key = tile.begin / kStrip * kStrip, share = warp_index() * kShare;
-  Ring<T, D, kShare, kSlots, S::kSlotBytes> ring(
-      plan, tile, shared_address(shared) + S::kQueryBytes, Layout::offset(share, 0),
-      first_key + share, S::kKeys);
-  WarpTile<T, D, S::kStrips, S::kKeys> sums(plan, tile, rows + first_row);
+  const int first_key = tile.begin / kStrip * kStrip, share = warp * kShare;
+  Ring<D, kShare, kSlots, S::kSlotBytes> ring(plan, tile, shared_address(shared) + S::kQueryBytes,
+                                                 share, first_key + share, S::kKeys);
+  WarpTile<T, D, S::kStrips, S::kKeys, true> sums(plan, tile);
   const uint32_t first_square = shared_address(queries) + Layout::down_first();
 #pragma unroll 1
   for (int key = first_key; key < tile.end; key += S::kKeys) {
@@ -94,7 +93,7 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
   }
   await_copies<0>();
   sync_warp();
-  write_rows<T, D>(plan, tile, sums, queries, first_row);
+  write_rows<T, D>(plan, tile, sums);
 }
 
 template <class T, int D>

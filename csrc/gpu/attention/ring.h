@@ -45,22 +45,19 @@ struct Swizzled {
     return (first ^ column % 4 * 32) + strip * kStripBytes + column / 4 * kPanelBytes;
   }
 
-  // Starts a warp's copy of `kRows` rows, 128 contiguous bytes to each 8 lanes. source_of(row) is
-  // where a row starts, and those that are not wanted(row) become zeros.
-  template <int kRows, class SourceOf, class Wanted>
-  static OCTAVO_DEVICE void fetch(uint32_t target, int head_size, SourceOf source_of,
-                                  Wanted wanted) {
-    const int chunk = lane_index() % 8, first_row = lane_index() / 8;
-    target += offset(first_row, chunk);
+  // A warp copies four rows at a time, 128 contiguous bytes to each 8 lanes.
+  static OCTAVO_DEVICE int copied_row() { return lane_index() / 8; }
+  static OCTAVO_DEVICE int copied_chunk() { return lane_index() % 8; }
+
+  // Starts this lane's share of the copy of rows `row` to `row + 3`, or writes zeros for it.
+  // `first` is where its share of rows 0 to 3 goes, and `source` points at its first chunk.
+  static OCTAVO_DEVICE void fetch(uint32_t first, int row, const char* source, bool wanted,
+                                  int head_size) {
+    const uint32_t target = (first ^ row % 8 * 16) + row / 16 * kStripBytes + row % 16 * 128;
 #pragma unroll
-    for (int row = 0; row < kRows; row += 4) {
-      const auto* source = source_of(first_row + row) + chunk * 8;
-      const uint32_t into = (target ^ row % 8 * 16) + row / 16 * kStripBytes + row % 16 * 128;
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        copy_async(into + panel * kPanelBytes, source + panel * 64,
-                   wanted(first_row + row) && panel * 64 + chunk * 8 < head_size);
-      }
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const bool in_head = panel + 1 < kPanels || copied_chunk() * 8 < head_size - panel * 64;
+      copy_async(target + panel * kPanelBytes, source + panel * 128, wanted && in_head);
     }
   }
 };
@@ -68,16 +65,20 @@ struct Swizzled {
 // A pipeline of `kSlots` buffers that take keys and values in turn, all but one of them in flight.
 // Each warp fetches `kRows` rows of a buffer. They never straddle a page, so that takes a single
 // look at the page table, which is made one step ahead.
-template <class T, int D, int kRows, int kSlots, int kSlotBytes>
+template <int D, int kRows, int kSlots, int kSlotBytes>
 class Ring {
+  using Layout = Swizzled<D>;
+
  public:
-  // This warp's rows start at `key` and move on by `stride`; they go `share` bytes into a buffer.
-  OCTAVO_DEVICE Ring(const Plan& plan, const Tile& tile, uint32_t buffers, uint32_t share, int key,
+  // This warp's keys start at `key` and move on by `stride`; they go to a buffer from `row` on.
+  OCTAVO_DEVICE Ring(const Plan& plan, const Tile& tile, uint32_t buffers, int row, int key,
                      int stride)
-      : plan_(plan), tile_(tile), buffers_(buffers), share_(share), key_(key), stride_(stride) {
+      : plan_(plan), tile_(tile),
+        buffers_(buffers), target_(Layout::offset(row + Layout::copied_row(), Layout::copied_chunk())),
+        key_(key + Layout::copied_row()), stride_(stride) {
     look_up_page();
 #pragma unroll
-    for (int slot = 0; slot < kSlots - 1; ++slot) fetch(slot % 2, slot * kSlotBytes);
+    for (int slot = 0; slot < kSlots - 1; ++slot) fetch(slot % 2);
   }
 
   // Each waits for the next buffer and returns its address. `sync` joins the warps that share the
@@ -96,35 +97,42 @@ class Ring {
   OCTAVO_DEVICE uint32_t next(bool refill_with_values, Sync sync) {
     await_copies<kSlots - 2>();
     sync();
-    fetch(refill_with_values, in_use_);
-    in_use_ = in_use_ == (kSlots - 1) * kSlotBytes ? 0 : in_use_ + kSlotBytes;
-    return buffers_ + in_use_;
+    fetch(refill_with_values);
+    return buffers_ + target_ / kSlotBytes * kSlotBytes;
   }
 
   OCTAVO_DEVICE void look_up_page() {
     page_ = key_ < tile_.end ? plan_.page_of(tile_.sequence.index, key_) : -1;
   }
 
-  OCTAVO_DEVICE void fetch(bool values, uint32_t slot) {
-    const Tensor& cache = values ? plan_.op.value_cache : plan_.op.key_cache;
-    const bool cached = in_range(page_, cache.shape[0]);
-    const T* source =
-        at<T>(cache, cached ? page_ : 0, tile_.kv_head, plan_.page_size.remainder(key_));
-    const int row_stride = cache.stride[2];
-    const int first = tile_.begin - key_, end = cached ? tile_.end - key_ : 0;
-    Swizzled<D>::template fetch<kRows>(
-        buffers_ + slot + share_, plan_.head_size,
-        [&](int row) { return source + row * row_stride; },
-        [&](int row) { return row >= first && row < end; });
+  OCTAVO_DEVICE void fetch(bool values) {
+    if (key_ < tile_.end + stride_) start_copies(values);  // Or nobody will read the buffer.
     commit_copies();
-    if (!values) return;
-    key_ += stride_;
-    look_up_page();
+    target_ += kSlotBytes;
+    if (target_ >= kSlots * kSlotBytes) target_ -= kSlots * kSlotBytes;
+    if (values) key_ += stride_;
+    look_up_page();  // Even the same one again: to keep its address would take another register.
+  }
+
+  OCTAVO_DEVICE void start_copies(bool values) const {
+    const Tensor& cache = values ? plan_.op.value_cache : plan_.op.key_cache;
+    const uint32_t page = page_, page_bytes = 2 * cache.stride[0], row_bytes = 2 * plan_.head_size;
+    const uint32_t offset = plan_.page_size.remainder(key_);
+    const char* source = reinterpret_cast<const char*>(at<uint16_t>(cache, 0, tile_.kv_head)) + uint64_t{page} * page_bytes + (offset * row_bytes + 16 * Layout::copied_chunk());
+    // One unsigned comparison tests both ends of the range.
+    const uint32_t wanted = page < static_cast<uint32_t>(cache.shape[0]) ? tile_.end - tile_.begin : 0;
+#pragma unroll
+    for (int row = 0; row < kRows; row += 4, source += 4 * row_bytes) {
+      source = settled(source);
+      Layout::fetch(buffers_ + target_, row, source,
+                    static_cast<uint32_t>(key_ + row - tile_.begin) < wanted, plan_.head_size);
+    }
   }
 
   const Plan& plan_;
   const Tile& tile_;
-  uint32_t buffers_, share_, in_use_ = (kSlots - 1) * kSlotBytes;
+  uint32_t buffers_;
+  uint32_t target_;  // This lane's place in the buffer that is read now and filled next.
   int key_, stride_, page_;
 };
 

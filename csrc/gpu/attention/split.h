@@ -50,7 +50,7 @@ struct Part {
     const int first_strip = tile.begin / kStrip;
     const int each = ceil_div(ceil_div(tile.end, kStrip) - first_strip, count);
     tile.begin = greater(tile.begin, (first_strip + index * each) * kStrip);
-    tile.end = lesser(tile.end, (first_strip + (index + 1) * each) * kStrip);
+    tile.end = greater(tile.begin, lesser(tile.end, (first_strip + (index + 1) * each) * kStrip));
     return {tile, index, count, owner.before.slots + rank - index};
   }
 
@@ -70,7 +70,7 @@ struct Part {
 
   template <class T>
   OCTAVO_DEVICE void write(const Plan& plan, int row, int channel, float sum, float total) const {
-    tile.row_of<T>(plan, plan.op.out, row)[channel] = narrow<T>(total == 0 ? 0 : sum / total);
+    tile.row_of<T>(plan, plan.op.out, row)[channel] = narrow<T>(total == 0 ? 0 : __fdividef(sum, total));
   }
 };
 

@@ -9,18 +9,26 @@
 
 namespace octavo::gpu {
 
-template <class T, int D, int kStrips, int kKeys>
+// A tile as a block keeps it in shared memory. Only the tile's edges, the rarer options and the
+// final write read most of it, and the common path has no register to spare.
+struct SharedTile : Tile {
+  int open_begin, open_end;  // Every row sees the keys between these.
+
+  OCTAVO_DEVICE void publish(const Plan& plan, const Tile& tile) {
+    if (threadIdx.x == 0) {
+      *this = {tile, tile.position(plan, tile.rows - 1) - plan.window + 1,
+               plan.op.causal ? lesser(tile.position(plan, 0) + 1, tile.end) : tile.end};
+    }
+    __syncthreads();
+  }
+};
+
+// With `kOwnRows` the warps of a block take a tile's rows in turn; without, all take the same.
+template <class T, int D, int kStrips, int kKeys, bool kOwnRows>
 class WarpTile {
  public:
-  // `rows` describes this warp's rows, and is in shared memory: only a tile's edges and the rarer
-  // options read it, and the common path has no register to spare.
-  OCTAVO_DEVICE WarpTile(const Plan& plan, const Tile& tile, const Row* rows)
-      : plan_(plan),
-        tile_(tile),
-        rows_(rows),
-        unit_(plan.biased() ? 1 : plan.op.scale * kLog2E),
-        open_begin_(tile.position(plan, tile.rows - 1) - plan.window + 1),
-        open_end_(plan.op.causal ? lesser(tile.position(plan, 0) + 1, tile.end) : tile.end) {
+  OCTAVO_DEVICE WarpTile(const Plan& plan, const SharedTile& tile)
+      : plan_(plan), tile_(tile), unit_(plan.biased() ? 1 : plan.scale) {
     for_rows([&](int strip, int half) { peak_[strip][half] = kNoPeak; });
   }
 
@@ -29,14 +37,13 @@ class WarpTile {
   OCTAVO_DEVICE void attend(int key, Ring& ring, Sync sync, Query query) {
     Scores scores = {};
     multiply_keys(scores, ring.next_keys(sync), query);
+    if (plan_.cap != 0) rewrite(scores, key, [&](float dot, Row, int) { return plan_.capped(dot); });
     if (plan_.biased()) {
-      rewrite(scores, key, [&](float dot, Row row, int k) {
-        return plan_.score(dot, row.slope, k - row.position);
-      });
+      rewrite(scores, key, [&](float dot, Row row, int k) { return row.score(plan_, dot, k); });
     }
-    if (key < open_begin_ || key + kKeys > open_end_) {
+    if (key < tile_.open_begin || key + kKeys > tile_.open_end) {
       rewrite(scores, key, [&](float score, Row row, int k) {
-        return tile_.sees(plan_, row, k) ? score : -kInfinity;
+        return row.sees(k) ? score : -kInfinity;
       });
     }
     follow_peaks(scores);
@@ -99,7 +106,8 @@ class WarpTile {
   template <class Change>
   OCTAVO_DEVICE void rewrite(Scores& scores, int key, Change change) const {
     for_rows([&](int strip, int half) {
-      const Row row = rows_[row_of(strip, half)];
+      const int first_row = kOwnRows ? warp_index() * kStrips * 16 : 0;
+      const Row row = tile_.describe(plan_, first_row + row_of(strip, half));
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[strip][i / 2][2 * half + i % 2];
@@ -159,10 +167,8 @@ class WarpTile {
   }
 
   const Plan& plan_;
-  const Tile& tile_;
-  const Row* rows_;
+  const SharedTile& tile_;
   float unit_;                 // Turns an entry of Scores into powers of two.
-  int open_begin_, open_end_;  // Every row sees the keys between these.
   float peak_[kStrips][2];
   float total_[kStrips][2] = {};  // Of this lane's columns.
   float sums_[kStrips][D / 8][4] = {};

@@ -26,6 +26,12 @@ OCTAVO_DEVICE T shuffle(T value, int lane) {
   return word_by_word(value, [&](uint32_t bits) { return shuffle_bits(bits, lane); });
 }
 
+// Shows the compiler that all lanes agree, so that it may keep one copy for the warp.
+template <class T>
+OCTAVO_DEVICE T uniform(T value) {
+  return shuffle(value, 0);
+}
+
 // The value that lane `lane_index() ^ mask` holds.
 template <class T>
 OCTAVO_DEVICE T shuffle_xor(T value, int mask) {

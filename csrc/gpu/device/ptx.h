@@ -22,6 +22,14 @@ OCTAVO_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Makes the compiler forget how a pointer was computed. It then keeps the pointer and adds
+// constants to it, instead of redoing the 64-bit sum for every access.
+template <class T>
+OCTAVO_DEVICE T* settled(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Starts a copy of 16 bytes. If not `wanted`, it reads nothing and writes zeros.
 OCTAVO_DEVICE void copy_async(uint32_t target, const void* source, bool wanted = true) {
   asm volatile(

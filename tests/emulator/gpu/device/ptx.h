@@ -85,6 +85,11 @@ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(static_cast<const char*>(pointer) - emulator::shared_memory);
 }
 
+template <class T>
+T* settled(T* pointer) {
+  return pointer;
+}
+
 inline void copy_async(uint32_t target, const void* source, bool wanted = true) {
   emulator::start_copy(emulator::shared_pointer(target), wanted ? source : nullptr, 16);
 }
