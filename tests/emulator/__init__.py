@@ -6,11 +6,15 @@ import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 from octavo import _C
 
 SOURCE = Path(__file__).parent
 BUILD = SOURCE.parents[1] / "build" / "emulator"
+MEMORY = 640 << 20
 
 
 @functools.cache
@@ -35,6 +39,8 @@ class EmulatedGpu:
     warp_width: int
     capability: int
     shared_bytes: int
+    dtypes: tuple
+    """Those that the op tests run, so that no two emulated GPUs spend time on the same code."""
     processors: int = 8
     device = "cpu"
 
@@ -45,18 +51,23 @@ class EmulatedGpu:
     def selected(self):
         gpu = self.warp_width, self.capability, self.processors, self.shared_bytes
         _C.emulate_gpu(library().emulated_backend(*gpu))
+        # For an engine: memory that never fills, and graphs that run their function again.
+        memory = mock.patch("octavo.runner.gpu_memory.free_and_total", lambda _: (MEMORY, MEMORY))
+        graphs = mock.patch("octavo.runner.runner.CudaCapture", lambda _: lambda function: function)
         try:
-            yield self
+            with memory, graphs:
+                yield self
         finally:
             _C.emulate_gpu(0)
 
     def supports(self, dtype):
-        return True
+        return dtype in self.dtypes
 
     def call(self, op, *args, **kwargs):
         return op(*args, **kwargs)
 
 
 # Of the GPUs with tensor cores, sm_89 has the least shared memory.
-SM_89 = EmulatedGpu("sm_89", warp_width=32, capability=89, shared_bytes=99 << 10)
-GFX90A = EmulatedGpu("gfx90a", warp_width=64, capability=0, shared_bytes=64 << 10)
+SM_89 = EmulatedGpu("sm_89", 32, 89, 99 << 10, (torch.bfloat16, torch.float16))
+GFX90A = EmulatedGpu("gfx90a", 64, 0, 64 << 10, (torch.float32,))
+SM_75 = EmulatedGpu("sm_75", 32, 75, 64 << 10, (torch.float16,))

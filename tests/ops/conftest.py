@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tests.ops import harness
@@ -23,5 +25,18 @@ def gpu(request):
 
 @pytest.fixture(params=harness.FLOATS, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request, backend):
-    harness.require(backend, request.param)
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """Leave out the types that a backend does not run, which are many and no news."""
+
+    def runs(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return not {"backend", "dtype"} <= params.keys() or params["backend"].supports(
+            params["dtype"]
+        )
+
+    items[:] = [
+        item for item in items if Path(__file__).parent not in item.path.parents or runs(item)
+    ]

@@ -3,7 +3,6 @@
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import pytest
 import torch
 
 from octavo import ops
@@ -75,11 +74,6 @@ if ops.build_backend() != "cpu" and torch.cuda.is_available():
 else:
     GPU_BACKENDS = [emulator.SM_89, emulator.GFX90A]
 BACKENDS = CPU_BACKENDS + GPU_BACKENDS
-
-
-def require(backend, dtype):
-    if not backend.supports(dtype):
-        pytest.skip(f"{backend} has no {dtype} kernels")
 
 
 def strided(*shape, dtype=torch.float32, pad=8):

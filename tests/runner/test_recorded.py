@@ -2,16 +2,23 @@ import pytest
 import torch
 
 from octavo import ops
+from octavo.layers.base import Extent
 from octavo.runner.graphs import Recorded
+
+
+def step(tokens):
+    return Extent(tokens, tokens, tokens)
 
 
 def test_a_replay_reads_new_inputs_and_only_live_rows():
     x = torch.zeros(8, 16)
-    graph = Recorded(lambda n: ops.activate(ops.activate(x[:n], "relu"), "identity"), 8)
+    graph = Recorded(
+        lambda e: ops.activate(ops.activate(x[: e.tokens], "relu"), "identity"), step(8)
+    )
     for tokens in 8, 3:
-        before = graph.run(0).clone()
+        before = graph.run(step(0)).clone()
         x.normal_()
-        out = graph.run(tokens)
+        out = graph.run(step(tokens))
         assert torch.equal(out[:tokens], x[:tokens].relu())
         assert torch.equal(out[tokens:], before[tokens:])
 
@@ -19,7 +26,7 @@ def test_a_replay_reads_new_inputs_and_only_live_rows():
 def test_layers_reuse_buffers_but_never_a_live_one():
     x, addresses = torch.randn(4, 16), set()
 
-    def forward(tokens):
+    def forward(extent):
         kept = y = ops.activate(x, "relu")[:, :8]
         for _ in range(20):
             y = ops.activate(y.view(4, 8), "silu")
@@ -27,7 +34,7 @@ def test_layers_reuse_buffers_but_never_a_live_one():
             ops.activate(x, "gelu")
         return kept
 
-    assert torch.equal(Recorded(forward, 4).run(4), x.relu()[:, :8])
+    assert torch.equal(Recorded(forward, step(4)).run(step(4)), x.relu()[:, :8])
     assert len(addresses) == 2
 
 
@@ -37,5 +44,5 @@ def test_recording_refuses_a_torch_op_that_it_would_miss(missed, inference):
     with torch.inference_mode(inference):
         x = torch.randn(4, 16)
         with pytest.raises(RuntimeError, match="enforce_eager"):
-            Recorded(lambda tokens: missed(x), 4).run(4)
+            Recorded(lambda extent: missed(x), step(4)).run(step(4))
         assert torch.equal(ops.activate(x, "relu"), x.relu())

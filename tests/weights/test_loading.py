@@ -96,7 +96,7 @@ def test_a_truncated_file(make_llm, folder, kept):
         ({"architectures": ["ViTModel"], "model_type": "vit"}, {}, "ViTModel"),
         ({"model_type": "unheard-of"}, {}, "unheard-of"),
         ({"hidden_act": "mish"}, {}, "mish"),
-        ({"head_dim": 24}, {}, "head size 24"),
+        ({"head_dim": 24}, {"attention_backend": "native"}, "up to 256, not 24"),
         ({"intermediate_size": 2**40}, {}, r"weights need .* GiB .* is free"),
         ({}, {"kv_cache_memory_bytes": 2**50}, "KV cache of .* does not fit"),
         ({}, {"kv_cache_memory_bytes": 100}, "needs at least 4096 bytes"),

@@ -46,7 +46,8 @@ void check_layout(const Attention& op) {
             "on a GPU, keys and values must have the same strides");
   }
   require(keys.stride[2] == keys.shape[3] && keys.shape[0] <= INT32_MAX &&
-   greater(keys.stride[0], keys.shape[2] * keys.shape[3]) * size_of(keys.dtype) <= UINT32_MAX,
+              greater(keys.stride[0], keys.shape[2] * keys.shape[3]) * size_of(keys.dtype) <=
+                  UINT32_MAX,
           "on a GPU, a head's page must be contiguous, and less than 4 GiB from the next");
   require(op.query.shape[0] * op.query.shape[1] < 1 << 30 &&
               op.page_table.shape[1] * keys.shape[2] < 1 << 30,
@@ -68,7 +69,9 @@ void launch_attention(const Attention& op, const Stream& stream) {
                   static_cast<int>(op.window ? lesser(op.window, 1 << 30) : 1 << 30),
                   tensor_cores ? greater(group, kShortRows) : INT32_MAX,
                   tensor_cores ? static_cast<int>(kSplitRows) : kPortableRows,
- op.scale * kLog2E, cap, cap == 0 ? 0 : 2 * kLog2E / cap};
+                  op.scale * kLog2E,
+                  cap,
+                  cap == 0 ? 0 : 2 * kLog2E / cap};
 
   const int64_t most_rows = (op.max_queries ? lesser(op.max_queries, tokens) : tokens) * group;
   const int64_t tiles =

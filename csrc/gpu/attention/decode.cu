@@ -74,8 +74,7 @@ OCTAVO_DEVICE void decode(const Plan& plan) {
 
   const int warp = uniform(warp_index()), first_key = (tile.begin / kStrip + warp) * kStrip;
   Ring<D, kStrip, S::kSlots, Swizzled<D>::kStripBytes> ring(
-      plan, tile, shared_address(shared) + warp * S::kRingBytes, 0, first_key,
-      kWarps * kStrip);
+      plan, tile, shared_address(shared) + warp * S::kRingBytes, 0, first_key, kWarps * kStrip);
 
   uint32_t queries[D / 16][4];
 #pragma unroll

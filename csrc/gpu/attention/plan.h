@@ -158,7 +158,8 @@ OCTAVO_DEVICE Owner find_owner(const Plan& plan, DemandOf demand_of) {
       before = before + demand_of(sequence);
     });
   }
-  return uniform(warp_reduce(owner, [](Owner a, Owner b) { return a.sequence < b.sequence ? b : a; }));
+  return uniform(
+      warp_reduce(owner, [](Owner a, Owner b) { return a.sequence < b.sequence ? b : a; }));
 }
 
 // `blocks` is an upper bound on the parts of the short sequences, over all KV heads.

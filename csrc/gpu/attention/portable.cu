@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
       scores = dot_products(queries, at<T>(op.key_cache, page, tile.kv_head, offset), size);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const float score = rows[r].score(plan, plan.cap == 0 ? scores[r] : plan.capped(scores[r]), key);
+      const float score =
+          rows[r].score(plan, plan.cap == 0 ? scores[r] : plan.capped(scores[r]), key);
       scores[r] = cached && rows[r].sees(key) ? score : -kInfinity;
       top[r] = fmaxf(scores[r], peak[r]);
     }

@@ -69,18 +69,20 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
   // The queries join the ring's first group of copies.
   const int warp = uniform(warp_index()), first_row = warp * S::kStrips * 16;
   char* queries = shared + Layout::offset(first_row, 0);
-  const uint32_t target = shared_address(queries) + Layout::offset(Layout::copied_row(), Layout::copied_chunk());
+  const uint32_t target =
+      shared_address(queries) + Layout::offset(Layout::copied_row(), Layout::copied_chunk());
 #pragma unroll
   for (int row = 0; row < S::kStrips * 16; row += 4) {
     const int own = first_row + row + Layout::copied_row();
-    const T* source = tile.row_of<T>(plan, plan.op.query, lesser(own, tile.rows - 1)) + 8 * Layout::copied_chunk();
+    const T* source = tile.row_of<T>(plan, plan.op.query, lesser(own, tile.rows - 1)) +
+                      8 * Layout::copied_chunk();
     Layout::fetch(target, row, reinterpret_cast<const char*>(source), true, plan.head_size);
   }
 
   constexpr int kShare = S::kKeys / kWarps;
   const int first_key = tile.begin / kStrip * kStrip, share = warp * kShare;
   Ring<D, kShare, kSlots, S::kSlotBytes> ring(plan, tile, shared_address(shared) + S::kQueryBytes,
-                                                 share, first_key + share, S::kKeys);
+                                              share, first_key + share, S::kKeys);
   WarpTile<T, D, S::kStrips, S::kKeys, true> sums(plan, tile);
   const uint32_t first_square = shared_address(queries) + Layout::down_first();
 #pragma unroll 1

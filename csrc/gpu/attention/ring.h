@@ -73,9 +73,12 @@ class Ring {
   // This warp's keys start at `key` and move on by `stride`; they go to a buffer from `row` on.
   OCTAVO_DEVICE Ring(const Plan& plan, const Tile& tile, uint32_t buffers, int row, int key,
                      int stride)
-      : plan_(plan), tile_(tile),
-        buffers_(buffers), target_(Layout::offset(row + Layout::copied_row(), Layout::copied_chunk())),
-        key_(key + Layout::copied_row()), stride_(stride) {
+      : plan_(plan),
+        tile_(tile),
+        buffers_(buffers),
+        target_(Layout::offset(row + Layout::copied_row(), Layout::copied_chunk())),
+        key_(key + Layout::copied_row()),
+        stride_(stride) {
     look_up_page();
 #pragma unroll
     for (int slot = 0; slot < kSlots - 1; ++slot) fetch(slot % 2);
@@ -118,9 +121,12 @@ class Ring {
     const Tensor& cache = values ? plan_.op.value_cache : plan_.op.key_cache;
     const uint32_t page = page_, page_bytes = 2 * cache.stride[0], row_bytes = 2 * plan_.head_size;
     const uint32_t offset = plan_.page_size.remainder(key_);
-    const char* source = reinterpret_cast<const char*>(at<uint16_t>(cache, 0, tile_.kv_head)) + uint64_t{page} * page_bytes + (offset * row_bytes + 16 * Layout::copied_chunk());
+    const char* source = reinterpret_cast<const char*>(at<uint16_t>(cache, 0, tile_.kv_head)) +
+                         uint64_t{page} * page_bytes +
+                         (offset * row_bytes + 16 * Layout::copied_chunk());
     // One unsigned comparison tests both ends of the range.
-    const uint32_t wanted = page < static_cast<uint32_t>(cache.shape[0]) ? tile_.end - tile_.begin : 0;
+    const uint32_t wanted =
+        page < static_cast<uint32_t>(cache.shape[0]) ? tile_.end - tile_.begin : 0;
 #pragma unroll
     for (int row = 0; row < kRows; row += 4, source += 4 * row_bytes) {
       source = settled(source);

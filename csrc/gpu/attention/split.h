@@ -70,7 +70,8 @@ struct Part {
 
   template <class T>
   OCTAVO_DEVICE void write(const Plan& plan, int row, int channel, float sum, float total) const {
-    tile.row_of<T>(plan, plan.op.out, row)[channel] = narrow<T>(total == 0 ? 0 : __fdividef(sum, total));
+    tile.row_of<T>(plan, plan.op.out, row)[channel] =
+        narrow<T>(total == 0 ? 0 : __fdividef(sum, total));
   }
 };
 

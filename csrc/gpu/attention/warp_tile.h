@@ -37,14 +37,14 @@ class WarpTile {
   OCTAVO_DEVICE void attend(int key, Ring& ring, Sync sync, Query query) {
     Scores scores = {};
     multiply_keys(scores, ring.next_keys(sync), query);
-    if (plan_.cap != 0) rewrite(scores, key, [&](float dot, Row, int) { return plan_.capped(dot); });
+    if (plan_.cap != 0)
+      rewrite(scores, key, [&](float dot, Row, int) { return plan_.capped(dot); });
     if (plan_.biased()) {
       rewrite(scores, key, [&](float dot, Row row, int k) { return row.score(plan_, dot, k); });
     }
     if (key < tile_.open_begin || key + kKeys > tile_.open_end) {
-      rewrite(scores, key, [&](float score, Row row, int k) {
-        return row.sees(k) ? score : -kInfinity;
-      });
+      rewrite(scores, key,
+              [&](float score, Row row, int k) { return row.sees(k) ? score : -kInfinity; });
     }
     follow_peaks(scores);
     multiply_values(scores, ring.next_values(sync));
@@ -168,7 +168,7 @@ class WarpTile {
 
   const Plan& plan_;
   const SharedTile& tile_;
-  float unit_;                 // Turns an entry of Scores into powers of two.
+  float unit_;  // Turns an entry of Scores into powers of two.
   float peak_[kStrips][2];
   float total_[kStrips][2] = {};  // Of this lane's columns.
   float sums_[kStrips][D / 8][4] = {};

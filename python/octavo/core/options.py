@@ -85,10 +85,13 @@ class CacheOptions(OptionGroup):
         16, "Tokens in a page: a multiple of 16."
     )
     enable_prefix_caching: bool = option(True, "Reuse pages between requests with a common prefix.")
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = option(
+        0.9, "On a GPU, the share of its memory for weights, activations and cache together."
+    )
     kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = option(
         None,
         "The cache's size. Default on a CPU: 4 GiB, or half of the free memory if that is less. "
-        "It takes memory only as it fills.",
+        "It takes memory only as it fills. On a GPU it overrides gpu_memory_utilization.",
     )
     num_gpu_blocks_override: Positive | None = option(
         None, "The cache's size in pages, on any device. It overrides the size in bytes."
@@ -99,8 +102,16 @@ class CacheOptions(OptionGroup):
 class DeviceOptions(OptionGroup):
     """Where the model runs."""
 
-    device: str = option("auto", "auto or cpu.")
+    device: str = option(
+        "auto", "auto, cpu, cuda or cuda:N. cuda also names an AMD GPU, as in torch."
+    )
     enforce_eager: bool = option(False, "Call each op from Python, instead of replaying a graph.")
+    max_seq_len_to_capture: Positive | None = option(
+        None, "On a GPU, a step with a longer sequence uses no graph. Default: no limit."
+    )
+    attention_backend: Literal["auto", "native", "flash_attn", "torch"] = option(
+        "auto", "auto takes the first of the others that suits the model. Only native uses graphs."
+    )
 
 
 @dataclass(frozen=True)

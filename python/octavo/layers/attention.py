@@ -5,6 +5,7 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.core.step import CacheGroup
+from octavo.layers.attention_backends import Native
 from octavo.layers.base import Batch, Layer
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary
@@ -15,7 +16,7 @@ from octavo.weights.repository import LoadError
 class PagedAttention(Layer):
     """From the fused QKV projection to the input of the output projection.
 
-    It states what it caches; the runner then gives it a `cache` and the number of its `group`.
+    It states what it caches; the runner then gives it a `cache`, its `group` and a `backend`.
 
     A projection holds all queries, then all keys, then all values; or, if `interleaved`, each KV
     head's queries, key and value in turn. That order is undone here and not in the weights, so
@@ -24,6 +25,7 @@ class PagedAttention(Layer):
 
     cache: ops.KVCache
     group: int
+    backend = Native()
 
     def __init__(
         self,
@@ -40,8 +42,8 @@ class PagedAttention(Layer):
         interleaved: bool = False,
     ) -> None:
         super().__init__()
-        if head_size % 16 or not 0 < head_size <= 256:
-            raise LoadError(f"head size {head_size} is not implemented; multiples of 16 to 256 are")
+        if head_size < 1:
+            raise LoadError(f"head size {head_size} is not positive; mend config.json")
         if kv_heads < 1 or heads % kv_heads:
             raise LoadError(f"{heads} heads cannot share {kv_heads} KV heads; mend config.json")
         self.heads = heads
@@ -73,7 +75,7 @@ class PagedAttention(Layer):
         if self.query_norm and self.key_norm:
             norm_weights = self.query_norm.weight, self.key_norm.weight
             eps = self.query_norm.spec.eps
-        ops.rotate_and_cache(
+        self.backend.write(
             query,
             key,
             value,
@@ -84,12 +86,11 @@ class PagedAttention(Layer):
             cache=self.cache,
             slots=batch.cache_slots[self.group],
         )
-        return ops.attention(
+        return self.backend.attend(
             query,
             self.cache,
-            batch.page_tables[self.group],
-            batch.query_starts,
-            batch.lengths,
+            batch,
+            self.group,
             scale=self.scale,
             window=self.caches.window,
             soft_cap=self.soft_cap,

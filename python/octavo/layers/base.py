@@ -2,10 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from octavo.weights.loader import Loader
+
+
+class Extent(NamedTuple):
+    """Upper bounds on a step: all that the host knows of it while a graph is being made."""
+
+    tokens: int
+    queries: int
+    """Of one sequence."""
+    length: int
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,7 @@ class Batch:
     Rows beyond the step's own are padding: their slots are negative and their sequences empty.
     """
 
+    extent: Extent
     token_ids: Tensor
     positions: Tensor
     query_starts: Tensor

@@ -19,7 +19,7 @@ class Embedding(Linear):
     def load(self, loader: Loader) -> None:
         super().load(loader)
         # Activations take their type from here. A CPU computes in float32 whatever it stores.
-        self._dtype = torch.float32 if loader.device.type == "cpu" else loader.dtype
+        self._dtype = loader.dtype if ops.is_gpu(loader.device) else torch.float32
         # Gemma was trained with its scale rounded to the weights' type: 55.5 for sqrt(3072).
         self.scale = torch.tensor(self.scale, dtype=loader.dtype).item()
 

@@ -37,7 +37,7 @@ class Model(nn.Module):
         return sum(layer.weight_count for layer in self._layers())
 
     def load(self, repository: Repository, dtype: torch.dtype, device: torch.device) -> None:
-        checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled)
+        checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
         loader = Loader(checkpoint, dtype, device)
         for layer in tqdm(self._layers(), "Loading weights", leave=False, disable=None):
             layer.load(loader)

@@ -35,7 +35,7 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device | str = "cpu",
     ) -> "KVCache":
-        """A zeroed cache. Page and head sizes are multiples of 16, and heads at most 256."""
+        """A zeroed cache. Kernels take pages and heads in multiples of 16, and heads to 256."""
         device = torch.device(device)
         # A head's pages lie side by side, so that consecutive pages read as one stream.
         shape = (2, kv_heads, pages, page_size, head_size)

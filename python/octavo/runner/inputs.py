@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from octavo.core.step import Limits, StepPlan
-from octavo.layers.base import Batch
+from octavo.layers.base import Batch, Extent
 from octavo.ops.memory import lazy_zeros
 from octavo.runner.device import upload
 from octavo.runner.slots import Slots
@@ -25,11 +25,13 @@ class Inputs:
         self._by_sequence = lazy_zeros((2, sequences + 1), torch.int32, device)
         self._page_tables = lazy_zeros(slots.page_tables.shape, torch.int32, device)
 
-    def batch(self, tokens: int) -> Batch:
-        """Views for any step of at most `tokens` tokens."""
+    def batch(self, extent: Extent) -> Batch:
+        """Views for any step within `extent`."""
+        tokens = extent.tokens
         sequences = min(tokens, self._limits.max_sequences)
         _, positions, *cache_slots = self._by_token[:, :tokens]
         return Batch(
+            extent=extent,
             token_ids=self._token_ids[:tokens],
             positions=positions,
             query_starts=self._by_sequence[0, : sequences + 1],

@@ -9,11 +9,14 @@ from octavo import ops
 from octavo.core.options import CacheOptions
 from octavo.core.step import CacheGroup
 from octavo.layers.attention import PagedAttention
+from octavo.layers.attention_backends import Native, Needs, choose_backend
 from octavo.models.model import Model
 from octavo.runner.memory import describe_bytes
 from octavo.weights.repository import LoadError
 
 DEFAULT_CPU_BYTES = 4 << 30
+# A small model on a large GPU would get tens of millions of pages, each with its bookkeeping.
+_MOST_DEFAULT_PAGES = 1 << 20
 
 
 class KVStorage:
@@ -39,15 +42,27 @@ class KVStorage:
         self._options = options
         self._device = device
         # A CPU widens float16 in one instruction, and it keeps three more bits than bfloat16.
-        self._dtype = torch.float16 if device.type == "cpu" and dtype.itemsize == 2 else dtype
+        self._dtype = torch.float16 if not ops.is_gpu(device) and dtype.itemsize == 2 else dtype
         self.groups = tuple(layers[0].caches for layers in self._members)
         channels = sum(layer.kv_heads * layer.head_size for layer in self._members[0])
         self.page_bytes = 2 * channels * options.block_size * self._dtype.itemsize
 
-    def count_pages(self, free_bytes: int) -> int:
+    def choose_backend(self, asked: str) -> Native:
+        """Give each layer the attention backend that all of them can use."""
+        layers = [layer for members in self._members for layer in members]
+        shared = self._dtype, self._options.block_size, self._device
+        backend = choose_backend(asked, (Needs(layer.head_size, *shared) for layer in layers))
+        for layer in layers:
+            layer.backend = backend
+        return backend
+
+    def count_pages(self, free_bytes: int, gpu_share: int | None = None) -> int:
         """The size of the pool, given the memory that the weights leave free."""
         options = self._options
-        size = options.kv_cache_memory_bytes or min(DEFAULT_CPU_BYTES, free_bytes // 2)
+        default = min(DEFAULT_CPU_BYTES, free_bytes // 2)
+        if gpu_share is not None:
+            default = min(gpu_share, _MOST_DEFAULT_PAGES * self.page_bytes)
+        size = options.kv_cache_memory_bytes or default
         pages = options.num_gpu_blocks_override or size // self.page_bytes
         if pages * self.page_bytes > free_bytes:
             raise LoadError(

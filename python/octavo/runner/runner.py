@@ -2,16 +2,22 @@
 
 from collections.abc import Callable
 from itertools import accumulate
+from operator import add
 
 import torch
+from msgspec.structs import replace
+from torch import Tensor
 
+from octavo import ops
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, StepPlan, StepResult
+from octavo.layers.base import Extent
 from octavo.models.config import read_config, resolve_dtype
 from octavo.models.model import Model
 from octavo.models.registry import build_model
 from octavo.runner.device import resolve_device, upload
-from octavo.runner.graphs import Eager, Forward, Graphs, Recorded
+from octavo.runner.gpu_memory import GpuBudget
+from octavo.runner.graphs import Captured, CudaCapture, Eager, Forward, Graphs, Recorded
 from octavo.runner.inputs import Inputs
 from octavo.runner.kv_storage import KVStorage
 from octavo.runner.memory import describe_bytes, free_host_memory
@@ -30,7 +36,14 @@ class Runner:
         dtype = resolve_dtype(config, options.model.dtype)
         self.model = model = build_model(config, options.model)
         storage = KVStorage(model, options.cache, dtype, device)
-        pages = storage.count_pages(_free_after_weights(model, dtype))
+        backend = storage.choose_backend(options.device.attention_backend)
+        budget = None
+        if ops.is_gpu(device):
+            budget = GpuBudget(device, options.cache.gpu_memory_utilization)
+            _free_after_weights(model, dtype, budget.free_at_start)
+            pages = 1  # Until a rehearsal has shown what is left.
+        else:
+            pages = storage.count_pages(_free_after_weights(model, dtype, free_host_memory()))
         self.limits = limits = Limits(
             vocab_size=model.vocab_size,
             max_length=model.max_length,
@@ -45,14 +58,31 @@ class Runner:
 
         self._slots = Slots(limits, device)
         self._inputs = inputs = Inputs(limits, self._slots, device)
-        self._graphs = _graphs(lambda tokens: model(inputs.batch(tokens)), limits, options)
+        largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
+        if budget:
+            self._rehearse(largest)
+            self.limits = replace(limits, pages=storage.count_pages(*budget.left()))
+            storage.allocate(self.limits.pages)
+
+        def forward(extent: Extent) -> Tensor:
+            return model(inputs.batch(extent))
+
+        eager = options.device.enforce_eager or not backend.replayable
+        self._graphs = Eager(forward) if eager else _graphs(forward, largest, options, device)
+
+    def _rehearse(self, largest: Extent) -> None:
+        """Leave torch holding the memory of the largest step, and none from loading."""
+        torch.cuda.empty_cache()
+        hidden = self.model(self._inputs.batch(largest))
+        logits = self.model.logits(hidden[: self.limits.max_sequences])
+        logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
-        tokens = sum(plan.counts)
+        step = Extent(sum(plan.counts), max(plan.counts), max(map(add, plan.starts, plan.counts)))
         self._slots.update(plan)
-        self._inputs.fill(plan, self._graphs.padded(tokens))
-        self._plan, self._hidden = plan, self._graphs.run(tokens)
+        self._inputs.fill(plan, self._graphs.padded(step))
+        self._plan, self._hidden = plan, self._graphs.run(step)
 
     @torch.inference_mode()
     def sample(self) -> Callable[[], StepResult]:
@@ -78,14 +108,17 @@ def _step_tokens(device: torch.device) -> int:
     return 512 if device.type == "cpu" else 8192
 
 
-def _graphs(forward: Forward, limits: Limits, options: EngineOptions) -> Graphs:
-    if options.device.enforce_eager:
-        return Eager(forward)
-    return Recorded(forward, limits.max_step_tokens)
+def _graphs(
+    forward: Forward, largest: Extent, options: EngineOptions, device: torch.device
+) -> Graphs:
+    if not ops.is_gpu(device):
+        return Recorded(forward, largest)
+    length = options.device.max_seq_len_to_capture or largest.length
+    return Captured(forward, largest._replace(length=length), CudaCapture(device))
 
 
-def _free_after_weights(model: Model, dtype: torch.dtype) -> int:
-    free, needed = free_host_memory(), model.weight_count() * dtype.itemsize
+def _free_after_weights(model: Model, dtype: torch.dtype, free: int) -> int:
+    needed = model.weight_count() * dtype.itemsize
     if needed > free:
         raise LoadError(
             f"the model's weights need {describe_bytes(needed)} as {dtype}, and "

@@ -30,7 +30,11 @@ class Checkpoint(ABC):
 
 
 def open_checkpoint(
-    repository: Repository, dtype: torch.dtype, prefix: str, respelled: Mapping[str, str]
+    repository: Repository,
+    dtype: torch.dtype,
+    prefix: str,
+    respelled: Mapping[str, str],
+    device: torch.device,
 ) -> Checkpoint:
     """Download and open the weights.
 
@@ -39,7 +43,7 @@ def open_checkpoint(
     """
     wanted = repository.options.load_format
     if wanted == "dummy":
-        return _Dummy(dtype)
+        return _Dummy(dtype, device)
     candidates = [name for format, name in _FILES.items() if wanted in ("auto", format)]
     for name in candidates:
         if index := repository.read_json(f"{name}.index.json"):
@@ -134,15 +138,16 @@ def _reading(path: Path) -> Iterator[None]:
 class _Dummy(Checkpoint):
     """Small random weights, the same for a name on every run."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
+        self._device = device
 
     def read(self, name: str, *shape: int) -> Tensor:
         # Drawing billions of numbers would take minutes, so a prime number of them repeats.
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(65521, dtype=self._dtype).uniform_(-0.02, 0.02, generator=generator)
         size = torch.Size(shape).numel()
-        return values.repeat(-(-size // len(values)))[:size].view(shape)
+        return values.to(self._device).repeat(-(-size // len(values)))[:size].view(shape)
 
     def check_all_read(self, ignored: Pattern[str]) -> None:
         pass

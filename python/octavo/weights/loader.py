@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo.ops import Weight
+from octavo.ops import Weight, is_gpu
 from octavo.weights.checkpoint import Checkpoint
 from octavo.weights.repository import LoadError
 
@@ -28,7 +28,7 @@ class Loader:
         """A weight matrix, for the caller to pack or copy."""
         matrix = self._read(name, rows, columns)
         # CPU kernels widen exactly, so float32 arithmetic needs no float32 copy of the weights.
-        as_stored = self.device.type == "cpu" and self.dtype == torch.float32
+        as_stored = not is_gpu(self.device) and self.dtype == torch.float32
         return matrix.to(self.device, matrix.dtype if as_stored else self.dtype)
 
     def linear(self, module: str, rows: int, columns: int, *, transposed: bool = False) -> Weight:

@@ -5,24 +5,26 @@ from typing import Protocol
 
 from torch import Tensor
 
-Forward = Callable[[int], Tensor]
-"""Runs the model on the first so many tokens of the input buffers."""
+from octavo.layers.base import Extent
+
+Forward = Callable[[Extent], Tensor]
+"""Runs the model on as much of the input buffers as the extent covers."""
 
 
 class Graphs(Protocol):
-    def padded(self, tokens: int) -> int:
-        """How many rows of the input buffers a step of `tokens` tokens will read."""
+    def padded(self, step: Extent) -> int:
+        """How many rows of the input buffers a step will read."""
 
-    def run(self, tokens: int) -> Tensor:
-        """The hidden states, in at least `tokens` rows. They last until the next run."""
+    def run(self, step: Extent) -> Tensor:
+        """The hidden states, in at least `step.tokens` rows. They last until the next run."""
 
 
 class Eager:
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
 
-    def padded(self, tokens: int) -> int:
-        return tokens
+    def padded(self, step: Extent) -> int:
+        return step.tokens
 
-    def run(self, tokens: int) -> Tensor:
-        return self._forward(tokens)
+    def run(self, step: Extent) -> Tensor:
+        return self._forward(step)

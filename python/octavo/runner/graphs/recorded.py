@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from octavo.layers.base import Extent
 from octavo.ops.memory import streamed_zeros
 from octavo.ops.native import _C
 from octavo.runner.graphs.base import Forward
@@ -17,29 +18,29 @@ from octavo.runner.graphs.base import Forward
 class Recorded:
     """Kernels read the token count from memory, so one recording serves steps of every size."""
 
-    def __init__(self, forward: Forward, max_tokens: int) -> None:
+    def __init__(self, forward: Forward, largest: Extent) -> None:
         self._forward = forward
-        self._max_tokens = max_tokens
+        self._largest = largest
         self._graph: _Graph | None = None
 
-    def padded(self, tokens: int) -> int:
-        return tokens
+    def padded(self, step: Extent) -> int:
+        return step.tokens
 
-    def run(self, tokens: int) -> Tensor:
+    def run(self, step: Extent) -> Tensor:
         if self._graph is None:
-            self._graph = _Graph(self._forward, self._max_tokens)
-        self._graph.recording.replay(tokens)
+            self._graph = _Graph(self._forward, self._largest)
+        self._graph.recording.replay(step.tokens)
         return self._graph.output
 
 
 class _Graph:
-    def __init__(self, forward: Forward, tokens: int) -> None:
+    def __init__(self, forward: Forward, extent: Extent) -> None:
         self.recording = _C.Recording()
         self._buffers = _Buffers()
         try:
             self.recording.start()
             with self._buffers:
-                self.output = forward(tokens)
+                self.output = forward(extent)
         finally:
             self.recording.stop()
 

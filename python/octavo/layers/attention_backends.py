@@ -1,0 +1,165 @@
+"""The ways to compute attention, and the choice among them."""
+
+import warnings
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from octavo import ops
+from octavo.core.validation import InvalidValue
+from octavo.layers.base import Batch
+from octavo.ops import reference
+
+
+class Needs(NamedTuple):
+    """What a layer asks of a backend."""
+
+    head_size: int
+    dtype: torch.dtype
+    """The cache's."""
+    page_size: int
+    device: torch.device
+
+
+class Native:
+    """Octavo's kernels. Soft caps, windows and ALiBi are arguments that every backend takes."""
+
+    name = "native"
+    replayable = True
+    """Whether a graph can hold it."""
+
+    def refusal(self, needs: Needs) -> str | None:
+        if not _has_kernels(needs.head_size):
+            return f"it takes head sizes that are multiples of 16 up to 256, not {needs.head_size}"
+        return None
+
+    def write(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> None:
+        """`ops.rotate_and_cache`."""
+        source = ops if _has_kernels(key.shape[2]) else reference
+        source.rotate_and_cache(query, key, value, **options)
+
+    def attend(
+        self, query: Tensor, cache: ops.KVCache, batch: Batch, group: int, **options: Any
+    ) -> Tensor:
+        """`ops.attention`, for a layer of the given cache group."""
+        sequences = batch.page_tables[group], batch.query_starts, batch.lengths
+        return ops.attention(query, cache, *sequences, max_queries=batch.extent.queries, **options)
+
+
+class FlashAttn(Native):
+    """The flash-attn package, through `flash_attn_varlen_func` with a block table."""
+
+    name = "flash_attn"
+    replayable = False
+
+    def refusal(self, needs: Needs) -> str | None:
+        if not ops.is_gpu(needs.device):
+            return "it needs a GPU"
+        if needs.dtype not in (torch.float16, torch.bfloat16):
+            return f"it takes float16 and bfloat16, not {needs.dtype}"
+        if needs.head_size % 8 or needs.head_size > 256:
+            return f"it takes head sizes that are multiples of 8 up to 256, not {needs.head_size}"
+        if needs.page_size % 256:
+            return f"it needs block_size to be a multiple of 256, not {needs.page_size}"
+        if needs.device.type == "cuda" and torch.cuda.get_device_capability(needs.device) < (8, 0):
+            return "it needs compute capability 8.0 or later"
+        try:
+            self._function = import_module("flash_attn").flash_attn_varlen_func
+        except (ImportError, AttributeError) as error:
+            return f"it cannot be imported ({error}); pip install flash-attn"
+        return None
+
+    def attend(
+        self, query: Tensor, cache: ops.KVCache, batch: Batch, group: int, **options: Any
+    ) -> Tensor:
+        window = options.get("window", 0)
+        return self._function(
+            query,
+            cache.keys.transpose(1, 2),
+            cache.values.transpose(1, 2),
+            cu_seqlens_q=batch.query_starts,
+            cu_seqlens_k=pad(batch.lengths.cumsum(0, dtype=torch.int32), (1, 0)),
+            max_seqlen_q=batch.extent.queries,
+            max_seqlen_k=batch.extent.length,
+            softmax_scale=options["scale"],
+            causal=True,
+            window_size=(window - 1, 0) if window else (-1, -1),
+            softcap=options.get("soft_cap", 0.0),
+            alibi_slopes=options.get("alibi_slopes"),
+            block_table=batch.page_tables[group],
+        )
+
+
+class Torch(Native):
+    """Gathers each sequence's keys for torch's own attention. It is slow, and takes any shape."""
+
+    name = "torch"
+    replayable = False
+
+    def refusal(self, needs: Needs) -> str | None:
+        return f"it has no {needs.dtype} cache" if needs.dtype.itemsize == 1 else None
+
+    def attend(
+        self, query: Tensor, cache: ops.KVCache, batch: Batch, group: int, **options: Any
+    ) -> Tensor:
+        out, starts = query.new_zeros(query.shape), batch.query_starts.tolist()
+        window, page_size = options.get("window", 0), cache.keys.shape[2]
+        for index, length in enumerate(batch.lengths.tolist()):
+            start, end = starts[index : index + 2]
+            if start == end:
+                continue
+            first = length - (end - start)
+            oldest = max(first - window + 1, 0) if window else 0
+            at = torch.arange(oldest, length, device=query.device)
+            pages = batch.page_tables[group][index, at // page_size]
+            keys, values = (x[pages, :, at % page_size] for x in (cache.keys, cache.values))
+            heads = (x.to(query.dtype).transpose(0, 1) for x in (query[start:end], keys, values))
+            ahead = at - at[first - oldest :, None]
+            out[start:end] = _attend_densely(*heads, ahead=ahead, **options).transpose(0, 1)
+        return out
+
+
+def _attend_densely(
+    *heads: Tensor,
+    ahead: Tensor,
+    scale: float,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    query, keys, values = heads
+    keys, values = (x.repeat_interleave(len(query) // len(x), dim=0) for x in (keys, values))
+    seen = (ahead <= 0) & (ahead > -window) if window else ahead <= 0
+    if not soft_cap and alibi_slopes is None:
+        return scaled_dot_product_attention(
+            query[None], keys[None], values[None], seen, scale=scale
+        )[0]
+    scores = query.float() @ keys.float().mT * scale
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    if alibi_slopes is not None:
+        scores += alibi_slopes[:, None, None] * ahead
+    return scores.masked_fill_(~seen, -torch.inf).softmax(-1).to(values.dtype) @ values
+
+
+def _has_kernels(head_size: int) -> bool:
+    return head_size % 16 == 0 and head_size <= 256
+
+
+def choose_backend(asked: str, layers: Iterable[Needs]) -> Native:
+    """The backend that was asked for, or for `auto` the first that can serve every layer."""
+    distinct, refusals = set(layers), []
+    for backend in Native(), FlashAttn(), Torch():
+        if asked not in ("auto", backend.name):
+            continue
+        if reason := next(filter(None, map(backend.refusal, distinct)), None):
+            refusals.append(f"{backend.name} cannot be used: {reason}")
+            continue
+        if refusals:
+            warnings.warn(f"Attention falls back to {backend.name}; {refusals[0]}", stacklevel=2)
+        return backend
+    raise InvalidValue(f"attention_backend={asked!r}: {'; '.join(refusals)}", "attention_backend")

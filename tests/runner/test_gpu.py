@@ -1,0 +1,119 @@
+"""The engine on a GPU: a real one if there is one, and otherwise the emulator."""
+
+import random
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from octavo import ops
+from octavo.layers.base import Extent
+from octavo.runner import device, gpu_memory
+from octavo.runner.graphs import Captured
+from tests import tiny
+from tests.ops.harness import GPU_BACKENDS
+
+EMULATED = GPU_BACKENDS[0].device == "cpu"
+PROMPTS = [tiny.random_prompt(random.Random(n), n) for n in (3, 34)]
+SCORED = {"temperature": 0, "logprobs": 2, "prompt_logprobs": 2, "max_tokens": 3}
+
+
+@pytest.fixture(params=GPU_BACKENDS if EMULATED else GPU_BACKENDS[:1], ids=str)
+def on_gpu(request, make_llm):
+    small = {"max_num_batched_tokens": 28, "max_num_seqs": 4, "num_gpu_blocks_override": 64}
+    with request.param.selected() as gpu:
+        yield lambda *model, **options: make_llm(*model, device=gpu.device, **small | options)
+
+
+def errors(llm, folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    outputs = tiny.generate(llm, PROMPTS, ignore_eos=True, **SCORED)
+    return torch.cat([tiny.logprob_errors(output, model) for output in outputs])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"enforce_eager": True}, {"max_seq_len_to_capture": 30}, {"attention_backend": "torch"}],
+    ids=str,
+)
+def test_float32_matches_transformers(on_gpu, tiny_llama, options):
+    assert errors(on_gpu(dtype="float32", **options), tiny_llama).max() < 2e-3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bits_stray_no_further_than_in_transformers(on_gpu, tiny_llama, dtype):
+    load, tokens = transformers.AutoModelForCausalLM.from_pretrained, PROMPTS[1]["prompt_token_ids"]
+    exact, rounded = (
+        tiny.reference_logprobs(load(tiny_llama, dtype=each), tokens) for each in ("float32", dtype)
+    )
+    assert errors(on_gpu(dtype=dtype), tiny_llama).mean() < 1.5 * (exact - rounded).abs().mean()
+
+
+def test_an_odd_head_size_falls_back_to_torch(make_llm, tmp_path):
+    tiny.save_model(tmp_path, transformers.LlamaConfig(**tiny.LLAMA | {"head_dim": 20}))
+    with pytest.warns(UserWarning, match="falls back to torch; native .* not 20"):
+        llm = make_llm(tmp_path, dtype="float32", num_gpu_blocks_override=64)
+    assert errors(llm, tmp_path).max() < 2e-3
+
+
+def documented_flash_attn(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *,
+    softmax_scale, causal, window_size, softcap, alibi_slopes, block_table,
+):  # fmt: skip
+    """`flash_attn_varlen_func` as its documentation states it."""
+    assert k.shape[1] % 256 == 0 and k.stride(-1) == 1 and causal and window_size == (-1, -1)
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == block_table.dtype == torch.int32
+    assert cu_seqlens_q.diff().max() <= max_seqlen_q and cu_seqlens_k.diff().max() <= max_seqlen_k
+    cache = ops.KVCache(k.transpose(1, 2), v.transpose(1, 2))
+    sequences = block_table, cu_seqlens_q, cu_seqlens_k.diff()
+    options = {"scale": softmax_scale, "soft_cap": softcap, "alibi_slopes": alibi_slopes}
+    return ops.reference.attention(q, cache, *sequences, **options)
+
+
+def test_flash_attn_is_called_as_documented_or_refused(on_gpu, tiny_llama, monkeypatch):
+    options = {"attention_backend": "flash_attn", "dtype": "float16"}
+    with pytest.raises(ValueError, match="block_size to be a multiple of 256"):
+        on_gpu(**options)
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    with pytest.raises(ValueError, match="pip install flash-attn"):
+        on_gpu(block_size=256, **options)
+    package = SimpleNamespace(flash_attn_varlen_func=documented_flash_attn)
+    monkeypatch.setitem(sys.modules, "flash_attn", package)
+    assert errors(on_gpu(block_size=256, **options), tiny_llama).mean() < 0.02
+
+
+def test_the_cache_takes_what_utilization_leaves(on_gpu, monkeypatch):
+    def pages(free_at_start, utilization):
+        """On a GPU of 1,000 MiB, where the model takes 100 and the reserve 512."""
+        answers = iter([free_at_start, free_at_start - 100])
+        monkeypatch.setattr(
+            gpu_memory, "free_and_total", lambda _: (next(answers) << 20, 1000 << 20)
+        )
+        llm = on_gpu(gpu_memory_utilization=utilization, num_gpu_blocks_override=None)
+        return llm.requests.limits.pages
+
+    assert pages(1000, 0.625) == 13 * 256  # A page is 4 KiB.
+    assert pages(620, 1.0) == 8 * 256  # Another program has the rest.
+    with pytest.raises(ValueError, match=r"gpu_memory_utilization=0\.5 allows"):
+        pages(1000, 0.5)
+
+
+def test_a_graph_is_captured_once_for_each_bucket_and_kind_of_step():
+    captured = []
+    graphs = Captured(lambda e: e, Extent(40, 40, 99), lambda f: captured.append(f()) or f)
+    for step in (3, 1, 9), (4, 1, 99), (3, 2, 9), (33, 33, 50), (3, 1, 100):
+        assert graphs.run(Extent(*step)).tokens == graphs.padded(Extent(*step)) >= step[0]
+    assert captured == [(4, 1, 99), (4, 4, 99), (40, 40, 99)]
+
+
+@pytest.mark.skipif(ops.build_backend() != "cpu", reason="needs a CPU-only build")
+def test_a_gpu_with_a_cpu_build_is_told_how_to_rebuild(monkeypatch):
+    monkeypatch.setattr(device, "_present_backend", lambda: "rocm")
+    with pytest.warns(UserWarning, match="OCTAVO_BACKEND=rocm pip install"):
+        assert device.resolve_device("auto").type == "cpu"
+    with pytest.raises(ValueError, match="OCTAVO_BACKEND=rocm pip install"):
+        device.resolve_device("cuda:1")
+    with pytest.raises(ValueError, match="auto, cpu, cuda or cuda:N"):
+        device.resolve_device("tpu")

@@ -1,0 +1,229 @@
+"""The table of speeds that `tools/gpu-check` prints. To add to it, write a `@rows` generator."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from octavo import LLM, SamplingParams, ops
+
+REHEARSAL = "--rehearse" in sys.argv
+DEVICE = "cpu" if REHEARSAL else "cuda"
+HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
+MEASUREMENTS = []
+
+
+class Row(NamedTuple):
+    what: str
+    unit: str
+    ours: float | None
+    torch: float | None = None
+    ceiling: float | None = None
+    target: float | None = None
+    """On an H100."""
+
+
+def rows(generator):
+    MEASUREMENTS.append(generator)
+    return generator
+
+
+def size(real, toy):
+    return toy if REHEARSAL else real
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def ints(values):
+    return torch.as_tensor(values).to(DEVICE, torch.int32)
+
+
+def wall_seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def seconds(function, calls=10):
+    """The median time of a call, replayed from a graph so that Python is not in it."""
+    if REHEARSAL:
+        return wall_seconds(function)
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            function()
+    times = [wall_seconds(lambda: (graph.replay(), torch.cuda.synchronize())) for _ in range(9)]
+    return statistics.median(times) / calls
+
+
+@cache
+def copy_rate():
+    """GB/s, read plus written."""
+    source, target = random(2, size(1 << 29, 1 << 10))
+    return 2 * source.nbytes / seconds(lambda: target.copy_(source)) / 1e9
+
+
+@cache
+def matmul_rate():
+    """TFLOP/s."""
+    a, b = random(2, size(8192, 32), size(8192, 32))
+    return 2 * len(a) ** 3 / seconds(lambda: a @ b.T) / 1e12
+
+
+@rows
+def ceilings():
+    yield Row("copy", "GB/s", None, copy_rate())
+    yield Row("bfloat16 matrix product", "TFLOP/s", None, matmul_rate())
+
+
+def attention_seconds(sequences, queries, length):
+    """Ours over shuffled pages, and torch's over contiguous keys."""
+    pages = sequences * length // PAGE
+    cache = ops.KVCache(*random(2, KV_HEADS, pages, PAGE, HEAD_SIZE).transpose(1, 2))
+    table = ints(torch.randperm(pages).view(sequences, -1))
+    batch = table, ints(torch.arange(sequences + 1) * queries), ints([length] * sequences)
+    query = random(sequences * queries, HEADS, HEAD_SIZE)
+    dense = (
+        random(sequences, HEADS, queries, HEAD_SIZE),
+        *random(2, sequences, KV_HEADS, length, HEAD_SIZE),
+    )
+    return (
+        seconds(
+            lambda: ops.attention(query, cache, *batch, scale=HEAD_SIZE**-0.5, max_queries=queries)
+        ),
+        seconds(
+            lambda: F.scaled_dot_product_attention(*dense, is_causal=queries > 1, enable_gqa=True)
+        ),
+    )
+
+
+@rows
+def attention():
+    for sequences, length, share in size([(64, 4096, 0.85), (1, 32768, 0)], [(2, 32, 0.85)]):
+        gigabytes = sequences * length * KV_HEADS * HEAD_SIZE * 4 / 1e9
+        rates = (gigabytes / each for each in attention_seconds(sequences, 1, length))
+        name = f"decode attention, {sequences} x {length}"
+        yield Row(name, "GB/s", *rates, copy_rate(), share * copy_rate() or None)
+    for length, target in size([(8192, 330), (1024, None)], [(32, None)]):
+        work = 2 * HEADS * HEAD_SIZE * length**2 / 1e12
+        rates = (work / each for each in attention_seconds(1, length, length))
+        yield Row(f"causal prefill, {length}", "TFLOP/s", *rates, matmul_rate(), target)
+
+
+@rows
+def rowwise():
+    x, weight = random(size(32768, 2), 4096), random(4096)
+    gate, up = x.chunk(2, dim=1)
+    cases = {
+        "RMSNorm": (
+            2,
+            lambda: ops.norm(x, weight, eps=1e-5),
+            lambda: F.rms_norm(x, [4096], weight),
+        ),
+        "gated SiLU": (1.5, lambda: ops.activate(x, "silu", gated=True), lambda: F.silu(gate) * up),
+    }
+    for name, (passes, *functions) in cases.items():
+        rates = (passes * x.nbytes / seconds(function) / 1e9 for function in functions)
+        yield Row(name, "GB/s", *rates, copy_rate())
+
+
+@rows
+def sampling():
+    logits = 3 * random(size(256, 2), size(128256, 500), dtype=torch.float32)
+    ones = torch.ones(len(logits), device=DEVICE)
+    zeros, top_p, seeds = 0 * ones, 0.9 * ones, ones.cumsum(0).long()
+    none = ints(zeros)
+    greedy = seconds(lambda: ops.sample(logits, zeros, zeros, none, ones, seeds, none))
+    yield Row("greedy sampling", "us", 1e6 * greedy, 1e6 * seconds(lambda: logits.argmax(-1)))
+    nucleus = seconds(lambda: ops.sample(logits, ones, zeros, none, top_p, seeds, none))
+    by_sorting = seconds(lambda: logits.softmax(-1).sort().values.cumsum(-1))
+    yield Row("top-p sampling", "us", 1e6 * nucleus, 1e6 * by_sorting)
+
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": size(128256, 300),
+    "hidden_size": size(4096, 64),
+    "intermediate_size": size(14336, 64),
+    "num_hidden_layers": size(32, 1),
+    "num_attention_heads": size(HEADS, 4),
+    "num_key_value_heads": size(KV_HEADS, 1),
+    "max_position_embeddings": 8192,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+FIRST_TOKEN = """
+import os, octavo
+llm = octavo.LLM(**{})
+llm.generate({{"prompt_token_ids": [3]}}, octavo.SamplingParams(max_tokens=1), use_tqdm=False)
+os._exit(0)
+"""
+
+
+def tokens_per_second(llm, requests, length):
+    prompts = torch.randint(llm.requests.limits.vocab_size, (requests, length)).tolist()
+    params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
+    batch = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return requests * length / wall_seconds(lambda: llm.generate(batch, params, use_tqdm=False))
+
+
+@rows
+def llama():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
+        options = {
+            "model": folder,
+            "device": DEVICE,
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+        }
+        options |= size({}, {"max_num_batched_tokens": 16, "num_gpu_blocks_override": 16})
+        command = [sys.executable, "-c", FIRST_TOKEN.format(options)]
+        start = wall_seconds(lambda: subprocess.run(command, check=True))
+        yield Row("Llama-3.1-8B shape, first token", "s", start, target=15)
+        with LLM(**options) as llm:
+            length = size(256, 4)
+            tokens_per_second(llm, 1, length)
+            ceiling = copy_rate() / 15.01  # The gigabytes of weights that a step reads.
+            yield Row(
+                "  one stream", "tokens/s", tokens_per_second(llm, 1, length), None, ceiling, 155
+            )
+            offline = tokens_per_second(llm, size(1024, 3), length)
+            yield Row("  offline, 256 in and 256 out", "tokens/s", offline, target=11500)
+
+
+def main():
+    print("A rehearsal: these figures mean nothing." if REHEARSAL else torch.cuda.get_device_name())
+    print(f"{'':36}{'':10}{'Octavo':>10}{'torch':>10}{'ceiling':>10}{'H100 goal':>10}")
+    failed = False
+    for measurement in MEASUREMENTS:
+        torch.cuda.empty_cache()
+        try:
+            for what, unit, *figures in measurement():
+                cells = "".join(" " * 10 if x is None else f"{x:10.1f}" for x in figures)
+                print(f"{what:36}{unit:10}{cells}", flush=True)
+        except Exception:  # Time on a GPU is scarce, so the other rows still run.
+            traceback.print_exc()
+            failed = True
+    return failed
+
+
+if __name__ == "__main__":
+    if REHEARSAL:
+        from tests.emulator import SM_89
+    with SM_89.selected() if REHEARSAL else nullcontext():
+        sys.exit(main())
