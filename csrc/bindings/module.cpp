@@ -13,6 +13,7 @@ PYBIND11_MODULE(_C, module) {
 
   bind_layer_ops(module);
   bind_attention_ops(module);
+  bind_gemm_ops(module);
   bind_sampling_ops(module);
 
   module.def("cpu_levels", &cpu::supported_levels);
@@ -22,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("backend", [] { return gpu::built().name; });
   module.def("gpu_architectures", [] { return gpu::built().architectures; });
   module.def("gpu_processors", [](int device) { return gpu::properties(device).processors; });
+  module.def("gpu_capability", [](int device) { return gpu::properties(device).capability; });
   module.def("gpu_is_emulated", &gpu::emulated);
   module.def("emulate_gpu", [](uintptr_t backend) {
     gpu::emulate(reinterpret_cast<const gpu::Backend*>(backend));

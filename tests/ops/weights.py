@@ -1,5 +1,7 @@
 """Random canonical weights of every kind, scaled so that products are near 1."""
 
+from dataclasses import replace
+
 import torch
 
 from octavo import ops
@@ -30,6 +32,13 @@ def grouped(n, k, bits=4, group_size=32, *, zeros=False, act_order=False):
         torch.randint(2**bits, scales.shape, dtype=torch.uint8) if zeros else None,
         torch.randperm(k) // group_size if act_order else None,
     )
+
+
+def pruned(weight):
+    """Grouped values, with two of every four neighbours at their zero point."""
+    dropped = torch.rand(weight.values.numel() // 4, 4).argsort().view(weight.shape) < 2
+    zeros = weight.zero_points()[:, weight.column_groups()]
+    return replace(weight, values=torch.where(dropped, zeros, weight.values), sparse=True)
 
 
 KINDS = {

@@ -96,4 +96,58 @@ OCTAVO_DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 #undef OCTAVO_MMA
 }
 
+// From CUDA 12.5 on, mma.sp can be told that places ascend, and without that it is slow on some
+// GPUs.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205
+#define OCTAVO_SPARSE "mma.sp::ordered_metadata"
+#else
+#define OCTAVO_SPARSE "mma.sp"
+#endif
+
+// D[16 x 8] += A[16 x 32] B[32 x 8], where `a` is the two values kept of each four, laid out as in
+// mma. Of each four lanes, lane 2 * selector + q has in `places` where they lie in columns 16q to
+// 16q + 15: two bits each, ascending, for row g and then for row g + 8.
+//   b: (c, g), (c + 8, g), (c + 16, g), (c + 24, g)
+template <class T, int selector>
+OCTAVO_DEVICE void sparse_mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4],
+                              uint32_t places) {
+#define OCTAVO_MMA(type)                                                                         \
+  asm(OCTAVO_SPARSE                                                                              \
+      ".sync.aligned.m16n8k32.row.col.f32." type "." type                                        \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]),  \
+        "r"(places), "n"(selector))
+  if constexpr (std::is_same_v<T, Half>) {
+    OCTAVO_MMA("f16");
+  } else {
+    OCTAVO_MMA("bf16");
+  }
+#undef OCTAVO_MMA
+}
+
+// a * b + c, on both halves of the registers.
+template <class T>
+OCTAVO_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t d;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  }
+  return d;
+}
+
+// (a & b) ^ c in one instruction. Given two constants, the compiler would take two.
+OCTAVO_DEVICE uint32_t and_xor(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, (0xF0 & 0xCC) ^ 0xAA;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+// Each hexadecimal digit of `choice` picks a byte: 0 to 3 from `low`, and 4 to 7 from `high`.
+OCTAVO_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  return __byte_perm(low, high, choice);
+}
+
 }  // namespace octavo::gpu

@@ -18,6 +18,11 @@ class Embedding(Linear):
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
+        if not isinstance(self.packed, ops.PackedLinear):
+            raise ValueError(
+                f"on a GPU, the embedding {next(iter(self.parts))} cannot be quantised"
+            )
+        self._table = self.packed.weight
         # Activations take their type from here. A CPU computes in float32 whatever it stores.
         self._dtype = loader.dtype if ops.is_gpu(loader.device) else torch.float32
         # Gemma was trained with its scale rounded to the weights' type: 55.5 for sqrt(3072).
@@ -25,7 +30,7 @@ class Embedding(Linear):
 
     def lookup(self, ids: Tensor) -> Tensor:
         out = torch.empty(len(ids), self.in_features, dtype=self._dtype, device=ids.device)
-        ops.embed(out, self.packed.weight, ids, scale=self.scale)
+        ops.embed(out, self._table, ids, scale=self.scale)
         return out
 
 

@@ -23,3 +23,8 @@ def is_gpu(device: torch.device) -> bool:
 def gpu_processors(device: torch.device) -> int:
     """How many multiprocessors `device` has. If the build cannot run there, says how to rebuild."""
     return _C.gpu_processors(device.index or 0)
+
+
+def gpu_capability(device: torch.device) -> int:
+    """The architecture of the code that runs on `device`, as in sm_80. On AMD it is 0."""
+    return _C.gpu_capability(device.index or 0)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from octavo.ops import panels
 from octavo.ops.devices import is_gpu
+from octavo.ops.mixed import MixedLinear
 from octavo.ops.native import _C
-from octavo.ops.quantized import Weight, dequantize
+from octavo.ops.quantized import Weight
 from octavo.ops.rowwise import Activation, activate, native_activation, new_rows
 
 
@@ -28,7 +29,10 @@ class PackedLinear:
     order: Tensor | None = None
 
 
-def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> PackedLinear:
+Packed = PackedLinear | MixedLinear
+
+
+def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
     """Pack an `[N, K]` float32, bfloat16 or float16 matrix, keeping its dtype, or a quantised one.
 
     If `gated`, its first N / 2 rows are the gate and the rest the up projection.
@@ -43,7 +47,9 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
         raise ValueError(f"bias must have shape [{len(weight)}], not {list(bias.shape)}")
     sizes = weight.shape[1], len(weight) // halves
     if is_gpu(weight.device):
-        weight = dequantize(weight).contiguous()
+        if not isinstance(weight, Tensor):
+            return MixedLinear.pack(weight, bias, gated)
+        weight = weight.contiguous()
         return PackedLinear(weight, None if bias is None else bias.to(weight), *sizes, gated)
     if bias is not None:
         bias = panels.pack_floats(bias.float()[:, None], halves).flatten()
@@ -53,7 +59,7 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
     return PackedLinear(matrix, bias, *sizes, gated, encoding, order)
 
 
-def linear(x: Tensor, packed: PackedLinear, activation: Activation = "identity") -> Tensor:
+def linear(x: Tensor, packed: Packed, activation: Activation = "identity") -> Tensor:
     """`activation(x @ weight.T + bias)`, or for gated weights `activation(gate) * up`.
 
     `x` is `[tokens, K]`. On a CPU it is float32, and a row's result does not depend on the other
@@ -61,6 +67,8 @@ def linear(x: Tensor, packed: PackedLinear, activation: Activation = "identity")
     """
     if x.shape[1:] != (packed.in_features,):
         raise ValueError(f"x must have shape [*, {packed.in_features}], not {list(x.shape)}")
+    if not isinstance(packed, PackedLinear):
+        return packed(x, activation)
     if is_gpu(x.device):
         out = torch.nn.functional.linear(x, packed.weight, packed.bias)
         plain = activation == "identity" and not packed.gated

@@ -17,6 +17,7 @@
 #define __shared__ static
 
 inline void __syncthreads() { emulator::barrier(); }
+inline void __threadfence() {}
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }

@@ -75,6 +75,38 @@ struct Mma {
   }
 };
 
+template <class T, int selector>
+struct SparseMma {
+  float* d;
+  T a[8], b[8];
+  uint32_t places;
+
+  static void run(SparseMma* const* lanes) {
+    expect(warp_width == 32, "mma.sp needs a warp of 32");
+    using Row = float __attribute__((vector_size(32)));
+    Row b[32], product[16] = {};
+    int columns[16][16];
+    for (int l = 0; l < 32; ++l) {
+      for (int v = 0; v < 8; ++v) b[mma_b(l, v).column][mma_b(l, v).row] = widen(lanes[l]->b[v]);
+      for (int v = 0; v < 16 && l % 4 / 2 == selector; ++v) {
+        const Place kept = sparse_place(l, v);
+        int* column = &columns[kept.row][kept.column];
+        *column = kept.column / 2 * 4 + (lanes[l]->places >> 2 * v & 3);
+        expect(v % 2 == 0 || column[-1] < *column, "the places of mma.sp must ascend");
+      }
+    }
+    for (int l = 0; l < 32; ++l) {
+      for (int v = 0; v < 8; ++v) {
+        const Place kept = mma_a(l, v);
+        product[kept.row] += widen(lanes[l]->a[v]) * b[columns[kept.row][kept.column]];
+      }
+    }
+    for (int l = 0; l < 32; ++l) {
+      for (int v = 0; v < 4; ++v) lanes[l]->d[v] += product[mma_c(l, v).row][mma_c(l, v).column];
+    }
+  }
+};
+
 }  // namespace emulator
 
 namespace octavo::gpu {
@@ -119,6 +151,34 @@ template <class T>
   std::memcpy(operands.a, a, sizeof a);
   std::memcpy(operands.b, b, sizeof b);
   emulator::warp_wide<emulator::Mma<T>, emulator::Mma<T>::run>(operands);
+}
+
+template <class T, int selector>
+[[gnu::noinline]] void sparse_mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4],
+                                  uint32_t places) {
+  using Instruction = emulator::SparseMma<T, selector>;
+  Instruction operands{d, {}, {}, places};
+  std::memcpy(operands.a, a, sizeof a);
+  std::memcpy(operands.b, b, sizeof b);
+  emulator::warp_wide<Instruction, Instruction::run>(operands);
+}
+
+template <class T>
+[[gnu::noinline]] uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const auto of = [&](uint32_t pair) { return widen(T{static_cast<uint16_t>(pair >> shift)}); };
+    return fmaf(of(a), of(b), of(c));
+  };
+  return narrow_pair<T>(half(0), half(16));
+}
+
+inline uint32_t and_xor(uint32_t a, uint32_t b, uint32_t c) { return (a & b) ^ c; }
+
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (choice >> 4 * i & 7) & 0xFF) << 8 * i;
+  return picked;
 }
 
 }  // namespace octavo::gpu

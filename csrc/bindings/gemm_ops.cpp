@@ -1,0 +1,36 @@
+#include "core/gemm_ops.h"
+
+#include <pybind11/native_enum.h>
+
+#include "bindings/bind.h"
+
+namespace octavo {
+namespace {
+
+// For an op that inherits some of its fields.
+template <class Op, class... Field, class... Owner>
+void bind_on_gpu(pybind11::module_& module, const char* name, Field Owner::*... field) {
+  bind<Runs::on_gpu_only>(module, name, static_cast<Field Op::*>(field)...);
+}
+
+}  // namespace
+
+void bind_gemm_ops(pybind11::module_& module) {
+  pybind11::native_enum<Codes>(module, "Codes", "enum.Enum")
+      .value("uint4", Codes::uint4)
+      .value("uint8", Codes::uint8)
+      .value("e4m3", Codes::e4m3)
+      .value("sparse_uint4", Codes::sparse_uint4)
+      .value("sparse_uint8", Codes::sparse_uint8)
+      .finalize();
+
+  using M = MixedMatmul;
+  bind_on_gpu<M>(module, "mixed_matmul", &M::out, &M::x, &M::slabs, &M::scales, &M::row_scales,
+                 &M::codes, &M::group_shift, &M::bias, &M::activation, &M::gated, &M::workspace,
+                 &M::tickets);
+  using U = Unpack;
+  bind_on_gpu<U>(module, "unpack", &U::out, &U::slabs, &U::scales, &U::row_scales, &U::codes,
+                 &U::group_shift);
+}
+
+}  // namespace octavo

@@ -1,0 +1,121 @@
+// What the kernels of MixedMatmul share: how it is cut into blocks, and how a block's sums leave.
+//
+// A few tokens make too few tiles to fill a GPU, so K is split into parts too. Each part leaves its
+// sums in the workspace and draws a ticket. Whichever comes last adds them up in order: there is no
+// second launch, nobody waits, and the result does not depend on who was last.
+#pragma once
+
+#include "gpu/gemm/slab.h"
+#include "gpu/layers/activation.h"
+
+namespace octavo::gpu {
+
+constexpr int kLeastPartColumns = 512;  // A shorter part would be mostly prologue and epilogue.
+
+template <int kRows, int kTokens>
+struct OutputTile {
+  // In shared memory. The padding spreads the tokens that a warp writes at once over the banks.
+  float sums[kTokens][kRows + 4];
+
+  // Tokens change fastest, so that blocks which run together share their weights in L2.
+  static Grid grid(const MixedMatmul& op, int64_t resident_blocks) {
+    const int64_t tokens = op.x.shape[0];
+    Grid grid{ceil_div(tokens, kTokens), ceil_div(op.rows(), kRows)};
+    if (const int64_t tiles = grid.x * grid.y; tiles > 0 && tiles <= op.tickets.shape[0]) {
+      const int64_t room = op.workspace.shape[0] / (tokens * op.rows());
+      const int64_t useful = lesser(resident_blocks / tiles, op.x.shape[1] / kLeastPartColumns);
+      grid.z = greater(lesser(useful, room), 1);
+    }
+    return grid;
+  }
+
+  static OCTAVO_DEVICE int64_t first_token() { return int64_t{blockIdx.x} * kTokens; }
+  static OCTAVO_DEVICE int first_row() { return blockIdx.y * kRows; }
+  static OCTAVO_DEVICE int tokens(const MixedMatmul& op) {
+    return lesser<int64_t>(op.x.shape[0] - first_token(), kTokens);
+  }
+  // The first slab along K of a part.
+  static OCTAVO_DEVICE int first_slab(const MixedMatmul& op, int part) {
+    constexpr int kStep = kDepthMultiple / kSlabColumns;
+    return static_cast<uint32_t>(op.slabs.shape[0]) / kStep * part / gridDim.z * kStep;
+  }
+
+  // Every thread calls this once it has written its `sums`.
+  template <class T>
+  OCTAVO_DEVICE void finish(const MixedMatmul& op) const {
+    __syncthreads();
+    if (gridDim.z > 1 && !hand_in(op)) return;
+    for_own_fours(op, [&](int64_t token, int row, Floats<4> y) {
+      if (gridDim.z > 1) {
+        y = {};
+#pragma unroll 4
+        for (unsigned part = 0; part < gridDim.z; ++part) {
+          const Floats<4> share = load<4>(partial(op, part, token) + row);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) y[i] += share[i];
+        }
+      }
+      write<T>(op, token, row, y);
+    });
+  }
+
+ private:
+  template <class Body>
+  OCTAVO_DEVICE void for_own_fours(const MixedMatmul& op, Body body) const {
+#pragma unroll 1
+    for (int i = 4 * threadIdx.x; i < tokens(op) * kRows; i += 4 * blockDim.x) {
+      const int token = i / kRows, row = i % kRows;
+      if (first_row() + row >= op.rows()) continue;
+      body(first_token() + token, first_row() + row, load<4>(&sums[token][row]));
+    }
+  }
+
+  static OCTAVO_DEVICE float* partial(const MixedMatmul& op, int part, int64_t token) {
+    return at<float>(op.workspace) + (part * op.x.shape[0] + token) * op.rows();
+  }
+
+  // Returns whether this block was its tile's last.
+  OCTAVO_DEVICE bool hand_in(const MixedMatmul& op) const {
+    __shared__ bool last;
+    for_own_fours(op, [&](int64_t token, int row, Floats<4> y) {
+      store(partial(op, blockIdx.z, token) + row, y);
+    });
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      unsigned* ticket = at<unsigned>(op.tickets) + blockIdx.y * gridDim.x + blockIdx.x;
+      last = atomicAdd(ticket, 1u) == gridDim.z - 1;
+      if (last) *ticket = 0;
+    }
+    __syncthreads();
+    __threadfence();
+    return last;
+  }
+
+  template <class T>
+  static OCTAVO_DEVICE void write(const MixedMatmul& op, int64_t token, int row, Floats<4> y) {
+    const Floats<4> scale = load<4>(at<float>(op.row_scales) + row);
+    const Floats<4> bias = op.bias ? load<4>(at<float>(op.bias) + row) : Floats<4>{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) y[i] = y[i] * scale[i] + bias[i];
+    y[0] = activate(op.activation, y[0]), y[2] = activate(op.activation, y[2]);
+    if (op.gated) return put<T>(op.out, token, row / 2, Floats<2>{y[0] * y[1], y[2] * y[3]});
+    y[1] = activate(op.activation, y[1]), y[3] = activate(op.activation, y[3]);
+    put<T>(op.out, token, row, y);
+  }
+
+  template <class T, int N>
+  static OCTAVO_DEVICE void put(const Tensor& out, int64_t token, int column, const Floats<N>& y) {
+    T* target = at<T>(out, token) + column;
+    const bool aligned = reinterpret_cast<uintptr_t>(target) % (N * sizeof(T)) == 0;
+    if (aligned && column + N <= out.shape[1]) return store(target, y);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (column + i < out.shape[1]) target[i] = narrow<T>(y[i]);
+    }
+  }
+};
+
+void launch_mixed_mma(const MixedMatmul& op, const Stream& stream);
+
+}  // namespace octavo::gpu
