@@ -18,11 +18,13 @@ def flags_from(path: str, argv: Sequence[str]) -> list[str]:
         raise InvalidValue(f"cannot read --config {path}: {error}") from None
     if not isinstance(settings, dict):
         raise InvalidValue(f"{path} must hold flags and their values, such as `port: 8000`")
+    if empty := [key for key, value in settings.items() if value is None]:
+        raise InvalidValue(f"{empty[0]} has no value in {path}; give it one, or remove it")
     given = {_name(word).removeprefix("no-") for word in argv if word.startswith("--")}
     return [
         word
         for key, value in settings.items()
-        if value is not None and _name(str(key)).removeprefix("no-") not in given
+        if _name(str(key)).removeprefix("no-") not in given
         for word in _words(_name(str(key)), value)
     ]
 
