@@ -112,6 +112,7 @@ def test_sampling_options_are_extra_fields(client):
     extra = {"allowed_token_ids": [2], "ignore_eos": True, "skip_special_tokens": False}
     assert complete(client, extra=extra | {"unheard_of": 1}).choices[0].text == "<|im_end|>" * 6
     assert complete(client, max_tokens=None, stop=None).usage.completion_tokens == 16
+    assert complete(client, max_tokens=2.0, temperature="0").usage.completion_tokens == 2
 
 
 def test_cached_tokens_depend_on_the_salt(client):

@@ -85,7 +85,7 @@ class GenerationBody(Body, kw_only=True):
         if given.get("stop") == "":  # Some clients say "none" so.
             del given["stop"]
         checked = _converted(given, _Sampling)
-        sampling = {name: getattr(checked, name) for name in given}
+        sampling = {name: value for name in given if (value := getattr(checked, name)) is not None}
         return super().read(fields | {"sampling": sampling})
 
     @classmethod
@@ -129,7 +129,8 @@ def _too_deep() -> InvalidValue:
 
 def _converted(fields: Json, kind: type[Any]) -> Any:
     try:
-        return msgspec.convert(fields, kind, str_keys=True)
+        # Not strict: vLLM takes 2.0 and "2" for 2, and some clients send them.
+        return msgspec.convert(fields, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)[^`]*`$", str(error)) or re.search(r"`(\w+)`$", str(error))
         field = named[1] if named else None
