@@ -29,6 +29,13 @@ def test_chat_remembers(capsys, monkeypatch):
     assert "Rex" in capsys.readouterr().out.splitlines()[-1]
 
 
+def test_chat_goes_on_when_the_context_is_full(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Say hello.\n" * 4))
+    main(["chat", "--max-tokens", "4", "--max-model-len", "64"])
+    printed = capsys.readouterr()
+    assert printed.out.count("Hello") == 4 and "octavo:" not in printed.err
+
+
 def test_an_error_is_one_line(tmp_path):
     with pytest.raises(SystemExit, match=r"^octavo: found no config\.json"):
         main(["generate", "--model", str(tmp_path), "Hello"])

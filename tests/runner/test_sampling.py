@@ -66,6 +66,12 @@ def test_a_processor_may_ask_for_the_prompt(llm):
     assert copied.token_ids == PROMPT["prompt_token_ids"]
 
 
+def test_a_processor_may_have_optional_arguments_and_must_return_logits(llm):
+    assert greedy(llm, logits_processors=[lambda _, x, scale=1.0: x * scale]) == greedy(llm)
+    with pytest.raises(RuntimeError, match="211 logits"):
+        greedy(llm, logits_processors=[lambda _, x: x.max()])
+
+
 def test_sample_i_uses_seed_plus_i(llm):
     (output,) = tiny.generate(llm, PROMPT, n=3, seed=10)
     singles = [tiny.generate(llm, PROMPT, seed=10 + i)[0].outputs[0].token_ids for i in range(3)]

@@ -50,6 +50,19 @@ def test_bin_files_load_as_weights_only(make_llm, tmp_path):
         make_llm(tmp_path)
 
 
+def test_a_tied_head_that_is_stored_and_differs_is_not_ignored(make_llm, folder):
+    edit_config(folder, tie_word_embeddings=True)
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        make_llm(folder)
+    make_llm(folder, hf_overrides={"tie_word_embeddings": False})
+
+
+def test_a_git_lfs_pointer(make_llm, folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        make_llm(folder)
+
+
 def test_the_older_spelling_of_rope(make_llm, tmp_path):
     rope = {"rope_type": "default", "rope_theta": 50.0}
     model = tiny.save_model(tmp_path, LlamaConfig(**tiny.LLAMA, rope_parameters=rope))

@@ -20,6 +20,8 @@ static_assert(kStrip == kPanel);
 constexpr int64_t kBlockKeys = 256;
 constexpr int64_t kBlockStrips = kBlockKeys / kStrip;
 constexpr int64_t kTaskRows = 48;
+// A block's keys and then its values are prefetched as one stream, this many strips ahead.
+constexpr int64_t kAhead = 4;
 
 Range intersect(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
 
@@ -119,7 +121,7 @@ class Task {
     return true;
   }
 
-  // scores = queries @ keys. The strips' values are fetched meanwhile.
+  // scores = queries @ keys.
   void score(Range rows, Range keys) {
     const Range strips = strips_of(keys);
     const int64_t size = head_size_, stride = op_.key_cache.stride[3];
@@ -127,8 +129,13 @@ class Task {
     for_each_tile(rows.size(), strips.size(), [&](auto shape, int64_t first) {
       typename decltype(shape)::Type tile;
       const int64_t s = strips.begin + first;
+      const T* ahead[tile.kPanels];
+      unroll<tile.kPanels>([&](int p) {
+        const int64_t later = s + p + kAhead, past = later - strips.end;
+        ahead[p] = past < 0 ? keys_[later] : values_[std::min(strips.begin + past, strips.end - 1)];
+      });
       for (int64_t c = 0; c < size; ++c) {
-        unroll<tile.kPanels>([&](int p) { __builtin_prefetch(values_[s + p] + c * kStrip, 0, 2); });
+        unroll<tile.kPanels>([&](int p) { __builtin_prefetch(ahead[p] + c * kStrip); });
         tile.add(queries + c, size,
                  [&](int p, int lane) { return load(keys_[s + p] + c * stride + lane); });
       }
@@ -185,7 +192,10 @@ class Task {
       for (int64_t s = strips.begin; s < strips.end; ++s) {
         const Range part = intersect(keys, {s * kStrip, (s + 1) * kStrip});
         const T* value = values_[s] + part.begin % kStrip * stride + first * kPanel;
-        for (int64_t key = part.begin; key < part.end; ++key, value += stride) {
+        const T* ahead = values_[std::min(s + kAhead, strips.end - 1)] + first * kPanel;
+        for (int64_t key = part.begin; key < part.end; ++key, value += stride, ahead += stride) {
+          unroll<ceil_div(tile.kPanels * kPanel * sizeof(T), kCacheLine)>(
+              [&](int line) { __builtin_prefetch(ahead + line * kCacheLine / sizeof(T)); });
           tile.add(scores_[0] + key, kBlockKeys,
                    [&](int p, int lane) { return load(value + p * kPanel + lane); });
         }

@@ -40,9 +40,8 @@ class _Offline(OptionGroup):
         params = SamplingParams(
             temperature=0, max_tokens=output_len, ignore_eos=True, detokenize=False
         )
-        room = llm.requests.limits.max_length - self.input_len
-        if output_len > room:
-            raise ValueError(f"the context has room for {room} output tokens; lower the lengths")
+        if (length := self.input_len + self.output_len) > (limit := llm.requests.limits.max_length):
+            raise ValueError(f"{length} tokens do not fit the context of {limit}; ask for fewer")
         start = time.perf_counter()
         llm.generate(prompts, params, use_tqdm=False)
         return time.perf_counter() - start

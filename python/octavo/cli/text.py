@@ -3,12 +3,12 @@
 import asyncio
 import sys
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tyro.conf import Positional
 
 from octavo.core.options import EngineOptions, option
-from octavo.core.prompts import Prompt
+from octavo.core.prompts import Prompt, TextPrompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue
 
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class _Answering:
     temperature: float | None = option(None, "0 is greedy. Default: the model's own, or 0.")
+    top_p: float | None = option(None, "Draw from this much of the probability.")
     max_tokens: int = option(256, "The most tokens in an answer.")
     engine: EngineOptions = field(default_factory=EngineOptions)
 
     def _open(self) -> "tuple[AsyncLLM, SamplingParams]":
-        given: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        given = {name: getattr(self, name) for name in ("temperature", "top_p", "max_tokens")}
         settings = {name: value for name, value in given.items() if value is not None}
         SamplingParams(**settings)  # Refuse bad ones before the model loads.
         from octavo.frontend.async_llm import AsyncLLM
@@ -51,25 +52,34 @@ class Generate(_Answering):
 
 @dataclass(frozen=True, kw_only=True)
 class Chat(_Answering):
-    """Talk with a model, a line at a time. Ctrl-D ends."""
+    """Talk with a model, a line at a time. A full context drops the oldest turns. Ctrl-D ends."""
 
     system_prompt: str | None = option(None, "A system message to begin with.")
 
     def run(self) -> None:
         llm, params = self._open()
-        history = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        history: list[dict[str, str]] = []
         with llm:
             while (line := _ask()) is not None:
                 if not line.strip():
                     continue
-                turn = [*history, {"role": "user", "content": line}]
-                prompt = llm.requests.chat_prompt(turn)
+                turns = [*history, {"role": "user", "content": line}]
+                prompt = llm.requests.chat_prompt(system + turns)
+                while len(turns) > 1 and not _has_room(llm, prompt, self.max_tokens):
+                    del turns[:2]
+                    prompt = llm.requests.chat_prompt(system + turns)
                 try:
                     answer = asyncio.run(_stream(llm, prompt, params))
                 except InvalidValue as error:
                     print(f"octavo: {error}", file=sys.stderr)
                 else:
-                    history = [*turn, {"role": "assistant", "content": answer}]
+                    history = [*turns, {"role": "assistant", "content": answer}]
+
+
+def _has_room(llm: "AsyncLLM", prompt: TextPrompt, answer: int) -> bool:
+    tokens = llm.requests.tokenizer.encode(prompt["prompt"], add_special_tokens=False)
+    return len(tokens) + answer <= llm.requests.limits.max_length
 
 
 def _ask() -> str | None:

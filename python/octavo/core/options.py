@@ -11,6 +11,18 @@ from octavo.core.validation import Count, InvalidValue, Positive, Seed, check_fi
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# vLLM's keywords, each with the value that asks for what Octavo does without it.
+_ALREADY_SO = [
+    ("data_parallel_size", 1),
+    ("disable_log_stats", True),
+    ("enable_chunked_prefill", True),
+    ("enable_lora", False),
+    ("max_model_len", -1),
+    ("pipeline_parallel_size", 1),
+    ("swap_space", 0),
+    ("tensor_parallel_size", 1),
+]
+
 T = TypeVar("T")
 
 
@@ -69,8 +81,10 @@ class FrontendOptions(OptionGroup):
 class BatchOptions(OptionGroup):
     """The size of a step."""
 
-    max_num_seqs: Positive = option(256, "The most sequences that run at once.")
-    max_num_batched_tokens: Positive | None = option(
+    max_num_seqs: Annotated[int, Meta(ge=1, le=2**16)] = option(
+        256, "The most sequences that run at once."
+    )
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=2**20)] | None = option(
         None,
         "The most tokens in a step; longer prompts go in chunks. "
         "Default: 512 on a CPU, 8192 on a GPU.",
@@ -129,7 +143,7 @@ class EngineOptions:
         homes = {f.name: name for name, group in groups.items() for f in fields(group)}
         given: dict[str, dict[str, Any]] = {name: {} for name in groups}
         for keyword, value in keywords.items():
-            if value is None:
+            if value is None or (keyword, value) in _ALREADY_SO:
                 continue
             if keyword not in homes:
                 close = get_close_matches(keyword, homes, 1, cutoff=0.8)

@@ -50,9 +50,10 @@ class Scheduler:
         self.waiting.update(dict.fromkeys(samples))
 
     def abort(self, request_id: str, index: int | None = None) -> None:
-        for sequence in list(self.requests.get(request_id, {}).values()):
-            if index in (None, sequence.index):
-                self._finish(sequence)
+        samples = self.requests.get(request_id, {})
+        for each in list(samples) if index is None else [index]:
+            if each in samples:
+                self._finish(samples[each])
 
     def plan(self) -> Step | None:
         """The next step, planned as if every step in flight will succeed."""

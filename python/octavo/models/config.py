@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from octavo import ops
 from octavo.weights.repository import LoadError, Repository
@@ -46,10 +46,9 @@ def read_config(repository: Repository) -> HFConfig:
     except LoadError:
         raise
     except Exception as error:  # Each family validates in its own way.
-        raise LoadError(
-            f"transformers cannot read the config.json of {repository} (model_type "
-            f"{values.get('model_type')!r}); it may be too old for it. It said: {error!s:.200}"
-        ) from None
+        kind = values.get("model_type")
+        cause = error if kind in CONFIG_MAPPING else f"model_type {kind!r} is unknown; upgrade it"
+        raise LoadError(f"transformers refuses the config.json of {repository}: {cause}") from None
 
 
 def resolve_dtype(config: HFConfig, asked: str) -> torch.dtype:

@@ -47,6 +47,7 @@ class Decoder(Model):
         )
         if a.tied_head:
             self.head: Linear = self.embedding
+            self.tied = f"{base}{names.embedding}.weight", f"{names.head}.weight"
         else:
             self.head = Linear(width, {names.head: a.vocab_size}, bias=a.head_bias)
 

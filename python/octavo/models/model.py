@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from octavo.layers.base import Batch, Layer
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.loader import Loader
-from octavo.weights.repository import Repository
+from octavo.weights.repository import LoadError, Repository
 
 
 class Model(nn.Module):
@@ -24,6 +24,8 @@ class Model(nn.Module):
     """Buffers and copies that checkpoints may hold, and that the model does not read."""
     respelled: Mapping[str, str] = {}
     """Patterns for other spellings of its tensors' names, each with what replaces it."""
+    tied: tuple[str, str] | None = None
+    """The tensor that the model reads in place of another, and that other."""
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""
@@ -38,6 +40,11 @@ class Model(nn.Module):
 
     def load(self, repository: Repository, dtype: torch.dtype, device: torch.device) -> None:
         checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
+        if self.tied and checkpoint.differ(*self.tied):
+            raise LoadError(
+                f"config.json of {repository} ties {' and '.join(self.tied)}, but they differ. To "
+                f"use both, pass hf_overrides={{'tie_word_embeddings': False}}."
+            )
         loader = Loader(checkpoint, dtype, device)
         for layer in tqdm(self._layers(), "Loading weights", leave=False, disable=None):
             layer.load(loader)

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,17 +30,19 @@ class _HugePages:
     _REGION = 32 * _HUGE_PAGE
 
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._open: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
-        region = next((r for r, used in self._open.items() if used + size <= len(r)), None)
-        if region is None:
-            region = _map(-(-max(size, self._REGION) // _HUGE_PAGE) * _HUGE_PAGE)
-            with suppress(AttributeError, OSError):  # Not every system has huge pages.
-                region.madvise(mmap.MADV_HUGEPAGE)
-        offset = self._open.get(region, 0)
-        self._open[region] = offset + size
+        with self._lock:
+            region = next((r for r, used in self._open.items() if used + size <= len(r)), None)
+            if region is None:
+                region = _map(-(-max(size, self._REGION) // _HUGE_PAGE) * _HUGE_PAGE)
+                with suppress(AttributeError, OSError):  # Not every system has huge pages.
+                    region.madvise(mmap.MADV_HUGEPAGE)
+            offset = self._open.get(region, 0)
+            self._open[region] = offset + size
         return _view(region, offset, shape, dtype)
 
 

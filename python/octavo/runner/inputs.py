@@ -56,7 +56,8 @@ class Inputs:
         by_token[2:, :tokens] = np.where(positions < self._slots.shared[owners], -1, cache_slots)
         by_token[2:, tokens:] = -1
         self._by_token[:, :padded] = upload(by_token, self._device)
-        torch.index_select(self._slots.tokens.view(-1), 0, self._by_token[0], out=self._token_ids)
+        known = self._slots.tokens.view(-1)
+        torch.index_select(known, 0, self._by_token[0, :padded], out=self._token_ids[:padded])
 
         by_sequence = np.zeros(self._by_sequence.shape, np.int32)
         by_sequence[0, 1:] = tokens

@@ -1,6 +1,7 @@
 """The edits to a row of logits that only a few requests ask for."""
 
 import inspect
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -25,9 +26,12 @@ def edit_logits(logits: Tensor, admission: Admission, tokens: Tensor) -> None:
 
     for processor in sampling.processors:
         seen = [output.tolist()]
-        if len(inspect.signature(processor).parameters) == 3:
+        if _wants_prompt(processor):
             seen.insert(0, admission.tokens[: admission.prompt_length])
-        logits.copy_(processor(*seen, logits))
+        edited = processor(*seen, logits)
+        if not isinstance(edited, Tensor) or edited.numel() != len(logits):
+            raise TypeError(f"it must return a tensor of {len(logits)} logits")
+        logits.copy_(edited.flatten())
 
     if sampling.allowed_tokens:
         allowed = upload(sampling.allowed_tokens, device)
@@ -38,6 +42,13 @@ def edit_logits(logits: Tensor, admission: Admission, tokens: Tensor) -> None:
         banned += sampling.stop_tokens
     if banned:
         logits.index_fill_(0, upload(banned, device, np.int64), -torch.inf)
+
+
+def _wants_prompt(processor: Callable[..., Tensor]) -> bool:
+    """Whether it needs three arguments."""
+    call = processor.forward if isinstance(processor, torch.nn.Module) else processor
+    parameters = inspect.signature(call).parameters.values()
+    return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) == 3
 
 
 def _word_endings(words: list[list[int]], output: Tensor) -> list[int]:

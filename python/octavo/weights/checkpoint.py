@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
         """A tensor that must exist and have this shape. It may be mapped: copy what you keep."""
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both tensors are stored, and are not equal."""
+        return False
 
     @abstractmethod
     def check_all_read(self, ignored: Pattern[str]) -> None:
@@ -94,6 +99,12 @@ class _Files(Checkpoint):
         self._unread.discard(stored)
         return tensor
 
+    def differ(self, first: str, second: str) -> bool:
+        if first not in self._readers or second not in self._readers:
+            return False
+        a, b = self._readers[first](), self._readers[second]()
+        return not torch.equal(a, b.to(a.dtype))
+
     def check_all_read(self, ignored: Pattern[str]) -> None:
         if unused := sorted(name for name in self._unread if not ignored.search(name)):
             raise LoadError(
@@ -104,13 +115,17 @@ class _Files(Checkpoint):
 
 
 def _list_tensors(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    if path.stat().st_size < 1024 and b"git-lfs" in path.read_bytes():
+        raise LoadError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
     with _reading(path):
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 names = file.keys()
             yield from ((name, partial(_read_safetensor, path, name)) for name in names)
         else:
-            state = torch.load(path, "cpu", weights_only=True)
+            state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+                raise LoadError(f"{path} must map names to tensors, as save_pretrained writes it")
             yield from ((name, tensor.detach) for name, tensor in state.items())
 
 
