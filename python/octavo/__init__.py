@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from octavo.core.prompts import TokensPrompt as TokensPrompt
     from octavo.core.sampling_params import RequestOutputKind as RequestOutputKind
     from octavo.core.sampling_params import SamplingParams as SamplingParams
+    from octavo.core.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
     from octavo.frontend.async_llm import AsyncLLM as AsyncLLM
     from octavo.frontend.llm import LLM as LLM
 
@@ -25,6 +26,7 @@ _HOMES = {
     "RequestOutput": "core.outputs",
     "RequestOutputKind": "core.sampling_params",
     "SamplingParams": "core.sampling_params",
+    "StructuredOutputsParams": "core.structured_outputs",
     "TextPrompt": "core.prompts",
     "TokensPrompt": "core.prompts",
 }

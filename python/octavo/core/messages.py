@@ -38,6 +38,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     seeds: tuple[int, ...] = (0,)
     """One for each sample."""
     cache_salt: str | None = None
+    grammar: str | None = None
+    """What the output must match, in Lark."""
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.core.validation import Count, InvalidValue, Seed, check_fields
 
 _LARGE = 1e30  # Refuses infinities, and numbers that float32 would turn into one.
@@ -51,6 +52,7 @@ class SamplingParams:
     allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
     bad_words: _Words | None = None
     logits_processors: list[Any] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True

@@ -70,6 +70,10 @@ class StepPlan(Struct):
     admissions: list[Admission] = []
 
 
+Masks = dict[int, bytes]
+"""By row of the logits that a step samples: a bit for each token, set if it may be drawn."""
+
+
 class StepResult(Struct):
     """Dictionaries are keyed by a sequence's place in the plan."""
 

@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, get_args, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -35,7 +35,7 @@ def check_fields(instance: Any) -> None:
     annotations = _annotations(instance.__class__)
     for field in dataclasses.fields(instance):
         value = getattr(instance, field.name)
-        if value is field.default or dataclasses.is_dataclass(value):  # That has checked itself.
+        if value is field.default or _is_checked_already(value, annotations[field.name]):
             continue
         try:
             value = checked(field.name, value, annotations[field.name])
@@ -44,6 +44,11 @@ def check_fields(instance: Any) -> None:
                 raise
             value = field.default
         object.__setattr__(instance, field.name, value)
+
+
+def _is_checked_already(value: Any, annotation: Any) -> bool:
+    """A dataclass checks itself, so it need only be of the right type."""
+    return dataclasses.is_dataclass(value) and type(value) in (annotation, *get_args(annotation))
 
 
 @cache

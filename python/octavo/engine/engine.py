@@ -1,11 +1,13 @@
 """The step loop: plan, execute, commit, with a queue of steps in flight."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
 from octavo.core.messages import Abort, Delta, EngineStats, Request
-from octavo.core.step import Limits, StepPlan, StepResult
+from octavo.core.step import Limits, Masks, StepPlan, StepResult
+from octavo.engine.grammars import Compiler
 from octavo.engine.scheduler import Scheduler, Step
 
 
@@ -19,18 +21,21 @@ class Executor(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Start the model on a plan."""
 
-    def sample(self) -> Callable[[], StepResult]:
+    def sample(self, masks: Masks) -> Callable[[], StepResult]:
         """Start sampling for that plan. Calling the result waits for it."""
 
     def close(self) -> None: ...
 
 
 class Engine:
-    def __init__(self, executor: Executor, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, executor: Executor, prefix_caching: bool = True, grammars: Compiler | None = None
+    ) -> None:
         self.executor = executor
         self.limits = executor.limits
         self._prefix_caching = prefix_caching
         self._earlier_preemptions = 0
+        self._grammars = grammars
         self.reset()
 
     def reset(self) -> None:
@@ -41,6 +46,7 @@ class Engine:
         """
         self.scheduler = Scheduler(self.limits, self._prefix_caching)
         self._in_flight: deque[tuple[Step, Callable[[], StepResult]]] = deque()
+        self._deltas: list[Delta] = []  # Committed and not yet returned: an exception loses none.
 
     @property
     def busy(self) -> bool:
@@ -57,32 +63,50 @@ class Engine:
         )
 
     def submit(self, message: Request | Abort) -> None:
-        if isinstance(message, Request):
+        if isinstance(message, Abort):
+            self.scheduler.abort(message.request_id, message.index)
+        elif message.grammar is None:
             self.scheduler.add(message)
         else:
-            self.scheduler.abort(message.request_id, message.index)
+            assert self._grammars, "this engine was given no compiler for grammars"
+            self.scheduler.add(message, self._grammars.submit(message.grammar))
 
     def step(self) -> list[Delta]:
         """Start a step if there is work, and commit the oldest if no more may be started."""
         if step := self.scheduler.plan():
-            self.executor.forward(step.plan)
-            self._in_flight.append((step, self.executor.sample()))
-            if len(self._in_flight) < self.executor.steps_in_flight:
-                return []
-        if not self._in_flight:
-            return []
-        step, result = self._in_flight.popleft()
-        return self.scheduler.commit(step, result())
+            self._start(step)
+            self._commit(leaving=self.executor.steps_in_flight - 1)
+        elif self._in_flight:
+            self._commit(leaving=len(self._in_flight) - 1)
+        elif self.scheduler.waiting:
+            time.sleep(0.001)  # Leave the core to the grammars that they wait for.
+        deltas, self._deltas = self._deltas, []
+        return deltas
 
     def fail_all(self, error: str) -> list[Delta]:
         """Reset, and return the last delta of every request that was open."""
-        request_ids = list(self.scheduler.requests)
         self._earlier_preemptions += self.scheduler.preemptions
+        deltas, request_ids = self._deltas, list(self.scheduler.requests)
         self.reset()
-        return [
+        return deltas + [
             Delta(request_id, 0, finish_reason="error", error=error) for request_id in request_ids
         ]
 
     def close(self) -> None:
         self.reset()
         self.executor.close()
+
+    def _start(self, step: Step) -> None:
+        self.executor.forward(step.plan)
+        masks = {}
+        if step.constrained():
+            # A mask depends on the token before it. The device is kept busy by the forward pass.
+            self._commit(leaving=0)
+            masks = self.scheduler.masks(step)
+        self._in_flight.append((step, self.executor.sample(masks)))
+
+    def _commit(self, leaving: int) -> None:
+        """Commit the oldest steps in flight."""
+        while len(self._in_flight) > leaving:
+            step, result = self._in_flight.popleft()
+            self._deltas += self.scheduler.commit(step, result())

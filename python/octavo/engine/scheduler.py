@@ -6,12 +6,14 @@ frees the youngest sequence's pages and puts it back at the head of the queue.
 """
 
 from collections import OrderedDict
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.core.messages import Delta, Request
-from octavo.core.step import Admission, Limits, StepPlan, StepResult
+from octavo.core.step import Admission, Limits, Masks, StepPlan, StepResult
 from octavo.engine.cache import CacheManager
+from octavo.engine.grammars import Constraint, Grammar
 from octavo.engine.sequence import Residence, Sequence
 
 
@@ -29,6 +31,11 @@ class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     grants: list[Grant] = field(default_factory=list)
 
+    def constrained(self) -> list[tuple[int, Grant, Constraint]]:
+        """The grants that draw a token under a grammar, each with its row of the logits."""
+        drawing = enumerate(self.grants[i] for i in self.plan.sampled)
+        return [(row, g, g.sequence.constraint) for row, g in drawing if g.sequence.constraint]
+
 
 class Scheduler:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
@@ -40,10 +47,16 @@ class Scheduler:
         self.running: dict[Sequence, Residence] = {}  # Oldest first.
         self.preemptions = 0
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, grammar: Future[Grammar] | None = None) -> None:
         family = object()
         samples = [
-            Sequence(request, index, family, list(request.prompt))
+            Sequence(
+                request,
+                index,
+                family,
+                list(request.prompt),
+                Constraint(grammar) if grammar else None,
+            )
             for index in range(len(request.seeds))
         ]
         self.requests[request.id] = dict(enumerate(samples))
@@ -61,6 +74,14 @@ class Scheduler:
         if self._continue_running(step):
             self._admit_waiting(step)
         return step if step.grants else None
+
+    def masks(self, step: Step) -> Masks:
+        """What its sequences' grammars allow. Every step before it must have been committed."""
+        return {
+            row: constraint.mask()
+            for row, grant, constraint in step.constrained()
+            if self.running.get(grant.sequence) is grant.residence
+        }
 
     def commit(self, step: Step, result: StepResult) -> list[Delta]:
         deltas = []
@@ -101,7 +122,8 @@ class Scheduler:
         and a step never looks further into the queue than there are slots.
         """
         admitted = []
-        for _, sequence in zip(range(len(self._free_slots)), self.waiting, strict=False):
+        ready = (sequence for sequence in self.waiting if sequence.ready)
+        for _, sequence in zip(range(len(self._free_slots)), ready, strict=False):
             if not step.budget:
                 break
             hit = self.cache.find_hit(sequence)

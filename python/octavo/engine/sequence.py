@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from octavo.core.messages import Delta, FinishReason, Request, Score
+from octavo.engine.grammars import Constraint, GrammarError
 from octavo.engine.prefixes import Claim, Prefix
 
 
@@ -39,6 +40,7 @@ class Sequence:
     family: object
     """The same object for every sample of the request, and for no other sequence."""
     tokens: list[int]
+    constraint: Constraint | None = None
     prompt_scores: list[Score | None] = field(default_factory=lambda: [None])
     prefixes: list[Prefix] = field(default_factory=list)
     awaited: Prefix | None = None
@@ -48,6 +50,11 @@ class Sequence:
     @property
     def key(self) -> tuple[str, int]:
         return self.request.id, self.index
+
+    @property
+    def ready(self) -> bool:
+        """Whether it may start."""
+        return self.constraint is None or self.constraint.ready
 
     @property
     def generated(self) -> int:
@@ -67,6 +74,10 @@ class Sequence:
 
     def advance(self, token: int | None, score: Score | None) -> Delta:
         """Take the token that a step drew, or None if the request only scores its prompt."""
+        try:
+            complete = token is not None and self.constraint and self.constraint.advance(token)
+        except GrammarError as error:
+            return Delta(*self.key, finish_reason="error", error=f"its grammar failed: {error}")
         delta = Delta(self.request.id, self.index)
         if self.index == 0 and self.generated == 0:
             delta.cached_tokens = self.cached_tokens
@@ -77,7 +88,7 @@ class Sequence:
             delta.tokens.append(token)
         if score is not None:
             delta.scores.append(score)
-        delta.finish_reason = self._finish_reason(token)
+        delta.finish_reason = "stop" if complete else self._finish_reason(token)
         return delta
 
     def _finish_reason(self, token: int | None) -> FinishReason | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from octavo.core.options import EngineOptions
-from octavo.core.step import StepPlan, StepResult
+from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.runner.runner import Runner
 
 
@@ -16,8 +16,8 @@ class LocalExecutor:
     def forward(self, plan: StepPlan) -> None:
         self.runner.forward(plan)
 
-    def sample(self) -> Callable[[], StepResult]:
-        return self.runner.sample()
+    def sample(self, masks: Masks) -> Callable[[], StepResult]:
+        return self.runner.sample(masks)
 
     def close(self) -> None:
         del self.runner

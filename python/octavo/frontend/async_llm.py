@@ -85,6 +85,6 @@ class AsyncLLM(Frontend):
     def _start_engine(self, options: EngineOptions) -> Limits:
         self._ids = map("octavo-{}".format, itertools.count())
         self._own_ids: dict[str, str] = {}
-        self._link = self._link or EngineThread(options)
+        self._link = self._link or EngineThread(options, self._grammars)
         self.streams = Streams(self._link.send)
         return self._link.open(self.streams)

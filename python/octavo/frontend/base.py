@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from octavo.core.options import DEFAULT_MODEL, EngineOptions
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
+from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.requests import RequestFactory
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.models.config import read_config
@@ -33,7 +34,9 @@ class Frontend(ABC):
         tokenizer = None
         if not options.frontend.skip_tokenizer_init:
             tokenizer = Tokenizer.load(options.model, options.frontend)
-        self.requests = RequestFactory(options, self._start_engine(options), tokenizer)
+        self._grammars = GrammarCompiler(options, tokenizer)
+        limits = self._start_engine(options)
+        self.requests = RequestFactory(options, limits, tokenizer, self._grammars)
 
     @abstractmethod
     def _start_engine(self, options: EngineOptions) -> Limits: ...

@@ -9,18 +9,20 @@ from octavo.core.options import EngineOptions
 from octavo.core.step import Limits
 from octavo.engine.engine import Engine
 from octavo.frontend.engine_link import Inbox, Listener, run_engine
+from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.launch import start_engine
 
 _logger = logging.getLogger("octavo")
 
 
 class EngineThread:
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, grammars: GrammarCompiler) -> None:
         self._options = options
+        self._grammars = grammars
         self._inbox = Inbox()
 
     def open(self, listener: Listener) -> Limits:
-        engine = start_engine(self._options)
+        engine = start_engine(self._options, self._grammars)
         self._thread = threading.Thread(
             target=self._run, args=(engine, listener), name="octavo-engine", daemon=True
         )

@@ -75,7 +75,7 @@ class LLM(Frontend):
         self._lock = threading.Lock()
         self._interrupted = False
         self._ids = map(str, itertools.count())
-        engine = start_engine(options)
+        engine = start_engine(options, self._grammars)
         self._engine = engine
         return engine.limits
 

@@ -14,6 +14,8 @@ from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue, checked
 from octavo.frontend.chat import Message, render_chat
 from octavo.frontend.defaults import GenerationDefaults
+from octavo.frontend.grammars.compiler import GrammarCompiler
+from octavo.frontend.grammars.lark import grammar_of
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.weights.repository import Repository
 
@@ -33,9 +35,16 @@ class Prepared:
 
 
 class RequestFactory:
-    def __init__(self, options: EngineOptions, limits: Limits, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        grammars: GrammarCompiler,
+    ) -> None:
         self.limits = limits
         self._tokenizer = tokenizer
+        self._grammars = grammars
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
         self._random = random.Random(options.frontend.seed)
         eos = tokenizer.hf.eos_token_id if tokenizer else None
@@ -70,6 +79,7 @@ class RequestFactory:
             sampling=self._sampling(params),
             seeds=self._seeds(params),
             cache_salt=checked("cache_salt", fields.get("cache_salt"), str | None),
+            grammar=self._grammar(params),
         )
         tokenizer = self.tokenizer if params.stop else self._tokenizer
         return Prepared(request, params, text, tokenizer if params.detokenize else None)
@@ -145,6 +155,18 @@ class RequestFactory:
             bad_words=self._spellings(params.bad_words or []),
             processors=params.logits_processors or [],
         )
+
+    def _grammar(self, params: SamplingParams) -> str | None:
+        if params.structured_outputs is None:
+            return None
+        if self._tokenizer is None:
+            raise InvalidValue(
+                "structured_outputs needs a tokenizer; drop skip_tokenizer_init",
+                "structured_outputs",
+            )
+        grammar = grammar_of(params.structured_outputs)
+        self._grammars.check(grammar)
+        return grammar
 
     def _spellings(self, words: list[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""

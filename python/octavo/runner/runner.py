@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.core.options import EngineOptions
-from octavo.core.step import Limits, StepPlan, StepResult
+from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.layers.base import Extent
 from octavo.models.config import read_config, resolve_dtype
 from octavo.models.model import Model
@@ -85,7 +85,7 @@ class Runner:
         self._plan, self._hidden = plan, self._graphs.run(step)
 
     @torch.inference_mode()
-    def sample(self) -> Callable[[], StepResult]:
+    def sample(self, masks: Masks) -> Callable[[], StepResult]:
         """Score and draw for the plan that `forward` ran last."""
         plan, hidden = self._plan, self._hidden
         prompt_scores = score_prompts(plan, hidden, self.model, self._slots)
@@ -93,7 +93,8 @@ class Runner:
         if plan.sampled:
             ends = list(accumulate(plan.counts))
             last_rows = upload([ends[i] - 1 for i in plan.sampled], self.device)
-            drawn = sample(plan, self.model.logits(hidden.index_select(0, last_rows)), self._slots)
+            logits = self.model.logits(hidden.index_select(0, last_rows))
+            drawn = sample(plan, logits, self._slots, masks)
 
         def collect() -> StepResult:
             result = drawn()

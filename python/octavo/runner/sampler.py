@@ -7,9 +7,10 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.core.messages import Sampling
-from octavo.core.step import Admission, StepPlan, StepResult
+from octavo.core.step import Admission, Masks, StepPlan, StepResult
 from octavo.runner.device import download, upload
 from octavo.runner.logit_edits import edit_logits, has_edits
+from octavo.runner.masks import apply_masks
 from octavo.runner.scoring import score
 from octavo.runner.slots import Slots
 
@@ -19,7 +20,7 @@ _NO_TOKEN = (
 )
 
 
-def sample(plan: StepPlan, logits: Tensor, slots: Slots) -> Callable[[], StepResult]:
+def sample(plan: StepPlan, logits: Tensor, slots: Slots, masks: Masks) -> Callable[[], StepResult]:
     """Draw a token for each of `plan.sampled`, and append it to its sequence on the device."""
     device = logits.device
     admissions = [slots.admissions[plan.slots[i]] for i in plan.sampled]
@@ -31,14 +32,18 @@ def sample(plan: StepPlan, logits: Tensor, slots: Slots) -> Callable[[], StepRes
     # Logprobs are the model's own, from before any penalty or mask.
     alternatives = [s.logprobs for s in settings if s.logprobs is not None]
     raw, errors = logits, {}
-    if any(has_edits(s) or _has_penalties(s) for s in settings):
-        logits = logits.clone() if alternatives else logits
+    edited = any(has_edits(s) or _has_penalties(s) for s in settings)
+    if alternatives and (edited or masks):
+        logits = logits.clone()
+    if edited:
         _penalize(logits, admissions, slots.tokens, slot_ids, positions)
         for row, admission in enumerate(admissions):
             try:
                 edit_logits(logits[row], admission, slots.tokens[admission.slot, : lengths[row]])
             except Exception as error:  # A user's callback fails its own request alone.
                 errors[plan.sampled[row]] = f"a logits processor raised {error!r}"
+    if masks:
+        apply_masks(logits, masks)
 
     shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in settings])
     temperature, min_p, top_p = upload(shaping, device, np.float32)
