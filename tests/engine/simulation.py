@@ -68,7 +68,7 @@ class SimulatedExecutor:
                     found = self._cache[self._address(group, slot, position)]
                     assert found == (group, self._states[slot][position])
 
-    def sample(self):
+    def sample(self, masks):
         plan, result = self._plan, StepResult()
         for i, slot in enumerate(plan.slots):
             admission, own = self._admissions[slot], self._states[slot]

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from octavo.core.validation import InvalidValue
+from octavo.frontend.replies.formats import HERMES, ToolFormat, template_source, tool_format
+from octavo.frontend.replies.prompting import with_tools
 from octavo.frontend.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -17,6 +19,7 @@ def render_chat(
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     tools: list[dict[str, Any]] | None = None,
+    calls_format: ToolFormat | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> str:
     """The prompt's text, with whatever special tokens it needs: encode it without adding any."""
@@ -27,7 +30,9 @@ def render_chat(
         )
     if not messages:
         raise InvalidValue("a conversation needs at least one message", "messages")
-    conversation = [_flattened(message) for message in messages]
+    template = template_source(chat_template or tokenizer.hf.chat_template)
+    calls_format = calls_format or tool_format(template) or HERMES
+    conversation = with_tools(list(map(_flattened, messages)), tools, template, calls_format)
     try:
         return tokenizer.hf.apply_chat_template(
             conversation,
@@ -44,7 +49,7 @@ def render_chat(
         ) from None
 
 
-def _flattened(message: Message) -> Message:
+def _flattened(message: Message) -> dict[str, Any]:
     """The message with its content as one string, which is all that most templates can take."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidValue('each message must be a dict with a "role" and a "content"', "messages")

@@ -76,7 +76,8 @@ class _Sample:
         self.output = CompletionOutput(
             index, "", [], 0.0 if scored else None, [] if scored else None
         )
-        self._stream = TextStream(tokenizer, prepared.request.prompt, params) if tokenizer else None
+        prompt, markers = prepared.request.prompt, prepared.markers
+        self._stream = TextStream(tokenizer, prompt, params, markers) if tokenizer else None
         self._pieces: list[str] = []
         self._told = 0, 0, False  # Pieces, tokens, and the finish.
 

@@ -32,6 +32,8 @@ class Prepared:
     prompt: str | None
     tokenizer: Tokenizer | None
     """None if no text is wanted."""
+    markers: frozenset[int] = frozenset()
+    """Special tokens that stay in the text, for a parser to find."""
 
 
 class RequestFactory:

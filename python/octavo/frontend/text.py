@@ -1,7 +1,7 @@
 """Tokens to text, a token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from octavo.core.sampling_params import SamplingParams
 from octavo.frontend.tokenizer import Tokenizer
@@ -12,9 +12,16 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class TextStream:
     """Releases text once it is final: whole characters that cannot be part of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        markers: Collection[int] = (),
+    ) -> None:
         self._tokenizer = tokenizer
         self._params = params
+        self._markers = markers
         self._stops = list(params.stop or ())
         self._held = ""
         self._after_added_token = False
@@ -46,7 +53,11 @@ class TextStream:
 
     def _bytes_of(self, token: int) -> bytes:
         tokenizer, params = self._tokenizer, self._params
-        if params.skip_special_tokens and token in tokenizer.special_ids:
+        if (
+            params.skip_special_tokens
+            and token in tokenizer.special_ids
+            and token not in self._markers
+        ):
             return b""
         follows, self._after_added_token = self._after_added_token, token in tokenizer.added
         if follows and self._after_added_token and not params.spaces_between_special_tokens:

@@ -6,13 +6,16 @@ field that we cannot honour is refused, unless it has a value that asks for noth
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Struct
 
 from octavo.core.sampling_params import SamplingParams
+from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.core.validation import InvalidValue
+from octavo.server.constraints import ResponseFormat, blaming
 
 MAX_NESTING = 64
 
@@ -23,8 +26,16 @@ B = TypeVar("B", bound="Body")
 _SAMPLING = {
     name: annotation
     for name, annotation in get_type_hints(SamplingParams, include_extras=True).items()
-    if name not in ("logprobs", "logits_processors", "detokenize", "output_kind")
+    if name
+    not in ("logprobs", "logits_processors", "detokenize", "output_kind", "structured_outputs")
 }
+_CONSTRAINTS = (
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+)
 
 
 class Body(Struct, kw_only=True):
@@ -60,24 +71,50 @@ class GenerationBody(Body, kw_only=True):
     cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     sampling: Any = None
     """Not sent under this name: the body's keywords of `SamplingParams`."""
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "best_of": (1,),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
+        "guided_decoding_backend": ("auto", "guidance"),
         "kv_transfer_params": (),
         "length_penalty": (1,),
         "logits_processors": ([],),
         "priority": (0,),
-        "response_format": ({"type": "text"},),
         "structural_tag": (),
-        "structured_outputs": (),
         "use_beam_search": (False,),
     }
+
+    @property
+    def constraint_field(self) -> str | None:
+        """The one field that constrains the output."""
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        if self.response_format and self.response_format.type != "text":
+            given.append("response_format")
+        if len(given) > 1:
+            raise InvalidValue(f"{' and '.join(given)} exclude each other; keep one", given[-1])
+        return given[0] if given else None
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        """That field, in the form of the offline API."""
+        if (name := self.constraint_field) is None:
+            return None
+        given = getattr(self, name)
+        with blaming(name):
+            if name.startswith("guided_"):
+                given = StructuredOutputsParams(**{name.removeprefix("guided_"): given})
+            elif name == "response_format":
+                given = given.constraint()
+            if self.guided_whitespace_pattern is not None:
+                given = replace(given, whitespace_pattern=self.guided_whitespace_pattern)
+        return given
 
     @classmethod
     def read(cls: type[B], fields: Json) -> B:

@@ -15,6 +15,7 @@ from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue
 from octavo.frontend.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json, StreamOptions
+from octavo.server.constraints import blaming
 from octavo.server.service import Call, Events
 
 Choices = Callable[[RequestOutput], list[Json]]
@@ -41,7 +42,10 @@ async def prepare(
     if isinstance(stop, list) and len(stop) > limit:
         raise InvalidValue(f"stop has over {limit} strings (max_stop_strings); send fewer", "stop")
     call.reserve(len(prompts) * n)
-    return await call.offload(_prepare, call, body, prompts, settings)
+    if settings.setdefault("structured_outputs", body.constraint()) is None:
+        return await call.offload(_prepare, call, body, prompts, settings)
+    with blaming(body.constraint_field or "tools"):
+        return await call.offload_grammar(_prepare, call, body, prompts, settings)
 
 
 def _prepare(

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from octavo.core.options import OptionGroup, option
 from octavo.core.validation import InvalidValue, Positive
+from octavo.frontend.replies.formats import ReasoningParserName, ToolParserName
 
 _Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 # `--api-key $UNSET` must not leave the server open.
@@ -22,6 +23,15 @@ class ApiOptions(OptionGroup):
     )
     chat_template: str | None = option(
         None, "A Jinja file, or the template itself. Default: the tokenizer's."
+    )
+    tool_call_parser: ToolParserName | None = option(
+        None, "How the model writes tool calls. Default: as its chat template suggests."
+    )
+    enable_auto_tool_choice: bool = option(
+        True, "Let the model choose whether to call a tool. Without it, such requests are refused."
+    )
+    reasoning_parser: ReasoningParserName | None = option(
+        None, "Move the text between this family's think tags from content to reasoning."
     )
     max_body_bytes: Positive = option(16 << 20, "The largest request body.")
     max_n: Positive = option(128, "The most samples that a request may ask for, as n.")

@@ -37,6 +37,8 @@ class Service:
         # Large bodies queue among themselves, so that no small one waits behind them.
         self.usual_lane = ThreadPoolExecutor(4, "octavo-prepare")
         self.slow_lane = ThreadPoolExecutor(1, "octavo-prepare-large")
+        # A new grammar may take seconds, and so would hold up either of those.
+        self.grammar_lane = ThreadPoolExecutor(4, "octavo-prepare-grammar")
         if options.chat_template is not None:
             _set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
 
@@ -85,6 +87,10 @@ class Call:
         if len(raw) > _LARGE_BODY_BYTES:
             self._lane = self.service.slow_lane
         return await self.offload(parse_object, raw)
+
+    async def offload_grammar(self, work: Callable[..., T], *arguments: Any) -> T:
+        lane = self.service.grammar_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run whatever takes longer for a larger request, away from the event loop."""

@@ -16,7 +16,7 @@ WHITESPACE = r"[ \t]{1,2}|[ \t]?\r?\n\n?[ \t]{0,20}"
 
 # The keywords whose values are schemas: by name, or one or several in a row.
 _NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
-_PLAIN_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
+_PLAIN_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf"
 
 
 def grammar_of(params: StructuredOutputsParams) -> str:
@@ -86,6 +86,7 @@ def _closed(schema: Any) -> Any:
     for key in _NAMED_SCHEMAS:
         if isinstance(schema.get(key), dict):
             closed[key] = {name: _closed(each) for name, each in schema[key].items()}
-    if "properties" in schema or "patternProperties" in schema:
+    combined = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}  # Those may list more keys.
+    if schema.keys() & {"properties", "patternProperties"} and not combined:
         closed.setdefault("additionalProperties", False)
     return closed

@@ -1,7 +1,8 @@
 """/v1/chat/completions."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -10,10 +11,13 @@ from octavo.core.prompts import TextPrompt
 from octavo.core.validation import Count, InvalidValue, Positive
 from octavo.frontend.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json
+from octavo.server.constraints import blaming
 from octavo.server.generation import Generation, ending, prepare
 from octavo.server.logprobs import Speller, chat_logprobs, prompt_logprobs
+from octavo.server.replies import MessageWriter, Reply
 from octavo.server.service import Call, Endpoint, Events
 from octavo.server.templates import render
+from octavo.server.tools import NamedChoice, Tools
 
 _MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}
 _OPENING: Json = {"delta": _MESSAGE | {"content": ""}, "logprobs": None, "finish_reason": None}
@@ -30,6 +34,10 @@ class ChatBody(GenerationBody, kw_only=True):
     chat_template_kwargs: Json | None = None
     documents: list[dict[str, str]] | None = None
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    tools: list[Json] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **GenerationBody.unsupported,
@@ -42,21 +50,8 @@ class ChatBody(GenerationBody, kw_only=True):
         "modalities": (["text"],),
         "prediction": (),
         "store": (False,),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
         "web_search_options": (),
     }
-
-
-class MessageWriter:
-    """Turns the text of one sample into deltas of its message, as the text arrives.
-
-    For a whole response it is called once, with all of the text.
-    """
-
-    def write(self, sample: CompletionOutput) -> tuple[Json, str | None]:
-        """The message's next delta, and the finish reason to report."""
-        return {"content": sample.text}, sample.finish_reason
 
 
 async def chat(call: Call, body: ChatBody) -> Json | Events:
@@ -64,33 +59,43 @@ async def chat(call: Call, body: ChatBody) -> Json | Events:
         raise InvalidValue("top_logprobs needs logprobs=true", "top_logprobs")
     if body.max_completion_tokens is not None:
         body.sampling["max_tokens"] = body.max_completion_tokens
-    settings = {"logprobs": body.top_logprobs if body.logprobs else None}
+    settings: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
     if "max_tokens" not in body.sampling | call.service.llm.requests.defaults.sampling:
         settings["max_tokens"] = None  # The room that is left.
-    prompt = await call.offload(_prompt, call, body)
+    prompt, reply = await call.offload(_plan, call, body)
+    settings["structured_outputs"] = reply.constraint
     try:
         (prepared,) = await prepare(call, body, [prompt], **settings)
     except InvalidValue as error:
         raise InvalidValue(str(error), _own_name(error.field, body)) from None
-    choices = _Choices(body, prepared, [MessageWriter() for _ in range(prepared.params.n)])
+    prepared = replace(prepared, markers=frozenset(reply.marker_tokens.values()))
+    writers = [
+        MessageWriter(reply, body.stream, body.include_reasoning) for _ in range(prepared.params.n)
+    ]
+    choices = _Choices(body, prepared, writers)
     generation = Generation(call, body, [prepared], [choices])
     if body.stream:
         return generation.stream("chatcmpl", "chat.completion.chunk")
     return await generation.whole("chatcmpl", "chat.completion") | choices.about_prompt
 
 
-def _prompt(call: Call, body: ChatBody) -> TextPrompt:
+def _plan(call: Call, body: ChatBody) -> tuple[TextPrompt, Reply]:
+    service = call.service
+    tools = Tools(service, body.tools or [], body.tool_choice, body.parallel_tool_calls)
     named = {"documents": body.documents, "reasoning_effort": body.reasoning_effort}
     variables = {name: value for name, value in named.items() if value is not None}
     prompt = render(
-        call.service.llm.requests,
+        service.llm.requests,
         body.messages,
         variables | (body.chat_template_kwargs or {}),
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
+        tools=body.tools or None,
+        calls_format=tools.format,
     )
     prompt["add_special_tokens"] = body.add_special_tokens
-    return prompt
+    with blaming(body.constraint_field or "tools"):
+        return prompt, Reply(service, prompt["prompt"], tools, body.constraint())
 
 
 def _own_name(field: str | None, body: ChatBody) -> str | None:

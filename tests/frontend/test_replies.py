@@ -1,0 +1,173 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from octavo.core.validation import InvalidValue
+from octavo.frontend.replies import formats
+from octavo.frontend.replies.formats import GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_V11
+from octavo.frontend.replies.parser import ReplyParser, ReplySyntax
+from octavo.frontend.replies.prompting import with_tools
+
+FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_V11]
+THINK = formats.THINK_TAGS["qwen3"]
+ARGS = r'{"q": "é } \" </tool_call> \\", "n": [1, {"m": null}]}'
+F, G = f'{{"name": "f", "arguments": {ARGS}}}', '{"name": "g", "arguments": {}}'
+BOTH = [("f", ARGS), ("g", "{}")]
+
+
+def parse(syntax, pieces):
+    """Reasoning, content and calls, joined as a client joins them."""
+    parser, reasoning, content, calls = ReplyParser(syntax), "", "", []
+    for i, piece in enumerate(pieces):
+        parts = parser.feed(piece, last=i == len(pieces) - 1)
+        reasoning, content = reasoning + parts.reasoning, content + parts.content
+        for part in parts.calls:
+            if part.name is not None:
+                calls.append((part.name, ""))
+            assert part.index == len(calls) - 1
+            calls[-1] = calls[-1][0], calls[-1][1] + part.arguments
+    return reasoning, content, calls
+
+
+def parse_at_every_cut(syntax, text):
+    whole = parse(syntax, [text])
+    assert parse(syntax, [*text, ""]) == whole
+    for cut in range(len(text)):
+        assert parse(syntax, [text[:cut], text[cut:]]) == whole
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "content", "calls"),
+    [
+        (HERMES, f"Hm.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", "Hm.", BOTH),
+        (HERMES, f"A <tool_call>{G}</tool_call> B", "A B", BOTH[1:]),
+        (HERMES, f"<tool_call>\n{F}", "", BOTH[:1]),
+        (HERMES, f'<tool_call>{{"arguments": {ARGS}, "name": "f"}}</tool_call>', "", BOTH[:1]),
+        (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", BOTH[1:]),
+        (HERMES, '<tool_call>{"name": "g", "arguments": null}</tool_call>', "", BOTH[1:]),
+        (HERMES, f'<tool_call>{{"name": "f", "arguments": {json.dumps(ARGS)}}}', "", BOTH[:1]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a', "", [("f", '{"a')]),
+        (LLAMA, f"<|python_tag|>{F}; {G}".replace("arguments", "parameters"), "", BOTH),
+        (LLAMA, f'\n{{"type": "function", "name": "f", "parameters": {ARGS}}}\n{G}', "", BOTH),
+        (GRANITE, f"<|tool_call|>[{F}, {G}]", "", BOTH),
+        (GRANITE, f"<tool_call> [\n{F},\n{G}\n]", "", BOTH),
+        (GRANITE, f"[{G}] Done.", " Done.", BOTH[1:]),
+        (MISTRAL, f'Hm.[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {G}]', "Hm.", BOTH),
+        (MISTRAL, f"[TOOL_CALLS]f[ARGS]{ARGS}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{{}}", "", BOTH),
+        (MISTRAL, "[TOOL_CALLS]g{}", "", BOTH[1:]),
+    ],
+)
+def test_calls(form, text, content, calls):
+    syntax = ReplySyntax(tools=form, functions={"f", "g"})
+    assert parse_at_every_cut(syntax, text) == ("", content, calls)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        " 1 < 2, and <tool_ \n",
+        "MARK is a marker.",
+        'MARK{"name": 3, "arguments": {}}',
+        r'MARK{"name": "\ud800", "arguments": {}}',
+        'MARK[{"na',
+        '{"name": "Ada", "parameters": {}}',
+        '[{"name": "f", "age": 3}, 2]',
+        f"For example {F}",
+    ],
+)
+def test_what_is_not_a_call_is_content_to_the_letter(form, text):
+    text = text.replace("MARK", form.openers[0])
+    assert parse_at_every_cut(ReplySyntax(tools=form, functions={"f"}), text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "expected"),
+    [
+        (False, "<think>\na < b\n</think>\n\nYes. ", ("a < b", "Yes. ", [])),
+        (True, "So.</think>Yes </think>", ("So.", "Yes </think>", [])),
+        (True, "Cut </t", ("Cut </t", "", [])),
+        (False, " No <think>tags</think>", ("", " No <think>tags</think>", [])),
+        (True, f"<tool_call>{F}</think><tool_call>{G}", (f"<tool_call>{F}", "", BOTH[1:])),
+    ],
+)
+def test_reasoning(thinking, text, expected):
+    assert parse_at_every_cut(ReplySyntax(THINK, thinking, HERMES), text) == expected
+
+
+def test_arguments_stream_before_the_call_ends():
+    parts = ReplyParser(ReplySyntax(tools=HERMES)).feed(f"<tool_call>{F[:33]}", last=False)
+    assert [(part.name, part.arguments) for part in parts.calls] == [("f", ARGS[:6])]
+
+
+FRAGMENTS = sorted({*THINK, *(m for form in FORMATS for m in form.markers), *'{}[]",:;\\ \nf', G})
+FRAGMENTS += ['{"name": "f"', ', "arguments": ', "<tool", "null"]
+
+
+@given(st.sampled_from(FORMATS), st.lists(st.sampled_from(FRAGMENTS), max_size=14))
+def test_any_text_parses_the_same_however_it_is_cut(form, fragments):
+    syntax, text = ReplySyntax(THINK, False, form, {"f"}), "".join(fragments)
+    _, content, calls = parse_at_every_cut(replace(syntax, think_tags=None), text)
+    assert calls or content == text
+    parse_at_every_cut(syntax, text)
+
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text() | st.sampled_from(FRAGMENTS),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=4,
+)
+CALLS = st.tuples(st.sampled_from(["f", "a.b-c"]), st.dictionaries(st.text(), VALUES, max_size=2))
+
+
+@given(st.sampled_from(FORMATS), st.lists(CALLS, min_size=1, max_size=3))
+def test_written_calls_read_back(form, calls):
+    _, content, read = parse(ReplySyntax(tools=form, functions={"f", "a.b-c"}), form.write(calls))
+    assert (content, [(name, json.loads(text)) for name, text in read]) == ("", calls)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ messages }}", HERMES),
+        ("{{ tools }} <tool_call></tool_call>", HERMES),
+        ("{{ tools }} <|start_of_role|> <tool_call></tool_call>", HERMES),
+        ("{{ tools }} <|start_of_role|>", GRANITE),
+        ("{{ tools }} <|start_header_id|>", LLAMA),
+        ("{{ tools }} [TOOL_CALLS]", MISTRAL),
+        ("{{ tools }} [TOOL_CALLS] [ARGS]", MISTRAL_V11),
+        ("{{ tools }} <tool_call><function=x></tool_call>", None),
+        ("{{ tools }}", None),
+    ],
+)
+def test_the_format_comes_from_the_template(template, expected):
+    assert formats.tool_format(template) == expected
+    assert formats.tool_format(template, "granite") == GRANITE
+
+
+def test_a_template_gets_as_text_what_it_would_drop():
+    call = {"id": "1", "function": {"name": "g", "arguments": "{}"}}
+    tools = [{"type": "function", "function": {"name": "g"}}]
+    messages = [
+        {"role": "system", "content": "Be brief.", "tool_calls": None},
+        {"role": "assistant", "content": "", "tool_calls": [call, call]},
+        *({"role": "tool", "content": result} for result in "12"),
+    ]
+    system, assistant, *results = with_tools(messages, tools, "tools tool_calls", HERMES)
+    assert (system, results) == ({"role": "system", "content": "Be brief."}, messages[2:])
+    assert assistant["tool_calls"][0] == {"id": "1", "function": {"name": "g", "arguments": {}}}
+
+    assert with_tools(messages, tools, "tools", GRANITE)[1]["content"] == f"<|tool_call|>[{G}, {G}]"
+
+    system, assistant, results = with_tools(messages, tools, "", HERMES)
+    assert system["content"].startswith("Be brief.") and json.dumps(tools[0]) in system["content"]
+    assert assistant["content"] == "\n".join([f"<tool_call>\n{G}\n</tool_call>"] * 2)
+    assert (results["role"], results["content"].count("<tool_response>")) == ("user", 2)
+
+    with pytest.raises(InvalidValue, match="tool_calls"):
+        with_tools([{"role": "assistant", "content": "", "tool_calls": "g"}], None, "", HERMES)

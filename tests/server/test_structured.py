@@ -1,0 +1,210 @@
+"""Constraints, tools and reasoning through the real client. The models' weights are random."""
+
+import json
+import re
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+import transformers
+
+from tests import tiny
+from tests.server.running import Server
+
+ASK = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "seed": 3}
+CITY = {
+    "$defs": {"city": {"enum": ["Zürich", "東京"]}},
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+SCHEMAS = {"weather": CITY, "now": {"const": {}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
+    {"type": "function", "function": {"name": "now"}},
+]
+CITY_FORMAT = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int = pydantic.Field(ge=1, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+class Owner(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    nickname: str | None = pydantic.Field(max_length=4)
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+    return getattr(message, "reasoning", ""), message.content or "", calls, choice.finish_reason
+
+
+def ask(client, **fields):
+    """The choices, once they have proved the same streamed."""
+    fields = ASK | {"max_tokens": 300} | fields
+    whole = client.chat.completions.create(**fields).choices
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**fields, stream=True):
+        state.handle_chunk(chunk)
+    streamed = state.current_completion_snapshot.choices
+    assert list(map(summary, streamed)) == list(map(summary, whole))
+    for choice in *whole, *streamed:
+        for call in choice.message.tool_calls or ():
+            assert re.fullmatch(r"call_\w{24}|[0-9a-z]{9}", call.id) and call.type == "function"
+    return whole
+
+
+def assert_valid_calls(choice, finish_reason="tool_calls"):
+    assert choice.finish_reason == finish_reason and choice.message.tool_calls
+    for call in choice.message.tool_calls:
+        jsonschema.validate(json.loads(call.function.arguments), SCHEMAS[call.function.name])
+
+
+def test_parse(client):
+    choices = client.chat.completions.parse(**ASK, n=4, response_format=Owner).choices
+    assert all(isinstance(choice.message.parsed, Owner) for choice in choices)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"response_format": {"type": "json_object"}, "max_tokens": 3}, r"(?s)\{.*"),
+        ({"response_format": CITY_FORMAT}, r'\{\s*"city"\s*:\s*"(Zürich|東京)"\s*\}'),
+        ({"structured_outputs": {"regex": "[0-9]{4}", "json": None}}, "[0-9]{4}"),
+        ({"guided_json": CITY, "guided_whitespace_pattern": " "}, r'\{ ?"city" ?: ?"\w+" ?\}'),
+        ({"guided_regex": "x+y"}, "x+y?"),
+        ({"guided_choice": ["yes", "no"], "response_format": {"type": "text"}}, "yes|no"),
+        ({"guided_grammar": 'root ::= "a" [bc]'}, "a[bc]"),
+    ],
+)
+def test_every_spelling_on_both_routes(client, fields, pattern):
+    (choice,) = ask(client, extra_body=fields)
+    completion = client.completions.create(
+        model="tiny", prompt="Hi", max_tokens=200, extra_body=fields
+    )
+    for text in choice.message.content, completion.choices[0].text:
+        assert re.fullmatch(pattern, text), text
+
+
+def function(**fields):
+    return [{"type": "function", "function": {"name": "f"} | fields}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format"),
+        ({"response_format": {"type": "json_object", "schema": {"type": 1}}}, "response_format"),
+        ({"structured_outputs": {}}, "structured_outputs"),
+        ({"structured_outputs": {"regex": "("}, "stream": True}, "structured_outputs"),
+        ({"guided_json": "{"}, "guided_json"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_regex": "a", "response_format": CITY_FORMAT}, "response_format"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "any", "tools": TOOLS}, "tool_choice"),
+        ({"tool_choice": function()[0], "tools": TOOLS}, "tool_choice"),
+        ({"tools": TOOLS * 2}, "tools"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": function(name='a"b')}, "tools"),
+        ({"tools": function(parameters={"type": "string"})}, "tools"),
+        ({"tools": function(parameters={"$ref": "#/no"}), "tool_choice": "required"}, "tools"),
+    ],
+)
+def test_refusals_name_their_field(client, fields, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(**ASK, max_tokens=1, extra_body=fields)
+    assert caught.value.param == param
+
+
+def test_required_and_named_calls(client):
+    choices = ask(client, tools=TOOLS, tool_choice="required", n=8, max_tokens=2000)
+    for choice in choices:
+        assert_valid_calls(choice)
+        assert choice.message.content is None
+    assert max(len(choice.message.tool_calls) for choice in choices) > 1
+
+    for choice in ask(client, tools=TOOLS, tool_choice="required", n=8, parallel_tool_calls=False):
+        assert len(choice.message.tool_calls) == 1
+
+    (choice,) = ask(client, tools=TOOLS, tool_choice=function(name="weather")[0])
+    assert_valid_calls(choice, "stop")
+    assert [call.function.name for call in choice.message.tool_calls] == ["weather"]
+
+
+def test_a_call_and_its_result_reach_the_model(client, tokenizer):
+    message = ask(client, tools=TOOLS, tool_choice=function(name="now")[0])[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "noon"}
+    answer = client.chat.completions.create(
+        **ASK | {"messages": [*ASK["messages"], message, result]},
+        tools=TOOLS,
+        max_tokens=1,
+        extra_body={"return_token_ids": True},
+    )
+    assert re.search(r'(?s)weather.*Hi.*"now".*noon', tokenizer.decode(answer.prompt_token_ids))
+
+
+def test_auto_reads_the_calls_that_a_model_writes_and_none_does_not(client, tokenizer):
+    text = 'Hm.\n<tool_call>\n{"name": "weather", "arguments": {"city": "東京"}}\n</tool_call>'
+    dictated = {"tools": TOOLS, "extra_body": {"guided_choice": [text]}}
+    dictated["logit_bias"] = {tokenizer.convert_tokens_to_ids("H"): 100}  # Or it may just call.
+    read = "", "Hm.", [("weather", '{"city": "東京"}')], "tool_calls"
+    assert summary(ask(client, **dictated)[0]) == read
+    assert summary(ask(client, **dictated, tool_choice="none")[0]) == ("", text, [], "stop")
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """A model whose markers are special tokens, with Granite's calls and Qwen's reasoning."""
+    folder = tmp_path_factory.mktemp("thinker")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.SMOL)
+    tokenizer.add_tokens(["<think>", "</think>", "<|tool_call|>"], special_tokens=True)
+    tokenizer.chat_template = "{{ tools }}<|start_of_role|>{{ messages }}{{ ending }}"
+    tokenizer.save_pretrained(folder)
+    tiny.save_model(folder, transformers.LlamaConfig(**tiny.LLAMA | {"vocab_size": len(tokenizer)}))
+    flags = [
+        "--served-model-name",
+        "tiny",
+        "--reasoning-parser",
+        "qwen3",
+        "--enable-auto-tool-choice",
+    ]
+    with Server(folder / "log", folder, *flags) as server:
+        yield server.client
+
+
+END_THINK, CALL = 49153, 49154
+
+
+def test_constraints_apply_after_reasoning(thinker):
+    opened = {"chat_template_kwargs": {"ending": "<think>\n"}}
+    fields = {"extra_body": opened, "logit_bias": {END_THINK: 11}, "n": 4}
+    answers = ask(thinker, **fields, response_format=CITY_FORMAT)
+    for choice in answers:
+        jsonschema.validate(json.loads(choice.message.content), CITY)
+    calls = ask(thinker, **fields, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    for choice in calls:
+        assert_valid_calls(choice)
+    assert any(summary(choice)[0] for choice in answers) and any(summary(c)[0] for c in calls)
+
+    opened["include_reasoning"] = False
+    assert not any(summary(choice)[0] for choice in ask(thinker, **fields, max_tokens=9))
+
+
+def test_a_strict_tool_is_enforced_when_the_model_chooses_to_call_it(thinker):
+    strict = function(name="weather", parameters=CITY, strict=True)
+    choices = ask(thinker, tools=strict, logit_bias={CALL: 11}, n=4, parallel_tool_calls=False)
+    for choice in choices:
+        assert_valid_calls(choice)
+    assert any(choice.message.content for choice in choices)
+    assert ask(thinker, tools=strict, max_tokens=5)[0].message.tool_calls is None
