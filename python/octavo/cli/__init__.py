@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from octavo.cli.bench import Bench
 from octavo.cli.config_file import flags_from
 from octavo.cli.flags import parse
+from octavo.cli.lm_eval import LmEval
 from octavo.cli.run_batch import RunBatch
 from octavo.cli.serve import Serve
 from octavo.cli.text import Chat, Generate
@@ -14,12 +15,15 @@ from octavo.cli.text import Chat, Generate
 
 @dataclass(frozen=True)
 class Octavo:
-    command: Generate | Chat | Serve | RunBatch | Bench
+    command: Generate | Chat | Serve | RunBatch | Bench | LmEval
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
+        if words[:1] == ["lm-eval"]:  # Its flags are the harness's to read.
+            LmEval().run(tuple(words[1:]))
+            return
         command = parse(Octavo, words).command
         if isinstance(command, Serve) and command.config:
             command = parse(Octavo, words + flags_from(command.config, words)).command
