@@ -71,7 +71,7 @@ def save_plot(traces: list[Trace], path: str) -> None:
     lives.hlines(rows, [trace.sent for trace in traces], firsts, "0.7", label="waiting")
     lives.hlines(rows, firsts, [trace.ended for trace in traces], colours, label="streaming")
     lives.set(xlabel="seconds", ylabel="request")
-    lives.legend()
+    lives.legend(loc="upper left")
     for name, values in _milliseconds(traces).items():
         shares.ecdf(values, label=_LATENCIES[name])
     shares.set(xscale="log", xlabel="milliseconds", ylabel="share at or below")
