@@ -61,7 +61,11 @@ class ModelOptions(OptionGroup):
         'Stretches rotary positions, as in {"rope_type": "yarn", "factor": 4}. '
         "The default max_model_len grows with it.",
     )
-    quantization: str | None = option(None, "No method is implemented: any value is refused.")
+    quantization: str | None = option(
+        None,
+        "int8, int4 or fp8 quantises an ordinary checkpoint as it loads. A quantised checkpoint "
+        "needs no option; vLLM's names for its method are accepted.",
+    )
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,10 @@ class CacheOptions(OptionGroup):
 
     block_size: Annotated[int, Meta(ge=16, le=4096, multiple_of=16)] = option(
         16, "Tokens in a page: a multiple of 16."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
+        "auto",
+        "auto follows dtype. fp8 is fp8_e4m3: half the memory, with the checkpoint's scales.",
     )
     enable_prefix_caching: bool = option(True, "Reuse pages between requests with a common prefix.")
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = option(

@@ -40,6 +40,7 @@ class PagedAttention(Layer):
         alibi_slopes: tuple[float, ...] = (),
         head_norms: tuple[Norm, ...] = (),
         interleaved: bool = False,
+        name: str = "",
     ) -> None:
         super().__init__()
         if head_size < 1:
@@ -57,12 +58,14 @@ class PagedAttention(Layer):
         self.query_norm = head_norms[0] if head_norms else None
         self.key_norm = head_norms[1] if head_norms else None
         self.interleaved = interleaved
+        self.name = name
 
     @property
     def weight_count(self) -> int:
         return 0
 
     def load(self, loader: Loader) -> None:
+        self.kv_scales = loader.kv_scales(self.name, self.kv_heads)
         slopes = torch.tensor(self.alibi_slopes, dtype=torch.float32, device=loader.device)
         self._slopes = slopes if self.alibi_slopes else None
 

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 
 
@@ -42,6 +44,11 @@ class Layer(nn.Module):
     @property
     def weight_count(self) -> int:
         raise NotImplementedError
+
+    def weight_bytes(
+        self, dtype: torch.dtype, device: torch.device, quantization: Quantization
+    ) -> int:
+        return self.weight_count * dtype.itemsize
 
     def load(self, loader: Loader) -> None:
         raise NotImplementedError

@@ -13,7 +13,7 @@ class Embedding(Linear):
     """A table stored as a linear layer, so that it can double as a tied output head."""
 
     def __init__(self, name: str, entries: int, width: int, scale: float = 1.0) -> None:
-        super().__init__(width, {name: entries})
+        super().__init__(width, {name: entries}, role="exact")
         self.scale = scale
 
     def load(self, loader: Loader) -> None:
@@ -32,6 +32,13 @@ class Embedding(Linear):
         out = torch.empty(len(ids), self.in_features, dtype=self._dtype, device=ids.device)
         ops.embed(out, self._table, ids, scale=self.scale)
         return out
+
+    def _matrix(self, loader: Loader, name: str, size: int) -> ops.Weight:
+        table = super()._matrix(loader, name, size)
+        readable = isinstance(table, ops.Int8Weight) and not ops.is_gpu(loader.device)
+        return (
+            table if readable or isinstance(table, Tensor) else table.dequantize().to(loader.dtype)
+        )
 
 
 class Positions(Layer):

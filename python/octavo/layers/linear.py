@@ -5,6 +5,7 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.layers.base import Layer
+from octavo.weights.formats import Quantization, Role
 from octavo.weights.loader import Loader
 
 
@@ -24,6 +25,7 @@ class Linear(Layer):
         activation: ops.Activation = "identity",
         gated: bool = False,
         transposed: bool = False,
+        role: Role = "block",
     ) -> None:
         super().__init__()
         self.in_features = in_features
@@ -32,20 +34,46 @@ class Linear(Layer):
         self.activation = activation
         self.gated = gated
         self.transposed = transposed
+        self.role = role
+        self._unfused: list[ops.Packed] = []
 
     @property
     def weight_count(self) -> int:
         return self.in_features * sum(self.parts.values())
+
+    def weight_bytes(
+        self, dtype: torch.dtype, device: torch.device, quantization: Quantization
+    ) -> int:
+        def part_bytes(name: str, size: int) -> int:
+            scheme, shape = quantization.scheme(name, self.role, device), (size, self.in_features)
+            return scheme.bytes_of(*shape) if scheme else size * self.in_features * dtype.itemsize
+
+        return sum(part_bytes(name, size) for name, size in self.parts.items())
 
     def load(self, loader: Loader) -> None:
         weights = [self._matrix(loader, name, size) for name, size in self.parts.items()]
         bias = None
         if self.has_bias:
             bias = torch.cat([loader.vector(f"{n}.bias", size) for n, size in self.parts.items()])
-        self.packed = ops.pack_linear(ops.concatenate(weights), bias, gated=self.gated)
+        if ops.can_concatenate(weights):
+            self.packed = ops.pack_linear(ops.concatenate(weights), bias, gated=self.gated)
+            return
+        biases = [None] * len(weights) if bias is None else bias.split(list(self.parts.values()))
+        self._unfused = list(map(ops.pack_linear, weights, biases))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.packed, self.activation)
+        if not self._unfused:
+            return ops.linear(x, self.packed, self.activation)
+        # The checkpoint quantised the parts in different ways, so each is a product of its own.
+        sizes = list(self.parts.values())
+        out = torch.empty(len(x), sum(sizes), dtype=x.dtype, device=x.device)
+        for part, packed in zip(out.split(sizes, dim=1), self._unfused, strict=True):
+            ops.copy(part, ops.linear(x, packed))
+        if self.activation == "identity" and not self.gated:
+            return out
+        return ops.activate(out, self.activation, gated=self.gated)
 
     def _matrix(self, loader: Loader, name: str, size: int) -> ops.Weight:
-        return loader.linear(name, size, self.in_features, transposed=self.transposed)
+        return loader.linear(
+            name, size, self.in_features, transposed=self.transposed, role=self.role
+        )

@@ -64,6 +64,7 @@ class Attention(nn.Module):
             alibi_slopes=a.alibi_slopes,
             head_norms=tuple(site.norm(n, a.head_size) for n in names.head_norms if a.head_norms),
             interleaved=names.interleaved_qkv,
+            name=(site.prefix + names.qkv[0]).rpartition(".")[0],
         )
         self.out = site.linear(names.attention_out, query, a.hidden_size, bias=a.attention_out_bias)
 

@@ -50,6 +50,7 @@ class Decoder(Model):
             self.tied = f"{base}{names.embedding}.weight", f"{names.head}.weight"
         else:
             self.head = Linear(width, {names.head: a.vocab_size}, bias=a.head_bias)
+        self.head.role = "head"
 
     def forward(self, batch: Batch) -> Tensor:
         return self.transform(self.embed(batch), batch)

@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from octavo.layers.base import Batch, Layer
 from octavo.weights.checkpoint import open_checkpoint
+from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
 
@@ -18,6 +19,7 @@ class Model(nn.Module):
 
     vocab_size: int
     max_length: int
+    quantization = Quantization()
     base_prefix = ""
     """What a checkpoint saved without its head leaves off the front of every name."""
     ignored_tensors = re.compile(r"\.inv_freq$")
@@ -35,8 +37,8 @@ class Model(nn.Module):
         """Float32 logits for some rows of that."""
         raise NotImplementedError
 
-    def weight_count(self) -> int:
-        return sum(layer.weight_count for layer in self._layers())
+    def weight_bytes(self, dtype: torch.dtype, device: torch.device) -> int:
+        return sum(layer.weight_bytes(dtype, device, self.quantization) for layer in self._layers())
 
     def load(self, repository: Repository, dtype: torch.dtype, device: torch.device) -> None:
         checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
@@ -45,7 +47,7 @@ class Model(nn.Module):
                 f"config.json of {repository} ties {' and '.join(self.tied)}, but they differ. To "
                 f"use both, pass hf_overrides={{'tie_word_embeddings': False}}."
             )
-        loader = Loader(checkpoint, dtype, device)
+        loader = Loader(checkpoint, dtype, device, self.quantization)
         for layer in tqdm(self._layers(), "Loading weights", leave=False, disable=None):
             layer.load(loader)
         checkpoint.check_all_read(self.ignored_tensors)

@@ -5,6 +5,8 @@ from pkgutil import resolve_name
 from octavo.core.options import ModelOptions
 from octavo.models.config import HFConfig, unsupported
 from octavo.models.model import Model
+from octavo.weights.formats import find_quantization
+from octavo.weights.repository import Repository
 
 _FAMILIES = {
     "FalconForCausalLM": "octavo.models.falcon:falcon",
@@ -29,11 +31,10 @@ _FAMILIES = {
 
 def build_model(config: HFConfig, options: ModelOptions) -> Model:
     """The model that `config` describes, with no weights yet."""
-    stored = getattr(config, "quantization_config", None) or {}
-    if method := options.quantization or stored.get("quant_method"):
-        raise unsupported("quantization", method, "float32, bfloat16 and float16 weights")
     names = config.architectures or [config.model_type]
     for name in names:
         if name in _FAMILIES:
-            return resolve_name(_FAMILIES[name])(config, options.max_model_len)
+            model = resolve_name(_FAMILIES[name])(config, options.max_model_len)
+            model.quantization = find_quantization(config, Repository(options))
+            return model
     raise unsupported("the architecture", names[0], ", ".join(_FAMILIES))

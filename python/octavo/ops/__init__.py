@@ -3,7 +3,7 @@
 from octavo.ops.attention import KVCache, attention, copy_pages, rotate_and_cache
 from octavo.ops.devices import build_backend, gpu_architectures, gpu_processors, is_gpu
 from octavo.ops.levels import cpu_level, cpu_levels, set_cpu_level
-from octavo.ops.matmul import PackedLinear, linear, pack_linear
+from octavo.ops.matmul import Packed, PackedLinear, linear, pack_linear
 from octavo.ops.quantized import (
     Fp8Weight,
     GroupedWeight,
@@ -26,6 +26,7 @@ __all__ = [
     "Int8Weight",
     "KVCache",
     "Logprobs",
+    "Packed",
     "PackedLinear",
     "QuantizedWeight",
     "Weight",

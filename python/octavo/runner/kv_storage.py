@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 
@@ -17,6 +18,7 @@ from octavo.weights.repository import LoadError
 DEFAULT_CPU_BYTES = 4 << 30
 # A small model on a large GPU would get tens of millions of pages, each with its bookkeeping.
 _MOST_DEFAULT_PAGES = 1 << 20
+_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 class KVStorage:
@@ -43,6 +45,7 @@ class KVStorage:
         self._device = device
         # A CPU widens float16 in one instruction, and it keeps three more bits than bfloat16.
         self._dtype = torch.float16 if not ops.is_gpu(device) and dtype.itemsize == 2 else dtype
+        self._dtype = _FP8.get(options.kv_cache_dtype, self._dtype)
         self.groups = tuple(layers[0].caches for layers in self._members)
         channels = sum(layer.kv_heads * layer.head_size for layer in self._members[0])
         self.page_bytes = 2 * channels * options.block_size * self._dtype.itemsize
@@ -83,4 +86,5 @@ class KVStorage:
             shape = pages, layers[0].kv_heads, self._options.block_size, layers[0].head_size
             cache = ops.KVCache.allocate(*shape, self._dtype, self._device)
             for group, layer in enumerate(layers):
-                layer.cache, layer.group = cache, group
+                scales = layer.kv_scales if self._dtype.itemsize == 1 else None
+                layer.cache, layer.group = replace(cache, scales=scales), group

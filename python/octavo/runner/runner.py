@@ -40,10 +40,12 @@ class Runner:
         budget = None
         if ops.is_gpu(device):
             budget = GpuBudget(device, options.cache.gpu_memory_utilization)
-            _free_after_weights(model, dtype, budget.free_at_start)
+            _free_after_weights(model, dtype, device, budget.free_at_start)
             pages = 1  # Until a rehearsal has shown what is left.
         else:
-            pages = storage.count_pages(_free_after_weights(model, dtype, free_host_memory()))
+            pages = storage.count_pages(
+                _free_after_weights(model, dtype, device, free_host_memory())
+            )
         self.limits = limits = Limits(
             vocab_size=model.vocab_size,
             max_length=model.max_length,
@@ -118,11 +120,11 @@ def _graphs(
     return Captured(forward, largest._replace(length=length), CudaCapture(device))
 
 
-def _free_after_weights(model: Model, dtype: torch.dtype, free: int) -> int:
-    needed = model.weight_count() * dtype.itemsize
+def _free_after_weights(model: Model, dtype: torch.dtype, device: torch.device, free: int) -> int:
+    needed = model.weight_bytes(dtype, device)
     if needed > free:
         raise LoadError(
-            f"the model's weights need {describe_bytes(needed)} as {dtype}, and "
-            f"{describe_bytes(free)} is free. Use a smaller model or dtype, or more memory."
+            f"the model's weights need {describe_bytes(needed)}, and "
+            f"{describe_bytes(free)} is free. Use a smaller model, quantization, or more memory."
         )
     return free - needed

@@ -21,6 +21,9 @@ _FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
 
 class Checkpoint(ABC):
+    made_up = False
+    """Every name reads as a float tensor, and nothing can be peeked at."""
+
     @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
         """A tensor that must exist and have this shape. It may be mapped: copy what you keep."""
@@ -28,6 +31,10 @@ class Checkpoint(ABC):
     def differ(self, first: str, second: str) -> bool:
         """Whether both tensors are stored, and are not equal."""
         return False
+
+    @abstractmethod
+    def peek(self, name: str) -> Tensor | None:
+        """A tensor of any shape, if the files hold it. It does not count as read."""
 
     @abstractmethod
     def check_all_read(self, ignored: Pattern[str]) -> None:
@@ -105,6 +112,10 @@ class _Files(Checkpoint):
         a, b = self._readers[first](), self._readers[second]()
         return not torch.equal(a, b.to(a.dtype))
 
+    def peek(self, name: str) -> Tensor | None:
+        reader = self._readers.get(name) or self._readers.get(name.removeprefix(self._prefix))
+        return reader() if reader else None
+
     def check_all_read(self, ignored: Pattern[str]) -> None:
         if unused := sorted(name for name in self._unread if not ignored.search(name)):
             raise LoadError(
@@ -153,6 +164,8 @@ def _reading(path: Path) -> Iterator[None]:
 class _Dummy(Checkpoint):
     """Small random weights, the same for a name on every run."""
 
+    made_up = True
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
         self._device = device
@@ -163,6 +176,9 @@ class _Dummy(Checkpoint):
         values = torch.empty(65521, dtype=self._dtype).uniform_(-0.02, 0.02, generator=generator)
         size = torch.Size(shape).numel()
         return values.to(self._device).repeat(-(-size // len(values)))[:size].view(shape)
+
+    def peek(self, name: str) -> Tensor | None:
+        return None
 
     def check_all_read(self, ignored: Pattern[str]) -> None:
         pass

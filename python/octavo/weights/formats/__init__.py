@@ -1,0 +1,92 @@
+"""Quantised checkpoints. A format reads its tensors into the canonical weights of `octavo.ops`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from octavo import ops
+from octavo.weights.formats.awq import Awq
+from octavo.weights.formats.base import Format, parse, refused
+from octavo.weights.formats.compressed_tensors import CompressedTensors
+from octavo.weights.formats.fp8 import Fp8
+from octavo.weights.formats.gptq import Gptq
+from octavo.weights.repository import LoadError, Repository
+from octavo.weights.rounding import Scheme
+
+Role = Literal["block", "head", "exact"]
+"""What a matrix is for. An `exact` one, such as a router's, is never quantised at load."""
+
+_FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+}
+# vLLM's other names choose among its kernels. Here the checkpoint and the device do.
+_ALIASES = {
+    "awq_marlin": "awq",
+    "compressed_tensors": "compressed-tensors",
+    "gptq_marlin": "gptq",
+    "gptq_marlin_24": "gptq",
+    "sparseml": "compressed-tensors",
+}
+_AT_LOAD = {
+    "int8": Scheme("int8", inputs=ops.InputScaling()),
+    "int4": Scheme("grouped", bits=4, group_size=32, symmetric=False),
+    "fp8": Scheme("fp8", inputs=ops.InputScaling()),
+}
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The format of a checkpoint, or the scheme to apply to an ordinary one, or neither."""
+
+    format: Format | None = None
+    at_load: Scheme | None = None
+
+    def scheme(self, module: str, role: Role, device: torch.device) -> Scheme | None:
+        if role == "block":
+            return self.format.scheme(module) if self.format else self.at_load
+        # A small model's head is a third of what a CPU reads for each token. Four bits hurt there.
+        narrow_head = role == "head" and self.at_load and not ops.is_gpu(device)
+        return _AT_LOAD["int8"] if narrow_head else None
+
+
+def find_quantization(config: Any, repository: Repository) -> Quantization:
+    """From a transformers config and the `quantization` option. It reads no weights."""
+    asked = repository.options.quantization
+    if asked and asked not in (known := sorted({*_AT_LOAD, *_FORMATS, *_ALIASES})):
+        raise LoadError(
+            f"quantization={asked!r} is not implemented. Use one of {', '.join(known)}."
+        )
+    method, values = _stored(config, repository)
+    if method is None:
+        if asked and asked not in _AT_LOAD:
+            raise LoadError(
+                f"quantization={asked!r}, but {repository} is not a quantised checkpoint. To "
+                f"quantise it as it loads, use one of {', '.join(_AT_LOAD)}."
+            )
+        return Quantization(at_load=_AT_LOAD[asked] if asked else None)
+    if (name := _ALIASES.get(method, method)) not in _FORMATS:
+        raise refused(f"quant_method {method!r}")
+    if asked and _ALIASES.get(asked, asked) != name:
+        raise LoadError(
+            f"quantization={asked!r}, but {repository} is already quantised with {method}. "
+            f"Leave the option out."
+        )
+    return Quantization(_FORMATS[name](values))
+
+
+def _stored(config: Any, repository: Repository) -> tuple[str | None, dict[str, Any]]:
+    for key, method in ("quantization_config", None), ("compression_config", "compressed-tensors"):
+        if values := getattr(config, key, None):
+            values = parse(values, dict[str, Any])
+            values |= parse(values.get("quantization_config") or {}, dict[str, Any])  # SparseML
+            return str(values.get("quant_method", method)).lower(), values
+    for name, method in _SIDE_FILES.items():
+        if values := repository.read_json(name):
+            return str(values.get("quant_method", method)).lower(), values
+    return None, {}

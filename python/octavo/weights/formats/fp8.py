@@ -1,0 +1,60 @@
+"""`quant_method: fp8`: e4m3 weights with a scale for the tensor, or for each block."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+import torch
+
+from octavo import ops
+from octavo.core.validation import Positive
+from octavo.weights.formats.base import FLOATS, Format, Module, parse
+from octavo.weights.rounding import Scheme
+
+
+class _Config(msgspec.Struct):
+    activation_scheme: Literal["static", "dynamic"] = "dynamic"
+    weight_block_size: tuple[Positive, Positive] | None = None
+    fmt: Literal["e4m3"] = "e4m3"
+    weight_scale_semantics: None = None  # Where it is set, the same tensors mean something else.
+    ignored_layers: list[str] | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+class Fp8(Format):
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._config = config = parse(values, _Config)
+        self._ignored = (config.ignored_layers or []) + (config.modules_to_not_convert or [])
+        rows, columns = config.weight_block_size or (1, None)
+        inputs = ops.InputScaling(1.0 if config.activation_scheme == "static" else None)
+        self._scheme = Scheme("fp8", group_size=columns, block_rows=rows, inputs=inputs)
+
+    def scheme(self, module: str) -> Scheme | None:
+        return None if any(f".{name}." in f".{module}." for name in self._ignored) else self._scheme
+
+    def read(self, module: Module) -> ops.Weight | None:
+        if not module.has("weight") or module.peek("weight").dtype in FLOATS:
+            return None
+        scheme = self.scheme_of(module, "weight")
+        # Despite its name, a block's scale multiplies.
+        name = "weight_scale_inv" if scheme.group_size else "weight_scale"
+        weight = fp8_weight(
+            module,
+            module.read("weight", [torch.float8_e4m3fn], module.rows, module.columns),
+            name,
+            scheme,
+        )
+        if self._config.activation_scheme == "dynamic":
+            return weight
+        scale = module.divisors("act_scale" if module.has("act_scale") else "input_scale")
+        return replace(weight, inputs=ops.InputScaling(float(scale)))
+
+
+def fp8_weight(module: Module, values: torch.Tensor, scales: str, scheme: Scheme) -> ops.Fp8Weight:
+    # Kernels widen by moving bits, which would turn NaN into a large number.
+    if (values.view(torch.uint8) & 0x7F).max() == 0x7F:
+        raise module.error("weight", "holds NaN")
+    size = scheme.group_size_in(module.columns)
+    if size % 32 and size < module.columns:
+        raise module.error(scales, f"is for blocks {size} wide, which is not a multiple of 32")
+    return ops.Fp8Weight(values, module.row_scales(scales, scheme), size, scheme.inputs)

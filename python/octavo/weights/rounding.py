@@ -1,0 +1,109 @@
+"""Quantising a float matrix, with no calibration data: at load, and for dummy weights."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo import ops
+
+_WEIGHTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # On a CPU the temporaries stay in the cache.
+
+# How many steps to fit between a group's extremes, beyond the 15 that 4 bits have. A finer grid
+# clips the extremes, and some grids simply happen to lie nearer the weights.
+_EXTRA_STEPS = (0, -0.6, -0.3, 0.3, 0.6, 0.9, 1.3, 1.8)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How one layer is quantised, whatever the format that stores it."""
+
+    kind: Literal["int8", "fp8", "grouped"]
+    """Which canonical weight it makes."""
+    bits: int = 8
+    group_size: int | None = None
+    """None for whole rows."""
+    block_rows: int = 1
+    """How many rows share their scales."""
+    symmetric: bool = True
+    sparse: bool = False
+    inputs: ops.InputScaling | None = None
+    """Where they are static, the scale is 1 until the checkpoint's is read."""
+
+    def group_size_in(self, columns: int) -> int:
+        return min(self.group_size or columns, columns)
+
+    def bytes_of(self, rows: int, columns: int) -> int:
+        """About what a matrix takes once packed: its values, and four bytes for each group."""
+        return rows * (columns * self.bits // 8 + 4 * -(-columns // self.group_size_in(columns)))
+
+
+def quantize(matrix: Tensor, scheme: Scheme, *, search: bool = True) -> ops.Weight:
+    """Round to nearest, a few rows at a time. `search` looks for each 4-bit group's best grid."""
+    blocks = max(_WEIGHTS_AT_ONCE[matrix.device.type] // matrix.shape[1] // scheme.block_rows, 1)
+    pieces = matrix.split(blocks * scheme.block_rows)
+    return ops.concatenate([_quantize(rows.float(), scheme, search) for rows in pieces])
+
+
+def _quantize(rows: Tensor, scheme: Scheme, search: bool) -> ops.QuantizedWeight:
+    columns = rows.shape[1]
+    size = scheme.group_size_in(columns)
+    groups = pad(rows, (0, -columns % size)).unflatten(1, (-1, size))
+    if scheme.sparse:
+        runs = groups.unflatten(2, (-1, 4))
+        groups = runs.scatter(3, runs.abs().topk(2, largest=False).indices, 0).flatten(2)
+
+    weight: ops.QuantizedWeight
+    if scheme.kind == "fp8":
+        scales = _block_peaks(groups, scheme.block_rows) / 448
+        values = (groups / scales).clamp_(-448, 448).to(torch.float8_e4m3fn)
+        weight = ops.Fp8Weight(values, scales, size, scheme.inputs)
+    elif scheme.symmetric:
+        middle = 2 ** (scheme.bits - 1)
+        scales = _block_peaks(groups, scheme.block_rows) / (middle - 1)
+        values = (groups / scales).round_()
+        if scheme.kind == "int8":
+            weight = ops.Int8Weight(
+                values.char(), scales, size, scheme.inputs or ops.InputScaling()
+            )
+        else:
+            codes = values.add_(middle).byte()
+            weight = ops.GroupedWeight(codes, scales, size, scheme.bits, sparse=scheme.sparse)
+    else:
+        codes, scales, zeros = _fit_grids(groups, scheme.bits, _EXTRA_STEPS if search else (0,))
+        weight = ops.GroupedWeight(codes, scales, size, scheme.bits, zeros[..., 0])
+    return replace(weight, values=weight.values.flatten(1)[:, :columns], scales=scales[..., 0])
+
+
+def _block_peaks(groups: Tensor, block_rows: int) -> Tensor:
+    peaks = groups.abs().amax(2, keepdim=True).clamp_(min=1e-20)
+    if block_rows == 1:
+        return peaks
+    return torch.cat([block.amax(0).expand_as(block) for block in peaks.split(block_rows)])
+
+
+def _fit_grids(
+    groups: Tensor, bits: int, extra: tuple[float, ...]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, scales and zero points: of the grids tried, the one with the least squared error."""
+    top = 2**bits - 1
+    low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(0)
+    steps = top + groups.new_tensor(extra).view(-1, 1, 1, 1)
+    inverses = steps / (high - low).clamp_(min=1e-20)
+    zeros = (top / 2 - (low + high) / 2 * inverses).round_().clamp_(0, top)
+
+    def fit(inverse: Tensor, zero: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The levels, their least-squares scale, and how much of the group's energy that keeps."""
+        levels = (groups * inverse).round_().clamp_(-zero, top - zero)
+        match = (levels * groups).sum(2, keepdim=True)
+        scale = match / levels.square().sum(2, keepdim=True).clamp_(min=1)
+        return levels, scale, match * scale
+
+    if len(extra) > 1:
+        kept = torch.stack([fit(*grid)[2] for grid in zip(inverses, zeros, strict=True)])
+        best = kept.max(0, keepdim=True).indices
+        inverses, zeros = inverses.gather(0, best), zeros.gather(0, best)
+    levels, scales, _ = fit(inverses[0], zeros[0])
+    return levels.add_(zeros[0]).byte(), scales, zeros[0].byte()
