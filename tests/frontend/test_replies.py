@@ -4,10 +4,12 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
 
 from octavo.core.validation import InvalidValue
 from octavo.frontend.replies import formats
 from octavo.frontend.replies.formats import GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_V11
+from octavo.frontend.replies.grammar import ReplyGrammar
 from octavo.frontend.replies.parser import ReplyParser, ReplySyntax
 from octavo.frontend.replies.prompting import with_tools
 
@@ -129,6 +131,25 @@ CALLS = st.tuples(st.sampled_from(["f", "a.b-c"]), st.dictionaries(st.text(), VA
 def test_written_calls_read_back(form, calls):
     _, content, read = parse(ReplySyntax(tools=form, functions={"f", "a.b-c"}), form.write(calls))
     assert (content, [(name, json.loads(text)) for name, text in read]) == ("", calls)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("forced", [True, False])
+def test_a_grammar_allows_valid_calls_and_no_others(form, forced):
+    grammar, vocabulary = ReplyGrammar(ReplySyntax(THINK), {}), LLTokenizer("byte")
+    functions = {"f": {"type": "object", "properties": {"n": {"type": "integer"}}}}
+    calls = grammar.calls if forced else grammar.text_or_calls
+    source = grammar.write(calls(form, functions, several=True))
+
+    def allows(text):
+        matcher = LLMatcher(vocabulary, source, log_level=0)
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    good = form.write([("f", {"n": 1}), ("f", {})])
+    assert allows(good) and allows(f"<think>Hm.</think>\n\n{good}")
+    assert allows("Just text.") != forced
+    assert not allows(form.write([("f", {"n": "one"})]))
+    assert not allows(form.write([("g", {})]))
 
 
 @pytest.mark.parametrize(
