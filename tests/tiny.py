@@ -6,6 +6,7 @@ import transformers
 from octavo import SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VOCABULARY = 211
 
 LLAMA = {

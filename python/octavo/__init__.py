@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from octavo.core.options import AsyncEngineArgs as AsyncEngineArgs
     from octavo.core.outputs import CompletionOutput as CompletionOutput
+    from octavo.core.outputs import EmbeddingOutput as EmbeddingOutput
+    from octavo.core.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
     from octavo.core.outputs import Logprob as Logprob
     from octavo.core.outputs import RequestOutput as RequestOutput
+    from octavo.core.pooling_params import PoolingParams as PoolingParams
     from octavo.core.prompts import TextPrompt as TextPrompt
     from octavo.core.prompts import TokensPrompt as TokensPrompt
     from octavo.core.sampling_params import RequestOutputKind as RequestOutputKind
@@ -15,14 +18,19 @@ if TYPE_CHECKING:
     from octavo.core.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
     from octavo.frontend.async_llm import AsyncLLM as AsyncLLM
     from octavo.frontend.llm import LLM as LLM
+    from octavo.models.registry import ModelRegistry as ModelRegistry
 
 # Loaded on first use, so that `octavo --help` and `import octavo.ops` pay only for what they use.
 _HOMES = {
     "AsyncEngineArgs": "core.options",
     "AsyncLLM": "frontend.async_llm",
     "CompletionOutput": "core.outputs",
+    "EmbeddingOutput": "core.outputs",
+    "EmbeddingRequestOutput": "core.outputs",
     "LLM": "frontend.llm",
     "Logprob": "core.outputs",
+    "ModelRegistry": "models.registry",
+    "PoolingParams": "core.pooling_params",
     "RequestOutput": "core.outputs",
     "RequestOutputKind": "core.sampling_params",
     "SamplingParams": "core.sampling_params",

@@ -40,6 +40,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     cache_salt: str | None = None
     grammar: str | None = None
     """What the output must match, in Lark."""
+    indivisible: bool = False
+    """The prompt is computed in one step or not at all, and shares no page with another."""
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -70,6 +72,8 @@ class Delta(Struct, omit_defaults=True):
     """Only in the first delta of the first sample."""
     prompt_scores: list[Score] | None = None
     """Likewise; for each token of the prompt but its first."""
+    pooled: bytes | None = None
+    """From a model that embeds: the prompt's pooled state, in float32."""
 
 
 class EngineStats(Struct, frozen=True, array_like=True):

@@ -56,6 +56,16 @@ class ModelOptions(OptionGroup):
         "auto", "auto prefers safetensors to .bin files (pt). dummy makes random weights."
     )
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those in config.json.")
+    model_impl: Literal["auto", "octavo", "transformers"] = option(
+        "auto",
+        "auto takes Octavo's own family if there is one, and else transformers' modules with "
+        "Octavo's attention and linear layers.",
+    )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto",
+        "Whether the model generates or embeds. auto embeds with encoders, with models saved "
+        "without a head, and with those saved by sentence-transformers.",
+    )
     rope_scaling: dict[str, Any] | None = option(
         None,
         'Stretches rotary positions, as in {"rope_type": "yarn", "factor": 4}. '

@@ -1,6 +1,6 @@
 """What a user gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -43,3 +43,19 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
+    pooled: bytes | None = field(default=None, repr=False)
+    """Not public: what an `EmbeddingRequestOutput` is made from."""
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True

@@ -26,6 +26,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     pages: int
     page_size: int
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    embedding_size: int = 0
+    """0 if the model generates."""
+    indivisible: bool = False
+    """Whether its requests must be so. A step then has room for the longest."""
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -80,5 +84,6 @@ class StepResult(Struct):
     tokens: dict[int, int] = {}
     scores: dict[int, Score] = {}
     prompt_scores: dict[int, list[Score]] = {}
+    embeddings: dict[int, bytes] = {}
     errors: dict[int, str] = {}
     """Failures that end one sequence and harm no other."""

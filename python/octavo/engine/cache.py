@@ -88,7 +88,7 @@ class CacheManager:
     def _prefixes(self, sequence: Sequence, tokens: int) -> list[Prefix]:
         """Extend the sequence's prefixes over the full pages among its first `tokens`."""
         request, prefixes = sequence.request, sequence.prefixes
-        if not self._prefix_caching and len(request.seeds) == 1:
+        if request.indivisible or (not self._prefix_caching and len(request.seeds) == 1):
             return prefixes
         # Without prefix caching, a request's samples still share its prompt, and only they do.
         namespace = request.cache_salt if self._prefix_caching else sequence.family

@@ -2,7 +2,8 @@
 
 Each step grants each sequence `min(known - computed, budget left)` tokens, running ones first.
 Chunked prefill is the budget running out. A prefix hit starts `computed` above zero. Preemption
-frees the youngest sequence's pages and puts it back at the head of the queue.
+frees the youngest sequence's pages and puts it back at the head of the queue. An indivisible
+prompt waits at the head of the queue for a step with room for all of it.
 """
 
 from collections import OrderedDict
@@ -97,6 +98,7 @@ class Scheduler:
                     continue
                 residence.unseen -= i in result.tokens
                 delta = sequence.advance(result.tokens.get(i), result.scores.get(i))
+                delta.pooled = result.embeddings.get(i)
             deltas.append(delta)
             if delta.finish_reason:
                 self._finish(sequence)
@@ -124,7 +126,8 @@ class Scheduler:
         admitted = []
         ready = (sequence for sequence in self.waiting if sequence.ready)
         for _, sequence in zip(range(len(self._free_slots)), ready, strict=False):
-            if not step.budget:
+            request = sequence.request
+            if step.budget < (len(request.prompt) if request.indivisible else 1):
                 break
             hit = self.cache.find_hit(sequence)
             if hit is None:

@@ -9,7 +9,8 @@ from contextlib import aclosing
 from typing import Any
 
 from octavo.core.options import EngineOptions
-from octavo.core.outputs import RequestOutput
+from octavo.core.outputs import EmbeddingRequestOutput, RequestOutput
+from octavo.core.pooling_params import PoolingParams
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
@@ -54,6 +55,20 @@ class AsyncLLM(Frontend):
                     yield output
         finally:
             del self._own_ids[name]
+
+    async def embed(
+        self, prompt: Prompt, pooling_params: PoolingParams | None = None
+    ) -> EmbeddingRequestOutput:
+        """Cancelling it aborts the request."""
+        arrival, params = time.monotonic(), pooling_params or PoolingParams()
+        prepared = await asyncio.to_thread(self.prepare_embedding, prompt, params)
+        async with aclosing(self.streams.run([prepared], arrival)) as outputs:
+            _, output = await anext(outputs)
+        return self.embedder.output(output, params)
+
+    def prepare_embedding(self, prompt: Prompt, params: PoolingParams) -> Prepared:
+        """Like `prepare`."""
+        return self.embedder.prepare(next(self._ids), prompt, params)
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None) -> Prepared:
         """Tokenise and check a request for `streams.run`. It may be slow: call it on a thread."""

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 from octavo.core.options import DEFAULT_MODEL, EngineOptions
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
+from octavo.core.validation import InvalidValue
+from octavo.frontend.embeddings import Embedder
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.requests import RequestFactory
 from octavo.frontend.tokenizer import Tokenizer
@@ -30,13 +32,22 @@ class Frontend(ABC):
 
     def _open(self, options: EngineOptions) -> None:
         # Cheapest failure first: the config, then the tokenizer, and only then the weights.
-        build_model(read_config(Repository(options.model)), options.model)
+        model = build_model(read_config(Repository(options.model)), options.model)
         tokenizer = None
         if not options.frontend.skip_tokenizer_init:
             tokenizer = Tokenizer.load(options.model, options.frontend)
         self._grammars = GrammarCompiler(options, tokenizer)
         limits = self._start_engine(options)
         self.requests = RequestFactory(options, limits, tokenizer, self._grammars)
+        self._embedder = Embedder(self.requests, model.pooling) if model.pooling else None
+
+    @property
+    def embedder(self) -> Embedder:
+        if self._embedder is None:
+            raise InvalidValue(
+                'this model generates; to embed with it, pass runner="pooling"', "model"
+            )
+        return self._embedder
 
     @abstractmethod
     def _start_engine(self, options: EngineOptions) -> Limits: ...

@@ -1,16 +1,18 @@
-"""Offline generation."""
+"""Offline generation and embedding."""
 
 import gc
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from octavo.core.options import EngineOptions
-from octavo.core.outputs import RequestOutput
+from octavo.core.outputs import EmbeddingRequestOutput, RequestOutput
+from octavo.core.pooling_params import PoolingParams
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
@@ -39,8 +41,25 @@ class LLM(Frontend):
         use_tqdm: Progress = True,
     ) -> list[RequestOutput]:
         """Complete every prompt, batched, and return the outputs in the prompts' order."""
-        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._run(self._prepare(listed, sampling_params), use_tqdm)
+        listed = _listed(prompts)
+        each = _one_each(sampling_params, len(listed), "SamplingParams")
+        return self._run(self._prepare(self.requests.prepare, listed, each), use_tqdm)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embed every prompt, batched, and return the outputs in the prompts' order."""
+        listed, embedder = _listed(prompts), self.embedder
+        each = _one_each(pooling_params or PoolingParams(), len(listed), "PoolingParams")
+        if truncate_prompt_tokens is not None:
+            each = [replace(p, truncate_prompt_tokens=truncate_prompt_tokens) for p in each]
+        outputs = self._run(self._prepare(embedder.prepare, listed, each), use_tqdm)
+        return list(map(embedder.output, outputs, each))
 
     def chat(
         self,
@@ -79,17 +98,13 @@ class LLM(Frontend):
         self._engine = engine
         return engine.limits
 
-    def _prepare(self, prompts: Sequence[Prompt], params: Params) -> list[Prepared]:
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise InvalidValue(
-                f"{len(prompts)} prompts came with {len(each)} SamplingParams; "
-                f"give one for all, or one for each"
-            )
+    def _prepare(
+        self, prepare: Callable[..., Prepared], prompts: Sequence[Prompt], each: Sequence[Any]
+    ) -> list[Prepared]:
         prepared = []
         for i, pair in enumerate(zip(prompts, each, strict=True)):
             try:
-                prepared.append(self.requests.prepare(next(self._ids), *pair))
+                prepared.append(prepare(next(self._ids), *pair))
             except InvalidValue as error:
                 where = f"prompts[{i}]: " if len(prompts) > 1 else ""
                 raise InvalidValue(f"{where}{error}", error.field) from None
@@ -124,3 +139,16 @@ class LLM(Frontend):
             self._interrupted = True
             yield self._engine
             self._interrupted = False
+
+
+def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+
+
+def _one_each(params: Any, count: int, kind: str) -> Sequence[Any]:
+    each = params if isinstance(params, Sequence) else [params] * count
+    if len(each) != count:
+        raise InvalidValue(
+            f"{count} prompts came with {len(each)} {kind}; give one for all, or one for each"
+        )
+    return each

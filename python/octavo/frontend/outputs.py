@@ -19,6 +19,7 @@ class OutputBuilder:
         self._unfinished = len(self._samples)
         self._prompt_logprobs: list[TokenLogprobs | None] | None = None
         self._cached_tokens = 0
+        self._pooled: bytes | None = None
 
     @property
     def finished(self) -> bool:
@@ -28,6 +29,7 @@ class OutputBuilder:
         """Take in a delta. If a stop string ends its sample, return the news for the engine."""
         if delta.error is not None:
             raise GenerationError(f"request {delta.request_id} failed: {delta.error}")
+        self._pooled = self._pooled or delta.pooled
         if delta.cached_tokens is not None:
             self._cached_tokens = delta.cached_tokens
         if delta.prompt_scores is not None:
@@ -65,6 +67,7 @@ class OutputBuilder:
             outputs=outputs,
             finished=self.finished,
             num_cached_tokens=self._cached_tokens,
+            pooled=self._pooled,
         )
 
 

@@ -20,7 +20,7 @@ from octavo.frontend.tokenizer import Tokenizer
 from octavo.weights.repository import Repository
 
 # No tokenizer packs more into a token, so a longer text is refused without tokenising it.
-_MAX_CHARACTERS_PER_TOKEN = 256
+MAX_CHARACTERS_PER_TOKEN = 256
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,15 @@ class RequestFactory:
         return {"prompt": text, "add_special_tokens": False}
 
     def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Prepared:
+        if self.limits.embedding_size:
+            raise InvalidValue(
+                'this model embeds and does not generate; if it has a head, pass runner="generate"',
+                "model",
+            )
         if not isinstance(params, SamplingParams | None):
             raise InvalidValue(f"expected SamplingParams, not {type(params).__name__}")
         params = params.clone() if params else self.default_params()
-        fields = _fields_of(prompt)
+        fields = fields_of(prompt)
         text = checked("prompt", fields.get("prompt"), str | None)
         tokens = self._tokens(text, fields, params)
         request = Request(
@@ -92,7 +97,7 @@ class RequestFactory:
         keep, limit = params.truncate_prompt_tokens, self.limits.max_length
         if (given := fields.get("prompt_token_ids")) is not None or text is None:
             tokens = checked("prompt_token_ids", given, list[int])
-        elif keep is None and len(text) > limit * _MAX_CHARACTERS_PER_TOKEN:
+        elif keep is None and len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
             raise InvalidValue(
                 f"a prompt of {len(text)} characters cannot fit max_model_len={limit} tokens; "
                 f"shorten it, or set truncate_prompt_tokens",
@@ -190,7 +195,7 @@ class RequestFactory:
                 )
 
 
-def _fields_of(prompt: Prompt) -> Mapping[str, Any]:
+def fields_of(prompt: Prompt) -> Mapping[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:

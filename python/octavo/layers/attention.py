@@ -35,6 +35,7 @@ class PagedAttention(Layer):
         *,
         scale: float,
         rotary: Rotary | None = None,
+        causal: bool = True,
         window: int = 0,
         soft_cap: float = 0.0,
         alibi_slopes: tuple[float, ...] = (),
@@ -52,6 +53,7 @@ class PagedAttention(Layer):
         self.head_size = head_size
         self.scale = scale
         self.rotary = rotary
+        self.causal = causal
         self.caches = CacheGroup(window)
         self.soft_cap = soft_cap
         self.alibi_slopes = alibi_slopes
@@ -95,6 +97,7 @@ class PagedAttention(Layer):
             batch,
             self.group,
             scale=self.scale,
+            causal=self.causal,
             window=self.caches.window,
             soft_cap=self.soft_cap,
             alibi_slopes=self._slopes,

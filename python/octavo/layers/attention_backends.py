@@ -86,7 +86,7 @@ class FlashAttn(Native):
             max_seqlen_q=batch.extent.queries,
             max_seqlen_k=batch.extent.length,
             softmax_scale=options["scale"],
-            causal=True,
+            causal=options.get("causal", True),
             window_size=(window - 1, 0) if window else (-1, -1),
             softcap=options.get("soft_cap", 0.0),
             alibi_slopes=options.get("alibi_slopes"),
@@ -127,13 +127,16 @@ def _attend_densely(
     *heads: Tensor,
     ahead: Tensor,
     scale: float,
+    causal: bool = True,
     window: int = 0,
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
 ) -> Tensor:
     query, keys, values = heads
     keys, values = (x.repeat_interleave(len(query) // len(x), dim=0) for x in (keys, values))
-    seen = (ahead <= 0) & (ahead > -window) if window else ahead <= 0
+    seen = ahead <= 0 if causal else torch.ones_like(ahead, dtype=torch.bool)
+    if window:
+        seen &= ahead > -window
     if not soft_cap and alibi_slopes is None:
         return scaled_dot_product_attention(
             query[None], keys[None], values[None], seen, scale=scale

@@ -7,7 +7,7 @@ from typing import Any
 from octavo import ops
 from octavo.layers.norm import NormSpec
 from octavo.layers.rotary import RotarySpec
-from octavo.models.config import HFConfig, head_size_of, refuse_settings
+from octavo.models.config import HFConfig, head_size_of, refuse_settings, unsupported
 from octavo.models.rope import resolve_length
 
 
@@ -33,6 +33,7 @@ class Architecture:
     position_offset: int = 0
     """The row of position 0 in the table of learned positions."""
     alibi_slopes: tuple[float, ...] = ()
+    causal: bool = True
     windows: Sequence[int] = ()
     """By layer; 0 for full attention."""
     attention_scale: float | Callable[[int], float] | None = None
@@ -48,6 +49,10 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
     logit_cap: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not self.causal and any(self.windows):
+            raise unsupported("is_causal", False, "true, where there is a sliding_window")
 
     @staticmethod
     def of(config: HFConfig, max_length: int | None, **particular: Any) -> "Architecture":
@@ -65,6 +70,7 @@ class Architecture:
             "heads": heads,
             "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
             "head_size": head_size_of(config),
+            "causal": getattr(config, "is_causal", True),
             "tied_head": config.tie_word_embeddings,
         }
         return Architecture(**common | particular)

@@ -59,6 +59,7 @@ class Attention(nn.Module):
             a.head_size,
             scale=scale(site.layer) if callable(scale) else scale,
             rotary=site.rotary,
+            causal=a.causal,
             window=site.window,
             soft_cap=a.attention_cap,
             alibi_slopes=a.alibi_slopes,

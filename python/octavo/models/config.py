@@ -1,5 +1,6 @@
 """Reading config.json, and the settings in it that many families share."""
 
+from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from octavo.weights.repository import LoadError, Repository
 
 HFConfig = Any
 """A transformers config, with its family's defaults filled in."""
+
+ENTRY_POINTS = "octavo.models"
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 """The layer types."""
@@ -39,6 +42,9 @@ def read_config(repository: Repository) -> HFConfig:
     if repository.options.rope_scaling is not None:
         rope["rope_scaling"] = repository.options.rope_scaling
     try:
+        for point in entry_points(group=ENTRY_POINTS):
+            if point.name in (values.get("architectures") or ()):
+                point.load()  # Its module may register a config class.
         config = AutoConfig.for_model(**_merged(values, overrides))
         if rope:
             _override_rope(config.get_text_config(), rope)

@@ -27,16 +27,18 @@ class Decoder(Model):
     ) -> None:
         super().__init__()
         self.architecture = a
+        self.names = names
         self.vocab_size = a.vocab_size
         self.max_length = a.max_length
+        self.hidden_size = width = embedding_size or a.hidden_size
         self.base_prefix = names.base
         self.respelled = names.respelled
         tied_copy = rf"|^{re.escape(names.head)}\.weight$" if a.tied_head else ""
         self.ignored_tensors = re.compile(names.ignored + tied_copy)
 
-        base, width = names.base, embedding_size or a.hidden_size
+        base = names.base
         self.embedding = Embedding(base + names.embedding, a.vocab_size, width, a.embedding_scale)
-        self.positions = None
+        self.positions: Positions | None = None
         if a.learned_positions:
             self.positions = Positions(
                 base + names.positions, a.learned_positions, a.hidden_size, a.position_offset
@@ -81,6 +83,11 @@ class Decoder(Model):
         if cap:  # Not torch's tanh, whose last bit depends on where in the batch an element lies.
             return ops.activate(logits.div_(divisor * cap), "tanh").mul_(cap)
         return logits if divisor == 1 else logits.div_(divisor)
+
+    def drop_head(self) -> None:
+        del self.head
+        self.tied = None
+        self.ignored_tensors = re.compile(rf"{self.names.ignored}|^{re.escape(self.names.head)}\.")
 
 
 def _sites(a: Architecture, names: Names) -> list[Site]:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from octavo.layers.attention import PagedAttention
 from octavo.layers.base import Batch, Layer
+from octavo.models.pooling import Pooling
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
@@ -20,6 +22,11 @@ class Model(nn.Module):
     vocab_size: int
     max_length: int
     quantization = Quantization()
+    hidden_size: int
+    pooling: Pooling | None = None
+    """Set if the model embeds; it then does not generate."""
+    recordable = True
+    """Whether `forward` uses only `octavo.ops`, views and `torch.empty`, as a graph needs."""
     base_prefix = ""
     """What a checkpoint saved without its head leaves off the front of every name."""
     ignored_tensors = re.compile(r"\.inv_freq$")
@@ -37,6 +44,27 @@ class Model(nn.Module):
         """Float32 logits for some rows of that."""
         raise NotImplementedError
 
+    def drop_head(self) -> None:
+        """Give up `logits`, and the weights that only it reads."""
+        raise NotImplementedError
+
+    def check_loaded(self, device: torch.device) -> None:
+        """Raise if the weights show that the model cannot be run."""
+
+    @property
+    def causal(self) -> bool:
+        return all(each.causal for each in self.modules() if isinstance(each, PagedAttention))
+
+    @property
+    def indivisible(self) -> bool:
+        """Whether a prompt must go through in one step, with nothing taken from the cache."""
+        reads_all = self.pooling is not None and self.pooling.modes != ("lasttoken",)
+        return reads_all or not self.causal
+
+    @property
+    def embedding_size(self) -> int:
+        return self.hidden_size * len(self.pooling.modes) if self.pooling else 0
+
     def weight_bytes(self, dtype: torch.dtype, device: torch.device) -> int:
         return sum(layer.weight_bytes(dtype, device, self.quantization) for layer in self._layers())
 
@@ -51,6 +79,7 @@ class Model(nn.Module):
         for layer in tqdm(self._layers(), "Loading weights", leave=False, disable=None):
             layer.load(loader)
         checkpoint.check_all_read(self.ignored_tensors)
+        self.check_loaded(device)
 
     def _layers(self) -> list[Layer]:
         return [module for module in self.modules() if isinstance(module, Layer)]

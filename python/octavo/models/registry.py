@@ -1,14 +1,21 @@
 """From the architecture that config.json names to the function that builds it."""
 
+from collections.abc import Callable
+from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from octavo.core.options import ModelOptions
-from octavo.models.config import HFConfig, unsupported
+from octavo.models.config import ENTRY_POINTS, HFConfig, unsupported
 from octavo.models.model import Model
+from octavo.models.pooling import Pooling, read_pooling
 from octavo.weights.formats import find_quantization
-from octavo.weights.repository import Repository
+from octavo.weights.repository import LoadError, Repository
+
+Family = Callable[[HFConfig, int | None], Model]
+"""Builds a model from its config and `max_model_len`, with no weights yet."""
 
 _FAMILIES = {
+    "BertForMaskedLM": "octavo.models.bert:bert",
     "FalconForCausalLM": "octavo.models.falcon:falcon",
     "Gemma2ForCausalLM": "octavo.models.gemma:gemma2",
     "Gemma3ForCausalLM": "octavo.models.gemma:gemma3",
@@ -25,16 +32,84 @@ _FAMILIES = {
     "PhiForCausalLM": "octavo.models.phi:phi",
     "Qwen2ForCausalLM": "octavo.models.qwen:qwen2",
     "Qwen3ForCausalLM": "octavo.models.qwen:qwen3",
+    "RobertaForMaskedLM": "octavo.models.bert:roberta",
     "Starcoder2ForCausalLM": "octavo.models.starcoder2:starcoder2",
+    "XLMRobertaForMaskedLM": "octavo.models.bert:roberta",
 }
+_FALLBACK = "octavo.models.fallback:Fallback"
+_registered: dict[str, Family | str] = {}
+
+
+class ModelRegistry:
+    """Octavo's families, overridden by those of entry points, overridden by registered ones."""
+
+    @staticmethod
+    def register_model(architecture: str, family: Family | str) -> None:
+        """`family` may be given as "module:name", which is imported when a model needs it."""
+        if not (callable(family) or (isinstance(family, str) and ":" in family)):
+            raise ValueError(f'family must be callable or "module:name", not {family!r}')
+        _registered[architecture] = family
+
+    @staticmethod
+    def get_supported_archs() -> list[str]:
+        return sorted(_families())
 
 
 def build_model(config: HFConfig, options: ModelOptions) -> Model:
     """The model that `config` describes, with no weights yet."""
+    model = _for_task(config, options)
+    model.quantization = find_quantization(config, Repository(options))
+    return model
+
+
+def _for_task(config: HFConfig, options: ModelOptions) -> Model:
+    """With its head if it is to generate, and with a pooling instead if it is to embed."""
     names = config.architectures or [config.model_type]
-    for name in names:
-        if name in _FAMILIES:
-            model = resolve_name(_FAMILIES[name])(config, options.max_model_len)
-            model.quantization = find_quantization(config, Repository(options))
-            return model
-    raise unsupported("the architecture", names[0], ", ".join(_FAMILIES))
+    family = _choose(config, names, options.model_impl)
+    model = family(config, options.max_model_len)
+    pooling = None if options.runner == "generate" else read_pooling(Repository(options))
+    embeds = pooling or not model.causal or _is_headless(names[0])
+    if options.runner == "generate" or (options.runner == "auto" and not embeds):
+        if not model.causal:
+            raise LoadError(f'{names[0]} attends both ways and cannot generate; use runner="auto"')
+        return model
+
+    pooling = pooling or Pooling(modes=("lasttoken" if model.causal else "cls",))
+    if not options.max_model_len and 0 < (pooling.max_length or 0) < model.max_length:
+        model = family(config, pooling.max_length)
+    model.pooling = pooling
+    model.drop_head()
+    return model
+
+
+def _families() -> dict[str, Family | str]:
+    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+    return {**_FAMILIES, **installed, **_registered}
+
+
+def _choose(config: HFConfig, names: list[str], implementation: str) -> Family:
+    families = {} if implementation == "transformers" else _families()
+    spellings = [*names, *(each for name in names for each in _with_heads(name))]
+    family = next((families[name] for name in spellings if name in families), None)
+    if family is None:
+        # The fallback builds a decoder with its usual head, whatever the checkpoint was made for.
+        if implementation == "octavo" or not names[0].endswith(
+            ("ForCausalLM", "Model", config.model_type)
+        ):
+            raise unsupported("the architecture", names[0], ", ".join(sorted(_families())))
+        family = _FALLBACK
+    try:
+        return resolve_name(family) if isinstance(family, str) else family
+    except (ImportError, AttributeError, ValueError) as error:
+        raise LoadError(f"cannot import {family}, the family of {names[0]}: {error}") from None
+
+
+def _is_headless(name: str) -> bool:
+    return name.endswith("Model") and not name.endswith("HeadModel")
+
+
+def _with_heads(name: str) -> list[str]:
+    """The architectures that a checkpoint saved without its head may belong to."""
+    stem = name.removesuffix("Model").removesuffix("Text")
+    heads = "ForCausalLM", "LMHeadModel", "ForMaskedLM"
+    return [stem + head for head in heads] if _is_headless(name) else []

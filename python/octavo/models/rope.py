@@ -13,9 +13,9 @@ from octavo.weights.repository import LoadError
 _SCALINGS = "default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional"
 
 
-def resolve_length(config: HFConfig, asked: int | None) -> int:
+def resolve_length(config: HFConfig, asked: int | None, unused: int = 0) -> int:
     """`max_model_len`: what the user asked for, or all that the model's positions reach."""
-    reach = _reach(config)
+    reach = _reach(config) - unused
     if asked is not None and asked > reach:
         stretch = ", or stretch them with rope_scaling" if rope_parameters_of(config) else ""
         raise LoadError(
@@ -53,7 +53,9 @@ def rotary_of(
 
 
 def _reach(config: HFConfig) -> int:
-    stated = config.max_position_embeddings
+    stated = getattr(config, "max_position_embeddings", None)
+    if not stated:
+        raise LoadError("config.json states no max_position_embeddings; give it in hf_overrides")
     if not (parameters := rope_parameters_of(config)) or FULL in config.rope_parameters:
         return stated  # Models with settings by layer type state their scaled length.
     kind, factor = _checked(parameters)["rope_type"], parameters.get("factor") or 1
@@ -73,8 +75,8 @@ def _checked(parameters: dict[str, Any]) -> dict[str, Any]:
     for name in "mrope_section", "short_mscale", "long_mscale":
         if name in parameters:
             raise unsupported(name, parameters[name], "rope_scaling without it")
-    for name, least in ("rope_theta", 1), ("factor", 1):
+    for name in "rope_theta", "factor":
         value = parameters.get(name)
-        if value is not None and not (isinstance(value, int | float) and least <= value < math.inf):
+        if value is not None and not (isinstance(value, int | float) and 1 <= value < math.inf):
             raise LoadError(f"{name}={value!r} of the rotary settings must be a number, 1 or more")
     return parameters

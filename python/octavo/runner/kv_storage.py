@@ -1,8 +1,8 @@
 """The memory behind the page pool, and which layers share which part of it."""
 
-import math
 from collections import defaultdict
 from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 
@@ -22,7 +22,7 @@ _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2":
 
 
 class KVStorage:
-    """Sorts attention layers into cache groups of equal size.
+    """Sorts attention layers into cache groups of equal size; a kind's last may fall short.
 
     The i-th layers of all groups share one tensor. A page therefore has the same size in every
     group, and can pass from one to another through the one pool.
@@ -35,7 +35,7 @@ class KVStorage:
         for module in model.modules():
             if isinstance(module, PagedAttention):
                 by_kind[module.caches].append(module)
-        size = math.gcd(*map(len, by_kind.values()))
+        size = _group_size([len(layers) for layers in by_kind.values()])
         self._members = [
             layers[first : first + size]
             for layers in by_kind.values()
@@ -82,9 +82,20 @@ class KVStorage:
 
     def allocate(self, pages: int) -> None:
         """Give each layer its cache."""
-        for layers in zip(*self._members, strict=True):
+        for layers in zip_longest(*self._members):
             shape = pages, layers[0].kv_heads, self._options.block_size, layers[0].head_size
             cache = ops.KVCache.allocate(*shape, self._dtype, self._device)
             for group, layer in enumerate(layers):
-                scales = layer.kv_scales if self._dtype.itemsize == 1 else None
-                layer.cache, layer.group = replace(cache, scales=scales), group
+                if layer is not None:
+                    scales = layer.kv_scales if self._dtype.itemsize == 1 else None
+                    layer.cache, layer.group = replace(cache, scales=scales), group
+
+
+def _group_size(counts: list[int]) -> int:
+    """The most layers to a group that leave at most an eighth of the cache unused.
+
+    Each group costs the scheduler a page table, and exact groups can be many: Gemma 3's 29 windowed
+    and 5 full layers would make 34.
+    """
+    sizes = range(1, min(counts) + 1)
+    return max(size for size in sizes if 8 * sum(-n % size for n in counts) <= sum(counts))

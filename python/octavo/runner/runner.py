@@ -16,6 +16,7 @@ from octavo.models.config import read_config, resolve_dtype
 from octavo.models.model import Model
 from octavo.models.registry import build_model
 from octavo.runner.device import resolve_device, upload
+from octavo.runner.embeddings import pool
 from octavo.runner.gpu_memory import GpuBudget
 from octavo.runner.graphs import Captured, CudaCapture, Eager, Forward, Graphs, Recorded
 from octavo.runner.inputs import Inputs
@@ -50,10 +51,12 @@ class Runner:
             vocab_size=model.vocab_size,
             max_length=model.max_length,
             max_sequences=options.batch.max_num_seqs,
-            max_step_tokens=options.batch.max_num_batched_tokens or _step_tokens(device),
+            max_step_tokens=_step_tokens(options.batch.max_num_batched_tokens, model, device),
             pages=pages,
             page_size=options.cache.block_size,
             groups=storage.groups,
+            embedding_size=model.embedding_size,
+            indivisible=model.indivisible,
         )
         model.load(repository, dtype, device)
         storage.allocate(pages)
@@ -69,13 +72,15 @@ class Runner:
         def forward(extent: Extent) -> Tensor:
             return model(inputs.batch(extent))
 
-        eager = options.device.enforce_eager or not backend.replayable
+        eager = options.device.enforce_eager or not (backend.replayable and model.recordable)
         self._graphs = Eager(forward) if eager else _graphs(forward, largest, options, device)
 
     def _rehearse(self, largest: Extent) -> None:
         """Leave torch holding the memory of the largest step, and none from loading."""
         torch.cuda.empty_cache()
         hidden = self.model(self._inputs.batch(largest))
+        if self.model.pooling:
+            return
         logits = self.model.logits(hidden[: self.limits.max_sequences])
         logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.
 
@@ -90,6 +95,8 @@ class Runner:
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         """Score and draw for the plan that `forward` ran last."""
         plan, hidden = self._plan, self._hidden
+        if self.model.pooling:
+            return pool(plan, hidden, self.model.pooling, self._slots)
         prompt_scores = score_prompts(plan, hidden, self.model, self._slots)
         drawn: Callable[[], StepResult] = StepResult
         if plan.sampled:
@@ -106,9 +113,15 @@ class Runner:
         return collect
 
 
-def _step_tokens(device: torch.device) -> int:
+def _step_tokens(asked: int | None, model: Model, device: torch.device) -> int:
+    least = model.max_length if model.indivisible else 1
+    if asked and asked < least:
+        raise LoadError(
+            f"this model takes each input in one step, so max_num_batched_tokens={asked} must be "
+            f"at least max_model_len={least}; raise the one or lower the other"
+        )
     # A CPU is at its peak rate well before 512, and a longer step only holds up those who decode.
-    return 512 if device.type == "cpu" else 8192
+    return asked or max(512 if device.type == "cpu" else 8192, least)
 
 
 def _graphs(

@@ -41,13 +41,15 @@ class Repository:
             ) from None
         return Path(path)
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str, kind: type = dict) -> Any:
+        """An object, or an array if `kind` is `list`. None if the model has no such file."""
         if (path := self.find(name)) is None:
             return None
         try:
             content = json.loads(path.read_bytes())
         except ValueError as error:
             raise LoadError(f"{path} is not valid JSON ({error}); mend or replace it") from None
-        if not isinstance(content, dict):
-            raise LoadError(f"{path} must hold a JSON object; mend or replace it")
+        if not isinstance(content, kind):
+            wanted = "object" if kind is dict else "array"
+            raise LoadError(f"{path} must hold a JSON {wanted}; mend or replace it")
         return content

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from octavo.server.routes import chat, completions, tokens
+from octavo.server.routes import chat, completions, embeddings, tokens
 from octavo.server.service import Endpoint
 
 ENDPOINTS: list[Endpoint[Any]] = [
     completions.ENDPOINT,
     chat.ENDPOINT,
+    embeddings.ENDPOINT,
     tokens.TOKENIZE,
     tokens.DETOKENIZE,
 ]

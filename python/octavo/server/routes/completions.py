@@ -27,7 +27,10 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 
 async def complete(call: Call, body: CompletionBody) -> Json | Events:
-    prompts = await call.offload(_prompts, body, call.service.options.max_prompts)
+    limit = call.service.options.max_prompts
+    prompts = await call.offload(
+        listed_prompts, "prompt", body.prompt, body.add_special_tokens, limit
+    )
     batch = await prepare(call, body, prompts, logprobs=body.logprobs, **_scoring(body))
     choices = [_Choices(body, prepared, position) for position, prepared in enumerate(batch)]
     generation = Generation(call, body, batch, choices)
@@ -36,22 +39,21 @@ async def complete(call: Call, body: CompletionBody) -> Json | Events:
     return await generation.whole("cmpl", "text_completion")
 
 
-def _prompts(body: CompletionBody, limit: int) -> list[Prompt]:
-    given: Any = body.prompt
+def listed_prompts(field: str, given: Any, add_special_tokens: bool, limit: int) -> list[Prompt]:
     kinds = {str} if isinstance(given, str) else set(map(type, given))
     if len(kinds) != 1:
         raise InvalidValue(
-            "prompt must be a text, a list of token ids, or a list of either; none may be empty",
-            "prompt",
+            f"{field} must be a text, a list of token ids, or a list of either; none may be empty",
+            field,
         )
     listed = [given] if isinstance(given, str) or kinds == {int} else given
     if len(listed) > limit:
         raise InvalidValue(
             f"{len(listed)} prompts are over the limit of {limit} (max_prompts); split the request",
-            "prompt",
+            field,
         )
     if kinds == {str}:
-        return [{"prompt": text, "add_special_tokens": body.add_special_tokens} for text in listed]
+        return [{"prompt": text, "add_special_tokens": add_special_tokens} for text in listed]
     return [{"prompt_token_ids": tokens} for tokens in listed]
 
 

@@ -1,0 +1,244 @@
+"""Any other decoder: transformers' own modules, with our linear layers and paged attention.
+
+A step's tokens go through the model as one row. That is right only if attention is the one place
+where tokens meet, and positions come from `position_ids`; loading checks both.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from octavo.layers.attention import PagedAttention
+from octavo.layers.base import Batch, Layer
+from octavo.layers.embedding import Embedding
+from octavo.layers.linear import Linear
+from octavo.models.config import HFConfig, refuse_settings, rope_parameters_of, windows_of
+from octavo.models.model import Model
+from octavo.models.rope import resolve_length, rotary_of
+from octavo.weights.loader import Loader
+from octavo.weights.repository import LoadError
+
+Attend = Callable[..., Tensor]
+"""From `[tokens, heads, head_size]` queries, keys and values, and the caller's options."""
+
+# Not every family hands its keywords down to attention.
+_attend: ContextVar[Attend] = ContextVar("attend")
+_HARMLESS = {"dropout", "output_attentions", "output_router_logits", "position_ids", "use_cache"}
+
+
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **options: Any) -> Any:
+    query, key, value = (each[0].transpose(0, 1).contiguous() for each in (q, k, v))
+    options = {"attention_mask": mask[0]} | options if mask else options
+    return _attend.get()(query, key, value, module=module, **options)[None], None
+
+
+AttentionInterface.register("octavo", _attention)
+
+
+class _StandIn(nn.Module):
+    """One of our layers where transformers had its own. It gives zeros until it is loaded."""
+
+    def __init__(self, layer: Linear, lookup: bool = False) -> None:
+        super().__init__()
+        self.layer = layer
+        self.lookup = lookup
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.layer
+        rows = x.shape if self.lookup else x.shape[:-1]
+        if not hasattr(layer, "packed"):
+            return torch.zeros(
+                *rows, layer.in_features if self.lookup else sum(layer.parts.values())
+            )
+        if self.lookup and isinstance(layer, Embedding):
+            return layer.lookup(x.flatten().int()).unflatten(0, rows)
+        return layer(x.flatten(0, -2).contiguous()).unflatten(0, rows)
+
+
+class _OwnTensors(Layer):
+    """The parameters and buffers that stay with transformers' modules."""
+
+    def __init__(self, hf: nn.Module) -> None:
+        super().__init__()
+        self._stored = dict(hf.state_dict(keep_vars=True))
+        self._buffers_of = hf.buffers
+
+    @property
+    def weight_count(self) -> int:
+        return sum(tensor.numel() for tensor in self._stored.values())
+
+    def load(self, loader: Loader) -> None:
+        dtype = torch.float32 if loader.device.type == "cpu" else loader.dtype
+        for name, tensor in self._stored.items():
+            stored = self._read(loader, name, tensor.shape)
+            wanted = dtype if tensor.is_floating_point() else tensor.dtype
+            tensor.data = stored.to(loader.device, wanted, copy=True)
+        for buffer in self._buffers_of():
+            buffer.data = buffer.to(loader.device)
+
+    def _read(self, loader: Loader, name: str, shape: torch.Size) -> Tensor:
+        experts, _, kind = name.rpartition(".")
+        parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(kind)
+        if not parts or loader.checkpoint.peek(name) is not None:
+            return loader.checkpoint.read(name, *shape)
+        # transformers stacks the experts that checkpoints hold one by one.
+        count, rows, columns = shape
+        names = [f"{experts}.{e}.{part}.weight" for e in range(count) for part in parts]
+        return torch.cat([loader.matrix(n, rows // len(parts), columns) for n in names]).view(shape)
+
+
+class Fallback(Model):
+    recordable = False
+
+    def __init__(self, config: HFConfig, max_length: int | None) -> None:
+        super().__init__()
+        self._name = (config.architectures or [config.model_type])[0]
+        with self._refusing():
+            refuse_settings(config, "is_encoder_decoder", "sub_configs", "add_cross_attention")
+            self._windows = windows_of(config)
+            self.vocab_size = config.vocab_size
+            self.max_length = resolve_length(config, max_length)
+            with no_init_weights():  # The weights' memory is never touched, so never taken.
+                self.hf = AutoModelForCausalLM.from_config(
+                    deepcopy(config), attn_implementation="octavo", dtype=torch.float32
+                ).eval()
+            if any(isinstance(m, nn.Conv1d) for m in self.hf.modules()):
+                raise LoadError("it keeps a recurrent state, which the KV cache cannot hold")
+            self.base_prefix = f"{self.hf.base_model_prefix}."
+            self._fix_frequencies(config, max_length)
+            self._swap_layers(config.tie_word_embeddings)
+            self.own = _OwnTensors(self.hf)
+
+            # One pass shows what each attention layer asks for, and what the head is handed.
+            self.paged = nn.ModuleList()
+            self._output = self._run(torch.zeros(2), torch.arange(2), self._discover)
+            if not self.paged:
+                raise LoadError("it does not use transformers' attention interface")
+            if len({(layer.kv_heads, layer.head_size) for layer in self.paged}) > 1:
+                raise LoadError("its layers differ in the shape of their keys")
+            self.hidden_size = self._output[0].shape[-1]
+            self.logits(self._output[0][0])
+
+    def forward(self, batch: Batch) -> Tensor:
+        layers: Iterator[Any] = iter(self.paged)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+            return next(layers).attend(query, key, value, batch)
+
+        return self._run(batch.token_ids, batch.positions, attend)[0][0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The family's own way with logits, scales and caps included, behind a pass cut short."""
+        decoder = self.hf.get_decoder()
+        decoder.forward = lambda *_, **__: replace(self._output, last_hidden_state=hidden[None])
+        try:
+            ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
+            return self.hf(input_ids=ids, use_cache=False).logits[0].float()
+        finally:
+            del decoder.forward
+
+    def drop_head(self) -> None:
+        self.hf.set_output_embeddings(None)
+        self.tied = None
+        self.ignored_tensors = re.compile(rf"\.inv_freq$|^{re.escape(self._head)}\.")
+
+    def check_loaded(self, device: torch.device) -> None:
+        """With attention taken out, reversing a row must only reverse its outputs."""
+
+        def alone(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+            return query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+
+        positions = torch.arange(min(4, self.max_length, self.vocab_size), device=device)
+        with self._refusing():
+            one, other = (
+                self._run(p, p, alone)[0][0].float() for p in (positions, positions.flip(0))
+            )
+            if (one - other.flip(0)).norm() > 0.01 * one.norm():
+                raise LoadError("it mixes tokens outside attention, or ignores position_ids")
+
+    def _run(self, ids: Tensor, positions: Tensor, attend: Attend) -> Any:
+        token = _attend.set(attend)
+        try:
+            with torch.no_grad():
+                return self.hf.get_decoder()(
+                    input_ids=ids[None].long(), position_ids=positions[None].long(), use_cache=False
+                )
+        finally:
+            _attend.reset(token)
+
+    def _discover(
+        self, query: Tensor, key: Tensor, value: Tensor, module: Any, **options: Any
+    ) -> Tensor:
+        _, heads, size = query.shape
+        if value.shape != key.shape:
+            raise LoadError("its values differ in size from its keys")
+        if not options.pop("is_causal", getattr(module, "is_causal", True)):
+            raise LoadError("its attention is not causal")
+        # Some families leave the window to a mask, and do not pass it.
+        listed = self._windows[len(self.paged) % len(self._windows)]
+        window = options.pop("sliding_window", listed) or 0
+        self.paged.append(
+            PagedAttention(
+                heads,
+                key.shape[1],
+                size,
+                scale=float(options.pop("scaling", None) or size**-0.5),
+                window=window if window < self.max_length else 0,
+                soft_cap=options.pop("softcap", None) or 0.0,
+            )
+        )
+        for name, given in options.items():
+            if given is not None and given is not False and name not in _HARMLESS:
+                raise LoadError(f"its attention takes {name}, which is not implemented")
+        return query
+
+    def _swap_layers(self, tied: bool) -> None:
+        hf = self.hf
+        names = {module: name for name, module in hf.named_modules()}
+        table, head = hf.get_input_embeddings(), hf.get_output_embeddings()
+        self._head = names[head]
+        embedding = Embedding(names[table], *table.weight.shape)
+        if type(table) is nn.Embedding:
+            hf.set_submodule(names[table], _StandIn(embedding, lookup=True))
+        for module, name in names.items():
+            if module is head and tied and module.bias is None:
+                hf.set_submodule(name, _StandIn(embedding))
+                self.tied = f"{names[table]}.weight", f"{name}.weight"
+                self.ignored_tensors = re.compile(rf"\.inv_freq$|^{re.escape(name)}\.weight$")
+            elif type(module) is nn.Linear:
+                parts, bias = {name: module.out_features}, module.bias is not None
+                hf.set_submodule(name, _StandIn(Linear(module.in_features, parts, bias=bias)))
+        hf.get_submodule(self._head).layer.role = "head"
+
+    def _fix_frequencies(self, config: HFConfig, max_length: int | None) -> None:
+        """Left alone, these scalings would follow the longest sequence of each step."""
+        for module in self.hf.modules():
+            if not re.search("dynamic|longrope", str(getattr(module, "rope_type", ""))):
+                continue
+            if rope_parameters_of(config) is not config.rope_parameters:
+                raise LoadError("its rope_scaling depends on both length and layer type")
+            spec = rotary_of(config, max_length, partial=True)
+            module.rope_type, module.attention_scaling = "default", spec.amplitude
+            module.inv_freq.copy_(torch.tensor(spec.frequencies))
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each family fails in its own way.
+            reason = (
+                error if isinstance(error, LoadError) else f"transformers raised {error!r:.300}"
+            )
+            raise LoadError(
+                f"the architecture {self._name} cannot run through the transformers fallback: "
+                f"{reason}. docs/models.md lists the families that Octavo has."
+            ) from None

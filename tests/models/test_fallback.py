@@ -1,0 +1,98 @@
+"""Families that Octavo does not have: through transformers' modules, or from another package."""
+
+import random
+import sys
+
+import pytest
+from transformers import AutoConfig
+
+from octavo import ModelRegistry
+from octavo.models import registry
+from tests import tiny
+from tests.models.test_families import CHUNKED, FAMILIES, LLAMA, WIDE
+
+OTHERS = {
+    "olmo2": LLAMA,
+    "cohere2": WIDE | {"logit_scale": 0.3, "sliding_window": 21, "sliding_window_pattern": 2},
+    "olmoe": WIDE | {"num_experts": 4, "num_experts_per_tok": 2},
+    "gptj": WIDE | {"rotary_dim": 8},
+    "stablelm": WIDE | {"use_qkv_bias": True, "qk_layernorm": True},
+}
+
+
+@pytest.mark.parametrize("name", [*OTHERS, "gemma2", "opt 350m"])
+def test_matches_transformers(name, tmp_path, make_llm):
+    config = AutoConfig.for_model(name.split()[0], **(OTHERS | FAMILIES)[name])
+    model = tiny.save_model(tmp_path, config)
+    llm = make_llm(tmp_path, model_impl="auto" if name in OTHERS else "transformers", **CHUNKED)
+    rng = random.Random(0)
+    prompts = [tiny.random_prompt(rng, length) for length in (75, 1, 19)]
+    for output in tiny.generate(llm, prompts, seed=1, logprobs=3, prompt_logprobs=3, max_tokens=6):
+        assert tiny.logprob_errors(output, model).max() < 2e-3
+
+
+def test_a_length_dependent_scaling_follows_max_model_len(tmp_path, make_llm):
+    rope = {"max_position_embeddings": 32, "rope_scaling": {"type": "dynamic", "factor": 2.0}}
+    model = tiny.save_model(tmp_path, AutoConfig.for_model("olmo2", **LLAMA | rope))
+    prompt = tiny.random_prompt(random.Random(0), 52)
+    tiny.assert_matches_transformers(make_llm(tmp_path, **CHUNKED), model, prompt, max_tokens=12)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        (
+            "xglm",
+            WIDE | {"ffn_dim": 56, "num_layers": 2},
+            "does not use transformers' attention interface",
+        ),
+        ("gpt_oss", LLAMA | {"num_local_experts": 4}, "its attention takes s_aux"),
+        ("lfm2", WIDE | {"layer_types": ["conv", "full_attention"]}, "layer_types 'conv'"),
+    ],
+)
+def test_what_it_cannot_run_is_refused_with_the_reason(name, settings, reason, tmp_path, make_llm):
+    tiny.save_model(tmp_path, AutoConfig.for_model(name, **settings))
+    with pytest.raises(ValueError, match=reason):
+        make_llm(tmp_path)
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_refused(tiny_llama, make_llm, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.models.llama.modeling_llama.LlamaMLP.forward",
+        lambda self, x: self.down_proj(self.up_proj(x).cumsum(1)),
+    )
+    with pytest.raises(ValueError, match="mixes tokens outside attention"):
+        make_llm(tiny_llama, model_impl="transformers")
+
+
+PLUGIN = """
+from octavo.models.architecture import Names, biases
+from octavo.models.decoder import Decoder
+from octavo.models.llama import like_llama
+
+
+def acme(config, max_length):
+    return Decoder(like_llama(config, max_length, **biases(False, False)), Names())
+"""
+
+
+@pytest.mark.parametrize("way", ["call", "entry point"])
+def test_another_package_adds_a_family(way, tmp_path, make_llm, monkeypatch):
+    model = tiny.save_model(tmp_path / "model", AutoConfig.for_model("llama", **LLAMA))
+    options = {"hf_overrides": {"architectures": ["AcmeForCausalLM"]}, "model_impl": "octavo"}
+    with pytest.raises(ValueError, match="architecture 'AcmeForCausalLM' is not implemented"):
+        make_llm(tmp_path / "model", **options)
+
+    (tmp_path / "acme.py").write_text(PLUGIN)
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.delitem(sys.modules, "acme", raising=False)
+    if way == "call":
+        ModelRegistry.register_model("AcmeForCausalLM", "acme:acme")
+    else:
+        (info := tmp_path / "acme-1.dist-info").mkdir()
+        (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
+        (info / "entry_points.txt").write_text("[octavo.models]\nAcmeForCausalLM = acme:acme\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "AcmeForCausalLM" in ModelRegistry.get_supported_archs()
+    llm = make_llm(tmp_path / "model", **options, **CHUNKED)
+    tiny.assert_matches_transformers(llm, model, tiny.random_prompt(random.Random(0), 30))
