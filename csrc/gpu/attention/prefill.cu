@@ -66,17 +66,22 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
   auto& tile = *reinterpret_cast<SharedTile*>(shared + S::kTileOffset);
   tile.publish(plan, Tile::of(plan, sequence, tiles_of(sequence).blocks - 1 - rank, S::kRows));
 
-  // The queries join the ring's first group of copies.
+  // The queries join the ring's first group of copies. A lane fetches the very chunks that it will
+  // name to ldmatrix, and they lie in lane order: no conflict, and one register for every address.
   const int warp = uniform(warp_index()), first_row = warp * S::kStrips * 16;
-  char* queries = shared + Layout::offset(first_row, 0);
-  const uint32_t target =
-      shared_address(queries) + Layout::offset(Layout::copied_row(), Layout::copied_chunk());
+  const uint32_t queries =
+      shared_address(shared) + Layout::offset(first_row, 0) + lane_index() * 16;
+  const auto square = [=](int strip, int column) {
+    return queries + (strip * D / 16 + column) * 512;
+  };
 #pragma unroll
-  for (int row = 0; row < S::kStrips * 16; row += 4) {
-    const int own = first_row + row + Layout::copied_row();
-    const T* source = tile.row_of<T>(plan, plan.op.query, lesser(own, tile.rows - 1)) +
-                      8 * Layout::copied_chunk();
-    Layout::fetch(target, row, reinterpret_cast<const char*>(source), true, plan.head_size);
+  for (int strip = 0; strip < S::kStrips; ++strip) {
+    const int row = lesser(first_row + strip * 16 + lane_index() % 16, tile.rows - 1);
+    const T* source = tile.row_of<T>(plan, plan.op.query, row) + lane_index() / 16 * 8;
+#pragma unroll
+    for (int column = 0; column < D / 16; ++column) {
+      copy_async(square(strip, column), source + column * 16, column * 16 < plan.head_size);
+    }
   }
 
   constexpr int kShare = S::kKeys / kWarps;
@@ -84,14 +89,11 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
   Ring<D, kShare, kSlots, S::kSlotBytes> ring(plan, tile, shared_address(shared) + S::kQueryBytes,
                                               share, first_key + share, S::kKeys);
   WarpTile<T, D, S::kStrips, S::kKeys, true> sums(plan, tile);
-  const uint32_t first_square = shared_address(queries) + Layout::down_first();
 #pragma unroll 1
   for (int key = first_key; key < tile.end; key += S::kKeys) {
     sums.attend(
         key, ring, [] { __syncthreads(); },
-        [&](uint32_t (&a)[4], int strip, int column) {
-          load_matrices(a, Layout::square(first_square, strip, column));
-        });
+        [&](uint32_t (&a)[4], int strip, int column) { load_matrices(a, square(strip, column)); });
   }
   await_copies<0>();
   sync_warp();

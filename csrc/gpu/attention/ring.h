@@ -32,7 +32,7 @@ struct Swizzled {
   }
 
   // The row that this lane names to ldmatrix in the first 16 x 16 square, so that the four matrices
-  // come down and then across (queries and values), or across and then down (keys).
+  // come down and then across (values), or across and then down (keys).
   static OCTAVO_DEVICE uint32_t down_first() {
     return offset(lane_index() % 16, lane_index() / 16);
   }
@@ -109,7 +109,7 @@ class Ring {
   }
 
   OCTAVO_DEVICE void fetch(bool values) {
-    if (key_ < tile_.end + stride_) start_copies(values);  // Or nobody will read the buffer.
+    start_copies(values);
     commit_copies();
     target_ += kSlotBytes;
     if (target_ >= kSlots * kSlotBytes) target_ -= kSlots * kSlotBytes;
