@@ -12,7 +12,7 @@ constexpr int kShortRows = 64;
 
 // There is a block for each part, and a tile's blocks share out its rows.
 template <class T>
-__global__ void __launch_bounds__(kMergeThreads) attention_merge_kernel(const Plan plan) {
+__global__ void __launch_bounds__(kMergeThreads, 1) attention_merge_kernel(const Plan plan) {
   const Part part = Part::find<&Demand::slots>(plan);
   const int size = plan.head_size;
   for (int row = part.index; row < part.tile.rows; row += part.count) {
