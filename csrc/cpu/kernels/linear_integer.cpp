@@ -18,14 +18,6 @@
 namespace octavo::cpu {
 namespace {
 
-// Keeps a value in a register. Integer sums may be reordered, and a compiler that does so spills.
-template <class V>
-inline OCTAVO_INLINE void pin([[maybe_unused]] V& value) {
-#if defined(__x86_64__) && !defined(SIMDE_VERSION)
-  asm("" : "+v"(value));
-#endif
-}
-
 // What turns one block's integer sums back into floats.
 struct BlockScale {
   float scale;
@@ -158,12 +150,10 @@ class Integers {
   // The codes that go with word `Slice` of a line's inputs.
   template <int Slice>
   static OCTAVO_INLINE Pairs slice(Pairs words) {
-    constexpr uint16_t kMask = (1 << Bits) - 1;
-    if constexpr (sizeof(Input) == 1) {
-      return words >> 4 * Slice & static_cast<uint16_t>(kMask * 0x101);
-    } else {
-      return words >> (Slice / 2 * 4 + Slice % 2 * 8) & kMask;
-    }
+    constexpr int kShift = sizeof(Input) == 1 ? 4 * Slice : Slice / 2 * 4 + Slice % 2 * 8;
+    constexpr uint16_t kMask = ((1 << Bits) - 1) * (sizeof(Input) == 1 ? 0x101 : 1);
+    if constexpr ((0xFFFF >> kShift) == kMask) return words >> kShift;
+    return masked<kMask>(words >> kShift);
   }
 
   // As in Tile::add, the operand with fewer vectors waits in registers.
@@ -173,11 +163,8 @@ class Integers {
     const auto inputs = [&](int r) OCTAVO_INLINE {
       return (Pairs)(Words{} + load_bits<uint32_t>(x + r * stride));
     };
-    const auto add = [&](int r, int v, Pairs code, Pairs input) OCTAVO_INLINE {
-      auto sum = Dot::add(sums[r][v], code, input);
-      pin(sum);
-      sums[r][v] = sum;
-    };
+    const auto add = [&](int r, int v, Pairs code, Pairs input)
+                         OCTAVO_INLINE { Dot::add(sums[r][v], code, input); };
     Pairs held[std::min(Rows, Vecs)];
     if constexpr (Rows < Vecs) {
       unroll<Rows>([&](int r) OCTAVO_INLINE { held[r] = inputs(r); });

@@ -38,6 +38,23 @@ inline Ints dot_shorts(Pairs a, Pairs b) {
 }
 #endif
 
+// With AVX2 a tile needs all 16 registers. GCC would spill it, to keep a mask or a product in one,
+// so the inner loop's instructions are spelled out.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define OCTAVO_FULL_TILES
+#endif
+
+template <uint16_t Mask>
+inline OCTAVO_INLINE Pairs masked(Pairs x) {
+#if defined(OCTAVO_FULL_TILES)
+  static constexpr Pairs kMask = Pairs{} + Mask;
+  asm("vpand %1, %0, %0" : "+x"(x) : "m"(kMask));
+  return x;
+#else
+  return x & Mask;
+#endif
+}
+
 // Lane l of the result is lane source(l) of x.
 template <class V, class Source>
 inline OCTAVO_INLINE V permute(V x, Source source) {
@@ -69,7 +86,16 @@ struct ShortDot {
   using Sum = Ints;
   static constexpr int kMaxTerms = 256;
 
-  static Sum add(Sum sum, Pairs codes, Pairs inputs) { return sum + dot_shorts(codes, inputs); }
+  static void add(Sum& sum, Pairs codes, Pairs inputs) {
+#if defined(OCTAVO_FULL_TILES)
+    Sum terms;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+        : "+x"(sum), "=&x"(terms)
+        : "x"(codes), "x"(inputs));
+#else
+    sum += dot_shorts(codes, inputs);
+#endif
+  }
   static Ints total(Sum sum) { return sum; }
 };
 
@@ -81,8 +107,8 @@ struct ByteDot {
   using Sum = Ints;
   static constexpr int kMaxTerms = 32;
 
-  static Sum add(Sum sum, Pairs codes, Pairs inputs) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)inputs);
+  static void add(Sum& sum, Pairs codes, Pairs inputs) {
+    sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)inputs);
   }
   static Ints total(Sum sum) { return sum; }
 };
@@ -98,7 +124,16 @@ struct NibbleDot {
   using Sum = Pairs;
   static constexpr int kMaxTerms = 32;
 
-  static Sum add(Sum sum, Pairs codes, Pairs inputs) { return sum + dot_bytes(codes, inputs); }
+  static void add(Sum& sum, Pairs codes, Pairs inputs) {
+#if defined(OCTAVO_FULL_TILES)
+    Sum terms;
+    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+        : "+x"(sum), "=&x"(terms)
+        : "x"(codes), "x"(inputs));
+#else
+    sum += dot_bytes(codes, inputs);
+#endif
+  }
   static Ints total(Sum sum) { return dot_shorts(sum, Pairs{} + 1); }
 };
 

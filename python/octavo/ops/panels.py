@@ -37,7 +37,8 @@ def pack_quantized(weight: QuantizedWeight, halves: int) -> tuple[Tensor, Any, T
     if isinstance(weight, Fp8Weight) and not in_order:
         raise ValueError(f"FP8 blocks must be a multiple of 32 wide, not {weight.group_size}")
 
-    run = 1 if isinstance(weight, Fp8Weight) else 4  # An output's bytes that stay together.
+    # An output's codes that stay together.
+    run = torch.uint8 if isinstance(weight, Fp8Weight) else torch.int32
     header = 4 * _C.PANEL
     shape = groups, header + size * bits // 8 * _C.PANEL
     packed = _new_panels(len(weight), halves, shape, torch.uint8)
@@ -45,11 +46,11 @@ def pack_quantized(weight: QuantizedWeight, halves: int) -> tuple[Tensor, Any, T
         codes, scales = _codes_and_scales(weight[rows])
         # Padding meets inputs of zero, so it may hold any finite code.
         codes = pad(codes, (0, groups * size - depth)) if in_order else codes[:, columns.flatten()]
+        codes = codes.flatten().view(run)
         if bits == 4:
-            low, high = codes.reshape(len(codes), -1, 2, 4).unbind(2)
-            codes = low | high << 4
-        lines = _by_panel(codes.reshape(len(codes), groups, -1, run)).permute(0, 2, 3, 1, 4)
-        into[..., header:].unflatten(2, lines.shape[2:]).copy_(lines)
+            codes = codes[0::2] | codes[1::2] << 4
+        lines = _by_panel(codes.view(len(scales), groups, -1)).permute(0, 2, 3, 1)
+        into[..., header:].view(run).unflatten(2, lines.shape[2:]).copy_(lines)
         into[..., :header].view(torch.int32).copy_(_by_panel(scales[:, owners]).mT)
     return packed.flatten(0, 1), encoding, None if in_order else columns.flatten().int()
 

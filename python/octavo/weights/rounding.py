@@ -88,22 +88,24 @@ def _fit_grids(
     groups: Tensor, bits: int, extra: tuple[float, ...]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, scales and zero points: of the grids tried, the one with the least squared error."""
-    top = 2**bits - 1
-    low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(0)
-    steps = top + groups.new_tensor(extra).view(-1, 1, 1, 1)
-    inverses = steps / (high - low).clamp_(min=1e-20)
+    # A group to a column: sums down the columns vectorise, and sums along short rows do not.
+    top, x = 2**bits - 1, groups.flatten(0, 1).T.contiguous()
+    low, high = x.amin(0).clamp_(max=0), x.amax(0).clamp_(min=0)
+    inverses = (top + x.new_tensor(extra)[:, None]) / (high - low).clamp_(min=1e-20)
     zeros = (top / 2 - (low + high) / 2 * inverses).round_().clamp_(0, top)
+    levels, products = torch.empty_like(x), torch.empty_like(x)
 
-    def fit(inverse: Tensor, zero: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The levels, their least-squares scale, and how much of the group's energy that keeps."""
-        levels = (groups * inverse).round_().clamp_(-zero, top - zero)
-        match = (levels * groups).sum(2, keepdim=True)
-        scale = match / levels.square().sum(2, keepdim=True).clamp_(min=1)
-        return levels, scale, match * scale
+    def fit(inverse: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+        """Set `levels`. Return their least-squares scale, and how much of the energy that keeps."""
+        torch.mul(x, inverse, out=levels).round_().add_(zero).clamp_(0, top).sub_(zero)
+        match = torch.mul(levels, x, out=products).sum(0)
+        scale = match / torch.mul(levels, levels, out=products).sum(0).clamp_(min=1)
+        return scale, match * scale
 
     if len(extra) > 1:
-        kept = torch.stack([fit(*grid)[2] for grid in zip(inverses, zeros, strict=True)])
+        kept = torch.stack([fit(*grid)[1] for grid in zip(inverses, zeros, strict=True)])
         best = kept.max(0, keepdim=True).indices
         inverses, zeros = inverses.gather(0, best), zeros.gather(0, best)
-    levels, scales, _ = fit(inverses[0], zeros[0])
-    return levels.add_(zeros[0]).byte(), scales, zeros[0].byte()
+    scales, _ = fit(inverses[0], zeros[0])
+    shape = *groups.shape[:2], -1
+    return levels.add_(zeros).T.reshape(shape).byte(), scales.view(shape), zeros.byte().view(shape)
