@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from octavo import ops
-from tests.ops.harness import compare, ints, random_cache, require
+from tests.ops.harness import compare, ints, random_cache
 
 pytestmark = pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2])
 
 
 def test_rounds_as_torch_does_and_saturates(backend, stored):
-    require(backend, stored)
     # Every float16, so every tie, subnormal and overflow of either type.
     x = torch.arange(-(2**15), 2**15).short().view(torch.float16).nan_to_num().view(-1, 2, 128)
     cache = ops.KVCache.allocate(16, 2, 16, 128, stored)
@@ -20,7 +19,6 @@ def test_rounds_as_torch_does_and_saturates(backend, stored):
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_attention(backend, dtype, stored, scaled):
-    require(backend, stored)
     cache = random_cache(24, 2, 16, 64, stored)
     if scaled:
         cache = replace(cache, scales=torch.tensor([[0.3, 1.2], [0.7, 0.02]]))
