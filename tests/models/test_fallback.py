@@ -46,6 +46,13 @@ def test_a_length_dependent_scaling_follows_max_model_len(tmp_path, make_llm):
             WIDE | {"ffn_dim": 56, "num_layers": 2},
             "does not use transformers' attention interface",
         ),
+        ("bloom", {"hidden_size": 32, "n_head": 2, "vocab_size": 9}, "attention interface"),
+        (
+            "mamba",
+            {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 9},
+            "recurrent|layer_types",
+        ),
+        ("deepseek_v3", WIDE | {"num_key_value_heads": 6, "q_lora_rank": 8}, "values differ"),
         ("gpt_oss", LLAMA | {"num_local_experts": 4}, "its attention takes s_aux"),
         ("lfm2", WIDE | {"layer_types": ["conv", "full_attention"]}, "layer_types 'conv'"),
     ],

@@ -13,7 +13,7 @@ UNGROUPED = {key: value for key, value in WIDE.items() if key != "num_key_value_
 LLAMA = tiny.LLAMA | {"rope_theta": 300.0, "rms_norm_eps": 1e-2, "pad_token_id": 0}
 MIXED = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA2 = LLAMA | MIXED | {"query_pre_attn_scalar": 9, "final_logit_softcapping": 3.0}
-GEMMA3 = GEMMA2 | {"rope_local_base_freq": 40.0, "rope_scaling": {"type": "linear", "factor": 3.0}}
+GEMMA3 = GEMMA2 | {"rope_local_base_freq": 40, "rope_scaling": {"rope_type": "linear", "factor": 3}}
 GPT2 = UNGROUPED | {"n_inner": 56, "layer_norm_epsilon": 1e-2}
 FALCON = UNGROUPED | {"ffn_hidden_size": 56, "layer_norm_epsilon": 1e-2, "rope_theta": 300.0}
 FALCON_40B = FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2}

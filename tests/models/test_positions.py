@@ -79,6 +79,15 @@ def test_phi3_states_its_scaled_length(tmp_path, make_llm):
     assert_matches_at_full_length(make_llm(tmp_path, **CHUNKED), model, 80)
 
 
+def test_gemma3_stretches_only_its_full_layers(tmp_path, make_llm):
+    settings = GEMMA3 | {"max_position_embeddings": 48}
+    tiny.save_model(tmp_path, AutoConfig.for_model("gemma3_text", **settings))
+    scaling = {"rope_type": "linear", "factor": 6.0}
+    config = AutoConfig.for_model("gemma3_text", **settings | {"rope_scaling": scaling})
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, config=config)
+    assert_matches_at_full_length(make_llm(tmp_path, rope_scaling=scaling, **CHUNKED), model, 96)
+
+
 def test_windows_free_their_pages_and_still_hit_the_prefix_cache(tmp_path, make_llm):
     kinds = ["sliding_attention"] * 3 + ["full_attention"]
     pattern = {"num_hidden_layers": 9, "layer_types": [*kinds, *kinds, "sliding_attention"]}

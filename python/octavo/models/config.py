@@ -79,6 +79,11 @@ def rope_parameters_of(config: HFConfig, layer_type: str = FULL) -> dict[str, An
     return parameters.get(layer_type, parameters) or {}
 
 
+def states_scaled_length(config: HFConfig) -> bool:
+    """With settings by layer type, `max_position_embeddings` includes a linear scaling's factor."""
+    return FULL in config.rope_parameters
+
+
 def windows_of(config: HFConfig) -> list[int]:
     """Each layer's sliding window, or 0. Without `layer_types`, all layers are alike."""
     window = getattr(config, "sliding_window", None) or 0
@@ -109,6 +114,7 @@ def _override_rope(config: HFConfig, overrides: dict[str, Any]) -> None:
     """
     if not rope_parameters_of(config):
         raise LoadError(f"{config.model_type} has no rotary positions; drop {', '.join(overrides)}")
+    stretch = _linear_factor(config)
     for key, change in overrides.items():
         if key == "rope_theta":
             change = {key: change}
@@ -123,8 +129,16 @@ def _override_rope(config: HFConfig, overrides: dict[str, Any]) -> None:
                 for stale in parameters.keys() - {"rope_theta", "partial_rotary_factor"}:
                     del parameters[stale]
             parameters.update(new, rope_type=kind)
+    if states_scaled_length(config):
+        length = config.max_position_embeddings / stretch * _linear_factor(config)
+        config.max_position_embeddings = int(length)
     config.standardize_rope_params()
     config.validate_rope()
+
+
+def _linear_factor(config: HFConfig) -> float:
+    parameters = rope_parameters_of(config)
+    return (parameters["rope_type"] == "linear" and parameters.get("factor")) or 1
 
 
 def _merged(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ A step's tokens go through the model as one row. That is right only if attention
 where tokens meet, and positions come from `position_ids`; loading checks both.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ Attend = Callable[..., Tensor]
 
 # Not every family hands its keywords down to attention.
 _attend: ContextVar[Attend] = ContextVar("attend")
+_NO_INTERFACE = "it does not use transformers' attention interface"
 _HARMLESS = {"dropout", "output_attentions", "output_router_logits", "position_ids", "use_cache"}
 
 
@@ -106,13 +108,15 @@ class Fallback(Model):
             refuse_settings(config, "is_encoder_decoder", "sub_configs", "add_cross_attention")
             self._windows = windows_of(config)
             self.vocab_size = config.vocab_size
-            self.max_length = resolve_length(config, max_length)
             with no_init_weights():  # The weights' memory is never touched, so never taken.
                 self.hf = AutoModelForCausalLM.from_config(
                     deepcopy(config), attn_implementation="octavo", dtype=torch.float32
                 ).eval()
             if any(isinstance(m, nn.Conv1d) for m in self.hf.modules()):
                 raise LoadError("it keeps a recurrent state, which the KV cache cannot hold")
+            if "ALL_ATTENTION_FUNCTIONS" not in vars(inspect.getmodule(self.hf)):
+                raise LoadError(_NO_INTERFACE)
+            self.max_length = resolve_length(config, max_length)
             self.base_prefix = f"{self.hf.base_model_prefix}."
             self._fix_frequencies(config, max_length)
             self._swap_layers(config.tie_word_embeddings)
@@ -122,7 +126,7 @@ class Fallback(Model):
             self.paged = nn.ModuleList()
             self._output = self._run(torch.zeros(2), torch.arange(2), self._discover)
             if not self.paged:
-                raise LoadError("it does not use transformers' attention interface")
+                raise LoadError(_NO_INTERFACE)
             if len({(layer.kv_heads, layer.head_size) for layer in self.paged}) > 1:
                 raise LoadError("its layers differ in the shape of their keys")
             self.hidden_size = self._output[0].shape[-1]

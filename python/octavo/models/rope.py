@@ -7,7 +7,14 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from octavo.layers.rotary import RotarySpec
-from octavo.models.config import FULL, HFConfig, head_size_of, rope_parameters_of, unsupported
+from octavo.models.config import (
+    FULL,
+    HFConfig,
+    head_size_of,
+    rope_parameters_of,
+    states_scaled_length,
+    unsupported,
+)
 from octavo.weights.repository import LoadError
 
 _SCALINGS = "default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional"
@@ -56,11 +63,11 @@ def _reach(config: HFConfig) -> int:
     stated = getattr(config, "max_position_embeddings", None)
     if not stated:
         raise LoadError("config.json states no max_position_embeddings; give it in hf_overrides")
-    if not (parameters := rope_parameters_of(config)) or FULL in config.rope_parameters:
-        return stated  # Models with settings by layer type state their scaled length.
+    if not (parameters := rope_parameters_of(config)):
+        return stated
     kind, factor = _checked(parameters)["rope_type"], parameters.get("factor") or 1
     original = parameters.get("original_max_position_embeddings", stated)
-    if kind in ("linear", "dynamic"):
+    if kind == "dynamic" or (kind == "linear" and not states_scaled_length(config)):
         return int(stated * factor)
     # Llama 3.2 has a factor of 32 and states 16 times its original length: believe the latter.
     if kind == "yarn" or (kind in ("llama3", "longrope") and stated <= original):
