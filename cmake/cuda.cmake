@@ -13,13 +13,19 @@ set(CMAKE_CUDA_COMPILER ${gpu_compiler})
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
-set_target_properties(
-  gpu_kernels
-  PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
-             CUDA_STANDARD 17
-             CUDA_VISIBILITY_PRESET hidden
-             CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
-target_compile_options(gpu_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+function(octavo_compile_cuda target architectures)
+  set_target_properties(
+    ${target}
+    PROPERTIES CUDA_ARCHITECTURES "${architectures}"
+               CUDA_STANDARD 17
+               CUDA_VISIBILITY_PRESET hidden
+               CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+endfunction()
+
+octavo_compile_cuda(gpu_kernels "${CMAKE_CUDA_ARCHITECTURES}")
+include(cmake/cutlass.cmake)
+
 # Statically, so that the module imports on a machine with no driver, and beside any torch.
 target_link_libraries(_C PRIVATE CUDA::cudart_static)
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)

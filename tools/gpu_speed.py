@@ -8,7 +8,7 @@ import tempfile
 import time
 import traceback
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,10 +89,10 @@ def ceilings():
     yield Row("bfloat16 matrix product", "TFLOP/s", None, matmul_rate())
 
 
-def attention_seconds(sequences, queries, length):
+def attention_seconds(sequences, queries, length, stored=torch.bfloat16):
     """Ours over shuffled pages, and torch's over contiguous keys."""
     pages = sequences * length // PAGE
-    cache = ops.KVCache(*random(2, KV_HEADS, pages, PAGE, HEAD_SIZE).transpose(1, 2))
+    cache = ops.KVCache(*random(2, KV_HEADS, pages, PAGE, HEAD_SIZE).to(stored).transpose(1, 2))
     table = ints(torch.randperm(pages).view(sequences, -1))
     batch = table, ints(torch.arange(sequences + 1) * queries), ints([length] * sequences)
     query = random(sequences * queries, HEADS, HEAD_SIZE)
@@ -117,6 +117,9 @@ def attention():
         rates = (gigabytes / each for each in attention_seconds(sequences, 1, length))
         name = f"decode attention, {sequences} x {length}"
         yield Row(name, "GB/s", *rates, copy_rate(), share * copy_rate() or None)
+    sequences, length = size((64, 4096), (2, 32))
+    times = attention_seconds(sequences, 1, length, torch.float8_e4m3fn)
+    yield Row("decode attention, FP8 cache", "us", *(1e6 * each for each in times))
     for length, target in size([(8192, 330), (1024, None)], [(32, None)]):
         work = 2 * HEADS * HEAD_SIZE * length**2 / 1e12
         rates = (work / each for each in attention_seconds(1, length, length))
@@ -151,6 +154,85 @@ def sampling():
     nucleus = seconds(lambda: ops.sample(logits, ones, zeros, none, top_p, seeds, none))
     by_sorting = seconds(lambda: logits.softmax(-1).sort().values.cumsum(-1))
     yield Row("top-p sampling", "us", 1e6 * nucleus, 1e6 * by_sorting)
+
+
+PROJECTIONS = size(
+    [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],  # Those of a Llama-3.1-8B block.
+    [(32, 128)],
+)
+COPIES = size(4, 1)  # Of a block's weights, so that even 4-bit ones come from memory and not L2.
+
+
+def block_seconds(multiply, inputs, weights):
+    """The time of one block's four products. `inputs(k)` and `weights(n, k)` make operands."""
+    operands = [(inputs(k), weights(n, k)) for _ in range(COPIES) for n, k in PROJECTIONS]
+    return seconds(lambda: [multiply(*pair) for pair in operands], calls=2) / COPIES
+
+
+def codes(*shape, dtype):
+    return (4 * random(*shape)).to(dtype)
+
+
+@rows
+def eight_bit_products():
+    fp8, weights = torch.float8_e4m3fn, sum(n * k for n, k in PROJECTIONS)
+    ones = cache(lambda *shape: torch.ones(shape, device=DEVICE))
+
+    def scaled(multiply):
+        return lambda a, b: multiply(
+            a, b, ones(len(a), 1), ones(1, b.shape[1]), out_dtype=torch.bfloat16
+        )
+
+    for name, dtype, theirs, share in [
+        ("FP8", fp8, scaled(torch._scaled_mm), 0.95),
+        ("int8", torch.int8, torch._int_mm, 1),
+    ]:
+        if not ops.has_scaled_mm(torch.device(DEVICE), dtype):
+            continue
+        for m in size([32, 256, 4096], [32]):  # torch._int_mm takes no fewer than 17.
+            operands = partial(codes, m, dtype=dtype), lambda n, k, t=dtype: codes(n, k, dtype=t).T
+            ours = scaled(ops.cutlass_scaled_mm)
+            rates = [
+                2 * m * weights / block_seconds(multiply, *operands) / 1e12
+                for multiply in (ours, size(theirs, ours))
+            ]
+            yield Row(f"{name} products, {m} tokens", "TOP/s", *rates, None, share * rates[1])
+
+
+def grouped(n, k, bits, sparse):
+    values = torch.randint(2**bits, (n, k), dtype=torch.uint8, device=DEVICE)
+    if sparse:
+        values[:, ::2] = 2 ** (bits - 1)
+    scales = random(n, k // 128, dtype=torch.float32)
+    return ops.pack_linear(ops.GroupedWeight(values, scales, 128, bits, sparse=sparse))
+
+
+@rows
+def narrow_weights():
+    for name, bits, sparse, batches in [
+        ("4-bit", 4, False, size([1, 16, 64, 1024], [1])),
+        ("4-bit 2:4", 4, True, size([1, 16], [1])),
+        ("8-bit", 8, False, size([1, 16], [1])),
+    ]:
+        for m in batches:
+            ours = block_seconds(
+                ops.linear, partial(random, m), partial(grouped, bits=bits, sparse=sparse)
+            )
+            gain = block_seconds(F.linear, partial(random, m), random) / ours
+            ceiling = 16 / ((bits / 2 + 1 if sparse else bits) + 32 / 128)
+            target = 3 if bits == 4 and m <= 16 else None
+            yield Row(f"{name} weights, {m} tokens", "x bf16", gain, 1, ceiling, target)
+
+
+@rows
+def input_quantization():
+    x, weight = random(size(32768, 2), 4096), random(4096)
+    into = ops.InputFormat(torch.float8_e4m3fn)
+    for name, passes, function in [
+        ("RMSNorm to FP8", 1.5, lambda: ops.norm_and_quantize(x, weight, into=into, eps=1e-5)),
+        ("gated SiLU to FP8", 1.25, lambda: ops.quantize(x, into, "silu", gated=True)),
+    ]:
+        yield Row(name, "GB/s", passes * x.nbytes / seconds(function) / 1e9, None, copy_rate())
 
 
 LLAMA_8B = {

@@ -31,6 +31,21 @@ void bind_gemm_ops(pybind11::module_& module) {
   using U = Unpack;
   bind_on_gpu<U>(module, "unpack", &U::out, &U::slabs, &U::scales, &U::row_scales, &U::codes,
                  &U::group_shift);
+
+  module.attr("SCALE_BLOCK") = kScaleBlock;
+  using A = ActivateAndQuantize;
+  bind_on_gpu<A>(module, "activate_and_quantize", &A::values, &A::scales, &A::static_scale,
+                 &A::zero_point, &A::x, &A::activation, &A::gated);
+  using N = NormAndQuantize;
+  bind_on_gpu<N>(module, "norm_and_quantize", &N::values, &N::scales, &N::static_scale,
+                 &N::zero_point, &N::x, &N::residual, &N::weight, &N::bias, &N::eps, &N::center,
+                 &N::branch_scale);
+  using S = ScaledMatmul;
+  bind_on_gpu<S>(module, "scaled_matmul", &S::out, &S::x, &S::weight, &S::x_scales,
+                 &S::weight_scales, &S::bias, &S::workspace);
+  module.def("has_scaled_matmul", [](int device, bool integers, bool block_scales) {
+    return gpu::has_scaled_matmul(device, integers ? DType::i8 : DType::e4m3, block_scales);
+  });
 }
 
 }  // namespace octavo

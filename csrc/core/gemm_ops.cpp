@@ -32,4 +32,50 @@ void Unpack::check() const {
   FragmentWeight::check(out.shape[0], out.shape[1]);
 }
 
+void QuantizedRows::check(int64_t tokens, int64_t width) const {
+  Expect("values", values).dtype({DType::i8, DType::e4m3}).shape({tokens, width}).dense_rows();
+  require(width > 0 && width % 16 == 0 && width < 1 << 30, "16 must divide the width");
+  Expect("scales", scales).dtype(DType::f32).shape({tokens, kAny});
+  require(scales.shape[1] == 1 || (scales.shape[1] * kScaleBlock == width && static_scale == 0),
+          "block scales must be dynamic, and 128 must divide the width");
+  require(static_scale >= 0, "a static scale must be positive");
+  require(zero_point == 0 || (static_scale > 0 && values.dtype == DType::i8),
+          "only int8 with a static scale takes a zero point");
+}
+
+void ActivateAndQuantize::check() const {
+  Expect("x", x).floating().shape({kAny, values.shape[1] * (gated ? 2 : 1)}).dense_rows();
+  QuantizedRows::check(x.shape[0], values.shape[1]);
+}
+
+void NormAndQuantize::check() const {
+  Norm in_place = *this;
+  in_place.out = x;
+  in_place.check();
+  QuantizedRows::check(x.shape[0], x.shape[1]);
+}
+
+void ScaledMatmul::check() const {
+  Expect("x", x).dtype({DType::i8, DType::e4m3}).shape({kAny, kAny}).dense_rows();
+  Expect("weight", weight).dtype(x.dtype).shape({kAny, x.shape[1]}).dense_rows();
+  const int64_t m = x.shape[0], n = weight.shape[0], k = x.shape[1];
+  require(k > 0 && k % 16 == 0 && n > 0 && n % 8 == 0, "16 must divide K, and 8 must divide N");
+  require(m <= INT32_MAX && n <= INT32_MAX && k <= INT32_MAX, "M, N and K must be below 2^31");
+  Expect("out", out).dtype({DType::f16, DType::bf16}).shape({m, n}).dense_rows();
+  const int64_t blocks = x_scales.rank == 2 && has_block_scales() ? k / kScaleBlock : 1;
+  Expect("x_scales", x_scales).dtype(DType::f32).shape({m, blocks}).dense_along(0);
+  Expect("weight_scales", weight_scales)
+      .dtype(DType::f32)
+      .shape({blocks > 1 ? n / kScaleBlock : n, blocks})
+      .dense_along(0);
+  if (has_block_scales()) {
+    require(k % kScaleBlock == 0 && n % kScaleBlock == 0, "128 must divide K and N");
+    require(x_scales.stride[1] >= m && x_scales.stride[1] % 4 == 0 &&
+                weight_scales.stride[1] == weight_scales.shape[0],
+            "block scales must lie column by column, with x's padded to a multiple of 4");
+  }
+  if (bias) Expect("bias", bias).vector(DType::f32, n);
+  Expect("workspace", workspace).vector(DType::u8, kAny);
+}
+
 }  // namespace octavo

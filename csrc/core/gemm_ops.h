@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/layer_ops.h"
+#include "core/scaled_matmul.h"
 
 namespace octavo {
 
@@ -55,6 +56,26 @@ struct MixedMatmul : FragmentWeight {
 struct Unpack : FragmentWeight {
   Tensor out;  // [N, K]
 
+  void check() const;
+};
+
+// Rows of 8-bit inputs: x = scale * (value - zero_point). A dynamic scale gives the largest value
+// of a row, or of each kScaleBlock columns, the largest code.
+struct QuantizedRows {
+  Tensor values;       // [tokens, width] int8 or float8_e4m3fn, where 16 divides the width
+  Tensor scales;       // [tokens, 1] or [tokens, width / kScaleBlock] float32; always written
+  float static_scale;  // 0 for dynamic ones
+  int zero_point;
+
+  void check(int64_t tokens, int64_t width) const;
+};
+
+// What Activate or Norm would write, quantised. Their `out` is left out.
+struct ActivateAndQuantize : Activate, QuantizedRows {
+  void check() const;
+};
+
+struct NormAndQuantize : Norm, QuantizedRows {
   void check() const;
 };
 

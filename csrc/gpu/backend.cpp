@@ -52,10 +52,16 @@ Properties properties(int device) {
   return active().properties(device);
 }
 
+bool has_scaled_matmul(int device, DType dtype, bool block_scales) {
+  if (!active().has_scaled_matmul) return false;
+  const DeviceGuard guard(device);
+  return active().has_scaled_matmul(dtype, block_scales);
+}
+
 void submit(std::string_view op_type, const void* op, int device, void* stream) {
   require_gpu_build();
   const auto found = active().launchers.find(op_type);
-  require(found != active().launchers.end(), "this op runs on the CPU only");
+  require(found != active().launchers.end(), "this op runs on the CPU only, in this build");
   const DeviceGuard guard(device);
   found->second(op, {stream, active().properties(device)});
 }

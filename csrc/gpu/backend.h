@@ -8,6 +8,8 @@
 #include <typeinfo>
 #include <unordered_map>
 
+#include "core/tensor.h"
+
 namespace octavo::gpu {
 
 struct Properties {
@@ -34,6 +36,8 @@ struct Backend {
   Properties (*properties)(int device) = nullptr;
   // Makes a device the current one, and returns the one that was.
   int (*exchange_device)(int device) = nullptr;
+  // Whether the current device has such a kernel. Null in a build without CUTLASS.
+  bool (*has_scaled_matmul)(DType, bool block_scales) = nullptr;
   std::unordered_map<std::string_view, Launcher> launchers;  // By the op's type name.
 };
 
@@ -47,6 +51,7 @@ bool emulated();
 void emulate(const Backend* emulator);
 
 Properties properties(int device);
+bool has_scaled_matmul(int device, DType dtype, bool block_scales);
 
 void submit(std::string_view op_type, const void* op, int device, void* stream);
 

@@ -70,4 +70,5 @@ class EmulatedGpu:
 # Of the GPUs with tensor cores, sm_89 has the least shared memory.
 SM_89 = EmulatedGpu("sm_89", 32, 89, 99 << 10, (torch.bfloat16, torch.float16))
 GFX90A = EmulatedGpu("gfx90a", 64, 0, 64 << 10, (torch.float32,))
+SM_90 = EmulatedGpu("sm_90", 32, 90, 227 << 10, (torch.bfloat16, torch.float16))
 SM_75 = EmulatedGpu("sm_75", 32, 75, 64 << 10, (torch.float16,))

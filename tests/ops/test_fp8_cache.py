@@ -25,3 +25,11 @@ def test_attention(backend, dtype, stored, scaled):
     query, pages = torch.randn(21, 6, 64).to(dtype), torch.randperm(24).int().expand(2, -1)
     sequences = pages.contiguous(), ints([0, 1, 21]), ints([300, 45])
     compare(backend, "attention", query, cache, *sequences, scale=0.125)
+
+
+@pytest.mark.parametrize(("head_size", "queries"), [(16, 1), (80, 40), (128, 40), (256, 2)])
+def test_head_sizes_and_tall_sequences_on_a_gpu(gpu, stored, head_size, queries):
+    cache = replace(random_cache(5, 1, 16, head_size, stored), scales=torch.tensor([[0.3], [1.7]]))
+    query = torch.randn(queries, 2, head_size).bfloat16()
+    sequences = ints([[3, 0, 4, 1, 2]]), ints([0, queries]), ints([71])
+    compare(gpu, "attention", query, cache, *sequences, scale=0.1, soft_cap=5.0)

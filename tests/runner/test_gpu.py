@@ -3,6 +3,7 @@
 import random
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -117,3 +118,39 @@ def test_a_gpu_with_a_cpu_build_is_told_how_to_rebuild(monkeypatch):
         device.resolve_device("cuda:1")
     with pytest.raises(ValueError, match="auto, cpu, cuda or cuda:N"):
         device.resolve_device("tpu")
+
+
+@pytest.mark.parametrize(
+    ("mode", "inputs"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn), ("int4", None)]
+)
+def test_quantised_weights_and_cache(on_gpu, tmp_path, mode, inputs, monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    tiny.save_model(tmp_path, transformers.LlamaConfig(**tiny.LLAMA | sizes))
+    rounds = inputs and ops.has_scaled_mm(torch.device(GPU_BACKENDS[0].device), inputs)
+
+    def scores():
+        llm = on_gpu(
+            tmp_path,
+            dtype="float16" if rounds else "float32",
+            quantization=mode,
+            kv_cache_dtype="fp8",
+        )
+        (output,) = tiny.generate(llm, PROMPTS[1], prompt_logprobs=0, max_tokens=1)
+        pairs = zip(output.prompt_logprobs[1:], output.prompt_token_ids[1:], strict=True)
+        return torch.tensor([entries[token].logprob for entries, token in pairs])
+
+    alone = mock.Mock(wraps=ops.scaled.quantize)
+    products = mock.Mock(wraps=ops.scaled.cutlass_scaled_mm)
+    monkeypatch.setattr(ops.scaled, "quantize", alone)
+    monkeypatch.setattr(ops.scaled, "cutlass_scaled_mm", products)
+    ours = scores()
+    # Of a block's four products, only the one after attention quantises its own inputs.
+    assert products.called == bool(rounds) and products.call_count == 4 * alone.call_count
+
+    if rounds:  # With every layer quantising for itself.
+        monkeypatch.setattr(ops, "input_format", lambda packed: None)
+        assert torch.equal(scores(), ours)
+    else:  # With torch's plain products.
+        pack = ops.pack_linear
+        monkeypatch.setattr(ops, "pack_linear", lambda w, *a, **k: pack(ops.dequantize(w), *a, **k))
+        assert (scores() - ours).abs().median() < 2e-3

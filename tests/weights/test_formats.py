@@ -12,12 +12,14 @@ from safetensors.torch import load_file, save_file
 from octavo import ops
 from octavo.core.options import ModelOptions
 from octavo.models.config import read_config
+from octavo.ops import reference
+from octavo.ops.mixed import MixedLinear
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import find_quantization
 from octavo.weights.loader import Loader
 from octavo.weights.repository import Repository
 from tests import tiny
-from tests.ops.harness import Cpu
+from tests.ops.harness import GPU_BACKENDS, Cpu, assert_close
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.json"))
@@ -230,3 +232,15 @@ def test_an_fp8_cache_uses_the_checkpoints_scales_and_the_prefix_cache(case, mak
 
     # Scales that are far too small saturate the cache.
     assert 0 < run(2) < 0.1 < run(0.01)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_format_packs_for_a_gpu(name, tmp_path):
+    weights = Case(name, tmp_path).weights().values()
+    with GPU_BACKENDS[0].selected() as gpu:
+        for weight in (each for each in list(weights)[:2] if not torch.is_tensor(each)):
+            x, packed = (
+                torch.randn(2, weight.shape[1]).half(),
+                MixedLinear.pack(weight.to(gpu.device), None, False),
+            )
+            assert_close(ops.linear(x.to(gpu.device) / 4, packed), reference.linear(x / 4, weight))

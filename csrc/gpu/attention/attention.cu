@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMergeThreads, 1) attention_merge_kernel(const
 
 void check_layout(const Attention& op) {
   const Tensor &keys = op.key_cache, &values = op.value_cache;
-  require(keys.dtype == op.query.dtype, "on a GPU, the cache must have the dtype of the queries");
+  check_cache_type(op, op.query.dtype);
   for (const Tensor& tensor : {op.out, op.query, keys, values}) {
     require(rows_aligned(tensor), "on a GPU, every head must start at a multiple of 16 bytes");
   }

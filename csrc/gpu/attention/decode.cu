@@ -62,7 +62,7 @@ OCTAVO_DEVICE void join_warps(const Plan& plan, const Part& part, const Sums& su
   }
 }
 
-template <class T, int D>
+template <class T, int kBytes, int D>
 OCTAVO_DEVICE void decode(const Plan& plan) {
   using S = Shape<D>;
   using Sums = WarpTile<T, D, 1, kStrip, false>;
@@ -73,7 +73,7 @@ OCTAVO_DEVICE void decode(const Plan& plan) {
   tile.publish(plan, part.tile);
 
   const int warp = uniform(warp_index()), first_key = (tile.begin / kStrip + warp) * kStrip;
-  Ring<D, kStrip, S::kSlots, Swizzled<D>::kStripBytes> ring(
+  Ring<T, kBytes, D, kStrip, S::kSlots, Swizzled<D>::kStripBytes> ring(
       plan, tile, shared_address(shared) + warp * S::kRingBytes, 0, first_key, kWarps * kStrip);
 
   uint32_t queries[D / 16][4];
@@ -101,10 +101,10 @@ OCTAVO_DEVICE void decode(const Plan& plan) {
   join_warps<T, D>(plan, part, sums);
 }
 
-template <class T, int D>
+template <class T, int kBytes, int D>
 __global__ void __launch_bounds__(kThreads, D <= 128 ? 3 : 2)
     attention_decode_kernel(const Plan plan) {
-  if constexpr (kHasMma) decode<T, D>(plan);
+  if constexpr (kHasMma) decode<T, kBytes, D>(plan);
 }
 
 }  // namespace
@@ -114,7 +114,10 @@ void launch_decode(const Plan& plan, int64_t blocks, const Stream& stream) {
     with_head_width(plan.head_size, [&](auto width) {
       constexpr int D = decltype(width)::value;
       const Launch shape{{blocks}, kThreads, Shape<D>::kSharedBytes};
-      launch(attention_decode_kernel<decltype(type), D>, shape, stream, plan);
+      with_cache_width(plan.op.key_cache, [&](auto bytes) {
+        launch(attention_decode_kernel<decltype(type), decltype(bytes)::value, D>, shape, stream,
+               plan);
+      });
     });
   });
 }

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "core/attention_ops.h"
-#include "gpu/device/kernel.h"
+#include "gpu/cache/types.h"
 
 namespace octavo::gpu {
 

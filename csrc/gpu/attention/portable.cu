@@ -38,11 +38,11 @@ OCTAVO_DEVICE PerRow dot_products(const PerRow* queries, const T* key, int size)
   return dots;
 }
 
-template <class T>
+template <class T, class C>
 __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan plan) {
   __shared__ PerRow queries[kMaxHeadSize], weights[kThreads];
   __shared__ Floats<8> partial_sums[kThreads];
-  __shared__ const T* values[kThreads];
+  __shared__ const C* values[kThreads];
   __shared__ Row rows[kRows];
 
   const Part part = Part::find<&Demand::blocks>(plan);
@@ -50,10 +50,12 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
   const Attention& op = plan.op;
   const Tile& tile = part.tile;
   const int thread = threadIdx.x, size = plan.head_size;
+  const float key_scale = cache_scale(op, false, tile.kv_head);
+  const float value_scale = cache_scale(op, true, tile.kv_head);
   for (int i = thread; i < kRows * size; i += kThreads) {
     const int row = i / size, channel = i % size;
     queries[channel][row] =
-        row < tile.rows ? widen(tile.row_of<T>(plan, op.query, row)[channel]) : 0;
+        row < tile.rows ? key_scale * widen(tile.row_of<T>(plan, op.query, row)[channel]) : 0;
   }
   if (thread < kRows) rows[thread] = tile.describe(plan, thread);
   __syncthreads();
@@ -71,7 +73,7 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
     const bool cached = in_range(page, op.key_cache.shape[0]);
     PerRow scores{}, top;
     if (cached)
-      scores = dot_products(queries, at<T>(op.key_cache, page, tile.kv_head, offset), size);
+      scores = dot_products(queries, at<C>(op.key_cache, page, tile.kv_head, offset), size);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const float score =
@@ -90,7 +92,7 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
     }
     peak = top;
     weights[thread] = scores;
-    values[thread] = cached ? at<T>(op.value_cache, page, tile.kv_head, offset) : nullptr;
+    values[thread] = cached ? at<C>(op.value_cache, page, tile.kv_head, offset) : nullptr;
     __syncthreads();
 
     const int count = team < teams ? lesser(tile.end - first, kThreads) : 0;
@@ -116,7 +118,7 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
     for (int channel = thread; channel < size; channel += kThreads) {
       float sum = 0;
       for (int t = 0; t < teams; ++t) sum += partial_sums[t * packs + channel / 8][channel % 8];
-      part.finish<T>(plan, r, channel, sum, peak[r], total[r]);
+      part.finish<T>(plan, r, channel, value_scale * sum, peak[r], total[r]);
     }
   }
 }
@@ -125,7 +127,10 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
 
 void launch_portable(const Plan& plan, int64_t blocks, const Stream& stream) {
   with_float_type(plan.op.query.dtype, [&](auto type) {
-    launch(attention_portable_kernel<decltype(type)>, {{blocks}, kThreads}, stream, plan);
+    using T = decltype(type);
+    with_cache_type<T>(plan.op.key_cache, [&](auto cached) {
+      launch(attention_portable_kernel<T, decltype(cached)>, {{blocks}, kThreads}, stream, plan);
+    });
   });
 }
 

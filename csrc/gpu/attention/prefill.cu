@@ -50,7 +50,7 @@ OCTAVO_DEVICE void write_rows(const Plan& plan, const Tile& tile, const Sums& su
   }
 }
 
-template <class T, int D>
+template <class T, int kBytes, int D>
 OCTAVO_DEVICE void prefill(const Plan& plan) {
   using S = Shape<D>;
   using Layout = Swizzled<D>;
@@ -86,8 +86,8 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
 
   constexpr int kShare = S::kKeys / kWarps;
   const int first_key = tile.begin / kStrip * kStrip, share = warp * kShare;
-  Ring<D, kShare, kSlots, S::kSlotBytes> ring(plan, tile, shared_address(shared) + S::kQueryBytes,
-                                              share, first_key + share, S::kKeys);
+  Ring<T, kBytes, D, kShare, kSlots, S::kSlotBytes> ring(
+      plan, tile, shared_address(shared) + S::kQueryBytes, share, first_key + share, S::kKeys);
   WarpTile<T, D, S::kStrips, S::kKeys, true> sums(plan, tile);
 #pragma unroll 1
   for (int key = first_key; key < tile.end; key += S::kKeys) {
@@ -100,9 +100,9 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
   write_rows<T, D>(plan, tile, sums);
 }
 
-template <class T, int D>
+template <class T, int kBytes, int D>
 __global__ void __launch_bounds__(kThreads, 2) attention_prefill_kernel(const Plan plan) {
-  if constexpr (kHasMma) prefill<T, D>(plan);
+  if constexpr (kHasMma) prefill<T, kBytes, D>(plan);
 }
 
 }  // namespace
@@ -115,7 +115,10 @@ void launch_prefill(const Plan& plan, const Stream& stream) {
       constexpr int D = decltype(width)::value;
       const int64_t tiles = rows / Shape<D>::kRows + tall;
       const Launch shape{{tiles * plan.kv_heads}, kThreads, Shape<D>::kSharedBytes};
-      launch(attention_prefill_kernel<decltype(type), D>, shape, stream, plan);
+      with_cache_width(plan.op.key_cache, [&](auto bytes) {
+        launch(attention_prefill_kernel<decltype(type), decltype(bytes)::value, D>, shape, stream,
+               plan);
+      });
     });
   });
 }

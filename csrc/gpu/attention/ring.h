@@ -17,6 +17,12 @@ void with_head_width(int head_size, Body body) {
   body(Constant<256>{});
 }
 
+// Calls body(Constant<bytes>) with the size of a cache's elements.
+template <class Body>
+void with_cache_width(const Tensor& cache, Body body) {
+  size_of(cache.dtype) == 1 ? body(Constant<1>{}) : body(Constant<2>{});
+}
+
 // Rows of D 16-bit channels in shared memory: [strip of 16 rows][panel of 64 channels][row][chunk],
 // where a chunk is 16 bytes and lies at `chunk ^ row % 8`. A row of a panel covers every bank once,
 // and so does one chunk of 8 rows: neither cp.async nor ldmatrix meets a conflict.
@@ -51,21 +57,50 @@ struct Swizzled {
 
   // Starts this lane's share of the copy of rows `row` to `row + 3`, or writes zeros for it.
   // `first` is where its share of rows 0 to 3 goes, and `source` points at its first chunk.
+  // Channels of one byte fill the first half of their chunk.
+  template <int kBytes>
   static OCTAVO_DEVICE void fetch(uint32_t first, int row, const char* source, bool wanted,
                                   int head_size) {
-    const uint32_t target = (first ^ row % 8 * 16) + row / 16 * kStripBytes + row % 16 * 128;
+    const uint32_t target = copied(first, row);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const bool in_head = panel + 1 < kPanels || copied_chunk() * 8 < head_size - panel * 64;
-      copy_async(target + panel * kPanelBytes, source + panel * 128, wanted && in_head);
+      if constexpr (kBytes == 2) {
+        copy_async(target + panel * kPanelBytes, source + panel * 128, wanted && in_head);
+      } else {
+        copy_8_async(target + panel * kPanelBytes, source + panel * 64, wanted && in_head);
+      }
     }
   }
+
+  static OCTAVO_DEVICE uint32_t copied(uint32_t first, int row) {
+    return (first ^ row % 8 * 16) + row / 16 * kStripBytes + row % 16 * 128;
+  }
 };
+
+// Turns the eight FP8 values at the start of a chunk into the chunk's eight of type T.
+// An e5m2 is the upper byte of a float16, and so is an e4m3 / 256, but for a shift.
+template <class T>
+OCTAVO_DEVICE void widen_chunk(void* chunk, bool e4m3, float scale) {
+  const auto bytes = *static_cast<const Pack<uint32_t, 2>*>(chunk);
+  scale *= e4m3 ? 256 : 1;
+  Bytes16 pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    uint32_t halves = pick_bytes(bytes[i / 2], 0, i % 2 ? 0x3424 : 0x1404);
+    halves = and_xor(halves, 0x80008000, (halves & 0x7F007F00) >> e4m3);
+    pairs[i] = narrow_pair<T>(scale * half_to_float(halves), scale * half_to_float(halves >> 16));
+  }
+  *static_cast<Bytes16*>(chunk) = pairs;
+}
 
 // A pipeline of `kSlots` buffers that take keys and values in turn, all but one of them in flight.
 // Each warp fetches `kRows` rows of a buffer. They never straddle a page, so that takes a single
 // look at the page table, which is made one step ahead.
-template <int D, int kRows, int kSlots, int kSlotBytes>
+//
+// An FP8 cache has `kBytes` 1. Each lane then widens what it fetched, in place, before the barrier
+// that hands the buffer over. So memory carries half as much, and the readers need not know.
+template <class T, int kBytes, int D, int kRows, int kSlots, int kSlotBytes>
 class Ring {
   using Layout = Swizzled<D>;
 
@@ -88,20 +123,34 @@ class Ring {
   // ring; past it, all are done with the previous buffer, which is refilled.
   template <class Sync>
   OCTAVO_DEVICE uint32_t next_keys(Sync sync) {
-    return next((kSlots - 1) % 2, sync);
+    return next(false, sync);
   }
   template <class Sync>
   OCTAVO_DEVICE uint32_t next_values(Sync sync) {
-    return next(kSlots % 2, sync);
+    return next(true, sync);
   }
 
  private:
   template <class Sync>
-  OCTAVO_DEVICE uint32_t next(bool refill_with_values, Sync sync) {
+  OCTAVO_DEVICE uint32_t next(bool values, Sync sync) {
+    [[maybe_unused]] const float scale =
+        kBytes == 1 ? cache_scale(plan_.op, values, tile_.kv_head) : 1;
     await_copies<kSlots - 2>();
+    if constexpr (kBytes == 1) widen_next(scale);
     sync();
-    fetch(refill_with_values);
+    fetch((kSlots - 1 + values) % 2);
     return buffers_ + target_ / kSlotBytes * kSlotBytes;
+  }
+
+  OCTAVO_DEVICE void widen_next(float scale) const {
+    const bool wraps = target_ >= (kSlots - 1) * kSlotBytes;
+    const uint32_t first = buffers_ + target_ + (wraps ? 1 - kSlots : 1) * kSlotBytes;
+#pragma unroll
+    for (int i = 0; i < kRows / 4 * Layout::kPanels; ++i) {
+      const uint32_t chunk = Layout::copied(first, i / Layout::kPanels * 4) +
+                             i % Layout::kPanels * Layout::kPanelBytes;
+      widen_chunk<T>(shared_pointer(chunk), plan_.op.key_cache.dtype == DType::e4m3, scale);
+    }
   }
 
   OCTAVO_DEVICE void look_up_page() {
@@ -119,19 +168,21 @@ class Ring {
 
   OCTAVO_DEVICE void start_copies(bool values) const {
     const Tensor& cache = values ? plan_.op.value_cache : plan_.op.key_cache;
-    const uint32_t page = page_, page_bytes = 2 * cache.stride[0], row_bytes = 2 * plan_.head_size;
+    const uint32_t page = page_, page_bytes = kBytes * cache.stride[0],
+                   row_bytes = kBytes * plan_.head_size;
     const uint32_t offset = plan_.page_size.remainder(key_);
-    const char* source = reinterpret_cast<const char*>(at<uint16_t>(cache, 0, tile_.kv_head)) +
+    const char* source = reinterpret_cast<const char*>(at<char[kBytes]>(cache, 0, tile_.kv_head)) +
                          uint64_t{page} * page_bytes +
-                         (offset * row_bytes + 16 * Layout::copied_chunk());
+                         (offset * row_bytes + 8 * kBytes * Layout::copied_chunk());
     // One unsigned comparison tests both ends of the range.
     const uint32_t wanted =
         page < static_cast<uint32_t>(cache.shape[0]) ? tile_.end - tile_.begin : 0;
 #pragma unroll
     for (int row = 0; row < kRows; row += 4, source += 4 * row_bytes) {
       source = settled(source);
-      Layout::fetch(buffers_ + target_, row, source,
-                    static_cast<uint32_t>(key_ + row - tile_.begin) < wanted, plan_.head_size);
+      Layout::template fetch<kBytes>(buffers_ + target_, row, source,
+                                     static_cast<uint32_t>(key_ + row - tile_.begin) < wanted,
+                                     plan_.head_size);
     }
   }
 

@@ -3,7 +3,7 @@
 // Sixteen lanes take one head (query, key or value) of one token, in 16-byte packs. A channel's
 // rotary partner may be any distance away, so the head passes through shared memory to meet it.
 #include "core/attention_ops.h"
-#include "gpu/device/kernel.h"
+#include "gpu/cache/types.h"
 
 namespace octavo::gpu {
 namespace {
@@ -13,8 +13,11 @@ constexpr int kPacks = kMaxHeadSize / 8 / kLanes;  // The most that a lane holds
 
 // Saturates where the cache is narrow: one infinity would make NaN of every later token.
 template <class C>
-OCTAVO_DEVICE void store_in_cache(C* target, Floats<8> x) {
-  if constexpr (std::is_same_v<C, Half>) {
+OCTAVO_DEVICE void store_in_cache(C* target, Floats<8> x, [[maybe_unused]] float scale) {
+  if constexpr (sizeof(C) == 1) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] /= scale;
+  } else if constexpr (std::is_same_v<C, Half>) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) x[i] = fabsf(x[i]) > 65504 ? copysignf(65504, x[i]) : x[i];
   }
@@ -29,7 +32,7 @@ OCTAVO_DEVICE float rotated(const float* head, int channel, const float* cos_sin
   return head[channel] * cos_sin[pair] + (second ? partner : -partner) * cos_sin[pairs + pair];
 }
 
-template <class T>
+template <class T, class C>
 __global__ void __launch_bounds__(kThreads) rotate_and_cache_kernel(const RotateAndCache op) {
   __shared__ Floats<kMaxHeadSize> staged[kHeads];
   const int64_t token = blockIdx.x;
@@ -87,22 +90,25 @@ __global__ void __launch_bounds__(kThreads) rotate_and_cache_kernel(const Rotate
     const int page_size = op.key_cache.shape[2];
     if (!in_range(slot, op.key_cache.shape[0] * page_size)) return;
     const int page = slot / page_size, row = slot % page_size;
-    T* cached = is_value ? at<T>(op.value_cache, page, head - kv_heads, row)
-                         : at<T>(op.key_cache, page, head, row);
-    store_in_cache(cached + channel, x[p]);
+    const int kv_head = is_value ? head - kv_heads : head;
+    C* cached = is_value ? at<C>(op.value_cache, page, kv_head, row)
+                         : at<C>(op.key_cache, page, kv_head, row);
+    store_in_cache(cached + channel, x[p], cache_scale(op, is_value, kv_head));
   });
 }
 
 void launch_rotate_and_cache(const RotateAndCache& op, const Stream& stream) {
-  require(!op.key_cache || op.key_cache.dtype == op.key.dtype,
-          "on a GPU, the cache must have the dtype of the keys");
+  if (op.key_cache) check_cache_type(op, op.key.dtype);
   for (const Tensor& tensor : {op.query, op.key, op.value, op.key_cache, op.value_cache}) {
     require(rows_aligned(tensor), "on a GPU, every head must start at a multiple of 16 bytes");
   }
   const int64_t heads = op.query.shape[1] + op.key.shape[1] * (op.key_cache ? 2 : 1);
   with_float_type(op.key.dtype, [&](auto type) {
     const Launch shape{{op.key.shape[0], ceil_div(heads, kHeads)}, kThreads};
-    launch(rotate_and_cache_kernel<decltype(type)>, shape, stream, op);
+    using T = decltype(type);
+    with_cache_type<T>(op.key_cache, [&](auto cached) {
+      launch(rotate_and_cache_kernel<T, decltype(cached)>, shape, stream, op);
+    });
   });
 }
 

@@ -30,11 +30,22 @@ OCTAVO_DEVICE T* settled(T* pointer) {
   return pointer;
 }
 
+OCTAVO_DEVICE void* shared_pointer(uint32_t address) { return __cvta_shared_to_generic(address); }
+
 // Starts a copy of 16 bytes. If not `wanted`, it reads nothing and writes zeros.
 OCTAVO_DEVICE void copy_async(uint32_t target, const void* source, bool wanted = true) {
   asm volatile(
       "{ .reg .pred skip; setp.eq.s32 skip, %2, 0;"
       "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(target),
+      "l"(source), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+// The same for 8 bytes, which only the form that goes through L1 can copy.
+OCTAVO_DEVICE void copy_8_async(uint32_t target, const void* source, bool wanted) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.s32 skip, %2, 0;"
+      "cp.async.ca.shared.global.L2::128B [%0], [%1], 8, skip; }" ::"r"(target),
       "l"(source), "r"(static_cast<int>(wanted))
       : "memory");
 }

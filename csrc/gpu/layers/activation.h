@@ -21,4 +21,14 @@ OCTAVO_DEVICE float activate(Activation activation, float x) {
   }
 }
 
+// A pack of what Activate computes, from the pack at `x` in a row that gives `width` outputs.
+template <int N, class T>
+OCTAVO_DEVICE Floats<N> activate(const Activate& op, const T* x, int64_t width) {
+  Floats<N> y = load<N>(x);
+  const Floats<N> up = op.gated ? load<N>(x + width) : y;
+#pragma unroll
+  for (int i = 0; i < N; ++i) y[i] = activate(op.activation, y[i]) * (op.gated ? up[i] : 1);
+  return y;
+}
+
 }  // namespace octavo::gpu

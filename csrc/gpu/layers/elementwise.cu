@@ -48,12 +48,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(kThreads) activate_kernel(const Activate op) {
   const int64_t token = blockIdx.x, column = own_column<N>(), width = op.out.shape[1];
   if (column >= width) return;
-  const T* x = at<T>(op.x, token) + column;
-  Floats<N> y = load<N>(x);
-  const Floats<N> up = op.gated ? load<N>(x + width) : y;
-#pragma unroll
-  for (int i = 0; i < N; ++i) y[i] = activate(op.activation, y[i]) * (op.gated ? up[i] : 1);
-  store(at<T>(op.out, token) + column, y);
+  store(at<T>(op.out, token) + column, activate<N>(op, at<T>(op.x, token) + column, width));
 }
 
 void launch_embed(const Embed& op, const Stream& stream) {

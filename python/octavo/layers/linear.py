@@ -61,10 +61,21 @@ class Linear(Layer):
         biases = [None] * len(weights) if bias is None else bias.split(list(self.parts.values()))
         self._unfused = list(map(ops.pack_linear, weights, biases))
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self._unfused:
-            return ops.linear(x, self.packed, self.activation)
-        # The checkpoint quantised the parts in different ways, so each is a product of its own.
+    @property
+    def inputs(self) -> ops.InputFormat | None:
+        """What to pass as `into` to the layer that makes this one's inputs."""
+        return None if self._unfused else ops.input_format(self.packed)
+
+    def forward(self, x: ops.Rows, into: ops.InputFormat | None = None) -> ops.Rows:
+        if self._unfused:
+            assert isinstance(x, Tensor)
+            return self._part_by_part(x)
+        if into:
+            return ops.linear_and_quantize(x, self.packed, self.activation, into=into)
+        return ops.linear(x, self.packed, self.activation)
+
+    def _part_by_part(self, x: Tensor) -> Tensor:
+        """The checkpoint quantised the parts in different ways, so each is a product of its own."""
         sizes = list(self.parts.values())
         out = torch.empty(len(x), sum(sizes), dtype=x.dtype, device=x.device)
         for part, packed in zip(out.split(sizes, dim=1), self._unfused, strict=True):

@@ -1,6 +1,7 @@
 """RMSNorm and LayerNorm, fused with the residual addition before them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,15 +47,18 @@ class Norm(Layer):
             self.weight = torch.ones(self.width, dtype=torch.float32, device=loader.device)
         self.bias = loader.vector(f"{self.name}.bias", self.width) if spec.bias else None
 
-    def forward(self, residual: Tensor, branch: Tensor | None = None) -> Tensor:
+    def forward(
+        self, residual: Tensor, branch: Tensor | None = None, into: ops.InputFormat | None = None
+    ) -> ops.Rows:
         """Add the last branch's output to the residual stream, in place, and normalise that."""
-        x, into = (residual, None) if branch is None else (branch, residual)
-        return ops.norm(
+        x, trunk = (residual, None) if branch is None else (branch, residual)
+        norm = partial(ops.norm_and_quantize, into=into) if into else ops.norm
+        return norm(
             x,
             self.weight,
             self.bias,
             eps=self.spec.eps,
             center=self.spec.center,
-            residual=into,
+            residual=trunk,
             branch_scale=self.spec.branch_scale,
         )

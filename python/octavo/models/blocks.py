@@ -69,7 +69,7 @@ class Attention(nn.Module):
         )
         self.out = site.linear(names.attention_out, query, a.hidden_size, bias=a.attention_out_bias)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
         return self.out(self.paged(self.qkv(x), batch))
 
 
@@ -88,8 +88,8 @@ class MLP(nn.Module):
         )
         self.down = site.linear(names.down, a.intermediate_size, a.hidden_size, bias=a.mlp_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.up(x))
+    def forward(self, x: ops.Rows) -> Tensor:
+        return self.down(self.up(x, self.down.inputs))
 
 
 MakeMLP = Callable[[Site], nn.Module]
@@ -107,8 +107,15 @@ class Block(nn.Module):
         self.mlp = mlp(site)
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
-        branch = self.attention(self.attention_norm(residual, branch), batch)
-        return residual, self.mlp(self.mlp_norm(residual, branch))
+        return residual, self.feed_forward(residual, self.attend(residual, branch, batch))
+
+    def attend(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Tensor:
+        x = self.attention_norm(residual, branch, self.attention.qkv.inputs)
+        return self.attention(x, batch)
+
+    def feed_forward(self, residual: Tensor, branch: Tensor) -> Tensor:
+        into = self.mlp.up.inputs if isinstance(self.mlp, MLP) else None
+        return self.mlp(self.mlp_norm(residual, branch, into))
 
 
 class ParallelBlock(Block):

@@ -38,8 +38,8 @@ class SandwichBlock(Block):
         self.after_mlp = site.norm("post_feedforward_layernorm")
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
-        branch = self.after_attention(self.attention(self.attention_norm(residual, branch), batch))
-        return residual, self.after_mlp(self.mlp(self.mlp_norm(residual, branch)))
+        branch = self.after_attention(self.attend(residual, branch, batch))
+        return residual, self.after_mlp(self.feed_forward(residual, branch))
 
 
 def gemma(config: HFConfig, max_length: int | None) -> Decoder:

@@ -2,8 +2,16 @@
 
 from octavo.ops.attention import KVCache, attention, copy_pages, rotate_and_cache
 from octavo.ops.devices import build_backend, gpu_architectures, gpu_processors, is_gpu
+from octavo.ops.inputs import InputFormat, QuantizedRows, Rows, norm_and_quantize, quantize
 from octavo.ops.levels import cpu_level, cpu_levels, set_cpu_level
-from octavo.ops.matmul import Packed, PackedLinear, linear, pack_linear
+from octavo.ops.matmul import (
+    Packed,
+    PackedLinear,
+    input_format,
+    linear,
+    linear_and_quantize,
+    pack_linear,
+)
 from octavo.ops.quantized import (
     Fp8Weight,
     GroupedWeight,
@@ -17,18 +25,22 @@ from octavo.ops.quantized import (
 )
 from octavo.ops.rowwise import Activation, activate, copy, embed, norm
 from octavo.ops.sampling import Logprobs, logprobs, penalize, sample
+from octavo.ops.scaled import cutlass_scaled_mm, has_scaled_mm
 
 __all__ = [
     "Activation",
     "Fp8Weight",
     "GroupedWeight",
+    "InputFormat",
     "InputScaling",
     "Int8Weight",
     "KVCache",
     "Logprobs",
     "Packed",
     "PackedLinear",
+    "QuantizedRows",
     "QuantizedWeight",
+    "Rows",
     "Weight",
     "activate",
     "attention",
@@ -39,16 +51,22 @@ __all__ = [
     "copy_pages",
     "cpu_level",
     "cpu_levels",
+    "cutlass_scaled_mm",
     "dequantize",
     "embed",
     "gpu_architectures",
     "gpu_processors",
+    "has_scaled_mm",
+    "input_format",
     "is_gpu",
     "linear",
+    "linear_and_quantize",
     "logprobs",
     "norm",
+    "norm_and_quantize",
     "pack_linear",
     "penalize",
+    "quantize",
     "rotate_and_cache",
     "sample",
     "set_cpu_level",

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from octavo.ops import panels
 from octavo.ops.devices import is_gpu
+from octavo.ops.inputs import InputFormat, QuantizedRows, Rows, quantize
 from octavo.ops.mixed import MixedLinear
 from octavo.ops.native import _C
 from octavo.ops.quantized import Weight
 from octavo.ops.rowwise import Activation, activate, native_activation, new_rows
+from octavo.ops.scaled import ScaledLinear
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class PackedLinear:
     order: Tensor | None = None
 
 
-Packed = PackedLinear | MixedLinear
+Packed = PackedLinear | MixedLinear | ScaledLinear
 
 
 def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
@@ -48,7 +50,7 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
     sizes = weight.shape[1], len(weight) // halves
     if is_gpu(weight.device):
         if not isinstance(weight, Tensor):
-            return MixedLinear.pack(weight, bias, gated)
+            return ScaledLinear.pack(weight, bias, gated) or MixedLinear.pack(weight, bias, gated)
         weight = weight.contiguous()
         return PackedLinear(weight, None if bias is None else bias.to(weight), *sizes, gated)
     if bias is not None:
@@ -59,15 +61,24 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
     return PackedLinear(matrix, bias, *sizes, gated, encoding, order)
 
 
-def linear(x: Tensor, packed: Packed, activation: Activation = "identity") -> Tensor:
+def input_format(packed: Packed) -> InputFormat | None:
+    """How `linear` quantises this layer's inputs, unless they come so already."""
+    return packed.inputs if isinstance(packed, ScaledLinear) else None
+
+
+def linear(x: Rows, packed: Packed, activation: Activation = "identity") -> Tensor:
     """`activation(x @ weight.T + bias)`, or for gated weights `activation(gate) * up`.
 
     `x` is `[tokens, K]`. On a CPU it is float32, and a row's result does not depend on the other
-    rows. On a GPU it has the weight's dtype.
+    rows. On a GPU it has a plain weight's dtype, and may come in the layer's `input_format`.
     """
     if x.shape[1:] != (packed.in_features,):
         raise ValueError(f"x must have shape [*, {packed.in_features}], not {list(x.shape)}")
-    if not isinstance(packed, PackedLinear):
+    if isinstance(packed, ScaledLinear):
+        return packed(x, activation)
+    if isinstance(x, QuantizedRows):
+        raise ValueError("this layer does not take quantised inputs")
+    if isinstance(packed, MixedLinear):
         return packed(x, activation)
     if is_gpu(x.device):
         out = torch.nn.functional.linear(x, packed.weight, packed.bias)
@@ -77,3 +88,16 @@ def linear(x: Tensor, packed: Packed, activation: Activation = "identity") -> Te
     options = native_activation(activation), packed.gated, packed.encoding, packed.order
     _C.linear(out, x, packed.weight, packed.bias, *options)
     return out
+
+
+def linear_and_quantize(
+    x: Rows,
+    packed: Packed,
+    activation: Activation = "identity",
+    *,
+    into: InputFormat,
+) -> QuantizedRows:
+    """`linear`, with its result in the next layer's `input_format`."""
+    if isinstance(packed, ScaledLinear):
+        return quantize(packed.product(x), into, activation, gated=packed.gated)
+    return quantize(linear(x, packed, activation), into)

@@ -122,8 +122,13 @@ T* settled(T* pointer) {
   return pointer;
 }
 
+inline void* shared_pointer(uint32_t address) { return emulator::shared_pointer(address); }
+
 inline void copy_async(uint32_t target, const void* source, bool wanted = true) {
   emulator::start_copy(emulator::shared_pointer(target), wanted ? source : nullptr, 16);
+}
+inline void copy_8_async(uint32_t target, const void* source, bool wanted) {
+  emulator::start_copy(emulator::shared_pointer(target), wanted ? source : nullptr, 8);
 }
 inline void commit_copies() { emulator::commit_copies(); }
 template <int pending>
