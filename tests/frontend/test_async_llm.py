@@ -54,6 +54,16 @@ def test_abort_and_reusing_an_id(llm):
     assert (last.request_id, len(last.outputs[0].token_ids)) == ("a", 16)
 
 
+def test_an_abort_may_come_while_the_prompt_is_being_read(llm):
+    async def scenario():
+        task = asyncio.create_task(collect(llm.generate(PROMPT, ENDLESS, "a")))
+        await asyncio.sleep(0)
+        await llm.abort(["a"])
+        return await task
+
+    assert asyncio.run(scenario())[-1].outputs[0].finish_reason == "abort"
+
+
 def test_leaving_a_stream_ends_its_work(llm):
     steps = []
     counted = SamplingParams(

@@ -133,6 +133,21 @@ def test_params_changed_after_they_were_made_are_checked_too(make_llm):
         make_llm().generate(PROMPT, params)
 
 
+def test_vllms_spellings_of_what_we_do_anyway(make_llm):
+    llm = make_llm(tensor_parallel_size=1, disable_log_stats=True, max_model_len=-1)
+    params = SamplingParams(logit_bias={np.int64(9): 100}, max_tokens=1)
+    assert llm.generate([[4, 5]], params, lora_request=None)[0].outputs[0].token_ids == [9]
+    with pytest.raises(ValueError, match="tensor_parallel_size"):
+        make_llm(tensor_parallel_size=2)
+
+
+def test_mistakes_in_a_chat_are_not_sent_to_the_model(smol):
+    with pytest.raises(ValueError, match="content"):
+        smol.chat([{"role": "user", "text": "Hello"}])
+    with pytest.raises(ValueError, match="not a path"):
+        smol.chat([{"role": "user", "content": "Hello"}], chat_template="./my.jinja")
+
+
 def test_bad_options():
     with pytest.raises(ValueError, match="did you mean max_model_len"):
         LLM(max_model_length=5)
@@ -142,8 +157,10 @@ def test_bad_options():
 
 def test_a_failing_processor_is_reported_and_the_llm_goes_on(make_llm):
     llm = make_llm()
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        tiny.generate(llm, PROMPT, logits_processors=[lambda _, logits: 1 / 0])
+    params = [SamplingParams(ignore_eos=True), SamplingParams(logits_processors=[lambda *_: 1 / 0])]
+    with pytest.raises(RuntimeError, match=r"prompts\[1\].*ZeroDivisionError") as failure:
+        llm.generate([PROMPT] * 2, params)
+    assert [output.finished for output in failure.value.outputs] == [True, False]
     with pytest.raises(RuntimeError, match="no token can be drawn"):
         tiny.generate(llm, PROMPT, allowed_token_ids=[2], min_tokens=1)
     assert tiny.generate(llm, PROMPT)[0].finished

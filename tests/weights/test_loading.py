@@ -110,7 +110,7 @@ def test_a_truncated_file(make_llm, folder, kept):
         ({"model_type": "unheard-of"}, {}, "unheard-of"),
         ({"hidden_act": "mish"}, {}, "mish"),
         ({"head_dim": 24}, {"attention_backend": "native"}, "up to 256, not 24"),
-        ({"intermediate_size": 2**40}, {}, r"weights need .* GiB .* is free"),
+        ({"intermediate_size": 2**40}, {}, r"weights need .* GiB.* is free"),
         ({}, {"kv_cache_memory_bytes": 2**50}, "KV cache of .* does not fit"),
         ({}, {"kv_cache_memory_bytes": 100}, "needs at least 4096 bytes"),
         ({}, {"max_model_len": 513}, "513.*512"),
@@ -133,6 +133,13 @@ def test_a_path_or_a_tokenizer_that_is_not_there(make_llm, tmp_path):
         make_llm(tmp_path)
     with pytest.raises(ValueError, match="skip_tokenizer_init"):
         make_llm(skip_tokenizer_init=False)
+
+
+@pytest.mark.parametrize("values", [{"eos_token_id": "2"}, {"top_p": 0}])
+def test_a_bad_generation_config_is_named(make_llm, folder, values):
+    (folder / "generation_config.json").write_text(json.dumps(values))
+    with pytest.raises(ValueError, match=rf"generation_config\.json.*{next(iter(values))}"):
+        make_llm(folder)
 
 
 def test_generation_config_gives_eos_ids_and_defaults(make_llm, folder):

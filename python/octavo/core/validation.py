@@ -60,6 +60,8 @@ def _plain(value: Any) -> Any:
     """Arrays, their scalars, enums and paths, as the built-in values that they stand for."""
     if isinstance(value, list | tuple | range):
         return [item.tolist() if hasattr(item, "tolist") else item for item in value]
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, Enum):
         return value.value
     if hasattr(value, "__fspath__"):

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import itertools
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any
 
@@ -18,7 +18,7 @@ from octavo.core.validation import InvalidValue
 from octavo.frontend.base import Frontend
 from octavo.frontend.engine_link import EngineLink
 from octavo.frontend.engine_thread import EngineThread
-from octavo.frontend.requests import Prepared
+from octavo.frontend.requests import Prepared, Settings
 from octavo.frontend.streams import Streams
 
 
@@ -42,19 +42,24 @@ class AsyncLLM(Frontend):
         request_id: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield outputs as `sampling_params.output_kind` says. Leaving early aborts the request."""
-        arrival = time.monotonic()
-        prepared = await asyncio.to_thread(self.prepare, prompt, sampling_params)
-        name = prepared.request.id if request_id is None else request_id
+        arrival, own_id = time.monotonic(), next(self._ids)
+        name = own_id if request_id is None else request_id
         if name in self._own_ids:
             raise InvalidValue(f"request_id {name!r} is in use; choose another", "request_id")
-        self._own_ids[name] = prepared.request.id
+        self._own_ids[name] = own_id
         try:
+            prepared = await asyncio.to_thread(
+                self.requests.prepare, own_id, prompt, sampling_params
+            )
+            if name in self._aborted:  # While it was being tokenised.
+                asyncio.get_running_loop().call_soon(self.streams.abort, own_id)
             async with aclosing(self.streams.run([prepared], arrival)) as outputs:
                 async for _, output in outputs:
                     output.request_id = name
                     yield output
         finally:
             del self._own_ids[name]
+            self._aborted.discard(name)
 
     async def embed(
         self, prompt: Prompt, pooling_params: PoolingParams | None = None
@@ -70,15 +75,17 @@ class AsyncLLM(Frontend):
         """Like `prepare`."""
         return self.embedder.prepare(next(self._ids), prompt, params)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None) -> Prepared:
+    def prepare(self, prompt: Prompt, params: Settings | SamplingParams | None) -> Prepared:
         """Tokenise and check a request for `streams.run`. It may be slow: call it on a thread."""
         # The engine gets an id of ours, so that a user may reuse one while its last deltas arrive.
         return self.requests.prepare(next(self._ids), prompt, params)
 
-    async def abort(self, request_id: str) -> None:
-        """End a request. Its last output has the finish reason "abort"."""
-        if own_id := self._own_ids.get(request_id):
-            self.streams.abort(own_id)
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End one request or several. The last output of each has the finish reason "abort"."""
+        for name in [request_id] if isinstance(request_id, str) else request_id:
+            if own_id := self._own_ids.get(name):
+                self._aborted.add(name)
+                self.streams.abort(own_id)
 
     async def check_health(self) -> None:
         """Raise if the engine can no longer answer."""
@@ -100,6 +107,7 @@ class AsyncLLM(Frontend):
     def _start_engine(self, options: EngineOptions) -> Limits:
         self._ids = map("octavo-{}".format, itertools.count())
         self._own_ids: dict[str, str] = {}
+        self._aborted: set[str] = set()
         self._link = self._link or EngineThread(options, self._grammars)
         self.streams = Streams(self._link.send)
         return self._link.open(self.streams)

@@ -7,6 +7,7 @@ from octavo.core.options import DEFAULT_MODEL, EngineOptions
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
+from octavo.frontend.defaults import GenerationDefaults
 from octavo.frontend.embeddings import Embedder
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.requests import RequestFactory
@@ -31,14 +32,16 @@ class Frontend(ABC):
         return frontend
 
     def _open(self, options: EngineOptions) -> None:
-        # Cheapest failure first: the config, then the tokenizer, and only then the weights.
+        # Cheapest failure first: the config, then the other small files, and only then the weights.
         model = build_model(read_config(Repository(options.model)), options.model)
         tokenizer = None
         if not options.frontend.skip_tokenizer_init:
             tokenizer = Tokenizer.load(options.model, options.frontend)
+        eos = tokenizer.hf.eos_token_id if tokenizer else None
+        defaults = GenerationDefaults.load(Repository(options.model), eos)
         self._grammars = GrammarCompiler(options, tokenizer)
         limits = self._start_engine(options)
-        self.requests = RequestFactory(options, limits, tokenizer, self._grammars)
+        self.requests = RequestFactory(options, limits, tokenizer, self._grammars, defaults)
         self._embedder = Embedder(self.requests, model.pooling) if model.pooling else None
 
     @property

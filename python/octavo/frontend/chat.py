@@ -28,6 +28,8 @@ def render_chat(
             "this model has no chat template; give one as chat_template, or use a plain prompt",
             "messages",
         )
+    if chat_template and "{" not in chat_template:
+        raise InvalidValue("chat_template must be a template's text, not a path", "chat_template")
     if not messages:
         raise InvalidValue("a conversation needs at least one message", "messages")
     template = template_source(chat_template or tokenizer.hf.chat_template)
@@ -53,6 +55,8 @@ def _flattened(message: Message) -> dict[str, Any]:
     """The message with its content as one string, which is all that most templates can take."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidValue('each message must be a dict with a "role" and a "content"', "messages")
+    if "content" not in message and message["role"] != "assistant":
+        raise InvalidValue(f'a {message["role"]!r} message needs a "content"', "messages")
     content = message.get("content") or ""
     parts = content if isinstance(content, list) else [content]
     return {**message, "content": "\n".join(map(_text_of, parts))}

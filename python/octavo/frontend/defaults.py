@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.validation import InvalidValue, checked
 from octavo.models.config import read_config
-from octavo.weights.repository import Repository
+from octavo.weights.repository import LoadError, Repository
 
 # Its names, and ours.
 _SAMPLING = {
@@ -31,8 +33,11 @@ class GenerationDefaults:
         eos = values.get("eos_token_id")
         if eos is None:
             eos = getattr(read_config(repository), "eos_token_id", None)
+        sampling = {ours: values[k] for k, ours in _SAMPLING.items() if values.get(k) is not None}
+        try:
+            eos = checked("eos_token_id", eos, int | list[int] | None)
+            SamplingParams(**sampling)
+        except InvalidValue as error:
+            raise LoadError(f"mend the generation_config.json of {repository}: {error}") from None
         tokens = [*(eos if isinstance(eos, list) else [eos]), tokenizer_eos]
-        return GenerationDefaults(
-            frozenset(token for token in tokens if token is not None),
-            {ours: values[key] for key, ours in _SAMPLING.items() if values.get(key) is not None},
-        )
+        return GenerationDefaults(frozenset(t for t in tokens if t is not None), sampling)

@@ -41,6 +41,6 @@ class EngineThread:
     def _run(self, engine: Engine, listener: Listener) -> None:
         try:
             run_engine(engine, self._inbox, listener.on_report)
-        except Exception as error:
+        except BaseException as error:  # Even a callback's sys.exit must not leave readers waiting.
             _logger.exception("the engine failed")
             listener.on_failure(f"the engine raised {error!r}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from octavo.core.messages import Abort
 from octavo.core.options import EngineOptions
 from octavo.core.outputs import EmbeddingRequestOutput, RequestOutput
 from octavo.core.pooling_params import PoolingParams
@@ -21,8 +22,8 @@ from octavo.engine.engine import Engine
 from octavo.frontend.base import Frontend
 from octavo.frontend.chat import Message
 from octavo.frontend.launch import start_engine
-from octavo.frontend.outputs import OutputBuilder
-from octavo.frontend.requests import Prepared
+from octavo.frontend.outputs import GenerationError, OutputBuilder
+from octavo.frontend.requests import Prepared, Settings
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Progress = bool | Callable[..., Any]
@@ -39,11 +40,23 @@ class LLM(Frontend):
         sampling_params: Params = None,
         *,
         use_tqdm: Progress = True,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Complete every prompt, batched, and return the outputs in the prompts' order."""
+        if lora_request is not None:
+            raise InvalidValue(
+                "adapters are not implemented; merge it into the model", "lora_request"
+            )
         listed = _listed(prompts)
         each = _one_each(sampling_params, len(listed), "SamplingParams")
-        return self._run(self._prepare(self.requests.prepare, listed, each), use_tqdm)
+        settled: dict[int, Settings] = {}
+
+        def prepare(request_id: str, prompt: Prompt, params: SamplingParams | None) -> Prepared:
+            if id(params) not in settled:
+                settled[id(params)] = self.requests.settle(params)
+            return self.requests.prepare(request_id, prompt, settled[id(params)])
+
+        return self._run(self._prepare(prepare, listed, each), use_tqdm)
 
     def embed(
         self,
@@ -74,6 +87,8 @@ class LLM(Frontend):
         `template_options` are `chat_template`, `add_generation_prompt`, `continue_final_message`,
         `tools` and `chat_template_kwargs`.
         """
+        if not isinstance(messages, list | tuple):
+            raise InvalidValue("messages must be a list of messages, or of such lists", "messages")
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         prompts = [self.requests.chat_prompt(each, **template_options) for each in conversations]
@@ -112,6 +127,7 @@ class LLM(Frontend):
 
     def _run(self, prepared: list[Prepared], use_tqdm: Progress) -> list[RequestOutput]:
         builders = {each.request.id: OutputBuilder(each) for each in prepared}
+        failures: dict[str, GenerationError] = {}
         bar = use_tqdm if callable(use_tqdm) else tqdm
         with (
             self._exclusive() as engine,
@@ -122,11 +138,19 @@ class LLM(Frontend):
             while engine.busy:
                 for delta in engine.step():
                     builder = builders[delta.request_id]
-                    if abort := builder.add(delta):
+                    try:
+                        abort = builder.add(delta)
+                    except GenerationError as error:
+                        failures[delta.request_id], abort = error, Abort(delta.request_id)
+                    if abort:
                         engine.submit(abort)
                     if builder.finished:
                         progress.update()
-        return [builder.whole() for builder in builders.values()]
+        outputs = [builder.whole() for builder in builders.values()]
+        for place, request_id in enumerate(builders):
+            if request_id in failures:
+                raise GenerationError(f"prompts[{place}]: {failures[request_id]}", outputs)
+        return outputs
 
     @contextmanager
     def _exclusive(self) -> Iterator[Engine]:

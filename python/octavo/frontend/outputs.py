@@ -1,5 +1,6 @@
 """Deltas to a user's outputs. There is one path: a whole answer is its stream, joined."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from octavo.core.messages import Abort, Delta, Score
@@ -10,6 +11,11 @@ from octavo.frontend.text import TextStream
 
 class GenerationError(RuntimeError):
     """A request failed after it had started."""
+
+    def __init__(self, message: str, outputs: Sequence[RequestOutput] = ()) -> None:
+        super().__init__(message)
+        self.outputs = outputs
+        """From `LLM`: the whole call's outputs. Those that failed are not `finished`."""
 
 
 class OutputBuilder:
@@ -28,7 +34,7 @@ class OutputBuilder:
     def add(self, delta: Delta) -> Abort | None:
         """Take in a delta. If a stop string ends its sample, return the news for the engine."""
         if delta.error is not None:
-            raise GenerationError(f"request {delta.request_id} failed: {delta.error}")
+            raise GenerationError(f"the request failed: {delta.error}")
         self._pooled = self._pooled or delta.pooled
         if delta.cached_tokens is not None:
             self._cached_tokens = delta.cached_tokens

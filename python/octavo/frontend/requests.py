@@ -4,7 +4,7 @@ import random
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from octavo.core.messages import Request, Sampling
 from octavo.core.options import EngineOptions
@@ -17,10 +17,17 @@ from octavo.frontend.defaults import GenerationDefaults
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.grammars.lark import grammar_of
 from octavo.frontend.tokenizer import Tokenizer
-from octavo.weights.repository import Repository
 
 # No tokenizer packs more into a token, so a longer text is refused without tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 256
+
+
+class Settings(NamedTuple):
+    """A private copy of a user's parameters, and what the engine gets of them."""
+
+    params: SamplingParams
+    sampling: Sampling
+    grammar: str | None
 
 
 @dataclass(frozen=True)
@@ -43,14 +50,14 @@ class RequestFactory:
         limits: Limits,
         tokenizer: Tokenizer | None,
         grammars: GrammarCompiler,
+        defaults: GenerationDefaults,
     ) -> None:
         self.limits = limits
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
         self._random = random.Random(options.frontend.seed)
-        eos = tokenizer.hf.eos_token_id if tokenizer else None
-        self.defaults = GenerationDefaults.load(Repository(options.model), eos)
+        self.defaults = defaults
         lengths = range(1, limits.max_length + 1)
         self._cache_tokens = bisect_right(lengths, limits.pages, key=limits.peak_pages)
 
@@ -67,7 +74,8 @@ class RequestFactory:
         text = render_chat(self.tokenizer, messages, **template_options)
         return {"prompt": text, "add_special_tokens": False}
 
-    def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Prepared:
+    def settle(self, params: SamplingParams | None) -> Settings:
+        """Check and translate parameters once, for any number of prompts."""
         if self.limits.embedding_size:
             raise InvalidValue(
                 'this model embeds and does not generate; if it has a head, pass runner="generate"',
@@ -76,6 +84,12 @@ class RequestFactory:
         if not isinstance(params, SamplingParams | None):
             raise InvalidValue(f"expected SamplingParams, not {type(params).__name__}")
         params = params.clone() if params else self.default_params()
+        return Settings(params, self._sampling(params), self._grammar(params))
+
+    def prepare(
+        self, request_id: str, prompt: Prompt, given: Settings | SamplingParams | None
+    ) -> Prepared:
+        params, sampling, grammar = given if isinstance(given, Settings) else self.settle(given)
         fields = fields_of(prompt)
         text = checked("prompt", fields.get("prompt"), str | None)
         tokens = self._tokens(text, fields, params)
@@ -83,10 +97,10 @@ class RequestFactory:
             id=request_id,
             prompt=tokens,
             max_tokens=self._max_tokens(len(tokens), params),
-            sampling=self._sampling(params),
+            sampling=sampling,
             seeds=self._seeds(params),
             cache_salt=checked("cache_salt", fields.get("cache_salt"), str | None),
-            grammar=self._grammar(params),
+            grammar=grammar,
         )
         tokenizer = self.tokenizer if params.stop else self._tokenizer
         return Prepared(request, params, text, tokenizer if params.detokenize else None)
@@ -198,6 +212,8 @@ class RequestFactory:
 def fields_of(prompt: Prompt) -> Mapping[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
+    if isinstance(prompt, list | tuple):
+        return {"prompt_token_ids": prompt}
     if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
         raise InvalidValue(
             'a prompt must be a string, {"prompt": ...} or {"prompt_token_ids": [...]}', "prompt"

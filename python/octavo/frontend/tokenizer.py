@@ -1,6 +1,7 @@
 """Text to token ids as `AutoTokenizer` gives them, and each token id to its bytes."""
 
 import re
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,11 @@ class Tokenizer:
             )
             if len(hf) <= len(hf.added_tokens_decoder):
                 raise FileNotFoundError("it has no vocabulary")
+        except JSONDecodeError as error:
+            raise LoadError(
+                f"tokenizer.json or tokenizer_config.json of {name} is not plain UTF-8 JSON "
+                f"({error}); save it as that, with no byte order mark"
+            ) from None
         except Exception as error:  # Each tokenizer library fails in its own way.
             raise LoadError(
                 f"cannot load the tokenizer of {name}: {error}\nName another with tokenizer=, or "
