@@ -2,46 +2,45 @@
 
 PYTHON ?= python3
 VENV := .venv
-export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+BIN := $(VENV)/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-PIP := python -m pip install --quiet --constraint constraints.txt
-NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt
-CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-
-.PHONY: demo test lint format build
-
-demo: build
-	octavo generate "Why is the sky blue? Answer in two sentences."
-
-test: build
-	python -m pytest
-
-lint: $(VENV)/installed
-	ruff check
-	ruff format --check
-	mypy
-	PYTHONPATH=python lint-imports --no-cache
-	clang-format --dry-run --Werror $(CXX_FILES)
-	codespell
-
-format: $(VENV)/installed
-	ruff check --fix-only --quiet
-	ruff format --quiet
-	clang-format -i $(CXX_FILES)
-
-build: $(VENV)/built
-
-$(VENV)/bin/python:
-	$(PYTHON) -m venv $(VENV)
-
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The build tools live in .venv, not in an isolated environment, so that rebuilds are incremental.
 EDITABLE := --no-build-isolation --config-settings build-dir=build/dev --editable
+NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt
+CXX_FILES := $(shell find csrc tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-$(VENV)/installed: pyproject.toml constraints.txt | $(VENV)/bin/python
+.PHONY: demo test lint format
+
+demo: $(VENV)/built
+	$(BIN)/octavo generate "Why is the sky blue? Answer in two sentences."
+
+test: $(VENV)/dev $(VENV)/built
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/codespell
+
+format: $(VENV)/dev
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+$(VENV)/tools:
+	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade pip scikit-build-core pybind11 cmake ninja
+	touch $@
+
+$(VENV)/built: $(NATIVE) pyproject.toml constraints.txt | $(VENV)/tools
+	$(PIP) $(EDITABLE) .
+	touch $@
+
+$(VENV)/dev: pyproject.toml constraints.txt | $(VENV)/tools
 	$(PIP) $(EDITABLE) '.[dev]'
 	touch $@ $(VENV)/built
-
-$(VENV)/built: $(NATIVE) | $(VENV)/installed
-	$(PIP) --no-deps $(EDITABLE) .
-	touch $@
