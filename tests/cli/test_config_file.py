@@ -23,3 +23,11 @@ def test_a_key_without_a_value_does_not_leave_the_server_open(tmp_path):
     (path := tmp_path / "serve.yaml").write_text("api-key:\n")
     with pytest.raises(ValueError, match="api-key has no value"):
         flags_from(path, [])
+
+
+def test_text_that_looks_like_a_number_stays_as_typed(tmp_path):
+    path = tmp_path / "serve.yaml"
+    path.write_text("api-key: 012345\nserved-model-name: [1.10]\nmax-model-len: 8_192\n")
+    serve = parse(Serve, flags_from(path, []))
+    assert (serve.http.api_key, serve.api.served_model_name) == (("012345",), ("1.10",))
+    assert serve.engine.model.max_model_len == 8192

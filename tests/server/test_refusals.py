@@ -93,6 +93,12 @@ def test_a_small_body_cannot_ask_for_a_huge_response(server):
     assert "max_request_tokens" in error_of(server.fetch(COMPLETIONS, body), 400)["message"]
 
 
+@pytest.mark.parametrize("fields", [{"guided_regex": "a"}, {"min_tokens": 1}])
+def test_constraints_that_leave_no_token_are_the_requests_fault(server, fields):
+    body = VALID[COMPLETIONS] | fields | {"allowed_token_ids": [2]}  # The end of sequence.
+    assert error_of(server.fetch(COMPLETIONS, body), 400)["param"] == "allowed_token_ids"
+
+
 def test_unknown_models_and_routes(server, client):
     with pytest.raises(openai.NotFoundError, match="use 'tiny'"):
         client.chat.completions.create(model="gpt", **VALID[CHAT])

@@ -13,7 +13,10 @@ from octavo.core.validation import InvalidValue
 def flags_from(path: str, argv: Sequence[str]) -> list[str]:
     """The file's settings as flags, less those that the command line has."""
     try:
-        settings = yaml.safe_load(Path(path).read_bytes()) or {}
+        raw = Path(path).read_bytes()
+        settings = yaml.safe_load(raw) or {}
+        # YAML would make 0123 an octal number and 1.10 a shorter one. Each flag reads its own text.
+        texts = yaml.load(raw, yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
         raise InvalidValue(f"cannot read --config {path}: {error}") from None
     if not isinstance(settings, dict):
@@ -25,7 +28,7 @@ def flags_from(path: str, argv: Sequence[str]) -> list[str]:
         word
         for key, value in settings.items()
         if _name(str(key)).removeprefix("no-") not in given
-        for word in _words(_name(str(key)), value)
+        for word in _words(_name(str(key)), value, texts.get(key, value))
     ]
 
 
@@ -33,9 +36,9 @@ def _name(flag: str) -> str:
     return flag.lstrip("-").partition("=")[0].replace("_", "-")
 
 
-def _words(name: str, value: Any) -> list[str]:
+def _words(name: str, value: Any, text: Any) -> list[str]:
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}".replace("--no-no-", "--")]
     if isinstance(value, list):
-        return [f"--{name}", *map(str, value)]
-    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"]
+        return [f"--{name}", *map(str, text)]
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else text}"]

@@ -68,6 +68,8 @@ class Delta(Struct, omit_defaults=True):
     scores: list[Score] = []
     finish_reason: FinishReason | None = None
     error: str | None = None
+    blameless: bool = False
+    """The error ended a whole step, so it says nothing about this request."""
     cached_tokens: int | None = None
     """Only in the first delta of the first sample."""
     prompt_scores: list[Score] | None = None

@@ -89,7 +89,8 @@ class Engine:
         deltas, request_ids = self._deltas, list(self.scheduler.requests)
         self.reset()
         return deltas + [
-            Delta(request_id, 0, finish_reason="error", error=error) for request_id in request_ids
+            Delta(request_id, 0, finish_reason="error", error=error, blameless=True)
+            for request_id in request_ids
         ]
 
     def close(self) -> None:

@@ -18,6 +18,10 @@ class GenerationError(RuntimeError):
         """From `LLM`: the whole call's outputs. Those that failed are not `finished`."""
 
 
+class DeadEnd(GenerationError):
+    """This request could not go on, while others did."""
+
+
 class OutputBuilder:
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
@@ -34,14 +38,13 @@ class OutputBuilder:
     def add(self, delta: Delta) -> Abort | None:
         """Take in a delta. If a stop string ends its sample, return the news for the engine."""
         if delta.error is not None:
-            raise GenerationError(f"the request failed: {delta.error}")
+            kind = GenerationError if delta.blameless else DeadEnd
+            raise kind(f"the request failed: {delta.error}")
         self._pooled = self._pooled or delta.pooled
         if delta.cached_tokens is not None:
             self._cached_tokens = delta.cached_tokens
         if delta.prompt_scores is not None:
-            prepared, count = self._prepared, self._prepared.params.prompt_logprobs
-            scored = zip(prepared.request.prompt[1:], delta.prompt_scores, strict=True)
-            self._prompt_logprobs = [None, *(_logprobs(prepared, *each, count) for each in scored)]
+            self.add_prompt_scores(delta.prompt_scores)
         sample = self._samples[delta.index]
         if sample.output.finished():
             return None
@@ -50,6 +53,12 @@ class OutputBuilder:
             return None
         self._unfinished -= 1
         return None if delta.finish_reason else Abort(delta.request_id, delta.index)
+
+    def add_prompt_scores(self, scores: list[Score]) -> None:
+        """Takes seconds for a long prompt with many alternatives."""
+        prepared, count = self._prepared, self._prepared.params.prompt_logprobs
+        scored = zip(prepared.request.prompt[1:], scores, strict=True)
+        self._prompt_logprobs = [None, *(_logprobs(prepared, *each, count) for each in scored)]
 
     def whole(self) -> RequestOutput:
         """Everything so far."""

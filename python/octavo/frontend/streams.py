@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from octavo.core.messages import Abort, Delta, EngineStats, Report, Request
+from octavo.core.messages import Abort, Delta, EngineStats, Report, Request, Score
 from octavo.core.outputs import RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
 from octavo.frontend.outputs import GenerationError, OutputBuilder
@@ -53,6 +53,8 @@ class _Stream:
         self.builder = OutputBuilder(prepared)
         self.last_heard: dict[int, float] = {}
         """By sample."""
+        self.prompt_scores: list[Score] | None = None
+        """Kept from the builder until the reader can hand them over, away from its event loop."""
 
     @property
     def has_output(self) -> bool:
@@ -95,6 +97,9 @@ class Streams:
                 if reader.error:
                     raise reader.error
                 stream = next(iter(reader.changed))
+                if (scores := stream.prompt_scores) is not None:
+                    stream.prompt_scores = None
+                    await asyncio.to_thread(stream.builder.add_prompt_scores, scores)
                 del reader.changed[stream]
                 if stream.builder.finished:
                     del left[stream.prepared.request.id], self._open[stream.prepared.request.id]
@@ -135,6 +140,8 @@ class Streams:
     def _add(self, stream: _Stream, delta: Delta) -> None:
         if stream.builder.finished:
             return
+        if delta.prompt_scores is not None:
+            stream.prompt_scores, delta.prompt_scores = delta.prompt_scores, None
         try:
             if abort := stream.builder.add(delta):
                 self._send(abort)

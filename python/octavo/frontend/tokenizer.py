@@ -13,6 +13,7 @@ from octavo.models.config import read_config
 from octavo.weights.repository import LoadError, Repository
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+_LONG_TOKENS = 16 << 10
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -71,6 +72,9 @@ class Tokenizer:
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, tokens: list[int]) -> str:
+        if len(tokens) > _LONG_TOKENS and hasattr(self.hf, "backend_tokenizer"):
+            # Only this form lets other threads run meanwhile.
+            return self.hf.backend_tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
         return self.hf.decode(tokens, clean_up_tokenization_spaces=False)
 
     def token_bytes(self, token_id: int) -> bytes:

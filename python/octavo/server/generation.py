@@ -5,21 +5,28 @@ is the case where every request has a single output, which holds everything.
 """
 
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
+from operator import itemgetter
 from typing import Any
+
+import msgspec
 
 from octavo.core.outputs import CompletionOutput, RequestOutput
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue
+from octavo.frontend.outputs import DeadEnd
 from octavo.frontend.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json, StreamOptions
 from octavo.server.constraints import blaming
 from octavo.server.service import Call, Events
 
-Choices = Callable[[RequestOutput], list[Json]]
+Choices = Callable[[RequestOutput], Iterable[Json]]
 """Turns the successive outputs of one prompt into choices."""
+
+_Encoded = list[tuple[int, msgspec.Raw]]
+"""Choices as JSON, each with its index."""
 
 
 async def prepare(
@@ -87,6 +94,16 @@ def _weight(prompt_length: int, params: SamplingParams) -> int:
     return listed + prompt_length * params.n * (1 + (params.prompt_logprobs or 0))
 
 
+def encoded(value: Any) -> msgspec.Raw:
+    """A large part of a response, which the event loop then only has to copy."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
+def _written(choices: Choices, output: RequestOutput) -> _Encoded:
+    """One at a time: to encode, collect or free the objects of all would hold the GIL for long."""
+    return [(choice["index"], encoded(choice)) for choice in choices(output)]
+
+
 def ending(sample: CompletionOutput, body: GenerationBody) -> Json:
     """The fields that every kind of choice has."""
     fields: Json = {"finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason}
@@ -106,11 +123,12 @@ class Generation:
         self._prompt_tokens = sum(len(each.request.prompt) for each in batch)
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}
+        self._begun: set[tuple[int, int]] = set()
 
     async def whole(self, id_prefix: str, kind: str) -> Json:
         async with aclosing(self._run()) as pieces:
-            choices = [choice async for piece in pieces for choice in piece]
-        choices.sort(key=lambda choice: choice["index"])
+            indexed = [choice async for piece in pieces for choice in piece]
+        choices = [choice for _, choice in sorted(indexed, key=itemgetter(0))]
         return self._envelope(id_prefix, kind) | {"choices": choices, "usage": self._usage()}
 
     async def stream(self, id_prefix: str, kind: str) -> Events:
@@ -118,7 +136,7 @@ class Generation:
         options = self._body.stream_options or StreamOptions()
         async with aclosing(self._run()) as pieces:
             async for piece in pieces:
-                for choice in piece:
+                for _, choice in piece:
                     chunk = envelope | {"choices": [choice]}
                     if options.include_usage:
                         chunk["usage"] = self._usage() if options.continuous_usage_stats else None
@@ -126,17 +144,37 @@ class Generation:
         if options.include_usage:
             yield envelope | {"choices": [], "usage": self._usage()}
 
-    async def _run(self) -> AsyncGenerator[list[Json], None]:
+    async def _run(self) -> AsyncGenerator[_Encoded, None]:
         call = self._call
         async with aclosing(call.service.llm.streams.run(self._batch, call.arrival)) as outputs:
-            async for position, output in outputs:
-                self._cached_tokens[position] = output.num_cached_tokens
-                tokens = sum(len(sample.token_ids) for sample in output.outputs)
-                self._completion_tokens += tokens
-                choices = self._choices[position]
-                # A step's worth is written faster than a thread could be woken for it.
-                small = self._body.stream and tokens <= 128 and not output.prompt_logprobs
-                yield choices(output) if small else await call.offload(choices, output)
+            try:
+                async for position, output in outputs:
+                    samples = output.outputs
+                    self._cached_tokens[position] = output.num_cached_tokens
+                    self._completion_tokens += sum(len(sample.token_ids) for sample in samples)
+                    entries = sum(self._entries(position, sample) for sample in samples)
+                    yield await call.write(entries, _written, self._choices[position], output)
+            except DeadEnd as error:
+                if field := self._restriction():  # Clients would try a 500 again, in vain.
+                    raise InvalidValue(f"{field}: {error}", field) from None
+                raise
+
+    def _restriction(self) -> str | None:
+        """A field that rules out tokens, and so may leave none."""
+        for name in "allowed_token_ids", "bad_words":
+            if self._body.sampling.get(name):
+                return name
+        return (self._body.constraint_field or "tools") if self._batch[0].request.grammar else None
+
+    def _entries(self, position: int, sample: CompletionOutput) -> int:
+        """The tokens and logprobs in a piece. Each sample's first may repeat the whole prompt."""
+        prepared = self._batch[position]
+        entries = len(sample.token_ids) * (1 + (prepared.params.logprobs or 0))
+        if (count := prepared.params.prompt_logprobs) is not None:
+            if (position, sample.index) not in self._begun:
+                entries += len(prepared.request.prompt) * (1 + count)
+            self._begun.add((position, sample.index))
+        return entries
 
     def _envelope(self, id_prefix: str, kind: str) -> Json:
         return {

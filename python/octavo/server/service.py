@@ -23,6 +23,8 @@ T = TypeVar("T")
 Events = AsyncGenerator[Json, None]
 
 _LARGE_BODY_BYTES = 128 << 10
+_SMALL_OUTPUT_ENTRIES = 256
+_LARGE_OUTPUT_ENTRIES = 16 << 10
 
 
 class Service:
@@ -34,7 +36,7 @@ class Service:
         self.started = int(time.time())
         self.capacity = capacity
         self.open_sequences = 0
-        # Large bodies queue among themselves, so that no small one waits behind them.
+        # Large bodies and outputs queue among themselves, so that no small one waits behind them.
         self.usual_lane = ThreadPoolExecutor(4, "octavo-prepare")
         self.slow_lane = ThreadPoolExecutor(1, "octavo-prepare-large")
         # A new grammar may take seconds, and so would hold up either of those.
@@ -87,6 +89,15 @@ class Call:
         if len(raw) > _LARGE_BODY_BYTES:
             self._lane = self.service.slow_lane
         return await self.offload(parse_object, raw)
+
+    async def write(self, entries: int, work: Callable[..., T], *arguments: Any) -> T:
+        """Shape an output of so many tokens and logprobs. A small body may ask for a great many."""
+        if entries <= _SMALL_OUTPUT_ENTRIES:  # Done before a thread could be woken for it.
+            return work(*arguments)
+        lane = (
+            self.service.slow_lane if entries > _LARGE_OUTPUT_ENTRIES else self.service.usual_lane
+        )
+        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
 
     async def offload_grammar(self, work: Callable[..., T], *arguments: Any) -> T:
         lane = self.service.grammar_lane

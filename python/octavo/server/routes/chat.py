@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,7 +12,7 @@ from octavo.core.validation import Count, InvalidValue, Positive
 from octavo.frontend.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json
 from octavo.server.constraints import blaming
-from octavo.server.generation import Generation, ending, prepare
+from octavo.server.generation import Generation, encoded, ending, prepare
 from octavo.server.logprobs import Speller, chat_logprobs, prompt_logprobs
 from octavo.server.replies import MessageWriter, Reply
 from octavo.server.service import Call, Endpoint, Events
@@ -114,16 +114,15 @@ class _Choices:
         self.about_prompt: Json = {}
         """vLLM's extra fields of a whole response."""
 
-    def __call__(self, output: RequestOutput) -> list[Json]:
-        choices = [self._choice(sample) for sample in output.outputs]
-        if self._begun:
-            return choices
-        self._begun = True
-        self._describe_prompt(output)
-        # Clients need each choice opened once, in order, by a chunk with nothing else in it. They
-        # also time the first chunk as the first token, so these wait for that token.
-        opened = range(len(self._writers) if self._body.stream else 0)
-        return [{"index": index} | _OPENING for index in opened] + choices
+    def __call__(self, output: RequestOutput) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            self._describe_prompt(output)
+            # Clients need each choice opened once, in order, by a chunk with nothing else in it.
+            # They also time the first chunk as the first token, so these wait for that token.
+            for index in range(len(self._writers) if self._body.stream else 0):
+                yield {"index": index} | _OPENING
+        yield from map(self._choice, output.outputs)
 
     def _choice(self, sample: CompletionOutput) -> Json:
         body = self._body
@@ -144,7 +143,7 @@ class _Choices:
         tokens, count = output.prompt_token_ids, self._body.sampling.get("prompt_logprobs")
         if output.prompt_logprobs is not None:
             scores = prompt_logprobs(tokens, output.prompt_logprobs, count)
-            self.about_prompt["prompt_logprobs"] = scores
+            self.about_prompt["prompt_logprobs"] = encoded(scores)
         if self._body.return_token_ids:
             self.about_prompt["prompt_token_ids"] = tokens
 

@@ -1,6 +1,7 @@
 """/v1/completions, and scoring through `echo`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 from octavo.core.outputs import CompletionOutput, RequestOutput
@@ -78,9 +79,11 @@ class _Choices:
         self._begun: dict[int, CompletionLogprobs] = {}
         self._prompt_scores: Any = None
 
-    def __call__(self, output: RequestOutput) -> list[Json]:
+    def __call__(self, output: RequestOutput) -> Iterator[Json]:
         self._prompt_scores = self._prompt_scores or output.prompt_logprobs
-        return [self._choice(sample) for sample in output.outputs]
+        yield from map(self._choice, output.outputs)
+        if len(self._begun) == self._prepared.params.n:
+            self._prompt_scores = None  # Or those of all prompts would pile up.
 
     def _choice(self, sample: CompletionOutput) -> Json:
         body, prompt = self._body, self._prepared.request.prompt
@@ -89,7 +92,7 @@ class _Choices:
         if sample.index not in self._begun:
             self._begun[sample.index] = CompletionLogprobs(self._speller, body.logprobs or 0)
             if body.echo:
-                choice["text"] = self._prompt_text() + sample.text
+                choice["text"] = self._prompt_text + sample.text
                 tokens, scores = prompt + tokens, [*(self._prompt_scores or ()), *scores]
             if (count := body.sampling.get("prompt_logprobs")) is not None:
                 choice["prompt_logprobs"] = prompt_logprobs(prompt, self._prompt_scores, count)
@@ -99,6 +102,7 @@ class _Choices:
             choice["logprobs"] = self._begun[sample.index].add(tokens, scores)
         return choice | ending(sample, body)
 
+    @cached_property
     def _prompt_text(self) -> str:
         prepared = self._prepared
         if prepared.prompt is not None and prepared.params.truncate_prompt_tokens is None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from octavo.core.validation import Count, InvalidValue
-from octavo.frontend.requests import RequestFactory
 from octavo.server.bodies import Body, Json
-from octavo.server.service import Call, Endpoint
+from octavo.server.service import Call, Endpoint, Service
 from octavo.server.templates import render
+from octavo.server.tools import Tools
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -28,7 +28,7 @@ class DetokenizeBody(Body, kw_only=True):
 
 
 async def tokenize(call: Call, body: TokenizeBody) -> Json:
-    return await call.offload(_tokenize, call.service.llm.requests, body)
+    return await call.offload(_tokenize, call.service, body)
 
 
 async def detokenize(call: Call, body: DetokenizeBody) -> Json:
@@ -37,7 +37,8 @@ async def detokenize(call: Call, body: DetokenizeBody) -> Json:
     return {"prompt": await call.offload(requests.tokenizer.decode, body.tokens)}
 
 
-def _tokenize(requests: RequestFactory, body: TokenizeBody) -> Json:
+def _tokenize(service: Service, body: TokenizeBody) -> Json:
+    requests = service.llm.requests
     if (body.prompt is None) == (body.messages is None):
         raise InvalidValue("give either prompt or messages", "prompt")
     text = body.prompt
@@ -48,7 +49,8 @@ def _tokenize(requests: RequestFactory, body: TokenizeBody) -> Json:
             body.chat_template_kwargs or {},
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
-            tools=body.tools,
+            tools=body.tools or None,
+            calls_format=Tools(service, body.tools or [], "none", parallel=True).format,
         )["prompt"]
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     tokens = requests.tokenizer.encode(text, special)

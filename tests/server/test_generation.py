@@ -1,0 +1,67 @@
+"""Routes on an engine in this process, where a test can watch and break both."""
+
+import asyncio
+import json
+import threading
+
+import msgspec
+import pytest
+
+from octavo import AsyncLLM
+from octavo.engine.engine import Engine
+from octavo.server.errors import ApiError
+from octavo.server.options import ApiOptions
+from octavo.server.routes import ENDPOINTS
+from octavo.server.service import Call, Service
+
+
+@pytest.fixture(scope="module")
+def service(talker):
+    with AsyncLLM(str(talker), dtype="float32") as llm:
+        yield Service(llm, "tiny", ApiOptions(tool_call_parser="mistral"), capacity=8)
+
+
+def ask(service, path, **fields):
+    async def run():
+        (endpoint,) = (each for each in ENDPOINTS if each.path == path)
+        with Call(service) as call:
+            answer = await endpoint(call, fields)
+            return [answer] if isinstance(answer, dict) else [event async for event in answer]
+
+    return json.loads(msgspec.json.encode(asyncio.run(run())))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_echo_is_not_spelled_on_the_event_loop(service, monkeypatch, stream):
+    tokenizer, threads = service.llm.requests.tokenizer, []
+    spell = tokenizer.token_bytes
+    monkeypatch.setattr(
+        tokenizer, "token_bytes", lambda t: threads.append(threading.current_thread()) or spell(t)
+    )
+    fields = {"echo": True, "logprobs": 20, "n": 2, "max_tokens": 1, "stream": stream}
+    events = ask(service, "/v1/completions", prompt=[5] * 100, **fields)
+    assert [len(c["logprobs"]["tokens"]) for e in events for c in e["choices"]] == [101, 101]
+    assert threads.count(threading.current_thread()) < 100 < len(threads)
+
+
+def test_a_failed_step_is_not_blamed_on_a_constraint(service, monkeypatch):
+    step = Engine.step
+    monkeypatch.setattr(Engine, "step", lambda self: 1 / 0 if self.busy else step(self))
+    with pytest.raises(Exception, match="ZeroDivisionError") as raised:
+        ask(service, "/v1/completions", prompt="Hi", allowed_token_ids=[5])
+    assert ApiError.of(raised.value).status == 500
+
+
+def test_tokenize_gives_the_prompt_of_a_chat_with_tools(service):
+    fields = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    }
+    (chat,) = ask(service, "/v1/chat/completions", max_tokens=1, return_token_ids=True, **fields)
+    assert ask(service, "/tokenize", **fields)[0]["tokens"] == chat["prompt_token_ids"]
+
+
+def test_a_long_list_of_tokens_reads_like_a_short_one(service, tokenizer):
+    text = "née , 東京<|im_end|>"
+    (answer,) = ask(service, "/detokenize", tokens=tokenizer.encode(text) * 4000)
+    assert answer["prompt"] == text * 4000
