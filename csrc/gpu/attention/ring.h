@@ -40,10 +40,10 @@ struct Swizzled {
   // The row that this lane names to ldmatrix in the first 16 x 16 square, so that the four matrices
   // come down and then across (values), or across and then down (keys).
   static OCTAVO_DEVICE uint32_t down_first() {
-    return offset(lane_index() % 16, lane_index() / 16);
+    return offset(fresh_lane() % 16, fresh_lane() / 16);
   }
   static OCTAVO_DEVICE uint32_t across_first() {
-    return offset(lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2);
+    return offset(fresh_lane() % 8 + fresh_lane() / 16 * 8, fresh_lane() / 8 % 2);
   }
 
   // From such an address to that in another square. Unrolled, it costs four registers in all.
@@ -52,8 +52,8 @@ struct Swizzled {
   }
 
   // A warp copies four rows at a time, 128 contiguous bytes to each 8 lanes.
-  static OCTAVO_DEVICE int copied_row() { return lane_index() / 8; }
-  static OCTAVO_DEVICE int copied_chunk() { return lane_index() % 8; }
+  static OCTAVO_DEVICE int copied_row() { return fresh_lane() / 8; }
+  static OCTAVO_DEVICE int copied_chunk() { return fresh_lane() % 8; }
 
   // Starts this lane's share of the copy of rows `row` to `row + 3`, or writes zeros for it.
   // `first` is where its share of rows 0 to 3 goes, and `source` points at its first chunk.

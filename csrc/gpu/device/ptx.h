@@ -32,6 +32,15 @@ OCTAVO_DEVICE T* settled(T* pointer) {
 
 OCTAVO_DEVICE void* shared_pointer(uint32_t address) { return __cvta_shared_to_generic(address); }
 
+// The lane's index, read anew. What is computed from it stays in its loop, where it costs a few
+// instructions; hoisted, it would hold a register throughout.
+OCTAVO_DEVICE int fresh_lane() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < 32);
+  return lane;
+}
+
 // Starts a copy of 16 bytes. If not `wanted`, it reads nothing and writes zeros.
 OCTAVO_DEVICE void copy_async(uint32_t target, const void* source, bool wanted = true) {
   asm volatile(

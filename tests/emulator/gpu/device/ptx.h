@@ -124,6 +124,8 @@ T* settled(T* pointer) {
 
 inline void* shared_pointer(uint32_t address) { return emulator::shared_pointer(address); }
 
+inline int fresh_lane() { return threadIdx.x % 32; }
+
 inline void copy_async(uint32_t target, const void* source, bool wanted = true) {
   emulator::start_copy(emulator::shared_pointer(target), wanted ? source : nullptr, 16);
 }
