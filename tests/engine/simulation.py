@@ -24,6 +24,10 @@ def score(state, alternatives):
     return Score(float(state % 1000), 1, list(range(alternatives)), [0.0] * alternatives)
 
 
+def pooled(states):
+    return str(states[-1]).encode()
+
+
 def expected_tokens(request, index):
     tokens = list(request.prompt)
     for _ in range(request.max_tokens):
@@ -78,6 +82,10 @@ class SimulatedExecutor:
                 scored = own[first : min(end + 1, admission.prompt_length)]
                 alternatives = admission.sampling.prompt_logprobs
                 result.prompt_scores[i] = [score(state, alternatives) for state in scored]
+            if self.limits.embedding_size and end == len(own):
+                result.embeddings[i] = pooled(own)
+                if self.limits.indivisible:
+                    assert start == admission.shared == 0
             if i in plan.sampled:
                 assert end == len(own)
                 result.tokens[i] = draw(own[-1], admission.seed)

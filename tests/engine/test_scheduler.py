@@ -3,11 +3,19 @@ import sys
 from collections import defaultdict
 
 import pytest
+from msgspec.structs import replace
 
 from octavo.core.messages import Abort, Request, Sampling
 from octavo.core.step import CacheGroup, Limits
 from octavo.engine.engine import Engine
-from tests.engine.simulation import VOCABULARY, SimulatedExecutor, expected_tokens, score, states
+from tests.engine.simulation import (
+    VOCABULARY,
+    SimulatedExecutor,
+    expected_tokens,
+    pooled,
+    score,
+    states,
+)
 
 
 def make_engine(steps_in_flight=1, prefix_caching=True, **limits):
@@ -43,7 +51,12 @@ def random_request(rng, name, stems, limits):
         )
         scores = rng.choice([None, None, 0, 2])
         max_tokens = rng.randint(1 if scores is None else 0, 14)
-        if limits.peak_pages(len(prompt) + max(max_tokens - 1, 0)) <= limits.pages:
+        if limits.indivisible:
+            prompt = prompt[: limits.max_step_tokens]
+        if limits.embedding_size:
+            if limits.peak_pages(len(prompt)) <= limits.pages:
+                return replace(request(name, prompt, 0), indivisible=limits.indivisible)
+        elif limits.peak_pages(len(prompt) + max(max_tokens - 1, 0)) <= limits.pages:
             stops = frozenset(rng.sample(range(VOCABULARY), rng.randint(0, 1)))
             n, salt = rng.choice([1, 1, 3]), rng.choice([0, 0, 0, 1])
             return request(
@@ -51,7 +64,7 @@ def random_request(rng, name, stems, limits):
             )
 
 
-def simulate(seed):
+def simulate(seed, **limits):
     rng = random.Random(seed)
     windows = rng.choice([[0], [0], [0, 6], [5], [0, 3, 9]])
     engine = make_engine(
@@ -61,6 +74,7 @@ def simulate(seed):
         pages=rng.choice([6, 14, 60]) * len(windows),
         max_sequences=rng.choice([1, 3, 8]),
         max_step_tokens=rng.choice([2, 7, 64]),
+        **limits,
     )
     stems = [rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
     requests = [random_request(rng, name, stems, engine.limits) for name in range(25)]
@@ -88,6 +102,8 @@ def simulate(seed):
                 continue
             assert tokens == expected
             assert [bool(d.finish_reason) for d in deltas] == [False] * (len(deltas) - 1) + [True]
+            if engine.limits.embedding_size:
+                assert deltas[0].pooled == pooled(states(each.prompt, 0))
             if (wanted := each.sampling.prompt_logprobs) is not None and index == 0:
                 own = states(each.prompt, each.sampling.top_k)[1:]
                 scores = deltas[0].prompt_scores
@@ -101,6 +117,12 @@ def simulate(seed):
 def test_every_request_gets_its_answer_and_no_page_leaks():
     preemptions = sum(simulate(seed).scheduler.preemptions for seed in range(250))
     assert preemptions > 100
+
+
+@pytest.mark.parametrize("indivisible", [False, True])
+def test_every_input_is_embedded_and_an_indivisible_one_in_one_step(indivisible):
+    for seed in range(60):
+        simulate(seed, embedding_size=1, indivisible=indivisible)
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.models.test_families import CHUNKED, FAMILIES, LLAMA, WIDE
 
 OTHERS = {
-    "olmo2": LLAMA,
+    "olmo2": LLAMA | {"sliding_window": 9},  # Which this family does not read.
     "cohere2": WIDE | {"logit_scale": 0.3, "sliding_window": 21, "sliding_window_pattern": 2},
     "olmoe": WIDE | {"num_experts": 4, "num_experts_per_tok": 2},
     "gptj": WIDE | {"rotary_dim": 8},
@@ -61,6 +61,18 @@ def test_what_it_cannot_run_is_refused_with_the_reason(name, settings, reason, t
     tiny.save_model(tmp_path, AutoConfig.for_model(name, **settings))
     with pytest.raises(ValueError, match=reason):
         make_llm(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ({"architectures": ["OwnForCausalLM"], "auto_map": {"AutoModel": "own.Own"}}, "by code"),
+        ({"architectures": ["MPNetModel"], "model_type": "mpnet"}, "not a decoder"),
+    ],
+)
+def test_it_does_not_stand_in_for_another_kind_of_model(overrides, reason, make_llm):
+    with pytest.raises(ValueError, match=reason):
+        make_llm(hf_overrides=overrides)
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_refused(tiny_llama, make_llm, monkeypatch):

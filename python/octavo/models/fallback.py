@@ -14,8 +14,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from octavo.layers.attention import PagedAttention
@@ -106,6 +107,10 @@ class Fallback(Model):
         self._name = (config.architectures or [config.model_type])[0]
         with self._refusing():
             refuse_settings(config, "is_encoder_decoder", "sub_configs", "add_cross_attention")
+            if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+                raise LoadError("it is not a decoder")
+            if getattr(config, "auto_map", None) and not hasattr(transformers, self._name):
+                raise LoadError("it is defined by code in its checkpoint, which is never run")
             self._windows = windows_of(config)
             self.vocab_size = config.vocab_size
             with no_init_weights():  # The weights' memory is never touched, so never taken.
@@ -114,8 +119,11 @@ class Fallback(Model):
                 ).eval()
             if any(isinstance(m, nn.Conv1d) for m in self.hf.modules()):
                 raise LoadError("it keeps a recurrent state, which the KV cache cannot hold")
-            if "ALL_ATTENTION_FUNCTIONS" not in vars(inspect.getmodule(self.hf)):
+            imported = vars(inspect.getmodule(self.hf))
+            if "ALL_ATTENTION_FUNCTIONS" not in imported:
                 raise LoadError(_NO_INTERFACE)
+            if "create_sliding_window_causal_mask" not in imported:
+                self._windows = [0]  # The family has none, whatever its config was left with.
             self.max_length = resolve_length(config, max_length)
             self.base_prefix = f"{self.hf.base_model_prefix}."
             self._fix_frequencies(config, max_length)
