@@ -235,6 +235,36 @@ def input_quantization():
         yield Row(name, "GB/s", passes * x.nbytes / seconds(function) / 1e9, None, copy_rate())
 
 
+def grouped_mm_moe(x, gate_up, down, weights, ids):
+    """The same mixture from torch's own ops, with no host sync."""
+    chosen, order = ids.flatten().sort()
+    ends = torch.searchsorted(chosen, torch.arange(len(down), device=DEVICE), right=True).int()
+    gate, up = torch._grouped_mm(x[order // ids.shape[1]], gate_up.mT, ends).chunk(2, dim=1)
+    products = torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
+    products = torch.empty_like(products).index_copy_(0, order, products)
+    return (weights.to(x.dtype)[:, None] @ products.unflatten(0, ids.shape))[:, 0]
+
+
+@rows
+def experts():
+    count, width, inner = 8, size(4096, 64), size(14336, 64)
+    gate_up, down = random(count, 2 * inner, width) / 64, random(count, width, inner) / 64
+    packed = ops.pack_experts(count, gate_up.__getitem__, down.__getitem__)
+    for tokens in size([1, 16, 512, 4096], [1, 17]):
+        x, routing = random(tokens, width), ops.topk_softmax(random(tokens, count), 2)
+        times = [seconds(partial(ops.fused_moe, x, packed, *routing)), None]
+        if REHEARSAL or (torch.version.cuda and torch.cuda.get_device_capability()[0] in (9, 10)):
+            times[1] = seconds(partial(grouped_mm_moe, x, gate_up, down, *routing))
+        name, weights = f"Mixtral's experts, {tokens} tokens", 3 * width * inner
+        if tokens <= 16:
+            gigabytes = len(routing.ids.unique()) * weights * 2 / 1e9
+            rates = (each and gigabytes / each for each in times)
+            yield Row(name, "GB/s", *rates, copy_rate(), 0.8 * copy_rate())
+        else:
+            rates = [each and routing.ids.numel() * weights * 2 / 1e12 / each for each in times]
+            yield Row(name, "TFLOP/s", *rates, matmul_rate(), rates[1])
+
+
 LLAMA_8B = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],

@@ -38,6 +38,8 @@ class Thread {
  public:
   Thread(Team& team, int index, int count) : team_(team), index_(index), count_(count) {}
 
+  int count() const { return count_; }
+
   // How many of a tensor's rows hold tokens: a replay may use fewer than were recorded.
   int64_t tokens(int64_t rows) const { return std::min(rows, team_.token_limit); }
 

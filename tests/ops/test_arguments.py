@@ -22,6 +22,8 @@ def valid_calls():
     projections = r(2, 2, 16), r(2, 1, 16), r(2, 1, 16)
     sequences = ints([[1]]), ints([0, 2]), ints([5])
     attention_options = 1.0, True, 0, 0.0, r(2), 0, None
+    plain = _C.Encoding.plain, None
+    experts = r(2, 2, 8, 16), *plain, r(2, 1, 4, 16), *plain
     return {
         "embed": [r(2, 8), r(3, 8), two(), 1.0, False],
         "norm": [r(2, 8), r(2, 8), r(2, 8), r(8), r(8), 1e-5, True, 1.0],
@@ -30,6 +32,19 @@ def valid_calls():
         "rotate_and_cache": [*projections, r(16), r(16), 1e-6, two(), r(2, 8), 0, *caches, two()],
         "attention": [r(2, 2, 16), r(2, 2, 16), *caches, *sequences, *attention_options],
         "copy_pages": [r(1, 2, 8), r(1, 2, 8), ints([[0, 1]])],
+        "topk_softmax": [r(2, 1), two()[:, None], r(2, 8), True],
+        "moe_align_block_size": [r(8).int(), two(), ints([0]), two()[:, None], 2, 4],
+        "fused_moe": [
+            r(2, 8),
+            r(2, 8),
+            r(2, 1),
+            two()[:, None],
+            *experts,
+            silu,
+            r(2, 8),
+            r(2, 1),
+            r(2, 4),
+        ],
         "penalize": [r(2, 8), ints([[1], [2]]), two(), two(), two(), *r(3, 2), r(2, 8).int()],
         "sample": [two(), r(2, 8), r(2), r(2), two(), r(2), two().long(), two()],
         "logprobs": [r(2), two(), r(2, 3).int(), r(2, 3), r(2, 8), two()],

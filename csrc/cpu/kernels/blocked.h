@@ -12,6 +12,8 @@
 //   multiply<Rows, Panels>(TileWork)     adds to the sums, always in the order of K
 #pragma once
 
+#include <vector>
+
 #include "cpu/kernels/linear.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/tile.h"
@@ -22,6 +24,14 @@ inline namespace OCTAVO_LEVEL {
 constexpr int64_t kGroupWidth = kTilePanels * kPanel;
 constexpr int64_t kBlockRows = 40 * kTileRows;  // Bounds the sums that wait on the stack.
 constexpr int64_t kPassBytes = 32 << 10;        // Of a panel. Two groups this deep fit in any L2.
+
+// This thread's buffer for values of one type. It grows to the largest layer and then stays.
+template <class T>
+T* scratch(int64_t size) {
+  static thread_local std::vector<T> buffer;
+  if (buffer.size() < static_cast<size_t>(size)) buffer.resize(size);
+  return buffer.data();
+}
 
 // Prefetches the weights that come after a tile's own.
 struct Ahead {

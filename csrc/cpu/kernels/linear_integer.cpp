@@ -10,8 +10,6 @@
 //
 // A cache line of codes is one 32-bit word for each of a panel's outputs. Shifts and masks cut a
 // word into slices as wide as the inputs, and each slice meets one broadcast word of inputs.
-#include <vector>
-
 #include "cpu/kernels/blocked.h"
 #include "cpu/simd/dot.h"
 
@@ -47,14 +45,6 @@ BlockScale round_block(Input* target, const float* x, int64_t size) {
   const auto sum =
       static_cast<int32_t>(across_lanes(sums, [](auto a, auto b) { return a + b; })[0]);
   return {scale, -scale * static_cast<float>(sum)};
-}
-
-// This thread's buffer for values of one type. It grows to the largest layer and then stays.
-template <class T>
-T* scratch(int64_t size) {
-  static thread_local std::vector<T> buffer;
-  if (buffer.size() < static_cast<size_t>(size)) buffer.resize(size);
-  return buffer.data();
 }
 
 // A step is a group of the weights.

@@ -99,6 +99,35 @@ void with_pack_size(int64_t width, std::initializer_list<Tensor> tensors, Body b
   wide ? body(Constant<8>{}) : body(Constant<1>{});
 }
 
+// Whether N columns of a row can move as one pack: all exist, and the first is aligned.
+template <class T, int N>
+OCTAVO_DEVICE bool is_whole_pack(const Tensor& matrix, int64_t row, int column) {
+  const auto address = reinterpret_cast<uintptr_t>(at<T>(matrix, row) + column);
+  return address % (N * sizeof(T)) == 0 && column + N <= matrix.shape[1];
+}
+
+// These leave out whatever lies beyond the end of the row.
+template <class T, int N>
+OCTAVO_DEVICE Floats<N> load_clipped(const Tensor& matrix, int64_t row, int column) {
+  const T* source = at<T>(matrix, row) + column;
+  if (is_whole_pack<T, N>(matrix, row, column)) return load<N>(source);
+  Floats<N> x;
+#pragma unroll
+  for (int i = 0; i < N; ++i) x[i] = column + i < matrix.shape[1] ? widen(source[i]) : 0;
+  return x;
+}
+
+template <class T, int N>
+OCTAVO_DEVICE void store_clipped(const Tensor& matrix, int64_t row, int column,
+                                 const Floats<N>& x) {
+  T* target = at<T>(matrix, row) + column;
+  if (is_whole_pack<T, N>(matrix, row, column)) return store(target, x);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (column + i < matrix.shape[1]) target[i] = narrow<T>(x[i]);
+  }
+}
+
 // Loads from a tensor whose float type is known only at run time. For operands such as a norm's
 // weight, which are not worth an instantiation each.
 template <int N, class... Index>

@@ -99,20 +99,10 @@ struct OutputTile {
 #pragma unroll
     for (int i = 0; i < 4; ++i) y[i] = y[i] * scale[i] + bias[i];
     y[0] = activate(op.activation, y[0]), y[2] = activate(op.activation, y[2]);
-    if (op.gated) return put<T>(op.out, token, row / 2, Floats<2>{y[0] * y[1], y[2] * y[3]});
+    if (op.gated)
+      return store_clipped<T>(op.out, token, row / 2, Floats<2>{y[0] * y[1], y[2] * y[3]});
     y[1] = activate(op.activation, y[1]), y[3] = activate(op.activation, y[3]);
-    put<T>(op.out, token, row, y);
-  }
-
-  template <class T, int N>
-  static OCTAVO_DEVICE void put(const Tensor& out, int64_t token, int column, const Floats<N>& y) {
-    T* target = at<T>(out, token) + column;
-    const bool aligned = reinterpret_cast<uintptr_t>(target) % (N * sizeof(T)) == 0;
-    if (aligned && column + N <= out.shape[1]) return store(target, y);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (column + i < out.shape[1]) target[i] = narrow<T>(y[i]);
-    }
+    store_clipped<T>(op.out, token, row, y);
   }
 };
 

@@ -1,6 +1,6 @@
 """Qwen2 adds biases to Llama's queries, keys and values; Qwen3 normalises each head instead."""
 
-from octavo.models.architecture import Names, biases
+from octavo.models.architecture import Architecture, Names, biases
 from octavo.models.config import HFConfig, windows_of
 from octavo.models.decoder import Decoder
 from octavo.models.llama import like_llama
@@ -11,12 +11,15 @@ def qwen2(config: HFConfig, max_length: int | None) -> Decoder:
     return Decoder(architecture, Names())
 
 
-def qwen3(config: HFConfig, max_length: int | None) -> Decoder:
-    architecture = like_llama(
+def like_qwen3(config: HFConfig, max_length: int | None) -> Architecture:
+    return like_llama(
         config,
         max_length,
         windows=windows_of(config),
         head_norms=True,
         **biases(config.attention_bias, mlp=False),
     )
-    return Decoder(architecture, Names())
+
+
+def qwen3(config: HFConfig, max_length: int | None) -> Decoder:
+    return Decoder(like_qwen3(config, max_length), Names())

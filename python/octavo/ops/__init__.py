@@ -12,6 +12,7 @@ from octavo.ops.matmul import (
     linear_and_quantize,
     pack_linear,
 )
+from octavo.ops.moe import PackedExperts, fused_moe, pack_experts
 from octavo.ops.quantized import (
     Fp8Weight,
     GroupedWeight,
@@ -23,12 +24,15 @@ from octavo.ops.quantized import (
     concatenate,
     dequantize,
 )
+from octavo.ops.routing import MAX_EXPERTS, Blocks, Routing, moe_align_block_size, topk_softmax
 from octavo.ops.rowwise import Activation, activate, copy, embed, norm
 from octavo.ops.sampling import Logprobs, logprobs, penalize, sample
 from octavo.ops.scaled import cutlass_scaled_mm, has_scaled_mm
 
 __all__ = [
+    "MAX_EXPERTS",
     "Activation",
+    "Blocks",
     "Fp8Weight",
     "GroupedWeight",
     "InputFormat",
@@ -37,9 +41,11 @@ __all__ = [
     "KVCache",
     "Logprobs",
     "Packed",
+    "PackedExperts",
     "PackedLinear",
     "QuantizedRows",
     "QuantizedWeight",
+    "Routing",
     "Rows",
     "Weight",
     "activate",
@@ -54,6 +60,7 @@ __all__ = [
     "cutlass_scaled_mm",
     "dequantize",
     "embed",
+    "fused_moe",
     "gpu_architectures",
     "gpu_processors",
     "has_scaled_mm",
@@ -62,12 +69,15 @@ __all__ = [
     "linear",
     "linear_and_quantize",
     "logprobs",
+    "moe_align_block_size",
     "norm",
     "norm_and_quantize",
+    "pack_experts",
     "pack_linear",
     "penalize",
     "quantize",
     "rotate_and_cache",
     "sample",
     "set_cpu_level",
+    "topk_softmax",
 ]

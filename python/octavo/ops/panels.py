@@ -3,7 +3,7 @@
 A gated matrix has two `halves`, whose panels alternate.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,20 +14,25 @@ from octavo.ops.memory import streamed_zeros
 from octavo.ops.native import _C
 from octavo.ops.quantized import Fp8Weight, GroupedWeight, QuantizedWeight
 
+Zeros = Callable[..., Tensor]
+"""Called as `torch.zeros` is, for the memory of a packed matrix."""
+
 _PANELS_AT_ONCE = 256  # Bounds the temporary copies that packing makes.
 
 
-def pack_floats(matrix: Tensor, halves: int) -> Tensor:
+def pack_floats(matrix: Tensor, halves: int, zeros: Zeros = streamed_zeros) -> Tensor:
     run = 2 if matrix.dtype == torch.bfloat16 else 1  # Neighbouring inputs that stay together.
     runs = -(-matrix.shape[1] // run)
-    packed = _new_panels(len(matrix), halves, (runs, _C.PANEL, run), matrix.dtype)
+    packed = zeros((*_panels(len(matrix), halves), runs, _C.PANEL, run), dtype=matrix.dtype)
     for rows, into in _pieces(len(matrix), packed):
         padded = pad(matrix[rows], (0, -matrix.shape[1] % run))
         into.copy_(_by_panel(padded.unflatten(1, (runs, run))).transpose(1, 2))
     return packed.view(-1, runs * run, _C.PANEL)
 
 
-def pack_quantized(weight: QuantizedWeight, halves: int) -> tuple[Tensor, Any, Tensor | None]:
+def pack_quantized(
+    weight: QuantizedWeight, halves: int, zeros: Zeros = streamed_zeros
+) -> tuple[Tensor, Any, Tensor | None]:
     """The packed matrix, its encoding, and the order of its inputs if that is not their own."""
     bits = weight.bits if isinstance(weight, GroupedWeight) else 8
     encoding = _C.Encoding["e4m3" if isinstance(weight, Fp8Weight) else f"int{bits}"]
@@ -41,7 +46,7 @@ def pack_quantized(weight: QuantizedWeight, halves: int) -> tuple[Tensor, Any, T
     run = torch.uint8 if isinstance(weight, Fp8Weight) else torch.int32
     header = 4 * _C.PANEL
     shape = groups, header + size * bits // 8 * _C.PANEL
-    packed = _new_panels(len(weight), halves, shape, torch.uint8)
+    packed = zeros((*_panels(len(weight), halves), *shape), dtype=torch.uint8)
     for rows, into in _pieces(len(weight), packed):
         codes, scales = _codes_and_scales(weight[rows])
         # Padding meets inputs of zero, so it may hold any finite code.
@@ -89,8 +94,8 @@ def _codes_and_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     return codes ^ 128, scales | 128
 
 
-def _new_panels(rows: int, halves: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return streamed_zeros((-(-rows // halves // _C.PANEL), halves, *shape), dtype)
+def _panels(rows: int, halves: int) -> tuple[int, int]:
+    return -(-rows // halves // _C.PANEL), halves
 
 
 def _pieces(rows: int, packed: Tensor) -> Iterator[tuple[slice, Tensor]]:

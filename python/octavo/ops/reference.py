@@ -1,6 +1,6 @@
 """Each op in plain torch, with the op's own signature: slow, in float64, and easy to believe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from octavo.ops.attention import KVCache
 from octavo.ops.quantized import Weight, dequantize
+from octavo.ops.routing import Blocks, Routing
 from octavo.ops.rowwise import Activation
 from octavo.ops.sampling import Logprobs
 
@@ -68,6 +69,47 @@ def linear(
     """`pack_linear` and `linear` in one."""
     y = F.linear(x.double(), dequantize(weight).double(), None if bias is None else bias.double())
     return activate(y, activation, gated=gated).to(x.dtype)
+
+
+def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Routing:
+    ids = logits.argsort(descending=True, stable=True)[:, :top_k]
+    weights = logits.double().softmax(-1).gather(1, ids)
+    if renormalize:
+        weights /= weights.sum(-1, keepdim=True)
+    return Routing(weights.float(), ids.int())
+
+
+def moe_align_block_size(ids: Tensor, block_size: int, experts: int) -> Blocks:
+    count = ids.numel()
+    room = (count + min(count, experts) * (block_size - 1)) // block_size
+    pairs, owners = torch.full((room, block_size), count), torch.full((room,), -1)
+    used = 0
+    for expert in ids.unique():
+        for block in (ids.flatten() == expert).nonzero()[:, 0].split(block_size):
+            pairs[used, : len(block)], owners[used] = block, expert
+            used += 1
+    return Blocks(pairs.flatten().int(), owners.int(), torch.tensor([used * block_size]).int())
+
+
+def fused_moe(
+    x: Tensor,
+    experts: Sequence[tuple[Weight, Weight]],
+    weights: Tensor,
+    ids: Tensor,
+    activation: Activation = "silu",
+    *,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+) -> Tensor:
+    """`pack_experts` and `fused_moe` in one: each of `experts` is its `gate_up` and its `down`."""
+    out = torch.zeros_like(x, dtype=torch.float64)
+    if shared is not None and shared_gate is not None:
+        out += shared_gate.double().sigmoid() * shared
+    for expert, (gate_up, down) in enumerate(experts):
+        tokens, choices = (ids == expert).nonzero().T
+        y = linear(linear(x[tokens], gate_up, None, activation, gated=True).double(), down)
+        out.index_add_(0, tokens, weights[tokens, choices, None] * y)
+    return out.to(x.dtype)
 
 
 def rotate_and_cache(

@@ -1,0 +1,31 @@
+#include "core/moe_ops.h"
+
+#include "bindings/bind.h"
+
+namespace octavo {
+
+void bind_moe_ops(pybind11::module_& module) {
+  module.attr("MAX_EXPERTS") = kMaxExperts;
+  using T = TopkSoftmax;
+  bind(module, "topk_softmax", &T::weights, &T::ids, &T::logits, &T::renormalize);
+  using A = AlignBlocks;
+  module.def("most_blocks", &most_blocks);
+  bind(module, "moe_align_block_size", &A::pairs, &A::block_experts, &A::length, &A::ids,
+       &A::experts, &A::block_size);
+  using F = FusedMoe;
+  bind(module, "fused_moe", &F::out, &F::x, &F::weights, &F::ids, &F::up, &F::up_encoding,
+       &F::up_order, &F::down, &F::down_encoding, &F::down_order, &F::activation, &F::shared,
+       &F::shared_gate, &F::hidden);
+
+  pybind11::list tiles;
+  for (const ExpertTile& tile : kExpertTiles)
+    tiles.append(pybind11::make_tuple(tile.tokens, tile.rows));
+  module.attr("EXPERT_TILES") = tiles;
+  using M = ExpertMatmul;
+  bind<Runs::on_gpu_only>(module, "expert_matmul", &M::products, &M::x, &M::slabs, &M::scales,
+                          &M::row_scales, &M::codes, &M::group_shift, &M::pairs, &M::block_experts,
+                          &M::tile_tokens, &M::tile_rows, &M::tickets, &M::activation, &M::out,
+                          &M::weights, &M::shared, &M::shared_gate);
+}
+
+}  // namespace octavo

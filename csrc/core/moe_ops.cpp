@@ -1,0 +1,134 @@
+#include "core/moe_ops.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace octavo {
+namespace {
+
+// stack[index], or nothing if the stack was left out.
+Tensor item(const Tensor& stack, int64_t index) {
+  if (!stack) return stack;
+  Tensor view{stack.at(index), stack.dtype, stack.device, stack.rank - 1};
+  std::copy_n(stack.shape + 1, view.rank, view.shape);
+  std::copy_n(stack.stride + 1, view.rank, view.stride);
+  return view;
+}
+
+int64_t parts(int64_t total, int64_t size) { return (total + size - 1) / size; }
+
+void check_experts(int64_t experts) {
+  require(experts > 0 && experts <= kMaxExperts, "there must be from 1 to 1024 experts");
+}
+
+// Returns the number of pairs.
+int64_t check_ids(const Tensor& ids, int64_t tokens) {
+  Expect("ids", ids).dtype(DType::i32).shape({tokens, kAny}).contiguous();
+  require(ids.shape[1] > 0, "top_k must be at least 1");
+  require(ids.shape[0] * ids.shape[1] <= 1 << 30, "tokens * top_k must be at most 2 ** 30");
+  return ids.shape[0] * ids.shape[1];
+}
+
+int64_t check_routing(const Tensor& weights, const Tensor& ids, int64_t tokens) {
+  const int64_t pairs = check_ids(ids, tokens);
+  Expect("weights", weights).dtype(DType::f32).shape({tokens, ids.shape[1]}).contiguous();
+  return pairs;
+}
+
+void check_shared(const Tensor& shared, const Tensor& gate, const Tensor& out) {
+  if (!shared && !gate) return;
+  Expect("shared", shared).like(out).dense_rows();
+  Expect("shared_gate", gate).dtype(out.dtype).shape({out.shape[0], 1});
+}
+
+}  // namespace
+
+void TopkSoftmax::check() const {
+  Expect("logits", logits).floating().shape({kAny, kAny}).dense_rows();
+  check_experts(logits.shape[1]);
+  check_routing(weights, ids, logits.shape[0]);
+  require(ids.shape[1] <= logits.shape[1], "top_k must be at most the number of experts");
+}
+
+int64_t most_blocks(int64_t pairs, int64_t experts, int64_t block_size) {
+  check_experts(experts);
+  require(block_size > 0 && block_size <= 1024, "block_size must be from 1 to 1024");
+  return (pairs + std::min(pairs, experts) * (block_size - 1)) / block_size;
+}
+
+void AlignBlocks::check() const {
+  const int64_t blocks = most_blocks(check_ids(ids, kAny), experts, block_size);
+  Expect("pairs", pairs).vector(DType::i32, blocks * block_size);
+  Expect("block_experts", block_experts).vector(DType::i32, blocks);
+  Expect("length", length).vector(DType::i32, 1);
+}
+
+Linear FusedMoe::up_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const {
+  Linear layer{hidden_rows, inputs, item(up, expert), {}, activation, true};
+  layer.encoding = up_encoding;
+  layer.order = item(up_order, expert);
+  return layer;
+}
+
+Linear FusedMoe::down_of(int64_t expert, const Tensor& hidden_rows, const Tensor& outputs) const {
+  Linear layer{outputs, hidden_rows, item(down, expert), {}, Activation::identity, false};
+  layer.encoding = down_encoding;
+  layer.order = item(down_order, expert);
+  return layer;
+}
+
+void FusedMoe::check() const {
+  Expect("x", x).dtype(DType::f32).shape({kAny, kAny}).dense_rows();
+  Expect("out", out).like(x).dense_rows();
+  check_shared(shared, shared_gate, out);
+  Expect("hidden", hidden).shape({check_routing(weights, ids, x.shape[0]), kAny});
+  Expect("up", up).shape({kAny, kAny, kAny, kAny});
+  const int64_t experts = up.shape[0];
+  check_experts(experts);
+  Expect("down", down).shape({experts, kAny, kAny, kAny});
+  if (up_order) Expect("up_order", up_order).shape({experts, kAny});
+  if (down_order) Expect("down_order", down_order).shape({experts, kAny});
+
+  Tensor hidden_rows = hidden;
+  hidden_rows.shape[0] = x.shape[0];
+  up_of(0, x, hidden_rows).check();
+  down_of(0, hidden_rows, out).check();
+}
+
+void ExpertMatmul::check() const {
+  Expect("x", x).floating().shape({kAny, kAny}).dense_rows();
+  Expect("products", products).dtype(x.dtype).shape({kAny, kAny}).dense_rows();
+  const int64_t count = products.shape[0], inputs = x.shape[0], width = products.shape[1];
+  require(count <= 1 << 30 && (inputs ? count % inputs == 0 : count == 0),
+          "every row of x must have the same number of pairs");
+  const auto named = [&](ExpertTile t) { return t.tokens == tile_tokens && t.rows == tile_rows; };
+  require(std::any_of(std::begin(kExpertTiles), std::end(kExpertTiles), named),
+          "there is no kernel for that tile");
+  Expect("block_experts", block_experts).vector(DType::i32, kAny);
+  Expect("pairs", pairs).vector(DType::i32, block_experts.shape[0] * tile_tokens);
+  Expect("tickets", tickets).dtype(DType::i32).shape({kAny, kAny}).contiguous();
+
+  const int64_t rows = out ? width : 2 * width, depth = x.shape[1];
+  Expect("slabs", slabs).shape({kAny, kAny, kAny, kAny}).contiguous();
+  check_experts(slabs.shape[0]);
+  if (scales) {
+    require(!is_sparse(codes), "experts must not be packed as 2:4");
+    Expect("scales", scales).shape({slabs.shape[0], kAny, kAny}).contiguous();
+    Expect("row_scales", row_scales).shape({slabs.shape[0], kAny});
+    FragmentWeight{item(slabs, 0), item(scales, 0), item(row_scales, 0), codes, group_shift}.check(
+        rows, depth);
+  } else {
+    const int64_t along = parts(depth, kSlabColumns), strips = parts(rows, kSlabRows);
+    Expect("slabs", slabs).dtype(x.dtype).shape({kAny, along, strips, kSlabRows * kSlabColumns});
+  }
+  if (!out) return;
+  Expect("out", out).dtype(x.dtype).shape({kAny, width}).dense_rows();
+  const int64_t tokens = out.shape[0];
+  Expect("weights", weights).dtype(DType::f32).shape({tokens, kAny}).contiguous();
+  require(tokens * weights.shape[1] == count, "there must be one weight for each id");
+  Expect("tickets", tickets).shape({tokens, parts(width, kExpertTiles[0].rows)});
+  check_shared(shared, shared_gate, out);
+}
+
+}  // namespace octavo

@@ -1,0 +1,103 @@
+// The ops of a mixture of experts.
+//
+// Each token chooses top_k experts. Pair p is choice p % top_k of token p / top_k.
+#pragma once
+
+#include "core/gemm_ops.h"
+
+namespace octavo {
+
+constexpr int64_t kMaxExperts = 1024;
+
+// The largest top_k of softmax(logits), largest first; of equals, the lower expert. A row's ids are
+// distinct and in range whatever it holds, and a NaN in it makes its weights NaN.
+struct TopkSoftmax {
+  Tensor weights;    // [tokens, top_k] float32
+  Tensor ids;        // [tokens, top_k] int32
+  Tensor logits;     // [tokens, experts]
+  bool renormalize;  // Scale each token's weights to a sum of one.
+
+  void check() const;
+};
+
+// Sorts the pairs by expert, keeping their order within each, and pads each expert's to whole
+// blocks. Padding, and all that follows the last block, holds the number of pairs.
+struct AlignBlocks {
+  Tensor pairs;          // [blocks * block_size] int32
+  Tensor block_experts;  // [blocks] int32; -1 after the last block
+  Tensor length;         // [1] int32: where in `pairs` the last block ends
+  Tensor ids;            // [tokens, top_k] int32
+  int64_t experts;
+  int64_t block_size;
+
+  void check() const;
+};
+
+// The most blocks that any routing of so many pairs can fill.
+int64_t most_blocks(int64_t pairs, int64_t experts, int64_t block_size);
+
+// For a CPU: out = sigmoid(shared_gate) * shared + the sum over a token's experts e, in order of e,
+// of weight * down[e](activation(gate[e](x)) * up[e](x)).
+struct FusedMoe {
+  Tensor out;      // [tokens, width] float32
+  Tensor x;        // like out
+  Tensor weights;  // [tokens, top_k] float32
+  Tensor ids;      // [tokens, top_k] int32
+  // A gated Linear's weight and optional order, with a first axis of experts.
+  Tensor up;
+  Encoding up_encoding;
+  Tensor up_order;
+  // An ungated Linear's.
+  Tensor down;
+  Encoding down_encoding;
+  Tensor down_order;
+  Activation activation;
+  Tensor shared;       // like out, optional: the output of an expert that every token has
+  Tensor shared_gate;  // [tokens, 1] float32, with `shared`
+  Tensor hidden;       // [tokens * top_k, an expert's intermediate size] float32: workspace
+
+  // An expert's two layers, with these rows of `hidden` between them.
+  Linear up_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const;
+  Linear down_of(int64_t expert, const Tensor& hidden_rows, const Tensor& outputs) const;
+
+  void check() const;
+};
+
+// What one block of a GPU's grouped GEMM computes: sorted pairs by rows of a weight. Smallest
+// first.
+struct ExpertTile {
+  int tokens, rows;
+};
+constexpr ExpertTile kExpertTiles[] = {{8, 32}, {16, 64}, {64, 128}, {128, 128}, {128, 256}};
+
+// For a GPU: one of the experts' two layers, as a grouped GEMM. Without `out` it is the first, in
+// which gate and up rows alternate: products[p] = activation(gate) * up, and it clears the tickets.
+// With `out` it is the second: products[p] = weights[p] * down(x), and `out` is as in FusedMoe but
+// summed in order of choice. A token with a pair that is in no block is not written.
+struct ExpertMatmul {
+  Tensor products;  // [pairs, N]
+  Tensor x;         // [tokens, K] or [pairs, K], of the same dtype
+  // A FragmentWeight's, with a first axis of experts. An unquantised weight has neither kind of
+  // scales, and slabs of kSlabRows * kSlabColumns elements of x's dtype.
+  Tensor slabs;
+  Tensor scales;
+  Tensor row_scales;
+  Codes codes;
+  int group_shift;
+  // From AlignBlocks, with a block size of tile_tokens.
+  Tensor pairs;
+  Tensor block_experts;
+  int tile_tokens;
+  int tile_rows;
+  Tensor tickets;  // [tokens, the width of `out` in the smallest tiles] int32
+  Activation activation;
+  Tensor out;  // optional, and so are all that follow
+  Tensor weights;
+  Tensor shared;
+  Tensor shared_gate;
+
+  constexpr int pairs_per_input() const { return int(products.shape[0]) / int(x.shape[0]); }
+  void check() const;
+};
+
+}  // namespace octavo

@@ -1,0 +1,214 @@
+// A mixture of experts: routing, and all the experts' MLPs as one kernel with one barrier.
+//
+// Each thread sorts the pairs by expert for itself, which costs less than waiting for one that
+// does. Before the barrier, threads split the experts' gate and up columns by cost. They gather a
+// block of an expert's tokens into a buffer of their own, and write its activations to `hidden`, in
+// sorted order. After it, they split the columns of `out`. Each walks all the experts and adds
+// their weighted outputs to its columns, so nothing of size pairs x width is ever stored, the work
+// is even however tokens are routed, and a token's experts are added in one order in any batch.
+#include <numeric>
+
+#include "core/moe_ops.h"
+#include "cpu/kernels/blocked.h"
+
+namespace octavo::cpu {
+namespace {
+
+// Streaming an expert's weights takes about as long as multiplying this many rows by them.
+constexpr int64_t kStreamingCost = 4;
+// With fewer panels than this to a thread, reading `hidden` costs more than the multiplication.
+constexpr int64_t kLeastPanels = 2 * kTilePanels;
+
+// The pairs in order of expert, and within an expert in order of token.
+class SortedPairs {
+ public:
+  SortedPairs(const Tensor& ids, int64_t experts, Thread& thread)
+      : top_k_(ids.shape[1]), pairs_(scratch<int32_t>(ids.shape[0] * top_k_)) {
+    const int64_t count = thread.tokens(ids.shape[0]) * top_k_;
+    const int32_t* id = ids.at<int32_t>();
+    const auto known = [&](int64_t pair) { return id[pair] >= 0 && id[pair] < experts; };
+    std::fill_n(starts_, experts + 1, 0);
+    for (int64_t pair = 0; pair < count; ++pair) {
+      known(pair) ? void(++starts_[id[pair]]) : thread.fail("an id is not that of an expert");
+    }
+    std::partial_sum(starts_, starts_ + experts + 1, starts_);
+    for (int64_t pair = count - 1; pair >= 0; --pair) {
+      if (known(pair)) pairs_[--starts_[id[pair]]] = pair;
+    }
+  }
+
+  int32_t pair(int64_t row) const { return pairs_[row]; }
+  int64_t token(int64_t row) const { return pairs_[row] / top_k_; }
+  Range rows(int64_t expert) const { return {starts_[expert], starts_[expert + 1]}; }
+
+  Range rows(int64_t expert, Range tokens) const {
+    const auto first_from = [&](int64_t token) {
+      const Range all = rows(expert);
+      return std::lower_bound(pairs_ + all.begin, pairs_ + all.end, token * top_k_) - pairs_;
+    };
+    return {first_from(tokens.begin), first_from(tokens.end)};
+  }
+
+ private:
+  int64_t top_k_;
+  int32_t* pairs_;
+  int32_t starts_[kMaxExperts + 1];
+};
+
+// Calls body(block, hidden, buffer) for blocks of these sorted rows: with the block's rows of
+// op.hidden, and as many rows of this thread's own that are as wide as op.x.
+template <class Body>
+void for_each_block(const FusedMoe& op, Range rows, Body body) {
+  struct alignas(kCacheLine) Line {
+    float values[kPanel];
+  };
+  // An odd number of lines apart, so that a tile's rows do not compete for one set of the cache.
+  const int64_t lines = ceil_div(op.x.shape[1], kPanel) | 1;
+  Tensor hidden = op.hidden, buffer = op.x;
+  buffer.data = scratch<Line>(kBlockRows * lines);
+  buffer.stride[0] = lines * kPanel;
+  const int64_t blocks = ceil_div(rows.size(), kBlockRows);
+  for (int64_t b = 0; b < blocks; ++b) {
+    const Range part = split(rows.size(), blocks, b);
+    hidden.data = op.hidden.at(rows.begin + part.begin);
+    hidden.shape[0] = buffer.shape[0] = part.size();
+    body(Range{rows.begin + part.begin, rows.begin + part.end}, hidden, buffer);
+  }
+}
+
+void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
+  const int64_t experts = op.up.shape[0], columns = op.up.shape[1] / 2;
+  const auto column_cost = [&](int64_t expert) {
+    const int64_t rows = sorted.rows(expert).size();
+    return rows ? std::max(rows, kStreamingCost) : 0;
+  };
+  int64_t total = 0;
+  for (int64_t expert = 0; expert < experts; ++expert) total += columns * column_cost(expert);
+
+  const Range own = thread.share(total);
+  for (int64_t expert = 0, start = 0; start < own.end; start += columns * column_cost(expert++)) {
+    const int64_t cost = column_cost(expert);
+    if (!cost) continue;
+    const auto panel_at = [&](int64_t point) {
+      return 2 * std::clamp<int64_t>((point - start + cost / 2) / cost, 0, columns);
+    };
+    const Range panels{panel_at(own.begin), panel_at(own.end)};
+    if (!panels.size()) continue;
+    for_each_block(op, sorted.rows(expert), [&](Range rows, const Tensor& hidden, const Tensor& x) {
+      for (int64_t r = 0; r < rows.size(); ++r) {
+        std::copy_n(op.x.at<float>(sorted.token(rows.begin + r)), x.shape[1], x.at<float>(r));
+      }
+      multiply_block(op.up_of(expert, x, hidden), {0, rows.size()}, panels);
+    });
+  }
+}
+
+// out += scale * y
+void add_scaled(float* out, const float* y, float scale, Range columns) {
+  for (int64_t i = columns.begin, left = columns.size(); left > 0; i += kLanes, left -= kLanes) {
+    store(out + i, fma(load(y + i, left), splat(scale), load(out + i, left)), left);
+  }
+}
+
+// Writes these tokens' rows of `out`, in the columns of these panels.
+void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, Range panels) {
+  const Range columns{panels.begin * kPanel, std::min(panels.end * kPanel, op.out.shape[1])};
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    std::fill_n(op.out.at<float>(token) + columns.begin, columns.size(), 0.f);
+    if (!op.shared) continue;
+    const float gate = 1 / (1 + exp(splat(-*op.shared_gate.at<float>(token)))[0]);
+    add_scaled(op.out.at<float>(token), op.shared.at<float>(token), gate, columns);
+  }
+  for (int64_t expert = 0; expert < op.down.shape[0]; ++expert) {
+    const Range all = sorted.rows(expert, tokens);
+    for_each_block(op, all, [&](Range rows, const Tensor& hidden, const Tensor& y) {
+      multiply_block(op.down_of(expert, hidden, y), {0, rows.size()}, panels);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        add_scaled(op.out.at<float>(sorted.token(row)), y.at<float>(row - rows.begin),
+                   op.weights.at<float>()[sorted.pair(row)], columns);
+      }
+    });
+  }
+}
+
+template <class T>
+void route(const TopkSoftmax& op, int64_t token) {
+  const int64_t experts = op.logits.shape[1], top_k = op.ids.shape[1];
+  float logits[kMaxExperts];
+  convert(logits, op.logits.at<T>(token), experts);
+
+  // An insertion sort that keeps top_k entries. Most experts fail its first comparison.
+  int32_t* ids = op.ids.at<int32_t>(token);
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    int64_t place = std::min(expert, top_k);
+    for (; place > 0 && logits[expert] > logits[ids[place - 1]]; --place) {
+      if (place < top_k) ids[place] = ids[place - 1];
+    }
+    if (place < top_k) ids[place] = expert;
+  }
+
+  const float peak = logits[ids[0]];
+  Vec sums{};
+  for (int64_t i = 0; i < experts; i += kLanes) {
+    const Vec power = exp(load(logits + i, experts - i, -kInfinity) - peak);
+    store(logits + i, power);
+    sums += power;
+  }
+  float total = sum_of(sums);
+  if (op.renormalize && total == total) {
+    total = 0;
+    for (int64_t k = 0; k < top_k; ++k) total += logits[ids[k]];
+  }
+  for (int64_t k = 0; k < top_k; ++k) op.weights.at<float>(token)[k] = logits[ids[k]] / total;
+}
+
+}  // namespace
+
+template <>
+void kernel<kLevel>(const TopkSoftmax& op, Thread& thread) {
+  const Range tokens = thread.share(thread.tokens(op.logits.shape[0]));
+  with_float_type(op.logits.dtype, [&](auto type) {
+    for (int64_t t = tokens.begin; t < tokens.end; ++t) route<decltype(type)>(op, t);
+  });
+}
+
+template <>
+void kernel<kLevel>(const AlignBlocks& op, Thread& thread) {
+  if (!thread.share(1).size()) return;
+  const SortedPairs sorted(op.ids, op.experts, thread);
+  int32_t *pairs = op.pairs.at<int32_t>(), *block_experts = op.block_experts.at<int32_t>();
+  std::fill_n(pairs, op.pairs.shape[0], op.ids.shape[0] * op.ids.shape[1]);
+  std::fill_n(block_experts, op.block_experts.shape[0], -1);
+  int64_t block = 0;
+  for (int64_t expert = 0; expert < op.experts; ++expert) {
+    const Range rows = sorted.rows(expert);
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      pairs[block * op.block_size + r] = sorted.pair(rows.begin + r);
+    }
+    const int64_t blocks = ceil_div(rows.size(), op.block_size);
+    std::fill_n(block_experts + block, blocks, expert);
+    block += blocks;
+  }
+  *op.length.at<int32_t>() = block * op.block_size;
+}
+
+template <>
+void kernel<kLevel>(const FusedMoe& op, Thread& thread) {
+  const int64_t experts = op.up.shape[0], tokens = thread.tokens(op.x.shape[0]);
+  const SortedPairs sorted(op.ids, experts, thread);
+  project_up(op, sorted, thread);
+  thread.barrier();
+
+  // Where columns are too few to go round, tokens split too, as long as they still fill tiles.
+  const int64_t panels = op.down.shape[1], tiles = tokens * op.ids.shape[1] / (experts * kTileRows);
+  const int64_t bands =
+      std::max<int64_t>(std::min(thread.count() * kLeastPanels / panels, tiles), 1);
+  const Range tasks = thread.share(bands * panels);
+  for (int64_t task = tasks.begin; task < tasks.end;) {
+    const int64_t first = task % panels, count = std::min(panels - first, tasks.end - task);
+    project_down(op, sorted, split(tokens, bands, task / panels), {first, first + count});
+    task += count;
+  }
+}
+
+}  // namespace octavo::cpu

@@ -1,0 +1,22 @@
+"""Mixtral: Mistral with a mixture of experts in every block."""
+
+from functools import partial
+
+from octavo.models.architecture import Names
+from octavo.models.config import HFConfig, windows_of
+from octavo.models.decoder import Decoder
+from octavo.models.experts import RESPELLED, Mixture, SparseMLP
+from octavo.models.llama import like_llama
+
+_RESPELLED = RESPELLED | {
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w2\.": ".down_proj.",
+    r"\.w3\.": ".up_proj.",
+}
+
+
+def mixtral(config: HFConfig, max_length: int | None) -> Decoder:
+    a = like_llama(config, max_length, windows=windows_of(config))
+    mixture = Mixture(config.num_local_experts, config.num_experts_per_tok, a.intermediate_size)
+    return Decoder(a, Names(respelled=_RESPELLED), mlp=partial(SparseMLP, mixture=mixture))

@@ -1,0 +1,27 @@
+"""Tensors that stack several modules' along a first axis, seen as those of one module."""
+
+from re import Pattern
+
+from torch import Tensor
+
+from octavo.weights.checkpoint import Checkpoint
+
+
+class Unstacked(Checkpoint):
+    """Entry `index` of `count` in every tensor, so that formats need know nothing of stacks."""
+
+    def __init__(self, stacks: Checkpoint, count: int, index: int) -> None:
+        self._stacks = stacks
+        self._count = count
+        self._index = index
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self._stacks.read(name, self._count, *shape)[self._index]
+
+    def peek(self, name: str) -> Tensor | None:
+        stack = self._stacks.peek(name)
+        # One of another length is refused when it is read.
+        return stack if stack is None or stack.shape[:1] != (self._count,) else stack[self._index]
+
+    def check_all_read(self, ignored: Pattern[str]) -> None:
+        self._stacks.check_all_read(ignored)

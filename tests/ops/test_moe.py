@@ -1,0 +1,133 @@
+import pytest
+import torch
+
+from octavo import ops
+from octavo.ops import reference
+from tests.ops import weights
+from tests.ops.harness import FLOATS, assert_close, compare, ints, moved, strided
+
+
+def dense(dtype):
+    return lambda n, k: (torch.randn(n, k) / k**0.5).to(dtype)
+
+
+def random_experts(count, width, inner, make):
+    return [(make(2 * inner, width), make(width, inner)) for _ in range(count)]
+
+
+def pack(experts, device="cpu"):
+    return ops.pack_experts(
+        len(experts), lambda e: experts[e][0].to(device), lambda e: experts[e][1].to(device)
+    )
+
+
+def lopsided_routing(tokens, count, top_k):
+    """Most tokens choose the last expert, and few the first."""
+    return reference.topk_softmax(torch.randn(tokens, count) + torch.linspace(-2, 2, count), top_k)
+
+
+def run(backend, x, experts, *args, tile=None, **kwargs):
+    """Our result, and the reference's."""
+    (ours, *arguments), keywords = moved(((x, *args), kwargs), backend.device)
+    packed = pack(experts, backend.device)
+    actual = backend.call(ops.fused_moe, ours, packed, *arguments, tile=tile, **keywords)
+    return actual, reference.fused_moe(x, experts, *args, **kwargs)
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (8, 2), (60, 60), (1024, 5)])
+def test_topk_softmax(backend, dtype, experts, top_k):
+    for tokens, renormalize in (0, True), (1, False), (5, True):
+        logits = strided(tokens, experts, dtype=dtype, pad=3)
+        compare(backend, "topk_softmax", logits, top_k, renormalize=renormalize)
+
+
+def test_ties_go_to_the_lower_expert(backend):
+    logits = torch.tensor([[-0.0, 0, 0, 0], [1, 500, 1, 1], [-torch.inf, 3, -torch.inf, 3]])
+    ids = compare(backend, "topk_softmax", logits, 3).ids
+    assert ids.tolist() == [[0, 1, 2], [1, 0, 2], [1, 3, 0]]
+
+
+def test_a_nan_gives_valid_ids_and_spoils_only_its_own_token(backend):
+    logits = torch.randn(4, 9)
+    logits[0], logits[1, 0], logits[2, 8] = torch.nan, torch.nan, -torch.nan
+    routing = backend.call(ops.topk_softmax, logits.to(backend.device), 4)
+    assert all(len(set(row) & set(range(9))) == 4 for row in routing.ids.tolist())
+    assert routing.weights.isnan().tolist() == [[True] * 4] * 3 + [[False] * 4]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "block_size"),
+    [(0, 2, 3, 16), (1, 8, 32, 8), (37, 3, 5, 1), (37, 3, 5, 7), (700, 2, 4, 64), (9, 1, 70, 128)],
+)
+def test_align_block_size(backend, tokens, top_k, experts, block_size):
+    ids = lopsided_routing(tokens, experts, top_k).ids
+    compare(backend, "moe_align_block_size", ids, block_size, experts)
+
+
+def test_blocks_of_a_worked_example(backend):
+    ids = ints([[2, 0], [2, 3], [0, 2]])
+    pairs, experts, length = compare(backend, "moe_align_block_size", ids, 2, 4)
+    assert pairs.tolist() == [1, 4, 0, 2, 5, 6, 3, 6, 6, 6]
+    assert (experts.tolist(), length.item()) == ([0, 2, 2, 3, -1], 8)
+
+
+@pytest.mark.parametrize("stored", FLOATS)
+@pytest.mark.parametrize(("width", "inner"), [(1, 1), (37, 19), (160, 72)])
+def test_fused_moe(cpu, stored, width, inner):
+    experts = random_experts(5, width, inner, dense(stored))
+    for tokens in 0, 1, 7, 300:
+        x = strided(tokens, width, pad=3)
+        assert_close(*run(cpu, x, experts, *lopsided_routing(tokens, 5, 2)))
+
+
+def test_a_shared_expert_a_repeated_id_and_another_activation(backend):
+    dtype = torch.bfloat16 if ops.is_gpu(torch.device(backend.device)) else torch.float32
+    experts = random_experts(3, 40, 24, dense(dtype))
+    x, shared, gate = (strided(2, width, dtype=dtype) for width in (40, 40, 1))
+    routing = torch.rand(2, 2), ints([[1, 1], [2, 0]])
+    assert_close(*run(backend, x, experts, *routing, "gelu", shared=shared, shared_gate=gate))
+
+
+@pytest.mark.parametrize("kind", weights.KINDS)
+def test_quantised_experts_are_quantised_linear_layers(cpu, kind):
+    experts = random_experts(4, 200, 136, weights.KINDS[kind])
+    x, (scales, ids) = torch.randn(9, 200), lopsided_routing(9, 4, 2)
+    actual, exact = run(cpu, x, experts, scales, ids)
+    hidden = [ops.linear(x, ops.pack_linear(up, gated=True), "silu") for up, _ in experts]
+    outputs = [ops.linear(h, ops.pack_linear(d)) for h, (_, d) in zip(hidden, experts, strict=True)]
+    chosen = torch.stack(outputs)[ids, torch.arange(9)[:, None]]
+    assert_close(actual, (scales[..., None] * chosen).sum(1))
+    assert (actual - exact).norm() < 0.02 * exact.norm()  # Inputs are rounded to integers.
+
+
+@pytest.mark.parametrize("make", [dense(torch.bfloat16), weights.int8, weights.grouped])
+def test_a_token_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(cpu, make):
+    packed = pack(random_experts(6, 112, 80, make))
+    x, (scales, ids) = torch.randn(300, 112), lopsided_routing(300, 6, 4)
+    whole = ops.fused_moe(x, packed, scales, ids)
+    before = torch.get_num_threads()
+    try:
+        for count, threads in (1, 1), (1, 3), (2, 9), (13, 2), (100, 5), (290, 3):
+            torch.set_num_threads(threads)
+            rows = slice(7, 7 + count)
+            assert torch.equal(ops.fused_moe(x[rows], packed, scales[rows], ids[rows]), whole[rows])
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_bad_arguments_are_named():
+    experts = random_experts(2, 32, 32, dense(torch.float32))
+    x, one = torch.ones(1, 32), torch.ones(1, 1)
+    with pytest.raises(ValueError, match="top_k must be at most the number of experts"):
+        ops.topk_softmax(x, 33)
+    with pytest.raises(ValueError, match="block_size must be from 1 to 1024"):
+        ops.moe_align_block_size(ints([[0]]), 0, 2)
+    for bad in -1, 2:
+        with pytest.raises(ValueError, match="an id is not that of an expert"):
+            ops.fused_moe(x, pack(experts), one, ints([[bad]]))
+    with pytest.raises(ValueError, match="shared_gate must be a tensor"):
+        ops.fused_moe(x, pack(experts), one, ints([[0]]), shared=x)
+    with pytest.raises(ValueError, match="experts 0 and 2 differ"):
+        pack(experts + random_experts(1, 32, 32, weights.int8))
+    with pytest.raises(ValueError, match=r"down must have shape \[32, 32\]"):
+        pack([(torch.ones(64, 32), torch.ones(32, 16))])
