@@ -34,7 +34,7 @@ format: $(VENV)/dev
 
 $(VENV)/tools:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --upgrade pip scikit-build-core pybind11 cmake ninja
+	$(PIP) --upgrade pip setuptools scikit-build-core pybind11 cmake ninja
 	touch $@
 
 $(VENV)/built: $(NATIVE) pyproject.toml constraints.txt | $(VENV)/tools
