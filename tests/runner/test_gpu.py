@@ -13,19 +13,22 @@ from octavo import ops
 from octavo.layers.base import Extent
 from octavo.runner import device, gpu_memory
 from octavo.runner.graphs import Captured
+from octavo.runner.masks import apply_masks
 from tests import tiny
+from tests.models.test_fallback import OTHERS
+from tests.models.test_families import FAMILIES
 from tests.ops.harness import GPU_BACKENDS
 
 EMULATED = GPU_BACKENDS[0].device == "cpu"
 PROMPTS = [tiny.random_prompt(random.Random(n), n) for n in (3, 34)]
 SCORED = {"temperature": 0, "logprobs": 2, "prompt_logprobs": 2, "max_tokens": 3}
+SMALL = {"max_num_batched_tokens": 28, "max_num_seqs": 4, "num_gpu_blocks_override": 64}
 
 
 @pytest.fixture(params=GPU_BACKENDS if EMULATED else GPU_BACKENDS[:1], ids=str)
 def on_gpu(request, make_llm):
-    small = {"max_num_batched_tokens": 28, "max_num_seqs": 4, "num_gpu_blocks_override": 64}
     with request.param.selected() as gpu:
-        yield lambda *model, **options: make_llm(*model, device=gpu.device, **small | options)
+        yield lambda *model, **options: make_llm(*model, device=gpu.device, **SMALL | options)
 
 
 def errors(llm, folder):
@@ -50,6 +53,33 @@ def test_16_bits_stray_no_further_than_in_transformers(on_gpu, tiny_llama, dtype
         tiny.reference_logprobs(load(tiny_llama, dtype=each), tokens) for each in ("float32", dtype)
     )
     assert errors(on_gpu(dtype=dtype), tiny_llama).mean() < 1.5 * (exact - rounded).abs().mean()
+
+
+@pytest.mark.parametrize("name", ["falcon 40b", "olmoe"] if EMULATED else FAMILIES | OTHERS)
+@pytest.mark.parametrize("on_gpu", GPU_BACKENDS[:1], ids=str, indirect=True)
+def test_other_families_and_the_fallback(on_gpu, tmp_path, name):
+    config = transformers.AutoConfig.for_model(name.split()[0], **(FAMILIES | OTHERS)[name])
+    tiny.save_model(tmp_path, config)
+    assert errors(on_gpu(tmp_path, dtype="float32"), tmp_path).max() < 2e-3
+    assert errors(on_gpu(tmp_path, dtype="float16"), tmp_path).median() < 0.02
+
+
+def test_edited_logits_draw_what_a_cpu_draws(make_llm):
+    edits = {"logit_bias": {9: 3}, "allowed_token_ids": list(range(2, 99)), "min_tokens": 2}
+    edits |= {"repetition_penalty": 1.5, "top_p": 0.9, "top_k": 50, "seed": 1, "max_tokens": 4}
+
+    def draws(llm):
+        return [each.outputs[0].token_ids for each in tiny.generate(llm, PROMPTS, **edits)]
+
+    expected = draws(make_llm(device="cpu", dtype="float32"))
+    with GPU_BACKENDS[0].selected() as gpu:
+        assert draws(make_llm(device=gpu.device, dtype="float32", **SMALL)) == expected
+
+
+def test_grammar_masks_are_applied_on_the_device():
+    logits = torch.zeros(2, 11, device=GPU_BACKENDS[0].device)
+    apply_masks(logits, {1: b"\x05"})
+    assert logits[0].isfinite().all() and logits[1].isfinite().nonzero().tolist() == [[0], [2]]
 
 
 def test_an_odd_head_size_falls_back_to_torch(make_llm, tmp_path):

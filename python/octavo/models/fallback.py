@@ -26,6 +26,7 @@ from octavo.layers.linear import Linear
 from octavo.models.config import HFConfig, refuse_settings, rope_parameters_of, windows_of
 from octavo.models.model import Model
 from octavo.models.rope import resolve_length, rotary_of
+from octavo.ops import is_gpu
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
 
@@ -80,7 +81,7 @@ class _OwnTensors(Layer):
         return sum(tensor.numel() for tensor in self._stored.values())
 
     def load(self, loader: Loader) -> None:
-        dtype = torch.float32 if loader.device.type == "cpu" else loader.dtype
+        dtype = loader.dtype if is_gpu(loader.device) else torch.float32
         for name, tensor in self._stored.items():
             stored = self._read(loader, name, tensor.shape)
             wanted = dtype if tensor.is_floating_point() else tensor.dtype

@@ -2,9 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +55,9 @@ def _gpu_obstacle(index: int) -> str | None:
             f"{needed} build, and CUDA_VISIBLE_DEVICES"
         )
     try:
-        ops.gpu_processors(torch.device("cuda", index))
+        # Unlike our own guard, torch's does not take memory on GPU 0 by switching back to it.
+        with torch.cuda.device(index):
+            ops.gpu_processors(torch.device("cuda", index))
     except RuntimeError as error:  # Built for other architectures.
         return str(error)
     return None
@@ -72,18 +73,18 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32)
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
-def download(*tensors: Tensor) -> Callable[[], list[Any]]:
-    """Start fetching tensors. Calling the result waits, and gives each as a list."""
+def download(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+    """Start fetching tensors. Calling the result waits, and gives them in host memory."""
     if not tensors[0].is_cuda:
-        return lambda: [tensor.tolist() for tensor in tensors]
+        return lambda: tensors
     staged = [torch.empty_like(t, device="cpu", pin_memory=True) for t in tensors]
     for target, tensor in zip(staged, tensors, strict=True):
         target.copy_(tensor, non_blocking=True)
     # An event, not the stream: by the time anyone waits, the next step is queued behind this one.
     arrived = torch.cuda.current_stream(tensors[0].device).record_event()
 
-    def fetch() -> list[Any]:
+    def fetch() -> Sequence[Tensor]:
         arrived.synchronize()
-        return [tensor.tolist() for tensor in staged]
+        return staged
 
     return fetch

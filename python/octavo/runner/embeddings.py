@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octavo.core.step import StepPlan, StepResult
 from octavo.models.pooling import Pooling
+from octavo.runner.device import download
 from octavo.runner.slots import Slots
 
 
@@ -23,10 +24,10 @@ def pool(
     }
     if not pooled:
         return StepResult
-    vectors = torch.stack(list(pooled.values()))
+    fetch = download(torch.stack(list(pooled.values())))
 
     def collect() -> StepResult:
-        result, fetched = StepResult(), vectors.cpu()
+        result, fetched = StepResult(), fetch()[0]
         for i, vector, finite in zip(
             pooled, fetched.numpy(), fetched.isfinite().all(1), strict=True
         ):

@@ -55,7 +55,7 @@ def sample(plan: StepPlan, logits: Tensor, slots: Slots, masks: Masks) -> Callab
     scores = score(raw, tokens, max(alternatives)) if alternatives else None
 
     def collect() -> StepResult:
-        result = StepResult(tokens=dict(zip(plan.sampled, fetch()[0], strict=True)))
+        result = StepResult(tokens=dict(zip(plan.sampled, fetch()[0].tolist(), strict=True)))
         result.errors = {i: _NO_TOKEN for i, token in result.tokens.items() if token < 0} | errors
         if scores:
             scored = zip(plan.sampled, settings, scores(), strict=True)

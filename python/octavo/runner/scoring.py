@@ -17,7 +17,7 @@ _LOGITS_AT_ONCE = 8 << 20
 
 def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], list[Score]]:
     fetch = download(*ops.logprobs(logits, targets, alternatives))
-    return lambda: list(map(Score, *fetch()))
+    return lambda: list(map(Score, *(each.tolist() for each in fetch())))
 
 
 def score_prompts(
