@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from octavo import LLM, SamplingParams, ops
+from octavo.ops import lora
 
 REHEARSAL = "--rehearse" in sys.argv
 DEVICE = "cpu" if REHEARSAL else "cuda"
@@ -263,6 +264,28 @@ def experts():
         else:
             rates = [each and routing.ids.numel() * weights * 2 / 1e12 / each for each in times]
             yield Row(name, "TFLOP/s", *rates, matmul_rate(), rates[1])
+
+
+def adapter_bank(n, k, slots=8, rank=16):
+    parts = {6144: [4096, 1024, 1024], 28672: [14336, 14336]}.get(n, [n])
+    bank = lora.AdapterBank.allocate(slots, rank, k, parts, torch.bfloat16, DEVICE)
+    pairs = [(torch.randn(rank, k) / k, torch.randn(width, rank)) for width in parts]
+    for slot in range(slots):
+        bank.write(slot, pairs)
+    return random(n, k), bank
+
+
+@rows
+def adapters():
+    def adapted(segments, x, layer):
+        weight, bank = layer
+        lora.lora_expand(F.linear(x, weight), lora.lora_shrink(x, bank, segments), bank, segments)
+
+    for m in size([1, 64, 4096], [9]):
+        segments = lora.Segments(ints(torch.randperm(m)), ints(torch.arange(9) * m // 8))
+        ours = block_seconds(partial(adapted, segments), partial(random, m), adapter_bank)
+        share = 100 * block_seconds(F.linear, partial(random, m), random) / ours
+        yield Row(f"8 rank-16 adapters, {m} tokens", "% of base", share, None, 100, 80)
 
 
 LLAMA_8B = {

@@ -77,6 +77,7 @@ void bind(pybind11::module_& module, const char* name, Field Op::*... field) {
 void bind_layer_ops(pybind11::module_& module);
 void bind_attention_ops(pybind11::module_& module);
 void bind_gemm_ops(pybind11::module_& module);
+void bind_lora_ops(pybind11::module_& module);
 void bind_moe_ops(pybind11::module_& module);
 void bind_sampling_ops(pybind11::module_& module);
 

@@ -14,6 +14,7 @@ PYBIND11_MODULE(_C, module) {
   bind_layer_ops(module);
   bind_attention_ops(module);
   bind_gemm_ops(module);
+  bind_lora_ops(module);
   bind_moe_ops(module);
   bind_sampling_ops(module);
 

@@ -24,6 +24,7 @@ def valid_calls():
     attention_options = 1.0, True, 0, 0.0, r(2), 0, None
     plain = _C.Encoding.plain, None
     experts = r(2, 2, 8, 16), *plain, r(2, 1, 4, 16), *plain
+    adapted = ints([[[0, 8, 0, 3, 0]]]), ints([1, 0]), ints([0, 2])
     return {
         "embed": [r(2, 8), r(3, 8), two(), 1.0, False],
         "norm": [r(2, 8), r(2, 8), r(2, 8), r(8), r(8), 1e-5, True, 1.0],
@@ -45,6 +46,9 @@ def valid_calls():
             r(2, 1),
             r(2, 4),
         ],
+        "lora_shrink": [r(2, 16), r(2, 7), r(1, 1, 8, 16), *adapted],
+        "lora_lookup": [r(2, 16), two(), 7, r(1, 1, 8, 16), *adapted],
+        "lora_expand": [r(2, 8), r(2, 16), r(1, 4, 16), *adapted],
         "penalize": [r(2, 8), ints([[1], [2]]), two(), two(), two(), *r(3, 2), r(2, 8).int()],
         "sample": [two(), r(2, 8), r(2), r(2), two(), r(2), two().long(), two()],
         "logprobs": [r(2), two(), r(2, 3).int(), r(2, 3), r(2, 8), two()],
@@ -105,6 +109,12 @@ def test_damaged_arguments_never_crash(data):
         ("attention", 6, [0, 3], "query_starts"),
         ("attention", 7, [17], "fit its page table"),
         ("copy_pages", 2, [[0, 2]], "outside the cache"),
+        ("lora_shrink", 3, [[[0, 8, 9, 8, 0]]], "do not fit the layer"),
+        ("lora_shrink", 4, [0, 2], "not that of a token"),
+        ("lora_lookup", 1, [0, 7], "outside the table"),
+        ("lora_expand", 3, [[[0, 8, 0, 3, 2]]], "do not fit the layer"),
+        ("lora_expand", 3, [[[1, 8, 0, 3, 0]]], "do not fit the layer"),
+        ("lora_expand", 5, [0, 3], "starts must ascend"),
         ("penalize", 1, [[1], [8]], "out of range"),
         ("logprobs", 5, [0, 8], "not a token id"),
     ],

@@ -1,6 +1,6 @@
 """Each op in plain torch, with the op's own signature: slow, in float64, and easy to believe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.ops.attention import KVCache
+from octavo.ops.lora import Pair, Segments
 from octavo.ops.quantized import Weight, dequantize
 from octavo.ops.routing import Blocks, Routing
 from octavo.ops.rowwise import Activation
@@ -196,6 +197,32 @@ def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
     target.values[pairs[:, 1]] = source.values[pairs[:, 0]]
 
 
+Adapters = Sequence[Sequence[Pair | None]]
+"""In place of a bank: what was written to each slot."""
+
+
+def lora_shrink(x: Tensor, adapters: Adapters, segments: Segments) -> Tensor:
+    """What the op leaves uninitialised is NaN."""
+    widest = max(sum(len(pair[0]) for pair in pairs if pair) for pairs in adapters)
+    low = torch.full((len(x), widest), torch.nan)
+    for rows, _, ranks, (a, _) in _adapted_parts(adapters, segments):
+        low[rows, ranks] = (x[rows].double() @ a.double().T).float()
+    return low
+
+
+def lora_lookup(ids: Tensor, adapters: Adapters, segments: Segments) -> Tensor:
+    entries = next(pair[0].shape[1] for pairs in adapters for pair in pairs if pair)
+    return lora_shrink(F.one_hot(ids.long(), entries), adapters, segments)
+
+
+def lora_expand(
+    out: Tensor, low: Tensor, adapters: Adapters, segments: Segments, parts: Sequence[int]
+) -> None:
+    for rows, index, ranks, (_, b) in _adapted_parts(adapters, segments):
+        part = out.split(list(parts), dim=1)[index]
+        part[rows] = (part[rows] + low[rows, ranks].double() @ b.double().T).to(out.dtype)
+
+
 def penalize(
     logits: Tensor,
     history: Tensor,
@@ -249,6 +276,18 @@ def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:
     own = targets.long()[:, None]
     ranks = (logits > logits.gather(1, own)).sum(1) + 1
     return Logprobs(scores.gather(1, own)[:, 0], ranks.int(), top.int(), scores.gather(1, top))
+
+
+def _adapted_parts(
+    adapters: Adapters, segments: Segments
+) -> Iterator[tuple[Tensor, int, slice, Pair]]:
+    """For each pair: its slot's tokens, the number of its part, and its columns of `low`."""
+    for slot, pairs in enumerate(adapters):
+        rows, first = segments.rows[segments.starts[slot] : segments.starts[slot + 1]].long(), 0
+        for index, pair in enumerate(pairs):
+            if pair:
+                yield rows, index, slice(first, first + len(pair[0])), pair
+                first += len(pair[0])
 
 
 def _with_scales(cache: KVCache) -> list[tuple[Tensor, Tensor | int]]:
