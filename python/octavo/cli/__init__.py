@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from octavo.cli.bench import Bench
 from octavo.cli.config_file import flags_from
+from octavo.cli.doctor import Doctor
 from octavo.cli.flags import parse
 from octavo.cli.lm_eval import LmEval
 from octavo.cli.run_batch import RunBatch
@@ -15,7 +16,7 @@ from octavo.cli.text import Chat, Generate
 
 @dataclass(frozen=True)
 class Octavo:
-    command: Generate | Chat | Serve | RunBatch | Bench | LmEval
+    command: Generate | Chat | Serve | RunBatch | Bench | LmEval | Doctor
 
 
 def main(argv: Sequence[str] | None = None) -> None:

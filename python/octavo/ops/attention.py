@@ -104,7 +104,7 @@ def attention(
     out = new_rows(query, *query.shape[1:])
     sequences = page_table, query_starts, lengths
     options = scale, causal, window, soft_cap, alibi_slopes, max_queries
-    workspace = _split_workspace(cache) if is_gpu(query.device) else None
+    workspace = split_workspace(cache) if is_gpu(query.device) else None
     _C.attention(
         out, query, cache.keys, cache.values, cache.scales, *sequences, *options, workspace
     )
@@ -117,18 +117,19 @@ def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
     The two may be one cache, if no page is both read and written. One may be the other's
     `swap_space`.
     """
-    _C.copy_pages(_planes(target.keys), _planes(source.keys), pairs)
-    _C.copy_pages(_planes(target.values), _planes(source.values), pairs)
+    _C.copy_pages(planes(target.keys), planes(source.keys), pairs)
+    _C.copy_pages(planes(target.values), planes(source.values), pairs)
 
 
-def _split_workspace(cache: KVCache) -> Tensor:
+def split_workspace(cache: KVCache) -> Tensor:
+    """Where a GPU keeps the parts of attention whose keys it has split."""
     _, kv_heads, _, head_size = cache.keys.shape
     blocks = _BLOCKS_PER_PROCESSOR * gpu_processors(cache.keys.device)
     shape = 2 * -(-blocks // kv_heads), kv_heads, _C.SPLIT_ROWS, head_size + 2
     return cache.keys.new_empty(shape, dtype=torch.float32)
 
 
-def _planes(cache: Tensor) -> Tensor:
+def planes(cache: Tensor) -> Tensor:
     """`[kv_heads, pages, elements]`, with a page's elements in the order of memory."""
     in_order = cache if cache.stride(-1) == 1 else cache.mT
     return in_order.view(*cache.shape[:2], -1).transpose(0, 1)

@@ -3,6 +3,7 @@
 import torch
 
 from octavo.ops.native import _C
+from octavo.ops.registry import constant
 
 
 def build_backend() -> str:
@@ -15,16 +16,19 @@ def gpu_architectures() -> list[str]:
     return _C.gpu_architectures().split()
 
 
+@constant
 def is_gpu(device: torch.device) -> bool:
     """Whether tensors on `device` go to the GPU kernels, and so take their layouts."""
     return device.type != "cpu" or _C.gpu_is_emulated()
 
 
+@constant
 def gpu_processors(device: torch.device) -> int:
     """How many multiprocessors `device` has. If the build cannot run there, says how to rebuild."""
     return _C.gpu_processors(device.index or 0)
 
 
+@constant
 def gpu_capability(device: torch.device) -> int:
     """The architecture of the code that runs on `device`, as in sm_80. On AMD it is 0."""
     return _C.gpu_capability(device.index or 0)

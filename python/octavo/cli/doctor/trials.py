@@ -1,0 +1,202 @@
+"""Small random calls that between them reach every kernel of a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import ops
+from octavo.ops import reference
+
+_FP8 = torch.float8_e4m3fn
+_EIGHT_BITS = 0.08  # What rounding a layer's inputs may cost.
+_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Trial:
+    op: Callable[..., Any]
+    reference: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    tolerance: float = 0
+
+
+class Inputs:
+    """Makes tensors on a device, the same each time."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.on_gpu = ops.is_gpu(device)
+        self._random = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        """float32, on the CPU."""
+        return torch.randn(shape, generator=self._random)
+
+    def floats(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.normal(*shape).to(self.device, dtype or self.dtype)
+
+    def rows(self, tokens: int, width: int = _WIDTH) -> Tensor:
+        """The inputs of a matrix product."""
+        return self.floats(tokens, width, dtype=self.dtype if self.on_gpu else torch.float32)
+
+    def logits(self) -> Tensor:
+        return self.floats(2, 1000, dtype=torch.float32)
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def cache(self, dtype: torch.dtype | None = None) -> ops.KVCache:
+        cache = ops.KVCache.allocate(6, 2, 16, 64, dtype or self.dtype, self.device)
+        for tensor in cache.keys, cache.values:
+            tensor.copy_(self.normal(*tensor.shape))
+        return cache
+
+    def weight(self, kind: str, rows: int) -> ops.Weight:
+        """On the CPU. `kind` is dense, int8, fp8, fp8-block, w4, w8 or w4-sparse."""
+        normal, scales = self.normal(rows, _WIDTH), (self.normal(rows, 2).sigmoid() / 64).half()
+        if kind == "dense":
+            return (normal / 16).to(self.dtype)
+        if kind == "int8":
+            return ops.Int8Weight((normal * 20).to(torch.int8), scales[:, :1].float(), _WIDTH)
+        if kind == "fp8":
+            return ops.Fp8Weight((normal * 8).to(_FP8), scales[:, :1].float(), _WIDTH)
+        if kind == "fp8-block":
+            return ops.Fp8Weight((normal * 8).to(_FP8), scales[:1].float().repeat(rows, 1), 128)
+        bits, sparse = int(kind[1]), kind.endswith("sparse")
+        codes = (normal.sigmoid() * (2**bits - 1)).byte()
+        if sparse:
+            codes[:, ::2] = 2 ** (bits - 1)
+        return ops.GroupedWeight(codes, scales.float(), 128, bits, sparse=sparse)
+
+
+def _named(name: str, *args: Any, **kwargs: Any) -> Trial:
+    return Trial(getattr(ops, name), getattr(reference, name), args, kwargs)
+
+
+def _norm(make: Inputs) -> Trial:
+    x, weight, bias = make.floats(3, 72), make.floats(72), make.floats(72)
+    return _named("norm", x, weight, bias, eps=1e-5, center=True, residual=make.floats(3, 72))
+
+
+def _linear(kind: str, tokens: int, make: Inputs) -> Trial:
+    weight, bias = make.weight(kind, 128), make.normal(128).to(make.dtype)
+    packed = ops.pack_linear(weight.to(make.device), bias.to(make.device), gated=True)
+    return Trial(
+        lambda x: ops.linear(x, packed, "silu"),
+        lambda x: reference.linear(x, weight, bias, "silu", gated=True),
+        (make.rows(tokens),),
+        tolerance=0 if kind == "dense" else _EIGHT_BITS,
+    )
+
+
+def _quantizing(name: str, dtype: torch.dtype, make: Inputs) -> Trial | None:
+    if not make.on_gpu:
+        return None
+    into, norm = ops.InputFormat(dtype), name == "norm"
+    op: Any = ops.norm_and_quantize if norm else ops.quantize
+
+    def restored(*args: Any, **kwargs: Any) -> Tensor:
+        rows = op(*args, into=into, **kwargs)
+        return rows.values.float() * rows.scales
+
+    options = {"weight": make.floats(_WIDTH), "eps": 1e-5} if norm else {"activation": "gelu"}
+    return Trial(restored, getattr(reference, name), (make.rows(3),), options, _EIGHT_BITS)
+
+
+def _rotate_and_cache(make: Inputs) -> Trial:
+    return _named(
+        "rotate_and_cache",
+        *(make.floats(3, heads, 64) for heads in (4, 2, 2)),
+        norm_weights=tuple(make.floats(64, dtype=torch.float32) for _ in "qk"),
+        positions=make.tensor([0, 7, 3]),
+        cos_sin=make.floats(8, 64, dtype=torch.float32),
+        cache=make.cache(),
+        slots=make.tensor([5, -1, 90]),
+    )
+
+
+def _attention(queries: int, cached: torch.dtype | None, make: Inputs) -> Trial:
+    sequences = [[4, 1, 2], [0, 5, 3]], [0, queries, queries + 1], [45, 18]
+    arguments = make.floats(queries + 1, 4, 64), make.cache(cached), *map(make.tensor, sequences)
+    return _named("attention", *arguments, scale=0.125)
+
+
+def _fused_moe(kind: str, make: Inputs) -> Trial:
+    experts = [(make.weight(kind, 2 * _WIDTH), make.weight(kind, _WIDTH)) for _ in range(3)]
+    packed = ops.pack_experts(
+        3, lambda e: experts[e][0].to(make.device), lambda e: experts[e][1].to(make.device)
+    )
+    routing = (each.to(make.device) for each in reference.topk_softmax(make.normal(3, 3), 2))
+    return Trial(
+        lambda x, weights, ids: ops.fused_moe(x, packed, weights, ids),
+        lambda x, weights, ids: reference.fused_moe(x, experts, weights, ids),
+        (make.rows(3), *routing),
+        tolerance=0 if kind == "dense" else _EIGHT_BITS,
+    )
+
+
+def _lora(lookup: bool, make: Inputs) -> Trial:
+    pairs = [((make.normal(r, _WIDTH) / 16).to(make.dtype), make.normal(48, r)) for r in (16, 4)]
+    adapters = [[(a, (b / 4).to(make.dtype))] for a, b in pairs]
+    bank = ops.AdapterBank.allocate(2, 16, _WIDTH, [48], make.dtype, make.device, lookup=lookup)
+    for slot, adapter in enumerate(adapters):
+        bank.write(slot, adapter)
+
+    def ours(out: Tensor, x: Tensor, *lists: Tensor) -> None:
+        shrink, segments = ops.lora_lookup if lookup else ops.lora_shrink, ops.Segments(*lists)
+        ops.lora_expand(out, shrink(x, bank, segments), bank, segments)
+
+    def theirs(out: Tensor, x: Tensor, *lists: Tensor) -> None:
+        shrink = reference.lora_lookup if lookup else reference.lora_shrink
+        segments = ops.Segments(*lists)
+        reference.lora_expand(out, shrink(x, adapters, segments), adapters, segments, [48])
+
+    x, lists = make.tensor([9, 200, 0]) if lookup else make.rows(3), ([2, 0, 1], [0, 2, 3])
+    return Trial(ours, theirs, (make.rows(3, 48) / 16, x, *map(make.tensor, lists)))
+
+
+def _penalize(make: Inputs) -> Trial:
+    seen = map(make.tensor, ([[3, 9, 3, 500], [7, 7, 1, 0]], [1, 0], [1, 2], [3, 4]))
+    penalties = make.tensor([[1.3, 1], [0.5, 0], [0.2, 0.4]], torch.float32)
+    return _named("penalize", make.logits(), *seen, *penalties)
+
+
+def _sample(make: Inputs) -> Trial:
+    temperature, min_p, top_p = make.tensor([[0.8, 0], [0.01, 0], [0.9, 1]], torch.float32)
+    top_k, seeds, at = make.tensor([50, 0]), make.tensor([1, 2], torch.int64), make.tensor([9, 0])
+    return _named("sample", make.logits(), temperature, min_p, top_k, top_p, seeds, at)
+
+
+TRIALS: dict[str, Callable[[Inputs], Trial | None]] = {
+    "embed": lambda m: _named("embed", m.floats(2, 40), m.floats(9, 40), m.tensor([8, 1])),
+    "copy": lambda m: _named("copy", m.floats(3, 40), m.floats(3, 40), accumulate=True),
+    "norm": _norm,
+    "activate": lambda m: _named("activate", m.floats(3, 80), "gelu", gated=True),
+    **{
+        f"linear {kind} x{tokens}": partial(_linear, kind, tokens)
+        for kind in ("dense", "int8", "fp8", "fp8-block", "w4", "w8", "w4-sparse")
+        for tokens in (1, 130)
+    },
+    "quantize": partial(_quantizing, "activate", _FP8),
+    "norm_and_quantize": partial(_quantizing, "norm", torch.int8),
+    "rotate_and_cache": _rotate_and_cache,
+    "attention decode": partial(_attention, 1, None),
+    "attention prefill": partial(_attention, 37, None),
+    "attention fp8": partial(_attention, 5, _FP8),
+    "copy_pages": lambda m: _named("copy_pages", m.cache(), m.cache(), m.tensor([[0, 3], [5, 1]])),
+    "topk_softmax": lambda m: _named("topk_softmax", m.floats(5, 8), 2),
+    "moe_align_block_size": lambda m: _named("moe_align_block_size", m.tensor([[2, 0]] * 5), 4, 3),
+    "fused_moe dense": partial(_fused_moe, "dense"),
+    "fused_moe w4": partial(_fused_moe, "w4"),
+    "lora": partial(_lora, False),
+    "lora_lookup": partial(_lora, True),
+    "penalize": _penalize,
+    "sample": _sample,
+    "logprobs": lambda m: _named("logprobs", m.logits(), m.tensor([3, 999]), 5),
+}
+"""Each prepares a trial, or gives None if it does not apply to the device."""

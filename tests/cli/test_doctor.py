@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+
+from octavo import ops
+from octavo.cli import main
+from octavo.cli.doctor import kernels, software
+from octavo.ops.native import _C
+from tests import emulator
+
+
+def test_it_reports_and_finds_nothing_wrong(capsys):
+    main(["doctor", "--device", "cpu"])
+    report = capsys.readouterr().out
+    for fact in torch.__version__, ops.cpu_level(), "topology", "free of", "No problems found":
+        assert fact in report
+
+
+def test_it_notices_a_wrong_kernel_and_a_gpu_going_unused(monkeypatch, capsys):
+    norm = _C.norm
+    monkeypatch.setattr(_C, "norm", lambda out, *rest: (norm(out, *rest), out.mul_(1.01)))
+    monkeypatch.setattr(
+        kernels, "TRIALS", {name: kernels.TRIALS[name] for name in ("copy", "norm")}
+    )
+    monkeypatch.setattr("octavo.runner.device._DRIVERS", {"rocm": Path(__file__)})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="1"):
+        main(["doctor"])
+    report = capsys.readouterr().out
+    assert "norm in float32: is off by" in report and "copy in" not in report
+    assert "Report this output" in report and "built for this GPU" in report
+
+
+def test_it_names_a_package_that_is_too_old(monkeypatch):
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda n: "2.9.1" if n == "torch" else version(n))
+    assert "Run: pip install 'torch>=2.10'" in [finding[1] for finding in software.versions()]
+
+
+def test_it_works_when_torch_does_not(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9 is missing')")
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, "-m", "octavo", "doctor"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 1 and not result.stderr
+    assert "torch does not load: libcudnn.so.9 is missing" in result.stdout
+
+
+def test_a_gpu_passes(monkeypatch):
+    monkeypatch.setattr(kernels, "_TOLERANCE", {torch.bfloat16: kernels._TOLERANCE[torch.bfloat16]})
+    with emulator.SM_90.selected():
+        (fact,) = kernels.check(torch.device("cpu"))
+    assert fact.text.startswith(f"{len(kernels.TRIALS)} of {len(kernels.TRIALS)} ")
