@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.26)
-project(octavo LANGUAGES CXX)
+project(octavo LANGUAGES NONE)
+
+include(cmake/preflight.cmake)
+octavo_enable_cxx()
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,7 +15,10 @@ if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  octavo_stop("Python's headers are missing. Install them (python3-dev), or use a wheel.")
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 include_directories(csrc)

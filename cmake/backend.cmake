@@ -1,6 +1,8 @@
 # Chooses the backend and its architectures, from the environment or from what this machine has.
 # Sets `backend` (cpu, cuda or rocm), `gpu_archs` and `gpu_compiler`. `cmake -P` runs it alone.
 
+include(${CMAKE_CURRENT_LIST_DIR}/preflight.cmake)
+
 foreach(option OCTAVO_BACKEND OCTAVO_GPU_ARCHS)
   if(NOT DEFINED ${option})
     set(${option} "$ENV{${option}}")
@@ -49,7 +51,7 @@ if(NOT backend)
     endif()
   endforeach()
 elseif(NOT backend MATCHES "^(cpu|cuda|rocm)$")
-  message(FATAL_ERROR "OCTAVO_BACKEND must be cpu, cuda or rocm, not '${backend}'")
+  octavo_stop("OCTAVO_BACKEND must be cpu, cuda or rocm, not '${backend}'.")
 endif()
 message(STATUS "Octavo: building the ${backend} backend (${reason})")
 if(backend STREQUAL cpu)
@@ -58,8 +60,8 @@ endif()
 
 set(gpu_compiler "${${backend}_compiler}")
 if(NOT gpu_compiler)
-  message(FATAL_ERROR "The ${backend} backend needs its compiler. Put nvcc or hipcc on the PATH, "
-                      "set CUDA_HOME or ROCM_PATH, or build with OCTAVO_BACKEND=cpu.")
+  octavo_stop("the ${backend} backend needs its compiler. Put nvcc or hipcc on the PATH, "
+              "set CUDA_HOME or ROCM_PATH, or build with OCTAVO_BACKEND=cpu.")
 endif()
 
 string(REGEX REPLACE "[ ,]+" ";" gpu_archs "${OCTAVO_GPU_ARCHS}")
@@ -88,8 +90,9 @@ function(octavo_keep_buildable_archs)
     endif()
   endforeach()
   if(NOT kept)
-    message(FATAL_ERROR "This toolkit can build none of '${gpu_archs}'. Use a newer one (90a needs "
-                        "CUDA 12), or set OCTAVO_GPU_ARCHS, as in '80;89' or 'gfx906;gfx90a'.")
+    list(JOIN gpu_archs " " asked)
+    octavo_stop("this toolkit can build none of '${asked}'. Use a newer one (90a needs "
+                "CUDA 12), or set OCTAVO_GPU_ARCHS, as in '80,89' or 'gfx906,gfx90a'.")
   endif()
   message(STATUS "Octavo: GPU architectures ${kept}")
   set(gpu_archs ${kept} PARENT_SCOPE)

@@ -1,6 +1,9 @@
 # The CPU backend: one set of kernel sources, compiled once for each instruction level.
 
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(OpenMP COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  octavo_stop("${CMAKE_CXX_COMPILER} has no OpenMP. Set CXX=g++, or install libomp-dev for clang.")
+endif()
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 target_sources(_C PRIVATE csrc/cpu/level.cpp csrc/cpu/team.cpp)
 

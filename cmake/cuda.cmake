@@ -1,5 +1,6 @@
 # Compiles `gpu_kernels` with nvcc.
 
+octavo_check_nvcc(${gpu_compiler})
 octavo_keep_buildable_archs(${gpu_compiler} --dryrun -cubin -arch=sm_<arch>)
 
 # Machine code for each architecture, and the newest one's PTX for GPUs that came later.
@@ -28,4 +29,5 @@ include(cmake/cutlass.cmake)
 
 # Statically, so that the module imports on a machine with no driver, and beside any torch.
 target_link_libraries(_C PRIVATE CUDA::cudart_static)
+set_target_properties(_C PROPERTIES CUDA_ARCHITECTURES OFF) # It only links their objects.
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)

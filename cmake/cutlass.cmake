@@ -27,9 +27,9 @@ message(STATUS "Octavo: CUTLASS from ${cutlass_include}")
 
 target_sources(gpu_kernels PRIVATE csrc/gpu/cutlass/scaled_mm.cu)
 
-# Compiling one of these takes up to 3.5 GB.
-cmake_host_system_information(RESULT megabytes QUERY AVAILABLE_PHYSICAL_MEMORY)
-math(EXPR jobs "1 + ${megabytes} / 6000")
+octavo_free_memory(megabytes /sys/fs/cgroup)
+octavo_cutlass_jobs(jobs ${megabytes} ${gpu_archs})
+message(STATUS "Octavo: ${megabytes} MB of free memory allow ${jobs} CUTLASS jobs at once")
 set_property(GLOBAL APPEND PROPERTY JOB_POOLS cutlass=${jobs})
 
 foreach(family sm80 sm89 sm90a)
