@@ -15,8 +15,8 @@ macro(octavo_enable_cxx)
     octavo_stop("no working C++ compiler was found. Install g++, set CXX to one, or use a wheel.")
   endif()
   enable_language(CXX)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 10)
-    octavo_stop("g++ ${CMAKE_CXX_COMPILER_VERSION} is too old. Set CXX to g++ 10 or later, or use "
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 9)
+    octavo_stop("g++ ${CMAKE_CXX_COMPILER_VERSION} is too old. Set CXX to g++ 9 or later, or use "
                 "a wheel.")
   endif()
 endmacro()

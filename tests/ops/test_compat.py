@@ -1,5 +1,8 @@
 """The ops in vLLM's order, against plain torch."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -179,3 +182,9 @@ def test_refusals_name_the_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             op(*arguments)
+
+
+def test_the_manuals_example(capsys):
+    page = (Path(__file__).parents[2] / "docs/ops.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    assert "[1, 4, 64]" in capsys.readouterr().out

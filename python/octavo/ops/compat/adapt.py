@@ -1,8 +1,5 @@
 """From the shapes and index types that vLLM's ops take to those that the kernels do."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -18,14 +15,12 @@ def rows(tensor: Tensor) -> Tensor:
     """`[..., width]` as `[tokens, width]`: a view if there is one that the kernels can read."""
     if tensor.ndim == 0:
         raise ValueError("expected a tensor of shape [..., width], not a scalar")
-    flat = tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    flat = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
     return flat if flat.stride(1) == 1 else flat.contiguous()
 
 
-@contextmanager
-def written(tensor: Tensor, reshaped: Tensor) -> Iterator[Tensor]:
-    """Gives `reshaped` to write to, and then copies it to `tensor` unless it is a view of it."""
-    yield reshaped
+def write_back(tensor: Tensor, reshaped: Tensor) -> None:
+    """After a kernel has written to `reshaped`, which may have been a copy of `tensor`."""
     if reshaped.data_ptr() != tensor.data_ptr():
         tensor.copy_(reshaped.view(tensor.shape))
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.attention import rotate_and_cache
-from octavo.ops.compat.adapt import expect_shape, indices, rows, written
+from octavo.ops.compat.adapt import expect_shape, indices, rows, write_back
 from octavo.ops.native import _C
 from octavo.ops.registry import registered
 from octavo.ops.rowwise import Activation, native_activation
@@ -14,16 +14,19 @@ from octavo.ops.rowwise import Activation, native_activation
 def rms_norm(out: Tensor, input: Tensor, weight: Tensor, eps: float) -> None:
     """Write the RMSNorm of `[..., width]` `input` to `out`. `weight` is `[width]`."""
     expect_shape("out", out, *input.shape)
-    with written(out, rows(out)) as target:
-        _C.norm(target, rows(input), None, weight, None, eps, False, 1.0)
+    target = rows(out)
+    _C.norm(target, rows(input), None, weight, None, eps, False, 1.0)
+    write_back(out, target)
 
 
 @registered("input", "residual")
 def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
     """Add `[..., width]` `input` to `residual`, and replace `input` by the RMSNorm of the sum."""
     expect_shape("residual", residual, *input.shape)
-    with written(input, rows(input)) as x, written(residual, rows(residual)) as trunk:
-        _C.norm(x, x, trunk, weight, None, eps, False, 1.0)
+    x, trunk = rows(input), rows(residual)
+    _C.norm(x, x, trunk, weight, None, eps, False, 1.0)
+    write_back(input, x)
+    write_back(residual, trunk)
 
 
 @registered("out")
@@ -75,15 +78,18 @@ def rotary_embedding(
     if table.dtype != torch.float32:
         table = table.index_select(0, at).float()
         at = torch.arange(len(at), dtype=torch.int32, device=at.device)
-    with written(query, heads("query", query)) as q:
-        if key is None:
-            rotate_and_cache(None, q, positions=at, cos_sin=table, interleaved=not is_neox)
-            return
-        with written(key, heads("key", key)) as k:
-            rotate_and_cache(q, k, positions=at, cos_sin=table, interleaved=not is_neox)
+    q = heads("query", query)
+    if key is None:
+        rotate_and_cache(None, q, positions=at, cos_sin=table, interleaved=not is_neox)
+    else:
+        k = heads("key", key)
+        rotate_and_cache(q, k, positions=at, cos_sin=table, interleaved=not is_neox)
+        write_back(key, k)
+    write_back(query, q)
 
 
 def _gated(out: Tensor, input: Tensor, activation: Activation) -> None:
-    with written(out, rows(out)) as target:
-        expect_shape("input", input, *out.shape[:-1], 2 * out.shape[-1])
-        _C.activate(target, rows(input), native_activation(activation), True)
+    target = rows(out)
+    expect_shape("input", input, *out.shape[:-1], 2 * out.shape[-1])
+    _C.activate(target, rows(input), native_activation(activation), True)
+    write_back(out, target)
