@@ -35,6 +35,13 @@ def test_the_search_beats_the_extremes():
     assert relative_error(matrix, INT4) < 0.97 * relative_error(matrix, INT4, search=False)
 
 
+def test_a_row_rounds_alike_in_any_matrix():
+    matrix = torch.randn(200, 96)
+    whole = quantize(matrix, INT4).dequantize()
+    for rows in slice(0, 1), slice(3, 10), slice(50, 93):
+        assert torch.equal(quantize(matrix[rows], INT4).dequantize(), whole[rows])
+
+
 @pytest.mark.parametrize("cache", ["auto", "fp8_e4m3", "fp8_e5m2"])
 @pytest.mark.parametrize("mode", ["int8", "int4", "fp8"])
 def test_a_request_has_the_same_answer_in_any_batch(make_llm, mode, cache):

@@ -98,7 +98,7 @@ def _fit_grids(
     def fit(inverse: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
         """Set `levels`. Return their least-squares scale, and how much of the energy that keeps."""
         torch.mul(x, inverse, out=levels).round_().add_(zero).clamp_(0, top).sub_(zero)
-        match = torch.mul(levels, x, out=products).sum(0)
+        match = _fold(torch.mul(levels, x, out=products))
         scale = match / torch.mul(levels, levels, out=products).sum(0).clamp_(min=1)
         return scale, match * scale
 
@@ -109,3 +109,16 @@ def _fit_grids(
     scales, _ = fit(inverses[0], zeros[0])
     shape = *groups.shape[:2], -1
     return levels.add_(zeros).T.reshape(shape).byte(), scales.view(shape), zeros.byte().view(shape)
+
+
+def _fold(terms: Tensor) -> Tensor:
+    """The sum down each column, for which it uses up `terms`.
+
+    The order of torch's own sum depends on a column's place, so a row would round in one way alone
+    and in another as part of a fused matrix. Sums of small integers are exact in any order.
+    """
+    while len(terms) > 1:
+        half = len(terms) // 2
+        terms[:half].add_(terms[-half:])
+        terms = terms[:-half]
+    return terms[0].clone()
