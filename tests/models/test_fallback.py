@@ -4,17 +4,29 @@ import random
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from octavo import ModelRegistry
 from octavo.models import registry
 from tests import tiny
-from tests.models.test_families import CHUNKED, FAMILIES, LLAMA, WIDE
+from tests.models.test_experts import FAMILIES as WITH_EXPERTS
+from tests.models.test_families import CHUNKED, FAMILIES, LLAMA, UNGROUPED, WIDE
+from tests.ops.harness import Cpu
 
+CLAMPED = {"num_local_experts": 4, "rotary_dim": 8, "shared_intermediate_size": 24}
+"""For a family whose experts clamp their gates, which our kernel does not."""
+NEO = {"attention_types": [[["global"], 2]]}
 OTHERS = {
     "olmo2": LLAMA | {"sliding_window": 9},  # Which this family does not read.
     "cohere2": WIDE | {"logit_scale": 0.3, "sliding_window": 21, "sliding_window_pattern": 2},
     "olmoe": WIDE | {"num_experts": 4, "num_experts_per_tok": 2},
+    "phimoe": WIDE | {"num_local_experts": 4},  # These three have names of their own on disk.
+    "granitemoeshared": WIDE | {"num_local_experts": 4, "shared_intermediate_size": 24},
+    "ernie4_5_moe": LLAMA | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 24},
+    "minimax_m3_vl_text": LLAMA | CLAMPED,
+    "ctrl": UNGROUPED | {"dff": 56},  # A tied head with a bias.
     "gptj": WIDE | {"rotary_dim": 8},
     "stablelm": WIDE | {"use_qkv_bias": True, "qk_layernorm": True},
 }
@@ -29,6 +41,36 @@ def test_matches_transformers(name, tmp_path, make_llm):
     prompts = [tiny.random_prompt(rng, length) for length in (75, 1, 19)]
     for output in tiny.generate(llm, prompts, seed=1, logprobs=3, prompt_logprobs=3, max_tokens=6):
         assert tiny.logprob_errors(output, model).max() < 2e-3
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen2_moe"])
+def test_quantising_reaches_what_it_does_in_our_own_family(name, tmp_path, make_llm):
+    """Conv1D and experts, but not routers."""
+    tiny.save_model(tmp_path, AutoConfig.for_model(name, **(FAMILIES | WITH_EXPERTS)[name]))
+    prompt = tiny.random_prompt(random.Random(0), 20)
+
+    def scores(**options):
+        llm = make_llm(tmp_path, **CHUNKED, **options)
+        (output,) = tiny.generate(llm, prompt, prompt_logprobs=0, max_tokens=1)
+        return [next(iter(each.values())).logprob for each in output.prompt_logprobs[1:]]
+
+    with Cpu("portable").selected():  # Which rounds the inputs of the int8 head least.
+        ours = pytest.approx(scores(quantization="fp8"), abs=2e-3)
+        assert scores(quantization="fp8", model_impl="transformers") == ours != scores()
+
+
+def test_it_refuses_to_quantise_what_it_cannot(tmp_path, make_llm):
+    tiny.save_model(tmp_path, AutoConfig.for_model("minimax_m3_vl_text", **LLAMA | CLAMPED))
+    with pytest.raises(ValueError, match=r"cannot quantise model\.layers\.\d\.mlp\.experts"):
+        make_llm(tmp_path, quantization="int8")
+
+
+def test_it_reads_cache_scales_and_drops_what_transformers_drops(tmp_path, make_llm):
+    model = tiny.save_model(tmp_path, AutoConfig.for_model("gptj", **OTHERS["gptj"]))
+    extra = {f"transformer.h.0.attn.{n}": torch.tensor(1e-4) for n in ("kv_scale", "masked_bias")}
+    save_file(model.state_dict() | extra, tmp_path / "model.safetensors")
+    prompt = tiny.random_prompt(random.Random(0), 9)
+    tiny.assert_matches_transformers(make_llm(tmp_path, **CHUNKED), model, prompt, max_tokens=1)
 
 
 def test_a_length_dependent_scaling_follows_max_model_len(tmp_path, make_llm):
@@ -47,11 +89,7 @@ def test_a_length_dependent_scaling_follows_max_model_len(tmp_path, make_llm):
             "does not use transformers' attention interface",
         ),
         ("bloom", {"hidden_size": 32, "n_head": 2, "vocab_size": 9}, "attention interface"),
-        (
-            "mamba",
-            {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 9},
-            "recurrent|layer_types",
-        ),
+        ("mamba", {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 9}, "interface"),
         ("deepseek_v3", WIDE | {"num_key_value_heads": 6, "q_lora_rank": 8}, "values differ"),
         ("gpt_oss", LLAMA | {"num_local_experts": 4}, "its attention takes s_aux"),
         ("lfm2", WIDE | {"layer_types": ["conv", "full_attention"]}, "layer_types 'conv'"),
@@ -67,6 +105,10 @@ def test_what_it_cannot_run_is_refused_with_the_reason(name, settings, reason, t
     ("overrides", "reason"),
     [
         ({"architectures": ["OwnForCausalLM"], "auto_map": {"AutoModel": "own.Own"}}, "by code"),
+        ({"architectures": ["GPTNeoForCausalLM"], "model_type": "gpt_neo"} | NEO, "interface"),
+        ({"architectures": ["MptForCausalLM"], "model_type": "mpt"}, "attention interface"),
+        ({"architectures": ["Llama4ForCausalLM"], "model_type": "llama4"}, "takes images"),
+        ({"architectures": ["SarvamMoeModel"], "model_type": "sarvam_moe"}, "rearranges"),
         ({"architectures": ["MPNetModel"], "model_type": "mpnet"}, "not a decoder"),
     ],
 )

@@ -20,15 +20,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoMo
 from transformers.initialization import no_init_weights
 
 from octavo.layers.attention import PagedAttention
-from octavo.layers.base import Batch, Layer
-from octavo.layers.embedding import Embedding
-from octavo.layers.linear import Linear
+from octavo.layers.base import Batch
 from octavo.models.config import HFConfig, refuse_settings, rope_parameters_of, windows_of
 from octavo.models.model import Model
 from octavo.models.rope import resolve_length, rotary_of
-from octavo.ops import is_gpu
-from octavo.weights.loader import Loader
-from octavo.weights.repository import LoadError
+from octavo.models.stand_ins import OwnTensors, respellings, swap_layers
+from octavo.weights.repository import LoadError, Repository
 
 Attend = Callable[..., Tensor]
 """From `[tokens, heads, head_size]` queries, keys and values, and the caller's options."""
@@ -48,58 +45,6 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **optio
 AttentionInterface.register("octavo", _attention)
 
 
-class _StandIn(nn.Module):
-    """One of our layers where transformers had its own. It gives zeros until it is loaded."""
-
-    def __init__(self, layer: Linear, lookup: bool = False) -> None:
-        super().__init__()
-        self.layer = layer
-        self.lookup = lookup
-
-    def forward(self, x: Tensor) -> Tensor:
-        layer = self.layer
-        rows = x.shape if self.lookup else x.shape[:-1]
-        if not hasattr(layer, "packed"):
-            return torch.zeros(
-                *rows, layer.in_features if self.lookup else sum(layer.parts.values())
-            )
-        if self.lookup and isinstance(layer, Embedding):
-            return layer.lookup(x.flatten().int()).unflatten(0, rows)
-        return layer(x.flatten(0, -2).contiguous()).unflatten(0, rows)
-
-
-class _OwnTensors(Layer):
-    """The parameters and buffers that stay with transformers' modules."""
-
-    def __init__(self, hf: nn.Module) -> None:
-        super().__init__()
-        self._stored = dict(hf.state_dict(keep_vars=True))
-        self._buffers_of = hf.buffers
-
-    @property
-    def weight_count(self) -> int:
-        return sum(tensor.numel() for tensor in self._stored.values())
-
-    def load(self, loader: Loader) -> None:
-        dtype = loader.dtype if is_gpu(loader.device) else torch.float32
-        for name, tensor in self._stored.items():
-            stored = self._read(loader, name, tensor.shape)
-            wanted = dtype if tensor.is_floating_point() else tensor.dtype
-            tensor.data = stored.to(loader.device, wanted, copy=True)
-        for buffer in self._buffers_of():
-            buffer.data = buffer.to(loader.device)
-
-    def _read(self, loader: Loader, name: str, shape: torch.Size) -> Tensor:
-        experts, _, kind = name.rpartition(".")
-        parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(kind)
-        if not parts or loader.checkpoint.peek(name) is not None:
-            return loader.checkpoint.read(name, *shape)
-        # transformers stacks the experts that checkpoints hold one by one.
-        count, rows, columns = shape
-        names = [f"{experts}.{e}.{part}.weight" for e in range(count) for part in parts]
-        return torch.cat([loader.matrix(n, rows // len(parts), columns) for n in names]).view(shape)
-
-
 class Fallback(Model):
     recordable = False
 
@@ -107,11 +52,7 @@ class Fallback(Model):
         super().__init__()
         self._name = (config.architectures or [config.model_type])[0]
         with self._refusing():
-            refuse_settings(config, "is_encoder_decoder", "sub_configs", "add_cross_attention")
-            if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-                raise LoadError("it is not a decoder")
-            if getattr(config, "auto_map", None) and not hasattr(transformers, self._name):
-                raise LoadError("it is defined by code in its checkpoint, which is never run")
+            family = self._family_of(config)
             self._windows = windows_of(config)
             self.vocab_size = config.vocab_size
             with no_init_weights():  # The weights' memory is never touched, so never taken.
@@ -120,16 +61,14 @@ class Fallback(Model):
                 ).eval()
             if any(isinstance(m, nn.Conv1d) for m in self.hf.modules()):
                 raise LoadError("it keeps a recurrent state, which the KV cache cannot hold")
-            imported = vars(inspect.getmodule(self.hf))
-            if "ALL_ATTENTION_FUNCTIONS" not in imported:
-                raise LoadError(_NO_INTERFACE)
-            if "create_sliding_window_causal_mask" not in imported:
+            if "create_sliding_window_causal_mask" not in family:
                 self._windows = [0]  # The family has none, whatever its config was left with.
             self.max_length = resolve_length(config, max_length)
             self.base_prefix = f"{self.hf.base_model_prefix}."
             self._fix_frequencies(config, max_length)
-            self._swap_layers(config.tie_word_embeddings)
-            self.own = _OwnTensors(self.hf)
+            self.respelled = respellings(self.hf)
+            self._swap_layers(getattr(config, "tie_word_embeddings", False))
+            self.own = OwnTensors(self.hf)
 
             # One pass shows what each attention layer asks for, and what the head is handed.
             self.paged = nn.ModuleList()
@@ -151,7 +90,7 @@ class Fallback(Model):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The family's own way with logits, scales and caps included, behind a pass cut short."""
-        decoder = self.hf.get_decoder()
+        decoder = self.hf.base_model.get_decoder()
         decoder.forward = lambda *_, **__: replace(self._output, last_hidden_state=hidden[None])
         try:
             ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
@@ -162,7 +101,19 @@ class Fallback(Model):
     def drop_head(self) -> None:
         self.hf.set_output_embeddings(None)
         self.tied = None
-        self.ignored_tensors = re.compile(rf"\.inv_freq$|^{re.escape(self._head)}\.")
+        self.ignored_tensors = re.compile(
+            "|".join([*self._ignored, rf"^{re.escape(self._head)}\."])
+        )
+
+    def load(self, repository: Repository, dtype: torch.dtype, device: torch.device) -> None:
+        for name in self.own.matrices:
+            if self.quantization.scheme(name, "block", device):
+                raise LoadError(
+                    f"the transformers fallback cannot quantise {name} of {self._name}, which is "
+                    f"not a plain linear layer or gated MLP. Run it from 16-bit weights, without "
+                    f"the quantization option."
+                )
+        super().load(repository, dtype, device)
 
     def check_loaded(self, device: torch.device) -> None:
         """With attention taken out, reversing a row must only reverse its outputs."""
@@ -178,11 +129,25 @@ class Fallback(Model):
             if (one - other.flip(0)).norm() > 0.01 * one.norm():
                 raise LoadError("it mixes tokens outside attention, or ignores position_ids")
 
+    def _family_of(self, config: HFConfig) -> dict[str, Any]:
+        """The names in the family's source file, if nothing rules it out before it is built."""
+        refuse_settings(config, "is_encoder_decoder", "add_cross_attention")
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise LoadError("it is not a decoder")
+        if getattr(config, "auto_map", None) and not hasattr(transformers, self._name):
+            raise LoadError("it is defined by code in its checkpoint, which is never run")
+        if config.get_text_config() is not config:
+            raise LoadError("its decoder is one part of a model that also takes images or sound")
+        family = vars(inspect.getmodule(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]))
+        if "ALL_ATTENTION_FUNCTIONS" not in family:
+            raise LoadError(_NO_INTERFACE)
+        return family
+
     def _run(self, ids: Tensor, positions: Tensor, attend: Attend) -> Any:
         token = _attend.set(attend)
         try:
             with torch.no_grad():
-                return self.hf.get_decoder()(
+                return self.hf.base_model.get_decoder()(
                     input_ids=ids[None].long(), position_ids=positions[None].long(), use_cache=False
                 )
         finally:
@@ -207,6 +172,7 @@ class Fallback(Model):
                 scale=float(options.pop("scaling", None) or size**-0.5),
                 window=window if window < self.max_length else 0,
                 soft_cap=options.pop("softcap", None) or 0.0,
+                name=next(name for name, each in self.hf.named_modules() if each is module),
             )
         )
         for name, given in options.items():
@@ -215,22 +181,15 @@ class Fallback(Model):
         return query
 
     def _swap_layers(self, tied: bool) -> None:
-        hf = self.hf
-        names = {module: name for name, module in hf.named_modules()}
-        table, head = hf.get_input_embeddings(), hf.get_output_embeddings()
-        self._head = names[head]
-        embedding = Embedding(names[table], *table.weight.shape)
-        if type(table) is nn.Embedding:
-            hf.set_submodule(names[table], _StandIn(embedding, lookup=True))
-        for module, name in names.items():
-            if module is head and tied and module.bias is None:
-                hf.set_submodule(name, _StandIn(embedding))
-                self.tied = f"{names[table]}.weight", f"{name}.weight"
-                self.ignored_tensors = re.compile(rf"\.inv_freq$|^{re.escape(name)}\.weight$")
-            elif type(module) is nn.Linear:
-                parts, bias = {name: module.out_features}, module.bias is not None
-                hf.set_submodule(name, _StandIn(Linear(module.in_features, parts, bias=bias)))
-        hf.get_submodule(self._head).layer.role = "head"
+        table, self._head = swap_layers(self.hf, tied)
+        # What transformers drops: old masks, and layers that only predict further tokens.
+        self._ignored = [r"\.inv_freq$"]
+        for module in self.hf.modules():
+            self._ignored += getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+        if tied:
+            self.tied = f"{table}.weight", f"{self._head}.weight"
+            self._ignored.append(rf"^{re.escape(self._head)}\.weight$")
+        self.ignored_tensors = re.compile("|".join(self._ignored))
 
     def _fix_frequencies(self, config: HFConfig, max_length: int | None) -> None:
         """Left alone, these scalings would follow the longest sequence of each step."""
@@ -253,5 +212,5 @@ class Fallback(Model):
             )
             raise LoadError(
                 f"the architecture {self._name} cannot run through the transformers fallback: "
-                f"{reason}. docs/models.md lists the families that Octavo has."
+                f"{str(reason).rstrip('.')}. docs/models.md lists the families that Octavo has."
             ) from None
