@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -98,6 +100,17 @@ def test_quantised_experts_are_quantised_linear_layers(cpu, kind):
     chosen = torch.stack(outputs)[ids, torch.arange(9)[:, None]]
     assert_close(actual, (scales[..., None] * chosen).sum(1))
     assert (actual - exact).norm() < 0.02 * exact.norm()  # Inputs are rounded to integers.
+
+
+@pytest.mark.parametrize("width", [96, 72])
+def test_only_some_experts_have_act_order(backend, width):
+    dtype = torch.bfloat16 if ops.is_gpu(torch.device(backend.device)) else torch.float32
+    experts = random_experts(3, width, width, weights.grouped)
+    index = torch.randperm(width) // experts[1][0].group_size
+    experts[1] = tuple(replace(weight, group_index=index) for weight in experts[1])
+    x = torch.randn(6, width).to(dtype)
+    actual, exact = run(backend, x, experts, *lopsided_routing(6, 3, 2))
+    assert (actual.cpu() - exact).norm() < 0.02 * exact.norm()  # A CPU rounds inputs to integers.
 
 
 @pytest.mark.parametrize("make", [dense(torch.bfloat16), weights.int8, weights.grouped])

@@ -137,6 +137,34 @@ def gptqmodel(case):
     case.quantization["meta"] = {"quantizer": ["gptqmodel:2.0"]}
 
 
+def gptq_overrides(case):
+    """The first rule that matches wins."""
+    rules = {"+:.*mlp": {"bits": 4}, r"model\.layers\.0\.self": {"bits": 4}, "-:.*": {}}
+    case.quantization.update(bits=8, dynamic=rules)
+
+
+def compressed_act_order(case):
+    gptq_v2(case)
+    weights = {"num_bits": 4, "group_size": 32, "symmetric": False, "actorder": "group"}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    case.config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "config_groups": groups,
+    }
+    for module in case.probes:
+        del case.tensors[f"{module}.bias"]
+        shape = case.model.get_submodule(module).weight.shape
+        case.tensors[f"{module}.weight_shape"] = torch.tensor(shape)
+        for name in (f"{module}.{suffix}" for suffix in ("qweight", "qzeros", "scales")):
+            case.tensors[name] = case.tensors[name].T.contiguous()
+    case.rename(
+        qweight="weight_packed",
+        qzeros="weight_zero_point",
+        scales="weight_scale",
+        g_idx="weight_g_idx",
+    )
+
+
 def side_file(case):
     del case.config["quantization_config"]["quant_method"]
     (case.folder / "quantize_config.json").write_text(
@@ -161,6 +189,8 @@ def gptq_marlin_24(case):
         ("fp8-block", fp8_block, None),
         ("gptq-4-act-order", gptq_v2, "gptq_marlin"),
         ("gptq-4-act-order", gptqmodel, "gptq"),
+        ("gptq-4-act-order", compressed_act_order, None),
+        ("gptq-4", gptq_overrides, None),
         ("gptq-4", side_file, None),
         ("marlin24-4", gptq_marlin_24, "gptq_marlin_24"),
     ],
@@ -168,6 +198,23 @@ def gptq_marlin_24(case):
 def test_other_spellings(case, make_llm, name, change, method):
     change(case := case(name))
     case.check(make_llm, quantization=method)
+
+
+def test_awq_scales_on_an_ungated_activation(case, make_llm):
+    case = case("awq")
+    weights, stored, mlp = case.weights(), case.tensors, "model.layers.0.mlp"
+    sizes = {key: case.config[key] for key in tiny.LLAMA if key != "head_dim"}
+    model = tiny.save_model(case.folder, transformers.Starcoder2Config(**sizes))
+    case.config = model.config.to_dict() | {"quantization_config": case.quantization}
+    case.tensors = load_file(case.folder / "model.safetensors")
+    for old, new in (f"{mlp}.up_proj", f"{mlp}.c_fc"), (DOWN, f"{mlp}.c_proj"):
+        del case.tensors[f"{new}.weight"]
+        case.tensors |= {k.replace(old, new): v for k, v in stored.items() if k.startswith(old)}
+        model.get_submodule(new).weight.data.copy_(weights[old].dequantize())
+    case.tensors[f"{mlp}.act.scales"] = scales = torch.rand(96) + 0.5
+    model.get_submodule(mlp).act.register_forward_hook(lambda _, __, out: out / scales)
+    with Cpu("portable").selected():
+        tiny.assert_matches_transformers(make_llm(case.save(), dtype="float32"), model, PROMPT, 2)
 
 
 def test_static_input_scales_reach_the_weight(case):

@@ -106,21 +106,36 @@ def fused_moe(
 
 def _stack(count: int, read: Callable[[int], Weight], halves: int) -> tuple[list[int], Packing]:
     """The shape of one half of a matrix, and all the matrices packed."""
+    orders = []
     for expert in range(count):
         weight = read(expert)
         if len(weight.shape) != 2 or 0 in weight.shape or len(weight) % halves:
             raise ValueError(f"an expert's matrix cannot have shape {list(weight.shape)}")
-        packing = (_for_gpu if is_gpu(weight.device) else _for_cpu)(weight, halves)
+        *packing, order = (_for_gpu if is_gpu(weight.device) else _for_cpu)(weight, halves)
         form = weight.shape, [(p.shape, p.dtype) if isinstance(p, Tensor) else p for p in packing]
         if expert == 0:
             first_form = form
-            stacks = tuple(_new_stack(count, p) if isinstance(p, Tensor) else p for p in packing)
+            stacks = [_new_stack(count, p) if isinstance(p, Tensor) else p for p in packing]
         if form != first_form:
             raise ValueError(f"experts 0 and {expert} differ in shape, dtype or quantisation")
         for stack, part in zip(stacks, packing, strict=True):
             if isinstance(part, Tensor):
                 stack[expert] = part
-    return [len(weight) // halves, weight.shape[1]], stacks
+        orders.append(order)
+    depth = weight.shape[1]
+    return [len(weight) // halves, depth], (*stacks, _stack_orders(orders, depth))
+
+
+def _stack_orders(orders: list[Tensor | None], depth: int) -> Tensor | None:
+    """Act-order leaves an expert's inputs as they are if no calibration token reached it."""
+    given = [order for order in orders if order is not None]
+    if not given:
+        return None
+    natural = torch.arange(depth, dtype=torch.int32, device=given[0].device)
+    padding = 0 if is_gpu(natural.device) else -1
+    length = max(map(len, given))
+    rows = (natural if order is None else order for order in orders)
+    return torch.stack([pad(row, (0, length - len(row)), value=padding) for row in rows])
 
 
 def _new_stack(count: int, item: Tensor) -> Tensor:

@@ -77,7 +77,9 @@ def find_quantization(config: Any, repository: Repository) -> Quantization:
             f"quantization={asked!r}, but {repository} is already quantised with {method}. "
             f"Leave the option out."
         )
-    return Quantization(_FORMATS[name](values))
+    format = _FORMATS[name](values)
+    format.model_type = config.model_type
+    return Quantization(format)
 
 
 def _stored(config: Any, repository: Repository) -> tuple[str | None, dict[str, Any]]:

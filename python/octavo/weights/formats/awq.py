@@ -10,6 +10,7 @@ from octavo.weights.formats.base import Format, Module, grouped, parse, unpack, 
 from octavo.weights.rounding import Scheme
 
 _SIDE_FILE_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+_AFTER_ACTIVATION = "c_proj", "dense_4h_to_h", "fc_out"
 
 
 class _Config(msgspec.Struct):
@@ -23,25 +24,43 @@ class _Config(msgspec.Struct):
 
 class Awq(Format):
     def __init__(self, values: dict[str, Any]) -> None:
-        self._config = parse({_SIDE_FILE_KEYS.get(k, k): v for k, v in values.items()}, _Config)
+        config = parse({_SIDE_FILE_KEYS.get(k, k): v for k, v in values.items()}, _Config)
+        size = config.group_size if config.group_size > 0 else None
+        self._scheme = Scheme("grouped", 4, size, symmetric=not config.zero_point)
+        self._ignored = config.modules_to_not_convert or []
 
     def scheme(self, module: str) -> Scheme | None:
-        config = self._config
-        if any(fragment in module for fragment in config.modules_to_not_convert or ()):
-            return None
-        size = config.group_size if config.group_size > 0 else None
-        return Scheme("grouped", 4, size, symmetric=not config.zero_point)
+        ignored = all(any(part in n for part in self._ignored) for n in self.names_of(module))
+        return None if ignored else self._scheme
 
     def read(self, module: Module) -> ops.Weight | None:
         if module.has("weight") and not module.has("qweight"):
             return None
-        scheme = self.scheme_of(module, "qweight")
+        weight, smoothing = self._grouped(module), _activation_scales(module)
+        if smoothing is None or (smoothing == 1).all():
+            return weight
+        # No canonical weight has a scale for each input, and rounding again would add error.
+        return weight.dequantize() / smoothing
+
+    def _grouped(self, module: Module) -> ops.GroupedWeight:
+        # Writers differ on whether to leave out "gate" is to leave out gate_proj, so the tensors
+        # decide. With only one scheme, they cannot be misread.
+        scheme = self._scheme
         groups = -(-module.columns // scheme.group_size_in(module.columns))
         values, zeros = (
             _by_output(module, "qweight", module.columns),
             _by_output(module, "qzeros", groups),
         )
         return grouped(values, module.scales("scales", groups, module.rows).T, zeros, scheme)
+
+
+def _activation_scales(module: Module) -> Tensor | None:
+    """What AWQ divides this layer's inputs by, where no layer before it could absorb that."""
+    mlp, _, name = module.name.rpartition(".")
+    activation = Module(module.checkpoint, f"{mlp}.act")
+    if name in _AFTER_ACTIVATION and activation.has("scales"):
+        return activation.divisors("scales", module.columns)
+    return None
 
 
 def _by_output(module: Module, suffix: str, height: int) -> Tensor:

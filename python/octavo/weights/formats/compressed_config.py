@@ -63,19 +63,22 @@ class Config(msgspec.Struct):
             config.scheme_of(group)
         return config
 
-    def group_of(self, module: str) -> Group | None:
+    def group_of(self, names: list[str]) -> Group | None:
         """Exact names come before patterns, and those before the class."""
 
-        def rank(target: str) -> int:
+        def rank(target: str, module: str) -> int:
             if target.startswith("re:"):
                 return 2 * matches(target[3:], module)
             return 3 if target == module else int(target == "Linear")
 
         def best(group: Group) -> int:
-            return max(map(rank, group.targets), default=0)
+            return max(
+                (rank(target, name) for target in group.targets for name in names), default=0
+            )
 
         group = max((self.config_groups or {}).values(), key=best, default=None)
-        return group if group and best(group) and not any(map(rank, self.ignore or ())) else None
+        ignored = all(any(rank(target, name) for target in self.ignore or ()) for name in names)
+        return group if group and best(group) and not ignored else None
 
     def scheme_of(self, group: Group) -> Scheme | None:
         if (weights := group.weights) is None:

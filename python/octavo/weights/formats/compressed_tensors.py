@@ -9,7 +9,7 @@ from torch import Tensor
 from octavo import ops
 from octavo.weights.formats import marlin24
 from octavo.weights.formats.base import FLOATS, Format, Module, grouped, unpack, word_count
-from octavo.weights.formats.compressed_config import Arguments, Config
+from octavo.weights.formats.compressed_config import Arguments, Config, Group
 from octavo.weights.formats.fp8 import fp8_weight
 from octavo.weights.rounding import Scheme
 
@@ -21,7 +21,7 @@ class CompressedTensors(Format):
         self._config = Config.read(values)
 
     def scheme(self, module: str) -> Scheme | None:
-        group = self._config.group_of(module)
+        group = self._group_of(module)
         return self._config.scheme_of(group) if group else None
 
     def read(self, module: Module) -> ops.Weight | None:
@@ -37,11 +37,14 @@ class CompressedTensors(Format):
                 stored = module.read("weight", _VALUE_TYPES, module.rows, module.columns)
             weight = self._unpacked(module, stored, self.scheme_of(module, "weight"))
 
-        group = self._config.group_of(module.name)
+        group = self._group_of(module.name)
         inputs = _inputs(module, group.input_activations if group else None)
         if isinstance(weight, ops.Int8Weight | ops.Fp8Weight) and inputs:
             return replace(weight, inputs=inputs)
         return weight
+
+    def _group_of(self, module: str) -> Group | None:
+        return self._config.group_of(self.names_of(module))
 
     def _packed(self, module: Module, scheme: Scheme) -> ops.QuantizedWeight:
         if scheme.kind == "fp8":
@@ -79,7 +82,7 @@ class CompressedTensors(Format):
         return _integers(codes, scales, zeros, scheme, index)
 
     def _group_index(self, module: Module, scheme: Scheme) -> Tensor | None:
-        group = self._config.group_of(module.name)
+        group = self._group_of(module.name)
         if group and group.weights and group.weights.actorder in (True, "group", "dynamic"):
             module.peek("weight_g_idx")  # Act-order weights cannot be read without it.
         if scheme.kind != "grouped":

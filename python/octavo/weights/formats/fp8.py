@@ -30,7 +30,9 @@ class Fp8(Format):
         self._scheme = Scheme("fp8", group_size=columns, block_rows=rows, inputs=inputs)
 
     def scheme(self, module: str) -> Scheme | None:
-        return None if any(f".{name}." in f".{module}." for name in self._ignored) else self._scheme
+        names = (f".{name}." for name in self.names_of(module))
+        ignored = all(any(f".{part}." in name for part in self._ignored) for name in names)
+        return None if ignored else self._scheme
 
     def read(self, module: Module) -> ops.Weight | None:
         if not module.has("weight") or module.peek("weight").dtype in FLOATS:

@@ -77,9 +77,12 @@ class Gptq(Format):
 
     def _config_of(self, module: str) -> _Config | None:
         for pattern, overrides in (self._config.dynamic or {}).items():
-            if matches(pattern.removeprefix("-:").removeprefix("+:"), module):
-                if pattern.startswith("-:") or not isinstance(overrides, dict):
+            body = pattern.removeprefix("-:").removeprefix("+:")
+            hits = [matches(body, name) for name in self.names_of(module)]
+            if pattern.startswith("-:") or not isinstance(overrides, dict):
+                if all(hits):
                     return None
+            elif any(hits):
                 return parse(self._values | overrides, _Config)
         return self._config
 
