@@ -39,6 +39,18 @@ def rows(generator):
     return generator
 
 
+def gpu():
+    """A context in which ops run on the GPU, or on the emulator for a rehearsal."""
+    if not REHEARSAL:
+        if not torch.cuda.is_available():
+            sys.exit("torch finds no GPU; --rehearse runs on the emulator")
+        return nullcontext()
+    sys.path.append(str(Path(__file__).resolve().parents[1]))
+    from tests.emulator import SM_89
+
+    return SM_89.selected()
+
+
 def size(real, toy):
     return toy if REHEARSAL else real
 
@@ -358,7 +370,5 @@ def main():
 
 
 if __name__ == "__main__":
-    if REHEARSAL:
-        from tests.emulator import SM_89
-    with SM_89.selected() if REHEARSAL else nullcontext():
+    with gpu():
         sys.exit(main())

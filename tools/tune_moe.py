@@ -6,12 +6,11 @@ The default sizes are those of Mixtral-8x7B.
 
 import argparse
 import json
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import torch
-from gpu_speed import DEVICE, REHEARSAL, random, seconds, size
+from gpu_speed import DEVICE, gpu, random, seconds, size
 
 from octavo import ops
 from octavo.ops.moe_tiles import TILES, device_name, read_tuning
@@ -56,11 +55,7 @@ def main():
     add("--tokens", type=int, nargs="+", default=[2**n for n in range(size(14, 1))])
     add("--rehearse", action="store_true", help="on the emulator, where times mean nothing")
     arguments = parser.parse_args()
-    if REHEARSAL:
-        from tests.emulator import SM_89
-    elif not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
-    with SM_89.selected() if REHEARSAL else nullcontext():
+    with gpu():
         tune(arguments)
 
 
