@@ -4,6 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from octavo.core.beam_search import BeamSearchOutput as BeamSearchOutput
+    from octavo.core.beam_search import BeamSearchParams as BeamSearchParams
+    from octavo.core.beam_search import BeamSearchSequence as BeamSearchSequence
+    from octavo.core.lora_request import LoRARequest as LoRARequest
     from octavo.core.options import AsyncEngineArgs as AsyncEngineArgs
     from octavo.core.outputs import CompletionOutput as CompletionOutput
     from octavo.core.outputs import EmbeddingOutput as EmbeddingOutput
@@ -24,10 +28,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "AsyncEngineArgs": "core.options",
     "AsyncLLM": "frontend.async_llm",
+    "BeamSearchOutput": "core.beam_search",
+    "BeamSearchParams": "core.beam_search",
+    "BeamSearchSequence": "core.beam_search",
     "CompletionOutput": "core.outputs",
     "EmbeddingOutput": "core.outputs",
     "EmbeddingRequestOutput": "core.outputs",
     "LLM": "frontend.llm",
+    "LoRARequest": "core.lora_request",
     "Logprob": "core.outputs",
     "ModelRegistry": "models.registry",
     "PoolingParams": "core.pooling_params",

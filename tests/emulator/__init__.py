@@ -53,7 +53,7 @@ class EmulatedGpu:
         _C.emulate_gpu(library().emulated_backend(*gpu))
         # For an engine: memory that never fills, and graphs that run their function again.
         memory = mock.patch("octavo.runner.gpu_memory.free_and_total", lambda _: (MEMORY, MEMORY))
-        graphs = mock.patch("octavo.runner.runner.CudaCapture", lambda _: lambda function: function)
+        graphs = mock.patch("octavo.runner.hosted.CudaCapture", lambda _: lambda function: function)
         try:
             with memory, graphs:
                 yield self

@@ -24,11 +24,44 @@ def score(state, alternatives):
     return Score(float(state % 1000), 1, list(range(alternatives)), [0.0] * alternatives)
 
 
+def ranking(state):
+    """Every token's logprob after a state."""
+    logprobs = {token: -(hash((state, token)) % 9973) / 4000 for token in range(VOCABULARY)}
+    best = sorted(logprobs, key=logprobs.get, reverse=True)
+    return Score(0.0, 1, best, [logprobs[token] for token in best])
+
+
+def expected_beams(request):
+    """Beam search with no cache and no rounds."""
+    width, stops, penalty = (
+        request.beams.width,
+        request.sampling.stop_tokens,
+        request.beams.length_penalty,
+    )
+    going, finished = [(0.0, [])], []
+    for length in range(1, request.max_tokens + 1):
+        longer = []
+        for total, tokens in going:
+            top = ranking(states(request.prompt + tokens, request.sampling.top_k)[-1])
+            pairs = zip(top.top_tokens, top.top_logprobs, strict=True)
+            longer += [(total + logprob, [*tokens, token]) for token, logprob in pairs]
+        longer.sort(key=lambda beam: -beam[0])
+        ends = [beam for beam in longer if beam[1][-1] in stops or length == request.max_tokens]
+        finished += [(t / length**penalty, s) for t, s in longer[:width] if (t, s) in ends]
+        finished = sorted(finished, key=lambda beam: -beam[0])[:width]
+        going = [beam for beam in longer if beam not in ends][:width]
+        if going and len(finished) == width and going[0][0] / length**penalty <= finished[-1][0]:
+            break
+    return [tokens for _, tokens in finished]
+
+
 def pooled(states):
     return str(states[-1]).encode()
 
 
 def expected_tokens(request, index):
+    if request.beams:
+        return expected_beams(request)[index]
     tokens = list(request.prompt)
     for _ in range(request.max_tokens):
         tokens.append(draw(states(tokens, request.sampling.top_k)[-1], request.seeds[index]))
@@ -38,12 +71,13 @@ def expected_tokens(request, index):
 
 
 class SimulatedExecutor:
-    """A runner does not see salts, so requests repeat theirs in `top_k`."""
+    """A request repeats its salt, or what stands for its adapter, media or source, in `top_k`."""
 
     def __init__(self, limits, steps_in_flight=1):
         self.limits = limits
         self.steps_in_flight = steps_in_flight
         self.computed = 0
+        self._adapters = {}
         self._cache, self._tables, self._admissions, self._tokens = {}, {}, {}, {}
 
     def forward(self, plan):
@@ -57,6 +91,20 @@ class SimulatedExecutor:
             *entry, page = plan.new_pages[i : i + 4]
             assert 0 <= page < self.limits.pages
             self._tables[tuple(entry)] = page
+        for i in range(0, len(plan.new_tokens), 3):
+            slot, position, token = plan.new_tokens[i : i + 3]
+            self._tokens[slot][position:] = [token]
+        sources, targets = plan.copies[::2], plan.copies[1::2]
+        assert not set(sources) & set(targets)
+        for source, target in zip(sources, targets, strict=True):
+            for offset in range(self.limits.page_size):
+                self._cache[target, offset] = self._cache.get((source, offset))
+        for admission in plan.admissions:
+            if admission.adapter:
+                assert admission.adapter_slot < self.limits.adapter_slots
+                self._adapters[admission.adapter_slot] = admission.adapter
+            for address, content in self._cross(admission) if admission.source else ():
+                self._cache[address] = content
 
         self._plan, self._states = plan, {}
         runs = list(zip(plan.slots, plan.starts, plan.counts, strict=True))
@@ -67,6 +115,9 @@ class SimulatedExecutor:
                 for position in range(max(start, admission.shared), start + count):
                     self._cache[self._address(group, slot, position)] = group, own[position]
         for slot, start, count in runs:
+            admission = self._admissions[slot]
+            assert self._adapters.get(admission.adapter_slot) == admission.adapter
+            assert all(self._cache[address] == own for address, own in self._cross(admission))
             for group, kind in enumerate(self.limits.groups):
                 for position in range(kind.first_needed(start), start + count):
                     found = self._cache[self._address(group, slot, position)]
@@ -88,12 +139,28 @@ class SimulatedExecutor:
                     assert start == admission.shared == 0
             if i in plan.sampled:
                 assert end == len(own)
-                result.tokens[i] = draw(own[-1], admission.seed)
-                self._tokens[slot].append(result.tokens[i])
+                known = end - plan.drafts[plan.sampled.index(i)]
+                drawn = result.tokens[i] = [draw(own[known - 1], admission.seed)]
+                while drawn == self._tokens[slot][known : known + len(drawn)]:
+                    drawn.append(draw(own[known + len(drawn) - 1], admission.seed))
+                if admission.sampling.logprobs is not None:
+                    result.scores[i] = [ranking(own[-1])]
+                if self.limits.stages == 1:  # Or else only the last stage knows of them.
+                    self._tokens[slot][known:] = drawn
         return lambda: result
+
+    def check(self):
+        pass
 
     def close(self):
         pass
+
+    def _cross(self, admission):
+        """Where its source lies, and what must be there."""
+        for group in range(self.limits.cross_groups):
+            for position in range(admission.source_length):
+                address = self._address(len(self.limits.groups) + group, admission.slot, position)
+                yield address, (admission.sampling.top_k, group, position)
 
     def _address(self, group, slot, position):
         column, offset = divmod(position, self.limits.page_size)

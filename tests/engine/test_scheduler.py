@@ -5,7 +5,8 @@ from collections import defaultdict
 import pytest
 from msgspec.structs import replace
 
-from octavo.core.messages import Abort, Request, Sampling
+from octavo.core.messages import Abort, Adapter, Beams, Media, Request, Sampling, Source
+from octavo.core.speculation import Speculation
 from octavo.core.step import CacheGroup, Limits
 from octavo.engine.engine import Engine
 from tests.engine.simulation import (
@@ -18,10 +19,10 @@ from tests.engine.simulation import (
 )
 
 
-def make_engine(steps_in_flight=1, prefix_caching=True, **limits):
+def make_engine(steps_in_flight=1, prefix_caching=True, speculation=None, **limits):
     defaults = {"max_length": 500, "max_sequences": 8, "max_step_tokens": 64, "pages": 200}
     limits = Limits(vocab_size=VOCABULARY, page_size=4, **defaults | limits)
-    return Engine(SimulatedExecutor(limits, steps_in_flight), prefix_caching)
+    return Engine(SimulatedExecutor(limits, steps_in_flight), prefix_caching, None, speculation)
 
 
 def request(name, prompt, max_tokens=1, n=1, salt=0, **sampling):
@@ -45,6 +46,7 @@ def run(engine, *requests):
 
 
 def random_request(rng, name, stems, limits):
+    room = limits.pages - limits.source_pages(limits.max_source_length)
     while True:
         prompt = rng.choice(stems)[: rng.randint(0, 40)] + rng.choices(
             range(3), k=rng.randint(1, 6)
@@ -56,7 +58,7 @@ def random_request(rng, name, stems, limits):
         if limits.embedding_size:
             if limits.peak_pages(len(prompt)) <= limits.pages:
                 return replace(request(name, prompt, 0), indivisible=limits.indivisible)
-        elif limits.peak_pages(len(prompt) + max(max_tokens - 1, 0)) <= limits.pages:
+        elif limits.peak_pages(len(prompt) + max(max_tokens - 1, 0)) <= room:
             stops = frozenset(rng.sample(range(VOCABULARY), rng.randint(0, 1)))
             n, salt = rng.choice([1, 1, 3]), rng.choice([0, 0, 0, 1])
             return request(
@@ -64,11 +66,27 @@ def random_request(rng, name, stems, limits):
             )
 
 
-def simulate(seed, **limits):
+def with_features(rng, plain, limits):
+    """Each changes the states, as a salt does, but only the request's own field says so."""
+    kind, changes = rng.randrange(3), {}
+    if limits.adapter_slots and kind:
+        changes = {"adapter": Adapter(str(kind), "")}
+    elif limits.cross_groups:
+        changes = {"source": Source(str(kind), limits.max_source_length - 3 * kind, b"")}
+    elif kind:
+        changes = {"media": (Media(str(kind), [0], b""),)}
+    sampling = replace(plain.sampling, top_k=plain.sampling.top_k + 2 * kind)
+    if plain.max_tokens and sampling.prompt_logprobs is None and rng.random() < 0.4:
+        changes["beams"] = Beams(3, rng.choice([0.0, 1.0, 2.0]))
+        sampling = replace(sampling, logprobs=VOCABULARY)
+    return replace(plain, sampling=sampling, **changes)
+
+
+def simulate(seed, features=False, **limits):
     rng = random.Random(seed)
     windows = rng.choice([[0], [0], [0, 6], [5], [0, 3, 9]])
     engine = make_engine(
-        steps_in_flight=rng.choice([1, 2]),
+        steps_in_flight=rng.choice([0, 1]) + limits.get("stages", 1),
         prefix_caching=rng.random() < 0.8,
         groups=tuple(map(CacheGroup, windows)),
         pages=rng.choice([6, 14, 60]) * len(windows),
@@ -78,6 +96,8 @@ def simulate(seed, **limits):
     )
     stems = [rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
     requests = [random_request(rng, name, stems, engine.limits) for name in range(25)]
+    if features:
+        requests = [with_features(rng, each, engine.limits) for each in requests]
     arrivals, aborted, received = list(requests), set(), defaultdict(list)
     idle = 0
     while arrivals or engine.busy:
@@ -91,7 +111,7 @@ def simulate(seed, **limits):
         for delta in engine.step():
             received[delta.request_id, delta.index].append(delta)
         idle = idle + 1 if engine.busy and engine.executor.computed == before else 0
-        assert idle < 4, "the engine has work and does none"
+        assert idle < 3 + engine.limits.stages, "the engine has work and does none"
 
     for each in requests:
         for index in range(len(each.seeds)):
@@ -117,6 +137,66 @@ def simulate(seed, **limits):
 def test_every_request_gets_its_answer_and_no_page_leaks():
     preemptions = sum(simulate(seed).scheduler.preemptions for seed in range(250))
     assert preemptions > 100
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"stages": 3}, {"adapter_slots": 1}, {"cross_groups": 1, "max_source_length": 7}],
+    ids=str,
+)
+def test_so_it_is_with_drafts_beams_pipelines_adapters_media_and_sources(limits):
+    speculation = Speculation(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1)
+    stats = [
+        simulate(seed, True, speculation=speculation if seed % 2 else None, **limits).stats()
+        for seed in range(60)
+    ]
+    assert sum(s.draft_tokens for s in stats) > sum(s.accepted_drafts for s in stats) > 50
+    assert sum(s.preemptions for s in stats) > 10
+
+
+def test_a_beam_computes_one_token_a_round():
+    engine, sampling = make_engine(prefix_caching=False), {"logprobs": VOCABULARY}
+    run(engine, replace(request("a", [1] * 9, 20, **sampling), beams=Beams(3, 1.0)))
+    assert engine.executor.computed == 9 + 3 * 19
+
+
+def test_samples_and_beams_share_one_encoding_of_their_source():
+    engine, encoded = make_engine(prefix_caching=False, cross_groups=2), []
+    forward = engine.executor.forward
+
+    def count(plan):
+        encoded.extend(a.source.digest for a in plan.admissions if a.source)
+        forward(plan)
+
+    engine.executor.forward = count
+    searching = replace(request("b", [1], 9, logprobs=VOCABULARY), beams=Beams(3, 1.0))
+    both = request("a", [1], 9, n=4), searching
+    run(engine, *(replace(each, source=Source(each.id, 30, b"")) for each in both))
+    assert encoded == ["a", "b"]
+
+
+def test_a_pipeline_has_a_step_in_flight_for_each_stage():
+    engine, sizes = make_engine(steps_in_flight=2, stages=2), []
+    for i in range(8):
+        engine.submit(request(i, [i % 5], 20))
+    for _ in range(20):
+        engine.step()
+        sizes += [len(step.grants) for step, _ in engine._in_flight]
+    assert sizes[-10:] == [4] * 10
+
+
+def test_a_request_that_waits_for_an_adapter_slot_is_not_passed_for_ever():
+    engine = make_engine(adapter_slots=1)
+    for step in range(60):
+        engine.submit(replace(request(step, [1], 4), adapter=Adapter("busy", "")))
+        if step == 5:
+            engine.submit(replace(request("rare", [1], 4, salt=1), adapter=Adapter("rare", "")))
+            engine.submit(request("plain", [1], 1, salt=2))
+        ended = {d.request_id for d in engine.step() if d.finish_reason}
+        assert ("plain" in ended) == (step == 5)
+        if "rare" in ended:
+            return
+    pytest.fail("the request with the other adapter never finished")
 
 
 @pytest.mark.parametrize("indivisible", [False, True])

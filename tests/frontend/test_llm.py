@@ -137,8 +137,8 @@ def test_vllms_spellings_of_what_we_do_anyway(make_llm):
     llm = make_llm(tensor_parallel_size=1, disable_log_stats=True, max_model_len=-1)
     params = SamplingParams(logit_bias={np.int64(9): 100}, max_tokens=1)
     assert llm.generate([[4, 5]], params, lora_request=None)[0].outputs[0].token_ids == [9]
-    with pytest.raises(ValueError, match="tensor_parallel_size"):
-        make_llm(tensor_parallel_size=2)
+    with pytest.raises(ValueError, match="swap_space"):
+        make_llm(swap_space=2)
 
 
 def test_mistakes_in_a_chat_are_not_sent_to_the_model(smol):

@@ -28,6 +28,37 @@ class Sampling(Struct, frozen=True, kw_only=True):
     processors: list[Any] = []
 
 
+class Adapter(Struct, frozen=True):
+    digest: str
+    """Of its weights and settings. Two adapters with one digest are the same."""
+    path: str
+
+
+class Media(Struct, frozen=True):
+    """An image or the like, whose embeddings take the place of some of the prompt's."""
+
+    digest: str
+    positions: list[int]
+    """In rising order."""
+    data: bytes
+    """In a form that the model's family chooses."""
+
+
+class Source(Struct, frozen=True):
+    """What an encoder reads, and the decoder attends to."""
+
+    digest: str
+    length: int
+    """How many states the encoder makes of it."""
+    data: bytes
+    """In a form that the model's family chooses."""
+
+
+class Beams(Struct, frozen=True):
+    width: int
+    length_penalty: float
+
+
 class Request(Struct, frozen=True, kw_only=True, tag=True):
     """Tokenised and fully validated: the engine refuses nothing."""
 
@@ -42,6 +73,11 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     """What the output must match, in Lark."""
     indivisible: bool = False
     """The prompt is computed in one step or not at all, and shares no page with another."""
+    adapter: Adapter | None = None
+    media: tuple[Media, ...] = ()
+    source: Source | None = None
+    beams: Beams | None = None
+    """The samples are then the best beams, chosen among the alternatives of `sampling.logprobs`."""
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -76,6 +112,7 @@ class Delta(Struct, omit_defaults=True):
     """Likewise; for each token of the prompt but its first."""
     pooled: bytes | None = None
     """From a model that embeds: the prompt's pooled state, in float32."""
+    accepted_drafts: int = 0
 
 
 class EngineStats(Struct, frozen=True, array_like=True):
@@ -87,7 +124,10 @@ class EngineStats(Struct, frozen=True, array_like=True):
     pages_held: int = 0
     pages: int = 0
     preemptions: int = 0
-    """Since the engine started."""
+    """Since the engine started, like those that follow."""
+    draft_rounds: int = 0
+    draft_tokens: int = 0
+    accepted_drafts: int = 0
 
 
 class Report(Struct, frozen=True):

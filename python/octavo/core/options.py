@@ -7,20 +7,17 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from msgspec import Meta
 
-from octavo.core.validation import Count, InvalidValue, Positive, Seed, check_fields
+from octavo.core.speculation import Speculation
+from octavo.core.validation import Count, InvalidValue, Positive, Seed, check_fields, checked
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # vLLM's keywords, each with the value that asks for what Octavo does without it.
 _ALREADY_SO = [
-    ("data_parallel_size", 1),
     ("disable_log_stats", True),
     ("enable_chunked_prefill", True),
-    ("enable_lora", False),
     ("max_model_len", -1),
-    ("pipeline_parallel_size", 1),
     ("swap_space", 0),
-    ("tensor_parallel_size", 1),
 ]
 
 T = TypeVar("T")
@@ -52,8 +49,10 @@ class ModelOptions(OptionGroup):
     max_model_len: Positive | None = option(
         None, "The most tokens in a sequence, prompt and output together. Default: the model's."
     )
-    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
-        "auto", "auto prefers safetensors to .bin files (pt). dummy makes random weights."
+    load_format: Literal["auto", "safetensors", "pt", "dummy", "sharded_state"] = option(
+        "auto",
+        "auto prefers safetensors to .bin files (pt). dummy makes random weights. sharded_state "
+        "reads what save_sharded_state wrote.",
     )
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those in config.json.")
     model_impl: Literal["auto", "octavo", "transformers"] = option(
@@ -146,6 +145,73 @@ class DeviceOptions(OptionGroup):
     )
 
 
+_Ranks = Annotated[int, Meta(ge=1, le=1024)]
+_Timeout = Annotated[float, Meta(ge=1, le=1e5)]
+
+
+@dataclass(frozen=True)
+class ParallelOptions(OptionGroup):
+    """Several devices."""
+
+    tensor_parallel_size: _Ranks = option(1, "How many ranks share each layer.")
+    pipeline_parallel_size: _Ranks = option(1, "How many stages the layers are divided into.")
+    data_parallel_size: _Ranks = option(1, "How many whole engines a server or AsyncLLM runs.")
+    distributed_executor_backend: Literal["mp", "ray"] | None = option(
+        None, "mp runs ranks as local processes. Default: mp, unless the GPUs are on other nodes."
+    )
+    master_addr: str | None = option(
+        None, "With ray, the address at which ranks meet. Default: the one that Ray has for rank 0."
+    )
+    master_port: Annotated[int, Meta(ge=0, le=65535)] = option(0, "Its port. 0 takes a free one.")
+    distributed_timeout_seconds: _Timeout = option(
+        60.0,
+        "How long a rank may be silent, or take to reach the others. A step may take 5 times as "
+        "long, and loading 60 times.",
+    )
+    placement_timeout_seconds: _Timeout = option(
+        45.0, "How long to wait for a Ray cluster to have room. Raise it for an autoscaler."
+    )
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether runners live outside their engine's process."""
+        return self.world_size > 1 or self.distributed_executor_backend is not None
+
+
+@dataclass(frozen=True)
+class LoraOptions(OptionGroup):
+    """LoRA adapters."""
+
+    enable_lora: bool = option(False, "Let requests name an adapter.")
+    max_loras: Annotated[int, Meta(ge=1, le=1024)] = option(1, "The most adapters in one step.")
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512)] = option(16, "The largest rank.")
+    max_cpu_loras: Positive | None = option(
+        None, "How many adapters stay in host memory. Default: max_loras."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.max_cpu_loras or self.max_loras) < self.max_loras:
+            raise InvalidValue("max_cpu_loras must be at least max_loras", "max_cpu_loras")
+
+
+@dataclass(frozen=True)
+class DraftingOptions(OptionGroup):
+    """Speculative decoding."""
+
+    speculative_config: dict[str, Any] | None = option(
+        None, 'As in {"method": "ngram", "num_speculative_tokens": 5}, or {"model": DRAFT}.'
+    )
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return checked("speculative_config", self.speculative_config, Speculation | None)
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     model: ModelOptions = field(default_factory=ModelOptions)
@@ -153,6 +219,20 @@ class EngineOptions:
     batch: BatchOptions = field(default_factory=BatchOptions)
     cache: CacheOptions = field(default_factory=CacheOptions)
     device: DeviceOptions = field(default_factory=DeviceOptions)
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    lora: LoraOptions = field(default_factory=LoraOptions)
+    drafting: DraftingOptions = field(default_factory=DraftingOptions)
+
+    def __post_init__(self) -> None:
+        speculation, parallel = self.drafting.speculation, self.parallel
+        if speculation and speculation.model and parallel.pipeline_parallel_size > 1:
+            raise InvalidValue(
+                'a draft model cannot run in a pipeline; use {"method": "ngram"}, or '
+                "tensor_parallel_size",
+                "speculative_config",
+            )
+        if parallel.master_port and parallel.data_parallel_size > 1:
+            raise InvalidValue("replicas cannot share one master_port; leave it out", "master_port")
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":

@@ -28,6 +28,8 @@ class CompletionOutput:
     """"stop", "length" or "abort"."""
     stop_reason: int | str | None = None
     """The stop string or stop token. None for the model's own end of sequence."""
+    num_accepted_draft_tokens: int = 0
+    """So far, like `cumulative_logprob`."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

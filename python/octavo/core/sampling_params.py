@@ -15,6 +15,18 @@ _LARGE = 1e30  # Refuses infinities, and numbers that float32 would turn into on
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Words = Annotated[list[Annotated[str, Meta(min_length=1, max_length=1024)]], Meta(max_length=1024)]
 
+MAX_BEAMS = 256
+# Beams are ranked by the model's own logprobs. These are the values that leave those alone.
+_NOT_WITH_BEAMS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["top_p", "repetition_penalty"], (1,)),
+    **dict.fromkeys(["min_p", "presence_penalty", "frequency_penalty"], (0,)),
+    **dict.fromkeys(["stop", "bad_words", "logits_processors"], (None, [])),
+    **dict.fromkeys(["allowed_token_ids", "structured_outputs", "prompt_logprobs"], (None,)),
+    "logit_bias": (None, {}),
+    "temperature": (0, 1),
+    "top_k": (0, -1),
+}
+
 
 class RequestOutputKind(Enum):
     """What each output of `AsyncLLM.generate` holds."""
@@ -32,6 +44,9 @@ class SamplingParams:
     """How to generate for a prompt. The names and meanings are vLLM's; see docs/api.md."""
 
     n: Annotated[int, Meta(ge=1, le=16384)] = 1
+    best_of: Annotated[int, Meta(ge=1, le=16384)] | None = None
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-16, le=16)] = 1.0
     temperature: Annotated[float, Meta(ge=0, le=_LARGE)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
@@ -63,8 +78,7 @@ class SamplingParams:
         if isinstance(self.stop, str):
             self.stop = [self.stop]
         check_fields(self)
-        if self.n > 1 and self.temperature == 0:
-            raise InvalidValue(f"n={self.n} greedy samples would be equal; raise temperature", "n")
+        self._check_candidates()
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise InvalidValue(
                 "max_tokens=0 generates nothing; raise it, or set prompt_logprobs", "max_tokens"
@@ -83,6 +97,29 @@ class SamplingParams:
             )
         if not all(map(callable, self.logits_processors or ())):
             raise InvalidValue("logits_processors must all be callable", "logits_processors")
+
+    @property
+    def candidates(self) -> int:
+        """How many samples or beams the `n` answers are chosen from."""
+        return self.best_of or self.n
+
+    def _check_candidates(self) -> None:
+        count, name = self.candidates, "best_of" if self.best_of else "n"
+        if count < self.n:
+            raise InvalidValue(f"best_of={count} must be at least n={self.n}", name)
+        if not self.use_beam_search:
+            if count > 1 and self.temperature == 0:
+                raise InvalidValue(
+                    f"{name}={count} greedy samples would be equal; raise temperature", name
+                )
+            if self.length_penalty != 1:
+                raise InvalidValue("length_penalty needs use_beam_search", "length_penalty")
+            return
+        if count > MAX_BEAMS:
+            raise InvalidValue(f"{count} beams are over the limit of {MAX_BEAMS}; use fewer", name)
+        for option, neutral in _NOT_WITH_BEAMS.items():
+            if getattr(self, option) not in neutral:
+                raise InvalidValue(f"beam search cannot honour {option}; leave it out", option)
 
     def clone(self) -> "SamplingParams":
         """A checked copy that shares no list with this one."""

@@ -2,7 +2,11 @@
 
 from msgspec import Struct
 
-from octavo.core.messages import Sampling, Score
+from octavo.core.messages import Adapter, Media, Sampling, Score, Source
+
+
+class ExecutorFailed(RuntimeError):
+    """A runner is gone, so no step can ever be run again."""
 
 
 class CacheGroup(Struct, frozen=True):
@@ -30,9 +34,22 @@ class Limits(Struct, frozen=True, kw_only=True):
     """0 if the model generates."""
     indivisible: bool = False
     """Whether its requests must be so. A step then has room for the longest."""
+    cross_groups: int = 0
+    """Groups of cross-attention layers. Their page tables follow those of `groups`."""
+    max_source_length: int = 0
+    adapter_slots: int = 0
+    stages: int = 1
+    """Of a pipeline. With several, plans carry each drawn token back to the first."""
+    cheap_rows: int = 8
+    """About how many tokens a step computes in the time that it takes to read the weights."""
+    draft_cost: float = 0.0
+    """A step of the draft model, as a share of one of the model's."""
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def source_pages(self, length: int) -> int:
+        return self.cross_groups * self.pages_for(length)
 
     def peak_pages(self, tokens: int) -> int:
         """The most pages that a sequence needs at once on its way to caching `tokens`."""
@@ -56,12 +73,19 @@ class Admission(Struct, frozen=True, kw_only=True):
     """The first token of the prompt that still needs a score."""
     sampling: Sampling
     seed: int
+    adapter: Adapter | None = None
+    adapter_slot: int | None = None
+    media: tuple[Media, ...] = ()
+    """Those with a position that is still to be computed."""
+    source_length: int = 0
+    source: Source | None = None
+    """None if its pages are written already. If not, they must be before this step runs."""
 
 
 class StepPlan(Struct):
     """Sequence `i` lives in `slots[i]` and computes `counts[i]` tokens from `starts[i]` on.
 
-    No token ids: the runner has them, including those that the scheduler has not heard of yet.
+    The runner has the token ids, including those that the scheduler has not heard of yet.
     """
 
     slots: list[int] = []
@@ -69,6 +93,12 @@ class StepPlan(Struct):
     counts: list[int] = []
     sampled: list[int] = []
     """The sequences that reach their last token, and draw the next."""
+    drafts: list[int] = []
+    """For each of those, how many of its tokens are drafts. Each adds a row to the logits."""
+    new_tokens: list[int] = []
+    """Those that a runner cannot know, three numbers each: slot, position, token."""
+    copies: list[int] = []
+    """Pages to copy before the step, two numbers each: from, to."""
     new_pages: list[int] = []
     """Page table entries, four numbers each: group, slot, column, page."""
     admissions: list[Admission] = []
@@ -81,8 +111,9 @@ Masks = dict[int, bytes]
 class StepResult(Struct):
     """Dictionaries are keyed by a sequence's place in the plan."""
 
-    tokens: dict[int, int] = {}
-    scores: dict[int, Score] = {}
+    tokens: dict[int, list[int]] = {}
+    """The drafts that were accepted, and one more."""
+    scores: dict[int, list[Score]] = {}
     prompt_scores: dict[int, list[Score]] = {}
     embeddings: dict[int, bytes] = {}
     errors: dict[int, str] = {}

@@ -1,13 +1,15 @@
 """Which pages each sequence holds: prefix hits, growth, publishing and release."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import takewhile
 
-from octavo.core.step import CacheGroup, Limits
+from octavo.core.messages import Source
+from octavo.core.step import CacheGroup, Limits, StepPlan
 from octavo.engine.pool import PagePool
 from octavo.engine.prefixes import Claim, Prefix, PrefixIndex
 from octavo.engine.sequence import Residence, Sequence
+from octavo.engine.sources import SourcePages
 
 
 class CacheManager:
@@ -17,6 +19,7 @@ class CacheManager:
         self._prefix_caching = prefix_caching
         self.pool = PagePool(limits.pages)
         self.index = PrefixIndex()
+        self._sources = SourcePages(limits, self.pool, self.index)
 
     def find_hit(self, sequence: Sequence) -> int | None:
         """How many of its leading pages are cached, or None if another sequence is about to add to
@@ -40,6 +43,8 @@ class CacheManager:
         shared = [page for pages in self._shared_pages(sequence, hit) for page in pages]
         fresh = (self._limits.pages_for(len(sequence.tokens)) - hit) * len(self._limits.groups)
         peak = min(len(shared) + fresh, self._limits.peak_pages(len(sequence.tokens)))
+        if source := sequence.request.source:
+            peak += self._sources.missing(source, self._namespace(sequence))
         return peak - sum(map(self.pool.is_held, shared)) <= self.pool.available
 
     def admit(self, sequence: Sequence, hit: int, slot: int) -> Residence:
@@ -56,6 +61,36 @@ class CacheManager:
         pages = [deque(map(self.pool.share, pages)) for pages in self._shared_pages(sequence, hit)]
         return Residence(slot, pages, hit, computed, published=hit, claim=claim)
 
+    def admit_source(
+        self, sequence: Sequence, residence: Residence, plan: StepPlan
+    ) -> Source | None:
+        """Give it its cross-attention pages. Returns its source if they must be written."""
+        if (source := sequence.request.source) is None:
+            return None
+        residence.source_pages, fresh = self._sources.acquire(source, self._namespace(sequence))
+        columns = self._limits.pages_for(source.length)
+        for i, page in enumerate(residence.source_pages):
+            group, column = divmod(i, columns)
+            plan.new_pages += len(self._limits.groups) + group, residence.slot, column, page
+        return source if fresh else None
+
+    def copy_tail(self, sequence: Sequence, residence: Residence, plan: StepPlan) -> None:
+        """Start a fork from a copy of its parent's last pages, if they and all before are there."""
+        tail, groups, known = sequence.tail, len(residence.pages), len(sequence.tokens) - 1
+        if tail is None or len(tail.pages) < groups or residence.columns != known // self._size:
+            return
+        if self.pool.available >= 2 * groups:
+            residence.borrowed = [self.pool.share(tail.pages[group]) for group in range(groups)]
+            self.grow(residence, known)
+            residence.computed = known
+            for source, pages in zip(residence.borrowed, residence.pages, strict=True):
+                plan.copies += source, pages[-1]
+
+    def forget_tails(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.tail:
+                self.pool.withdraw(sequence.tail)
+
     def grow(self, residence: Residence, tokens: int) -> bool:
         """Get pages for the first `tokens` tokens, or none if there are too few."""
         missing = self._limits.pages_for(tokens) - residence.columns
@@ -71,6 +106,8 @@ class CacheManager:
         """Publish the pages that `computed` tokens fill, and free those behind a window."""
         if computed >= (residence.published + 1) * self._size:
             self._publish(sequence, residence, computed)
+        if sequence.forks and computed == len(sequence.request.prompt):
+            sequence.tail = self._publish_tail(residence) if computed % self._size else None
         for group, pages in zip(self._limits.groups, residence.pages, strict=True):
             keep = residence.columns - group.first_needed(computed) // self._size
             while len(pages) > keep:
@@ -81,22 +118,34 @@ class CacheManager:
             if prefix.claim is residence.claim:
                 prefix.claim = None
         # Last pages first: they are then evicted first, and what stays cached is still a prefix.
-        for pages in residence.pages:
+        for pages in residence.borrowed, *residence.pages, residence.source_pages:
             while pages:
                 self.pool.release(pages.pop())
+
+    def _namespace(self, sequence: Sequence) -> Hashable:
+        """All that its pages depend on, other than tokens and media."""
+        request = sequence.request
+        # Without prefix caching, a request's samples still share its prompt, and only they do.
+        if not self._prefix_caching:
+            return sequence.family
+        digests = (each and each.digest for each in (request.adapter, request.source))
+        return request.cache_salt, *digests
 
     def _prefixes(self, sequence: Sequence, tokens: int) -> list[Prefix]:
         """Extend the sequence's prefixes over the full pages among its first `tokens`."""
         request, prefixes = sequence.request, sequence.prefixes
-        if request.indivisible or (not self._prefix_caching and len(request.seeds) == 1):
+        alone = len(request.seeds) == 1 and not sequence.forks
+        if request.indivisible or (alone and not self._prefix_caching):
             return prefixes
-        # Without prefix caching, a request's samples still share its prompt, and only they do.
-        namespace = request.cache_salt if self._prefix_caching else sequence.family
-        for end in range((len(prefixes) + 1) * self._size, tokens + 1, self._size):
-            parent = prefixes[-1] if prefixes else None
-            prefixes.append(
-                self.index.get(namespace, parent, sequence.tokens[end - self._size : end])
+        namespace = self._namespace(sequence)
+        for start in range(len(prefixes) * self._size, tokens - self._size + 1, self._size):
+            page, parent = range(start, start + self._size), prefixes[-1] if prefixes else None
+            # Later pages of an image inherit it from the one in which it begins.
+            media = tuple(
+                (m.digest, m.positions[0]) for m in request.media if m.positions[0] in page
             )
+            content = sequence.tokens[start : page.stop]
+            prefixes.append(self.index.get((namespace, media), parent, content))
         return prefixes
 
     def _longest_hit(self, sequence: Sequence, prefixes: list[Prefix]) -> int:
@@ -134,3 +183,9 @@ class CacheManager:
             if prefix.claim is residence.claim:
                 prefix.claim = None
         residence.published = full
+
+    def _publish_tail(self, residence: Residence) -> Prefix:
+        tail = Prefix(None)
+        for group, pages in enumerate(residence.pages):
+            self.pool.publish(pages[-1], tail, group)
+        return tail

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from octavo.core.messages import Abort, Delta, EngineStats, Request
+from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
+from octavo.engine.beams import BeamSearches
+from octavo.engine.drafts import Drafter
 from octavo.engine.grammars import Compiler
 from octavo.engine.scheduler import Scheduler, Step
 
@@ -24,18 +27,29 @@ class Executor(Protocol):
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         """Start sampling for that plan. Calling the result waits for it."""
 
+    def check(self) -> None:
+        """Raise `ExecutorFailed` if a runner is gone, as the other methods would."""
+
+    def save(self, folder: str, part_bytes: int) -> None:
+        """Have each runner write its weights there."""
+
     def close(self) -> None: ...
 
 
 class Engine:
     def __init__(
-        self, executor: Executor, prefix_caching: bool = True, grammars: Compiler | None = None
+        self,
+        executor: Executor,
+        prefix_caching: bool = True,
+        grammars: Compiler | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self.executor = executor
         self.limits = executor.limits
         self._prefix_caching = prefix_caching
         self._earlier_preemptions = 0
         self._grammars = grammars
+        self._drafter = Drafter(speculation, self.limits) if speculation else None
         self.reset()
 
     def reset(self) -> None:
@@ -44,7 +58,8 @@ class Engine:
         This is how to recover from an exception in a step, which may have struck anywhere. The
         runner needs no repair: it sets a slot up afresh at each admission.
         """
-        self.scheduler = Scheduler(self.limits, self._prefix_caching)
+        self.scheduler = Scheduler(self.limits, self._prefix_caching, self._drafter)
+        self._beams = BeamSearches(self.scheduler)
         self._in_flight: deque[tuple[Step, Callable[[], StepResult]]] = deque()
         self._deltas: list[Delta] = []  # Committed and not yet returned: an exception loses none.
 
@@ -53,18 +68,24 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     def stats(self) -> EngineStats:
-        scheduler, pool = self.scheduler, self.scheduler.cache.pool
+        scheduler, pool, drafter = self.scheduler, self.scheduler.cache.pool, self._drafter
         return EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages_held=pool.size - pool.available,
             pages=pool.size,
             preemptions=self._earlier_preemptions + scheduler.preemptions,
+            draft_rounds=drafter.rounds if drafter else 0,
+            draft_tokens=drafter.drafted if drafter else 0,
+            accepted_drafts=drafter.accepted if drafter else 0,
         )
 
     def submit(self, message: Request | Abort) -> None:
         if isinstance(message, Abort):
+            self._beams.abort(message.request_id)
             self.scheduler.abort(message.request_id, message.index)
+        elif message.beams:
+            self._beams.add(message, message.beams)
         elif message.grammar is None:
             self.scheduler.add(message)
         else:
@@ -80,6 +101,8 @@ class Engine:
             self._commit(leaving=len(self._in_flight) - 1)
         elif self.scheduler.waiting:
             time.sleep(0.001)  # Leave the core to the grammars that they wait for.
+        else:
+            self.executor.check()
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -99,15 +122,13 @@ class Engine:
 
     def _start(self, step: Step) -> None:
         self.executor.forward(step.plan)
-        masks = {}
-        if step.constrained():
+        if any(grant.residence.unseen > 1 for _, grant, _ in step.constrained()):
             # A mask depends on the token before it. The device is kept busy by the forward pass.
             self._commit(leaving=0)
-            masks = self.scheduler.masks(step)
-        self._in_flight.append((step, self.executor.sample(masks)))
+        self._in_flight.append((step, self.executor.sample(self.scheduler.masks(step))))
 
     def _commit(self, leaving: int) -> None:
         """Commit the oldest steps in flight."""
         while len(self._in_flight) > leaving:
             step, result = self._in_flight.popleft()
-            self._deltas += self.scheduler.commit(step, result())
+            self._deltas += self._beams.filter(self.scheduler.commit(step, result()))

@@ -1,6 +1,7 @@
 """What the engine needs of grammars. Whoever has the tokenizer provides it."""
 
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property
 from typing import Protocol
 
@@ -17,6 +18,8 @@ class Matcher(Protocol):
 
     def advance(self, token: int) -> bool:
         """Move past a token, or raise `GrammarError`. True if nothing can follow it."""
+
+    def copy(self) -> "Matcher": ...
 
 
 class Grammar(Protocol):
@@ -38,11 +41,19 @@ class Constraint:
     def ready(self) -> bool:
         return self._grammar.done()
 
-    def mask(self) -> bytes:
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """For the next token, and after each draft as far as the grammar could follow them."""
         try:
-            return self._matcher.mask()
+            masks = [self._matcher.mask()]
         except GrammarError:
-            return b"\x01"  # Any token will do: `advance` reports the error in its place.
+            return [b"\x01"]  # Any token will do: `advance` reports the error in its place.
+        ahead = self._matcher.copy() if drafts else self._matcher
+        with suppress(GrammarError):
+            for token in drafts:
+                if ahead.advance(token):
+                    break
+                masks.append(ahead.mask())
+        return masks
 
     def advance(self, token: int) -> bool:
         return self._matcher.advance(token)

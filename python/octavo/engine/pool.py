@@ -52,7 +52,16 @@ class PagePool:
             self._recycled.append(page)
 
     def publish(self, page: int, prefix: Prefix, group: int) -> None:
-        """Offer a full page to others, unless they have one already."""
+        """Offer a page to others, unless they have one already."""
         if group not in prefix.pages:
             prefix.pages[group] = page
             self._published[page] = prefix, group
+
+    def withdraw(self, prefix: Prefix) -> None:
+        """Stop offering a prefix's pages, so that they are recycled before any other is evicted."""
+        while prefix.pages:
+            _, page = prefix.pages.popitem()
+            del self._published[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._recycled.append(page)

@@ -1,19 +1,22 @@
 """Continuous batching by one rule, with no prefill or decode phases.
 
-Each step grants each sequence `min(known - computed, budget left)` tokens, running ones first.
-Chunked prefill is the budget running out. A prefix hit starts `computed` above zero. Preemption
-frees the youngest sequence's pages and puts it back at the head of the queue. An indivisible
-prompt waits at the head of the queue for a step with room for all of it.
+Each step grants each sequence `min(known + drafts - computed, budget left)` tokens, running ones
+first. Chunked prefill is the budget running out. A prefix hit starts `computed` above zero, and a
+rejected draft lowers it. Preemption frees the youngest sequence's pages and puts it back at the
+head of the queue. An indivisible prompt waits there for a step with room for all of it.
 """
 
 from collections import OrderedDict
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import count, islice
 from typing import NamedTuple
 
 from octavo.core.messages import Delta, Request
 from octavo.core.step import Admission, Limits, Masks, StepPlan, StepResult
+from octavo.engine.adapters import AdapterSlots
 from octavo.engine.cache import CacheManager
+from octavo.engine.drafts import Drafter
 from octavo.engine.grammars import Constraint, Grammar
 from octavo.engine.sequence import Residence, Sequence
 
@@ -22,6 +25,9 @@ class Grant(NamedTuple):
     sequence: Sequence
     residence: Residence
     end: int
+    """Of the tokens that it knows. Drafts follow."""
+    drafts: list[int]
+    """Unless a draft model makes them."""
 
 
 @dataclass
@@ -29,32 +35,44 @@ class Step:
     """A plan for the runner, and the grants behind it, kept until its result is committed."""
 
     budget: int
+    seats: int
+    """How many running sequences it may take."""
+    lockstep: bool
+    """Whether a sequence's last token must have been committed before it goes on."""
     plan: StepPlan = field(default_factory=StepPlan)
     grants: list[Grant] = field(default_factory=list)
 
     def constrained(self) -> list[tuple[int, Grant, Constraint]]:
-        """The grants that draw a token under a grammar, each with its row of the logits."""
-        drawing = enumerate(self.grants[i] for i in self.plan.sampled)
-        return [(row, g, g.sequence.constraint) for row, g in drawing if g.sequence.constraint]
+        """The grants that draw under a grammar, each with its first row of the logits."""
+        found, row = [], 0
+        for i, drafts in zip(self.plan.sampled, self.plan.drafts, strict=True):
+            if constraint := self.grants[i].sequence.constraint:
+                found.append((row, self.grants[i], constraint))
+            row += 1 + drafts
+        return found
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, prefix_caching: bool, drafter: Drafter | None) -> None:
         self._limits = limits
+        self._drafter = drafter
         self._free_slots = list(reversed(range(limits.max_sequences)))
+        self._adapters = AdapterSlots(limits.adapter_slots, patience=limits.max_sequences)
+        self._arrivals = count()
         self.requests: dict[str, dict[int, Sequence]] = {}
         self.cache = CacheManager(limits, prefix_caching)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, Residence] = {}  # Oldest first.
         self.preemptions = 0
 
-    def add(self, request: Request, grammar: Future[Grammar] | None = None) -> None:
-        family = object()
+    def add(self, request: Request, grammar: Future[Grammar] | None = None) -> list[Sequence]:
+        family, arrival = object(), next(self._arrivals)
         samples = [
             Sequence(
                 request,
                 index,
                 family,
+                arrival,
                 list(request.prompt),
                 Constraint(grammar) if grammar else None,
             )
@@ -62,6 +80,14 @@ class Scheduler:
         ]
         self.requests[request.id] = dict(enumerate(samples))
         self.waiting.update(dict.fromkeys(samples))
+        return samples
+
+    def resume(self, sequences: list[Sequence]) -> None:
+        """Put work that has begun at the head of the queue."""
+        for sequence in reversed(sequences):
+            self.requests.setdefault(sequence.request.id, {})[sequence.index] = sequence
+            self.waiting[sequence] = None
+            self.waiting.move_to_end(sequence, last=False)
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         samples = self.requests.get(request_id, {})
@@ -71,34 +97,42 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, planned as if every step in flight will succeed."""
-        step = Step(self._limits.max_step_tokens)
+        stages, running = self._limits.stages, len(self.running)
+        # Each stage of a pipeline should have a step to work on, so they share the sequences out.
+        seats = -(-running // stages)
+        step = Step(self._limits.max_step_tokens, seats, lockstep=stages > 1 or self._drafting())
         if self._continue_running(step):
             self._admit_waiting(step)
         return step if step.grants else None
 
     def masks(self, step: Step) -> Masks:
-        """What its sequences' grammars allow. Every step before it must have been committed."""
+        """What its sequences' grammars allow. Their earlier tokens must have been committed."""
         return {
-            row: constraint.mask()
-            for row, grant, constraint in step.constrained()
+            row: mask
+            for first, grant, constraint in step.constrained()
             if self.running.get(grant.sequence) is grant.residence
+            for row, mask in enumerate(constraint.masks(grant.drafts), first)
         }
 
     def commit(self, step: Step, result: StepResult) -> list[Delta]:
         deltas = []
-        for i, (sequence, residence, end) in enumerate(step.grants):
+        for i, (sequence, residence, end, _) in enumerate(step.grants):
             if self.running.get(sequence) is not residence:
                 continue  # Finished, aborted or preempted since. A lost token is drawn again.
             if i in result.errors:
                 delta = Delta(*sequence.key, finish_reason="error", error=result.errors[i])
             else:
                 sequence.prompt_scores += result.prompt_scores.get(i, ())
-                self.cache.commit(sequence, residence, end)
                 if end < len(sequence.tokens):
+                    self.cache.commit(sequence, residence, end)
                     continue
                 residence.unseen -= i in result.tokens
-                delta = sequence.advance(result.tokens.get(i), result.scores.get(i))
+                delta = sequence.advance(result.tokens.get(i, []), result.scores.get(i, []))
                 delta.pooled = result.embeddings.get(i)
+                self.cache.commit(sequence, residence, end + delta.accepted_drafts)
+                if self._drafter and residence.drafts:
+                    self._drafter.learn(sequence, residence.drafts, delta.accepted_drafts)
+                    residence.computed, residence.drafts = end + delta.accepted_drafts, 0
             deltas.append(delta)
             if delta.finish_reason:
                 self._finish(sequence)
@@ -108,7 +142,7 @@ class Scheduler:
         """Grant tokens to the running sequences. False if pages ran short."""
         preemptions = self.preemptions
         for sequence, residence in list(self.running.items()):
-            if sequence not in self.running:
+            if sequence not in self.running or len(step.grants) == step.seats:
                 break
             while not self._grant(step, sequence, residence):
                 youngest = next(reversed(self.running))
@@ -120,12 +154,12 @@ class Scheduler:
     def _admit_waiting(self, step: Step) -> None:
         """Start sequences in order of arrival.
 
-        One that waits for a prefix keeps its place and a slot, so that those behind it can pass,
-        and a step never looks further into the queue than there are slots.
+        One that waits for a prefix or an adapter keeps its place and a slot, so that those behind
+        it can pass, and a step never looks further into the queue than there are slots.
         """
         admitted = []
         ready = (sequence for sequence in self.waiting if sequence.ready)
-        for _, sequence in zip(range(len(self._free_slots)), ready, strict=False):
+        for sequence in self._adapters.admissible(islice(ready, len(self._free_slots))):
             request = sequence.request
             if step.budget < (len(request.prompt) if request.indivisible else 1):
                 break
@@ -137,12 +171,16 @@ class Scheduler:
             admitted.append(sequence)
             if not self._grant(step, sequence, self._admit(step, sequence, hit)):
                 break
+            if source := step.plan.admissions[-1].source:
+                step.budget = max(step.budget - source.length, 0)
         for sequence in admitted:
             del self.waiting[sequence]
 
     def _admit(self, step: Step, sequence: Sequence, hit: int) -> Residence:
-        request = sequence.request
+        request, plan = sequence.request, step.plan
         residence = self.running[sequence] = self.cache.admit(sequence, hit, self._free_slots.pop())
+        source = self.cache.admit_source(sequence, residence, plan)
+        self.cache.copy_tail(sequence, residence, plan)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = residence.computed
         admission = Admission(
@@ -153,15 +191,22 @@ class Scheduler:
             score_from=sequence.score_from,
             sampling=request.sampling,
             seed=request.seeds[sequence.index],
+            adapter=request.adapter,
+            adapter_slot=self._adapters.acquire(request.adapter),
+            media=tuple(m for m in request.media if m.positions[-1] >= residence.computed),
+            source_length=request.source.length if request.source else 0,
+            source=source,
         )
-        step.plan.admissions.append(admission)
-        step.plan.new_pages += residence.table_entries(0)
+        plan.admissions.append(admission)
+        plan.new_pages += residence.table_entries(0)
         return residence
 
     def _grant(self, step: Step, sequence: Sequence, residence: Residence) -> bool:
         """Add what the sequence can compute to the step. False if it lacks the pages."""
         max_tokens, plan = sequence.request.max_tokens, step.plan
         if max_tokens and sequence.generated + residence.unseen == max_tokens:
+            return True
+        if residence.unseen and (step.lockstep or residence.drafts):
             return True
         known = len(sequence.tokens) + residence.unseen
         start, columns = residence.computed, residence.columns
@@ -170,23 +215,42 @@ class Scheduler:
             return True
         if not self.cache.grow(residence, end):
             return False
+        drafts: list[int] = []
+        if max_tokens and end == known:
+            if step.lockstep and sequence.generated:
+                drafts = self._draft(sequence, residence, step.budget - (end - start))
+                for position, token in enumerate([sequence.tokens[-1], *drafts], known - 1):
+                    plan.new_tokens += residence.slot, position, token
+            plan.sampled.append(len(plan.slots))
+            plan.drafts.append(residence.drafts)
+            residence.unseen += 1
         if residence.columns > columns:
             plan.new_pages += residence.table_entries(columns)
-        if max_tokens and end == known:
-            plan.sampled.append(len(plan.slots))
-            residence.unseen += 1
+        residence.computed = end + residence.drafts
         plan.slots.append(residence.slot)
         plan.starts.append(start)
-        plan.counts.append(end - start)
-        step.grants.append(Grant(sequence, residence, end))
-        step.budget -= end - start
-        residence.computed = end
+        plan.counts.append(residence.computed - start)
+        step.grants.append(Grant(sequence, residence, end, drafts))
+        step.budget -= residence.computed - start
         return True
+
+    def _drafting(self) -> bool:
+        return self._drafter is not None and self._drafter.is_active(len(self.running))
+
+    def _draft(self, sequence: Sequence, residence: Residence, budget: int) -> list[int]:
+        """Set `residence.drafts` and get their pages. Nobody is preempted for a draft."""
+        if not (self._drafter and self._drafting()):
+            return []
+        room = min(budget, sequence.request.max_tokens - sequence.generated - 1)
+        drafts, tokens = self._drafter.propose(sequence, len(self.running), room)
+        if not self.cache.grow(residence, len(sequence.tokens) + drafts):
+            return []
+        residence.drafts = drafts
+        return tokens
 
     def _preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.resume([sequence])
         self.preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
@@ -202,4 +266,5 @@ class Scheduler:
     def _evict(self, sequence: Sequence) -> None:
         residence = self.running.pop(sequence)
         self.cache.release(sequence, residence)
+        self._adapters.release(sequence.request.adapter)
         self._free_slots.append(residence.slot)

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from octavo.core.messages import Delta, FinishReason, Request, Score
 from octavo.engine.grammars import Constraint, GrammarError
 from octavo.engine.prefixes import Claim, Prefix
@@ -24,6 +26,11 @@ class Residence:
     claim: Claim
     unseen: int = 0
     """Tokens that steps in flight are drawing."""
+    drafts: int = 0
+    """In flight. Until they are judged, `computed` is only a hope."""
+    source_pages: list[int] = field(default_factory=list)
+    borrowed: list[int] = field(default_factory=list)
+    """By cache group: the pages that its last are copied from, held until that is done."""
 
     def table_entries(self, first_column: int) -> Iterator[int]:
         """Its page table from a column on, in the form of `StepPlan.new_pages`."""
@@ -33,12 +40,13 @@ class Residence:
                 yield from (group, self.slot, column, page)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Sequence:
     request: Request
     index: int
     family: object
     """The same object for every sample of the request, and for no other sequence."""
+    arrival: int
     tokens: list[int]
     constraint: Constraint | None = None
     prompt_scores: list[Score | None] = field(default_factory=lambda: [None])
@@ -46,6 +54,10 @@ class Sequence:
     awaited: Prefix | None = None
     """The end of a shared prefix that another sequence is computing."""
     cached_tokens: int | None = None
+    forks: bool = False
+    """Others will go on from the end of its prompt, so even a page that is not full is kept."""
+    tail: Prefix | None = None
+    """That page: its parent's until it has run, and then its own."""
 
     @property
     def key(self) -> tuple[str, int]:
@@ -72,26 +84,36 @@ class Sequence:
         done = len(self.prompt_scores)
         return done if self.alternatives >= 0 and done < len(self.request.prompt) else None
 
-    def advance(self, token: int | None, score: Score | None) -> Delta:
-        """Take the token that a step drew, or None if the request only scores its prompt."""
-        try:
-            complete = token is not None and self.constraint and self.constraint.advance(token)
-        except GrammarError as error:
-            return Delta(*self.key, finish_reason="error", error=f"its grammar failed: {error}")
-        delta = Delta(self.request.id, self.index)
+    def fork(self, index: int, token: int) -> "Sequence":
+        """A sequence whose prompt is this one's and one more token."""
+        prompt = [*self.request.prompt, token]
+        request = replace(self.request, prompt=prompt, seeds=(0,) * (index + 1))
+        child = Sequence(request, index, self.family, self.arrival, list(prompt), forks=True)
+        child.prefixes, child.tail = list(self.prefixes), self.tail
+        return child
+
+    def advance(self, tokens: list[int], scores: list[Score]) -> Delta:
+        """Take what a step drew, up to where it ends. A request that only scores draws nothing."""
+        delta = Delta(self.request.id, self.index, finish_reason=None if tokens else "length")
         if self.index == 0 and self.generated == 0:
             delta.cached_tokens = self.cached_tokens
             if self.alternatives >= 0:
                 delta.prompt_scores = [s for s in self.prompt_scores if s is not None]
-        if token is not None:
+        for token in tokens:
+            try:
+                complete = self.constraint and self.constraint.advance(token)
+            except GrammarError as error:
+                return Delta(*self.key, finish_reason="error", error=f"its grammar failed: {error}")
             self.tokens.append(token)
             delta.tokens.append(token)
-        if score is not None:
-            delta.scores.append(score)
-        delta.finish_reason = "stop" if complete else self._finish_reason(token)
+            delta.finish_reason = "stop" if complete else self._finish_reason(token)
+            if delta.finish_reason:
+                break
+        delta.scores = scores[: len(delta.tokens)]
+        delta.accepted_drafts = max(len(delta.tokens) - 1, 0)
         return delta
 
-    def _finish_reason(self, token: int | None) -> FinishReason | None:
+    def _finish_reason(self, token: int) -> FinishReason | None:
         if token in self.request.sampling.stop_tokens:
             return "stop"
         return "length" if self.generated >= self.request.max_tokens else None

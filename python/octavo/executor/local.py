@@ -1,15 +1,20 @@
 """One runner, in this process."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from octavo.core.options import EngineOptions
 from octavo.core.step import Masks, StepPlan, StepResult
+from octavo.layers.collectives import ALONE
+from octavo.runner.device import resolve_device
 from octavo.runner.runner import Runner
+from octavo.runner.share import save_share
 
 
 class LocalExecutor:
-    def __init__(self, options: EngineOptions) -> None:
-        self.runner = Runner(options)
+    def __init__(self, options: EngineOptions, replica: int = 0) -> None:
+        self._options = options
+        self.runner = Runner(options, resolve_device(options.device.device, replica))
         self.limits = self.runner.limits
         self.steps_in_flight = 1 if self.runner.device.type == "cpu" else 2
 
@@ -18,6 +23,12 @@ class LocalExecutor:
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         return self.runner.sample(masks)
+
+    def check(self) -> None:
+        """It cannot be lost."""
+
+    def save(self, folder: str, part_bytes: int) -> None:
+        save_share(self._options, ALONE, self.runner.device, Path(folder), part_bytes)
 
     def close(self) -> None:
         del self.runner

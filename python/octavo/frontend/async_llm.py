@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any
 
+from octavo.core.lora_request import LoRARequest
 from octavo.core.options import EngineOptions
 from octavo.core.outputs import EmbeddingRequestOutput, RequestOutput
 from octavo.core.pooling_params import PoolingParams
@@ -15,11 +16,15 @@ from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
+from octavo.frontend.adapters import Named
 from octavo.frontend.base import Frontend
 from octavo.frontend.engine_link import EngineLink
 from octavo.frontend.engine_thread import EngineThread
 from octavo.frontend.requests import Prepared, Settings
+from octavo.frontend.router import engine_processes
 from octavo.frontend.streams import Streams
+
+_STEP_TIMEOUT = 300
 
 
 class AsyncLLM(Frontend):
@@ -40,6 +45,8 @@ class AsyncLLM(Frontend):
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield outputs as `sampling_params.output_kind` says. Leaving early aborts the request."""
         arrival, own_id = time.monotonic(), next(self._ids)
@@ -49,7 +56,9 @@ class AsyncLLM(Frontend):
         self._own_ids[name] = own_id
         try:
             prepared = await asyncio.to_thread(
-                self.requests.prepare, own_id, prompt, sampling_params
+                lambda: self.adapters.attach(
+                    self.requests.prepare(own_id, prompt, sampling_params), lora_request
+                )
             )
             if name in self._aborted:  # While it was being tokenised.
                 asyncio.get_running_loop().call_soon(self.streams.abort, own_id)
@@ -62,23 +71,31 @@ class AsyncLLM(Frontend):
             self._aborted.discard(name)
 
     async def embed(
-        self, prompt: Prompt, pooling_params: PoolingParams | None = None
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> EmbeddingRequestOutput:
         """Cancelling it aborts the request."""
         arrival, params = time.monotonic(), pooling_params or PoolingParams()
-        prepared = await asyncio.to_thread(self.prepare_embedding, prompt, params)
+        prepared = await asyncio.to_thread(self.prepare_embedding, prompt, params, lora_request)
         async with aclosing(self.streams.run([prepared], arrival)) as outputs:
             _, output = await anext(outputs)
         return self.embedder.output(output, params)
 
-    def prepare_embedding(self, prompt: Prompt, params: PoolingParams) -> Prepared:
+    def prepare_embedding(
+        self, prompt: Prompt, params: PoolingParams, adapter: Named = None
+    ) -> Prepared:
         """Like `prepare`."""
-        return self.embedder.prepare(next(self._ids), prompt, params)
+        return self.adapters.attach(self.embedder.prepare(next(self._ids), prompt, params), adapter)
 
-    def prepare(self, prompt: Prompt, params: Settings | SamplingParams | None) -> Prepared:
+    def prepare(
+        self, prompt: Prompt, params: Settings | SamplingParams | None, adapter: Named = None
+    ) -> Prepared:
         """Tokenise and check a request for `streams.run`. It may be slow: call it on a thread."""
         # The engine gets an id of ours, so that a user may reuse one while its last deltas arrive.
-        return self.requests.prepare(next(self._ids), prompt, params)
+        return self.adapters.attach(self.requests.prepare(next(self._ids), prompt, params), adapter)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End one request or several. The last output of each has the finish reason "abort"."""
@@ -108,6 +125,8 @@ class AsyncLLM(Frontend):
         self._ids = map("octavo-{}".format, itertools.count())
         self._own_ids: dict[str, str] = {}
         self._aborted: set[str] = set()
+        if self._link is None and options.parallel.data_parallel_size > 1:
+            self._link = engine_processes(options, _STEP_TIMEOUT)
         self._link = self._link or EngineThread(options, self._grammars)
         self.streams = Streams(self._link.send)
         return self._link.open(self.streams)

@@ -7,6 +7,7 @@ from octavo.core.options import DEFAULT_MODEL, EngineOptions
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
+from octavo.frontend.adapters import Adapters
 from octavo.frontend.defaults import GenerationDefaults
 from octavo.frontend.embeddings import Embedder
 from octavo.frontend.grammars.compiler import GrammarCompiler
@@ -39,6 +40,7 @@ class Frontend(ABC):
             tokenizer = Tokenizer.load(options.model, options.frontend)
         eos = tokenizer.hf.eos_token_id if tokenizer else None
         defaults = GenerationDefaults.load(Repository(options.model), eos)
+        self.adapters = Adapters(model, options)
         self._grammars = GrammarCompiler(options, tokenizer)
         limits = self._start_engine(options)
         self.requests = RequestFactory(options, limits, tokenizer, self._grammars, defaults)

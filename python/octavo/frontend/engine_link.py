@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from octavo.core.messages import Abort, Report, Request
-from octavo.core.step import Limits
+from octavo.core.step import ExecutorFailed, Limits
 from octavo.engine.engine import Engine
 
 HEARTBEAT_SECONDS = 0.5
@@ -39,15 +40,17 @@ class EngineLink(Protocol):
 
 
 def run_engine(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -> None:
-    """Step until `None` arrives, then close the engine."""
-    while _receive(engine, inbox):
-        try:
-            deltas = engine.step()
-        except Exception as error:
-            _logger.exception("a step failed")
-            deltas = engine.fail_all(f"the engine raised {error!r}")
-        report(Report(deltas, engine.stats()))
-    engine.close()
+    """Step until `None` arrives or `ExecutorFailed` is raised, then close the engine."""
+    with closing(engine):
+        while _receive(engine, inbox):
+            try:
+                deltas = engine.step()
+            except ExecutorFailed:
+                raise
+            except Exception as error:
+                _logger.exception("a step failed")
+                deltas = engine.fail_all(f"the engine raised {error!r}")
+            report(Report(deltas, engine.stats()))
 
 
 def _receive(engine: Engine, inbox: Inbox) -> bool:

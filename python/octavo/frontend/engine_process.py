@@ -1,18 +1,13 @@
 """An engine in a process of its own, so that HTTP and tokenising never hold its GIL.
 
 The two ends share a socket pair, and frames of MessagePack. The child hears `EngineOptions` and
-answers with its limits or a refusal. After that, requests and aborts go in and reports come out.
-Nothing here imports torch: the child can load the model while the parent imports the rest.
+answers with its limits or a refusal. After that, requests and aborts go in and reports come out,
+or last of all a text that says why a rank failed. Nothing here imports torch: the child can load
+the model while the parent imports the rest.
 """
 
 import atexit
-import fcntl
 import logging
-import os
-import signal
-import socket
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -22,12 +17,9 @@ from msgspec import Struct, msgpack
 
 from octavo.core.messages import Abort, Report, Request
 from octavo.core.options import EngineOptions
-from octavo.core.step import Limits
+from octavo.core.processes import Child, join_parent
+from octavo.core.step import ExecutorFailed, Limits
 from octavo.frontend.engine_link import HEARTBEAT_SECONDS, Inbox, Listener, run_engine
-
-# Without the working folder on its path, the child imports exactly what the parent would.
-_CHILD = f"import sys; del sys.path[0]; from {__name__} import main; main()"
-_CLOSE_SECONDS = 5
 
 _logger = logging.getLogger("octavo")
 
@@ -40,22 +32,17 @@ class _Greeting(Struct):
 class EngineProcess:
     """Starts loading at once. An engine that is silent for `step_timeout` seconds is killed."""
 
-    def __init__(self, options: EngineOptions, step_timeout: float) -> None:
+    def __init__(self, options: EngineOptions, step_timeout: float, replica: int = 0) -> None:
         self._step_timeout = step_timeout
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._ended = threading.Event()
-        self._loaded = self._stalled = False
+        self._loaded = False
+        self._last_words: str | None = None
         self._silence = 0.0
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _CHILD, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            )
-        self._channel = Connection(ours.detach())
-        self._outbox.put(msgpack.encode(options))
+        parallel = options.parallel
+        self._child = Child(__name__, parallel.data_parallel_size * parallel.world_size)
+        self._channel = Connection(self._child.socket.detach())
+        self._outbox.put(msgpack.encode((options, replica)))
         threading.Thread(target=self._write, name="octavo-write", daemon=True).start()
         atexit.register(self.close)
 
@@ -81,10 +68,9 @@ class EngineProcess:
         self._ended.set()
         self._outbox.put(msgpack.encode(None))
         self._outbox.put(None)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_CLOSE_SECONDS if self._loaded else 0)
-        self._process.kill()
-        self._process.communicate()
+        if not self._loaded:
+            self._child.end(patience=0)
+        self._child.end()
 
     def _write(self) -> None:
         with suppress(OSError):  # The reader says why.
@@ -92,11 +78,12 @@ class EngineProcess:
                 self._channel.send_bytes(frame)
 
     def _read(self, listener: Listener) -> None:
-        decoder = msgpack.Decoder(Report)
+        decoder = msgpack.Decoder(Report | str)
         with suppress(EOFError, OSError):
-            while True:
-                listener.on_report(decoder.decode(self._channel.recv_bytes()))
+            while isinstance(heard := decoder.decode(self._channel.recv_bytes()), Report):
+                listener.on_report(heard)
                 self._silence = 0.0
+            self._last_words = heard
         if not self._ended.is_set():
             self._ended.set()
             cause = self._cause_of_death()
@@ -108,36 +95,25 @@ class EngineProcess:
         while not self._ended.wait(HEARTBEAT_SECONDS):
             self._silence += HEARTBEAT_SECONDS
             if self._silence > self._step_timeout + HEARTBEAT_SECONDS:
-                self._stalled = True
-                self._process.kill()
+                self._last_words = (
+                    f"the engine finished no step in {self._step_timeout:g} s (step_timeout)"
+                )
+                self._child.end(patience=0)
 
     def _cause_of_death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_CLOSE_SECONDS)
-        self._process.kill()
-        code = self._process.wait()
-        if self._stalled:
-            return f"the engine finished no step in {self._step_timeout:g} s (step_timeout)"
-        if code >= 0:
-            return f"the engine's process exited with status {code}"
-        hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-        return f"the engine's process was ended by signal {-code}{hint}"
+        ending = self._child.end()
+        return self._last_words or f"the engine's process {ending}"
 
 
 def main() -> None:
     """The child."""
-    _die_with_parent()
-    # A terminal or a service manager signals both processes. The parent drains, and then ends us.
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, lambda *_: None)
-    channel = Connection(int(sys.argv[1]))
-    os.set_inheritable(channel.fileno(), False)
-    options = msgpack.decode(channel.recv_bytes(), type=EngineOptions)
+    channel = join_parent()
+    options, replica = msgpack.decode(channel.recv_bytes(), type=tuple[EngineOptions, int])
 
     from octavo.frontend.launch import start_engine
 
     try:
-        engine = start_engine(options)
+        engine = start_engine(options, replica=replica)
     except ValueError as error:
         channel.send_bytes(msgpack.encode(_Greeting(refusal=str(error))))
         return
@@ -145,7 +121,10 @@ def main() -> None:
     inbox = Inbox()
     threading.Thread(target=_fill, args=(inbox, channel), daemon=True).start()
     with suppress(BrokenPipeError):
-        run_engine(engine, inbox, lambda report: channel.send_bytes(msgpack.encode(report)))
+        try:
+            run_engine(engine, inbox, lambda report: channel.send_bytes(msgpack.encode(report)))
+        except ExecutorFailed as error:
+            channel.send_bytes(msgpack.encode(str(error)))
 
 
 def _fill(inbox: Inbox, channel: Connection) -> None:
@@ -156,15 +135,3 @@ def _fill(inbox: Inbox, channel: Connection) -> None:
                 inbox.put(message)
     finally:
         inbox.put(None)
-
-
-def _die_with_parent() -> None:
-    """Have Linux kill us when our stdin, a pipe that only the parent holds, closes.
-
-    This needs nothing of this process, which may be loading or stuck. Elsewhere, the end of the
-    channel stops the loop.
-    """
-    if sys.platform == "linux":
-        fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)

@@ -6,7 +6,7 @@ import threading
 
 from octavo.core.messages import Abort, Request
 from octavo.core.options import EngineOptions
-from octavo.core.step import Limits
+from octavo.core.step import ExecutorFailed, Limits
 from octavo.engine.engine import Engine
 from octavo.frontend.engine_link import Inbox, Listener, run_engine
 from octavo.frontend.grammars.compiler import GrammarCompiler
@@ -41,6 +41,8 @@ class EngineThread:
     def _run(self, engine: Engine, listener: Listener) -> None:
         try:
             run_engine(engine, self._inbox, listener.on_report)
+        except ExecutorFailed as error:
+            listener.on_failure(str(error))
         except BaseException as error:  # Even a callback's sys.exit must not leave readers waiting.
             _logger.exception("the engine failed")
             listener.on_failure(f"the engine raised {error!r}")

@@ -2,11 +2,19 @@
 
 from octavo.core.options import EngineOptions
 from octavo.engine.engine import Engine
+from octavo.executor.distributed import DistributedExecutor
 from octavo.executor.local import LocalExecutor
 from octavo.frontend.grammars.compiler import GrammarCompiler
 
 
-def start_engine(options: EngineOptions, grammars: GrammarCompiler | None = None) -> Engine:
+def start_engine(
+    options: EngineOptions, grammars: GrammarCompiler | None = None, replica: int = 0
+) -> Engine:
     """An engine in the frontend's process shares its `grammars`; any other makes its own."""
-    grammars = grammars or GrammarCompiler(options)
-    return Engine(LocalExecutor(options), options.cache.enable_prefix_caching, grammars)
+    executor = DistributedExecutor if options.parallel.has_workers else LocalExecutor
+    return Engine(
+        executor(options, replica),
+        options.cache.enable_prefix_caching,
+        grammars or GrammarCompiler(options),
+        options.drafting.speculation,
+    )

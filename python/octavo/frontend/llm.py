@@ -6,10 +6,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any
 
+from msgspec import Meta
 from tqdm.auto import tqdm
 
+from octavo.core.beam_search import BeamSearchOutput, BeamSearchParams, beam_search_output
+from octavo.core.lora_request import LoRARequest
 from octavo.core.messages import Abort
 from octavo.core.options import EngineOptions
 from octavo.core.outputs import EmbeddingRequestOutput, RequestOutput
@@ -17,16 +22,20 @@ from octavo.core.pooling_params import PoolingParams
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, checked
 from octavo.engine.engine import Engine
 from octavo.frontend.base import Frontend
 from octavo.frontend.chat import Message
 from octavo.frontend.launch import start_engine
 from octavo.frontend.outputs import GenerationError, OutputBuilder
 from octavo.frontend.requests import Prepared, Settings
+from octavo.frontend.saving import save_sharded_state
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Progress = bool | Callable[..., Any]
+
+_SHARD_BYTES = 2 << 30
 
 
 class LLM(Frontend):
@@ -40,13 +49,9 @@ class LLM(Frontend):
         sampling_params: Params = None,
         *,
         use_tqdm: Progress = True,
-        lora_request: None = None,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Complete every prompt, batched, and return the outputs in the prompts' order."""
-        if lora_request is not None:
-            raise InvalidValue(
-                "adapters are not implemented; merge it into the model", "lora_request"
-            )
         listed = _listed(prompts)
         each = _one_each(sampling_params, len(listed), "SamplingParams")
         settled: dict[int, Settings] = {}
@@ -56,7 +61,7 @@ class LLM(Frontend):
                 settled[id(params)] = self.requests.settle(params)
             return self.requests.prepare(request_id, prompt, settled[id(params)])
 
-        return self._run(self._prepare(prepare, listed, each), use_tqdm)
+        return self._run(self._prepare(prepare, listed, each, lora_request), use_tqdm)
 
     def embed(
         self,
@@ -65,13 +70,14 @@ class LLM(Frontend):
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: Progress = True,
+        lora_request: Loras = None,
     ) -> list[EmbeddingRequestOutput]:
         """Embed every prompt, batched, and return the outputs in the prompts' order."""
         listed, embedder = _listed(prompts), self.embedder
         each = _one_each(pooling_params or PoolingParams(), len(listed), "PoolingParams")
         if truncate_prompt_tokens is not None:
             each = [replace(p, truncate_prompt_tokens=truncate_prompt_tokens) for p in each]
-        outputs = self._run(self._prepare(embedder.prepare, listed, each), use_tqdm)
+        outputs = self._run(self._prepare(embedder.prepare, listed, each, lora_request), use_tqdm)
         return list(map(embedder.output, outputs, each))
 
     def chat(
@@ -80,6 +86,7 @@ class LLM(Frontend):
         sampling_params: Params = None,
         *,
         use_tqdm: Progress = True,
+        lora_request: Loras = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several.
@@ -92,7 +99,27 @@ class LLM(Frontend):
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         prompts = [self.requests.chat_prompt(each, **template_options) for each in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        lora_request: Loras = None,
+        use_tqdm: Progress = False,
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` best continuations of each prompt."""
+        sampling = params.sampling()
+        outputs = self.generate(prompts, sampling, use_tqdm=use_tqdm, lora_request=lora_request)
+        return [beam_search_output(output, self.requests.text_of) for output in outputs]
+
+    def save_sharded_state(self, path: str | PathLike[str], max_size: int | None = None) -> None:
+        """Write a folder for `load_format="sharded_state"`, in files of about `max_size` bytes."""
+        size = checked("max_size", max_size or _SHARD_BYTES, Annotated[int, Meta(ge=1)])
+        with self._exclusive() as engine:
+            save_sharded_state(
+                engine.executor, self._options, Path(path).expanduser().resolve(), size
+            )
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
@@ -106,6 +133,12 @@ class LLM(Frontend):
             gc.collect()
 
     def _start_engine(self, options: EngineOptions) -> Limits:
+        if options.parallel.data_parallel_size > 1:
+            raise InvalidValue(
+                "data_parallel_size needs `octavo serve` or AsyncLLM; here, leave it out",
+                "data_parallel_size",
+            )
+        self._options = options
         self._lock = threading.Lock()
         self._interrupted = False
         self._ids = map(str, itertools.count())
@@ -114,12 +147,18 @@ class LLM(Frontend):
         return engine.limits
 
     def _prepare(
-        self, prepare: Callable[..., Prepared], prompts: Sequence[Prompt], each: Sequence[Any]
+        self,
+        prepare: Callable[..., Prepared],
+        prompts: Sequence[Prompt],
+        each: Sequence[Any],
+        loras: Loras,
     ) -> list[Prepared]:
-        prepared = []
-        for i, pair in enumerate(zip(prompts, each, strict=True)):
+        prepared, adapters = [], _one_each(loras, len(prompts), "LoRARequests")
+        for i, (prompt, params, adapter) in enumerate(zip(prompts, each, adapters, strict=True)):
             try:
-                prepared.append(prepare(next(self._ids), *pair))
+                prepared.append(
+                    self.adapters.attach(prepare(next(self._ids), prompt, params), adapter)
+                )
             except InvalidValue as error:
                 where = f"prompts[{i}]: " if len(prompts) > 1 else ""
                 raise InvalidValue(f"{where}{error}", error.field) from None

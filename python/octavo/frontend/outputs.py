@@ -25,7 +25,7 @@ class DeadEnd(GenerationError):
 class OutputBuilder:
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
-        self._samples = [_Sample(prepared, index) for index in range(prepared.params.n)]
+        self._samples = [_Sample(prepared, index) for index in range(len(prepared.request.seeds))]
         self._unfinished = len(self._samples)
         self._prompt_logprobs: list[TokenLogprobs | None] | None = None
         self._cached_tokens = 0
@@ -34,6 +34,11 @@ class OutputBuilder:
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    @property
+    def chooses(self) -> bool:
+        """Whether only its best samples are returned, so that nothing is known before the end."""
+        return len(self._samples) > self._prepared.params.n
 
     def add(self, delta: Delta) -> Abort | None:
         """Take in a delta. If a stop string ends its sample, return the news for the engine."""
@@ -62,7 +67,10 @@ class OutputBuilder:
 
     def whole(self) -> RequestOutput:
         """Everything so far."""
-        outputs = [sample.since(0, 0) for sample in self._samples]
+        samples = self._samples
+        if self.chooses:
+            samples = sorted(samples, key=lambda sample: -sample.total)[: self._prepared.params.n]
+        outputs = [replace(sample.since(0, 0), index=i) for i, sample in enumerate(samples)]
         return self._output(outputs, self._prompt_logprobs)
 
     def news(self) -> RequestOutput:
@@ -96,6 +104,7 @@ class _Sample:
         )
         prompt, markers = prepared.request.prompt, prepared.markers
         self._stream = TextStream(tokenizer, prompt, params, markers) if tokenizer else None
+        self.total = 0.0
         self._pieces: list[str] = []
         self._told = 0, 0, False  # Pieces, tokens, and the finish.
 
@@ -103,6 +112,7 @@ class _Sample:
         output, stream = self.output, self._stream
         for i, token in enumerate(delta.tokens):
             self._add_token(token, delta.scores[i] if delta.scores else None)
+            output.num_accepted_draft_tokens += i < delta.accepted_drafts
             if stream and stream.stopped_by:
                 output.finish_reason, output.stop_reason = "stop", stream.stopped_by
                 return
@@ -127,9 +137,10 @@ class _Sample:
     def _add_token(self, token: int, score: Score | None) -> None:
         output, params = self.output, self._prepared.params
         output.token_ids.append(token)
+        self.total += score.logprob if score else 0
         if score and output.logprobs is not None:
             output.logprobs.append(_logprobs(self._prepared, token, score, params.logprobs))
-            output.cumulative_logprob = (output.cumulative_logprob or 0.0) + score.logprob
+            output.cumulative_logprob = self.total
         stops = token in self._prepared.request.sampling.stop_tokens
         if stops and token in (params.stop_token_ids or ()):
             output.stop_reason = token

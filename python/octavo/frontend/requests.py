@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo.core.messages import Request, Sampling
+from octavo.core.messages import Beams, Request, Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt, TextPrompt
 from octavo.core.sampling_params import SamplingParams
@@ -58,6 +58,9 @@ class RequestFactory:
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
         self._random = random.Random(options.frontend.seed)
         self.defaults = defaults
+        self._takes_callbacks = (
+            not options.parallel.has_workers and options.parallel.data_parallel_size == 1
+        )
         lengths = range(1, limits.max_length + 1)
         self._cache_tokens = bisect_right(lengths, limits.pages, key=limits.peak_pages)
 
@@ -66,6 +69,9 @@ class RequestFactory:
         if self._tokenizer is None:
             raise InvalidValue("this needs a tokenizer; drop skip_tokenizer_init, or use token ids")
         return self._tokenizer
+
+    def text_of(self, tokens: list[int]) -> str | None:
+        return self._tokenizer.decode(tokens) if self._tokenizer else None
 
     def default_params(self) -> SamplingParams:
         return SamplingParams(**self.defaults.sampling)
@@ -101,6 +107,9 @@ class RequestFactory:
             seeds=self._seeds(params),
             cache_salt=checked("cache_salt", fields.get("cache_salt"), str | None),
             grammar=grammar,
+            beams=Beams(params.candidates, params.length_penalty)
+            if params.use_beam_search
+            else None,
         )
         tokenizer = self.tokenizer if params.stop else self._tokenizer
         return Prepared(request, params, text, tokenizer if params.detokenize else None)
@@ -157,8 +166,20 @@ class RequestFactory:
                 )
         for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
             self.check_tokens(name, getattr(params, name) or ())
+        if params.logits_processors and not self._takes_callbacks:
+            raise InvalidValue(
+                "logits_processors cannot reach a sampler in another process; use logit_bias, "
+                "allowed_token_ids, bad_words or structured_outputs",
+                "logits_processors",
+            )
         eos = () if params.ignore_eos else self.defaults.eos_tokens
         stop_tokens = [*(params.stop_token_ids or ()), *eos]
+        logprobs = params.logprobs
+        if params.use_beam_search:  # Enough to go on with, even if each stop token is among them.
+            enough = min(params.candidates + len(stop_tokens), self.limits.vocab_size)
+            logprobs = max(logprobs or 0, enough)
+        elif params.candidates > params.n:
+            logprobs = logprobs or 0
         return Sampling(
             temperature=params.temperature,
             min_p=params.min_p,
@@ -167,7 +188,7 @@ class RequestFactory:
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            logprobs=params.logprobs,
+            logprobs=logprobs,
             prompt_logprobs=params.prompt_logprobs,
             min_tokens=params.min_tokens,
             stop_tokens=frozenset(t for t in stop_tokens if 0 <= t < self.limits.vocab_size),
@@ -198,7 +219,8 @@ class RequestFactory:
 
     def _seeds(self, params: SamplingParams) -> tuple[int, ...]:
         first = self._random.getrandbits(63) if params.seed in (None, -1) else params.seed
-        return tuple((first + index) % 2**63 for index in range(params.n))
+        samples = params.n if params.use_beam_search else params.candidates
+        return tuple((first + index) % 2**63 for index in range(samples))
 
     def check_tokens(self, name: str, tokens: Collection[int]) -> None:
         size = self.limits.vocab_size

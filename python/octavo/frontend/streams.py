@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from octavo.core.messages import Abort, Delta, EngineStats, Report, Request, Score
 from octavo.core.outputs import RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
@@ -51,6 +53,9 @@ class _Stream:
         self.position = position
         self.reader = reader
         self.builder = OutputBuilder(prepared)
+        self.kind = (
+            RequestOutputKind.FINAL_ONLY if self.builder.chooses else prepared.params.output_kind
+        )
         self.last_heard: dict[int, float] = {}
         """By sample."""
         self.prompt_scores: list[Score] | None = None
@@ -59,11 +64,11 @@ class _Stream:
     @property
     def has_output(self) -> bool:
         # The first sample brings the prompt's scores, so no other's output may overtake it.
-        final_only = self.prepared.params.output_kind is RequestOutputKind.FINAL_ONLY
+        final_only = self.kind is RequestOutputKind.FINAL_ONLY
         return self.builder.finished if final_only else 0 in self.last_heard
 
     def output(self) -> RequestOutput:
-        delta = self.prepared.params.output_kind is RequestOutputKind.DELTA
+        delta = self.kind is RequestOutputKind.DELTA
         return self.builder.news() if delta else self.builder.whole()
 
 
@@ -112,7 +117,7 @@ class Streams:
     def abort(self, request_id: str) -> None:
         if stream := self._open.get(request_id):
             self._send(Abort(request_id))
-            for index in range(stream.prepared.params.n):
+            for index in range(len(stream.prepared.request.seeds)):
                 self._add(stream, Delta(request_id, index, finish_reason="abort"))
 
     def on_report(self, report: Report) -> None:
@@ -128,7 +133,7 @@ class Streams:
 
     def on_failure(self, reason: str) -> None:
         self.failure = self.failure or reason
-        self.stats = EngineStats(preemptions=self.stats.preemptions)
+        self.stats = replace(self.stats, running=0, waiting=0, pages_held=0)
         for reader in {stream.reader for stream in list(self._open.values())}:
             with suppress(RuntimeError):
                 reader.loop.call_soon_threadsafe(reader.fail, EngineUnavailable(self.failure))

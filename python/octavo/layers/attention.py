@@ -20,7 +20,7 @@ class PagedAttention(Layer):
 
     A projection holds all queries, then all keys, then all values; or, if `interleaved`, each KV
     head's queries, key and value in turn. That order is undone here and not in the weights, so
-    quantised formats, adapters and shards need know nothing of it.
+    quantised formats and adapters need know nothing of it.
     """
 
     cache: ops.KVCache
@@ -61,13 +61,21 @@ class PagedAttention(Layer):
         self.key_norm = head_norms[1] if head_norms else None
         self.interleaved = interleaved
         self.name = name
+        self._stored_kv_heads, self._held_kv_heads = kv_heads, slice(None)
 
     @property
     def weight_count(self) -> int:
         return 0
 
+    def keep_heads(self, heads: range, kv_heads: range) -> None:
+        """Become one rank's part. Its projection then gives queries, keys and values in turn."""
+        self.heads, self.kv_heads, self.interleaved = len(heads), len(kv_heads), False
+        self.alibi_slopes = self.alibi_slopes[heads.start : heads.stop]
+        self._held_kv_heads = slice(kv_heads.start, kv_heads.stop)
+
     def load(self, loader: Loader) -> None:
-        self.kv_scales = loader.kv_scales(self.name, self.kv_heads)
+        scales = loader.kv_scales(self.name, self._stored_kv_heads)
+        self.kv_scales = None if scales is None else scales[:, self._held_kv_heads].contiguous()
         slopes = torch.tensor(self.alibi_slopes, dtype=torch.float32, device=loader.device)
         self._slopes = slopes if self.alibi_slopes else None
 

@@ -41,6 +41,13 @@ class Batch:
 class Layer(nn.Module):
     """A module with weights of its own. Until `load` it is only shapes, and takes no memory."""
 
+    name = ""
+
+    @property
+    def names(self) -> list[str]:
+        """The modules of a checkpoint that it reads."""
+        return [self.name] if self.name else []
+
     @property
     def weight_count(self) -> int:
         raise NotImplementedError

@@ -6,6 +6,7 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
+from octavo.weights.cuts import Cut
 from octavo.weights.loader import Loader
 
 
@@ -33,8 +34,8 @@ class Embedding(Linear):
         ops.embed(out, self._table, ids, scale=self.scale)
         return out
 
-    def _matrix(self, loader: Loader, name: str, size: int) -> ops.Weight:
-        table = super()._matrix(loader, name, size)
+    def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:
+        table = super()._matrix(loader, name, cut)
         readable = isinstance(table, ops.Int8Weight) and not ops.is_gpu(loader.device)
         return (
             table if readable or isinstance(table, Tensor) else table.dequantize().to(loader.dtype)

@@ -1,10 +1,13 @@
 """Linear layers, several of a checkpoint's fused into one."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from octavo import ops
 from octavo.layers.base import Layer
+from octavo.weights.cuts import WHOLE, Cut
 from octavo.weights.formats import Quantization, Role
 from octavo.weights.loader import Loader
 
@@ -13,7 +16,7 @@ class Linear(Layer):
     """`parts` maps each module of the checkpoint to its number of outputs; they are concatenated.
 
     If `gated`, the first half of the outputs goes through the activation and scales the second.
-    `transposed` weights are stored `[in, out]`, as GPT-2's are.
+    `transposed` weights are stored `[in, out]`, as GPT-2's are. A rank holds only its `cut`.
     """
 
     def __init__(
@@ -35,30 +38,38 @@ class Linear(Layer):
         self.gated = gated
         self.transposed = transposed
         self.role = role
+        self.cut = WHOLE
         self._unfused: list[ops.Packed] = []
 
     @property
+    def names(self) -> list[str]:
+        return list(self.parts)
+
+    @property
     def weight_count(self) -> int:
-        return self.in_features * sum(self.parts.values())
+        return math.prod(self.cut.shape(sum(self.parts.values()), self.in_features))
 
     def weight_bytes(
         self, dtype: torch.dtype, device: torch.device, quantization: Quantization
     ) -> int:
-        def part_bytes(name: str, size: int) -> int:
-            scheme, shape = quantization.scheme(name, self.role, device), (size, self.in_features)
-            return scheme.bytes_of(*shape) if scheme else size * self.in_features * dtype.itemsize
+        def part_bytes(name: str, cut: Cut) -> int:
+            scheme = quantization.scheme(name, self.role, device)
+            shape = cut.shape(self.parts[name], self.in_features)
+            return scheme.bytes_of(*shape) if scheme else math.prod(shape) * dtype.itemsize
 
-        return sum(part_bytes(name, size) for name, size in self.parts.items())
+        return sum(part_bytes(*each) for each in self.cut.by_part(self.parts).items())
 
     def load(self, loader: Loader) -> None:
-        weights = [self._matrix(loader, name, size) for name, size in self.parts.items()]
+        cuts = self.cut.by_part(self.parts)
+        weights = [self._matrix(loader, name, cut) for name, cut in cuts.items()]
         bias = None
         if self.has_bias:
-            bias = torch.cat([loader.vector(f"{n}.bias", size) for n, size in self.parts.items()])
+            whole = [loader.vector(f"{name}.bias", size) for name, size in self.parts.items()]
+            bias = self.cut.of_bias(torch.cat(whole))
         if ops.can_concatenate(weights):
             self.packed = ops.pack_linear(ops.concatenate(weights), bias, gated=self.gated)
             return
-        biases = [None] * len(weights) if bias is None else bias.split(list(self.parts.values()))
+        biases = [None] * len(weights) if bias is None else bias.split(list(map(len, weights)))
         self._unfused = list(map(ops.pack_linear, weights, biases))
 
     @property
@@ -76,7 +87,7 @@ class Linear(Layer):
 
     def _part_by_part(self, x: Tensor) -> Tensor:
         """The checkpoint quantised the parts in different ways, so each is a product of its own."""
-        sizes = list(self.parts.values())
+        sizes = [packed.out_features for packed in self._unfused]
         out = torch.empty(len(x), sum(sizes), dtype=x.dtype, device=x.device)
         for part, packed in zip(out.split(sizes, dim=1), self._unfused, strict=True):
             ops.copy(part, ops.linear(x, packed))
@@ -84,7 +95,6 @@ class Linear(Layer):
             return out
         return ops.activate(out, self.activation, gated=self.gated)
 
-    def _matrix(self, loader: Loader, name: str, size: int) -> ops.Weight:
-        return loader.linear(
-            name, size, self.in_features, transposed=self.transposed, role=self.role
-        )
+    def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:
+        shape = self.parts[name], self.in_features
+        return loader.linear(name, *shape, cut=cut, transposed=self.transposed, role=self.role)

@@ -1,16 +1,16 @@
 """The routed experts of a block."""
 
-from dataclasses import replace
+import math
 
 import torch
 from torch import Tensor
 
 from octavo import ops
 from octavo.layers.base import Layer
+from octavo.weights.cuts import WHOLE
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
-from octavo.weights.unstacked import Unstacked
 
 
 class Experts(Layer):
@@ -25,10 +25,12 @@ class Experts(Layer):
         self.width = width
         self.inner = inner
         self.activation = activation
+        self.cuts = WHOLE, WHOLE
+        """Of each expert's first matrix and its second."""
 
     @property
     def weight_count(self) -> int:
-        return 3 * self.count * self.width * self.inner
+        return self.count * sum(map(math.prod, self._held_shapes()))
 
     def weight_bytes(
         self, dtype: torch.dtype, device: torch.device, quantization: Quantization
@@ -36,30 +38,16 @@ class Experts(Layer):
         scheme = quantization.scheme(f"{self.name}.0.down_proj", "block", device)
         if scheme is None:
             return super().weight_bytes(dtype, device, quantization)
-        gate_up, down = (2 * self.inner, self.width), (self.width, self.inner)
-        return self.count * (scheme.bytes_of(*gate_up) + scheme.bytes_of(*down))
+        return self.count * sum(scheme.bytes_of(*shape) for shape in self._held_shapes())
 
     def load(self, loader: Loader) -> None:
-        probes = (f"{self.name}.down_proj.{suffix}" for suffix in ("weight", "weight_packed"))
-        stacked = any(loader.checkpoint.peek(name) is not None for name in probes)
-        width, inner = self.width, self.inner
-
-        def read(expert: int, module: str, rows: int, columns: int) -> ops.Weight:
-            if not stacked:
-                return loader.linear(f"{self.name}.{expert}.{module}", rows, columns)
-            view = Unstacked(loader.checkpoint, self.count, expert)
-            return replace(loader, checkpoint=view).linear(f"{self.name}.{module}", rows, columns)
-
-        def gate_up(expert: int) -> ops.Weight:
-            if stacked:
-                return read(expert, "gate_up_proj", 2 * inner, width)
-            return ops.concatenate(
-                [read(expert, m, inner, width) for m in ("gate_proj", "up_proj")]
-            )
-
+        name, count, width, inner = self.name, self.count, self.width, self.inner
+        up, down = self.cuts
         try:
             self.packed = ops.pack_experts(
-                self.count, gate_up, lambda expert: read(expert, "down_proj", width, inner)
+                count,
+                lambda i: loader.expert(name, i, "gate_up_proj", count, 2 * inner, width, cut=up),
+                lambda i: loader.expert(name, i, "down_proj", count, width, inner, cut=down),
             )
         except LoadError:
             raise
@@ -79,3 +67,7 @@ class Experts(Layer):
         return ops.fused_moe(
             x, self.packed, *routing, self.activation, shared=shared, shared_gate=gate
         )
+
+    def _held_shapes(self) -> list[tuple[int, int]]:
+        up, down = self.cuts
+        return [up.shape(2 * self.inner, self.width), down.shape(self.width, self.inner)]

@@ -38,6 +38,10 @@ class TypedPositions(Positions):
         super().__init__(prefix + "position_embeddings", positions, config.hidden_size, offset)
         self._types = f"{prefix}token_type_embeddings.weight", config.type_vocab_size
 
+    @property
+    def names(self) -> list[str]:
+        return [self.name, self._types[0].removesuffix(".weight")]
+
     def load(self, loader: Loader) -> None:
         super().load(loader)
         self.table = self.table.float() + loader.matrix(*self._types, self.shape[1])[0]

@@ -11,11 +11,15 @@ from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary
 from octavo.models.architecture import Architecture, Names
-from octavo.models.blocks import MLP, Block, MakeMLP, Site
+from octavo.models.blocks import MLP, Block, MakeMLP, Site, Stream
 from octavo.models.model import Model
+from octavo.weights.repository import LoadError
 
 
 class Decoder(Model):
+    closing: tuple[str, ...] = ("norm", "head")
+    """The modules that `finish` and `logits` use. Others outside the blocks belong to `embed`."""
+
     def __init__(
         self,
         a: Architecture,
@@ -55,7 +59,7 @@ class Decoder(Model):
         self.head.role = "head"
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.transform(self.embed(batch), batch)
+        return self.finish(*self.transform(self.embed(batch), batch))
 
     def embed(self, batch: Batch) -> Tensor:
         """The first block's input."""
@@ -66,11 +70,14 @@ class Decoder(Model):
             self.positions.add_to(x, batch.positions)
         return x
 
-    def transform(self, residual: Tensor, batch: Batch) -> Tensor:
-        """The blocks, and the final norm."""
+    def transform(self, residual: Tensor, batch: Batch) -> Stream:
         branch = None
         for block in self.blocks:
             residual, branch = block(residual, branch, batch)
+        return residual, branch
+
+    def finish(self, residual: Tensor, branch: Tensor | None) -> Tensor:
+        """From the last block's output to the hidden states."""
         if self.norm:
             return self.norm(residual, branch)
         if branch is not None:
@@ -88,6 +95,16 @@ class Decoder(Model):
         del self.head
         self.tied = None
         self.ignored_tensors = re.compile(rf"{self.names.ignored}|^{re.escape(self.names.head)}\.")
+
+
+def native_decoder(model: Model, option: str) -> Decoder:
+    """The model, for an option that is applied to its layers from outside."""
+    if not isinstance(model, Decoder):
+        raise LoadError(
+            f"{option} needs one of Octavo's own decoder-only or encoder-only families, which "
+            f"docs/models.md lists; leave it out"
+        )
+    return model
 
 
 def _sites(a: Architecture, names: Names) -> list[Site]:

@@ -14,6 +14,7 @@ from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
+from octavo.weights.sharded import Saved
 
 
 class Model(nn.Module):
@@ -66,20 +67,26 @@ class Model(nn.Module):
         return self.hidden_size * len(self.pooling.modes) if self.pooling else 0
 
     def weight_bytes(self, dtype: torch.dtype, device: torch.device) -> int:
-        return sum(layer.weight_bytes(dtype, device, self.quantization) for layer in self._layers())
+        return sum(layer.weight_bytes(dtype, device, self.quantization) for layer in self.layers())
 
-    def load(self, repository: Repository, dtype: torch.dtype, device: torch.device) -> None:
+    def open_weights(
+        self, repository: Repository, dtype: torch.dtype, device: torch.device, rank: int = 0
+    ) -> Loader:
+        if repository.options.load_format == "sharded_state":
+            return Saved.open(repository, rank, dtype, device)
         checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
         if self.tied and checkpoint.differ(*self.tied):
             raise LoadError(
                 f"config.json of {repository} ties {' and '.join(self.tied)}, but they differ. To "
                 f"use both, pass hf_overrides={{'tie_word_embeddings': False}}."
             )
-        loader = Loader(checkpoint, dtype, device, self.quantization)
-        for layer in tqdm(self._layers(), "Loading weights", leave=False, disable=None):
-            layer.load(loader)
-        checkpoint.check_all_read(self.ignored_tensors)
-        self.check_loaded(device)
+        return Loader(checkpoint, dtype, device, self.quantization)
 
-    def _layers(self) -> list[Layer]:
+    def load(self, loader: Loader) -> None:
+        for layer in tqdm(self.layers(), "Loading weights", leave=False, disable=None):
+            layer.load(loader)
+        loader.checkpoint.check_all_read(self.ignored_tensors)
+        self.check_loaded(loader.device)
+
+    def layers(self) -> list[Layer]:
         return [module for module in self.modules() if isinstance(module, Layer)]

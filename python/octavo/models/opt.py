@@ -28,14 +28,18 @@ NAMES = Names(
 class ProjectedDecoder(Decoder):
     """Embeddings of another `width` than the blocks', with a projection each way."""
 
+    closing = *Decoder.closing, "project_out"
+
     def __init__(self, a: Architecture, names: Names, block: type[Block], width: int) -> None:
         super().__init__(a, names, block=block, embedding_size=width)
         self.project_in = Linear(width, {names.base + "project_in": a.hidden_size})
         self.project_out = Linear(a.hidden_size, {names.base + "project_out": width})
 
-    def forward(self, batch: Batch) -> Tensor:
-        x = self.project_in(self.embedding.lookup(batch.token_ids))
-        return self.project_out(self.transform(self.add_positions(x, batch), batch))
+    def embed(self, batch: Batch) -> Tensor:
+        return self.add_positions(self.project_in(self.embedding.lookup(batch.token_ids)), batch)
+
+    def finish(self, residual: Tensor, branch: Tensor | None) -> Tensor:
+        return self.project_out(super().finish(residual, branch))
 
 
 def opt(config: HFConfig, max_length: int | None) -> Decoder:

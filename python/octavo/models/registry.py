@@ -66,6 +66,11 @@ def build_model(config: HFConfig, options: ModelOptions) -> Model:
     return model
 
 
+def is_registered(config: HFConfig) -> bool:
+    """Whether its family is one that only this process knows."""
+    return any(name in _registered for name in config.architectures or ())
+
+
 def _for_task(config: HFConfig, options: ModelOptions) -> Model:
     """With its head if it is to generate, and with a pooling instead if it is to embed."""
     names = config.architectures or [config.model_type]

@@ -16,7 +16,8 @@ from octavo.core.validation import InvalidValue
 _DRIVERS = {"cuda": Path("/dev/nvidiactl"), "rocm": Path("/dev/kfd")}
 
 
-def resolve_device(name: str) -> torch.device:
+def resolve_device(name: str, offset: int = 0) -> torch.device:
+    """With an `offset`, the GPU so many after the one that is named, if that is a GPU."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name):
         raise InvalidValue(f"device must be auto, cpu, cuda or cuda:N, not {name!r}", "device")
     if name == "cpu":
@@ -24,7 +25,7 @@ def resolve_device(name: str) -> torch.device:
     index = int(name.partition(":")[2] or 0)
     obstacle = _gpu_obstacle(index)
     if obstacle is None:
-        return torch.device("cuda", index)
+        return resolve_device(f"cuda:{index + offset}") if offset else torch.device("cuda", index)
     if name != "auto":
         raise InvalidValue(f"device={name!r}: {obstacle}", "device")
     if _present_backend():

@@ -1,6 +1,6 @@
 """The memory behind the page pool, and which layers share which part of it."""
 
-from collections import defaultdict
+from collections import Counter
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -12,6 +12,7 @@ from octavo.core.step import CacheGroup
 from octavo.layers.attention import PagedAttention
 from octavo.layers.attention_backends import Native, Needs, choose_backend
 from octavo.models.model import Model
+from octavo.runner.device import upload
 from octavo.runner.memory import describe_bytes
 from octavo.weights.repository import LoadError
 
@@ -21,33 +22,40 @@ _MOST_DEFAULT_PAGES = 1 << 20
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
+def cache_groups(model: Model) -> tuple[CacheGroup, ...]:
+    """Each kind of attention layer makes groups of equal size, give or take a layer."""
+    counts = Counter(layer.caches for layer in _attention_layers(model))
+    size = _group_size(list(counts.values()))
+    return tuple(kind for kind, count in counts.items() for _ in range(0, count, size))
+
+
 class KVStorage:
-    """Sorts attention layers into cache groups of equal size; a kind's last may fall short.
+    """Deals a model's attention layers out to the groups of their kind, or else to a full one.
 
     The i-th layers of all groups share one tensor. A page therefore has the same size in every
     group, and can pass from one to another through the one pool.
     """
 
     def __init__(
-        self, model: Model, options: CacheOptions, dtype: torch.dtype, device: torch.device
+        self,
+        model: Model,
+        groups: tuple[CacheGroup, ...],
+        options: CacheOptions,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        by_kind: dict[CacheGroup, list[PagedAttention]] = defaultdict(list)
-        for module in model.modules():
-            if isinstance(module, PagedAttention):
-                by_kind[module.caches].append(module)
-        size = _group_size([len(layers) for layers in by_kind.values()])
-        self._members = [
-            layers[first : first + size]
-            for layers in by_kind.values()
-            for first in range(0, len(layers), size)
-        ]
+        self._members: list[list[PagedAttention]] = [[] for _ in groups]
+        for layer in _attention_layers(model):
+            kind = layer.caches if layer.caches in groups else CacheGroup()
+            own = (self._members[i] for i, group in enumerate(groups) if group == kind)
+            min(own, key=len).append(layer)
+        self._caches: list[ops.KVCache] = []
         self._options = options
         self._device = device
         # A CPU widens float16 in one instruction, and it keeps three more bits than bfloat16.
         self._dtype = torch.float16 if not ops.is_gpu(device) and dtype.itemsize == 2 else dtype
         self._dtype = _FP8.get(options.kv_cache_dtype, self._dtype)
-        self.groups = tuple(layers[0].caches for layers in self._members)
-        channels = sum(layer.kv_heads * layer.head_size for layer in self._members[0])
+        channels = sum(layer.kv_heads * layer.head_size for layer in max(self._members, key=len))
         self.page_bytes = 2 * channels * options.block_size * self._dtype.itemsize
 
     def choose_backend(self, asked: str) -> Native:
@@ -59,36 +67,50 @@ class KVStorage:
             layer.backend = backend
         return backend
 
-    def count_pages(self, free_bytes: int, gpu_share: int | None = None) -> int:
-        """The size of the pool, given the memory that the weights leave free."""
-        options = self._options
-        default = min(DEFAULT_CPU_BYTES, free_bytes // 2)
-        if gpu_share is not None:
-            default = min(gpu_share, _MOST_DEFAULT_PAGES * self.page_bytes)
-        size = options.kv_cache_memory_bytes or default
-        pages = options.num_gpu_blocks_override or size // self.page_bytes
-        if pages * self.page_bytes > free_bytes:
-            raise LoadError(
-                f"a KV cache of {describe_bytes(pages * self.page_bytes)} does not fit in the "
-                f"{describe_bytes(free_bytes)} that the weights leave free; lower "
-                f"kv_cache_memory_bytes or num_gpu_blocks_override"
-            )
-        if pages < len(self.groups):
-            raise LoadError(
-                f"the KV cache needs at least {len(self.groups) * self.page_bytes} bytes and has "
-                f"{pages * self.page_bytes}; raise kv_cache_memory_bytes, or free some memory"
-            )
-        return pages
-
     def allocate(self, pages: int) -> None:
         """Give each layer its cache."""
+        self._caches = []
         for layers in zip_longest(*self._members):
-            shape = pages, layers[0].kv_heads, self._options.block_size, layers[0].head_size
-            cache = ops.KVCache.allocate(*shape, self._dtype, self._device)
+            first = next(filter(None, layers))
+            shape = pages, first.kv_heads, self._options.block_size, first.head_size
+            self._caches.append(cache := ops.KVCache.allocate(*shape, self._dtype, self._device))
             for group, layer in enumerate(layers):
                 if layer is not None:
                     scales = layer.kv_scales if self._dtype.itemsize == 1 else None
                     layer.cache, layer.group = replace(cache, scales=scales), group
+
+    def copy_pages(self, pairs: list[int]) -> None:
+        if pairs:
+            listed = upload(pairs, self._device).view(-1, 2)
+            for cache in self._caches:
+                ops.copy_pages(cache, cache, listed)
+
+
+def count_pages(
+    options: CacheOptions, page_bytes: int, least: int, free: int, gpu_share: int | None = None
+) -> int:
+    """The size of the pool, given the memory that the weights leave free."""
+    default = min(DEFAULT_CPU_BYTES, free // 2)
+    if gpu_share is not None:
+        default = min(gpu_share, _MOST_DEFAULT_PAGES * page_bytes)
+    size = options.kv_cache_memory_bytes or default
+    pages = options.num_gpu_blocks_override or size // page_bytes
+    if pages * page_bytes > free:
+        raise LoadError(
+            f"a KV cache of {describe_bytes(pages * page_bytes)} does not fit in the "
+            f"{describe_bytes(free)} that the weights leave free; lower "
+            f"kv_cache_memory_bytes or num_gpu_blocks_override"
+        )
+    if pages < least:
+        raise LoadError(
+            f"the KV cache needs at least {least * page_bytes} bytes and has "
+            f"{pages * page_bytes}; raise kv_cache_memory_bytes, or free some memory"
+        )
+    return pages
+
+
+def _attention_layers(model: Model) -> list[PagedAttention]:
+    return [module for module in model.modules() if isinstance(module, PagedAttention)]
 
 
 def _group_size(counts: list[int]) -> int:

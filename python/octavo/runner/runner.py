@@ -1,116 +1,145 @@
 """Carries out plans on one device."""
 
 from collections.abc import Callable
-from itertools import accumulate
-from operator import add
+from functools import partial
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from octavo import ops
+from octavo.core.messages import Score
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
-from octavo.layers.base import Extent
-from octavo.models.config import read_config, resolve_dtype
+from octavo.layers.collectives import ALONE, Place
+from octavo.models.adapters import adapt
 from octavo.models.model import Model
-from octavo.models.registry import build_model
-from octavo.runner.device import resolve_device, upload
+from octavo.runner.adapters import AdapterFeed
+from octavo.runner.device import upload
+from octavo.runner.drafts import DraftModel
 from octavo.runner.embeddings import pool
+from octavo.runner.feed import Feed
 from octavo.runner.gpu_memory import GpuBudget
-from octavo.runner.graphs import Captured, CudaCapture, Eager, Forward, Graphs, Recorded
-from octavo.runner.inputs import Inputs
-from octavo.runner.kv_storage import KVStorage
+from octavo.runner.hosted import Hosted
+from octavo.runner.kv_storage import count_pages
 from octavo.runner.memory import describe_bytes, free_host_memory
+from octavo.runner.pipeline import Relay
 from octavo.runner.sampler import sample
 from octavo.runner.scoring import score_prompts
+from octavo.runner.share import Share
 from octavo.runner.slots import Slots
-from octavo.weights.repository import LoadError, Repository
+from octavo.weights.repository import LoadError
 
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, options: EngineOptions) -> None:
-        self.device = device = resolve_device(options.device.device)
-        repository = Repository(options.model)
-        config = read_config(repository)
-        dtype = resolve_dtype(config, options.model.dtype)
-        self.model = model = build_model(config, options.model)
-        storage = KVStorage(model, options.cache, dtype, device)
-        backend = storage.choose_backend(options.device.attention_backend)
+    def __init__(self, options: EngineOptions, device: torch.device, place: Place = ALONE) -> None:
+        share, speculation = Share(options, place), options.drafting.speculation
+        self.device, self.model = device, share.model
+        self._ends_model = place.stage == place.stages - 1
+        adapted = adapt(self.model, options.lora) if share.adapters else []
+        self._target = Hosted(
+            self.model, share.groups, share.repository, options, share.dtype, device
+        )
+        draft = None
+        if speculation and speculation.model:
+            draft = DraftModel(self.model, share.groups, speculation, options, device)
+        self._hosted = [self._target, *([draft.hosted] if draft else [])]
+
         budget = None
         if ops.is_gpu(device):
             budget = GpuBudget(device, options.cache.gpu_memory_utilization)
-            _free_after_weights(model, dtype, device, budget.free_at_start)
-            pages = 1  # Until a rehearsal has shown what is left.
-        else:
-            pages = storage.count_pages(
-                _free_after_weights(model, dtype, device, free_host_memory())
-            )
+        free = self._free_after_weights(budget.free_at_start if budget else free_host_memory())
+        page_bytes = sum(hosted.storage.page_bytes for hosted in self._hosted)
+        pages_in = partial(count_pages, options.cache, page_bytes, len(share.groups))
         self.limits = limits = Limits(
-            vocab_size=model.vocab_size,
-            max_length=model.max_length,
+            vocab_size=self.model.vocab_size,
+            max_length=self.model.max_length,
             max_sequences=options.batch.max_num_seqs,
-            max_step_tokens=_step_tokens(options.batch.max_num_batched_tokens, model, device),
-            pages=pages,
+            max_step_tokens=_step_tokens(options.batch.max_num_batched_tokens, self.model, device),
+            pages=1 if budget else pages_in(free),  # Until a rehearsal has shown what is left.
             page_size=options.cache.block_size,
-            groups=storage.groups,
-            embedding_size=model.embedding_size,
-            indivisible=model.indivisible,
+            groups=share.groups,
+            embedding_size=self.model.embedding_size,
+            indivisible=self.model.indivisible,
+            adapter_slots=options.lora.max_loras if share.adapters else 0,
+            stages=place.stages,
+            cheap_rows=128 if budget else 8,
+            draft_cost=draft.hosted.weight_bytes / self._target.weight_bytes if draft else 0,
         )
-        model.load(repository, dtype, device)
-        storage.allocate(pages)
+        for hosted in self._hosted:
+            hosted.load(place.rank)
+            hosted.storage.allocate(limits.pages)
 
         self._slots = Slots(limits, device)
-        self._inputs = inputs = Inputs(limits, self._slots, device)
-        largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
+        self._target.connect(limits, self._slots, share.stage)
+        self._feeds: list[Feed] = []
+        if draft:
+            draft.connect(limits, self._slots)
+            self._feeds.append(draft)
+        if share.adapters:
+            self._feeds.append(AdapterFeed(adapted, share.adapters, options.lora, limits, device))
+        if share.stage:
+            self._feeds.append(Relay(share.stage, place, limits, share.dtype, device))
         if budget:
-            self._rehearse(largest)
-            self.limits = replace(limits, pages=storage.count_pages(*budget.left()))
-            storage.allocate(self.limits.pages)
-
-        def forward(extent: Extent) -> Tensor:
-            return model(inputs.batch(extent))
-
-        eager = options.device.enforce_eager or not (backend.replayable and model.recordable)
-        self._graphs = Eager(forward) if eager else _graphs(forward, largest, options, device)
-
-    def _rehearse(self, largest: Extent) -> None:
-        """Leave torch holding the memory of the largest step, and none from loading."""
-        torch.cuda.empty_cache()
-        hidden = self.model(self._inputs.batch(largest))
-        if self.model.pooling:
-            return
-        logits = self.model.logits(hidden[: self.limits.max_sequences])
-        logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.
+            self._rehearse()
+            self.limits = replace(limits, pages=pages_in(*budget.left()))
+            for hosted in self._hosted:
+                hosted.storage.allocate(self.limits.pages)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
-        step = Extent(sum(plan.counts), max(plan.counts), max(map(add, plan.starts, plan.counts)))
         self._slots.update(plan)
-        self._inputs.fill(plan, self._graphs.padded(step))
-        self._plan, self._hidden = plan, self._graphs.run(step)
+        self._target.storage.copy_pages(plan.copies)
+        failed: dict[int, str] = {}
+        for feed in self._feeds:
+            failed |= feed.fill(plan, self._target.padded(plan))
+        self._errors = {plan.slots.index(slot): error for slot, error in failed.items()}
+        self._plan, self._hidden = plan, self._target.run(plan)
+        for feed in self._feeds:
+            feed.drain(self._hidden)
 
     @torch.inference_mode()
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         """Score and draw for the plan that `forward` ran last."""
-        plan, hidden = self._plan, self._hidden
-        if self.model.pooling:
-            return pool(plan, hidden, self.model.pooling, self._slots)
-        prompt_scores = score_prompts(plan, hidden, self.model, self._slots)
-        drawn: Callable[[], StepResult] = StepResult
-        if plan.sampled:
-            ends = list(accumulate(plan.counts))
-            last_rows = upload([ends[i] - 1 for i in plan.sampled], self.device)
-            logits = self.model.logits(hidden.index_select(0, last_rows))
-            drawn = sample(plan, logits, self._slots, masks)
+        plan, errors = self._plan, self._errors
+        prompt_scores: Callable[[], dict[int, list[Score]]] = dict
+        main: Callable[[], StepResult] = StepResult
+        if self._ends_model and self.model.pooling:
+            main = pool(plan, self._hidden, self.model.pooling, self._slots)
+        elif self._ends_model:
+            prompt_scores = score_prompts(plan, self._logits, self.model.vocab_size, self._slots)
+            main = sample(plan, self._logits, self._slots, masks) if plan.sampled else main
 
         def collect() -> StepResult:
-            result = drawn()
+            result = main()
             result.prompt_scores = prompt_scores()
+            result.errors |= errors
             return result
 
         return collect
+
+    def _logits(self, rows: list[int]) -> Tensor:
+        for feed in self._feeds:
+            feed.select(rows)
+        return self.model.logits(self._hidden.index_select(0, upload(rows, self.device)))
+
+    def _rehearse(self) -> None:
+        """Leave torch holding the memory of the largest step, and none from loading."""
+        torch.cuda.empty_cache()
+        hidden = self._target.rehearse()
+        if self._ends_model and not self.model.pooling:
+            logits = self.model.logits(hidden[: self.limits.max_sequences])
+            logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.
+
+    def _free_after_weights(self, free: int) -> int:
+        needed = sum(hosted.weight_bytes for hosted in self._hosted)
+        if needed > free:
+            raise LoadError(
+                f"the model's weights need {describe_bytes(needed)}, and {describe_bytes(free)} is "
+                f"free. Use a smaller model, quantization, more devices, or more memory."
+            )
+        return free - needed
 
 
 def _step_tokens(asked: int | None, model: Model, device: torch.device) -> int:
@@ -122,22 +151,3 @@ def _step_tokens(asked: int | None, model: Model, device: torch.device) -> int:
         )
     # A CPU is at its peak rate well before 512, and a longer step only holds up those who decode.
     return asked or max(512 if device.type == "cpu" else 8192, least)
-
-
-def _graphs(
-    forward: Forward, largest: Extent, options: EngineOptions, device: torch.device
-) -> Graphs:
-    if not ops.is_gpu(device):
-        return Recorded(forward, largest)
-    length = options.device.max_seq_len_to_capture or largest.length
-    return Captured(forward, largest._replace(length=length), CudaCapture(device))
-
-
-def _free_after_weights(model: Model, dtype: torch.dtype, device: torch.device, free: int) -> int:
-    needed = model.weight_bytes(dtype, device)
-    if needed > free:
-        raise LoadError(
-            f"the model's weights need {describe_bytes(needed)}, and "
-            f"{describe_bytes(free)} is free. Use a smaller model, quantization, or more memory."
-        )
-    return free - needed

@@ -8,11 +8,13 @@ from torch import Tensor
 from octavo import ops
 from octavo.core.messages import Score
 from octavo.core.step import StepPlan
-from octavo.models.model import Model
 from octavo.runner.device import download
 from octavo.runner.slots import Slots
 
 _LOGITS_AT_ONCE = 8 << 20
+
+LogitsOf = Callable[[list[int]], Tensor]
+"""Runs the head on some rows of a step."""
 
 
 def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], list[Score]]:
@@ -21,10 +23,11 @@ def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], li
 
 
 def score_prompts(
-    plan: StepPlan, hidden: Tensor, model: Model, slots: Slots
+    plan: StepPlan, logits_of: LogitsOf, vocab_size: int, slots: Slots
 ) -> Callable[[], dict[int, list[Score]]]:
     """Score the prompt tokens that this step's positions predict."""
-    states, targets, counts = [], [], {}
+    rows: list[int] = []
+    targets, counts = [], {}
     row = alternatives = 0
     for i, (slot, start, count) in enumerate(
         zip(plan.slots, plan.starts, plan.counts, strict=True)
@@ -34,7 +37,7 @@ def score_prompts(
             first = max(start + 1, admission.score_from)
             end = min(start + count + 1, admission.prompt_length)
             if first < end:
-                states.append(hidden[row + first - 1 - start : row + end - 1 - start])
+                rows += range(row + first - 1 - start, row + end - 1 - start)
                 targets.append(slots.tokens[slot, first:end])
                 counts[i] = end - first
                 alternatives = max(alternatives, admission.sampling.prompt_logprobs or 0)
@@ -42,9 +45,11 @@ def score_prompts(
     if not counts:
         return dict
 
-    rows = max(_LOGITS_AT_ONCE // model.vocab_size, 1)
-    chunks = zip(torch.cat(states).split(rows), torch.cat(targets).split(rows), strict=True)
-    pending = [score(model.logits(state), target, alternatives) for state, target in chunks]
+    size = max(_LOGITS_AT_ONCE // vocab_size, 1)
+    pending = [
+        score(logits_of(rows[chunk * size : (chunk + 1) * size]), target, alternatives)
+        for chunk, target in enumerate(torch.cat(targets).split(size))
+    ]
 
     def collect() -> dict[int, list[Score]]:
         scores = (each for fetch in pending for each in fetch())

@@ -10,10 +10,11 @@ from octavo.runner.device import upload
 
 class Slots:
     def __init__(self, limits: Limits, device: torch.device) -> None:
-        count, columns = limits.max_sequences, limits.pages_for(limits.max_length)
+        count, groups = limits.max_sequences, len(limits.groups) + limits.cross_groups
+        columns = limits.pages_for(max(limits.max_length, limits.max_source_length))
         self.admissions: dict[int, Admission] = {}
         self.shared = np.zeros(count, np.int32)
-        self.page_tables = np.zeros((len(limits.groups), count, columns), np.int32)
+        self.page_tables = np.zeros((groups, count, columns), np.int32)
         self.tokens = lazy_zeros((count, limits.max_length), torch.int32, device)
         """On the device, so that one step's draw feeds the next with no trip to the host."""
 
@@ -23,6 +24,11 @@ class Slots:
             self.shared[admission.slot] = admission.shared
             tokens = upload(admission.tokens, self.tokens.device)
             self.tokens[admission.slot, : len(tokens)] = tokens
+        if plan.new_tokens:
+            slots, positions, ids = upload(
+                np.reshape(plan.new_tokens, (-1, 3)).T, self.tokens.device
+            )
+            self.tokens[slots, positions] = ids
         if plan.new_pages:
             group, slot, column, page = np.reshape(plan.new_pages, (-1, 4)).T
             self.page_tables[group, slot, column] = page

@@ -15,7 +15,7 @@ from octavo.server.errors import ApiError
 from octavo.server.exchange import Exchange, error_response, json_response
 from octavo.server.metrics import Metrics
 from octavo.server.options import HttpOptions
-from octavo.server.routes import ENDPOINTS, status
+from octavo.server.routes import ENDPOINTS, adapters, status
 from octavo.server.service import Endpoint, Service
 
 
@@ -29,11 +29,12 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
         exception_handlers=dict.fromkeys([HTTPException, ApiError, GenerationError], _on_error),
     )
     app.include_router(status.router(service, metrics))
+    endpoints = ENDPOINTS + (adapters.ENDPOINTS if service.options.enable_lora_routes else [])
     schemas, components = msgspec.json.schema_components(
-        [endpoint.body.described() for endpoint in ENDPOINTS],
+        [endpoint.body.described() for endpoint in endpoints],
         ref_template="#/components/schemas/{name}",
     )
-    for endpoint, schema in zip(ENDPOINTS, schemas, strict=True):
+    for endpoint, schema in zip(endpoints, schemas, strict=True):
         _add_endpoint(app, service, endpoint, schema)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(components)
 

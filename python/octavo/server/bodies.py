@@ -82,14 +82,11 @@ class GenerationBody(Body, kw_only=True):
     """Not sent under this name: the body's keywords of `SamplingParams`."""
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "best_of": (1,),
         "guided_decoding_backend": ("auto", "guidance"),
         "kv_transfer_params": (),
-        "length_penalty": (1,),
         "logits_processors": ([],),
         "priority": (0,),
         "structural_tag": (),
-        "use_beam_search": (False,),
     }
 
     @property

@@ -43,8 +43,12 @@ async def prepare(
         raise InvalidValue("stream_options needs stream=true", "stream_options")
     if body.stream and "prompt_logprobs" in body.sampling:
         raise InvalidValue("prompt_logprobs cannot be streamed; drop stream", "prompt_logprobs")
-    if (n := body.sampling.get("n", 1)) > (limit := service.options.max_n):
-        raise InvalidValue(f"n={n} is over the limit of {limit} (max_n); ask for fewer", "n")
+    n, limit = body.sampling.get("n", 1), service.options.max_n
+    if body.stream and body.sampling.get("best_of", n) > n:
+        raise InvalidValue("best_of over n cannot be streamed; drop stream", "best_of")
+    name = "best_of" if body.sampling.get("best_of", n) > n else "n"
+    if (n := body.sampling.get(name, 1)) > limit:
+        raise InvalidValue(f"{name}={n} is over the limit of {limit} (max_n); ask for fewer", name)
     stop, limit = body.sampling.get("stop"), service.options.max_stop_strings
     if isinstance(stop, list) and len(stop) > limit:
         raise InvalidValue(f"stop has over {limit} strings (max_stop_strings); send fewer", "stop")
@@ -61,9 +65,10 @@ def _prepare(
     llm = call.service.llm
     context = llm.requests.limits.max_length
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-    params = SamplingParams(
-        **llm.requests.defaults.sampling | body.sampling | settings, output_kind=kind
-    )
+    defaults = llm.requests.defaults.sampling
+    if body.sampling.get("use_beam_search"):  # The others say how to draw at random.
+        defaults = {name: value for name, value in defaults.items() if name == "max_tokens"}
+    params = SamplingParams(**defaults | body.sampling | settings, output_kind=kind)
     # Offline, the end of the context cuts an answer short. Clients expect a refusal.
     asked = body.sampling.get("max_tokens", 0)
     if params.truncate_prompt_tokens == -1 and 0 < asked < context:
@@ -71,7 +76,7 @@ def _prepare(
     salt: Any = {} if body.cache_salt is None else {"cache_salt": body.cache_salt}
     batch, room = [], call.service.options.max_request_tokens
     for prompt in prompts:
-        batch.append(llm.prepare(prompt | salt, params))
+        batch.append(llm.prepare(prompt | salt, params, call.adapter))
         if (length := len(batch[-1].request.prompt)) + asked > context:
             raise InvalidValue(
                 f"this model's maximum context length is {context} tokens, but the prompt has "
@@ -91,7 +96,7 @@ def _weight(prompt_length: int, params: SamplingParams) -> int:
     """What one prompt costs in memory, in tokens. A small body can multiply into a great many."""
     lists = params.stop_token_ids, params.logit_bias, params.allowed_token_ids
     listed = sum(len(each or ()) for each in (*lists, *(params.bad_words or ())))
-    return listed + prompt_length * params.n * (1 + (params.prompt_logprobs or 0))
+    return listed + prompt_length * params.candidates * (1 + (params.prompt_logprobs or 0))
 
 
 def encoded(value: Any) -> msgspec.Raw:

@@ -85,6 +85,9 @@ class Metrics:
             (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", tokens.cached),
             (counter, "prompt_tokens", "Prompt tokens, cached or not.", tokens.prompt),
             (counter, "generation_tokens", "Tokens generated.", tokens.generated),
+            (counter, "spec_decode_num_drafts", "Runs of drafts checked.", stats.draft_rounds),
+            (counter, "spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_drafts),
         ]:
             metric = family(f"octavo:{name}", help, labels=["model_name"])
             metric.add_metric([self._model_name], value)

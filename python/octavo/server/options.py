@@ -33,6 +33,12 @@ class ApiOptions(OptionGroup):
     reasoning_parser: ReasoningParserName | None = option(
         None, "Move the text between this family's think tags from content to reasoning."
     )
+    lora_modules: tuple[str, ...] = option(
+        (), "Adapters, each as name=path. A request chooses one by giving its name as the model."
+    )
+    enable_lora_routes: bool = option(
+        False, "Let clients load and unload adapters, from any folder or Hub id that they name."
+    )
     max_body_bytes: Positive = option(16 << 20, "The largest request body.")
     max_n: Positive = option(128, "The most samples that a request may ask for, as n.")
     max_prompts: Positive = option(1024, "The most prompts in one request.")

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from jinja2 import TemplateSyntaxError
 
+from octavo.core.messages import Adapter
 from octavo.core.validation import InvalidValue
 from octavo.frontend.async_llm import AsyncLLM
 from octavo.server.bodies import B, Json, parse_object
@@ -43,6 +44,21 @@ class Service:
         self.grammar_lane = ThreadPoolExecutor(4, "octavo-prepare-grammar")
         if options.chat_template is not None:
             _set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
+        self.adapters: dict[str, Adapter] = {}
+        if options.enable_lora_routes and not llm.requests.limits.adapter_slots:
+            raise InvalidValue("--enable-lora-routes needs --enable-lora")
+        for module in options.lora_modules:
+            name, _, path = module.partition("=")
+            if not (name and path):
+                raise InvalidValue(f"--lora-modules takes name=path, not {module!r}")
+            self.add_adapter(name, llm.adapters.find(path))
+
+    def add_adapter(self, name: str, adapter: Adapter, replace: bool = False) -> None:
+        if name in self.names or (name in self.adapters and not replace):
+            raise InvalidValue(
+                f"the name {reprlib.repr(name)} is taken; choose another", "lora_name"
+            )
+        self.adapters[name] = adapter
 
 
 class Call:
@@ -52,6 +68,7 @@ class Call:
         self.service = service
         self.id = uuid.uuid4().hex
         self.arrival = time.monotonic()
+        self.adapter: Adapter | None = None
         self._lane = service.usual_lane
         self._places = 0
 
@@ -103,6 +120,10 @@ class Call:
         lane = self.service.grammar_lane
         return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
 
+    async def offload_slow(self, work: Callable[..., T], *arguments: Any) -> T:
+        lane = self.service.slow_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run whatever takes longer for a larger request, away from the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._lane, work, *arguments)
@@ -119,7 +140,8 @@ class Endpoint(Generic[B]):
     async def __call__(self, call: Call, fields: Json) -> Json | Events:
         body = await call.offload(self.body.read, fields)
         names = call.service.names
-        if body.model and body.model not in names:
+        call.adapter = call.service.adapters.get(body.model or "")
+        if body.model and body.model not in names and not call.adapter:
             raise ApiError(
                 404,
                 f"the model {reprlib.repr(body.model)} is not served here; use {names[0]!r}",

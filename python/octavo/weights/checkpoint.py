@@ -59,12 +59,12 @@ def open_checkpoint(
     candidates = [name for format, name in _FILES.items() if wanted in ("auto", format)]
     for name in candidates:
         if index := repository.read_json(f"{name}.index.json"):
-            return _Files(str(repository), _shards(repository, name, index), prefix, respelled)
+            return Files(str(repository), _shards(repository, name, index), prefix, respelled)
         if path := repository.find(name):
-            return _Files(str(repository), [path], prefix, respelled)
+            return Files(str(repository), [path], prefix, respelled)
     raise LoadError(
-        f"{repository} has no {' or '.join(candidates)}, whole or sharded. "
-        f'To run without weights, pass load_format="dummy".'
+        f"{repository} has no {' or '.join(candidates)}, whole or sharded. If save_sharded_state "
+        f'wrote it, pass load_format="sharded_state"; to run without weights, load_format="dummy".'
     )
 
 
@@ -79,13 +79,13 @@ def _shards(repository: Repository, name: str, index: dict[str, dict[str, str]])
     return paths
 
 
-class _Files(Checkpoint):
+class Files(Checkpoint):
     def __init__(
         self, model: str, paths: list[Path], prefix: str, respelled: Mapping[str, str]
     ) -> None:
         self._model = model
         self._prefix = prefix
-        self._readers = {name: reader for path in paths for name, reader in _list_tensors(path)}
+        self._readers = {name: reader for path in paths for name, reader in list_tensors(path)}
         for pattern, spelling in respelled.items():
             self._readers = {re.sub(pattern, spelling, n): r for n, r in self._readers.items()}
         self._unread = set(self._readers)
@@ -125,7 +125,7 @@ class _Files(Checkpoint):
             )
 
 
-def _list_tensors(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+def list_tensors(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
     if path.stat().st_size < 1024 and b"git-lfs" in path.read_bytes():
         raise LoadError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
     with _reading(path):

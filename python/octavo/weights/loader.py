@@ -1,17 +1,20 @@
 """What a layer loads its weights through."""
 
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from octavo.ops import Weight, is_gpu
+from octavo.ops import Weight, concatenate, dequantize, is_gpu
 from octavo.weights.checkpoint import Checkpoint
+from octavo.weights.cuts import WHOLE, Cut
 from octavo.weights.formats import Quantization, Role
 from octavo.weights.formats.base import FLOATS, Module
 from octavo.weights.formats.kv_scales import read_kv_scales
 from octavo.weights.repository import LoadError
 from octavo.weights.rounding import quantize
+from octavo.weights.unstacked import Unstacked
 
 
 @dataclass(frozen=True)
@@ -23,55 +26,93 @@ class Loader:
     device: torch.device
     quantization: Quantization = field(default_factory=Quantization)
 
-    def vector(self, name: str, size: int) -> Tensor:
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A float tensor as it is stored. It may be mapped: copy what you keep."""
+        return _read_floats(self.checkpoint, name, *shape)
+
+    def vector(self, name: str, *shape: int) -> Tensor:
         """A bias or a norm's weight: small, so always float32."""
-        return self._read(name, size).to(self.device, torch.float32, copy=True)
+        return self.tensor(name, *shape).to(self.device, torch.float32, copy=True)
 
     def matrix(self, name: str, rows: int, columns: int) -> Tensor:
         """A weight matrix, for the caller to pack or copy."""
-        return self._placed(self._read(name, rows, columns))
+        return self._placed(self.tensor(name, rows, columns))
 
-    def linear(
+    def linear(self, module: str, rows: int, columns: int, **options: Any) -> Weight:
+        """A linear layer's `[rows, columns]` weight, dense or quantised, for the caller to pack.
+
+        The options are `cut`, `transposed` and `role`.
+        """
+        return self._linear(self.checkpoint, module, rows, columns, **options)
+
+    def expert(
         self,
-        module: str,
+        name: str,
+        index: int,
+        matrix: Literal["gate_up_proj", "down_proj"],
+        count: int,
         rows: int,
         columns: int,
         *,
-        transposed: bool = False,
-        role: Role = "block",
+        cut: Cut,
     ) -> Weight:
-        """A linear layer's `[rows, columns]` weight, dense or quantised, for the caller to pack."""
-        format, made_up = self.quantization.format, self.checkpoint.made_up
-        scheme = self.quantization.scheme(module, role, self.device)
-        if format and not made_up:
-            weight, scheme = format.read(Module(self.checkpoint, module, rows, columns)), None
-            if weight is not None:
-                return (
-                    self._placed(weight) if isinstance(weight, Tensor) else weight.to(self.device)
-                )
-        name = f"{module}.weight"
-        matrix = (
-            self._read(name, columns, rows).T if transposed else self._read(name, rows, columns)
+        """Like `linear`. Files have a module for each of `count` experts, or stack them all."""
+        probes = (f"{name}.down_proj.{suffix}" for suffix in ("weight", "weight_packed"))
+        if any(self.checkpoint.peek(probe) is not None for probe in probes):
+            view = Unstacked(self.checkpoint, count, index)
+            return self._linear(view, f"{name}.{matrix}", rows, columns, cut)
+        modules = [matrix] if matrix == "down_proj" else ["gate_proj", "up_proj"]
+        parts = {f"{name}.{index}.{module}": rows // len(modules) for module in modules}
+        return concatenate(
+            [
+                self._linear(self.checkpoint, module, parts[module], columns, own)
+                for module, own in cut.by_part(parts).items()
+            ]
         )
-        if scheme is None:
-            return self._placed(matrix)
-        return quantize(matrix.to(self.device), scheme, search=not made_up)
 
     def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
         """What an FP8 cache divides this module's keys and values by, if the checkpoint says."""
         scales = read_kv_scales(Module(self.checkpoint, attention), kv_heads)
         return None if scales is None else scales.to(self.device)
 
-    def _placed(self, matrix: Tensor) -> Tensor:
+    def _linear(
+        self,
+        checkpoint: Checkpoint,
+        module: str,
+        rows: int,
+        columns: int,
+        cut: Cut = WHOLE,
+        transposed: bool = False,
+        role: Role = "block",
+    ) -> Weight:
+        format, made_up = self.quantization.format, checkpoint.made_up
+        scheme = self.quantization.scheme(module, role, self.device)
+        if format and not made_up:
+            weight, scheme = format.read(Module(checkpoint, module, rows, columns)), None
+            if weight is not None:
+                return self._placed(cut.of(weight))
+        shape = (columns, rows) if transposed else (rows, columns)
+        stored = _read_floats(checkpoint, f"{module}.weight", *shape)
+        # The tensor is mapped, so what is cut away is never read.
+        matrix = dequantize(cut.rows_of(stored.T if transposed else stored))
+        if scheme is None:
+            return self._placed(cut.columns_of(matrix))
+        # A scale may cover a whole row, and must not depend on how many ranks there are.
+        return cut.columns_of(quantize(matrix.to(self.device), scheme, search=not made_up))
+
+    def _placed(self, matrix: Any) -> Any:
+        if not isinstance(matrix, Tensor):
+            return matrix.to(self.device)
         # CPU kernels widen exactly, so float32 arithmetic needs no float32 copy of the weights.
         as_stored = not is_gpu(self.device) and self.dtype == torch.float32
         return matrix.to(self.device, matrix.dtype if as_stored else self.dtype)
 
-    def _read(self, name: str, *shape: int) -> Tensor:
-        tensor = self.checkpoint.read(name, *shape)
-        if tensor.dtype not in FLOATS:
-            raise LoadError(
-                f"tensor {name} is {tensor.dtype}, but config.json does not say that the model is "
-                f"quantised. Use a float32, bfloat16 or float16 checkpoint."
-            )
-        return tensor
+
+def _read_floats(checkpoint: Checkpoint, name: str, *shape: int) -> Tensor:
+    tensor = checkpoint.read(name, *shape)
+    if tensor.dtype not in FLOATS:
+        raise LoadError(
+            f"tensor {name} is {tensor.dtype}, but config.json does not say that the model is "
+            f"quantised. Use a float32, bfloat16 or float16 checkpoint."
+        )
+    return tensor

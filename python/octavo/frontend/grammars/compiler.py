@@ -102,6 +102,9 @@ class _Matcher:
         _raise_if_failed(self._matcher)
         return self._matcher.is_stopped()
 
+    def copy(self) -> "_Matcher":
+        return _Matcher(self._matcher.deep_copy())
+
 
 def _raise_if_failed(matcher: LLMatcher) -> None:
     if not matcher.is_error():

@@ -1,8 +1,12 @@
-"""Graphs on a CPU: a list of native ops, replayed in C++ as one parallel region."""
+"""Graphs on a CPU: a list of native ops, replayed in C++ as one parallel region.
+
+A callback, such as a collective, ends one region and begins the next.
+"""
 
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from octavo.layers.base import Extent
+from octavo.ops.callbacks import Callback, recorder
 from octavo.ops.memory import streamed_zeros
 from octavo.ops.native import _C
 from octavo.runner.graphs.base import Forward
@@ -29,20 +34,35 @@ class Recorded:
     def run(self, step: Extent) -> Tensor:
         if self._graph is None:
             self._graph = _Graph(self._forward, self._largest)
-        self._graph.recording.replay(step.tokens)
+        for replay in self._graph.parts:
+            replay(step.tokens)
         return self._graph.output
 
 
 class _Graph:
     def __init__(self, forward: Forward, extent: Extent) -> None:
-        self.recording = _C.Recording()
+        self.parts: list[Callable[[int], None]] = []
+        """Each is called with the number of tokens."""
         self._buffers = _Buffers()
+        token = recorder.set(self._add_callback)
         try:
-            self.recording.start()
+            self._begin_region()
             with self._buffers:
                 self.output = forward(extent)
         finally:
-            self.recording.stop()
+            self._recording.stop()
+            recorder.reset(token)
+
+    def _begin_region(self) -> None:
+        self._recording = _C.Recording()
+        self._recording.start()
+        self.parts.append(self._recording.replay)
+
+    def _add_callback(self, function: Callback, tensors: tuple[Tensor, ...]) -> None:
+        self._recording.stop()
+        aliases = list(map(self._buffers.alias, tensors))
+        self.parts.append(lambda tokens: function(*(each[:tokens] for each in aliases)))
+        self._begin_region()
 
 
 class _Buffers(TorchDispatchMode):
@@ -55,6 +75,7 @@ class _Buffers(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._free: dict[int, list[Tensor]] = defaultdict(list)
+        self._blocks: dict[int, Tensor] = {}  # By address.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -77,10 +98,18 @@ class _Buffers(TorchDispatchMode):
             f"views and torch.empty in a forward pass, or pass enforce_eager=True."
         )
 
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, in a tensor that does not keep its lease from ending."""
+        if (block := self._blocks.get(tensor.untyped_storage().data_ptr())) is None:
+            return tensor
+        start = block.storage_offset() // tensor.itemsize + tensor.storage_offset()
+        return block.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), start)
+
     def _lease(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size]
         block = free.pop() if free else streamed_zeros((size,), torch.uint8)
+        self._blocks[block.data_ptr()] = block
         lease = block.numpy()  # A new object each time, which the tensor's storage keeps alive.
         weakref.finalize(lease, free.append, block)
         return torch.frombuffer(lease, dtype=dtype).view(shape)

@@ -66,7 +66,7 @@ def _prepare(
     batch, tokens, limit = [], 0, call.service.options.max_request_tokens
     for prompt in prompts:
         try:
-            batch.append(call.service.llm.prepare_embedding(prompt | salt, params))
+            batch.append(call.service.llm.prepare_embedding(prompt | salt, params, call.adapter))
         except InvalidValue as error:
             raise InvalidValue(
                 str(error), "input" if error.field == "prompt" else error.field

@@ -14,13 +14,14 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
     routes = APIRouter()
 
     def card(name: str) -> Json:
+        adapter = service.adapters.get(name)
         return {
             "id": name,
             "object": "model",
             "created": service.started,
             "owned_by": "octavo",
-            "root": service.model,
-            "parent": None,
+            "root": adapter.path if adapter else service.model,
+            "parent": service.names[0] if adapter else None,
             "max_model_len": service.llm.requests.limits.max_length,
         }
 
@@ -39,11 +40,14 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card(name) for name in service.names]}
+        return {
+            "object": "list",
+            "data": [card(name) for name in (*service.names, *service.adapters)],
+        }
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        if name not in service.names:
+        if name not in (*service.names, *service.adapters):
             raise ApiError(404, "no such model; /v1/models lists them", "model", "model_not_found")
         return card(name)
 

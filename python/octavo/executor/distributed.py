@@ -1,0 +1,113 @@
+"""Runners in other processes, one a rank, that all carry out the same plans."""
+
+import os
+import weakref
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import psutil
+import torch
+
+from octavo.core.options import EngineOptions
+from octavo.core.step import ExecutorFailed, Masks, StepPlan, StepResult
+from octavo.core.validation import InvalidValue
+from octavo.executor import wire
+from octavo.executor.fleet import Fleet, Launcher
+from octavo.executor.processes import Processes
+from octavo.layers.collectives import Place
+from octavo.models.config import read_config
+from octavo.models.registry import is_registered
+from octavo.runner.share import Share
+from octavo.weights.repository import LoadError, Repository
+
+_STEP_TIMEOUTS, _LOAD_TIMEOUTS = 5, 60
+_ADVICE = (
+    "The ranks cannot reach each other. On GPUs, try NCCL_P2P_DISABLE=1 within a node; between "
+    "nodes, NCCL_IB_DISABLE=1, and NCCL_SOCKET_IFNAME (on CPUs GLOO_SOCKET_IFNAME) set to an "
+    "interface that no firewall blocks. NCCL_DEBUG=INFO shows more."
+)
+
+
+class DistributedExecutor:
+    def __init__(self, options: EngineOptions, replica: int = 0) -> None:
+        parallel = options.parallel
+        _check(options)
+        launcher = _launch(options, replica)
+        self._timeout = parallel.distributed_timeout_seconds
+        self._fleet = Fleet(launcher, self._timeout)
+        self.close: Callable[[], None] = weakref.finalize(self, self._fleet.close)
+        self._leader = parallel.world_size - parallel.tensor_parallel_size
+        try:
+            loaded = self._start(options, launcher.seats)
+        except BaseException as error:
+            self.close()
+            raise LoadError(error) if isinstance(error, ExecutorFailed) else error from None
+        # Ranks differ only in how many pages they have room for.
+        self.limits = min((r.limits for r in loaded if r.limits), key=lambda limits: limits.pages)
+        self.steps_in_flight = parallel.pipeline_parallel_size + loaded[0].on_gpu
+
+    def forward(self, plan: StepPlan) -> None:
+        self._fleet.order(wire.Forward(plan))
+
+    def sample(self, masks: Masks) -> Callable[[], StepResult]:
+        ticket = self._fleet.order(wire.Sample(masks))
+
+        def collect() -> StepResult:
+            replies = self._fleet.replies(ticket, _STEP_TIMEOUTS * self._timeout, "finish a step")
+            results = [reply.result or StepResult() for reply in replies]
+            for each in results:
+                results[self._leader].errors |= each.errors
+            return results[self._leader]
+
+        return collect
+
+    def check(self) -> None:
+        self._fleet.check()
+
+    def save(self, folder: str, part_bytes: int) -> None:
+        replies = self._ask(wire.Save(folder, part_bytes), _LOAD_TIMEOUTS, "save its weights")
+        for rank, reply in enumerate(replies):
+            if reply.error:
+                raise OSError(f"{self._fleet.name(rank)}: {reply.error}")
+
+    def _start(self, options: EngineOptions, seats: list[wire.Seat]) -> list[wire.Reply]:
+        port = self._ask(wire.Start(options, seats), _LOAD_TIMEOUTS, "start")[0].port
+        try:
+            self._ask(wire.Join(port), 1, "finish a test all-reduce")
+        except ExecutorFailed as error:
+            raise ExecutorFailed(f"{error}. {_ADVICE}") from None
+        return self._ask(wire.Load(), _LOAD_TIMEOUTS, "load the model")
+
+    def _ask(self, order: wire.Order, timeouts: int, task: str) -> list[wire.Reply]:
+        return self._fleet.replies(self._fleet.order(order), timeouts * self._timeout, task)
+
+
+def _check(options: EngineOptions) -> None:
+    """Refuse what the ranks would, before starting any."""
+    parallel = options.parallel
+    Share(options, Place(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size))
+    if is_registered(read_config(Repository(options.model))):
+        raise LoadError(
+            "register_model does not reach other processes; give the family an entry point, as "
+            "docs/adding-a-model.md shows"
+        )
+
+
+def _launch(options: EngineOptions, replica: int) -> Launcher:
+    backend, has_ray = options.parallel.distributed_executor_backend, find_spec("ray")
+    if backend == "ray" and not has_ray:
+        raise InvalidValue('this needs Ray: pip install ".[ray]"', "distributed_executor_backend")
+    if backend == "ray" or (backend is None and has_ray and _gpus_may_be_elsewhere(options)):
+        from octavo.executor.ray_actors import RayActors, cluster_has_gpus
+
+        if backend or cluster_has_gpus():
+            return RayActors(options)
+    return Processes(options, replica)
+
+
+def _gpus_may_be_elsewhere(options: EngineOptions) -> bool:
+    needed = options.parallel.world_size * options.parallel.data_parallel_size
+    if options.device.device == "cpu" or torch.cuda.device_count() >= needed:
+        return False
+    names = (process.info["name"] for process in psutil.process_iter(["name"]))
+    return "RAY_ADDRESS" in os.environ or "raylet" in names

@@ -1,0 +1,94 @@
+"""How ranks find each other, and prove that they can talk."""
+
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch
+from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from octavo.core.options import ParallelOptions
+from octavo.executor.wire import Seat
+from octavo.layers.collectives import Place
+
+_PROBE = 1 << 16  # Large enough to take the path that real tensors do.
+
+
+class Meeting:
+    """Rank 0 listens from the start, and on its own address only."""
+
+    def __init__(self, options: ParallelOptions, seats: list[Seat], rank: int) -> None:
+        self._options = options
+        self._rank = rank
+        self._own = seats[rank].address
+        self._master = options.master_addr or seats[0].address
+        self._listener, self.port = None, 0
+        if rank == 0:
+            try:
+                family = socket.AF_INET6 if ":" in self._master else socket.AF_INET
+                listener = socket.create_server((self._master, options.master_port), family=family)
+            except OSError as error:
+                raise ValueError(
+                    f"cannot listen on {self._master}:{options.master_port} ({error.strerror}); "
+                    f"master_addr must be an address of this host, and master_port free"
+                ) from None
+            self.port, self._listener = listener.getsockname()[1], listener.detach()
+
+    def join(self, port: int, device: torch.device) -> Place:
+        options, on_gpu = self._options, device.type == "cuda"
+        shards, stages = options.tensor_parallel_size, options.pipeline_parallel_size
+        if options.world_size == 1:
+            return Place()
+        # Left alone, both libraries guess an interface, often from a host name that is loopback.
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(each.address == self._own for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+        if on_gpu:
+            torch.cuda.set_device(device)
+        # The driver keeps the real deadlines, since it can say who missed them.
+        patience = timedelta(seconds=100 * options.distributed_timeout_seconds)
+        store = TCPStore(
+            self._master,
+            port,
+            options.world_size,
+            is_master=self._rank == 0,
+            timeout=patience,
+            master_listen_fd=self._listener,
+        )
+        distributed.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=self._rank,
+            world_size=options.world_size,
+            timeout=patience,
+        )
+        members = [list(range(stage * shards, (stage + 1) * shards)) for stage in range(stages)]
+        groups = [distributed.new_group(ranks, timeout=patience) for ranks in members]
+        place = Place(self._rank, shards, stages, groups[self._rank // shards])
+        _prove(place, device)
+        return place
+
+
+def _prove(place: Place, device: torch.device) -> None:
+    """A driver may claim peer-to-peer access, and then hang or deliver other data."""
+    ramp = torch.arange(_PROBE, device=device) % 8 + 1
+
+    def expect(found: torch.Tensor, factor: int, what: str) -> None:
+        if not torch.equal(found, ramp.float() * factor):
+            raise RuntimeError(f"{what} delivered wrong data")
+
+    own = ramp.float() * (place.rank + 1)
+    everyone, first = own.clone(), place.rank - place.shard
+    distributed.all_reduce(everyone)
+    expect(everyone, sum(range(place.shards * place.stages + 1)), "an all-reduce of all ranks")
+    if place.stage > 0:
+        place.receive(everyone)
+        expect(everyone, place.rank - place.shards + 1, "the stage before this one")
+    if place.stage < place.stages - 1:
+        place.send_on(own)
+    if place.shards > 1:
+        place.add_up(own)
+        expect(own, sum(range(first + 1, first + place.shards + 1)), "an all-reduce of this stage")

@@ -1,0 +1,40 @@
+"""Ranks as child processes, which talk over loopback only."""
+
+import socket
+
+import torch
+
+from octavo.core.options import EngineOptions
+from octavo.core.processes import Child
+from octavo.core.validation import InvalidValue
+from octavo.executor.wire import Seat
+from octavo.runner.device import resolve_device
+
+
+class Processes:
+    def __init__(self, options: EngineOptions, replica: int) -> None:
+        parallel, host = options.parallel, socket.gethostname()
+        if parallel.master_addr not in (None, "127.0.0.1", "localhost"):
+            raise InvalidValue(
+                "mp listens on loopback only; leave it out, or use ray", "master_addr"
+            )
+        ranks, device = parallel.world_size, resolve_device(options.device.device)
+        everyone = ranks * parallel.data_parallel_size
+        if device.type == "cuda" and (found := torch.cuda.device_count() - device.index) < everyone:
+            raise InvalidValue(
+                f"{everyone} ranks need as many GPUs, and this machine has {found}. For several "
+                f'nodes, pip install ".[ray]" and run `ray start` on each: see docs/distributed.md',
+                "tensor_parallel_size",
+            )
+        self.seats = [
+            Seat(host, "127.0.0.1", str(device), replica * ranks + r) for r in range(ranks)
+        ]
+        self._children = [Child("octavo.executor.worker", everyone) for _ in range(ranks)]
+        self.sockets = [child.socket for child in self._children]
+
+    def cause_of_death(self, rank: int) -> str:
+        return f"its process {self._children[rank].end()}"
+
+    def close(self) -> None:
+        for child in self._children:
+            child.end(patience=0)

@@ -1,0 +1,186 @@
+"""Ranks as Ray actors. Ray places and starts them; orders then go over sockets of our own."""
+
+import hmac
+import os
+import secrets
+import socket
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from octavo.core.options import EngineOptions
+from octavo.executor import worker
+from octavo.executor.placement import Node, describe_shortage, order_ranks, plan_bundles
+from octavo.executor.wire import Seat
+from octavo.weights.repository import LoadError
+
+_KEY_BYTES = 32
+_KEY_SECONDS = 5
+_FORWARDED = "NCCL_", "GLOO_", "OCTAVO_CPU_LEVEL"
+
+
+class _Actor:
+    def listen(self, address: str) -> int:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family)
+        return self._listener.getsockname()[1]
+
+    def serve(self, key: bytes, environment: dict[str, str]) -> None:
+        """Takes orders from the first caller that has the key, and then stops listening."""
+        os.environ.update(environment | os.environ)
+        with self._listener as listener:
+            while not _has_key(caller := listener.accept()[0], key):
+                caller.close()
+        worker.serve(Connection(_tuned(caller).detach()))
+
+
+class RayActors:
+    def __init__(self, options: EngineOptions) -> None:
+        self._parallel = options.parallel
+        self._cleanup = ExitStack()
+        try:
+            self._connect()
+            device = options.device.device
+            if device not in ("auto", "cpu", "cuda"):
+                raise LoadError(f'Ray chooses the GPUs, so device must be "cuda", not {device!r}')
+            on_gpu = device == "cuda" or (device == "auto" and cluster_has_gpus())
+            self._resource = "GPU" if on_gpu else "CPU"
+            self._amount = 1 if on_gpu else int(os.environ.get("OMP_NUM_THREADS", 1))
+            self._start(ray.util.get_current_placement_group() or self._reserve())
+        except BaseException:
+            self.close()
+            raise
+
+    def cause_of_death(self, rank: int) -> str:
+        try:
+            ray.get(self._serving[rank], timeout=_KEY_SECONDS)
+        except RayError as error:
+            return f"its actor died: {str(error).strip().splitlines()[-1]}"
+        return "its actor stopped"
+
+    def close(self) -> None:
+        if ray.is_initialized():
+            self._cleanup.close()
+
+    def _connect(self) -> None:
+        if not ray.is_initialized() and not _join_cluster():
+            if self._parallel.data_parallel_size > 1:
+                raise LoadError("replicas must share a Ray cluster; run `ray start --head` first")
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+            ray.init("local", include_dashboard=False)
+            self._cleanup.callback(ray.shutdown)
+
+    def _reserve(self) -> Any:
+        parallel, resource, amount = self._parallel, self._resource, self._amount
+        room = [int((n.gpus if resource == "GPU" else n.cpus) // amount) for n in _nodes().values()]
+        sizes = plan_bundles(room, parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        group = ray.util.placement_group([{resource: n * amount} for n in sizes], strategy="PACK")
+        self._cleanup.callback(ray.util.remove_placement_group, group)
+        return group
+
+    def _start(self, group: Any) -> None:
+        parallel = self._parallel
+        if not group.wait(parallel.placement_timeout_seconds):
+            raise self._no_room()
+        bundles = self._bundles(group)
+        nodes, homes = _nodes(), ray.util.placement_group_table(group)["bundles_to_node_id"]
+        order = order_ranks([homes[bundle] for bundle in bundles], parallel.tensor_parallel_size)
+        bundles = [bundles[place] for place in order]
+        device = "cuda" if self._resource == "GPU" else "cpu"
+        self.seats = [
+            Seat(f"{node.host} ({node.address})", node.address, device)
+            for node in (nodes[homes[bundle]] for bundle in bundles)
+        ]
+        actors = [self._actor(group, bundle) for bundle in bundles]
+        try:
+            asked = [a.listen.remote(s.address) for a, s in zip(actors, self.seats, strict=True)]
+            ports = ray.get(asked, timeout=parallel.distributed_timeout_seconds)
+        except GetTimeoutError:
+            raise self._no_room() from None
+        except RayError as error:
+            raise LoadError(f"a rank did not start; every node needs Octavo: {error}") from None
+        key = secrets.token_bytes(_KEY_BYTES)
+        environment = {name: v for name, v in os.environ.items() if name.startswith(_FORWARDED)}
+        self._serving = [actor.serve.remote(key, environment) for actor in actors]
+        self.sockets = [self._call(rank, port, key) for rank, port in enumerate(ports)]
+
+    def _bundles(self, group: Any) -> list[int]:
+        """A bundle for each rank. In a caller's group, the first is likely to be the caller's."""
+        ranks = self._parallel.world_size
+        sizes = [int(spec.get(self._resource, 0) // self._amount) for spec in group.bundle_specs]
+        if sum(sizes) < ranks:
+            raise LoadError(
+                f"the placement group that this runs in has room for {sum(sizes)} ranks of "
+                f"{self._amount} {self._resource} each, not {ranks}; its bundles are "
+                f"{group.bundle_specs}. Give it more."
+            )
+        return [bundle for bundle, size in enumerate(sizes) for _ in range(size)][-ranks:]
+
+    def _actor(self, group: Any, bundle: int) -> Any:
+        needs = {"num_cpus": 0, f"num_{self._resource.lower()}s": self._amount}
+        strategy = PlacementGroupSchedulingStrategy(group, bundle)
+        actor: Any = ray.remote(_Actor).options(scheduling_strategy=strategy, **needs).remote()
+        self._cleanup.callback(ray.kill, actor)
+        return actor
+
+    def _call(self, rank: int, port: int, key: bytes) -> socket.socket:
+        seat, timeout = self.seats[rank], self._parallel.distributed_timeout_seconds
+        try:
+            line = self._cleanup.enter_context(
+                socket.create_connection((seat.address, port), timeout)
+            )
+            line.sendall(key)
+        except OSError as error:
+            raise LoadError(
+                f"cannot reach rank {rank} on {seat.host}, port {port} ({error}); the nodes must "
+                f"accept connections from each other on every port"
+            ) from None
+        return _tuned(line)
+
+    def _no_room(self) -> LoadError:
+        free = f"{ray.available_resources().get(self._resource, 0):g} {self._resource}s are"
+        each, ranks = f"{self._amount} {self._resource}", self._parallel.world_size
+        return LoadError(describe_shortage(list(_nodes().values()), ranks, each, free))
+
+
+def cluster_has_gpus() -> bool:
+    return (ray.is_initialized() or _join_cluster()) and any(n.gpus for n in _nodes().values())
+
+
+def _join_cluster() -> bool:
+    with suppress(ConnectionError):
+        ray.init(os.environ.get("RAY_ADDRESS", "auto"))
+    return ray.is_initialized()
+
+
+def _nodes() -> dict[str, Node]:
+    return {
+        node["NodeID"]: Node(
+            node["NodeID"],
+            node["NodeManagerHostname"],
+            node["NodeManagerAddress"],
+            node["Resources"].get("GPU", 0),
+            node["Resources"].get("CPU", 0),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+
+
+def _has_key(caller: socket.socket, key: bytes) -> bool:
+    caller.settimeout(_KEY_SECONDS)
+    given = b""
+    with suppress(OSError):
+        while len(given) < len(key) and (more := caller.recv(len(key) - len(given))):
+            given += more
+    return hmac.compare_digest(given, key)
+
+
+def _tuned(line: socket.socket) -> socket.socket:
+    line.settimeout(None)
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return line

@@ -1,0 +1,63 @@
+"""What the driver and its ranks say to each other: frames of MessagePack, never pickles.
+
+Every order but `Forward` gets one reply with its ticket. An empty frame is a heartbeat.
+"""
+
+from msgspec import Struct
+
+from octavo.core.options import EngineOptions
+from octavo.core.step import Limits, Masks, StepPlan, StepResult
+
+HEARTBEAT_SECONDS = 0.25
+
+
+class Seat(Struct, frozen=True):
+    """Where a launcher has put a rank."""
+
+    host: str
+    """For messages."""
+    address: str
+    """At which the other ranks reach it."""
+    device: str
+    device_offset: int = 0
+
+
+class Start(Struct, tag=True):
+    """Rank 0 replies with the port at which the ranks are to meet."""
+
+    options: EngineOptions
+    seats: list[Seat]
+
+
+class Join(Struct, tag=True):
+    port: int
+
+
+class Load(Struct, tag=True):
+    pass
+
+
+class Forward(Struct, tag=True):
+    plan: StepPlan
+
+
+class Sample(Struct, tag=True):
+    masks: Masks
+
+
+class Save(Struct, tag=True):
+    folder: str
+    part_bytes: int
+
+
+Order = Start | Join | Load | Forward | Sample | Save
+
+
+class Reply(Struct, omit_defaults=True):
+    ticket: int = 0
+    port: int = 0
+    limits: Limits | None = None
+    on_gpu: bool = False
+    result: StepResult | None = None
+    error: str | None = None
+    fatal: bool = False

@@ -1,0 +1,104 @@
+"""Where a rank stands among the others, and the layers that talk to them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.functional import pad
+
+from octavo.layers.embedding import Embedding
+from octavo.layers.linear import Linear
+from octavo.ops.callbacks import callback
+
+
+@dataclass(frozen=True)
+class Place:
+    """Ranks count through each stage's tensor-parallel group in turn."""
+
+    rank: int = 0
+    shards: int = 1
+    stages: int = 1
+    group: Any = None
+    """torch's process group of this stage's ranks."""
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.shards
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.shards
+
+    def share(self, total: int, unit: int = 1) -> range:
+        """This shard's part of `total`, which is cut at multiples of `unit`."""
+        units = -(-total // unit)
+        start, stop = (-(-units * i // self.shards) * unit for i in (self.shard, self.shard + 1))
+        return range(start, min(stop, total))
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        pieces = list(x.new_empty(self.shards, *x.shape))
+        distributed.all_gather(pieces, x, self.group)
+        return pieces
+
+    def add_up(self, x: Tensor) -> None:
+        """Replace `x` with its sum over the shards."""
+        if x.is_cuda:
+            distributed.all_reduce(x, group=self.group)
+            return
+        # In rank order. A ring's order depends on where in the batch an element lies.
+        first, second, *rest = self.gather(x)
+        torch.add(first, second, out=x)
+        for piece in rest:
+            x += piece
+
+    def send_on(self, x: Tensor) -> None:
+        distributed.send(x, self.rank + self.shards)
+
+    def receive(self, x: Tensor) -> None:
+        distributed.recv(x, self.rank - self.shards)
+
+
+ALONE = Place()
+
+
+class SplitEmbedding(nn.Module):
+    """Each shard has some of the rows, and gives zeros for the others."""
+
+    def __init__(self, table: Embedding, held: range, place: Place) -> None:
+        super().__init__()
+        self.table = table
+        self._held = held
+        self._place = place
+
+    @property
+    def scale(self) -> float:
+        return self.table.scale
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        own = torch.empty(len(ids), dtype=ids.dtype, device=ids.device)
+        callback(self._renumber, own, ids)
+        out = self.table.lookup(own)
+        callback(self._combine, out, own, ids)
+        return out
+
+    def _renumber(self, own: Tensor, ids: Tensor) -> None:
+        torch.clamp(ids - self._held.start, 0, len(self._held) - 1, out=own)
+
+    def _combine(self, out: Tensor, own: Tensor, ids: Tensor) -> None:
+        self._place.add_up(out.masked_fill_((own != ids - self._held.start)[:, None], 0))
+
+
+class SplitHead(nn.Module):
+    """Each shard computes some of the logits, and gets them all. So each draws the same token."""
+
+    def __init__(self, head: Linear, widths: list[int], place: Place) -> None:
+        super().__init__()
+        self.head = head
+        self._widths = widths
+        self._place = place
+
+    def forward(self, x: Tensor) -> Tensor:
+        own = self.head(x)
+        pieces = self._place.gather(pad(own, (0, max(self._widths) - own.shape[1])))
+        return torch.cat([p[:, :width] for p, width in zip(pieces, self._widths, strict=True)], 1)

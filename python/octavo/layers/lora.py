@@ -1,0 +1,91 @@
+"""Layers that add, to each row of a base layer's output, the update of that row's adapter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import ops
+from octavo.core.options import LoraOptions
+from octavo.layers.base import Layer
+from octavo.ops import lora
+from octavo.weights.cuts import Cut
+from octavo.weights.formats import Quantization
+from octavo.weights.loader import Loader
+from octavo.weights.peft import Pair
+
+
+class Adapted(Layer):
+    """`parts` maps the modules that `base` fuses to their outputs, and `cut` is of all of them.
+
+    The runner gives it `segments`, which it refills for each step.
+    """
+
+    segments: lora.Segments
+    inputs = None
+    """An adapter reads its inputs unquantised."""
+    looks_up = False
+
+    def __init__(
+        self, base: Any, inputs: int, parts: Mapping[str, int], cut: Cut, options: LoraOptions
+    ) -> None:
+        super().__init__()
+        self.base = base
+        self._cuts = cut.by_part(parts)
+        widths = [self._cuts[name].shape(size, inputs)[0] for name, size in parts.items()]
+        self._sizes = options.max_loras, options.max_lora_rank, cut.shape(1, inputs)[1], widths
+
+    def weight_bytes(
+        self, dtype: torch.dtype, device: torch.device, quantization: Quantization
+    ) -> int:
+        return lora.AdapterBank.bytes_of(*self._sizes, dtype)
+
+    def load(self, loader: Loader) -> None:
+        self._bank = lora.AdapterBank.allocate(
+            *self._sizes, loader.dtype, loader.device, lookup=self.looks_up
+        )
+
+    def write(self, slot: int, pairs: Mapping[str, Pair]) -> None:
+        held = [
+            self._held(pairs[name], cut) if name in pairs else None
+            for name, cut in self._cuts.items()
+        ]
+        self._bank.write(slot, held)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.base(x)
+        low = lora.lora_shrink(x, self._bank, self.segments)
+        lora.lora_expand(out, low, self._bank, self.segments)
+        return out
+
+    def _held(self, pair: Pair, cut: Cut) -> tuple[Any, Any]:
+        return cut.columns_of(pair.a), cut.rows_of(pair.b)
+
+
+class AdaptedLinear(Adapted):
+    """Takes over its base's activation, which must follow the update."""
+
+    def __init__(self, base: Any, options: LoraOptions) -> None:
+        super().__init__(base, base.in_features, base.parts, base.cut, options)
+        self._activation, self._gated = base.activation, base.gated
+        base.activation, base.gated = "identity", False
+
+    def forward(self, x: Tensor, into: None = None) -> Tensor:
+        out = super().forward(x)
+        if self._activation == "identity" and not self._gated:
+            return out
+        return ops.activate(out, self._activation, gated=self._gated)
+
+
+class AdaptedEmbedding(Adapted):
+    looks_up = True
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        out = self.base.lookup(ids)
+        low = lora.lora_lookup(ids, self._bank, self.segments)
+        lora.lora_expand(out, low, self._bank, self.segments)
+        return out
+
+    def _held(self, pair: Pair, cut: Cut) -> tuple[Any, Any]:
+        return pair.a, pair.b * self.base.scale

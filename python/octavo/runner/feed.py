@@ -1,0 +1,19 @@
+"""How a feature takes part in a step without the runner knowing what it does."""
+
+from torch import Tensor
+
+from octavo.core.step import StepPlan
+
+
+class Feed:
+    """Fills buffers at fixed addresses, which some of the model's layers read."""
+
+    def fill(self, plan: StepPlan, padded: int) -> dict[int, str]:
+        """Before a forward pass over `padded` rows. Returns why some slots' sequences must fail."""
+        return {}
+
+    def select(self, rows: list[int]) -> None:
+        """Before the head runs on these rows of that pass."""
+
+    def drain(self, hidden: Tensor) -> None:
+        """After the pass, with its output."""

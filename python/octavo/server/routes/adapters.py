@@ -1,0 +1,44 @@
+"""/v1/load_lora_adapter and /v1/unload_lora_adapter, which exist only if they are enabled."""
+
+import reprlib
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from octavo.core.validation import InvalidValue
+from octavo.server.bodies import Body, Json
+from octavo.server.errors import ApiError
+from octavo.server.service import Call, Endpoint
+
+
+class UnloadBody(Body, kw_only=True):
+    lora_name: Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class LoadBody(UnloadBody, kw_only=True):
+    lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    load_inplace: bool = False
+
+
+async def load_adapter(call: Call, body: LoadBody) -> Json:
+    service = call.service
+    try:
+        adapter = await call.offload_slow(service.llm.adapters.find, body.lora_path)
+    except InvalidValue as error:
+        raise InvalidValue(str(error), "lora_path") from None
+    service.add_adapter(body.lora_name, adapter, replace=body.load_inplace)
+    return {"lora_name": body.lora_name, "status": "loaded"}
+
+
+async def unload_adapter(call: Call, body: UnloadBody) -> Json:
+    """Requests that have begun go on with it."""
+    if call.service.adapters.pop(body.lora_name, None) is None:
+        message = f"no adapter is named {reprlib.repr(body.lora_name)}; /v1/models lists them"
+        raise ApiError(404, message, "lora_name", "model_not_found")
+    return {"lora_name": body.lora_name, "status": "unloaded"}
+
+
+ENDPOINTS: list[Endpoint[Any]] = [
+    Endpoint("/v1/load_lora_adapter", LoadBody, load_adapter),
+    Endpoint("/v1/unload_lora_adapter", UnloadBody, unload_adapter),
+]

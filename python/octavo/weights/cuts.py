@@ -1,0 +1,55 @@
+"""The part of a matrix that one rank holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from octavo import ops
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Some runs of rows, joined, and one run of columns. `None` keeps all."""
+
+    rows: tuple[range, ...] | None = None
+    columns: range | None = None
+
+    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return (
+            rows if self.rows is None else sum(map(len, self.rows)),
+            columns if self.columns is None else len(self.columns),
+        )
+
+    def of(self, weight: ops.Weight) -> ops.Weight:
+        return self.columns_of(self.rows_of(weight))
+
+    def rows_of(self, weight: ops.Weight) -> ops.Weight:
+        if self.rows is None:
+            return weight
+        return ops.concatenate([weight[run.start : run.stop] for run in self.rows])
+
+    def columns_of(self, weight: ops.Weight) -> ops.Weight:
+        if self.columns is None:
+            return weight
+        start, stop = self.columns.start, self.columns.stop
+        return weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
+
+    def of_bias(self, bias: Tensor) -> Tensor:
+        """Products of column cuts are summed, so only the first of them adds the bias."""
+        held = ops.dequantize(self.rows_of(bias))
+        return held * 0 if self.columns and self.columns.start else held
+
+    def by_part(self, parts: Mapping[str, int]) -> dict[str, "Cut"]:
+        """The same cut, of each of the matrices whose rows were joined to make this one."""
+        cuts, first = {}, 0
+        for name, count in parts.items():
+            runs = (
+                range(max(r.start - first, 0), min(r.stop - first, count)) for r in self.rows or ()
+            )
+            cuts[name] = Cut(self.rows and tuple(filter(None, runs)), self.columns)
+            first += count
+        return cuts
+
+
+WHOLE = Cut()

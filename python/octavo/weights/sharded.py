@@ -1,0 +1,189 @@
+"""Sharded checkpoints: what each rank's layers read, after cutting and quantising, before packing.
+
+A folder has a manifest and, for each rank, safetensors files. A dense weight is one tensor. A
+quantised one is a tensor for each of its fields, named `module:field`, and the rest of its fields
+as JSON in the file's metadata. 4-bit values lie two to a byte, the even column in the low half.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo import ops
+from octavo.weights.checkpoint import Files
+from octavo.weights.cuts import WHOLE, Cut
+from octavo.weights.formats.base import unpack
+from octavo.weights.loader import Loader
+from octavo.weights.repository import LoadError, Repository
+
+MANIFEST = "sharded_state.json"
+FORMAT_VERSION = 1
+
+_KINDS = {"int8": ops.Int8Weight, "fp8": ops.Fp8Weight, "grouped": ops.GroupedWeight}
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    tensor_parallel_size: int
+    stages: list[int]
+    """How many blocks each stage of the pipeline has."""
+    quantization: str | None
+    """The option of that name."""
+    files: list[list[str]]
+    """By rank."""
+
+
+def read_manifest(repository: Repository) -> Manifest:
+    if (values := repository.read_json(MANIFEST)) is None:
+        raise LoadError(
+            f"{repository} has no {MANIFEST}, so LLM.save_sharded_state did not write it; "
+            f'use load_format="auto"'
+        )
+    if (version := values.get("format_version")) != FORMAT_VERSION:
+        raise LoadError(
+            f"{MANIFEST} of {repository} has format version {version}, and this Octavo reads "
+            f"{FORMAT_VERSION}; upgrade Octavo, or save the model again"
+        )
+    try:
+        manifest = msgspec.convert(values, Manifest)
+        if len(manifest.files) != manifest.tensor_parallel_size * len(manifest.stages):
+            raise ValueError("it does not list the files of each rank")
+    except ValueError as error:
+        raise LoadError(f"{MANIFEST} of {repository} is damaged ({error}); save it again") from None
+    return manifest
+
+
+def shard_name(rank: int, part: int | str) -> str:
+    return f"model-rank-{rank}-part-{part}.safetensors"
+
+
+class ShardWriter:
+    """Writes a file whenever `part_bytes` have gathered, so that no more are held."""
+
+    def __init__(self, folder: Path, rank: int, part_bytes: int) -> None:
+        self._folder = folder
+        self._rank = rank
+        self._part_bytes = part_bytes
+        self._parts = self._size = 0
+        self._tensors: dict[str, Tensor] = {}
+        self._metadata: dict[str, str] = {}
+
+    def add(self, name: str, weight: ops.Weight) -> None:
+        if isinstance(weight, Tensor):
+            tensors = {name: weight}
+        else:
+            fields = dict(vars(weight))
+            fields["kind"] = next(kind for kind, cls in _KINDS.items() if type(weight) is cls)
+            if fields.get("bits") == 4:
+                even = pad(weight.values, (0, weight.shape[1] % 2))
+                fields["values"] = even[:, 0::2] | even[:, 1::2] << 4
+            tensors = {f"{name}:{key}": v for key, v in fields.items() if isinstance(v, Tensor)}
+            rest = {key: v for key, v in fields.items() if not isinstance(v, Tensor)}
+            self._metadata[name] = msgspec.json.encode(rest).decode()
+        for key, tensor in tensors.items():
+            self._tensors[key] = tensor.cpu().clone(memory_format=torch.contiguous_format)
+            self._size += tensor.nbytes
+        if self._size >= self._part_bytes:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._tensors:
+            path = self._folder / shard_name(self._rank, self._parts)
+            try:
+                save_file(self._tensors, path, self._metadata)
+            except SafetensorError as error:
+                raise OSError(
+                    f"cannot write {path} ({error}); it needs a shared disk with room"
+                ) from None
+            self._parts += 1
+        self._tensors, self._metadata, self._size = {}, {}, 0
+
+
+@dataclass(frozen=True)
+class Saving(Loader):
+    """Hands all that it reads to `keep`, too."""
+
+    keep: Callable[[str, ops.Weight], None] = field(kw_only=True)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._kept(name, super().tensor(name, *shape))
+
+    def linear(self, module: str, rows: int, columns: int, **options: Any) -> ops.Weight:
+        return self._kept(module, super().linear(module, rows, columns, **options))
+
+    def expert(self, name: str, index: int, matrix: Any, *shape: Any, cut: Cut) -> ops.Weight:
+        weight = super().expert(name, index, matrix, *shape, cut=cut)
+        return self._kept(f"{name}.{index}.{matrix}", weight)
+
+    def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
+        scales = super().kv_scales(attention, kv_heads)
+        return None if scales is None else self._kept(f"{attention}:kv_scales", scales)
+
+    def _kept(self, name: str, weight: Any) -> Any:
+        self.keep(name, weight)
+        return weight
+
+
+@dataclass(frozen=True)
+class Saved(Loader):
+    """Reads back what `Saving` kept."""
+
+    metadata: dict[str, str] = field(kw_only=True)
+
+    @staticmethod
+    def open(
+        repository: Repository, rank: int, dtype: torch.dtype, device: torch.device
+    ) -> "Saved":
+        paths = []
+        metadata: dict[str, str] = {}
+        for name in read_manifest(repository).files[rank]:
+            if (path := repository.find(name)) is None:
+                raise LoadError(f"{repository} lacks {name}, which {MANIFEST} names; copy it too")
+            paths.append(path)
+        files = Files(str(repository), paths, "", {})
+        for path in paths:
+            with safe_open(path, "pt") as file:
+                metadata |= file.metadata() or {}
+        return Saved(files, dtype, device, metadata=metadata)
+
+    def linear(
+        self, module: str, rows: int, columns: int, *, cut: Cut = WHOLE, **_: Any
+    ) -> ops.Weight:
+        rows, columns = cut.shape(rows, columns)
+        if module not in self.metadata:
+            return self.matrix(module, rows, columns)
+        fields = msgspec.json.decode(self.metadata[module])
+        for key in "scales", "zeros", "group_index":
+            if (tensor := self.checkpoint.peek(f"{module}:{key}")) is not None:
+                fields[key] = self.checkpoint.read(f"{module}:{key}", *tensor.shape)
+        nibbles = fields.get("bits") == 4
+        values = self.checkpoint.read(f"{module}:values", rows, -(-columns // (1 + nibbles)))
+        fields["values"] = unpack(values, 4, columns) if nibbles else values
+        if fields.get("inputs"):
+            fields["inputs"] = ops.InputScaling(**fields["inputs"])
+        return _KINDS[fields.pop("kind")](**fields).to(self.device)
+
+    def expert(
+        self,
+        name: str,
+        index: int,
+        matrix: Literal["gate_up_proj", "down_proj"],
+        count: int,
+        rows: int,
+        columns: int,
+        *,
+        cut: Cut,
+    ) -> ops.Weight:
+        return self.linear(f"{name}.{index}.{matrix}", rows, columns, cut=cut)
+
+    def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
+        name = f"{attention}:kv_scales"
+        return None if self.checkpoint.peek(name) is None else self.vector(name, 2, kv_heads)
