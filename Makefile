@@ -11,13 +11,27 @@ EDITABLE := --no-build-isolation --config-settings build-dir=build/dev --editabl
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt
 CXX_FILES := $(shell find csrc tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format
+.PHONY: demo test check-wheel snapshot lint format
 
 demo: $(VENV)/built
 	$(BIN)/octavo generate "Why is the sky blue? Answer in two sentences."
 
 test: $(VENV)/dev $(VENV)/built
 	$(BIN)/python -m pytest
+
+# A manylinux wheel where micromamba can fetch its compilers, and otherwise a plain one.
+check-wheel: $(VENV)/dev
+	rm -rf build/checked
+ifneq ($(shell command -v micromamba),)
+	tools/build-wheel cpu --out build/checked
+else
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/checked .
+	tools/check-wheel-size build/checked/*.whl
+endif
+	OCTAVO_WHEEL=$$(ls build/checked/*.whl) $(BIN)/python -m pytest tests/packaging/test_wheel.py
+
+snapshot: $(VENV)/dev $(VENV)/built
+	$(BIN)/python -m tests.packaging.surface
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check
