@@ -38,7 +38,8 @@ struct RotateAndCache {
 
 // Attention of each sequence's newest tokens over its cached keys, their own included.
 // Sequence s owns queries [query_starts[s], query_starts[s + 1]), which are the last of its
-// lengths[s] tokens. It may own none. Rows of `out` that no sequence owns are left alone.
+// lengths[s] tokens. It may own none, or unless `causal` more than it has keys, as in
+// cross-attention. Rows of `out` that no sequence owns are left alone.
 struct Attention {
   Tensor out;    // like query
   Tensor query;  // [tokens, heads, head_size]

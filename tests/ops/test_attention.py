@@ -60,6 +60,11 @@ def test_masks_and_biases(backend, dtype, options):
     compare(backend, "attention", *arguments, scale=0.15, **options)
 
 
+def test_queries_may_outnumber_keys_unless_causal(backend, dtype):
+    arguments = paged([(2, 1), (70, 5), (0, 0), (1, 40), (20, 17)], 2, 2, 32, dtype)
+    compare(backend, "attention", *arguments, scale=0.2, causal=False)
+
+
 def test_long_decode(backend, dtype):
     compare(backend, "attention", *paged([(1, 2100), (1, 513)], 8, 2, 64, dtype), scale=0.125)
 

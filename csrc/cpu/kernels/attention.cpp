@@ -237,7 +237,7 @@ void kernel<kLevel>(const Attention& op, Thread& thread) {
     if (queries < 0 || starts[s] < 0 || starts[s + 1] > tokens) {
       return thread.fail("query_starts must rise from zero to at most the number of tokens");
     }
-    if (length < queries || length > capacity) {
+    if (length < (op.causal ? queries : 1) || length > capacity) {
       return thread.fail("a length must cover its sequence's queries and fit its page table");
     }
     const int64_t rows = queries * group, parts = ceil_div(rows, kTaskRows);

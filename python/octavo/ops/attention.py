@@ -98,8 +98,9 @@ def attention(
 
     Sequence `s` has `lengths[s]` tokens in the pages `page_table[s]`. The last of them are its
     queries, `query_starts[s]:query_starts[s + 1]`, of which it may have none. Indices are int32.
-    With a `window`, a query sees only keys less than that far behind it. `max_queries`, if not
-    zero, promises that no sequence has more queries; in decoding that saves a GPU a launch.
+    Unless `causal`, queries may outnumber keys, as in cross-attention. With a `window`, a query
+    sees only keys less than that far behind it. `max_queries`, if not zero, promises that no
+    sequence has more queries; in decoding that saves a GPU a launch.
     """
     out = new_rows(query, *query.shape[1:])
     sequences = page_table, query_starts, lengths
