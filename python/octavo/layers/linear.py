@@ -17,6 +17,7 @@ class Linear(Layer):
 
     If `gated`, the first half of the outputs goes through the activation and scales the second.
     `transposed` weights are stored `[in, out]`, as GPT-2's are. A rank holds only its `cut`.
+    Parts whose names end in one of `unbiased` have no bias, though the others do.
     """
 
     def __init__(
@@ -25,6 +26,7 @@ class Linear(Layer):
         parts: dict[str, int],
         *,
         bias: bool = False,
+        unbiased: tuple[str, ...] = (),
         activation: ops.Activation = "identity",
         gated: bool = False,
         transposed: bool = False,
@@ -34,6 +36,7 @@ class Linear(Layer):
         self.in_features = in_features
         self.parts = parts
         self.has_bias = bias
+        self.unbiased = unbiased
         self.activation = activation
         self.gated = gated
         self.transposed = transposed
@@ -64,7 +67,7 @@ class Linear(Layer):
         weights = [self._matrix(loader, name, cut) for name, cut in cuts.items()]
         bias = None
         if self.has_bias:
-            whole = [loader.vector(f"{name}.bias", size) for name, size in self.parts.items()]
+            whole = [self._bias(loader, name) for name in self.parts]
             bias = self.cut.of_bias(torch.cat(whole))
         if ops.can_concatenate(weights):
             self.packed = ops.pack_linear(ops.concatenate(weights), bias, gated=self.gated)
@@ -94,6 +97,11 @@ class Linear(Layer):
         if self.activation == "identity" and not self.gated:
             return out
         return ops.activate(out, self.activation, gated=self.gated)
+
+    def _bias(self, loader: Loader, name: str) -> Tensor:
+        if name.endswith(self.unbiased):
+            return torch.zeros(self.parts[name], dtype=torch.float32, device=loader.device)
+        return loader.vector(f"{name}.bias", self.parts[name])
 
     def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:
         shape = self.parts[name], self.in_features
