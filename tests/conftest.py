@@ -4,6 +4,7 @@ import torch
 
 from octavo import LLM
 from tests import tiny
+from tests.executor.threads import ThreadExecutor
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -36,6 +37,12 @@ def make_llm(tiny_llama):
     yield make
     for llm in made:
         llm.close()
+
+
+@pytest.fixture
+def threaded_ranks(monkeypatch):
+    """Runs the ranks of every LLM as threads."""
+    monkeypatch.setattr("octavo.frontend.launch.DistributedExecutor", ThreadExecutor)
 
 
 @pytest.fixture(scope="session")

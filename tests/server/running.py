@@ -40,7 +40,7 @@ class Server:
         except BaseException:
             self.__exit__()
             raise
-        (self.engine,) = psutil.Process(self.process.pid).children()
+        self.engine, *_ = psutil.Process(self.process.pid).children()
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
         return self
 

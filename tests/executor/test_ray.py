@@ -1,0 +1,87 @@
+"""A real Ray cluster of two nodes on this machine, started as users start one."""
+
+import os
+import random
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+import pytest
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from transformers import AutoModelForCausalLM
+
+from octavo import LLM
+from tests import tiny
+from tests.server.running import wait_until
+
+PROMPT = tiny.random_prompt(random.Random(0), 40)
+ON_RAY = {"distributed_executor_backend": "ray", "dtype": "float32"}
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on loopback.
+}
+
+
+@contextmanager
+def node(*flags, prefix=(), environment=ENVIRONMENT):
+    sizes = "--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"
+    command = [*prefix, sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *sizes, *flags]
+    env = os.environ | environment | {"PYTHONUNBUFFERED": "1"}
+    process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+    try:
+        assert any("Ray runtime started" in line for line in process.stdout)
+        yield
+    finally:
+        for each in *psutil.Process(process.pid).children(recursive=True), process:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = f"127.0.0.1:{port}"
+    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        for name, value in (ENVIRONMENT | {"RAY_ADDRESS": address}).items():
+            patch.setenv(name, value)
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        stack.enter_context(node("--head", f"--port={port}", "--include-dashboard=false"))
+        stack.enter_context(node(f"--address={address}"))
+        stack.callback(ray.shutdown)
+        yield
+
+
+def test_more_ranks_than_a_node_has(cluster, tiny_llama, make_llm):
+    llm = make_llm(tensor_parallel_size=2, pipeline_parallel_size=2, **ON_RAY)
+    tiny.assert_matches_transformers(llm, AutoModelForCausalLM.from_pretrained(tiny_llama), PROMPT)
+    (group,) = ray.util.placement_group_table().values()
+    assert len(set(group["bundles_to_node_id"].values())) == 2
+    llm.close()
+    wait_until(lambda: ray.available_resources().get("CPU") == 4)
+
+
+def test_a_cluster_that_is_too_small_says_what_it_has(cluster, make_llm):
+    with pytest.raises(ValueError, match="no room for 6 ranks of 1 CPU each; 4 CPUs") as caught:
+        make_llm(tensor_parallel_size=6, placement_timeout_seconds=1, **ON_RAY)
+    assert all(each["NodeID"][:12] in str(caught.value) for each in ray.nodes())
+    with pytest.raises(ValueError, match="2 ranks of 1 GPU each"):
+        make_llm(tensor_parallel_size=2, device="cuda", placement_timeout_seconds=1, **ON_RAY)
+
+
+@pytest.mark.slow
+def test_it_reuses_the_placement_group_that_it_runs_in(cluster, tiny_llama):
+    @ray.remote(num_cpus=1)
+    def generate(folder, options):
+        with LLM(folder, skip_tokenizer_init=True, tensor_parallel_size=2, **options) as llm:
+            return llm.generate([[5, 6]], use_tqdm=False)[0].finished
+
+    group = ray.util.placement_group([{"CPU": 1}] * 4)  # It leaves nothing for another.
+    inside = generate.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0))
+    assert ray.get(inside.remote(str(tiny_llama), ON_RAY))
+    ray.util.remove_placement_group(group)

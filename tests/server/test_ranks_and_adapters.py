@@ -1,0 +1,107 @@
+"""One server with two ranks, adapters and speculation; and one with two replicas."""
+
+import json
+
+import openai
+import pytest
+import torch
+
+from tests import tiny
+from tests.executor.test_processes import gone, ranks_of
+from tests.frontend.test_adapters import save_adapter
+from tests.server.running import Server, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore::DeprecationWarning")
+
+TOKENS = list(range(100, 140))
+
+
+@pytest.fixture(scope="module")
+def adapter(reference, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    return save_adapter(folder, reference, target_modules=["q_proj", "down_proj"])[0], str(folder)
+
+
+@pytest.fixture(scope="module")
+def server(talker, adapter, tmp_path_factory):
+    flags = (
+        f"--dtype float32 --served-model-name tiny --tensor-parallel-size 2 --enable-lora "
+        f"--lora-modules tuned={adapter[1]} --enable-lora-routes --distributed-timeout-seconds 8 "
+        f'--speculative-config {{"method":"ngram"}}'
+    )
+    with Server(tmp_path_factory.mktemp("server") / "log", talker, *flags.split()) as running:
+        yield running
+
+
+def assert_scores_as(client, name, model):
+    (choice,) = client.completions.create(
+        model=name, prompt=TOKENS, echo=True, max_tokens=0, logprobs=0
+    ).choices
+    expected = tiny.reference_logprobs(model, TOKENS)[range(39), TOKENS[1:]]
+    assert (torch.tensor(choice.logprobs.token_logprobs[1:]) - expected).abs().max() < 2e-3
+
+
+def test_echo_scores_with_the_model_or_adapter_that_is_named(client, reference, adapter):
+    assert [(m.id, m.parent) for m in client.models.list()] == [("tiny", None), ("tuned", "tiny")]
+    assert_scores_as(client, "tiny", reference)
+    assert_scores_as(client, "tuned", adapter[0])
+
+
+def test_adapters_come_and_go(server, client, adapter, tmp_path):
+    def status(route, **body):
+        return server.fetch(f"/v1/{route}_lora_adapter", body).status
+
+    assert status("load", lora_name="new", lora_path=str(tmp_path)) == 400
+    assert status("load", lora_name="tiny", lora_path=adapter[1]) == 400
+    assert status("load", lora_name="new", lora_path=adapter[1]) == 200
+    assert_scores_as(client, "new", adapter[0])
+    assert [status("unload", lora_name="new") for _ in range(2)] == [200, 404]
+    with pytest.raises(openai.NotFoundError):
+        client.completions.create(model="new", prompt="a")
+
+
+def test_beams_and_best_of(client, reference):
+    ask = {"model": "tiny", "prompt": TOKENS, "max_tokens": 5, "n": 3}
+    extra = {"use_beam_search": True, "length_penalty": 0.5, "return_token_ids": True}
+    beams = client.completions.create(**ask, extra_body=extra).choices
+    expected = reference.generate(
+        torch.tensor([TOKENS]), num_beams=3, num_return_sequences=3, max_new_tokens=5, length_penalty=0.5
+    )
+    assert [beam.token_ids for beam in beams] == expected[:, 40:].tolist()
+    assert len(client.completions.create(**ask, best_of=5).choices) == 3
+    with pytest.raises(openai.BadRequestError, match="best_of"):
+        client.completions.create(**ask, best_of=5, stream=True)
+
+
+def test_acceptance_is_in_the_metrics(server, client):
+    before = server.metric("spec_decode_num_accepted_tokens_total")
+    only = {"allowed_token_ids": [9]}
+    client.completions.create(model="tiny", prompt=[9, 9], max_tokens=13, extra_body=only)
+    assert server.metric("spec_decode_num_accepted_tokens_total") == before + 10
+
+
+def test_a_frozen_rank_fails_open_requests_and_health(server):
+    ranks = ranks_of(server.engine)
+    body = {"prompt": "a", "max_tokens": 30000, "ignore_eos": True, "stream": True}
+    stream = server.send("/v1/completions", body).getresponse()
+    stream.readline()
+    ranks[1].suspend()
+    *_, error, _ = filter(None, stream.read().decode().split("\n"))
+    assert json.loads(error[6:])["error"]["message"].startswith("rank 1 on ")
+    assert server.fetch("/health").status == 503
+    wait_until(lambda: gone(ranks))
+
+
+def test_replicas_share_the_load_and_keep_their_prefixes(talker, tmp_path):
+    def cached(prompts):
+        usage = server.client.completions.create(model="", prompt=prompts, max_tokens=2).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    prompts = [[100 + i] * 65 for i in range(4)]
+    with Server(tmp_path / "log", talker, "--data-parallel-size", 2) as server:
+        assert server.fetch("/v1/load_lora_adapter", {}).status == 404
+        assert cached(prompts) == 0
+        assert list(map(cached, prompts)) == [64] * 4
+        server.wait_until_idle()
+        server.engine.kill()
+        wait_until(lambda: b"replica" in server.fetch("/health").data)
