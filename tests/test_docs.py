@@ -9,7 +9,7 @@ import pytest
 from octavo.cli import main
 
 ROOT = Path(__file__).parents[1]
-RUN = ["README.md", "docs/api.md"]
+RUN = ["README.md", "docs/api.md", "docs/distributed.md", "docs/speculation.md"]
 
 
 def blocks(language):

@@ -37,7 +37,7 @@ def test_the_life_and_death_of_four_ranks(tiny_llama, make_llm, tmp_path, monkey
     model, ranks = AutoModelForCausalLM.from_pretrained(tiny_llama), ranks_of(psutil.Process())
     tiny.assert_matches_transformers(llm, model, PROMPT)
     addresses = {each.laddr.ip for rank in ranks for each in rank.net_connections()}
-    assert addresses == {"127.0.0.1"}
+    assert {each.removeprefix("::ffff:") for each in addresses} == {"127.0.0.1"}
 
     with pytest.raises(ValueError, match="logits_processors cannot reach"):
         tiny.generate(llm, PROMPT, logits_processors=[lambda _, logits: logits])

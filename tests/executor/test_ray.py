@@ -5,7 +5,9 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -27,10 +29,14 @@ ENVIRONMENT = {
 
 
 @contextmanager
-def node(*flags, prefix=(), environment=ENVIRONMENT):
+def node(*flags, inside=(), environment=ENVIRONMENT):
     sizes = "--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"
-    command = [*prefix, sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *sizes, *flags]
-    env = os.environ | environment | {"PYTHONUNBUFFERED": "1"}
+    ray_start = sys.executable, "-m", "ray.scripts.scripts", "start", "--block"
+    command = [*inside, *ray_start, *sizes, *flags]
+    # Without this file a head asks the clouds' metadata services where it is, statistics or not.
+    home = tempfile.TemporaryDirectory()
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    env = os.environ | environment | {"PYTHONUNBUFFERED": "1", "HOME": home.name}
     process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
     try:
         assert any("Ray runtime started" in line for line in process.stdout)
@@ -40,6 +46,7 @@ def node(*flags, prefix=(), environment=ENVIRONMENT):
             with suppress(psutil.NoSuchProcess):
                 each.kill()
         process.wait()
+        home.cleanup()
 
 
 @pytest.fixture(scope="module")

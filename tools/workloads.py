@@ -1,0 +1,69 @@
+"""The workloads of docs/performance.md, for any engine."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+Engine = TypeVar("Engine")
+
+Requests = list[tuple[list[int], int]]
+"""Each prompt, and how many tokens to generate for it."""
+Generate = Callable[[Requests], list[int]]
+"""Runs requests together, greedily and past EOS. Returns how many tokens each got."""
+
+
+def seconds(generate: Generate, shapes: list[tuple[int, int]]) -> float:
+    # New ids each time, so that no prefix cache helps.
+    requests = [(random.choices(range(100, 49000), k=size), new) for size, new in shapes]
+    time.sleep(0.1)  # The last engine's threads stop spinning.
+    start = time.perf_counter()
+    lengths = generate(requests)
+    elapsed = time.perf_counter() - start
+    if lengths != [new for _, new in shapes]:
+        raise RuntimeError(f"an engine generated {lengths} tokens for the requests {shapes}")
+    return elapsed
+
+
+def decode(generate: Generate, context: int = 128) -> float:
+    return 127 / (seconds(generate, [(context, 128)]) - seconds(generate, [(context, 1)]))
+
+
+def prefill(generate: Generate, length: int = 1024) -> float:
+    return length / seconds(generate, [(length, 1)])
+
+
+def batch(generate: Generate) -> float:
+    r = random.Random(0)
+    shapes = [(r.randint(32, 256), r.randint(32, 192)) for _ in range(32)]
+    return sum(new for _, new in shapes) / seconds(generate, shapes)
+
+
+WORKLOADS: dict[str, Callable[[Generate], float]] = {
+    "decode": decode,
+    "prefill": prefill,
+    "batch": batch,
+}
+
+
+def in_turn(
+    engines: Mapping[str, Engine], workload: Callable[[Engine], float], repeats: int
+) -> dict[str, float]:
+    """The median rate of each. They take turns, so that the machine's moods touch all alike."""
+    rounds = [[workload(engine) for engine in engines.values()] for _ in range(repeats)]
+    return dict(zip(engines, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def on_octavo(llm: Any, adapters: tuple[Any, ...] = (None,)) -> Generate:
+    """Requests take the adapters in turn."""
+    from octavo import SamplingParams
+
+    def generate(requests: Requests) -> list[int]:
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
+        params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for _, n in requests]
+        chosen = [adapters[i % len(adapters)] for i in range(len(requests))]
+        outputs = llm.generate(prompts, params, lora_request=chosen, use_tqdm=False)
+        return [len(output.outputs[0].token_ids) for output in outputs]
+
+    return generate
