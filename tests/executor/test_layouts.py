@@ -26,7 +26,9 @@ def layout(shards, stages=1):
 def assert_agree(first, second):
     def logprobs(llm):
         (output,) = tiny.generate(llm, PROMPT, max_tokens=0, prompt_logprobs=0)
-        return torch.tensor([each.logprob for at in output.prompt_logprobs[1:] for each in at.values()])
+        return torch.tensor(
+            [each.logprob for at in output.prompt_logprobs[1:] for each in at.values()]
+        )
 
     assert (logprobs(first) - logprobs(second)).abs().max() < 2e-3
 
@@ -34,14 +36,18 @@ def assert_agree(first, second):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_dense_family(name, tmp_path, make_llm):
     model = tiny.save_model(tmp_path, AutoConfig.for_model(name.split()[0], **FAMILIES[name]))
-    tiny.assert_matches_transformers(make_llm(tmp_path, **CHUNKED, **layout(2, 2)), model, PROMPT, 3)
+    tiny.assert_matches_transformers(
+        make_llm(tmp_path, **CHUNKED, **layout(2, 2)), model, PROMPT, 3
+    )
 
 
 @pytest.mark.parametrize("name", test_experts.FAMILIES)
 @pytest.mark.parametrize("original", [True, False])
 def test_every_family_with_experts(name, original, tmp_path, make_llm):
     model = test_experts.save(tmp_path, name, original)
-    tiny.assert_matches_transformers(make_llm(tmp_path, **CHUNKED, **layout(2, 2)), model, PROMPT, 3)
+    tiny.assert_matches_transformers(
+        make_llm(tmp_path, **CHUNKED, **layout(2, 2)), model, PROMPT, 3
+    )
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,9 @@ def test_the_life_and_death_of_four_ranks(tiny_llama, make_llm, tmp_path, monkey
 
     ranks[2].kill()
     for _ in range(2):
-        with pytest.raises(ExecutorFailed, match=r"^rank 2 on \S+: its process was ended by signal 9"):
+        with pytest.raises(
+            ExecutorFailed, match=r"^rank 2 on \S+: its process was ended by signal 9"
+        ):
             tiny.generate(llm, PROMPT)
     assert gone(ranks)
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import secrets
 import socket
 import subprocess
 import sys
@@ -23,6 +24,8 @@ PROMPT = tiny.random_prompt(random.Random(0), 40)
 ON_RAY = {"distributed_executor_backend": "ray", "dtype": "float32"}
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on loopback.
 }

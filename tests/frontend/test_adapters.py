@@ -88,7 +88,9 @@ def test_on_a_gpu(base, tmp_path, make_llm):
 def test_patterns_rslora_and_a_pickled_file(base, tmp_path, make_llm):
     patterns = {"rank_pattern": {"layers.1.*v_proj": 7}, "alpha_pattern": {"up_proj": 3}}
     targets = ["q_proj", "v_proj", "up_proj"]
-    model, adapter = save_adapter(tmp_path, base, target_modules=targets, use_rslora=True, **patterns)
+    model, adapter = save_adapter(
+        tmp_path, base, target_modules=targets, use_rslora=True, **patterns
+    )
     torch.save(load_file(tmp_path / "adapter_model.safetensors"), tmp_path / "adapter_model.bin")
     (tmp_path / "adapter_model.safetensors").unlink()
     config = tmp_path / "adapter_config.json"

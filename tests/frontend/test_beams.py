@@ -37,9 +37,13 @@ def test_beams_and_their_scores_are_those_of_transformers(make_llm, tiny_llama, 
     model, stops = AutoModelForCausalLM.from_pretrained(tiny_llama), list(range(2, 211, 12))
     options = {"length_penalty": penalty, "min_tokens": least, "stop_token_ids": stops}
     llm, endings = make_llm(dtype="float32"), set()
-    outputs = tiny.generate(llm, PROMPTS, n=4, use_beam_search=True, max_tokens=20, logprobs=0, **options)
+    outputs = tiny.generate(
+        llm, PROMPTS, n=4, use_beam_search=True, max_tokens=20, logprobs=0, **options
+    )
     for prompt, output in zip(PROMPTS, outputs, strict=True):
-        beams, scores = transformers_beams(model, prompt, stops, length_penalty=penalty, min_new_tokens=least)
+        beams, scores = transformers_beams(
+            model, prompt, stops, length_penalty=penalty, min_new_tokens=least
+        )
         assert [output.prompt_token_ids + beam.token_ids for beam in output.outputs] == beams
         own = [beam.cumulative_logprob / len(beam.token_ids) ** penalty for beam in output.outputs]
         assert own == pytest.approx(scores, abs=2e-3)
@@ -47,7 +51,9 @@ def test_beams_and_their_scores_are_those_of_transformers(make_llm, tiny_llama, 
     assert ("length" if penalty > 1 else "stop") in endings
 
 
-def test_the_same_beams_with_windows_few_pages_few_slots_and_ranks(tmp_path, make_llm, threaded_ranks):
+def test_the_same_beams_with_windows_few_pages_few_slots_and_ranks(
+    tmp_path, make_llm, threaded_ranks
+):
     model = tiny.save_model(tmp_path, AutoConfig.for_model("gemma2", **FAMILIES["gemma2"]))
     params = BeamSearchParams(beam_width=4, max_tokens=20)
     expected = make_llm(tmp_path, dtype="float32").beam_search(PROMPTS, params)

@@ -20,7 +20,10 @@ PROMPT = tiny.random_prompt(random.Random(0), 20)
 @pytest.fixture(scope="module")
 def draft(tiny_llama, tmp_path_factory):
     """The model itself, disturbed so that it is often wrong, and made cheap by quantising."""
-    model, folder = AutoModelForCausalLM.from_pretrained(tiny_llama), tmp_path_factory.mktemp("draft")
+    model, folder = (
+        AutoModelForCausalLM.from_pretrained(tiny_llama),
+        tmp_path_factory.mktemp("draft"),
+    )
     torch.manual_seed(0)
     for parameter in model.parameters():
         parameter.data += 0.005 * torch.randn_like(parameter)

@@ -65,7 +65,11 @@ def test_beams_and_best_of(client, reference):
     extra = {"use_beam_search": True, "length_penalty": 0.5, "return_token_ids": True}
     beams = client.completions.create(**ask, extra_body=extra).choices
     expected = reference.generate(
-        torch.tensor([TOKENS]), num_beams=3, num_return_sequences=3, max_new_tokens=5, length_penalty=0.5
+        torch.tensor([TOKENS]),
+        num_beams=3,
+        num_return_sequences=3,
+        max_new_tokens=5,
+        length_penalty=0.5,
     )
     assert [beam.token_ids for beam in beams] == expected[:, 40:].tolist()
     assert len(client.completions.create(**ask, best_of=5).choices) == 3

@@ -25,7 +25,8 @@ from octavo.models.config import HFConfig, refuse_settings, rope_parameters_of, 
 from octavo.models.model import Model
 from octavo.models.rope import resolve_length, rotary_of
 from octavo.models.stand_ins import OwnTensors, respellings, swap_layers
-from octavo.weights.repository import LoadError, Repository
+from octavo.weights.loader import Loader
+from octavo.weights.repository import LoadError
 
 Attend = Callable[..., Tensor]
 """From `[tokens, heads, head_size]` queries, keys and values, and the caller's options."""
@@ -105,15 +106,15 @@ class Fallback(Model):
             "|".join([*self._ignored, rf"^{re.escape(self._head)}\."])
         )
 
-    def load(self, repository: Repository, dtype: torch.dtype, device: torch.device) -> None:
+    def load(self, loader: Loader) -> None:
         for name in self.own.matrices:
-            if self.quantization.scheme(name, "block", device):
+            if self.quantization.scheme(name, "block", loader.device):
                 raise LoadError(
                     f"the transformers fallback cannot quantise {name} of {self._name}, which is "
                     f"not a plain linear layer or gated MLP. Run it from 16-bit weights, without "
                     f"the quantization option."
                 )
-        super().load(repository, dtype, device)
+        super().load(loader)
 
     def check_loaded(self, device: torch.device) -> None:
         """With attention taken out, reversing a row must only reverse its outputs."""
