@@ -24,8 +24,12 @@ find_package(pybind11 CONFIG REQUIRED)
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/bindings/*.cpp csrc/gpu/*.cpp)
-pybind11_add_module(_C NO_EXTRAS ${sources})
+file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/gpu/*.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+pybind11_add_module(_C NO_EXTRAS ${sources} ${bindings})
+# Nearly all of a binding's compile time is pybind11's headers, so they are compiled together.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
 include(cmake/cpu.cmake)
 
 include(cmake/backend.cmake)
