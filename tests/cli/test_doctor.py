@@ -9,7 +9,7 @@ import torch
 
 from octavo import ops
 from octavo.cli import main
-from octavo.cli.doctor import kernels, software
+from octavo.cli.doctor import kernels, machine, software
 from octavo.ops.native import _C
 from tests import emulator
 
@@ -29,11 +29,34 @@ def test_it_notices_a_wrong_kernel_and_a_gpu_going_unused(monkeypatch, capsys):
     )
     monkeypatch.setattr("octavo.runner.device._DRIVERS", {"rocm": Path(__file__)})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
     with pytest.raises(SystemExit, match="1"):
         main(["doctor"])
     report = capsys.readouterr().out
     assert "norm in float32: is off by" in report and "copy in" not in report
     assert "Report this output" in report and "built for this GPU" in report
+
+
+@pytest.mark.parametrize(
+    ("built", "drivers", "cure"),
+    [("cuda", {}, "--gpus all"), ("cpu", {"cuda": Path(__file__)}, "the wheel for CUDA 12")],
+)
+def test_a_build_that_does_not_suit_the_machine(monkeypatch, built, drivers, cure):
+    monkeypatch.setattr(ops, "build_backend", lambda: built)
+    monkeypatch.setattr("octavo.runner.device._DRIVERS", drivers)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    _, problem = machine.gpus()
+    assert cure in problem.cure and problem.serious == bool(drivers)
+
+
+def test_a_containers_quota_limits_the_threads(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
+    monkeypatch.setattr(machine, "_CPU_QUOTA", tmp_path / "cpu.max")
+    for quota, advised in ("350000 100000", True), ("max 100000", False):
+        (tmp_path / "cpu.max").write_text(quota)
+        assert ("Set OMP_NUM_THREADS=4." in [finding[1] for finding in machine.host()]) == advised
 
 
 def test_it_names_a_package_that_is_too_old(monkeypatch):

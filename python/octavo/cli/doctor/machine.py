@@ -1,5 +1,6 @@
 """The build, the processors, the memory and the GPUs, and whether they suit each other."""
 
+import math
 import os
 import platform
 import re
@@ -18,6 +19,8 @@ from octavo.runner.device import resolve_device
 from octavo.runner.memory import describe_bytes, free_host_memory
 
 _LITTLE_MEMORY = 1 << 30
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_SHOW_GPUS = {"cuda": "--gpus all", "rocm": "--device /dev/kfd --device /dev/dri"}
 
 
 def build() -> Iterator[Finding]:
@@ -33,13 +36,13 @@ def build() -> Iterator[Finding]:
 def host() -> Iterator[Finding]:
     model = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
     yield Fact("cpu", model[1] if model else platform.machine())
-    allowed, threads = len(os.sched_getaffinity(0)), torch.get_num_threads()
+    allowed, threads = _allowed_processors(), torch.get_num_threads()
     cores = f"{psutil.cpu_count(logical=False)} cores, {psutil.cpu_count()} hardware threads"
     yield Fact("topology", f"{cores}, {allowed} allowed; kernels use {threads}")
     for node in sorted(Path("/sys/devices/system/node").glob("node[0-9]*")):
         yield Fact("", f"NUMA {node.name}: processors {_read(node / 'cpulist').strip()}")
     if threads > allowed:
-        cause = f"{threads} threads share {allowed} processors, and spin while they wait."
+        cause = f"{threads} threads spin while they wait, and only {allowed} can run at once."
         yield Problem(cause, f"Set OMP_NUM_THREADS={allowed}.", serious=False)
     runtimes = set(re.findall(r"/\S*/lib[gi]?omp[^/\s]*\.so\S*", _read("/proc/self/maps")))
     if len(runtimes) > 1:
@@ -76,6 +79,12 @@ def gpus() -> Iterator[Finding]:
             warnings.simplefilter("always")
             resolve_device("auto")  # It warns if there is a GPU that it cannot use.
         yield from (_unusable(str(warning.message)) for warning in caught)
+        if not caught and (backend := ops.build_backend()) != "cpu":
+            yield Problem(
+                f"This is a {backend} build, but no GPU is in sight, so models run on the CPU.",
+                f"If there is one, install its driver, or give docker {_SHOW_GPUS[backend]}.",
+                serious=False,
+            )
 
 
 def devices(name: str) -> list[torch.device]:
@@ -89,10 +98,21 @@ def devices(name: str) -> list[torch.device]:
     return found
 
 
+def _allowed_processors() -> int:
+    """A container's quota leaves every processor in sight, and torch starts a thread for each."""
+    visible = len(os.sched_getaffinity(0))
+    quota = re.match(r"(\d+) (\d+)", _read(_CPU_QUOTA))
+    return min(visible, math.ceil(int(quota[1]) / int(quota[2]))) if quota else visible
+
+
 def _unusable(reason: str) -> Problem:
     if "driver version is insufficient" in reason:
         return Problem(reason, "Update the driver, or install the wheel for an older CUDA.")
-    return Problem(reason, "torch and Octavo must both be built for this GPU: see docs/install.md.")
+    cure = "torch and Octavo must both be built for this GPU: see docs/install.md."
+    if torch.version.cuda and ops.build_backend() != "cuda":
+        major = torch.version.cuda.partition(".")[0]
+        cure = f"Or, with no compiler, install the wheel for CUDA {major}: see docs/install.md."
+    return Problem(reason, cure)
 
 
 def _read(path: str | Path) -> str:
