@@ -165,10 +165,14 @@ def test_refusals_name_the_cause():
     keys, values = ops.allocate_kv_cache(2, 1, 16, 16, torch.float32)
     x, one, pair = torch.ones(1, 1, 16), torch.tensor([1]), torch.tensor([[0, 1]])
     codes, attend = x[0].to(torch.int8), (keys, values, 1, 1.0, pair, one)
+    bytes_ = ops.allocate_kv_cache(2, 1, 16, 16, FP8)
     for message, op, *arguments in [
         ("a slot is outside", ops.reshape_and_cache, x, x, keys, values, one + 2**32),
         ("allocate an 8-bit cache", ops.reshape_and_cache, x, x, keys, values, one, "fp8"),
         ("from allocate_kv_cache", ops.reshape_and_cache, x, x, keys[None], values, one),
+        ("from allocate_kv_cache", ops.reshape_and_cache, x, x, values, keys, one),
+        ("both be tensors", ops.reshape_and_cache, x, x, *bytes_, one, "fp8", 1.0, 1.0),
+        ("float8_e5m2, not torch.uint8", ops.allocate_kv_cache, 2, 1, 16, 16, torch.uint8),
         ("same layout", ops.swap_blocks, keys, values, pair),
         ("the cache has 1 and 16", ops.paged_attention, x, x, *attend, 32, 1),
         ("query_start_loc", ops.paged_attention, x, x.repeat(2, 1, 1), *attend, 16, 1),
@@ -177,6 +181,8 @@ def test_refusals_name_the_cause():
         ("whole heads of 32", ops.rotary_embedding, one, x, None, 32, x[0], True),
         ("give azp if", ops.scaled_int8_quant, x, one.float(), None, False),
         ("one element", ops.scaled_fp8_quant, x[0], x),
+        ("a tensor of one", ops.scaled_fp8_quant, x[0], 0.5),
+        ("bias must have", ops.cutlass_scaled_mm, codes, codes.T, one, one, torch.half, pair),
         ("scale_b must be", ops.cutlass_scaled_mm, codes, codes.T, one, pair, torch.half),
         ("or be longer", ops.moe_align_block_size, pair, 2, 4, one, one, one),
     ]:

@@ -151,6 +151,7 @@ Weight = Tensor | QuantizedWeight
 
 
 def dequantize(weight: Weight) -> Tensor:
+    """A quantised `[N, K]` weight in float32, or a dense one as it is."""
     return weight if isinstance(weight, Tensor) else weight.dequantize()
 
 

@@ -13,6 +13,7 @@ from octavo.ops.native import _C
 from octavo.ops.registry import registered
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def allocate_kv_cache(
@@ -34,6 +35,8 @@ def allocate_kv_cache(
             f"sizes must be positive, with block_size and head_size multiples of 16 and head_size "
             f"at most 256, not {list(sizes)}"
         )
+    if dtype not in _DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype}")
     device = torch.device(device)
     layout = KVCache.allocate(1, num_kv_heads, block_size, head_size, dtype, device)
     keys, values = (_like(each, num_blocks, device) for each in (layout.keys, layout.values))
@@ -150,7 +153,8 @@ def _check_layout(cache: Tensor) -> None:
 
 
 def _cache(keys: Tensor, values: Tensor, kind: str, *scales: Tensor | None) -> KVCache:
-    _check_layout(keys)
+    if keys.ndim != 4 or keys.stride(3 if is_gpu(keys.device) else 2) != 1:
+        raise ValueError("key_cache must be the first of the two caches from allocate_kv_cache")
     if kind != "auto" and _FP8.get(kind) != keys.dtype:
         raise ValueError(
             f"kv_cache_dtype is {kind!r}, but the cache is {keys.dtype}. Pass 'auto', or allocate "
@@ -159,8 +163,8 @@ def _cache(keys: Tensor, values: Tensor, kind: str, *scales: Tensor | None) -> K
     if keys.itemsize > 1 or all(scale is None for scale in scales):
         return KVCache(keys, values)
     heads = keys.shape[1]
-    given = [s.reshape(-1) for s in scales if s is not None and s.numel() in (1, heads)]
+    given = [s.reshape(-1) for s in scales if isinstance(s, Tensor) and s.numel() in (1, heads)]
     if len(given) != 2:
-        raise ValueError(f"k_scale and v_scale must both have one element, or {heads}")
+        raise ValueError(f"k_scale and v_scale must both be tensors of one element, or of {heads}")
     both = torch.stack([scale.expand(heads) for scale in given])
     return KVCache(keys, values, both.to(keys.device, torch.float32))

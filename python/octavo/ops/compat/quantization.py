@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops import scaled
-from octavo.ops.compat.adapt import rows
+from octavo.ops.compat.adapt import expect_shape, rows
 from octavo.ops.devices import is_gpu
 from octavo.ops.inputs import SCALE_BLOCK, InputFormat, quantize
 from octavo.ops.registry import registered
@@ -140,6 +140,8 @@ def _multiply_on_cpu(
         raise ValueError(f"out_dtype must be float16 or bfloat16, not {dtype}")
     if b.shape[:-1] != a.shape[1:]:
         raise ValueError(f"b must have shape [{a.shape[1]}, N], not {list(b.shape)}")
+    if bias is not None:
+        expect_shape("bias", bias, b.shape[1])
     if scale_a.ndim == 2 and scale_a.shape[1] > 1:
         scale_a = scale_a.repeat_interleave(SCALE_BLOCK, 1)
         scale_b = scale_b.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
@@ -153,8 +155,8 @@ def _multiply_on_cpu(
 
 
 def _static(name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
-    if value.numel() != 1:
-        raise ValueError(f"{name} must have one element, not shape {list(value.shape)}")
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise ValueError(f"{name} must be a tensor of one element")
     return value.to(dtype, copy=True)  # An op may not return its own argument.
 
 
