@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from octavo.core.outputs import Logprob as Logprob
     from octavo.core.outputs import RequestOutput as RequestOutput
     from octavo.core.pooling_params import PoolingParams as PoolingParams
+    from octavo.core.prompts import ExplicitEncoderDecoderPrompt as ExplicitEncoderDecoderPrompt
     from octavo.core.prompts import TextPrompt as TextPrompt
     from octavo.core.prompts import TokensPrompt as TokensPrompt
     from octavo.core.sampling_params import RequestOutputKind as RequestOutputKind
@@ -34,6 +35,7 @@ _HOMES = {
     "CompletionOutput": "core.outputs",
     "EmbeddingOutput": "core.outputs",
     "EmbeddingRequestOutput": "core.outputs",
+    "ExplicitEncoderDecoderPrompt": "core.prompts",
     "LLM": "frontend.llm",
     "LoRARequest": "core.lora_request",
     "Logprob": "core.outputs",

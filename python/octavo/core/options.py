@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from octavo.core.speculation import Speculation
 from octavo.core.validation import Count, InvalidValue, Positive, Seed, check_fields, checked
@@ -88,6 +88,52 @@ class FrontendOptions(OptionGroup):
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     seed: Seed = option(0, "Seeds the requests that have no seed of their own.")
     max_logprobs: Count = option(20, "The most alternatives a request may ask for at each token.")
+
+
+@dataclass(frozen=True)
+class MediaOptions(OptionGroup):
+    """Images and audio."""
+
+    allowed_media_domains: tuple[str, ...] = option(
+        (), "The hosts that images may be fetched from, each as host or host:port. Default: none."
+    )
+    allowed_local_media_path: str | None = option(
+        None, "The folder under which file: URLs may be read. Default: none."
+    )
+    max_media_bytes: Positive = option(
+        32 << 20, "The most bytes fetched for one prompt, and the largest local file."
+    )
+    media_fetch_timeout: Annotated[float, Meta(gt=0, le=3600)] = option(
+        10.0, "Seconds for fetching all of one prompt's images."
+    )
+    # Pillow itself warns beyond this bound.
+    max_image_pixels: Annotated[int, Meta(ge=1, le=89_478_485)] = option(
+        1 << 26, "The most pixels in an image, which is checked before it is decoded."
+    )
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, 'The most images in a prompt. Default: {"image": 32}.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, 'Settings of the image processor, as in {"size": {"longest_edge": 1024}}.'
+    )
+    max_audio_seconds: Positive = option(3600, "The longest recording.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked("limit_mm_per_prompt", self.limit_mm_per_prompt, _MediaLimits | None)
+        if any(not host or {"/", "*"} & set(host) for host in self.allowed_media_domains):
+            name = "allowed_media_domains"
+            raise InvalidValue(f"{name} takes whole host names, such as example.com", name)
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", 32)
+
+
+class _MediaLimits(Struct, forbid_unknown_fields=True):
+    image: Count = 0
+    audio: Positive = 1
+    video: Literal[0] = 0
 
 
 @dataclass(frozen=True)
@@ -216,6 +262,7 @@ class DraftingOptions(OptionGroup):
 class EngineOptions:
     model: ModelOptions = field(default_factory=ModelOptions)
     frontend: FrontendOptions = field(default_factory=FrontendOptions)
+    media: MediaOptions = field(default_factory=MediaOptions)
     batch: BatchOptions = field(default_factory=BatchOptions)
     cache: CacheOptions = field(default_factory=CacheOptions)
     device: DeviceOptions = field(default_factory=DeviceOptions)

@@ -1,11 +1,13 @@
 """The forms that a prompt may take."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 
 class _Extras(TypedDict, total=False):
     cache_salt: str
     """Only requests with the same salt share cached pages."""
+    multi_modal_data: dict[str, Any]
+    """An "image" or a list of them, or an "audio" recording."""
 
 
 class _TextExtras(_Extras, total=False):
@@ -21,4 +23,13 @@ class TokensPrompt(_Extras):
     prompt_token_ids: list[int]
 
 
-Prompt = str | TextPrompt | TokensPrompt
+class _PairExtras(TypedDict, total=False):
+    decoder_prompt: str | TextPrompt | TokensPrompt | None
+    cache_salt: str
+
+
+class ExplicitEncoderDecoderPrompt(_PairExtras):
+    encoder_prompt: str | TextPrompt | TokensPrompt
+
+
+Prompt = str | TextPrompt | TokensPrompt | ExplicitEncoderDecoderPrompt

@@ -11,6 +11,7 @@ from octavo.frontend.adapters import Adapters
 from octavo.frontend.defaults import GenerationDefaults
 from octavo.frontend.embeddings import Embedder
 from octavo.frontend.grammars.compiler import GrammarCompiler
+from octavo.frontend.readers import open_reader
 from octavo.frontend.requests import RequestFactory
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.models.config import read_config
@@ -40,10 +41,11 @@ class Frontend(ABC):
             tokenizer = Tokenizer.load(options.model, options.frontend)
         eos = tokenizer.hf.eos_token_id if tokenizer else None
         defaults = GenerationDefaults.load(Repository(options.model), eos)
+        reader = open_reader(model, options, tokenizer)
         self.adapters = Adapters(model, options)
         self._grammars = GrammarCompiler(options, tokenizer)
         limits = self._start_engine(options)
-        self.requests = RequestFactory(options, limits, tokenizer, self._grammars, defaults)
+        self.requests = RequestFactory(options, limits, tokenizer, reader, self._grammars, defaults)
         self._embedder = Embedder(self.requests, model.pooling) if model.pooling else None
 
     @property

@@ -9,7 +9,8 @@ from octavo.core.pooling_params import PoolingParams
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue, checked
-from octavo.frontend.requests import MAX_CHARACTERS_PER_TOKEN, Prepared, RequestFactory, fields_of
+from octavo.frontend.readers.text import MAX_CHARACTERS_PER_TOKEN, fields_of
+from octavo.frontend.requests import Prepared, RequestFactory
 from octavo.models.pooling import Pooling
 
 _ONE_OUTPUT = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
@@ -92,7 +93,7 @@ class Embedder:
                 f"raise kv_cache_memory_bytes",
                 "prompt",
             )
-        self._requests.check_tokens("prompt", tokens)
+        self._requests.reader.check_tokens("prompt", tokens)
         return tokens
 
     def _too_long(self, size: str) -> InvalidValue:

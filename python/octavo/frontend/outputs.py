@@ -90,6 +90,8 @@ class OutputBuilder:
             outputs=outputs,
             finished=self.finished,
             num_cached_tokens=self._cached_tokens,
+            encoder_prompt=self._prepared.encoder_prompt,
+            encoder_prompt_token_ids=self._prepared.encoder_tokens,
             pooled=self._pooled,
         )
 

@@ -2,24 +2,22 @@
 
 import random
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo.core.messages import Beams, Request, Sampling
+from octavo.core.messages import Beams, Request, Sampling, Source
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt, TextPrompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
-from octavo.core.validation import InvalidValue, checked
-from octavo.frontend.chat import Message, render_chat
+from octavo.core.validation import InvalidValue
+from octavo.frontend.chat import Message, chat_prompt
 from octavo.frontend.defaults import GenerationDefaults
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.grammars.lark import grammar_of
+from octavo.frontend.readers.text import Reader
 from octavo.frontend.tokenizer import Tokenizer
-
-# No tokenizer packs more into a token, so a longer text is refused without tokenising it.
-MAX_CHARACTERS_PER_TOKEN = 256
 
 
 class Settings(NamedTuple):
@@ -41,6 +39,8 @@ class Prepared:
     """None if no text is wanted."""
     markers: frozenset[int] = frozenset()
     """Special tokens that stay in the text, for a parser to find."""
+    encoder_prompt: str | None = None
+    encoder_tokens: list[int] | None = None
 
 
 class RequestFactory:
@@ -49,10 +49,12 @@ class RequestFactory:
         options: EngineOptions,
         limits: Limits,
         tokenizer: Tokenizer | None,
+        reader: Reader,
         grammars: GrammarCompiler,
         defaults: GenerationDefaults,
     ) -> None:
         self.limits = limits
+        self.reader = reader
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
@@ -61,14 +63,11 @@ class RequestFactory:
         self._takes_callbacks = (
             not options.parallel.has_workers and options.parallel.data_parallel_size == 1
         )
-        lengths = range(1, limits.max_length + 1)
-        self._cache_tokens = bisect_right(lengths, limits.pages, key=limits.peak_pages)
+        self._cache_tokens = self._tokens_in(limits.pages)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise InvalidValue("this needs a tokenizer; drop skip_tokenizer_init, or use token ids")
-        return self._tokenizer
+        return self.reader.tokenizer
 
     def text_of(self, tokens: list[int]) -> str | None:
         return self._tokenizer.decode(tokens) if self._tokenizer else None
@@ -77,8 +76,7 @@ class RequestFactory:
         return SamplingParams(**self.defaults.sampling)
 
     def chat_prompt(self, messages: Sequence[Message], **template_options: Any) -> TextPrompt:
-        text = render_chat(self.tokenizer, messages, **template_options)
-        return {"prompt": text, "add_special_tokens": False}
+        return chat_prompt(self.tokenizer, messages, self.reader.placeholder, **template_options)
 
     def settle(self, params: SamplingParams | None) -> Settings:
         """Check and translate parameters once, for any number of prompts."""
@@ -96,48 +94,41 @@ class RequestFactory:
         self, request_id: str, prompt: Prompt, given: Settings | SamplingParams | None
     ) -> Prepared:
         params, sampling, grammar = given if isinstance(given, Settings) else self.settle(given)
-        fields = fields_of(prompt)
-        text = checked("prompt", fields.get("prompt"), str | None)
-        tokens = self._tokens(text, fields, params)
+        content = self.reader.read(prompt, params.truncate_prompt_tokens)
         request = Request(
             id=request_id,
-            prompt=tokens,
-            max_tokens=self._max_tokens(len(tokens), params),
+            prompt=content.tokens,
+            max_tokens=self._max_tokens(len(content.tokens), content.source, params),
             sampling=sampling,
             seeds=self._seeds(params),
-            cache_salt=checked("cache_salt", fields.get("cache_salt"), str | None),
+            cache_salt=content.cache_salt,
+            media=content.media,
+            source=content.source,
             grammar=grammar,
             beams=Beams(params.candidates, params.length_penalty)
             if params.use_beam_search
             else None,
         )
         tokenizer = self.tokenizer if params.stop else self._tokenizer
-        return Prepared(request, params, text, tokenizer if params.detokenize else None)
+        return Prepared(
+            request,
+            params,
+            content.text,
+            tokenizer if params.detokenize else None,
+            encoder_prompt=content.source_text,
+            encoder_tokens=content.source_tokens,
+        )
 
-    def _tokens(
-        self, text: str | None, fields: Mapping[str, Any], params: SamplingParams
-    ) -> list[int]:
-        keep, limit = params.truncate_prompt_tokens, self.limits.max_length
-        if (given := fields.get("prompt_token_ids")) is not None or text is None:
-            tokens = checked("prompt_token_ids", given, list[int])
-        elif keep is None and len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
-            raise InvalidValue(
-                f"a prompt of {len(text)} characters cannot fit max_model_len={limit} tokens; "
-                f"shorten it, or set truncate_prompt_tokens",
-                "prompt",
-            )
-        else:
-            tokens = self.tokenizer.encode(text, bool(fields.get("add_special_tokens", True)))
-        if keep is not None:
-            tokens = tokens[-(max(limit - 1, 1) if keep == -1 else keep) :]
-        if not tokens:
-            raise InvalidValue("the prompt is empty; it needs at least one token", "prompt")
-        self.check_tokens("prompt", tokens)
-        return tokens
+    def _tokens_in(self, pages: int) -> int:
+        """The most tokens of one sequence that so many pages can cache."""
+        lengths = range(1, self.limits.max_length + 1)
+        return bisect_right(lengths, pages, key=self.limits.peak_pages)
 
-    def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
+    def _max_tokens(self, prompt: int, source: Source | None, params: SamplingParams) -> int:
         """How many tokens to generate at most. The end of the context cuts an answer short."""
         limit, cached = self.limits.max_length, self._cache_tokens
+        if source:
+            cached = self._tokens_in(self.limits.pages - self.limits.source_pages(source.length))
         least = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
         if prompt + least > limit:
             raise InvalidValue(
@@ -149,9 +140,11 @@ class RequestFactory:
         wanted = max(cached + 1 - prompt, least) if params.max_tokens is None else params.max_tokens
         max_tokens = min(wanted, limit - prompt)
         if prompt + max(max_tokens - 1, 0) > cached:
+            beside = f" beside the encoder's {source.length}" if source else ""
             raise InvalidValue(
                 f"a prompt of {prompt} tokens with {max_tokens} more can never fit the KV cache, "
-                f"which holds {cached} tokens; ask for less, or raise kv_cache_memory_bytes",
+                f"which holds {cached} tokens{beside}; ask for less, or raise "
+                f"kv_cache_memory_bytes",
                 "prompt" if prompt > cached else "max_tokens",
             )
         return max_tokens
@@ -165,7 +158,7 @@ class RequestFactory:
                     name,
                 )
         for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
-            self.check_tokens(name, getattr(params, name) or ())
+            self.reader.check_tokens(name, getattr(params, name) or ())
         if params.logits_processors and not self._takes_callbacks:
             raise InvalidValue(
                 "logits_processors cannot reach a sampler in another process; use logit_bias, "
@@ -214,37 +207,10 @@ class RequestFactory:
         """Each word's tokens, at the start of a text and after a space."""
         texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
         spellings = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        self.check_tokens("bad_words", [token for tokens in spellings for token in tokens])
+        self.reader.check_tokens("bad_words", [token for tokens in spellings for token in tokens])
         return [tokens for tokens in spellings if tokens]
 
     def _seeds(self, params: SamplingParams) -> tuple[int, ...]:
         first = self._random.getrandbits(63) if params.seed in (None, -1) else params.seed
         samples = params.n if params.use_beam_search else params.candidates
         return tuple((first + index) % 2**63 for index in range(samples))
-
-    def check_tokens(self, name: str, tokens: Collection[int]) -> None:
-        size = self.limits.vocab_size
-        for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < size:
-                raise InvalidValue(
-                    f"{name} has token id {token}; this model's ids run from 0 to {size - 1}", name
-                )
-
-
-def fields_of(prompt: Prompt) -> Mapping[str, Any]:
-    if isinstance(prompt, str):
-        return {"prompt": prompt}
-    if isinstance(prompt, list | tuple):
-        return {"prompt_token_ids": prompt}
-    if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
-        raise InvalidValue(
-            'a prompt must be a string, {"prompt": ...} or {"prompt_token_ids": [...]}', "prompt"
-        )
-    if unknown := prompt.keys() - {
-        "prompt",
-        "prompt_token_ids",
-        "cache_salt",
-        "add_special_tokens",
-    }:
-        raise InvalidValue(f"a prompt cannot have {sorted(unknown)}; leave that out", "prompt")
-    return prompt

@@ -1,5 +1,7 @@
 """Attention over the paged KV cache."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -123,3 +125,24 @@ class PagedAttention(Layer):
         gathered = torch.empty(query.shape, dtype=qkv.dtype, device=qkv.device)
         ops.copy(gathered, query)
         return gathered.view(-1, self.heads, size), key, value
+
+
+class CrossAttention(PagedAttention):
+    """Attends to a source, whose keys and values are written once, before its first step."""
+
+    def __init__(self, heads: int, head_size: int, name: str) -> None:
+        super().__init__(heads, heads, head_size, scale=head_size**-0.5, causal=False, name=name)
+
+    def write(self, keys_and_values: Tensor, slots: Tensor) -> None:
+        key, value = keys_and_values.unflatten(1, (2, self.heads, -1)).unbind(1)
+        self.backend.write(None, key, value, cache=self.cache, slots=slots)
+
+    def forward(self, query: Tensor, batch: Batch) -> Tensor:
+        reach = batch.page_tables[self.group].shape[1] * self.cache.keys.shape[2]
+        sources = replace(
+            batch, lengths=batch.source_lengths, extent=batch.extent._replace(length=reach)
+        )
+        query = query.unflatten(1, (self.heads, -1))
+        return self.backend.attend(
+            query, self.cache, sources, self.group, scale=self.scale, causal=False
+        ).flatten(1)

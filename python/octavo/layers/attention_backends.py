@@ -37,7 +37,7 @@ class Native:
             return f"it takes head sizes that are multiples of 16 up to 256, not {needs.head_size}"
         return None
 
-    def write(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> None:
+    def write(self, query: Tensor | None, key: Tensor, value: Tensor, **options: Any) -> None:
         """`ops.rotate_and_cache`."""
         source = ops if _has_kernels(key.shape[2]) else reference
         source.rotate_and_cache(query, key, value, **options)
@@ -118,7 +118,7 @@ class Torch(Native):
             pages = batch.page_tables[group][index, at // page_size]
             keys, values = (x[pages, :, at % page_size] for x in (cache.keys, cache.values))
             heads = (x.to(query.dtype).transpose(0, 1) for x in (query[start:end], keys, values))
-            ahead = at - at[first - oldest :, None]
+            ahead = at - torch.arange(first, length, device=query.device)[:, None]
             out[start:end] = _attend_densely(*heads, ahead=ahead, **options).transpose(0, 1)
         return out
 

@@ -32,10 +32,11 @@ class Batch:
     positions: Tensor
     query_starts: Tensor
     lengths: Tensor
+    source_lengths: Tensor
     cache_slots: Sequence[Tensor]
     """By cache group."""
     page_tables: Sequence[Tensor]
-    """By cache group."""
+    """By cache group, and then by group of cross-attention layers."""
 
 
 class Layer(nn.Module):

@@ -21,8 +21,7 @@ class AdapterReader:
         self._respelled, self._prefix = decoder.respelled, decoder.base_prefix
         self._targets = {
             name: Target(size, layer.in_features)
-            for layer in decoder.modules()
-            if isinstance(layer, Linear)
+            for _, layer in _linear_layers(decoder)
             for name, size in layer.parts.items()
         }
         self._targets[_embedding_name(decoder)] = Target(decoder.hidden_size, decoder.vocab_size)
@@ -47,9 +46,9 @@ def adapt(model: Model, options: LoraOptions) -> list[Adapted]:
     """Wrap every linear layer, the embedding and the head, as far as this rank has them."""
     decoder = native_decoder(model, "enable_lora")
     vocabulary, width = decoder.vocab_size, decoder.hidden_size
-    for path, layer in list(decoder.named_modules()):
+    for path, layer in _linear_layers(decoder):
         ends = isinstance(layer, Embedding) or path.partition(".")[0] == "head"
-        if isinstance(layer, Linear) and not ends:
+        if not ends:
             decoder.set_submodule(path, AdaptedLinear(layer, options))
     # These two may be one layer, or split over ranks. Their adapters are separate, and whole.
     if hasattr(decoder, "embedding"):
@@ -60,6 +59,15 @@ def adapt(model: Model, options: LoraOptions) -> list[Adapted]:
         parts = {decoder.names.head: vocabulary}
         decoder.set_submodule("head", Adapted(decoder.head, width, parts, WHOLE, options))
     return [layer for layer in decoder.modules() if isinstance(layer, Adapted)]
+
+
+def _linear_layers(decoder: Decoder) -> list[tuple[str, Linear]]:
+    """Not a vision tower's: what it makes of an image is shared among all requests."""
+    return [
+        (path, layer)
+        for path, layer in decoder.named_modules()
+        if isinstance(layer, Linear) and not path.startswith("tower.")
+    ]
 
 
 def _embedding_name(decoder: Decoder) -> str:

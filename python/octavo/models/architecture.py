@@ -104,6 +104,8 @@ class Names:
 
     interleaved_qkv: bool = False
     """The fused projection holds each KV head's queries, key and value in turn."""
+    unbiased: tuple[str, ...] = ()
+    """The endings of modules that lack the bias of those that they are fused with."""
     transposed: bool = False
     """Matrices of blocks are stored `[in, out]`."""
     ignored: str = r"\.inv_freq$"

@@ -43,7 +43,10 @@ class Site:
         modules = (modules,) if isinstance(modules, str) else modules
         sizes = outputs if len(modules) == len(outputs) else [sum(outputs)]
         parts = {self.prefix + module: size for module, size in zip(modules, sizes, strict=True)}
-        return Linear(inputs, parts, transposed=self.names.transposed, **options)
+        names = self.names
+        return Linear(
+            inputs, parts, transposed=names.transposed, unbiased=names.unbiased, **options
+        )
 
 
 class Attention(nn.Module):
@@ -99,10 +102,12 @@ MakeMLP = Callable[[Site], nn.Module]
 class Block(nn.Module):
     """Attention, then the MLP, each behind a norm."""
 
-    def __init__(self, site: Site, mlp: MakeMLP) -> None:
+    def __init__(
+        self, site: Site, mlp: MakeMLP, attention: Callable[[Site], Any] = Attention
+    ) -> None:
         super().__init__()
         self.attention_norm = site.norm(site.names.attention_norm)
-        self.attention = Attention(site)
+        self.attention = attention(site)
         self.mlp_norm: Any = site.norm(site.names.mlp_norm) if site.names.mlp_norm else None
         self.mlp = mlp(site)
 

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from octavo.layers.attention import PagedAttention
+from octavo import ops
+from octavo.layers.attention import CrossAttention, PagedAttention
 from octavo.layers.base import Batch, Layer
 from octavo.models.pooling import Pooling
 from octavo.weights.checkpoint import open_checkpoint
@@ -17,11 +20,40 @@ from octavo.weights.repository import LoadError, Repository
 from octavo.weights.sharded import Saved
 
 
+class InputEncoder(Layer):
+    """The part of a model that reads an image or a source. It runs apart from the steps."""
+
+    reads: Literal["images", "text", "audio"]
+    """The `data` of a text is its int32 tokens, and that of audio its float32 log-mel spectrum."""
+
+    @property
+    def weight_count(self) -> int:
+        return 0
+
+    def load(self, loader: Loader) -> None:
+        self.device = loader.device
+        self.dtype = loader.dtype if ops.is_gpu(loader.device) else torch.float32
+
+    def encode(self, data: bytes) -> Tensor:
+        """`[positions, hidden_size]`, from the `data` of a request's `Media` or `Source`."""
+        raise NotImplementedError
+
+    def largest_input(self) -> bytes:
+        """The data that takes the most memory to encode."""
+        raise NotImplementedError
+
+    def placed(self, values: NDArray[Any]) -> Tensor:
+        """A copy, as activations."""
+        return torch.from_numpy(values.copy()).to(self.device, self.dtype)
+
+
 class Model(nn.Module):
     """Built from a config alone, so that it can be refused before any weight is downloaded."""
 
     vocab_size: int
     max_length: int
+    max_source_length = 0
+    """Of an encoder-decoder model."""
     quantization = Quantization()
     hidden_size: int
     pooling: Pooling | None = None
@@ -45,6 +77,10 @@ class Model(nn.Module):
         """Float32 logits for some rows of that."""
         raise NotImplementedError
 
+    def write_source(self, data: bytes, slots: Tensor) -> None:
+        """Encode a source, and cache its keys and values. `slots` has a row for each group."""
+        raise NotImplementedError
+
     def drop_head(self) -> None:
         """Give up `logits`, and the weights that only it reads."""
         raise NotImplementedError
@@ -54,7 +90,8 @@ class Model(nn.Module):
 
     @property
     def causal(self) -> bool:
-        return all(each.causal for each in self.modules() if isinstance(each, PagedAttention))
+        layers = (each for each in self.modules() if isinstance(each, PagedAttention))
+        return all(layer.causal or isinstance(layer, CrossAttention) for layer in layers)
 
     @property
     def indivisible(self) -> bool:

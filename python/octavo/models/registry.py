@@ -15,6 +15,8 @@ Family = Callable[[HFConfig, int | None], Model]
 """Builds a model from its config and `max_model_len`, with no weights yet."""
 
 _FAMILIES = {
+    "BartForConditionalGeneration": "octavo.models.bart:bart",
+    "BartModel": "octavo.models.bart:bart",
     "BertForMaskedLM": "octavo.models.bert:bert",
     "FalconForCausalLM": "octavo.models.falcon:falcon",
     "Gemma2ForCausalLM": "octavo.models.gemma:gemma2",
@@ -26,7 +28,9 @@ _FAMILIES = {
     "GPTNeoXForCausalLM": "octavo.models.gpt_neox:gpt_neox",
     "GraniteForCausalLM": "octavo.models.granite:granite",
     "GraniteMoeForCausalLM": "octavo.models.granite_moe:granite_moe",
+    "Idefics3ForConditionalGeneration": "octavo.models.idefics3:idefics3",
     "LlamaForCausalLM": "octavo.models.llama:llama",
+    "LlavaForConditionalGeneration": "octavo.models.llava:llava",
     "MistralForCausalLM": "octavo.models.mistral:mistral",
     "MixtralForCausalLM": "octavo.models.mixtral:mixtral",
     "OPTForCausalLM": "octavo.models.opt:opt",
@@ -38,6 +42,7 @@ _FAMILIES = {
     "Qwen3MoeForCausalLM": "octavo.models.qwen_moe:qwen3_moe",
     "RobertaForMaskedLM": "octavo.models.bert:roberta",
     "Starcoder2ForCausalLM": "octavo.models.starcoder2:starcoder2",
+    "WhisperForConditionalGeneration": "octavo.models.whisper:whisper",
     "XLMRobertaForMaskedLM": "octavo.models.bert:roberta",
 }
 _FALLBACK = "octavo.models.fallback:Fallback"
@@ -77,7 +82,8 @@ def _for_task(config: HFConfig, options: ModelOptions) -> Model:
     family = _choose(config, names, options.model_impl)
     model = family(config, options.max_model_len)
     pooling = None if options.runner == "generate" else read_pooling(Repository(options))
-    embeds = pooling or not model.causal or _is_headless(names[0])
+    headless = _is_headless(names[0]) and not model.max_source_length
+    embeds = pooling or not model.causal or headless
     if options.runner == "generate" or (options.runner == "auto" and not embeds):
         if not model.causal:
             raise LoadError(f'{names[0]} attends both ways and cannot generate; use runner="auto"')

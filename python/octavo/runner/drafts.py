@@ -56,6 +56,11 @@ class DraftModel(Feed):
             model = build_model(config, own)
         except LoadError as error:
             raise LoadError(f"the draft model {repository}: {error}") from None
+        if model.max_source_length or target.max_source_length:
+            raise LoadError(
+                "an encoder-decoder model can neither draft nor have a draft model; use "
+                '{"method": "ngram"}'
+            )
         if model.vocab_size != target.vocab_size:
             raise LoadError(
                 f"the draft model {repository} has {model.vocab_size} tokens and the model "

@@ -12,6 +12,9 @@ class Feed:
         """Before a forward pass over `padded` rows. Returns why some slots' sequences must fail."""
         return {}
 
+    def rehearse(self) -> Tensor | None:
+        """Do its largest work, for a GPU's memory to be measured. Returns as much as it keeps."""
+
     def select(self, rows: list[int]) -> None:
         """Before the head runs on these rows of that pass."""
 

@@ -21,8 +21,8 @@ class Inputs:
         self._token_ids = lazy_zeros((tokens,), torch.int32, device)
         # Rows: index into `Slots.tokens`, position, then the cache slot in each group.
         self._by_token = lazy_zeros((2 + len(limits.groups), tokens), torch.int32, device)
-        # Rows: query start, length.
-        self._by_sequence = lazy_zeros((2, sequences + 1), torch.int32, device)
+        # Rows: query start, length, length of the source.
+        self._by_sequence = lazy_zeros((3, sequences + 1), torch.int32, device)
         self._page_tables = lazy_zeros(slots.page_tables.shape, torch.int32, device)
 
     def batch(self, extent: Extent) -> Batch:
@@ -36,6 +36,7 @@ class Inputs:
             positions=positions,
             query_starts=self._by_sequence[0, : sequences + 1],
             lengths=self._by_sequence[1, :sequences],
+            source_lengths=self._by_sequence[2, :sequences],
             cache_slots=cache_slots,
             page_tables=self._page_tables[:, :sequences].unbind(),
         )
@@ -48,7 +49,8 @@ class Inputs:
         owners = slots.repeat(counts)
         positions = np.arange(tokens) + (lengths - ends).repeat(counts)
         columns, offsets = np.divmod(positions, page_size)
-        cache_slots = self._slots.page_tables[:, owners, columns] * page_size + offsets
+        pages = self._slots.page_tables[: len(self._limits.groups), owners, columns]
+        cache_slots = pages * page_size + offsets
 
         by_token = np.zeros((len(self._by_token), padded), np.int32)
         by_token[0, :tokens] = owners * self._limits.max_length + positions
@@ -63,8 +65,9 @@ class Inputs:
         by_sequence[0, 1:] = tokens
         by_sequence[0, 1 : len(slots)] = ends[:-1]
         by_sequence[1, : len(slots)] = lengths
+        by_sequence[2, : len(slots)] = self._slots.source_lengths[slots]
         self._by_sequence.copy_(upload(by_sequence, self._device))
 
-        width = self._limits.pages_for(lengths.max())
+        width = self._limits.pages_for(by_sequence[1:].max())
         tables = self._slots.page_tables[:, slots, :width]
         self._page_tables[:, : len(slots), :width] = upload(tables, self._device)

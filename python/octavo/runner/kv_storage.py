@@ -9,7 +9,7 @@ import torch
 from octavo import ops
 from octavo.core.options import CacheOptions
 from octavo.core.step import CacheGroup
-from octavo.layers.attention import PagedAttention
+from octavo.layers.attention import CrossAttention, PagedAttention
 from octavo.layers.attention_backends import Native, Needs, choose_backend
 from octavo.models.model import Model
 from octavo.runner.device import upload
@@ -24,9 +24,18 @@ _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2":
 
 def cache_groups(model: Model) -> tuple[CacheGroup, ...]:
     """Each kind of attention layer makes groups of equal size, give or take a layer."""
-    counts = Counter(layer.caches for layer in _attention_layers(model))
+    return tuple(kind for kind in _all_groups(model) if kind is not None)
+
+
+def _all_groups(model: Model) -> list[CacheGroup | None]:
+    counts = Counter(map(_kind, _attention_layers(model)))
     size = _group_size(list(counts.values()))
-    return tuple(kind for kind, count in counts.items() for _ in range(0, count, size))
+    return [kind for kind, count in counts.items() for _ in range(0, count, size)]
+
+
+def _kind(layer: PagedAttention) -> CacheGroup | None:
+    """None for cross-attention, which caches none of the sequence's own tokens."""
+    return None if isinstance(layer, CrossAttention) else layer.caches
 
 
 class KVStorage:
@@ -44,10 +53,12 @@ class KVStorage:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._members: list[list[PagedAttention]] = [[] for _ in groups]
+        self.cross_groups = _all_groups(model).count(None)
+        kinds = [*groups, *[None] * self.cross_groups]
+        self._members: list[list[PagedAttention]] = [[] for _ in kinds]
         for layer in _attention_layers(model):
-            kind = layer.caches if layer.caches in groups else CacheGroup()
-            own = (self._members[i] for i, group in enumerate(groups) if group == kind)
+            kind = _kind(layer) if _kind(layer) in kinds else CacheGroup()
+            own = (self._members[i] for i, group in enumerate(kinds) if group == kind)
             min(own, key=len).append(layer)
         self._caches: list[ops.KVCache] = []
         self._options = options

@@ -22,12 +22,14 @@ from octavo.runner.feed import Feed
 from octavo.runner.gpu_memory import GpuBudget
 from octavo.runner.hosted import Hosted
 from octavo.runner.kv_storage import count_pages
+from octavo.runner.media import MediaFeed
 from octavo.runner.memory import describe_bytes, free_host_memory
 from octavo.runner.pipeline import Relay
 from octavo.runner.sampler import sample
 from octavo.runner.scoring import score_prompts
 from octavo.runner.share import Share
 from octavo.runner.slots import Slots
+from octavo.runner.sources import SourceFeed
 from octavo.weights.repository import LoadError
 
 
@@ -51,7 +53,8 @@ class Runner:
             budget = GpuBudget(device, options.cache.gpu_memory_utilization)
         free = self._free_after_weights(budget.free_at_start if budget else free_host_memory())
         page_bytes = sum(hosted.storage.page_bytes for hosted in self._hosted)
-        pages_in = partial(count_pages, options.cache, page_bytes, len(share.groups))
+        cross_groups = self._target.storage.cross_groups
+        pages_in = partial(count_pages, options.cache, page_bytes, len(share.groups) + cross_groups)
         self.limits = limits = Limits(
             vocab_size=self.model.vocab_size,
             max_length=self.model.max_length,
@@ -62,6 +65,8 @@ class Runner:
             groups=share.groups,
             embedding_size=self.model.embedding_size,
             indivisible=self.model.indivisible,
+            cross_groups=cross_groups,
+            max_source_length=self.model.max_source_length,
             adapter_slots=options.lora.max_loras if share.adapters else 0,
             stages=place.stages,
             cheap_rows=128 if budget else 8,
@@ -73,7 +78,9 @@ class Runner:
 
         self._slots = Slots(limits, device)
         self._target.connect(limits, self._slots, share.stage)
-        self._feeds: list[Feed] = []
+        self._feeds: list[Feed] = [*MediaFeed.of(self.model, limits, self._slots)]
+        if cross_groups:
+            self._feeds.append(SourceFeed(self.model, limits, self._slots, device))
         if draft:
             draft.connect(limits, self._slots)
             self._feeds.append(draft)
@@ -127,10 +134,12 @@ class Runner:
     def _rehearse(self) -> None:
         """Leave torch holding the memory of the largest step, and none from loading."""
         torch.cuda.empty_cache()
+        kept = [feed.rehearse() for feed in self._feeds]
         hidden = self._target.rehearse()
         if self._ends_model and not self.model.pooling:
             logits = self.model.logits(hidden[: self.limits.max_sequences])
             logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.
+        del kept
 
     def _free_after_weights(self, free: int) -> int:
         needed = sum(hosted.weight_bytes for hosted in self._hosted)

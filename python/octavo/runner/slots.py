@@ -14,6 +14,7 @@ class Slots:
         columns = limits.pages_for(max(limits.max_length, limits.max_source_length))
         self.admissions: dict[int, Admission] = {}
         self.shared = np.zeros(count, np.int32)
+        self.source_lengths = np.zeros(count, np.int32)
         self.page_tables = np.zeros((groups, count, columns), np.int32)
         self.tokens = lazy_zeros((count, limits.max_length), torch.int32, device)
         """On the device, so that one step's draw feeds the next with no trip to the host."""
@@ -22,6 +23,7 @@ class Slots:
         for admission in plan.admissions:
             self.admissions[admission.slot] = admission
             self.shared[admission.slot] = admission.shared
+            self.source_lengths[admission.slot] = admission.source_length
             tokens = upload(admission.tokens, self.tokens.device)
             self.tokens[admission.slot, : len(tokens)] = tokens
         if plan.new_tokens:

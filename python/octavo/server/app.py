@@ -15,7 +15,7 @@ from octavo.server.errors import ApiError
 from octavo.server.exchange import Exchange, error_response, json_response
 from octavo.server.metrics import Metrics
 from octavo.server.options import HttpOptions
-from octavo.server.routes import ENDPOINTS, adapters, status
+from octavo.server.routes import ENDPOINTS, adapters, status, transcriptions
 from octavo.server.service import Endpoint, Service
 
 
@@ -29,7 +29,8 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
         exception_handlers=dict.fromkeys([HTTPException, ApiError, GenerationError], _on_error),
     )
     app.include_router(status.router(service, metrics))
-    endpoints = ENDPOINTS + (adapters.ENDPOINTS if service.options.enable_lora_routes else [])
+    endpoints = [*ENDPOINTS, transcriptions.ENDPOINT]
+    endpoints += adapters.ENDPOINTS if service.options.enable_lora_routes else []
     schemas, components = msgspec.json.schema_components(
         [endpoint.body.described() for endpoint in endpoints],
         ref_template="#/components/schemas/{name}",
@@ -55,7 +56,8 @@ def _add_endpoint(app: FastAPI, service: Service, endpoint: Endpoint[Any], schem
     async def exchange() -> Response:
         return Exchange(service, endpoint)
 
-    body = {"required": True, "content": {"application/json": {"schema": schema}}}
+    media_type = "multipart/form-data" if endpoint.form else "application/json"
+    body = {"required": True, "content": {media_type: {"schema": schema}}}
     name = endpoint.answer.__name__
     app.post(endpoint.path, name=name, openapi_extra={"requestBody": body})(exchange)
 

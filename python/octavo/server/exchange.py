@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from octavo.server.errors import ApiError
@@ -59,9 +59,11 @@ class Exchange(Response):
             await error_response(error)(scope, receive, send)
 
     async def _answer(self, call: Call, raw: bytes, request: Request, send: Send) -> None:
-        answer = await self._endpoint(call, await call.parse(raw))
-        if isinstance(answer, dict):
-            response = json_response(answer, headers={"x-request-id": call.id})
+        form_type = request.headers.get("content-type", "") if self._endpoint.form else None
+        answer = await self._endpoint(call, await call.parse(raw, form_type))
+        if isinstance(answer, dict | str):
+            kind = PlainTextResponse if isinstance(answer, str) else json_response
+            response = kind(answer, headers={"x-request-id": call.id})
             await response(request.scope, request.receive, send)
         else:
             await _send_events(answer, call.id, send)

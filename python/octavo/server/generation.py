@@ -17,6 +17,7 @@ from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue
 from octavo.frontend.outputs import DeadEnd
+from octavo.frontend.readers.text import has_media
 from octavo.frontend.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json, StreamOptions
 from octavo.server.constraints import blaming
@@ -53,8 +54,10 @@ async def prepare(
     if isinstance(stop, list) and len(stop) > limit:
         raise InvalidValue(f"stop has over {limit} strings (max_stop_strings); send fewer", "stop")
     call.reserve(len(prompts) * n)
+    prompts = [await service.llm.requests.reader.download(prompt) for prompt in prompts]
     if settings.setdefault("structured_outputs", body.constraint()) is None:
-        return await call.offload(_prepare, call, body, prompts, settings)
+        offload = call.offload_media if any(map(has_media, prompts)) else call.offload
+        return await offload(_prepare, call, body, prompts, settings)
     with blaming(body.constraint_field or "tools"):
         return await call.offload_grammar(_prepare, call, body, prompts, settings)
 
@@ -71,7 +74,8 @@ def _prepare(
     params = SamplingParams(**defaults | body.sampling | settings, output_kind=kind)
     # Offline, the end of the context cuts an answer short. Clients expect a refusal.
     asked = body.sampling.get("max_tokens", 0)
-    if params.truncate_prompt_tokens == -1 and 0 < asked < context:
+    shares_context = not llm.requests.limits.max_source_length  # An encoder has its own.
+    if params.truncate_prompt_tokens == -1 and 0 < asked < context and shares_context:
         params.truncate_prompt_tokens = context - asked
     salt: Any = {} if body.cache_salt is None else {"cache_salt": body.cache_salt}
     batch, room = [], call.service.options.max_request_tokens
@@ -83,7 +87,7 @@ def _prepare(
                 f"{length} and max_tokens asks for {asked} more; shorten one of them",
                 "max_tokens",
             )
-        if (room := room - _weight(length, params)) < 0:
+        if (room := room - _weight(length, params) - len(batch[-1].encoder_tokens or ())) < 0:
             raise InvalidValue(
                 "prompt tokens times n times logprobs, with the lists of tokens, are over "
                 f"{call.service.options.max_request_tokens} (max_request_tokens); ask for less",
@@ -125,7 +129,9 @@ class Generation:
         self._body = body
         self._batch = batch
         self._choices = choices
-        self._prompt_tokens = sum(len(each.request.prompt) for each in batch)
+        self._prompt_tokens = sum(
+            len(each.request.prompt) + len(each.encoder_tokens or ()) for each in batch
+        )
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}
         self._begun: set[tuple[int, int]] = set()

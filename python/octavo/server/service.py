@@ -17,6 +17,7 @@ from octavo.core.validation import InvalidValue
 from octavo.frontend.async_llm import AsyncLLM
 from octavo.server.bodies import B, Json, parse_object
 from octavo.server.errors import ApiError
+from octavo.server.forms import parse_form
 from octavo.server.options import ApiOptions
 
 T = TypeVar("T")
@@ -42,6 +43,8 @@ class Service:
         self.slow_lane = ThreadPoolExecutor(1, "octavo-prepare-large")
         # A new grammar may take seconds, and so would hold up either of those.
         self.grammar_lane = ThreadPoolExecutor(4, "octavo-prepare-grammar")
+        # So may decoding a photograph or a recording.
+        self.media_lane = ThreadPoolExecutor(4, "octavo-prepare-media")
         if options.chat_template is not None:
             _set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
         self.adapters: dict[str, Adapter] = {}
@@ -101,10 +104,13 @@ class Call:
         if size > (limit := self.service.options.max_body_bytes):
             raise ApiError(413, f"the request is over {limit} bytes (max_body_bytes); send less")
 
-    async def parse(self, raw: bytes) -> Json:
+    async def parse(self, raw: bytes, form_type: str | None = None) -> Json:
+        """JSON, or a form with this content type."""
         self.check_size(len(raw))
         if len(raw) > _LARGE_BODY_BYTES:
             self._lane = self.service.slow_lane
+        if form_type is not None:
+            return await self.offload(parse_form, raw, form_type)
         return await self.offload(parse_object, raw)
 
     async def write(self, entries: int, work: Callable[..., T], *arguments: Any) -> T:
@@ -120,6 +126,10 @@ class Call:
         lane = self.service.grammar_lane
         return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
 
+    async def offload_media(self, work: Callable[..., T], *arguments: Any) -> T:
+        lane = self.service.media_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+
     async def offload_slow(self, work: Callable[..., T], *arguments: Any) -> T:
         lane = self.service.slow_lane
         return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
@@ -131,13 +141,14 @@ class Call:
 
 @dataclass(frozen=True)
 class Endpoint(Generic[B]):
-    """A route that takes JSON, and gives JSON or a stream of it."""
+    """A route that takes JSON or a `form`, and gives JSON, a stream of it, or plain text."""
 
     path: str
     body: type[B]
-    answer: Callable[[Call, B], Awaitable[Json | Events]]
+    answer: Callable[[Call, B], Awaitable[Json | Events | str]]
+    form: bool = False
 
-    async def __call__(self, call: Call, fields: Json) -> Json | Events:
+    async def __call__(self, call: Call, fields: Json) -> Json | Events | str:
         body = await call.offload(self.body.read, fields)
         names = call.service.names
         call.adapter = call.service.adapters.get(body.model or "")

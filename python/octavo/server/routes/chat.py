@@ -30,7 +30,7 @@ class ChatBody(GenerationBody, kw_only=True):
     top_logprobs: Count = 0
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    add_special_tokens: bool = False
+    add_special_tokens: bool | None = None
     chat_template_kwargs: Json | None = None
     documents: list[dict[str, str]] | None = None
     reasoning_effort: str | None = None
@@ -93,7 +93,8 @@ def _plan(call: Call, body: ChatBody) -> tuple[TextPrompt, Reply]:
         tools=body.tools or None,
         calls_format=tools.format,
     )
-    prompt["add_special_tokens"] = body.add_special_tokens
+    if body.add_special_tokens is not None:
+        prompt["add_special_tokens"] = body.add_special_tokens
     with blaming(body.constraint_field or "tools"):
         return prompt, Reply(service, prompt["prompt"], tools, body.constraint())
 

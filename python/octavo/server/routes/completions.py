@@ -28,6 +28,8 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 
 async def complete(call: Call, body: CompletionBody) -> Json | Events:
+    if body.echo and call.service.llm.requests.limits.max_source_length:
+        raise InvalidValue("an encoder's prompt is not continued or scored; drop echo", "echo")
     limit = call.service.options.max_prompts
     prompts = await call.offload(
         listed_prompts, "prompt", body.prompt, body.add_special_tokens, limit

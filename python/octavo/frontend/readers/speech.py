@@ -1,0 +1,119 @@
+"""Whisper's prompts: a recording for the encoder, and for the decoder what to make of it."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+from transformers import WhisperFeatureExtractor
+
+from octavo.core.messages import Source
+from octavo.core.options import EngineOptions
+from octavo.core.prompts import Prompt
+from octavo.core.validation import InvalidValue
+from octavo.frontend.media.audio import Samples, decode_audio, resampled, split_at_pauses
+from octavo.frontend.readers.sources import SourceReader
+from octavo.frontend.readers.text import (
+    MAX_CHARACTERS_PER_TOKEN,
+    Content,
+    attached,
+    digest_of,
+)
+from octavo.frontend.tokenizer import Tokenizer
+from octavo.models.model import Model
+from octavo.weights.repository import LoadError, Repository
+
+
+class SpeechReader(SourceReader):
+    """The text of a plain prompt is the decoder's."""
+
+    modality = "audio"
+
+    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+        super().__init__(model, options, tokenizer)
+        self._extractor = extractor = _feature_extractor(Repository(options.model))
+        if (extractor.feature_size, extractor.nb_max_frames) != model.encoder.input_shape:  # type: ignore[union-attr]
+            raise LoadError("preprocessor_config.json and config.json are of different models")
+        self._max_seconds = options.media.max_audio_seconds
+        self.rate: int = extractor.sampling_rate
+        names = self._settings.get("lang_to_id") if self._settings.get("is_multilingual") else None
+        self.languages: dict[str, int] = {k.strip("<|>"): v for k, v in (names or {}).items()}
+        """The token of each, by its code. Empty if the model knows only English."""
+        self.suppressed: list[int] = self._settings.get("suppress_tokens", [])
+        """Tokens that are not speech."""
+
+    def read(self, prompt: Prompt, keep: int | None = None) -> Content:
+        first, second = self._halves(prompt)
+        if len(recordings := attached(first, "audio")) != 1:
+            raise InvalidValue(
+                'this model needs one recording, as multi_modal_data={"audio": (samples, rate)} '
+                "or at /v1/audio/transcriptions",
+                "prompt",
+            )
+        if second is not None and (first.get("prompt") or first.get("prompt_token_ids")):
+            raise InvalidValue("this encoder reads no text; move it to decoder_prompt", "prompt")
+        if keep is not None:
+            raise InvalidValue("a recording cannot be truncated", "truncate_prompt_tokens")
+        salt = {"cache_salt": first.get("cache_salt")}
+        content = self._read_decoder({**(second or first), **salt}, [self._start])
+        spectrum = self._extractor(self._window(recordings[0]), sampling_rate=self.rate)
+        data = np.asarray(spectrum["input_features"], np.float32).tobytes()
+        return content._replace(source=Source(digest_of(data), self._max_source_length, data))
+
+    def windows(self, file: bytes) -> tuple[list[Samples], float]:
+        """A recording of any length in pieces that `read` takes, and its length in seconds."""
+        samples = decode_audio(file, self.rate, self._max_seconds)
+        pieces = split_at_pauses(samples, self._extractor.n_samples, self.rate)
+        return list(pieces), len(samples) / self.rate
+
+    def language_token(self, code: str) -> int | None:
+        if code.lower() not in (known := list(self.languages) or ["en"]):
+            raise InvalidValue(
+                f"this model has no language {reprlib.repr(code)}; use one of {', '.join(known)}",
+                "language",
+            )
+        return self.languages.get(code.lower())
+
+    def instruction(self, language: int | None, context: str) -> list[int]:
+        """The decoder's prompt for a transcript. `context` is taken as the text before it."""
+        earlier: list[int] = []
+        if context.strip():
+            room = self._max_length // 2 - 1
+            tail = context[-room * MAX_CHARACTERS_PER_TOKEN :].strip()
+            words = self.words(self.tokenizer.encode(" " + tail, add_special_tokens=False))
+            earlier = [self._token("<|startofprev|>"), *words[-room:]]
+        task = [] if language is None else [language, self._token("<|transcribe|>")]
+        return [*earlier, self._start, *task, self._token("<|notimestamps|>")]
+
+    def words(self, tokens: list[int]) -> list[int]:
+        """Without the special tokens and timestamps, which all follow the end token."""
+        end = self._token("<|endoftext|>")
+        return [token for token in tokens if token < end]
+
+    def _token(self, name: str) -> int:
+        return self.tokenizer.hf.convert_tokens_to_ids(name)
+
+    def _opens_itself(self, tokens: list[int]) -> bool:
+        return self._start in tokens
+
+    def _window(self, given: Any) -> Samples:
+        seconds = self._extractor.n_samples / self.rate
+        if isinstance(given, bytes):
+            samples = decode_audio(given, self.rate, self._max_seconds)
+        else:
+            pair = given if isinstance(given, tuple) and len(given) == 2 else (given, self.rate)
+            samples = resampled(pair[0], pair[1], self.rate, self._max_seconds)
+        if len(samples) > self._extractor.n_samples:
+            raise InvalidValue(
+                f"the recording lasts {len(samples) / self.rate:.2f} s, and a prompt takes "
+                f"{seconds:g} s; split it, or send it to /v1/audio/transcriptions",
+                "prompt",
+            )
+        return samples
+
+
+def _feature_extractor(repository: Repository) -> Any:
+    combined = repository.read_json("processor_config.json") or {}
+    values = combined.get("feature_extractor") or repository.read_json("preprocessor_config.json")
+    if not values:
+        raise LoadError(f"{repository} has no preprocessor_config.json; save its processor too")
+    return WhisperFeatureExtractor.from_dict(values)

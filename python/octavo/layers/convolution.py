@@ -1,0 +1,30 @@
+"""Convolutions, as linear layers."""
+
+import math
+
+from octavo import ops
+from octavo.layers.linear import Linear
+from octavo.weights.cuts import Cut
+from octavo.weights.loader import Loader
+
+
+class Convolution(Linear):
+    """A row of its input is one window of the signal, flattened from the shape `window`."""
+
+    def __init__(
+        self,
+        name: str,
+        window: tuple[int, ...],
+        outputs: int,
+        *,
+        bias: bool = True,
+        activation: ops.Activation = "identity",
+    ) -> None:
+        super().__init__(
+            math.prod(window), {name: outputs}, bias=bias, activation=activation, role="exact"
+        )
+        self._window = window
+
+    def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:
+        kernel = loader.tensor(f"{name}.weight", self.parts[name], *self._window)
+        return kernel.flatten(1).to(loader.device, loader.dtype)

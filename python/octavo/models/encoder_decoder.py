@@ -1,0 +1,126 @@
+"""Models whose decoder attends, in each block, to what an encoder made of a request's source."""
+
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from octavo import ops
+from octavo.layers.attention import CrossAttention
+from octavo.layers.base import Batch
+from octavo.models.architecture import Architecture, Names
+from octavo.models.blocks import Block, MakeMLP, Site, Stream
+from octavo.models.config import HFConfig, activation_of
+from octavo.models.decoder import Decoder
+from octavo.models.encoders import original_design
+from octavo.models.model import InputEncoder, Model
+from octavo.models.rope import resolve_length
+from octavo.weights.repository import LoadError
+
+DECODER_NAMES = Names(
+    base="model.decoder.",
+    attention_norm="self_attn_layer_norm",
+    attention_out="self_attn.out_proj",
+    mlp_norm="final_layer_norm",
+    up=("fc1",),
+    down="fc2",
+    final_norm="layer_norm",
+    ignored=r"\.version$",
+)
+
+
+class SourceEncoder(InputEncoder):
+    max_length: int
+    """The most states that it makes."""
+
+
+class SourceAttention(nn.Module):
+    """A block's branch that attends to the source."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        a, width = site.architecture, site.architecture.hidden_size
+        key_value = "encoder_attn.k_proj", "encoder_attn.v_proj"
+        self.query = site.linear("encoder_attn.q_proj", width, width, bias=True)
+        self.key_value = site.linear(key_value, width, width, width, bias=True)
+        self.paged = CrossAttention(a.heads, a.head_size, name=site.prefix + "encoder_attn")
+        self.out = site.linear("encoder_attn.out_proj", width, width, bias=True)
+
+    def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
+        return self.out(self.paged(self.query(x), batch))
+
+
+class CrossBlock(Block):
+    """Attention, attention to the source, then the MLP, each behind a norm."""
+
+    def __init__(self, site: Site, mlp: MakeMLP) -> None:
+        super().__init__(site, mlp)
+        self.cross_norm = site.norm("encoder_attn_layer_norm")
+        self.cross = SourceAttention(site)
+
+    def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
+        x = self.cross_norm(residual, self.attend(residual, branch, batch))
+        return residual, self.feed_forward(residual, self.cross(x, batch))
+
+
+class PostNormCrossBlock(CrossBlock):
+    def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
+        x = self.attention_norm(residual, self.attention(residual, batch))
+        x = self.cross_norm(x, self.cross(x, batch))
+        return self.mlp_norm(x, self.mlp(x)), None
+
+
+class EncoderDecoder(Model):
+    """It has a `Decoder` and is not one, as the options that rework those know no source."""
+
+    base_prefix = "model."
+
+    def __init__(self, encoder: SourceEncoder, decoder: Decoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.decoder = decoder
+        self.vocab_size, self.hidden_size = decoder.vocab_size, decoder.hidden_size
+        self.max_length, self.max_source_length = decoder.max_length, encoder.max_length
+        self.respelled, self.tied = decoder.respelled, decoder.tied
+        self.ignored_tensors: re.Pattern[str] = decoder.ignored_tensors
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.decoder(batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(hidden)
+
+    def write_source(self, data: bytes, slots: Tensor) -> None:
+        states = self.encoder.encode(data)
+        for branch in self.modules():
+            if isinstance(branch, SourceAttention):
+                branch.paged.write(branch.key_value(states), slots[branch.paged.group])
+
+    def drop_head(self) -> None:
+        raise LoadError('an encoder-decoder model cannot embed; pass runner="generate"')
+
+
+def halves(
+    config: HFConfig, positions: int, max_length: int | None, **particular: Any
+) -> tuple[Architecture, Architecture]:
+    """The encoder and the decoder of a config that is spelled as BART's is."""
+    encoder, decoder = (
+        original_design(
+            vocab_size=config.vocab_size,
+            max_length=resolve_length(
+                SimpleNamespace(max_position_embeddings=positions), max_length
+            ),
+            layers=getattr(config, f"{half}_layers"),
+            hidden_size=config.d_model,
+            intermediate_size=getattr(config, f"{half}_ffn_dim"),
+            heads=getattr(config, f"{half}_attention_heads"),
+            eps=1e-5,
+            activation=activation_of(config.activation_function),
+            learned_positions=positions,
+            **particular,
+        )
+        for half in ("encoder", "decoder")
+    )
+    return encoder, replace(decoder, tied_head=config.tie_word_embeddings)

@@ -1,0 +1,116 @@
+"""Vision-language models: a decoder, and a tower that turns an image into its embeddings."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.layers.base import Batch
+from octavo.layers.convolution import Convolution
+from octavo.layers.linear import Linear
+from octavo.layers.splice import Splice
+from octavo.models.architecture import Architecture, Names
+from octavo.models.config import HFConfig, unsupported
+from octavo.models.decoder import Decoder
+from octavo.models.encoders import original_design
+from octavo.models.llama import llama
+from octavo.models.model import InputEncoder
+
+BLOCK_NAMES = Names(
+    block="encoder.layers",
+    attention_norm="layer_norm1",
+    attention_out="self_attn.out_proj",
+    mlp_norm="layer_norm2",
+    up=("mlp.fc1",),
+    down="mlp.fc2",
+    final_norm="post_layernorm",
+)
+"""CLIP's, which SigLIP and others have kept."""
+
+
+class Tiles(msgspec.Struct):
+    """The `data` of an image. It is normalised on arrival, so it travels in a quarter the size."""
+
+    pixels: bytes
+    """`[tiles, 3, side, side]`."""
+    scale: float = 1.0
+    mean: tuple[float, ...] = (0.0,)
+    deviation: tuple[float, ...] = (1.0,)
+
+
+class VisionTower(InputEncoder):
+    """A family adds the layers after `patches`, and says how a prompt spells an image."""
+
+    reads = "images"
+    tile_tokens: int
+    """How many embeddings it makes of a tile."""
+    processing: ClassVar[Mapping[str, Any]] = {}
+    """Keywords for the image processor."""
+
+    def __init__(self, config: HFConfig, patches: str, bias: bool) -> None:
+        super().__init__()
+        vision = config.vision_config
+        self.placeholder: int = config.image_token_id
+        """The token that stands for an image, and then for each of its embeddings."""
+        self.side: int = vision.image_size
+        self.patch: int = vision.patch_size
+        self.grid = self.side // self.patch
+        window = 3, self.patch, self.patch
+        self.patches = Convolution(patches, window, vision.hidden_size, bias=bias)
+
+    def spell(self, processed: Any, encode: Callable[[str], list[int]]) -> list[int]:
+        """The tokens that replace an image's placeholder, given the image processor's output."""
+        return [self.placeholder] * self.tile_tokens
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """From a tile's embedded patches, row by row, to its embeddings."""
+        raise NotImplementedError
+
+    def encode(self, data: bytes) -> Tensor:
+        tiles = msgspec.msgpack.decode(data, type=Tiles)
+        mean = np.array(tiles.mean, np.float32).reshape(-1, 1, 1)
+        deviation = np.array(tiles.deviation, np.float32).reshape(-1, 1, 1)
+        grid, patch, embeddings = self.grid, self.patch, []
+        for tile in np.frombuffer(tiles.pixels, np.uint8).reshape(-1, 3, self.side, self.side):
+            covered = tile[:, : grid * patch, : grid * patch]
+            pixels = ((covered * tiles.scale).astype(np.float32) - mean) / deviation
+            windows = pixels.reshape(3, grid, patch, grid, patch).transpose(1, 3, 0, 2, 4)
+            embeddings.append(self(self.patches(self.placed(windows.reshape(grid * grid, -1)))))
+        return torch.cat(embeddings)
+
+    def largest_input(self) -> bytes:
+        return msgspec.msgpack.encode(Tiles(bytes(3 * self.side**2)))  # Tiles go one by one.
+
+
+class VisionLanguageModel(Decoder):
+    def __init__(
+        self, config: HFConfig, max_length: int | None, names: Names, tower: VisionTower
+    ) -> None:
+        if config.text_config.model_type != "llama":
+            raise unsupported("the language model", config.text_config.model_type, "llama")
+        text = llama(config.text_config, max_length).architecture
+        super().__init__(replace(text, tied_head=config.tie_word_embeddings), names)
+        self.tower = tower
+        self.splice = Splice()
+        for layer in tower.modules():
+            if isinstance(layer, Linear):
+                layer.role = "exact"
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.splice(super().embed(batch))
+
+
+def tower_architecture(vision: HFConfig, layers: int, activation: str) -> Architecture:
+    return original_design(
+        max_length=0,
+        layers=layers,
+        hidden_size=vision.hidden_size,
+        intermediate_size=vision.intermediate_size,
+        heads=vision.num_attention_heads,
+        eps=vision.layer_norm_eps,
+        activation=activation,
+    )
