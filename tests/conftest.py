@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from octavo import LLM
-from tests import tiny
+from tests import tiny, tiny_media
 from tests.executor.threads import ThreadExecutor
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,6 +22,14 @@ def tiny_llama(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("llama")
     tiny.save_model(folder, LlamaConfig(**tiny.LLAMA))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_llava(tmp_path_factory):
+    """The folder of a small random LLaVA, with its tokenizer and chat template."""
+    folder = tmp_path_factory.mktemp("llava")
+    tiny_media.save_llava(folder)
     return folder
 
 

@@ -23,12 +23,10 @@ LLAMA = {
 }
 
 
-def save_model(folder, config, **saving):
+def save_model(folder, config, auto=transformers.AutoModelForCausalLM, **saving):
     """Save a model whose every parameter matters: no norm is all ones, and no bias all zeros."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager"
-    ).eval()
+    model = auto.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * (0.15 if parameter.dim() > 1 else 0.3))
@@ -44,16 +42,17 @@ def generate(llm, prompts, **params):
     return llm.generate(prompts, SamplingParams(**params), use_tqdm=False)
 
 
-def reference_logprobs(model, tokens):
-    """transformers' log-softmax after each token."""
+def reference_logprobs(model, tokens, **inputs):
+    """transformers' log-softmax after each token. `inputs` are pixels, or an encoder's."""
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
+        return model(**inputs | {name: torch.tensor([tokens])}).logits[0].double().log_softmax(-1)
 
 
-def logprob_errors(output, model):
+def logprob_errors(output, model, **inputs):
     """How far each logprob of an output, prompt and generated, is from transformers'."""
     sample = output.outputs[0]
-    expected = reference_logprobs(model, output.prompt_token_ids + sample.token_ids)
+    expected = reference_logprobs(model, output.prompt_token_ids + sample.token_ids, **inputs)
     positions = output.prompt_logprobs[1:] + sample.logprobs
     return torch.tensor(
         [
