@@ -78,6 +78,18 @@ def test_bart_with_other_settings(load, tmp_path):
     assert worst_error(load(tmp_path), model) < 2e-3
 
 
+def test_bart_saved_without_its_head(load, tmp_path):
+    model, _ = tiny_media.save_bart(tmp_path)
+    model.model.save_pretrained(tmp_path)
+    model.final_logits_bias.zero_()
+    assert worst_error(load(tmp_path), model, TEXTS) < 2e-3
+
+
+def test_bart_from_a_sharded_state(load, bart, tmp_path):
+    load().save_sharded_state(tmp_path / "state")
+    assert worst_error(load(tmp_path / "state", load_format="sharded_state"), bart[1]) < 2e-3
+
+
 def test_whisper_matches_transformers(load, whisper):
     folder, model, extractor = whisper
     llm = load(folder, skip_tokenizer_init=True, max_num_batched_tokens=7)
@@ -178,15 +190,16 @@ def test_rounding_moves_logprobs_a_little(load, bart, options):
     assert 2e-3 < worst_error(load(**options), bart[1]) < 0.2
 
 
-def test_on_a_gpu(load, bart, whisper):
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 2e-3), ("float16", 0.05)])
+def test_on_a_gpu(load, bart, whisper, dtype, bound):
     folder, model, extractor = whisper
     with GPU_BACKENDS[0].selected() as gpu:
         small = {"device": gpu.device, "max_num_batched_tokens": 28, "max_num_seqs": 2}
-        assert worst_error(load(**small), bart[1], PROMPTS[2:], max_tokens=2) < 2e-3
-        llm = load(folder, skip_tokenizer_init=True, **small)
+        assert worst_error(load(dtype=dtype, **small), bart[1], PROMPTS[2:], max_tokens=2) < bound
+        llm = load(folder, dtype=dtype, skip_tokenizer_init=True, **small)
         (output,) = tiny.generate(llm, heard(noise(0)), max_tokens=2, **SCORED)
     features = spectrum(extractor, noise(0))
-    assert tiny.logprob_errors(output, model, input_features=features).max() < 2e-3
+    assert tiny.logprob_errors(output, model, input_features=features).max() < bound
 
 
 @pytest.mark.slow
@@ -206,14 +219,14 @@ def test_whisper_tiny():
 
     name = tiny_media.WHISPER
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, dtype=torch.float32)
-    samples, rate = tiny_media.speech("The weather is very good today.")
+    samples, rate = tiny_media.speech("Please open the window.")
     prompt = {
         "prompt": "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>",
         "multi_modal_data": {"audio": (samples, rate)},
     }
     with LLM(name, dtype="float32") as llm:
         (output,) = tiny.generate(llm, prompt, **SCORED | {"ignore_eos": False})
-    assert "very good today" in output.outputs[0].text
+    assert output.outputs[0].text == " Please open the window."
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     features = spectrum(extractor, soxr.resample(samples, rate, 16000))
     assert tiny.logprob_errors(output, model, input_features=features).max() < 2e-3

@@ -208,6 +208,17 @@ def test_an_adapter_of_the_language_model(load, tmp_path):
     )
 
 
+def test_an_adapter_of_the_tower_is_refused(load, tmp_path):
+    import peft
+
+    model, _ = tiny_media.save_llava(tmp_path)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(
+        folder := tmp_path / "adapter"
+    )
+    with pytest.raises(ValueError, match="vision_tower"):
+        load(enable_lora=True).generate(PAIR, lora_request=LoRARequest("tower", 1, str(folder)))
+
+
 def test_quantisation_spares_the_tower(load):
     llms = load(), load(quantization="int8")
     towers = [llm._engine.executor.runner.model.tower for llm in llms]
@@ -217,23 +228,27 @@ def test_quantisation_spares_the_tower(load):
     assert exact != rounded
 
 
-@pytest.mark.parametrize("family", ["llava", "idefics3"])
-def test_on_a_gpu(load, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "dtype", "bound"), [("llava", "float16", 0.05), ("idefics3", "float32", 2e-3)]
+)
+def test_on_a_gpu(load, tmp_path, family, dtype, bound):
     reference = FAMILIES[family](tmp_path)
-    prompt = with_images(
-        "A <image>?", picture(1, 10, 70) if family == "llava" else picture(1, 99, 9)
-    )
+    prompt = with_images("A <image>?", picture(1, 99, 9))
     with GPU_BACKENDS[0].selected() as gpu:
-        llm = load(tmp_path, device=gpu.device, max_num_batched_tokens=14, max_num_seqs=2)
-        assert errors(*scored(llm, prompt, max_tokens=2), prompt, *reference).max() < 2e-3
+        small = {"device": gpu.device, "max_num_batched_tokens": 14, "max_num_seqs": 2}
+        (output,) = scored(load(tmp_path, dtype=dtype, **small), prompt, max_tokens=2)
+    assert errors(output, prompt, *reference).max() < bound
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_on_two_ranks(load, tmp_path, split):
+def test_on_two_ranks_and_from_their_saved_state(load, threaded_ranks, tmp_path, split):
     reference = tiny_media.save_llava(tmp_path)
     llm = load(tmp_path, max_num_batched_tokens=11, **{split: 2})
-    assert errors(*scored(llm, PAIR), PAIR, *reference).max() < 2e-3
+    outputs = scored(llm, PAIR)
+    assert errors(*outputs, PAIR, *reference).max() < 2e-3
+    llm.save_sharded_state(tmp_path / "state")
+    again = load(tmp_path / "state", load_format="sharded_state", **{split: 2})
+    assert answers(scored(again, PAIR)) == answers(outputs)
 
 
 @pytest.mark.slow

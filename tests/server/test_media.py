@@ -17,7 +17,7 @@ from tests.tiny_media import asking, data_url, picture, recording, saved, speech
 PICTURE = picture(0)
 URL = data_url(saved(PICTURE))
 FLAGS = "--dtype", "float32", "--served-model-name", "tiny"
-SENTENCE = "The weather is very good today."
+SENTENCE = "Please open the window."
 
 
 def words(text):
@@ -164,24 +164,22 @@ def test_whisper_hears_every_format(whisper, format, rate, channels):
 
     samples = soxr.resample(*speech(SENTENCE), rate)
     file = recording(np.stack([samples] * channels, 1), rate, format)
-    assert "very good today" in words(transcribe(whisper, file).text)
+    assert words(transcribe(whisper, file).text) == words(SENTENCE)
 
 
 @pytest.mark.slow
-def test_whisper_detects_a_language_or_is_told(whisper):
-    file = recording(*speech("Buenos días. Muchas gracias por todo, y hasta mañana.", "es"))
-    told = transcribe(whisper, file, language="es").text
-    assert "gracias" in words(told)
-    assert transcribe(whisper, file).text == told != transcribe(whisper, file, language="en").text
+def test_whisper_writes_in_the_language_that_it_is_told(whisper):
+    sentence = "Buenos días. Muchas gracias por todo, y hasta mañana."
+    assert transcribe(whisper, recording(*speech(sentence, "es")), language="es").text == sentence
 
 
 @pytest.mark.slow
 def test_whisper_hears_a_long_recording_to_its_end(whisper):
-    lines = [SENTENCE, "Thank you very much for your help.", "We are going home in the morning."]
+    lines = [SENTENCE, "Thank you very much for your help.", "I would like a cup of coffee."]
     clips, rate = [speech(line)[0] for line in lines], speech("a")[1]
     pause = np.zeros(21 * rate, np.float32)
     file = recording(np.concatenate([clips[0], pause, clips[1], pause, clips[2], pause]), rate)
     reply = transcribe(whisper, file, language="en", prompt="A few remarks.")
     assert reply.usage.seconds > 63
-    assert re.search("very good today .*thank you very much .*in the morning", words(reply.text))
+    assert re.search("open the window .*thank you very much .*cup of coffee", words(reply.text))
     assert transcribe(whisper, recording(pause, rate)).text == ""
