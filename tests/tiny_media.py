@@ -137,7 +137,7 @@ def data_url(file):
 
 
 def with_images(text, *images):
-    return {"prompt": text, "multi_modal_data": {"image": list(images)}}
+    return {"prompt": text, "multi_modal_data": {"image": images}}
 
 
 def asking(text, *urls):

@@ -50,7 +50,7 @@ def scored(llm, prompts, **particular):
 
 
 def errors(output, prompt, model, processor):
-    images = prompt["multi_modal_data"]["image"]
+    images = list(prompt["multi_modal_data"]["image"])
     inputs = processor(text=prompt["prompt"], images=images or None, return_tensors="pt")
     assert output.prompt_token_ids == inputs.pop("input_ids")[0].tolist()
     del inputs["attention_mask"]

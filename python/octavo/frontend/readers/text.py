@@ -127,7 +127,8 @@ def has_media(prompt: Any) -> bool:
 def attached(fields: Fields, modality: str) -> list[Any]:
     """The images or recordings of a prompt."""
     given = (fields.get("multi_modal_data") or {}).get(modality)
-    return given if isinstance(given, list) else [] if given is None else [given]
+    several = list if modality == "audio" else list | tuple  # A recording is (samples, rate).
+    return list(given) if isinstance(given, several) else [] if given is None else [given]
 
 
 def digest_of(data: bytes, *about: object) -> str:
