@@ -97,6 +97,7 @@ def test_a_model_without_ears_refuses_a_recording(llava):
         llava.client.audio.transcriptions.create(model="tiny", file=recording(np.zeros(9), 8000))
 
 
+@pytest.mark.slow
 def test_bart_completes(tmp_path):
     model, tokenizer = tiny_media.save_bart(tmp_path)
     texts = ["Fog at nine.", "The tide comes in twice a day."]
