@@ -14,6 +14,8 @@ from tests.frontend.test_media import serving
 from tests.server.running import Server
 from tests.tiny_media import asking, data_url, picture, recording, saved, speech
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 PICTURE = picture(0)
 URL = data_url(saved(PICTURE))
 FLAGS = "--dtype", "float32", "--served-model-name", "tiny"

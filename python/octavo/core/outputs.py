@@ -45,11 +45,11 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
+    pooled: bytes | None = field(default=None, repr=False)
+    """Not public: what an `EmbeddingRequestOutput` is made from."""
     encoder_prompt: str | None = None
     encoder_prompt_token_ids: list[int] | None = None
     """Of an encoder-decoder model, whose `prompt` is then the decoder's."""
-    pooled: bytes | None = field(default=None, repr=False)
-    """Not public: what an `EmbeddingRequestOutput` is made from."""
 
 
 @dataclass
