@@ -41,7 +41,6 @@ def ranks():
 @pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
 def test_cutting_the_link_fails_the_request_and_names_the_node(tiny_llama):
     a, b = (f"octavo-{os.getpid()}-{name}" for name in "ab")
-    environment = ENVIRONMENT | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     with ExitStack() as stack:
         for space in a, b:
             ip(f"netns add {space}")
@@ -53,11 +52,10 @@ def test_cutting_the_link_fails_the_request_and_names_the_node(tiny_llama):
         ):
             for words in f"address add {address}/24 dev wire", "link set wire up", "link set lo up":
                 ip(f"-n {space} {words}")
-            inside, own = ["ip", "netns", "exec", space], f"--node-ip-address={address}"
-            stack.enter_context(node(own, *flags, inside=inside, environment=environment))
+            stack.enter_context(node(address, *flags, inside=["ip", "netns", "exec", space]))
 
         command = ["ip", "netns", "exec", a, sys.executable, "-c", DRIVER, tiny_llama]
-        env = os.environ | environment | {"RAY_ADDRESS": f"{HEAD}:6379"}
+        env = os.environ | ENVIRONMENT | {"RAY_ADDRESS": f"{HEAD}:6379"}
         driver = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
         stack.callback(driver.kill)
         assert "answered 20\n" in driver.stdout

@@ -22,24 +22,24 @@ from tests.server.running import wait_until
 
 PROMPT = tiny.random_prompt(random.Random(0), 40)
 ON_RAY = {"distributed_executor_backend": "ray", "dtype": "float32"}
+HEAD, OTHER = "127.0.0.2", "127.0.0.3"  # Ray replaces 127.0.0.1 with an outside address.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on loopback.
 }
 
 
 @contextmanager
-def node(*flags, inside=(), environment=ENVIRONMENT):
+def node(address, *flags, inside=()):
     sizes = "--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"
     ray_start = sys.executable, "-m", "ray.scripts.scripts", "start", "--block"
-    command = [*inside, *ray_start, *sizes, *flags]
+    command = [*inside, *ray_start, *sizes, f"--node-ip-address={address}", *flags]
     # Without this file a head asks the clouds' metadata services where it is, statistics or not.
     home = tempfile.TemporaryDirectory()
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
-    env = os.environ | environment | {"PYTHONUNBUFFERED": "1", "HOME": home.name}
+    env = os.environ | ENVIRONMENT | {"PYTHONUNBUFFERED": "1", "HOME": home.name}
     process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
     try:
         assert any("Ray runtime started" in line for line in process.stdout)
@@ -54,15 +54,15 @@ def node(*flags, inside=(), environment=ENVIRONMENT):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server((HEAD, 0)) as probe:
         port = probe.getsockname()[1]
-    address = f"127.0.0.1:{port}"
+    address = f"{HEAD}:{port}"
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         for name, value in (ENVIRONMENT | {"RAY_ADDRESS": address}).items():
             patch.setenv(name, value)
-        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-        stack.enter_context(node("--head", f"--port={port}", "--include-dashboard=false"))
-        stack.enter_context(node(f"--address={address}"))
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        stack.enter_context(node(HEAD, "--head", f"--port={port}", "--include-dashboard=false"))
+        stack.enter_context(node(OTHER, f"--address={address}"))
         stack.callback(ray.shutdown)
         yield
 
