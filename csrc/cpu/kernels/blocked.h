@@ -8,6 +8,7 @@
 // A format says how K divides into steps, and multiplies a tile over some of them:
 //
 //   Format(op, rows)                     prepares at most kBlockRows rows of inputs
+//   kRows                                the height of its tallest tile
 //   steps, step_bytes                    how many steps there are, and a panel's bytes in each
 //   multiply<Rows, Panels>(TileWork)     adds to the sums, always in the order of K
 #pragma once
@@ -22,7 +23,7 @@ namespace octavo::cpu {
 inline namespace OCTAVO_LEVEL {
 
 constexpr int64_t kGroupWidth = kTilePanels * kPanel;
-constexpr int64_t kBlockRows = 40 * kTileRows;  // Bounds the sums that wait on the stack.
+constexpr int64_t kBlockRows = 24 * kTileRows;  // Keeps a block's inputs and sums in L2.
 constexpr int64_t kPassBytes = 32 << 10;        // Of a panel. Two groups this deep fit in any L2.
 
 // This thread's buffer for values of one type. It grows to the largest layer and then stays.
@@ -37,13 +38,28 @@ T* scratch(int64_t size) {
 struct Ahead {
   const char* address;
   int64_t step;
+  bool every_panel = true;  // Or only the one at `address`.
 
-  // To be called once for each cache line that the tile reads of a panel.
-  template <int Panels>
+  // To be called once for each `Lines` cache lines that the tile reads of a panel.
+  template <int Panels, int Lines = 1>
   OCTAVO_INLINE void fetch(int64_t panel_bytes) {
-    unroll<Panels>([&](int p)
-                       OCTAVO_INLINE { __builtin_prefetch(address + p * panel_bytes, 0, 2); });
-    address += step;
+    const char* line = std::exchange(address, address + Lines * step);
+    do {
+      __builtin_prefetch(line, 0, 2);
+      if (Panels == 1 || !every_panel) continue;
+      unroll<Panels - 1>(
+          [&](int p) OCTAVO_INLINE { __builtin_prefetch(line + (p + 1) * panel_bytes, 0, 2); });
+    } while (Lines > 1 && (line += kCacheLine) < address);
+  }
+
+  // Tile t's share of `bytes` of each panel. A prefetch takes a fill buffer even if its line has
+  // come already, so tiles that are enough to go round keep to one panel each.
+  template <int Panels>
+  static Ahead share(const char* next, int64_t bytes, int64_t panel_bytes, int t, int tiles) {
+    if (tiles < Panels) return {next + bytes * t / tiles, ceil_div(kCacheLine, tiles)};
+    const int panel = t % Panels, sharers = ceil_div(tiles - panel, Panels);
+    return {next + panel * panel_bytes + bytes * (t / Panels) / sharers,
+            ceil_div(kCacheLine, sharers), false};
   }
 };
 
@@ -78,12 +94,17 @@ inline void finish(const Linear& op, const float* sums, Range rows, Range panels
 }
 
 template <class Format>
+int64_t steps_in_pass(const Format& format) {
+  return ceil_div(format.steps, ceil_div(format.steps * format.step_bytes, kPassBytes));
+}
+
+template <class Format>
 void multiply_rows(const Linear& op, Range rows, Range panels) {
   alignas(kCacheLine) float sums[kBlockRows * kGroupWidth];
   const Format format(op, rows);
   const int64_t panel_bytes = op.weight.stride[0] * size_of(op.weight.dtype);
-  const int64_t tiles = ceil_div(rows.size(), kTileRows), line = ceil_div(kCacheLine, tiles);
-  const int64_t pass = ceil_div(format.steps, ceil_div(panel_bytes, kPassBytes));
+  const int64_t tiles = ceil_div(rows.size(), Format::kRows);
+  const int64_t pass = steps_in_pass(format);
 
   for (int64_t first = panels.begin; first < panels.end; first += kTilePanels) {
     const Range group{first, std::min(first + kTilePanels, panels.end)};
@@ -96,9 +117,10 @@ void multiply_rows(const Linear& op, Range rows, Range panels) {
                                                   : weights;
       for (int64_t t = 0; t < tiles; ++t) {
         const Range part = split(rows.size(), tiles, t);
-        for_each_tile(part.size(), group.size(), [&](auto shape, int64_t p) {
+        for_each_tile<Format::kRows>(part.size(), group.size(), [&](auto shape, int64_t p) {
           using TileType = typename decltype(shape)::Type;
-          const Ahead ahead{next + p * panel_bytes + bytes * t / tiles, line};
+          const auto ahead =
+              Ahead::share<TileType::kPanels>(next + p * panel_bytes, bytes, panel_bytes, t, tiles);
           format.template multiply<TileType::kRows, TileType::kPanels>(
               {sums + part.begin * kGroupWidth + p * kPanel, part.begin, steps,
                weights + p * panel_bytes, panel_bytes, ahead});

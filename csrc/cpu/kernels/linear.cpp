@@ -8,39 +8,63 @@
 namespace octavo::cpu {
 namespace {
 
-// Inputs that are used where they lie.
-struct FloatInputs {
-  const float* x;
-  int64_t x_stride, depth;
-
-  FloatInputs(const Linear& op, Range rows)
-      : x(op.x.at<float>(rows.begin)), x_stride(op.x.stride[0]), depth(op.x.shape[1]) {}
-};
-
 // A step is a pair of k.
+//
+// Widening a vector of weights takes a port from the multiplications, so tiles are as tall as the
+// registers allow. To address so many rows from one register, they are copied to a fixed stride.
 template <class W>
-struct Floats : FloatInputs {
-  using FloatInputs::FloatInputs;
+class Floats {
+ public:
+  static constexpr int kRows = std::max(kTileRows, kAccumulators / (2 * kPanelVecs));
+  static constexpr int64_t step_bytes = 2 * kPanel * sizeof(W);
+  const int64_t steps;
 
-  const int64_t steps = ceil_div(depth, 2), step_bytes = 2 * kPanel * sizeof(W);
+  Floats(const Linear& op, Range rows)
+      : steps(ceil_div(op.x.shape[1], 2)),
+        depth_(op.x.shape[1]),
+        pass_depth_(2 * steps_in_pass(*this)),
+        pass_size_(rows.size() * kStride),
+        inputs_(scratch<float>(ceil_div(depth_, pass_depth_) * pass_size_)) {
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      for (int64_t k = 0; k < depth_; k += pass_depth_) {
+        std::copy_n(op.x.at<float>(rows.begin + r) + k, std::min(pass_depth_, depth_ - k),
+                    at(r, k));
+      }
+    }
+  }
 
   template <int Rows, int Panels>
   __attribute__((noinline)) void multiply(TileWork work) const {
     Tile<Rows, Panels> tile;
-    const int64_t k = 2 * work.steps.begin, count = std::min(2 * work.steps.end, depth) - k;
+    const int64_t k = 2 * work.steps.begin, count = std::min(2 * work.steps.end, depth_) - k;
     if (k) tile.read(work.sums, kGroupWidth);
-    add_terms<W>(tile, x + work.row * x_stride + k, x_stride, count, work.weights, work.panel_bytes,
-                 work.ahead);
+    Ahead ahead = work.ahead;
+    add_terms<W>(tile, at(work.row, k), kStride, count, work.weights, work.panel_bytes, ahead);
     tile.write(work.sums, kGroupWidth);
   }
+
+ private:
+  // An odd number of lines, so that a tile's rows do not compete for one set of the cache.
+  static constexpr int64_t kStride = 2 * kPassBytes / step_bytes + kCacheLine / sizeof(float);
+
+  float* at(int64_t row, int64_t pass_start) const {
+    return inputs_ + pass_start / pass_depth_ * pass_size_ + row * kStride;
+  }
+
+  const int64_t depth_, pass_depth_, pass_size_;
+  float* const inputs_;  // [passes, rows, kStride]
 };
 
 // A step is a group, whose sums are scaled as they leave the registers.
-struct ScaledFloats : FloatInputs {
-  const int64_t steps, step_bytes, group_size;
+struct ScaledFloats {
+  static constexpr int kRows = kTileRows;
+  const float* x;
+  const int64_t x_stride, depth, steps, step_bytes, group_size;
 
   ScaledFloats(const Linear& op, Range rows)
-      : FloatInputs(op, rows),
+      : x(op.x.at<float>(rows.begin)),
+        x_stride(op.x.stride[0]),
+        depth(op.x.shape[1]),
         steps(op.weight.shape[1]),
         step_bytes(op.weight.shape[2]),
         group_size(packed_group_size(op.weight, op.encoding)) {}

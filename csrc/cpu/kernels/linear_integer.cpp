@@ -1,12 +1,12 @@
 // Linear layers on 8- and 4-bit weights, by integer dot products.
 //
 // A thread first rounds its rows of x to integers, with a scale for each row and block of K. A
-// block lies within one group of the weights, so it adds
+// group of the weights is one or more blocks, and adds to an output
 //
-//   weight scale * (input scale * sum(code * input) - zero point * input scale * sum(input))
+//   weight scale * (sum over blocks of input scale * sum(code * input) - zero point * sum(x))
 //
-// to an output. The inner sum is exact and blocks are added in order, so a row's bits do not depend
-// on its batch. Integer sums fill the registers; the float sums that they go into stay in L1.
+// The inner sum is exact and blocks are added in order, so a row's bits do not depend on its batch.
+// Integer sums fill the registers; the float sums that they go into stay in L1.
 //
 // A cache line of codes is one 32-bit word for each of a panel's outputs. Shifts and masks cut a
 // word into slices as wide as the inputs, and each slice meets one broadcast word of inputs.
@@ -16,14 +16,14 @@
 namespace octavo::cpu {
 namespace {
 
-// What turns one block's integer sums back into floats.
-struct BlockScale {
-  float scale;
-  float minus_sum;  // Of the block's inputs, as rounded.
+// A row has, for each group: the scale of each block, then minus the sum of its rounded inputs.
+struct InputScale {
+  float value;
 };
 
+// Returns the block's scale, and adds its inputs, as rounded, to `total`.
 template <class Input>
-BlockScale round_block(Input* target, const float* x, int64_t size) {
+float round_block(Input* target, const float* x, int64_t size, Vec& total) {
   using Narrow [[gnu::vector_size(kLanes * sizeof(Input))]] = Input;
   constexpr float kLimit = std::numeric_limits<Input>::max(), kRound = 0x1.8p23f;
   // Compared as integers, NaN is the largest magnitude, and so reaches the outputs.
@@ -41,10 +41,17 @@ BlockScale round_block(Input* target, const float* x, int64_t size) {
       rounded = permute(rounded, [](int l) { return l % 4 % 3 ? l ^ 3 : l; });
     store_bits(target + i, __builtin_convertvector(rounded, Narrow));
   }
-  const float scale = peak[0] * (1 / kLimit);
-  const auto sum =
-      static_cast<int32_t>(across_lanes(sums, [](auto a, auto b) { return a + b; })[0]);
-  return {scale, -scale * static_cast<float>(sum)};
+  const Vec scale = peak * (1 / kLimit);
+  total = fma(__builtin_convertvector((Ints)sums, Vec), scale, total);
+  return scale[0];
+}
+
+// Calls body(a, b) with both as compile-time constants.
+template <class Body>
+inline OCTAVO_INLINE void with_constants(bool a, bool b, Body body) {
+  constexpr std::true_type yes;
+  constexpr std::false_type no;
+  a ? (b ? body(yes, yes) : body(yes, no)) : (b ? body(no, yes) : body(no, no));
 }
 
 // A step is a group of the weights.
@@ -53,8 +60,12 @@ class Integers {
   using Dot = BestDot<Bits>;
   using Input = typename Dot::Input;
   static constexpr int kLineDepth = 32 / Bits, kSliceDepth = 4 / sizeof(Input);
+  static constexpr int kSlices = kLineDepth / kSliceDepth;
+  // Lines in one turn of the inner loop. With 512-bit vectors, instruction issue is what limits it.
+  static constexpr int kLines = kLanes == 16 ? 8 / kSlices : 1;
 
  public:
+  static constexpr int kRows = kTileRows;
   const int64_t steps, step_bytes;
 
   Integers(const Linear& op, Range rows)
@@ -62,13 +73,18 @@ class Integers {
         step_bytes(op.weight.shape[2]),
         group_size_(packed_group_size(op.weight, op.encoding)),
         depth_(steps * group_size_),
-        blocks_(depth_ / block_size()),
+        scale_count_(depth_ / block_size() + steps),
         inputs_(scratch<Input>(rows.size() * depth_)),
-        scales_(scratch<BlockScale>(rows.size() * blocks_)) {
+        scales_(scratch<InputScale>(rows.size() * scale_count_)) {
+    InputScale* scale = scales_;
     for (int64_t r = 0; r < rows.size(); ++r) {
       const float* x = in_packed_order(op, rows.begin + r);
-      for (int64_t b = 0, k = 0; b < blocks_; ++b, k += block_size()) {
-        scales_[r * blocks_ + b] = round_block(inputs_ + r * depth_ + k, x + k, block_size());
+      for (int64_t k = 0; k < depth_;) {
+        Vec total{};
+        for (const int64_t end = k + group_size_; k < end; k += block_size()) {
+          *scale++ = {round_block(inputs_ + r * depth_ + k, x + k, block_size(), total)};
+        }
+        *scale++ = {-across_lanes(total, [](Vec a, Vec b) { return a + b; })[0]};
       }
     }
   }
@@ -76,10 +92,10 @@ class Integers {
   template <int Rows, int Panels>
   __attribute__((noinline)) void multiply(TileWork work) const {
     constexpr int kVecs = Panels * kPanelVecs;
-    const int64_t depth = depth_, blocks = blocks_, size = block_size(),
+    const int64_t depth = depth_, count = scale_count_, size = block_size(),
                   per_group = group_size_ / size;
     const Input* x = inputs_ + work.row * depth + work.steps.begin * group_size_;
-    const BlockScale* scales = scales_ + work.row * blocks + work.steps.begin * per_group;
+    const InputScale* scales = scales_ + work.row * count + work.steps.begin * (per_group + 1);
     const auto sum_at = [&](int r, int v) { return work.sums + r * kGroupWidth + v * kLanes; };
     const auto vector_at = [&](const char* line, int v) {
       return load_bits<Words>(line + v / kPanelVecs * work.panel_bytes +
@@ -87,32 +103,44 @@ class Integers {
     };
     if (work.steps.begin == 0) Tile<Rows, Panels>().write(work.sums, kGroupWidth);
 
+    Vec earlier[Rows][kVecs];  // The sums of the group's blocks so far.
+    Ahead ahead = work.ahead;
     const char* w = work.weights;
-    for (int64_t groups = work.steps.size(); groups > 0; --groups) {
+    for (int64_t groups = work.steps.size(); groups > 0; --groups, ++scales) {
       const char* header = std::exchange(w, w + kScaleBytes);
-      work.ahead.fetch<Panels>(work.panel_bytes);
-      for (const BlockScale* last = scales + per_group; scales != last; ++scales) {
+      ahead.fetch<Panels>(work.panel_bytes);
+      for (int64_t block = 0; block < per_group; ++block, ++scales) {
         typename Dot::Sum sums[Rows][kVecs] = {};
 #pragma GCC unroll 1
-        for (const Input* end = x + size; x != end; x += kLineDepth, w += kCacheLine) {
-          work.ahead.fetch<Panels>(work.panel_bytes);
-          unroll<kLineDepth / kSliceDepth>([&](auto s) OCTAVO_INLINE {
-            if (Rows > 1) asm("" : "+r"(w));  // Load again: keeping the words would spill the tile.
-            add_slice(sums, x + s * kSliceDepth, depth,
-                      [&](int v) OCTAVO_INLINE { return slice<s>((Pairs)vector_at(w, v)); });
+        for (const Input* end = x + size; x != end;
+             x += kLines * kLineDepth, w += kLines * kCacheLine) {
+          ahead.fetch<Panels, kLines>(work.panel_bytes);
+          unroll<kLines * kSlices>([&](auto i) OCTAVO_INLINE {
+            // Load again for each slice: keeping the words would spill the tile.
+            if (Rows > 1 && kSlices > 1) asm("" : "+r"(w));
+            add_slice(sums, x + i * kSliceDepth, depth, [&](int v) OCTAVO_INLINE {
+              return slice<i % kSlices>((Pairs)vector_at(w + i / kSlices * kCacheLine, v));
+            });
           });
         }
-        unroll<kVecs>([&](int v) OCTAVO_INLINE {
-          const Words both = vector_at(header, v);
-          const Vec scale = (Vec)(both & ~0xFFu);
-          const Vec zero = __builtin_convertvector((Ints)(both & 0xFF), Vec);
-          unroll<Rows>([&](int r) OCTAVO_INLINE {
-            const BlockScale& input = scales[r * blocks];
-            const Vec dot = __builtin_convertvector(Dot::total(sums[r][v]), Vec);
-            const Vec centred = fma(zero, splat(input.minus_sum), dot * input.scale);
-            store(sum_at(r, v), fma(centred, scale, load(sum_at(r, v))));
+        const auto end_block = [&](auto first, auto last) OCTAVO_INLINE {
+          unroll<kVecs>([&](int v) OCTAVO_INLINE {
+            const Words both = last ? vector_at(header, v) : Words{};
+            const Vec scale = (Vec)(both & ~0xFFu);
+            const Vec zero = __builtin_convertvector((Ints)(both & 0xFF), Vec);
+            unroll<Rows>([&](int r) OCTAVO_INLINE {
+              const InputScale* input = scales + r * count;
+              const Vec dot = __builtin_convertvector(Dot::total(sums[r][v]), Vec);
+              const Vec sum =
+                  first ? dot * input->value : fma(dot, splat(input->value), earlier[r][v]);
+              if (!last) return void(earlier[r][v] = sum);
+              const Vec centred = fma(zero, splat(input[1].value), sum);
+              store(sum_at(r, v), fma(centred, scale, load(sum_at(r, v))));
+            });
           });
-        });
+        };
+        with_constants(block == 0, block == per_group - 1, end_block);
+        asm("" : : "r"(earlier) : "memory");  // Or GCC keeps a second copy of the sums.
       }
     }
   }
@@ -171,9 +199,9 @@ class Integers {
     }
   }
 
-  const int64_t group_size_, depth_, blocks_;
+  const int64_t group_size_, depth_, scale_count_;
   Input* const inputs_;       // [rows, depth_]
-  BlockScale* const scales_;  // [rows, blocks_]
+  InputScale* const scales_;  // [rows, scale_count_]
 };
 
 }  // namespace

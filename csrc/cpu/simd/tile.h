@@ -86,13 +86,14 @@ struct Shape {
   using Type = Tile<Rows, Panels>;
 };
 
-// Covers `rows` (at most kTileRows) by `panels` with the widest tiles that the registers hold,
+// Covers `rows` (at most MaxRows) by `panels` with the widest tiles that the registers hold,
 // calling body(Shape, first panel) for each.
-template <class Body>
+template <int MaxRows = kTileRows, class Body>
 inline void for_each_tile(int64_t rows, int64_t panels, Body body) {
-  with_constant<kTileRows>(rows, [&](auto height) {
+  with_constant<MaxRows>(rows, [&](auto height) {
     constexpr int kRows = decltype(height)::value;
-    constexpr int kWidest = std::min(kTilePanels, kAccumulators / (kRows * kPanelVecs));
+    constexpr int kFit = std::min(kTilePanels, kAccumulators / (kRows * kPanelVecs));
+    constexpr int kWidest = kRows > kTileRows ? std::min(kFit, kTilePanels / 2) : kFit;
     for (int64_t first = 0; first < panels; first += kWidest) {
       with_constant<kWidest>(
           panels - first, [&](auto width) { body(Shape<kRows, decltype(width)::value>{}, first); });
