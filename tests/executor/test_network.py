@@ -56,6 +56,7 @@ def test_cutting_the_link_fails_the_request_and_names_the_node(tiny_llama):
 
         command = ["ip", "netns", "exec", a, sys.executable, "-c", DRIVER, tiny_llama]
         env = os.environ | ENVIRONMENT | {"RAY_ADDRESS": f"{HEAD}:6379"}
+        del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
         driver = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
         stack.callback(driver.kill)
         assert "answered 20\n" in driver.stdout

@@ -42,7 +42,7 @@ def test_the_life_and_death_of_four_ranks(tiny_llama, make_llm, tmp_path, monkey
     with pytest.raises(ValueError, match="logits_processors cannot reach"):
         tiny.generate(llm, PROMPT, logits_processors=[lambda _, logits: logits])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Fleet, "replies", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Fleet, "replies", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         tiny.generate(llm, [PROMPT] * 3)
     tiny.assert_matches_transformers(llm, model, PROMPT)
     llm.save_sharded_state(tmp_path / "saved")

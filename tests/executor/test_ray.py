@@ -22,11 +22,22 @@ from tests.server.running import wait_until
 
 PROMPT = tiny.random_prompt(random.Random(0), 40)
 ON_RAY = {"distributed_executor_backend": "ray", "dtype": "float32"}
-HEAD, OTHER = "127.0.0.2", "127.0.0.3"  # Ray replaces 127.0.0.1 with an outside address.
+LOOPBACK = "127.0.0.1"
+# `ray start`, kept from looking for a route to the internet to learn its address.
+RAY_START = """
+import sys
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+address = sys.argv.pop()
+services.get_node_ip_address = lambda *_: address
+main()
+"""
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Likewise for the processes that it starts.
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
@@ -34,8 +45,7 @@ ENVIRONMENT = {
 @contextmanager
 def node(address, *flags, inside=()):
     sizes = "--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"
-    ray_start = sys.executable, "-m", "ray.scripts.scripts", "start", "--block"
-    command = [*inside, *ray_start, *sizes, f"--node-ip-address={address}", *flags]
+    command = [*inside, sys.executable, "-c", RAY_START, "start", "--block", *sizes, *flags, address]
     # Without this file a head asks the clouds' metadata services where it is, statistics or not.
     home = tempfile.TemporaryDirectory()
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
@@ -54,15 +64,15 @@ def node(address, *flags, inside=()):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with socket.create_server((HEAD, 0)) as probe:
+    with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
-    address = f"{HEAD}:{port}"
+    address = f"{LOOPBACK}:{port}"
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         for name, value in (ENVIRONMENT | {"RAY_ADDRESS": address}).items():
             patch.setenv(name, value)
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        stack.enter_context(node(HEAD, "--head", f"--port={port}", "--include-dashboard=false"))
-        stack.enter_context(node(OTHER, f"--address={address}"))
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        stack.enter_context(node(LOOPBACK, "--head", f"--port={port}", "--include-dashboard=false"))
+        stack.enter_context(node(LOOPBACK, f"--address={address}"))
         stack.callback(ray.shutdown)
         yield
 

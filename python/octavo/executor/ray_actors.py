@@ -29,12 +29,14 @@ class _Actor:
         self._listener = socket.create_server((address, 0), family=family)
         return self._listener.getsockname()[1]
 
-    def serve(self, key: bytes, environment: dict[str, str]) -> None:
+    def serve(self, key: bytes, environment: dict[str, str], timeout: float) -> None:
         """Takes orders from the first caller that has the key, and then stops listening."""
         os.environ.update(environment | os.environ)
         with self._listener as listener:
             while not _has_key(caller := listener.accept()[0], key):
                 caller.close()
+        # A node that is cut off hears no goodbye. Its heartbeats going unacknowledged ends it.
+        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * timeout))
         worker.serve(Connection(_tuned(caller).detach()))
 
 
@@ -105,7 +107,8 @@ class RayActors:
             raise LoadError(f"a rank did not start; every node needs Octavo: {error}") from None
         key = secrets.token_bytes(_KEY_BYTES)
         environment = {name: v for name, v in os.environ.items() if name.startswith(_FORWARDED)}
-        self._serving = [actor.serve.remote(key, environment) for actor in actors]
+        timeout = parallel.distributed_timeout_seconds
+        self._serving = [actor.serve.remote(key, environment, timeout) for actor in actors]
         self.sockets = [self._call(rank, port, key) for rank, port in enumerate(ports)]
 
     def _bundles(self, group: Any) -> list[int]:
