@@ -26,16 +26,15 @@ def models(tmp_path_factory):
         folder, tokenizer = tmp_path_factory.mktemp(kind), tiny_media.byte_tokenizer()
         size = {"vocab_size": len(tokenizer)}
         if kind == "images":
-            tiny_media.save_llava(folder)
-            found[kind] = folder, []
-            continue
-        if kind == "experts":
+            base, processor = tiny_media.save_llava(folder)
+            tokenizer = processor.tokenizer
+        elif kind == "experts":
             base = test_experts.save(folder, "qwen2_moe", **size)
         else:
             config = AutoConfig.for_model("gemma2", **test_families.FAMILIES["gemma2"] | size)
             base = tiny.save_model(folder, config)
         tokenizer.save_pretrained(folder)
-        targets = {"target_modules": ["q_proj", "v_proj", "o_proj"]}
+        targets = {"target_modules": r"(?!.*vision).*\.[qvo]_proj"}
         found[kind] = folder, [save_adapter(folder / str(i), base, i, **targets)[1] for i in (1, 2)]
     return found
 
@@ -43,7 +42,9 @@ def models(tmp_path_factory):
 def draw_request(rng, stem, images, adapters):
     text = stem[: rng.choice([0, 33, 70])] + "".join(rng.choices("abc ", k=rng.randint(1, 20)))
     pictures = [tiny_media.picture(rng.randrange(3)) for _ in range(rng.randint(0, 2) * images)]
-    prompt = tiny_media.with_images("<image>" * len(pictures) + text, *pictures) if pictures else text
+    prompt = (
+        tiny_media.with_images("<image>" * len(pictures) + text, *pictures) if pictures else text
+    )
     drawing = [
         {"temperature": 0, "frequency_penalty": rng.choice([0, 0.5])},
         {"seed": rng.randrange(100), "top_k": 20, "n": rng.choice([1, 2])},
@@ -77,7 +78,7 @@ def test_a_random_mix(seed, models, make_llm, threaded_ranks):
         "skip_tokenizer_init": False,
         "quantization": rng.choice([None, "int8", "int4", "fp8"]),
         "kv_cache_dtype": rng.choice(["auto", "fp8"]),
-        "enable_lora": bool(adapters),
+        "enable_lora": True,
         "max_model_len": 160,
     }
     ngram = {"method": "ngram", "prompt_lookup_min": 1, "disable_by_batch_size": 100}
@@ -87,7 +88,7 @@ def test_a_random_mix(seed, models, make_llm, threaded_ranks):
         "max_num_batched_tokens": rng.choice([11, 64]),
         "max_num_seqs": rng.choice([3, 32]),
         "enable_prefix_caching": rng.random() < 0.75,
-        "pipeline_parallel_size": rng.choice([1, 1, 2]) if adapters else 1,
+        "pipeline_parallel_size": rng.choice([1, 1, 2]),
     }
     stem = "".join(rng.choices("abc ", k=70))
     requests = [draw_request(rng, stem, kind == "images", adapters) for _ in range(REQUESTS)]
@@ -103,7 +104,9 @@ def test_a_random_mix(seed, models, make_llm, threaded_ranks):
     for (prompt, params, adapter), output in zip(requests, outputs, strict=True):
         (alone,) = plain.generate(prompt, params, lora_request=adapter, use_tqdm=False)
         if output.request_id not in aborted:
-            assert [replace(s, num_accepted_draft_tokens=0) for s in output.outputs] == alone.outputs
+            assert [
+                replace(s, num_accepted_draft_tokens=0) for s in output.outputs
+            ] == alone.outputs
             continue
         for cut, whole in zip(output.outputs, alone.outputs, strict=True):
             assert cut.logprobs == whole.logprobs[: len(cut.token_ids)]

@@ -45,7 +45,17 @@ ENVIRONMENT = {
 @contextmanager
 def node(address, *flags, inside=()):
     sizes = "--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"
-    command = [*inside, sys.executable, "-c", RAY_START, "start", "--block", *sizes, *flags, address]
+    command = [
+        *inside,
+        sys.executable,
+        "-c",
+        RAY_START,
+        "start",
+        "--block",
+        *sizes,
+        *flags,
+        address,
+    ]
     # Without this file a head asks the clouds' metadata services where it is, statistics or not.
     home = tempfile.TemporaryDirectory()
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
