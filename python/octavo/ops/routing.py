@@ -45,7 +45,7 @@ def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Rou
 def moe_align_block_size(ids: Tensor, block_size: int, experts: int) -> Blocks:
     """Group the pairs of `[tokens, top_k]` int32 `ids` into blocks that each have one expert."""
     # The most that any routing can fill. The kernel refuses sizes that make no sense.
-    padding = torch.sym_min(ids.numel(), max(experts, 0)) * max(block_size - 1, 0)
+    padding = min(ids.numel(), max(experts, 0)) * max(block_size - 1, 0)
     blocks = (ids.numel() + padding) // max(block_size, 1)
     sizes = blocks * max(block_size, 0), blocks, 1
     result = Blocks(*(torch.empty(size, dtype=torch.int32, device=ids.device) for size in sizes))

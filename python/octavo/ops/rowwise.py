@@ -8,13 +8,13 @@ from torch import Tensor
 from octavo.ops.native import _C
 
 Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
+_ACTIVATIONS = dict(_C.Activation.__members__)  # torch 2.10 cannot compile a look-up in the enum.
 
 
 def native_activation(activation: Activation) -> Any:
-    if activation not in _C.Activation.__members__:
-        known = ", ".join(_C.Activation.__members__)
-        raise ValueError(f"unknown activation {activation!r}; use one of {known}")
-    return _C.Activation[activation]
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"unknown activation {activation!r}; use one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[activation]
 
 
 def new_rows(like: Tensor, *shape: int) -> Tensor:
