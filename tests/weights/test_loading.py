@@ -151,3 +151,14 @@ def test_generation_config_gives_eos_ids_and_defaults(make_llm, folder):
     assert len(llm.generate(PROMPT)[0].outputs[0].token_ids) == 4
     for eos in 5, 6:
         assert tiny.generate(llm, PROMPT, logit_bias={eos: 100})[0].outputs[0].token_ids == [eos]
+
+
+def test_an_override_that_nothing_would_read_is_refused(make_llm, tiny_llava):
+    with pytest.raises(ValueError, match="no num_hiden_layers; did you mean num_hidden_layers"):
+        make_llm(hf_overrides={"num_hiden_layers": 1})
+    with pytest.raises(ValueError, match=r"no rms_norm_eps; .* move it into text_config"):
+        make_llm(tiny_llava, hf_overrides={"rms_norm_eps": 0.1})
+    with pytest.raises(ValueError, match="did you mean rms_norm_eps"):
+        make_llm(tiny_llava, hf_overrides={"text_config": {"rms_norm_esp": 0.1}})
+    make_llm(tiny_llava, hf_overrides={"text_config": {"rms_norm_eps": 0.1}})
+    make_llm(hf_overrides={"sliding_window": 20, "torch_dtype": "float16"})

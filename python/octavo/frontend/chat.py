@@ -76,7 +76,8 @@ def _checked(message: Message, images: list[Any] | None) -> dict[str, Any]:
         raise InvalidValue('each message must be a dict with a "role" and a "content"', "messages")
     if "content" not in message and message["role"] != "assistant":
         raise InvalidValue(f'a {message["role"]!r} message needs a "content"', "messages")
-    content = message.get("content") or ""
+    if (content := message.get("content")) is None:
+        content = message.get("refusal") or ""
     parts: list[Any] = content if isinstance(content, list) else [content]
     if not any(map(_is_image, parts)):
         return {**message, "content": "\n".join(map(_text_of, parts))}
@@ -102,7 +103,7 @@ def _is_image(part: Any) -> bool:
 
 
 def _image_of(part: Mapping[str, Any]) -> Any:
-    given = part.get(part["type"])
+    given = part.get(part["type"], part)  # transformers puts "url" beside the type.
     if (image := given.get("url") if isinstance(given, Mapping) else given) is None:
         raise InvalidValue(
             'an image must be like {"type": "image_url", "image_url": {"url": "..."}}', "messages"
@@ -115,7 +116,9 @@ def _text_part(part: Any) -> dict[str, str]:
 
 
 def _text_of(part: Any) -> str:
-    text = part.get("text") if isinstance(part, Mapping) else part
+    text = part
+    if isinstance(part, Mapping):
+        text = part.get("refusal" if part.get("type") == "refusal" else "text")
     if not isinstance(text, str):
         raise InvalidValue(
             'content must be a string, or parts like {"type": "text", "text": "..."}', "messages"

@@ -1,10 +1,12 @@
 """Reading config.json, and the settings in it that many families share."""
 
+import inspect
+from difflib import get_close_matches
 from importlib.metadata import entry_points
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from octavo import ops
 from octavo.weights.repository import LoadError, Repository
@@ -18,6 +20,12 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 """The layer types."""
 
 _ROPE_KEYS = "rope_parameters", "rope_scaling", "rope_theta"
+# Octavo or transformers reads these from a config whose class does not declare them.
+_UNDECLARED = {
+    *("auto_map", "compression_config", "quantization_config", "is_causal", "head_dim"),
+    *("num_key_value_heads", "layer_types", "sliding_window", "sliding_window_pattern", "mlp_bias"),
+    *("max_position_embeddings", "original_max_position_embeddings", "partial_rotary_factor"),
+}
 
 _ACTIVATIONS: dict[str, ops.Activation] = {
     "gelu": "gelu",
@@ -46,6 +54,7 @@ def read_config(repository: Repository) -> HFConfig:
             if point.name in (values.get("architectures") or ()):
                 point.load()  # Its module may register a config class.
         config = AutoConfig.for_model(**_merged(values, overrides))
+        _check_overrides(config, values, overrides)
         if rope:
             _override_rope(config.get_text_config(), rope)
         return config
@@ -105,6 +114,21 @@ def refuse_settings(config: HFConfig, *names: str) -> None:
 
 def unsupported(setting: str, value: object, supported: str) -> LoadError:
     return LoadError(f"{setting} {value!r} is not implemented. Octavo supports: {supported}.")
+
+
+def _check_overrides(config: HFConfig, stored: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """transformers keeps a key that it does not know as an attribute, which nothing reads."""
+    kind = type(config)
+    known = {*stored, *dir(kind), *inspect.signature(kind).parameters, *_UNDECLARED}
+    for key, value in overrides.items():
+        if key in vars(config) and key not in known:
+            close = get_close_matches(key, known, 1, cutoff=0.8)
+            parts = " or ".join(sorted(kind.sub_configs))
+            inside = f", or move it into {parts}" if parts else ""
+            cure = f"did you mean {close[0]}?" if close else f"leave it out{inside}"
+            raise LoadError(f"hf_overrides: a {config.model_type} config has no {key}; {cure}")
+        if isinstance(value, dict) and isinstance(part := vars(config).get(key), PreTrainedConfig):
+            _check_overrides(part, stored.get(key) or {}, value)
 
 
 def _override_rope(config: HFConfig, overrides: dict[str, Any]) -> None:
