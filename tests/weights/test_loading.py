@@ -10,6 +10,7 @@ from transformers import LlamaConfig
 from tests import tiny
 
 PROMPT = tiny.random_prompt(random.Random(0), 30)
+TABLE = "model.embed_tokens.weight"
 
 
 @pytest.fixture
@@ -55,6 +56,23 @@ def test_a_tied_head_that_is_stored_and_differs_is_not_ignored(make_llm, folder)
     with pytest.raises(ValueError, match="tie_word_embeddings"):
         make_llm(folder)
     make_llm(folder, hf_overrides={"tie_word_embeddings": False})
+
+
+def test_a_tied_head_is_compared_with_a_table_that_has_no_prefix(make_llm, folder):
+    edit_config(folder, tie_word_embeddings=True)
+    edit_tensors(folder, lambda t: t.update({"embed_tokens.weight": t.pop(TABLE)}))
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        make_llm(folder)
+
+
+def test_a_tied_table_that_is_stored_only_as_the_head(make_llm, tmp_path, threaded_ranks):
+    model = tiny.save_model(tmp_path, LlamaConfig(**tiny.LLAMA, tie_word_embeddings=True))
+    (expected,) = make_llm(tmp_path, runner="pooling").embed(PROMPT)
+    edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t.pop(TABLE)}))
+    for options in {}, {"pipeline_parallel_size": 2}, {"model_impl": "transformers"}:
+        llm = make_llm(tmp_path, dtype="float32", **options)
+        tiny.assert_matches_transformers(llm, model, PROMPT)
+    assert make_llm(tmp_path, runner="pooling").embed(PROMPT)[0].outputs == expected.outputs
 
 
 def test_a_git_lfs_pointer(make_llm, folder):

@@ -93,7 +93,6 @@ class Decoder(Model):
 
     def drop_head(self) -> None:
         del self.head
-        self.tied = None
         self.ignored_tensors = re.compile(rf"{self.names.ignored}|^{re.escape(self.names.head)}\.")
 
 

@@ -101,7 +101,6 @@ class Fallback(Model):
 
     def drop_head(self) -> None:
         self.hf.set_output_embeddings(None)
-        self.tied = None
         self.ignored_tensors = re.compile(
             "|".join([*self._ignored, rf"^{re.escape(self._head)}\."])
         )

@@ -112,7 +112,9 @@ class Model(nn.Module):
         if repository.options.load_format == "sharded_state":
             return Saved.open(repository, rank, dtype, device)
         checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
-        if self.tied and checkpoint.differ(*self.tied):
+        if self.tied:
+            checkpoint.tie(*self.tied)
+        if self.tied and not self.pooling and checkpoint.differ(*self.tied):
             raise LoadError(
                 f"config.json of {repository} ties {' and '.join(self.tied)}, but they differ. To "
                 f"use both, pass hf_overrides={{'tie_word_embeddings': False}}."

@@ -28,9 +28,14 @@ class Checkpoint(ABC):
     def read(self, name: str, *shape: int) -> Tensor:
         """A tensor that must exist and have this shape. It may be mapped: copy what you keep."""
 
+    def tie(self, first: str, second: str) -> None:
+        """Let `first` be read from files that store the two only as `second`."""
+        return
+
     def differ(self, first: str, second: str) -> bool:
         """Whether both tensors are stored, and are not equal."""
-        return False
+        a, b = self.peek(first), self.peek(second)
+        return a is not None and b is not None and not torch.equal(a, b.to(a.dtype))
 
     @abstractmethod
     def peek(self, name: str) -> Tensor | None:
@@ -106,11 +111,9 @@ class Files(Checkpoint):
         self._unread.discard(stored)
         return tensor
 
-    def differ(self, first: str, second: str) -> bool:
-        if first not in self._readers or second not in self._readers:
-            return False
-        a, b = self._readers[first](), self._readers[second]()
-        return not torch.equal(a, b.to(a.dtype))
+    def tie(self, first: str, second: str) -> None:
+        if second in self._readers and self.peek(first) is None:
+            self._readers[first] = self._readers[second]
 
     def peek(self, name: str) -> Tensor | None:
         reader = self._readers.get(name) or self._readers.get(name.removeprefix(self._prefix))
