@@ -4,10 +4,12 @@ import copy
 import json
 import random
 import shutil
+from unittest.mock import Mock
 
 import peft
 import pytest
 import torch
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -178,3 +180,38 @@ def test_one_that_vanishes_before_it_runs_fails_only_its_own_request(base, tmp_p
     with pytest.raises(RuntimeError, match=r"prompts\[0\].*no adapter_model") as caught:
         llm.generate([PROMPT] * 2, SCORED, lora_request=[checked, None], use_tqdm=False)
     assert tiny.logprob_errors(caught.value.outputs[1], base).max() < 2e-3
+
+
+def test_one_that_cannot_be_read_when_it_runs_fails_alone(base, tmp_path, make_llm, monkeypatch):
+    llm, (_, adapter) = make_llm(**LORA), save_adapter(tmp_path, base)
+    llm.adapters.find(adapter.lora_path)
+    monkeypatch.setattr("octavo.weights.peft.list_tensors", Mock(side_effect=PermissionError))
+    with pytest.raises(RuntimeError, match=r"prompts\[0\].*cannot read the adapter") as caught:
+        llm.generate([PROMPT] * 2, SCORED, lora_request=[adapter, None], use_tqdm=False)
+    assert caught.value.outputs[1].finished
+
+
+def test_one_from_the_hub_goes_to_the_download_dir(base, tmp_path, make_llm, monkeypatch):
+    model, _ = save_adapter(tmp_path, base)
+
+    def download(repository, name, revision, cache_dir):
+        assert (repository, cache_dir) == ("acme/tuned", "downloads")
+        if not (tmp_path / name).exists():
+            raise EntryNotFoundError(name)
+        return tmp_path / name
+
+    monkeypatch.setattr("octavo.weights.repository.hf_hub_download", download)
+    llm = make_llm(download_dir="downloads", **LORA)
+    assert error_with(llm, model, LoRARequest("tuned", 1, "acme/tuned")) < 2e-3
+
+
+def test_ordinary_mistakes_are_named(base, tmp_path, make_llm):
+    llm, (_, adapter) = make_llm(**LORA), save_adapter(tmp_path / "a", base)
+    with pytest.raises(ValueError, match="expected a LoRARequest, not str"):
+        llm.generate(PROMPT, lora_request=adapter.lora_path)
+    with pytest.raises(ValueError, match="is an adapter; load its base model"):
+        make_llm(adapter.lora_path)
+    llm.save_sharded_state(tmp_path / "saved")
+    saved = make_llm(tmp_path / "saved", load_format="sharded_state", **LORA)
+    with pytest.raises(ValueError, match="cannot be compared with a sharded checkpoint"):
+        saved.generate(PROMPT, lora_request=adapter)

@@ -26,7 +26,7 @@ class Adapters:
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self._model = model
         self._repository = Repository(options.model)
-        self._reader = AdapterReader(model, options.lora) if options.lora.enable_lora else None
+        self._reader = AdapterReader(model, options) if options.lora.enable_lora else None
         self._checked = lru_cache(_REMEMBERED)(self._check)
 
     def attach(self, prepared: Prepared, given: Named) -> Prepared:
@@ -60,6 +60,12 @@ class Adapters:
 
     def _check_copies(self, path: str, weights: LoraWeights, reader: AdapterReader) -> None:
         """PEFT would use them in place of the model's, so they must be the same."""
+        if self._repository.options.load_format == "sharded_state":
+            raise LoadError(
+                f"the adapter {path} has its own {min(weights.base_copies)}, which cannot be "
+                f"compared with a sharded checkpoint's. Load the original model; or if that tensor "
+                f"was not trained or resized, save the adapter with save_embedding_layers=False."
+            )
         model, cpu = self._model, torch.device("cpu")
         checkpoint = model.open_weights(self._repository, torch.float32, cpu).checkpoint
         for stored, copy in weights.base_copies.items():

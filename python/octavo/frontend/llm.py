@@ -209,7 +209,8 @@ def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
 
 
 def _one_each(params: Any, count: int, kind: str) -> Sequence[Any]:
-    each = params if isinstance(params, Sequence) else [params] * count
+    several = isinstance(params, Sequence) and not isinstance(params, str)
+    each = params if several else [params] * count
     if len(each) != count:
         raise InvalidValue(
             f"{count} prompts came with {len(each)} {kind}; give one for all, or one for each"

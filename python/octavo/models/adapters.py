@@ -2,7 +2,7 @@
 
 import re
 
-from octavo.core.options import LoraOptions
+from octavo.core.options import EngineOptions, LoraOptions, ModelOptions
 from octavo.layers.embedding import Embedding
 from octavo.layers.linear import Linear
 from octavo.layers.lora import Adapted, AdaptedEmbedding, AdaptedLinear
@@ -10,14 +10,16 @@ from octavo.models.decoder import Decoder, native_decoder
 from octavo.models.model import Model
 from octavo.weights.cuts import WHOLE
 from octavo.weights.peft import LoraWeights, Target, read_adapter
+from octavo.weights.repository import LoadError, Repository
 
 
 class AdapterReader:
     """Made from a whole model, so that every rank judges an adapter alike."""
 
-    def __init__(self, model: Model, options: LoraOptions) -> None:
+    def __init__(self, model: Model, options: EngineOptions) -> None:
         decoder = native_decoder(model, "enable_lora")
-        self._max_rank = options.max_lora_rank
+        self._max_rank = options.lora.max_lora_rank
+        self._download_dir = options.model.download_dir
         self._respelled, self._prefix = decoder.respelled, decoder.base_prefix
         self._targets = {
             name: Target(size, layer.in_features)
@@ -29,7 +31,11 @@ class AdapterReader:
             self._targets[decoder.names.head] = Target(decoder.vocab_size, decoder.hidden_size)
 
     def read(self, path: str) -> LoraWeights:
-        return read_adapter(path, self._find, self._max_rank)
+        repository = Repository(ModelOptions(model=path, download_dir=self._download_dir))
+        try:
+            return read_adapter(repository, self._find, self._max_rank)
+        except OSError as error:
+            raise LoadError(f"cannot read the adapter {path} ({error}); check its files") from None
 
     def respell(self, tensor: str) -> str:
         for pattern, spelling in self._respelled.items():

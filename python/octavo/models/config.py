@@ -40,6 +40,11 @@ _ACTIVATIONS: dict[str, ops.Activation] = {
 
 def read_config(repository: Repository) -> HFConfig:
     values = repository.read_json("config.json")
+    if values is None and repository.find("adapter_config.json"):
+        raise LoadError(
+            f"{repository} is an adapter; load its base model with enable_lora, and name the "
+            f"adapter in a LoRARequest or in --lora-modules"
+        )
     if values is None:
         raise LoadError(
             f"found no config.json for {repository}. Name a folder that has one, or a model on the "

@@ -33,7 +33,7 @@ class Share:
         self.model = model
         # These must be the same on every rank, so they come from the whole.
         self.groups = cache_groups(model)
-        self.adapters = AdapterReader(model, options.lora) if options.lora.enable_lora else None
+        self.adapters = AdapterReader(model, options) if options.lora.enable_lora else None
         self.stage: Stage | None = None
         self.blocks_by_stage = [len(model.blocks) if isinstance(model, Decoder) else 0]
         if place.shards > 1:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import msgspec
 from torch import Tensor
 
-from octavo.core.options import ModelOptions
 from octavo.weights.checkpoint import list_tensors
 from octavo.weights.repository import LoadError, Repository
 
@@ -77,11 +76,10 @@ class _Scaling(msgspec.Struct):
 
 
 def read_adapter(
-    path: str, find: Callable[[str], tuple[str, Target] | None], max_rank: int
+    repository: Repository, find: Callable[[str], tuple[str, Target] | None], max_rank: int
 ) -> LoraWeights:
     """From a folder or the Hub. `find` gives a module's name in the model, and its shape."""
-    repository = Repository(ModelOptions(model=path))
-    scaling = _read_config(repository)
+    path, scaling = str(repository), _read_config(repository)
     if repository.find("new_embeddings.safetensors"):
         raise _refused(path, "new_embeddings.safetensors")
     file = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
