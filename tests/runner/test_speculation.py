@@ -113,3 +113,5 @@ def test_what_cannot_work_is_refused_at_start_up(make_llm, draft, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             make_llm(speculative_config=config, **options)
+    with pytest.raises(ValueError, match="nothing to draft"):
+        make_llm(runner="pooling", speculative_config={"method": "ngram"})

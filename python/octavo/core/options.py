@@ -227,6 +227,11 @@ class ParallelOptions(OptionGroup):
         """Whether runners live outside their engine's process."""
         return self.world_size > 1 or self.distributed_executor_backend is not None
 
+    @property
+    def in_one_process(self) -> bool:
+        """Whether the Python objects of an `LLM` or `AsyncLLM` can reach its model."""
+        return not self.has_workers and self.data_parallel_size == 1
+
 
 @dataclass(frozen=True)
 class LoraOptions(OptionGroup):

@@ -3,7 +3,9 @@
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import torch
@@ -15,10 +17,8 @@ from octavo.executor import wire
 from octavo.executor.fleet import Fleet, Launcher
 from octavo.executor.processes import Processes
 from octavo.layers.collectives import Place
-from octavo.models.config import read_config
-from octavo.models.registry import is_registered
 from octavo.runner.share import Share
-from octavo.weights.repository import LoadError, Repository
+from octavo.weights.repository import LoadError
 
 _STEP_TIMEOUTS, _LOAD_TIMEOUTS = 5, 60
 _ADVICE = (
@@ -31,14 +31,15 @@ _ADVICE = (
 class DistributedExecutor:
     def __init__(self, options: EngineOptions, replica: int = 0) -> None:
         parallel = options.parallel
-        _check(options)
+        # Refuse what the ranks would, before starting any.
+        Share(options, Place(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size))
         launcher = _launch(options, replica)
         self._timeout = parallel.distributed_timeout_seconds
         self._fleet = Fleet(launcher, self._timeout)
         self.close: Callable[[], None] = weakref.finalize(self, self._fleet.close)
         self._leader = parallel.world_size - parallel.tensor_parallel_size
         try:
-            loaded = self._start(options, launcher.seats)
+            loaded = self._start(_with_absolute_paths(options), launcher.seats)
         except BaseException as error:
             self.close()
             raise LoadError(error) if isinstance(error, ExecutorFailed) else error from None
@@ -82,15 +83,19 @@ class DistributedExecutor:
         return self._fleet.replies(self._fleet.order(order), timeouts * self._timeout, task)
 
 
-def _check(options: EngineOptions) -> None:
-    """Refuse what the ranks would, before starting any."""
-    parallel = options.parallel
-    Share(options, Place(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size))
-    if is_registered(read_config(Repository(options.model))):
-        raise LoadError(
-            "register_model does not reach other processes; give the family an entry point, as "
-            "docs/adding-a-model.md shows"
-        )
+def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
+    """A rank on Ray works in the folder where its node was started, not in the driver's."""
+
+    def located(name: str) -> str:
+        folder = Path(name).expanduser()
+        return str(folder.absolute()) if folder.is_dir() else name
+
+    model, drafting = replace(options.model, model=located(options.model.model)), options.drafting
+    if model.download_dir:
+        model = replace(model, download_dir=located(model.download_dir))
+    if draft := (config := drafting.speculative_config or {}).get("model"):
+        drafting = replace(drafting, speculative_config=config | {"model": located(draft)})
+    return replace(options, model=model, drafting=drafting)
 
 
 def _launch(options: EngineOptions, replica: int) -> Launcher:

@@ -70,6 +70,11 @@ class RayActors:
 
     def _connect(self) -> None:
         if not ray.is_initialized() and not _join_cluster():
+            if address := os.environ.get("RAY_ADDRESS"):
+                raise LoadError(
+                    f"no Ray cluster answers at RAY_ADDRESS={address}; run `ray start --head` "
+                    f"there, or unset it to have a local cluster started"
+                )
             if self._parallel.data_parallel_size > 1:
                 raise LoadError("replicas must share a Ray cluster; run `ray start --head` first")
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

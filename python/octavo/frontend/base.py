@@ -15,8 +15,9 @@ from octavo.frontend.readers import open_reader
 from octavo.frontend.requests import RequestFactory
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.models.config import read_config
-from octavo.models.registry import build_model
-from octavo.weights.repository import Repository
+from octavo.models.model import Model
+from octavo.models.registry import build_model, is_registered
+from octavo.weights.repository import LoadError, Repository
 
 Self = TypeVar("Self", bound="Frontend")
 
@@ -35,7 +36,7 @@ class Frontend(ABC):
 
     def _open(self, options: EngineOptions) -> None:
         # Cheapest failure first: the config, then the other small files, and only then the weights.
-        model = build_model(read_config(Repository(options.model)), options.model)
+        model = _checked_model(options)
         tokenizer = None
         if not options.frontend.skip_tokenizer_init:
             tokenizer = Tokenizer.load(options.model, options.frontend)
@@ -72,3 +73,17 @@ class Frontend(ABC):
 
     def __exit__(self, *exception: Any) -> None:
         self.close()
+
+
+def _checked_model(options: EngineOptions) -> Model:
+    """Without its weights."""
+    config = read_config(Repository(options.model))
+    if is_registered(config) and not options.parallel.in_one_process:
+        raise LoadError(
+            "register_model does not reach other processes; give the family an entry point, as "
+            "docs/adding-a-model.md shows"
+        )
+    model = build_model(config, options.model)
+    if model.pooling and options.drafting.speculation:
+        raise LoadError("this model embeds, so there is nothing to draft; drop speculative_config")
+    return model

@@ -40,7 +40,8 @@ class EngineProcess:
         self._last_words: str | None = None
         self._silence = 0.0
         parallel = options.parallel
-        self._child = Child(__name__, parallel.data_parallel_size * parallel.world_size)
+        # With ranks it computes nothing, and Ray would reserve its share of cores for each of them.
+        self._child = Child(__name__, 1 if parallel.has_workers else parallel.data_parallel_size)
         self._channel = Connection(self._child.socket.detach())
         self._outbox.put(msgpack.encode((options, replica)))
         threading.Thread(target=self._write, name="octavo-write", daemon=True).start()

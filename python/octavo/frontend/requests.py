@@ -60,9 +60,7 @@ class RequestFactory:
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
         self._random = random.Random(options.frontend.seed)
         self.defaults = defaults
-        self._takes_callbacks = (
-            not options.parallel.has_workers and options.parallel.data_parallel_size == 1
-        )
+        self._takes_callbacks = options.parallel.in_one_process
         self._cache_tokens = self._tokens_in(limits.pages)
 
     @property
