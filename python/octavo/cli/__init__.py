@@ -13,6 +13,12 @@ from octavo.cli.run_batch import RunBatch
 from octavo.cli.serve import Serve
 from octavo.cli.text import Chat, Generate
 
+_SHORT_FLAGS = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+}
+
 
 @dataclass(frozen=True)
 class Octavo:
@@ -25,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if words[:1] == ["lm-eval"]:  # Its flags are the harness's to read.
             LmEval().run(tuple(words[1:]))
             return
+        words = [_SHORT_FLAGS.get(word, word) for word in words]
         command = parse(Octavo, words).command
         if isinstance(command, Serve) and command.config:
             command = parse(Octavo, words + flags_from(command.config, words)).command

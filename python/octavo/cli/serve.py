@@ -41,4 +41,4 @@ class Serve:
 
     def _has_a_list(self) -> bool:
         lists = self.http.api_key or (), self.http.allowed_origins, self.api.served_model_name
-        return any(len(values) > 1 for values in lists)
+        return any(len(values) > 1 for values in (*lists, self.engine.media.allowed_media_domains))

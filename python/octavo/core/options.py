@@ -132,7 +132,7 @@ class MediaOptions(OptionGroup):
 
 class _MediaLimits(Struct, forbid_unknown_fields=True):
     image: Count = 0
-    audio: Positive = 1
+    audio: Count = 1
     video: Literal[0] = 0
 
 

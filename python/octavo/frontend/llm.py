@@ -109,6 +109,8 @@ class LLM(Frontend):
         use_tqdm: Progress = False,
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best continuations of each prompt."""
+        if not isinstance(params, BeamSearchParams):
+            raise InvalidValue(f"expected BeamSearchParams, not {type(params).__name__}")
         sampling = params.sampling()
         outputs = self.generate(prompts, sampling, use_tqdm=use_tqdm, lora_request=lora_request)
         return [beam_search_output(output, self.requests.text_of) for output in outputs]

@@ -1,9 +1,10 @@
 """The options of the server, beside those of its engine."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import DecodeError, Meta, Struct, json
 
 from octavo.core.options import OptionGroup, option
 from octavo.core.validation import InvalidValue, Positive
@@ -47,6 +48,34 @@ class ApiOptions(OptionGroup):
         1 << 23,
         "The most tokens in one request's prompts and lists, where a prompt's tokens count again "
         "for each sample and each logprob.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.adapters()  # A mistake is found before the model loads.
+
+    def adapters(self) -> list["NamedAdapter"]:
+        return list(map(_named_adapter, self.lora_modules))
+
+
+class NamedAdapter(Struct, forbid_unknown_fields=True):
+    name: str
+    path: str
+    base_model_name: str | None = None
+    """vLLM's. An adapter's base is always the served model."""
+
+
+def _named_adapter(given: str) -> NamedAdapter:
+    with suppress(DecodeError):
+        name, _, path = given.partition("=")
+        is_json = given.startswith("{")
+        adapter = json.decode(given, type=NamedAdapter) if is_json else NamedAdapter(name, path)
+        if adapter.name and adapter.path:
+            return adapter
+    raise InvalidValue(
+        f'--lora-modules takes name=path or {{"name": ..., "path": ...}}, not {given!r}; a model '
+        f"must come before this flag",
+        "lora_modules",
     )
 
 

@@ -50,11 +50,8 @@ class Service:
         self.adapters: dict[str, Adapter] = {}
         if options.enable_lora_routes and not llm.requests.limits.adapter_slots:
             raise InvalidValue("--enable-lora-routes needs --enable-lora")
-        for module in options.lora_modules:
-            name, _, path = module.partition("=")
-            if not (name and path):
-                raise InvalidValue(f"--lora-modules takes name=path, not {module!r}")
-            self.add_adapter(name, llm.adapters.find(path))
+        for each in options.adapters():
+            self.add_adapter(each.name, llm.adapters.find(each.path))
 
     def add_adapter(self, name: str, adapter: Adapter, replace: bool = False) -> None:
         if name in self.names or (name in self.adapters and not replace):

@@ -30,6 +30,8 @@ class SpeechReader(SourceReader):
 
     def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
         super().__init__(model, options, tokenizer)
+        if (options.media.limit_mm_per_prompt or {}).get("audio") == 0:
+            raise LoadError("each prompt of this model has a recording; drop limit_mm_per_prompt")
         self._extractor = extractor = _feature_extractor(Repository(options.model))
         if (extractor.feature_size, extractor.nb_max_frames) != model.encoder.input_shape:  # type: ignore[union-attr]
             raise LoadError("preprocessor_config.json and config.json are of different models")

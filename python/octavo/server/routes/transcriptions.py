@@ -31,11 +31,15 @@ class TranscriptionBody(Body, kw_only=True):
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "chunking_strategy": ("auto",),
+        "hotwords": (),
         "include": (),
         "known_speaker_names": (),
+        "max_completion_tokens": (),
+        "n": ("1",),
         "stream": ("false", "False"),
         "timestamp_granularities": (),
         "to_language": (),
+        "use_beam_search": ("false", "False"),
     }
 
     @classmethod
