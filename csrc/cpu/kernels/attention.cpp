@@ -5,6 +5,8 @@
 // tiles (simd/tile.h): a strip of 16 keys is a panel for Q @ K, as keys are stored with tokens
 // innermost, and 16 channels of the values are a panel for P @ V.
 //
+// Scores are in units of log 2, so that the softmax takes powers of two.
+//
 // Keys are walked in blocks at fixed absolute positions, with an online softmax between blocks. A
 // masked key adds an exact zero. So a row's result does not depend on the rows beside it, nor on
 // whether it came as prefill or as decode.
@@ -50,15 +52,13 @@ class Task {
   bool run() {
     for (int64_t r = 0; r < rows_; ++r) begin_row(r);
     const Range keys = visible({0, rows_});
-    const int64_t tiles = ceil_div(rows_, kTileRows);
+    const int64_t tiles = ceil_div(rows_, kTallRows);
     for (base_ = keys.begin / kBlockKeys * kBlockKeys; base_ < keys.end; base_ += kBlockKeys) {
       if (!locate(in_block(keys))) return false;
       for (int64_t t = 0; t < tiles; ++t) {
         const Range rows = split(rows_, tiles, t), seen = in_block(visible(rows));
         if (seen.size() <= 0) continue;
-        score(rows, seen);
-        for (int64_t r = rows.begin; r < rows.end; ++r) weigh(r, scores_[r - rows.begin], seen);
-        gather(rows, seen);
+        t ? attend<false>(rows, seen) : attend<true>(rows, seen);
       }
     }
     for (int64_t r = 0; r < rows_; ++r) end_row(r);
@@ -86,11 +86,11 @@ class Task {
   }
 
   void begin_row(int64_t r) {
-    const float scale = op_.scale * cache_scale(0);
+    const float scale = op_.scale * kLog2E * cache_scale(0);
     with_float_type(op_.query.dtype, [&](auto type) {
       const auto* query = op_.query.at<decltype(type)>(token(r), head(r));
       for (int64_t c = 0; c < head_size_; c += kLanes) {
-        store(queries_ + r * head_size_ + c, load(query + c) * scale);
+        store(queries_ + r * kMaxHeadSize + c, load(query + c) * scale);
         store(sums_ + r * head_size_ + c, Vec{});
       }
     });
@@ -121,38 +121,58 @@ class Task {
     return true;
   }
 
-  // scores = queries @ keys.
-  void score(Range rows, Range keys) {
-    const Range strips = strips_of(keys);
-    const int64_t size = head_size_, stride = op_.key_cache.stride[3];
-    const float* queries = queries_ + rows.begin * size;
-    for_each_tile(rows.size(), strips.size(), [&](auto shape, int64_t first) {
-      typename decltype(shape)::Type tile;
-      const int64_t s = strips.begin + first;
-      const T* ahead[tile.kPanels];
-      unroll<tile.kPanels>([&](int p) {
-        const int64_t later = s + p + kAhead, past = later - strips.end;
-        ahead[p] = past < 0 ? keys_[later] : values_[std::min(strips.begin + past, strips.end - 1)];
-      });
-      for (int64_t c = 0; c < size; ++c) {
-        unroll<tile.kPanels>([&](int p) { __builtin_prefetch(ahead[p] + c * kStrip); });
-        tile.add(queries + c, size,
-                 [&](int p, int lane) { return load(keys_[s + p] + c * stride + lane); });
-      }
-      tile.write(scores_[0] + s * kStrip, kBlockKeys);
-    });
+  // The block's first tile is the one that finds its keys and values `Cold`, and prefetches them.
+  template <bool Cold>
+  void attend(Range rows, Range keys) {
+    score<Cold>(rows, keys);
+    const Range padded{keys.begin / kLanes * kLanes, ceil_div(keys.end, kLanes) * kLanes};
+    float peaks[kTallRows];
+    for (int64_t r = 0; r < rows.size(); ++r) peaks[r] = bias(rows.begin + r, scores_[r], padded);
+    for (int64_t r = 0; r < rows.size(); ++r) weigh(rows.begin + r, scores_[r], padded, peaks[r]);
+    gather<Cold>(rows, keys);
   }
 
-  // Turns one row's scores into softmax weights, and rescales its sums if its peak has risen.
-  void weigh(int64_t r, float* scores, Range keys) {
-    const int64_t begin = keys.begin / kLanes * kLanes, end = ceil_div(keys.end, kLanes) * kLanes;
-    if (op_.soft_cap) {
+  // scores = queries @ keys.
+  template <bool Cold>
+  void score(Range rows, Range keys) {
+    constexpr int kLineChannels = std::max<int>(kCacheLine / sizeof(T) / kStrip, 2);
+    const Range strips = strips_of(keys);
+    const int64_t size = head_size_, stride = op_.key_cache.stride[3];
+    const float* queries = queries_ + rows.begin * kMaxHeadSize;
+    for_each_tile<kTallRows>(
+        rows.size(), strips.size(), [&](auto shape, int64_t first) OCTAVO_NOINLINE {
+          typename decltype(shape)::Type tile;
+          const int64_t s = strips.begin + first;
+          const T *own[tile.kPanels], *ahead[tile.kPanels];
+          unroll<tile.kPanels>([&](int p) {
+            const int64_t later = s + p + kAhead, past = later - strips.end;
+            own[p] = keys_[s + p];
+            ahead[p] =
+                past < 0 ? keys_[later] : values_[std::min(strips.begin + past, strips.end - 1)];
+          });
+          for (int64_t c = 0; c < size; c += kLineChannels) {
+            if (Cold)
+              unroll<tile.kPanels>(
+                  [&](int p) { fetch<kLineChannels * kStrip>(ahead[p] + c * stride); });
+            unroll<kLineChannels>([&](int i) OCTAVO_INLINE {
+              tile.add(queries + c + i, kMaxHeadSize,
+                       [&](int p, int lane) { return load(own[p] + (c + i) * stride + lane); });
+            });
+          }
+          tile.write(scores_[0] + s * kStrip, kBlockKeys);
+        });
+  }
+
+  // Caps, biases and masks one row's scores. Returns its largest so far.
+  float bias(int64_t r, float* scores, Range keys) const {
+    const auto [begin, end] = keys;
+    if (const float cap = op_.soft_cap * kLog2E) {
       for (int64_t i = begin; i < end; i += kLanes) {
-        store(scores + i, op_.soft_cap * tanh(load(scores + i) / op_.soft_cap));
+        store(scores + i, cap * tanh(load(scores + i) / cap));
       }
     }
     if (op_.alibi_slopes) {
-      const Vec slope = splat(*op_.alibi_slopes.at<float>(head(r)));
+      const Vec slope = splat(*op_.alibi_slopes.at<float>(head(r)) * kLog2E);
       for (int64_t i = begin; i < end; i += kLanes) {
         const Ints distance = lane_numbers() + static_cast<int32_t>(base_ + i - position_[r]);
         store(scores + i, fma(slope, __builtin_convertvector(distance, Vec), load(scores + i)));
@@ -164,17 +184,17 @@ class Task {
 
     Vec peaks = splat(peak_[r]);
     for (int64_t i = begin; i < end; i += kLanes) peaks = max(load(scores + i), peaks);
-    const float peak = max_of(peaks);
-    if (peak > peak_[r]) {
-      const Vec shrink = exp(splat(peak_[r] - peak));
-      float* sums = sums_ + r * head_size_;
-      for (int64_t c = 0; c < head_size_; c += kLanes) store(sums + c, load(sums + c) * shrink);
-      total_[r] *= shrink;
-      peak_[r] = peak;
-    }
-    Vec total = total_[r];
-    for (int64_t i = begin; i < end; i += kLanes) {
-      const Vec weight = exp(load(scores + i) - peak);
+    return max_of(peaks);
+  }
+
+  // Turns one row's scores into softmax weights, and rescales its sums to its new peak.
+  void weigh(int64_t r, float* scores, Range keys, float peak) {
+    const Vec shrink = exp2_below_zero(splat(std::exchange(peak_[r], peak) - peak));
+    float* sums = sums_ + r * head_size_;
+    for (int64_t c = 0; c < head_size_; c += kLanes) store(sums + c, load(sums + c) * shrink);
+    Vec total = total_[r] * shrink;
+    for (int64_t i = keys.begin; i < keys.end; i += kLanes) {
+      const Vec weight = exp2_below_zero(load(scores + i) - peak);
       store(scores + i, weight);
       total += weight;
     }
@@ -182,26 +202,34 @@ class Task {
   }
 
   // sums += weights @ values, over these keys alone: the rest of a page may hold anything.
+  template <bool Cold>
   void gather(Range rows, Range keys) {
     const Range strips = strips_of(keys);
     const int64_t stride = op_.value_cache.stride[2];
-    for_each_tile(rows.size(), head_size_ / kPanel, [&](auto shape, int64_t first) {
-      typename decltype(shape)::Type tile;
-      float* sums = sums_ + rows.begin * head_size_ + first * kPanel;
-      tile.read(sums, head_size_);
-      for (int64_t s = strips.begin; s < strips.end; ++s) {
-        const Range part = intersect(keys, {s * kStrip, (s + 1) * kStrip});
-        const T* value = values_[s] + part.begin % kStrip * stride + first * kPanel;
-        const T* ahead = values_[std::min(s + kAhead, strips.end - 1)] + first * kPanel;
-        for (int64_t key = part.begin; key < part.end; ++key, value += stride, ahead += stride) {
-          unroll<ceil_div(tile.kPanels * kPanel * sizeof(T), kCacheLine)>(
-              [&](int line) { __builtin_prefetch(ahead + line * kCacheLine / sizeof(T)); });
-          tile.add(scores_[0] + key, kBlockKeys,
-                   [&](int p, int lane) { return load(value + p * kPanel + lane); });
-        }
-      }
-      tile.write(sums, head_size_);
-    });
+    for_each_tile<kTallRows>(
+        rows.size(), head_size_ / kPanel, [&](auto shape, int64_t first) OCTAVO_NOINLINE {
+          typename decltype(shape)::Type tile;
+          float* sums = sums_ + rows.begin * head_size_ + first * kPanel;
+          tile.read(sums, head_size_);
+          for (int64_t s = strips.begin; s < strips.end; ++s) {
+            const Range part = intersect(keys, {s * kStrip, (s + 1) * kStrip});
+            const T* value = values_[s] + part.begin % kStrip * stride + first * kPanel;
+            const T* ahead = values_[std::min(s + kAhead, strips.end - 1)] + first * kPanel;
+            for (int64_t key = part.begin; key < part.end;
+                 ++key, value += stride, ahead += stride) {
+              if (Cold) fetch<tile.kPanels * kPanel>(ahead);
+              tile.add(scores_[0] + key, kBlockKeys,
+                       [&](int p, int lane) { return load(value + p * kPanel + lane); });
+            }
+          }
+          tile.write(sums, head_size_);
+        });
+  }
+
+  template <int Count>
+  static OCTAVO_INLINE void fetch(const T* elements) {
+    unroll<ceil_div(Count * sizeof(T), kCacheLine)>(
+        [&](int line) { __builtin_prefetch(elements + line * kCacheLine / sizeof(T)); });
   }
 
   const Attention& op_;
@@ -218,7 +246,7 @@ class Task {
   Vec total_[kTaskRows];   // The sum of the weights so far, lane by lane.
   alignas(kCacheLine) float queries_[kTaskRows * kMaxHeadSize];
   alignas(kCacheLine) float sums_[kTaskRows * kMaxHeadSize];
-  alignas(kCacheLine) float scores_[kTileRows][kBlockKeys];
+  alignas(kCacheLine) float scores_[kTallRows][kBlockKeys];
 };
 
 }  // namespace

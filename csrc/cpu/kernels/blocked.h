@@ -46,9 +46,8 @@ struct Ahead {
     const char* line = std::exchange(address, address + Lines * step);
     do {
       __builtin_prefetch(line, 0, 2);
-      if (Panels == 1 || !every_panel) continue;
-      unroll<Panels - 1>(
-          [&](int p) OCTAVO_INLINE { __builtin_prefetch(line + (p + 1) * panel_bytes, 0, 2); });
+      for (int p = 1; every_panel && p < Panels; ++p)
+        __builtin_prefetch(line + p * panel_bytes, 0, 2);
     } while (Lines > 1 && (line += kCacheLine) < address);
   }
 

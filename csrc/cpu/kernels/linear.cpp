@@ -8,14 +8,12 @@
 namespace octavo::cpu {
 namespace {
 
-// A step is a pair of k.
-//
-// Widening a vector of weights takes a port from the multiplications, so tiles are as tall as the
-// registers allow. To address so many rows from one register, they are copied to a fixed stride.
+// A step is a pair of k. Inputs are copied to a fixed stride, so that one register addresses all
+// the rows of a tall tile.
 template <class W>
 class Floats {
  public:
-  static constexpr int kRows = std::max(kTileRows, kAccumulators / (2 * kPanelVecs));
+  static constexpr int kRows = kTallRows;
   static constexpr int64_t step_bytes = 2 * kPanel * sizeof(W);
   const int64_t steps;
 
@@ -34,7 +32,7 @@ class Floats {
   }
 
   template <int Rows, int Panels>
-  __attribute__((noinline)) void multiply(TileWork work) const {
+  OCTAVO_NOINLINE void multiply(TileWork work) const {
     Tile<Rows, Panels> tile;
     const int64_t k = 2 * work.steps.begin, count = std::min(2 * work.steps.end, depth_) - k;
     if (k) tile.read(work.sums, kGroupWidth);
@@ -70,7 +68,7 @@ struct ScaledFloats {
         group_size(packed_group_size(op.weight, op.encoding)) {}
 
   template <int Rows, int Panels>
-  __attribute__((noinline)) void multiply(TileWork work) const {
+  OCTAVO_NOINLINE void multiply(TileWork work) const {
     work.ahead.step = ceil_div(work.ahead.step, 2);  // A pair of k is half a cache line.
     const char* w = work.weights;
     for (int64_t group = work.steps.begin; group < work.steps.end; ++group, w += step_bytes) {

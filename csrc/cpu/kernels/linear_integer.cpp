@@ -84,13 +84,13 @@ class Integers {
         for (const int64_t end = k + group_size_; k < end; k += block_size()) {
           *scale++ = {round_block(inputs_ + r * depth_ + k, x + k, block_size(), total)};
         }
-        *scale++ = {-across_lanes(total, [](Vec a, Vec b) { return a + b; })[0]};
+        *scale++ = {-sum_of(total)};
       }
     }
   }
 
   template <int Rows, int Panels>
-  __attribute__((noinline)) void multiply(TileWork work) const {
+  OCTAVO_NOINLINE void multiply(TileWork work) const {
     constexpr int kVecs = Panels * kPanelVecs;
     const int64_t depth = depth_, count = scale_count_, size = block_size(),
                   per_group = group_size_ / size;

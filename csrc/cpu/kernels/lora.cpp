@@ -105,8 +105,8 @@ class Product {
 
  private:
   template <bool kAdd, class W, class TileType>
-  __attribute__((noinline)) void multiply(float* const* rows, Range columns, const char* weights,
-                                          int64_t panel_bytes) const {
+  OCTAVO_NOINLINE void multiply(float* const* rows, Range columns, const char* weights,
+                                int64_t panel_bytes) const {
     constexpr int kWidth = TileType::kPanels * kPanel;
     TileType tile;
     Ahead ahead{weights + run_.ahead, kCacheLine};

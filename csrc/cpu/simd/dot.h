@@ -55,29 +55,6 @@ inline OCTAVO_INLINE Pairs masked(Pairs x) {
 #endif
 }
 
-// Lane l of the result is lane source(l) of x.
-template <class V, class Source>
-inline OCTAVO_INLINE V permute(V x, Source source) {
-#if defined(__clang__)
-  V y;
-  for (int lane = 0; lane < kLanes; ++lane) y[lane] = x[source(lane)];
-  return y;
-#else
-  Ints sources;
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) sources[lane] = source(lane);
-  return __builtin_shuffle(x, sources);
-#endif
-}
-
-// Leaves the fold of all lanes in each of them, without leaving the registers.
-template <int Distance = kLanes / 2, class V, class Combine>
-inline OCTAVO_INLINE V across_lanes(V x, Combine combine) {
-  x = combine(x, permute(x, [](int lane) { return lane ^ Distance; }));
-  if constexpr (Distance > 1) return across_lanes<Distance / 2>(x, combine);
-  return x;
-}
-
 // Three ways to multiply unsigned codes by signed Inputs. A Sum takes kMaxTerms without overflow.
 
 // Any code, at twice the rate of float32. Inputs this wide lose nothing that matters.

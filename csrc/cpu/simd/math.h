@@ -15,17 +15,28 @@ inline Vec polynomial(Vec x, const float (&c)[N]) {
   return y;
 }
 
-// e^x as 2^n * e^r with |r| <= ln(2) / 2, good to 3e-7. Exactly 1 at 0 and exactly 0 below -87.7,
-// which attention's masks rely on; it saturates above 88.
+// Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
+constexpr float kRoundToExponent = 0x1.8p23f + 127;
+constexpr float kLog2E = 1.44269504f;
+
+// e^x as 2^n * e^r with |r| <= ln(2) / 2, good to 3e-7. Exactly 1 at 0 and exactly 0 below -87.7;
+// it saturates above 88.
 inline Vec exp(Vec x) {
-  // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
-  constexpr float kRound = 0x1.8p23f + 127;
   constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
   x = min(splat(88), max(splat(-88), x));
-  const Vec biased = fma(x, splat(1.44269504f), splat(kRound)), n = biased - kRound;
+  const Vec biased = fma(x, splat(kLog2E), splat(kRoundToExponent)), n = biased - kRoundToExponent;
   const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
   return (Vec)((Words)biased << 23) *
          polynomial(r, {1, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f});
+}
+
+// 2^x for x <= 0, good to 3e-7, in two thirds of the steps. Exactly 1 at 0 and exactly 0 from -127
+// down, which attention's masks rely on.
+inline Vec exp2_below_zero(Vec x) {
+  x = max(splat(-127), x);
+  const Vec biased = x + kRoundToExponent, r = x - (biased - kRoundToExponent);
+  return (Vec)((Words)biased << 23) * polynomial(r, {1, 0.693146978f, 0.240222421f, 0.0555073375f,
+                                                     0.00967151305f, 0.00132647273f});
 }
 
 inline Vec abs(Vec x) { return (Vec)((Words)x & 0x7FFFFFFF); }

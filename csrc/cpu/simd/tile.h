@@ -14,6 +14,8 @@ inline namespace OCTAVO_LEVEL {
 constexpr int kPanelVecs = kPanel / kLanes;
 constexpr int kTileRows = std::min(6, kAccumulators / kPanelVecs);
 constexpr int kTilePanels = 4;
+// Widening an operand takes a port from the multiplications. A tall tile widens half as much.
+constexpr int kTallRows = std::max(kTileRows, kAccumulators / (2 * kPanelVecs));
 
 // Calls body(i) for each i < N, with i a compile-time constant.
 template <class Body, int... I>

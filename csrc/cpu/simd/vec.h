@@ -22,6 +22,7 @@
 #include "cpu/kernel.h"
 
 #define OCTAVO_INLINE __attribute__((always_inline))
+#define OCTAVO_NOINLINE __attribute__((noinline))
 
 namespace octavo::cpu {
 inline namespace OCTAVO_LEVEL {
@@ -95,25 +96,36 @@ inline void convert(To* target, const From* source, int64_t count) {
   }
 }
 
-// Folds the lanes as a tree, in one fixed order.
-template <class V, class Combine>
-inline auto reduce(V x, Combine combine) {
-  std::decay_t<decltype(x[0])> lanes[kLanes];
-  store_bits(lanes, x);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+// Lane l of the result is lane source(l) of x.
+template <class V, class Source>
+inline OCTAVO_INLINE V permute(V x, Source source) {
+#if defined(__clang__)
+  V y;
+  for (int lane = 0; lane < kLanes; ++lane) y[lane] = x[source(lane)];
+  return y;
+#else
+  Ints sources;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) sources[lane] = source(lane);
+  return __builtin_shuffle(x, sources);
+#endif
+}
+
+// Folds the lanes as a tree, in one fixed order, and leaves the result in each of them.
+template <int Distance = kLanes / 2, class V, class Combine>
+inline OCTAVO_INLINE V across_lanes(V x, Combine combine) {
+  x = combine(x, permute(x, [](int lane) { return lane ^ Distance; }));
+  if constexpr (Distance > 1) return across_lanes<Distance / 2>(x, combine);
+  return x;
 }
 
 template <class V>
 inline auto sum_of(V x) {
-  return reduce(x, [](auto a, auto b) { return a + b; });
+  return across_lanes(x, [](V a, V b) { return a + b; })[0];
 }
 
 inline float max_of(Vec x) {
-  return reduce(x, [](float a, float b) { return a > b ? a : b; });
+  return across_lanes(x, [](Vec a, Vec b) { return max(a, b); })[0];
 }
 
 }  // namespace OCTAVO_LEVEL
