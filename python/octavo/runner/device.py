@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.core.validation import InvalidValue
+from octavo.ops.memory import lazy_zeros
 
 _DRIVERS = {"cuda": Path("/dev/nvidiactl"), "rocm": Path("/dev/kfd")}
 
@@ -72,6 +74,23 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32)
     # Torch pools pinned buffers and reuses one only once its copy is done, so each step in flight
     # has staging of its own.
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Mirrored:
+    """An int32 tensor at a fixed address, which is written through NumPy and then sent.
+
+    A decode step evicts Python from the caches, and every torch call after it is slow. On a CPU
+    the two are the same memory, so this makes none.
+    """
+
+    def __init__(self, shape: Sequence[int], device: torch.device) -> None:
+        self.tensor = lazy_zeros(shape, torch.int32, device)
+        self._apart = ops.is_gpu(device)
+        self.host = np.zeros(shape, np.int32) if self._apart else self.tensor.numpy()
+
+    def send(self, part: Any = ...) -> None:
+        if self._apart:
+            self.tensor[part] = upload(self.host[part], self.tensor.device)
 
 
 def download(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:

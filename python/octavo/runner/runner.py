@@ -25,7 +25,7 @@ from octavo.runner.kv_storage import count_pages
 from octavo.runner.media import MediaFeed
 from octavo.runner.memory import describe_bytes, free_host_memory
 from octavo.runner.pipeline import Relay
-from octavo.runner.sampler import sample
+from octavo.runner.sampler import Sampler
 from octavo.runner.scoring import score_prompts
 from octavo.runner.share import Share
 from octavo.runner.slots import Slots
@@ -77,6 +77,7 @@ class Runner:
             hosted.storage.allocate(limits.pages)
 
         self._slots = Slots(limits, device)
+        self._sampler = Sampler(self._slots)
         self._target.connect(limits, self._slots, share.stage)
         self._feeds: list[Feed] = [*MediaFeed.of(self.model, limits, self._slots)]
         if cross_groups:
@@ -116,7 +117,7 @@ class Runner:
             main = pool(plan, self._hidden, self.model.pooling, self._slots)
         elif self._ends_model:
             prompt_scores = score_prompts(plan, self._logits, self.model.vocab_size, self._slots)
-            main = sample(plan, self._logits, self._slots, masks) if plan.sampled else main
+            main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main
 
         def collect() -> StepResult:
             result = main()
@@ -129,6 +130,8 @@ class Runner:
     def _logits(self, rows: list[int]) -> Tensor:
         for feed in self._feeds:
             feed.select(rows)
+        if len(rows) == len(self._hidden):
+            return self.model.logits(self._hidden)
         return self.model.logits(self._hidden.index_select(0, upload(rows, self.device)))
 
     def _rehearse(self) -> None:

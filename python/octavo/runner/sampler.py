@@ -22,15 +22,27 @@ _NO_TOKEN = (
 
 
 class Draws:
-    """Row `r` of some logits draws the token at position `lengths[r]` of slot `slot_ids[r]`."""
+    """Row `r` of some logits draws for slot `slot_ids[r]`, at the position given to `aim`."""
 
-    def __init__(self, slots: Slots, slot_ids: list[int], lengths: list[int]) -> None:
+    def __init__(self, slots: Slots, slot_ids: list[int]) -> None:
         self._history, self._device = slots.tokens, slots.tokens.device
+        self._known = slots.tokens.view(-1)
+        self.admissions = [slots.admissions[slot] for slot in slot_ids]
+        self.settings = settings = [admission.sampling for admission in self.admissions]
+        self.edited = any(has_edits(s) or _has_penalties(s) for s in settings)
+        self.alternatives = [s.logprobs for s in settings if s.logprobs is not None]
+        self._starts = np.array(slot_ids) * slots.tokens.shape[1]
+        self._slots, top_k = upload([slot_ids, [s.top_k for s in settings]], self._device)
+        shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in settings])
+        temperature, min_p, top_p = upload(shaping, self._device, np.float32)
+        seeds = upload([admission.seed for admission in self.admissions], self._device, np.int64)
+        self._shaping = temperature, min_p, top_k, top_p, seeds
+
+    def aim(self, lengths: list[int]) -> "Draws":
         self._lengths = lengths
-        self._admissions = [slots.admissions[slot] for slot in slot_ids]
-        self.settings = [admission.sampling for admission in self._admissions]
-        top_k = [s.top_k for s in self.settings]
-        self._slots, self._positions, self._top_k = upload([slot_ids, lengths, top_k], self._device)
+        self._positions = upload(lengths, self._device)
+        self._places = upload(self._starts + lengths, self._device, np.int64)
+        return self
 
     def edit(self, logits: Tensor) -> dict[int, str]:
         """Apply penalties, biases and callbacks in place. Returns the rows that failed."""
@@ -40,10 +52,10 @@ class Draws:
                 for s in self.settings
             ]
             penalties = upload(np.transpose(rows), self._device, np.float32)
-            prompts = upload([a.prompt_length for a in self._admissions], self._device)
+            prompts = upload([a.prompt_length for a in self.admissions], self._device)
             ops.penalize(logits, self._history, self._slots, prompts, self._positions, *penalties)
         errors = {}
-        for row, admission in enumerate(self._admissions):
+        for row, admission in enumerate(self.admissions):
             try:
                 edit_logits(
                     logits[row], admission, self._history[admission.slot, : self._lengths[row]]
@@ -54,68 +66,74 @@ class Draws:
 
     def draw(self, logits: Tensor) -> Tensor:
         """-1 where no token can be drawn."""
-        shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in self.settings])
-        temperature, min_p, top_p = upload(shaping, self._device, np.float32)
-        seeds = upload([admission.seed for admission in self._admissions], self._device, np.int64)
-        return ops.sample(logits, temperature, min_p, self._top_k, top_p, seeds, self._positions)
+        return ops.sample(logits, *self._shaping, self._positions)
 
     def present(self) -> Tensor:
         """What those positions hold now."""
-        return self._history[self._slots, self._positions]
+        return self._known[self._places]
 
     def store(self, drawn: Tensor) -> Tensor:
         tokens = drawn.clamp(min=0)  # A failed row may already be planned into the next step.
-        self._history[self._slots, self._positions] = tokens
+        self._known.index_copy_(0, self._places, tokens)
         return tokens
 
 
-def sample(
-    plan: StepPlan, logits_of: LogitsOf, slots: Slots, masks: Masks
-) -> Callable[[], StepResult]:
-    """Draw for each of `plan.sampled`, and append the token to its sequence on the device.
+class Sampler:
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._last: Draws | None = None
 
-    A sequence with drafts draws in the place of each, just as it would have without them.
-    """
-    ends = list(accumulate(plan.counts))
-    rows = [
-        (i, back)
-        for i, drafts in zip(plan.sampled, plan.drafts, strict=True)
-        for back in range(drafts, -1, -1)
-    ]
-    lengths = [plan.starts[i] + plan.counts[i] - back for i, back in rows]
-    draws = Draws(slots, [plan.slots[i] for i, _ in rows], lengths)
-    # Logprobs are the model's own, from before any penalty or mask.
-    raw = logits = logits_of([ends[i] - 1 - back for i, back in rows])
-    alternatives = [s.logprobs for s in draws.settings if s.logprobs is not None]
-    edited = any(has_edits(s) or _has_penalties(s) for s in draws.settings)
-    if alternatives and (edited or masks):
-        logits = logits.clone()
-    errors = draws.edit(logits) if edited else {}
-    if masks:
-        apply_masks(logits, masks)
-    drawn = draws.draw(logits)
-    fetch = download(drawn, draws.present()) if any(plan.drafts) else download(drawn)
-    tokens = draws.store(drawn)
-    fetch_scores = score(raw, tokens, max(alternatives)) if alternatives else list
+    def sample(self, plan: StepPlan, logits_of: LogitsOf, masks: Masks) -> Callable[[], StepResult]:
+        """Draw for each of `plan.sampled`, and append the token to its sequence on the device.
 
-    def collect() -> StepResult:
-        result, scores, first = StepResult(), fetch_scores(), 0
-        fetched = [each.tolist() for each in fetch()]
-        own, drafted = fetched[0], fetched[-1]
-        for i, drafts in zip(plan.sampled, plan.drafts, strict=True):
-            end = first + 1
-            # A row that failed is left to the next step: this one may stop before it.
-            while end <= first + drafts and own[end - 1] == drafted[end - 1] and own[end] >= 0:
-                end += 1
-            result.tokens[i] = own[first:end]
-            if draws.settings[first].logprobs is not None:
-                result.scores[i] = scores[first:end]
-            if first in errors or own[first] < 0:
-                result.errors[i] = errors.get(first, _NO_TOKEN)
-            first += 1 + drafts
-        return result
+        A sequence with drafts draws in the place of each, just as it would have without them.
+        """
+        ends = list(accumulate(plan.counts))
+        rows = [
+            (i, back)
+            for i, drafts in zip(plan.sampled, plan.drafts, strict=True)
+            for back in range(drafts, -1, -1)
+        ]
+        lengths = [plan.starts[i] + plan.counts[i] - back for i, back in rows]
+        draws = self._draws_for([plan.slots[i] for i, _ in rows]).aim(lengths)
+        # Logprobs are the model's own, from before any penalty or mask.
+        raw = logits = logits_of([ends[i] - 1 - back for i, back in rows])
+        alternatives, edited = draws.alternatives, draws.edited
+        if alternatives and (edited or masks):
+            logits = logits.clone()
+        errors = draws.edit(logits) if edited else {}
+        if masks:
+            apply_masks(logits, masks)
+        drawn = draws.draw(logits)
+        fetch = download(drawn, draws.present()) if any(plan.drafts) else download(drawn)
+        tokens = draws.store(drawn)
+        fetch_scores = score(raw, tokens, max(alternatives)) if alternatives else list
 
-    return collect
+        def collect() -> StepResult:
+            result, scores, first = StepResult(), fetch_scores(), 0
+            fetched = [each.tolist() for each in fetch()]
+            own, drafted = fetched[0], fetched[-1]
+            for i, drafts in zip(plan.sampled, plan.drafts, strict=True):
+                end = first + 1
+                # A row that failed is left to the next step: this one may stop before it.
+                while end <= first + drafts and own[end - 1] == drafted[end - 1] and own[end] >= 0:
+                    end += 1
+                result.tokens[i] = own[first:end]
+                if draws.settings[first].logprobs is not None:
+                    result.scores[i] = scores[first:end]
+                if first in errors or own[first] < 0:
+                    result.errors[i] = errors.get(first, _NO_TOKEN)
+                first += 1 + drafts
+            return result
+
+        return collect
+
+    def _draws_for(self, slot_ids: list[int]) -> Draws:
+        """Most steps draw for the same sequences as the one before."""
+        admissions = [id(self._slots.admissions[slot]) for slot in slot_ids]
+        if self._last is None or list(map(id, self._last.admissions)) != admissions:
+            self._last = Draws(self._slots, slot_ids)
+        return self._last
 
 
 def _has_penalties(s: Sampling) -> bool:
