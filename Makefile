@@ -17,7 +17,8 @@ demo: $(VENV)/built
 	$(BIN)/octavo generate "Why is the sky blue? Answer in two sentences."
 
 test: $(VENV)/dev $(VENV)/built
-	$(BIN)/python -m pytest
+	$(BIN)/python -m tests.emulator
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # A manylinux wheel where micromamba can fetch its compilers, and otherwise a plain one.
 check-wheel: $(VENV)/dev
