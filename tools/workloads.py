@@ -4,7 +4,10 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
+
+_LONG = 8000
 
 Engine = TypeVar("Engine")
 
@@ -14,24 +17,38 @@ Generate = Callable[[Requests], list[int]]
 """Runs requests together, greedily and past EOS. Returns how many tokens each got."""
 
 
-def seconds(generate: Generate, shapes: list[tuple[int, int]]) -> float:
-    # New ids each time, so that no prefix cache helps.
-    requests = [(random.choices(range(100, 49000), k=size), new) for size, new in shapes]
+def _prompt(size: int) -> list[int]:
+    return random.choices(range(100, 49000), k=size)
+
+
+def _time(generate: Generate, requests: Requests) -> float:
     time.sleep(0.1)  # The last engine's threads stop spinning.
     start = time.perf_counter()
     lengths = generate(requests)
     elapsed = time.perf_counter() - start
-    if lengths != [new for _, new in shapes]:
-        raise RuntimeError(f"an engine generated {lengths} tokens for the requests {shapes}")
+    if lengths != (asked := [new for _, new in requests]):
+        raise RuntimeError(f"an engine generated {lengths} tokens, not {asked}")
     return elapsed
 
 
-def decode(generate: Generate, context: int = 128) -> float:
-    return 127 / (seconds(generate, [(context, 128)]) - seconds(generate, [(context, 1)]))
+def seconds(generate: Generate, shapes: list[tuple[int, int]]) -> float:
+    """With new ids each time, so that no prefix cache helps."""
+    return _time(generate, [(_prompt(size), new) for size, new in shapes])
+
+
+def decode(generate: Generate) -> float:
+    return 127 / (seconds(generate, [(128, 128)]) - seconds(generate, [(128, 1)]))
 
 
 def prefill(generate: Generate, length: int = 1024) -> float:
     return length / seconds(generate, [(length, 1)])
+
+
+def long_decode(generate: Generate) -> float:
+    """After a prompt that the engine has cached: computing it would drown the difference."""
+    prompt = _prompt(_LONG)
+    generate([(prompt, 1)])
+    return 127 / (_time(generate, [(prompt, 128)]) - _time(generate, [(prompt, 1)]))
 
 
 def batch(generate: Generate) -> float:
@@ -44,6 +61,8 @@ WORKLOADS: dict[str, Callable[[Generate], float]] = {
     "decode": decode,
     "prefill": prefill,
     "batch": batch,
+    "long-decode": long_decode,
+    "long-prefill": partial(prefill, length=_LONG),
 }
 
 

@@ -171,6 +171,8 @@ def test_tensors_that_do_not_suit_are_refused(base, tmp_path, make_llm):
         make_llm(max_lora_rank=2, **LORA).generate(PROMPT, lora_request=adapter)
     with pytest.raises(ValueError, match="enable_lora"):
         make_llm().generate(PROMPT, lora_request=adapter)
+    with pytest.raises(ValueError, match="max_loras needs enable_lora"):
+        make_llm(max_loras=2)
 
 
 def test_one_that_vanishes_before_it_runs_fails_only_its_own_request(base, tmp_path, make_llm):
