@@ -42,6 +42,11 @@ ENVIRONMENT = {
 }
 
 
+def free_port():
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def node(address, *flags, inside=()):
     sizes = "--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"
@@ -74,8 +79,7 @@ def node(address, *flags, inside=()):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     address = f"{LOOPBACK}:{port}"
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         for name, value in (ENVIRONMENT | {"RAY_ADDRESS": address}).items():
@@ -88,7 +92,9 @@ def cluster():
 
 
 def test_more_ranks_than_a_node_has(cluster, tiny_llama, make_llm):
-    llm = make_llm(tensor_parallel_size=2, pipeline_parallel_size=2, **ON_RAY)
+    master = {"master_addr": LOOPBACK, "master_port": free_port()}
+    llm = make_llm(tensor_parallel_size=2, pipeline_parallel_size=2, **master, **ON_RAY)
+    assert tuple(master.values()) in {c.laddr for c in psutil.net_connections() if not c.raddr}
     tiny.assert_matches_transformers(llm, AutoModelForCausalLM.from_pretrained(tiny_llama), PROMPT)
     (group,) = ray.util.placement_group_table().values()
     assert len(set(group["bundles_to_node_id"].values())) == 2
