@@ -41,13 +41,17 @@ struct Ahead {
   bool every_panel = true;  // Or only the one at `address`.
 
   // To be called once for each `Lines` cache lines that the tile reads of a panel.
-  template <int Panels, int Lines = 1>
+  template <class TileType, int Lines = 1>
   OCTAVO_INLINE void fetch(int64_t panel_bytes) {
+    // Ice Lake streams a fifth faster into L1, but there the lines would displace a tall tile's
+    // own.
+    constexpr int kLocality = TileType::kRows <= 4 ? 3 : 2;
     const char* line = std::exchange(address, address + Lines * step);
     do {
-      __builtin_prefetch(line, 0, 2);
-      for (int p = 1; every_panel && p < Panels; ++p)
-        __builtin_prefetch(line + p * panel_bytes, 0, 2);
+      __builtin_prefetch(line, 0, kLocality);
+      for (int p = 1; every_panel && p < TileType::kPanels; ++p) {
+        __builtin_prefetch(line + p * panel_bytes, 0, kLocality);
+      }
     } while (Lines > 1 && (line += kCacheLine) < address);
   }
 

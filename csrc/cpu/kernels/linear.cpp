@@ -74,7 +74,7 @@ struct ScaledFloats {
     for (int64_t group = work.steps.begin; group < work.steps.end; ++group, w += step_bytes) {
       Tile<Rows, Panels> tile;
       const int64_t k = group * group_size;
-      unroll<2>([&](int) { work.ahead.fetch<Panels>(work.panel_bytes); });
+      unroll<2>([&](int) { work.ahead.fetch<Tile<Rows, Panels>>(work.panel_bytes); });
       add_terms<E4M3>(tile, x + work.row * x_stride + k, x_stride, std::min(group_size, depth - k),
                       w + kScaleBytes, work.panel_bytes, work.ahead);
       unroll<tile.kVecs>([&](int v) OCTAVO_INLINE {

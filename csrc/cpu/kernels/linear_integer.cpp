@@ -108,13 +108,13 @@ class Integers {
     const char* w = work.weights;
     for (int64_t groups = work.steps.size(); groups > 0; --groups, ++scales) {
       const char* header = std::exchange(w, w + kScaleBytes);
-      ahead.fetch<Panels>(work.panel_bytes);
+      ahead.fetch<Tile<Rows, Panels>>(work.panel_bytes);
       for (int64_t block = 0; block < per_group; ++block, ++scales) {
         typename Dot::Sum sums[Rows][kVecs] = {};
 #pragma GCC unroll 1
         for (const Input* end = x + size; x != end;
              x += kLines * kLineDepth, w += kLines * kCacheLine) {
-          ahead.fetch<Panels, kLines>(work.panel_bytes);
+          ahead.fetch<Tile<Rows, Panels>, kLines>(work.panel_bytes);
           unroll<kLines * kSlices>([&](auto i) OCTAVO_INLINE {
             // Load again for each slice: keeping the words would spill the tile.
             if (Rows > 1 && kSlices > 1) asm("" : "+r"(w));
