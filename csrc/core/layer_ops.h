@@ -9,6 +9,7 @@
 namespace octavo {
 
 enum class Activation : uint8_t { identity, silu, gelu, gelu_tanh, relu, tanh };
+constexpr int kActivations = static_cast<int>(Activation::tanh) + 1;
 
 // A packed [N, K] matrix is [N / kPanel, K, kPanel], zero-padded: the weights of kPanel outputs,
 // in the order that a kernel streams them. A bfloat16 panel is really [K / 2, kPanel, 2], with K

@@ -77,23 +77,24 @@ struct TileWork {
 
 // Adds the bias to a group's sums, applies the activation and writes them out.
 inline void finish(const Linear& op, const float* sums, Range rows, Range panels) {
-  const int64_t span = op.gated ? 2 : 1, width = op.out.shape[1];
+  const int64_t span = op.gated ? 2 : 1, first = panels.begin / span * kPanel;
+  const int64_t width = std::min(panels.size() / span * kPanel, op.out.shape[1] - first);
+  const int64_t stride = op.out.stride[0];
   const float* bias = op.bias ? op.bias.at<float>(panels.begin * kPanel) : nullptr;
-  const Activation activation = op.activation;
-  for (int64_t row = rows.begin; row < rows.end; ++row, sums += kGroupWidth) {
-    const auto biased = [&](int64_t i) {
-      return bias ? load(sums + i) + load(bias + i) : load(sums + i);
-    };
-    float* out = op.out.at<float>(row);
-    int64_t column = panels.begin / span * kPanel;
-    for (int64_t panel = 0; panel < panels.size(); panel += span) {
-      for (int lane = 0; lane < kPanel && column < width; lane += kLanes, column += kLanes) {
-        const Vec y = activate(activation, biased(panel * kPanel + lane));
-        store(out + column, span == 2 ? y * biased((panel + 1) * kPanel + lane) : y,
-              width - column);
+  float* out = op.out.at<float>(rows.begin, first);
+  with_constant<kActivations>(static_cast<int>(op.activation) + 1, [&](auto number) {
+    constexpr auto kActivation = static_cast<Activation>(number - 1);
+    for (int64_t row = 0; row < rows.size(); ++row, sums += kGroupWidth, out += stride) {
+      const auto biased = [&](int64_t i) {
+        return bias ? load(sums + i) + load(bias + i) : load(sums + i);
+      };
+      for (int64_t column = 0; column < width; column += kLanes) {
+        const int64_t i = column + (span - 1) * (column & -kPanel);
+        const Vec y = activate(kActivation, biased(i));
+        store(out + column, span == 2 ? y * biased(i + kPanel) : y, width - column);
       }
     }
-  }
+  });
 }
 
 template <class Format>

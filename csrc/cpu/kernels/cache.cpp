@@ -30,11 +30,15 @@ template <class T>
 void transform(const RotateAndCache& op, T* head, const Tensor& weight, const float* cos_sin) {
   if (!weight && !cos_sin) return;
   const int64_t size = op.key.shape[2];
-  float x[kMaxHeadSize];
-  convert(x, head, size);
+  float widened[kMaxHeadSize], *x = widened;
+  if constexpr (std::is_same_v<T, float>) {
+    x = head;
+  } else {
+    convert(x, head, size);
+  }
   if (weight) normalize<float, float>(x, x, weight.at<float>(), nullptr, size, op.eps, false);
   if (cos_sin) rotate(x, cos_sin, op.cos_sin.shape[1] / 2, op.interleaved);
-  convert(head, x, size);
+  if (x == widened) convert(head, x, size);
 }
 
 // Saturates where the cache is narrow: one infinity would make NaN of every later token.

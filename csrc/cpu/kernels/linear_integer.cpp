@@ -23,14 +23,14 @@ struct InputScale {
 
 // Returns the block's scale, and adds its inputs, as rounded, to `total`.
 template <class Input>
-float round_block(Input* target, const float* x, int64_t size, Vec& total) {
+inline OCTAVO_INLINE float round_block(Input* target, const float* x, int64_t size, Vec& total) {
   using Narrow [[gnu::vector_size(kLanes * sizeof(Input))]] = Input;
   constexpr float kLimit = std::numeric_limits<Input>::max(), kRound = 0x1.8p23f;
   // Compared as integers, NaN is the largest magnitude, and so reaches the outputs.
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
   Ints peaks = (Ints)splat(1e-30f);
   for (int64_t i = 0; i < size; i += kLanes) peaks = larger(peaks, (Ints)abs(load(x + i)));
-  const Vec peak = (Vec)across_lanes(peaks, larger), inverse = kLimit / peak;
+  const Vec peak = (Vec)across_lanes(peaks, larger), inverse = splat(kLimit / peak[0]);
 
   Words sums{};
   for (int64_t i = 0; i < size; i += kLanes) {
@@ -76,13 +76,16 @@ class Integers {
         scale_count_(depth_ / block_size() + steps),
         inputs_(scratch<Input>(rows.size() * depth_)),
         scales_(scratch<InputScale>(rows.size() * scale_count_)) {
+    // As locals, which a store of bytes cannot be taken to change.
+    const int64_t depth = depth_, group_size = group_size_, size = block_size();
     InputScale* scale = scales_;
     for (int64_t r = 0; r < rows.size(); ++r) {
       const float* x = in_packed_order(op, rows.begin + r);
-      for (int64_t k = 0; k < depth_;) {
+      Input* rounded = inputs_ + r * depth;
+      for (int64_t k = 0; k < depth;) {
         Vec total{};
-        for (const int64_t end = k + group_size_; k < end; k += block_size()) {
-          *scale++ = {round_block(inputs_ + r * depth_ + k, x + k, block_size(), total)};
+        for (const int64_t end = k + group_size; k < end; k += size) {
+          *scale++ = {round_block(rounded + k, x + k, size, total)};
         }
         *scale++ = {-sum_of(total)};
       }
