@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 import psutil
@@ -58,18 +60,35 @@ class Meeting:
             timeout=patience,
             master_listen_fd=self._listener,
         )
-        distributed.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=store,
-            rank=self._rank,
-            world_size=options.world_size,
-            timeout=patience,
-        )
-        members = [list(range(stage * shards, (stage + 1) * shards)) for stage in range(stages)]
-        groups = [distributed.new_group(ranks, timeout=patience) for ranks in members]
+        with nullcontext() if on_gpu else _patient_threads():
+            distributed.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                store=store,
+                rank=self._rank,
+                world_size=options.world_size,
+                timeout=patience,
+            )
+            members = [list(range(stage * shards, (stage + 1) * shards)) for stage in range(stages)]
+            groups = [distributed.new_group(ranks, timeout=patience) for ranks in members]
         place = Place(self._rank, shards, stages, groups[self._rank // shards])
         _prove(place, device)
         return place
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start in here take no core from another when they wake.
+
+    Gloo's would take it from the thread that holds their lock, and then spin for that lock.
+    """
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, policy, parameters)
 
 
 def _prove(place: Place, device: torch.device) -> None:

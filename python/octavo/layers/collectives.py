@@ -38,7 +38,17 @@ class Place:
 
     def gather(self, x: Tensor) -> list[Tensor]:
         pieces = list(x.new_empty(self.shards, *x.shape))
-        distributed.all_gather(pieces, x, self.group)
+        if x.is_cuda:
+            distributed.all_gather(pieces, x, self.group)
+            return pieces
+        # Gloo's own collectives add a hand-over to a thread, and a copy.
+        pieces[self.shard].copy_(x)
+        own, first = pieces[self.shard], self.rank - self.shard
+        others = [(first + i, piece) for i, piece in enumerate(pieces) if piece is not own]
+        works: list[Any] = [distributed.irecv(piece, rank, self.group) for rank, piece in others]
+        works += [distributed.isend(own, rank, self.group) for rank, _ in others]
+        for work in works:
+            work.wait()
         return pieces
 
     def add_up(self, x: Tensor) -> None:
