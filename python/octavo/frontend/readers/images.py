@@ -16,6 +16,7 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.media.pictures import open_picture
 from octavo.frontend.media.urls import MediaUrls
+from octavo.frontend.readers.processors import processor_settings
 from octavo.frontend.readers.text import Content, Fields, Reader, attached, digest_of
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.models.model import Model
@@ -134,10 +135,7 @@ class ImageReader(Reader):
 
 def _image_processor(repository: Repository, overrides: dict[str, Any]) -> Any:
     """The kind that works with Pillow, which needs no torchvision and rounds alike everywhere."""
-    combined = repository.read_json("processor_config.json") or {}
-    values = combined.get("image_processor") or repository.read_json("preprocessor_config.json")
-    if not values:
-        raise LoadError(f"{repository} has no preprocessor_config.json; save its processor too")
+    values = processor_settings(repository, "image_processor")
     name = str(values.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil") + "Pil"
     if (kind := getattr(transformers, name, None)) is None:
         raise LoadError(f"transformers has no {name}, which {repository} needs; upgrade it")

@@ -11,6 +11,7 @@ from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.media.audio import Samples, decode_audio, resampled, split_at_pauses
+from octavo.frontend.readers.processors import processor_settings
 from octavo.frontend.readers.sources import SourceReader
 from octavo.frontend.readers.text import (
     MAX_CHARACTERS_PER_TOKEN,
@@ -32,7 +33,8 @@ class SpeechReader(SourceReader):
         super().__init__(model, options, tokenizer)
         if (options.media.limit_mm_per_prompt or {}).get("audio") == 0:
             raise LoadError("each prompt of this model has a recording; drop limit_mm_per_prompt")
-        self._extractor = extractor = _feature_extractor(Repository(options.model))
+        settings = processor_settings(Repository(options.model), "feature_extractor")
+        self._extractor = extractor = WhisperFeatureExtractor.from_dict(settings)
         if (extractor.feature_size, extractor.nb_max_frames) != model.encoder.input_shape:  # type: ignore[union-attr]
             raise LoadError("preprocessor_config.json and config.json are of different models")
         self._max_seconds = options.media.max_audio_seconds
@@ -111,11 +113,3 @@ class SpeechReader(SourceReader):
                 "prompt",
             )
         return samples
-
-
-def _feature_extractor(repository: Repository) -> Any:
-    combined = repository.read_json("processor_config.json") or {}
-    values = combined.get("feature_extractor") or repository.read_json("preprocessor_config.json")
-    if not values:
-        raise LoadError(f"{repository} has no preprocessor_config.json; save its processor too")
-    return WhisperFeatureExtractor.from_dict(values)
