@@ -246,8 +246,8 @@ class LoraOptions(OptionGroup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for each in () if self.enable_lora else fields(self):
-            if getattr(self, each.name) != each.default:
+        for each in fields(self):
+            if not self.enable_lora and getattr(self, each.name) != each.default:
                 raise InvalidValue(f"{each.name} needs enable_lora; set that too", each.name)
         if (self.max_cpu_loras or self.max_loras) < self.max_loras:
             raise InvalidValue("max_cpu_loras must be at least max_loras", "max_cpu_loras")
@@ -286,8 +286,8 @@ class EngineOptions:
                 "tensor_parallel_size",
                 "speculative_config",
             )
-        for name in () if parallel.has_workers else ("master_addr", "master_port"):
-            if getattr(parallel, name):
+        for name in "master_addr", "master_port":
+            if getattr(parallel, name) and not parallel.has_workers:
                 raise InvalidValue(f"a single rank meets no other; leave {name} out", name)
         if parallel.master_port and parallel.data_parallel_size > 1:
             raise InvalidValue("replicas cannot share one master_port; leave it out", "master_port")
