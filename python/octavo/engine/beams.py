@@ -102,7 +102,7 @@ class BeamSearches:
     def abort(self, request_id: str) -> None:
         if search := self._searches.pop(request_id, None):
             self._scheduler.abort(request_id)
-            self._scheduler.cache.forget_tails(search.parents + [s for s, _ in search.round])
+            self._scheduler.cache.tails.forget(search.parents + [s for s, _ in search.round])
 
     def filter(self, deltas: Iterable[Delta]) -> Iterator[Delta]:
         """Take the deltas of beams out, and put those of searches that have ended in."""
@@ -130,7 +130,7 @@ class BeamSearches:
             self.abort(delta.request_id)
             yield from search.answers()
             return
-        self._scheduler.cache.forget_tails(search.parents)
+        self._scheduler.cache.tails.forget(search.parents)
         search.parents, search.scores = [sequence for sequence, _ in search.round], {}
         search.round = [
             (parent.fork(index, beam.token), beam) for index, (parent, beam) in enumerate(going)

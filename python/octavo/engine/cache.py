@@ -1,15 +1,15 @@
 """Which pages each sequence holds: prefix hits, growth, publishing and release."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from itertools import takewhile
 
-from octavo.core.messages import Source
-from octavo.core.step import CacheGroup, Limits, StepPlan
+from octavo.core.step import CacheGroup, Limits
 from octavo.engine.pool import PagePool
 from octavo.engine.prefixes import Claim, Prefix, PrefixIndex
 from octavo.engine.sequence import Residence, Sequence
 from octavo.engine.sources import SourcePages
+from octavo.engine.tails import Tails
 
 
 class CacheManager:
@@ -19,7 +19,8 @@ class CacheManager:
         self._prefix_caching = prefix_caching
         self.pool = PagePool(limits.pages)
         self.index = PrefixIndex()
-        self._sources = SourcePages(limits, self.pool, self.index)
+        self.sources = SourcePages(limits, self.pool, self.index, self._namespace)
+        self.tails = Tails(self.pool, limits.page_size)
 
     def find_hit(self, sequence: Sequence) -> int | None:
         """How many of its leading pages are cached, or None if another sequence is about to add to
@@ -43,8 +44,7 @@ class CacheManager:
         shared = [page for pages in self._shared_pages(sequence, hit) for page in pages]
         fresh = (self._limits.pages_for(len(sequence.tokens)) - hit) * len(self._limits.groups)
         peak = min(len(shared) + fresh, self._limits.peak_pages(len(sequence.tokens)))
-        if source := sequence.request.source:
-            peak += self._sources.missing(source, self._namespace(sequence))
+        peak += self.sources.missing(sequence)
         return peak - sum(map(self.pool.is_held, shared)) <= self.pool.available
 
     def admit(self, sequence: Sequence, hit: int, slot: int) -> Residence:
@@ -60,36 +60,6 @@ class CacheManager:
         computed = min(hit * self._size, (sequence.score_from or len(sequence.tokens)) - 1)
         pages = [deque(map(self.pool.share, pages)) for pages in self._shared_pages(sequence, hit)]
         return Residence(slot, pages, hit, computed, published=hit, claim=claim)
-
-    def admit_source(
-        self, sequence: Sequence, residence: Residence, plan: StepPlan
-    ) -> Source | None:
-        """Give it its cross-attention pages. Returns its source if they must be written."""
-        if (source := sequence.request.source) is None:
-            return None
-        residence.source_pages, fresh = self._sources.acquire(source, self._namespace(sequence))
-        columns = self._limits.pages_for(source.length)
-        for i, page in enumerate(residence.source_pages):
-            group, column = divmod(i, columns)
-            plan.new_pages += len(self._limits.groups) + group, residence.slot, column, page
-        return source if fresh else None
-
-    def copy_tail(self, sequence: Sequence, residence: Residence, plan: StepPlan) -> None:
-        """Start a fork from a copy of its parent's last pages, if they and all before are there."""
-        tail, groups, known = sequence.tail, len(residence.pages), len(sequence.tokens) - 1
-        if tail is None or len(tail.pages) < groups or residence.columns != known // self._size:
-            return
-        if self.pool.available >= 2 * groups:
-            residence.borrowed = [self.pool.share(tail.pages[group]) for group in range(groups)]
-            self.grow(residence, known)
-            residence.computed = known
-            for source, pages in zip(residence.borrowed, residence.pages, strict=True):
-                plan.copies += source, pages[-1]
-
-    def forget_tails(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in sequences:
-            if sequence.tail:
-                self.pool.withdraw(sequence.tail)
 
     def grow(self, residence: Residence, tokens: int) -> bool:
         """Get pages for the first `tokens` tokens, or none if there are too few."""
@@ -107,7 +77,7 @@ class CacheManager:
         if computed >= (residence.published + 1) * self._size:
             self._publish(sequence, residence, computed)
         if sequence.forks and computed == len(sequence.request.prompt):
-            sequence.tail = self._publish_tail(residence) if computed % self._size else None
+            self.tails.keep(sequence, residence)
         for group, pages in zip(self._limits.groups, residence.pages, strict=True):
             keep = residence.columns - group.first_needed(computed) // self._size
             while len(pages) > keep:
@@ -183,9 +153,3 @@ class CacheManager:
             if prefix.claim is residence.claim:
                 prefix.claim = None
         residence.published = full
-
-    def _publish_tail(self, residence: Residence) -> Prefix:
-        tail = Prefix(None)
-        for group, pages in enumerate(residence.pages):
-            self.pool.publish(pages[-1], tail, group)
-        return tail

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits
-from octavo.engine.sequence import Sequence
+from octavo.engine.cache import CacheManager
+from octavo.engine.sequence import Residence, Sequence
 
 _MEMORY = 0.75  # The weight that earlier drafts keep after each new one.
 _FIRST_PAUSE, _LONGEST_PAUSE = 4, 64
@@ -39,7 +40,33 @@ class Drafter:
     def is_active(self, running: int) -> bool:
         return running < self._crowd
 
-    def propose(self, sequence: Sequence, running: int, room: int) -> tuple[int, list[int]]:
+    def draft(
+        self, sequence: Sequence, residence: Residence, cache: CacheManager, most: int, running: int
+    ) -> list[int]:
+        """Set `residence.drafts` and get their pages. Nobody is preempted for a draft."""
+        if not self.is_active(running):
+            return []
+        room = min(most, sequence.request.max_tokens - sequence.generated - 1)
+        count, tokens = self._propose(sequence, running, room)
+        if not cache.grow(residence, len(sequence.tokens) + count):
+            return []
+        residence.drafts = count
+        return tokens
+
+    def settle(self, sequence: Sequence, residence: Residence, accepted: int) -> None:
+        """Take the rejected drafts back, and learn from them."""
+        drafted, residence.drafts = residence.drafts, 0
+        residence.computed -= drafted - accepted
+        self.rounds += 1
+        self.drafted += drafted
+        self.accepted += accepted
+        record = self._records[sequence]
+        record.accepted = _MEMORY * record.accepted + accepted
+        record.rejected = _MEMORY * record.rejected + (accepted < drafted)
+        record.next_try = len(sequence.tokens) + (record.pause if accepted < drafted else 0)
+        record.pause = _FIRST_PAUSE if accepted else min(2 * record.pause, _LONGEST_PAUSE)
+
+    def _propose(self, sequence: Sequence, running: int, room: int) -> tuple[int, list[int]]:
         """How many tokens to draft, and which, unless the runner's draft model is to say."""
         by_model = self._speculation.model is not None
         # A callback would see tokens that never come, and a mask needs the draft before it.
@@ -53,16 +80,6 @@ class Drafter:
             return count, []
         tokens = self._look_up(record, sequence.tokens, count)
         return len(tokens), tokens
-
-    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        self.rounds += 1
-        self.drafted += drafted
-        self.accepted += accepted
-        record = self._records[sequence]
-        record.accepted = _MEMORY * record.accepted + accepted
-        record.rejected = _MEMORY * record.rejected + (accepted < drafted)
-        record.next_try = len(sequence.tokens) + (record.pause if accepted < drafted else 0)
-        record.pause = _FIRST_PAUSE if accepted else min(2 * record.pause, _LONGEST_PAUSE)
 
     def _worthwhile(self, record: _Record, running: int) -> int:
         """Draft `j` saves a step with a chance of `rate ** j`, and costs a share of one."""

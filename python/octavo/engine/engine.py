@@ -11,7 +11,9 @@ from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.engine.beams import BeamSearches
 from octavo.engine.drafts import Drafter
 from octavo.engine.grammars import Compiler
-from octavo.engine.scheduler import Scheduler, Step
+from octavo.engine.grants import Step
+from octavo.engine.masks import masks_for
+from octavo.engine.scheduler import Scheduler
 
 
 class Executor(Protocol):
@@ -122,12 +124,10 @@ class Engine:
 
     def _start(self, step: Step) -> None:
         self.executor.forward(step.plan)
-        if any(grant.residence.unseen > 1 for _, grant, _ in step.constrained()):
-            # A mask depends on the token before it. The device is kept busy by the forward pass.
-            self._commit(leaving=0)
-        self._in_flight.append((step, self.executor.sample(self.scheduler.masks(step))))
+        masks = masks_for(step, self.scheduler.running, self._commit)
+        self._in_flight.append((step, self.executor.sample(masks)))
 
-    def _commit(self, leaving: int) -> None:
+    def _commit(self, leaving: int = 0) -> None:
         """Commit the oldest steps in flight."""
         while len(self._in_flight) > leaving:
             step, result = self._in_flight.popleft()

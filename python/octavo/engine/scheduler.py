@@ -8,48 +8,16 @@ head of the queue. An indivisible prompt waits there for a step with room for al
 
 from collections import OrderedDict
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import NamedTuple
 
 from octavo.core.messages import Delta, Request
-from octavo.core.step import Admission, Limits, Masks, StepPlan, StepResult
+from octavo.core.step import Admission, Limits, StepResult
 from octavo.engine.adapters import AdapterSlots
 from octavo.engine.cache import CacheManager
 from octavo.engine.drafts import Drafter
 from octavo.engine.grammars import Constraint, Grammar
+from octavo.engine.grants import Grant, Step
 from octavo.engine.sequence import Residence, Sequence
-
-
-class Grant(NamedTuple):
-    sequence: Sequence
-    residence: Residence
-    end: int
-    """Of the tokens that it knows. Drafts follow."""
-    drafts: list[int]
-    """Unless a draft model makes them."""
-
-
-@dataclass
-class Step:
-    """A plan for the runner, and the grants behind it, kept until its result is committed."""
-
-    budget: int
-    seats: int
-    """How many running sequences it may take."""
-    lockstep: bool
-    """Whether a sequence's last token must have been committed before it goes on."""
-    plan: StepPlan = field(default_factory=StepPlan)
-    grants: list[Grant] = field(default_factory=list)
-
-    def constrained(self) -> list[tuple[int, Grant, Constraint]]:
-        """The grants that draw under a grammar, each with its first row of the logits."""
-        found, row = [], 0
-        for i, drafts in zip(self.plan.sampled, self.plan.drafts, strict=True):
-            if constraint := self.grants[i].sequence.constraint:
-                found.append((row, self.grants[i], constraint))
-            row += 1 + drafts
-        return found
 
 
 class Scheduler:
@@ -100,19 +68,11 @@ class Scheduler:
         stages, running = self._limits.stages, len(self.running)
         # Each stage of a pipeline should have a step to work on, so they share the sequences out.
         seats = -(-running // stages)
-        step = Step(self._limits.max_step_tokens, seats, lockstep=stages > 1 or self._drafting())
+        drafting = self._drafter is not None and self._drafter.is_active(running)
+        step = Step(self._limits.max_step_tokens, seats, lockstep=stages > 1 or drafting)
         if self._continue_running(step):
             self._admit_waiting(step)
         return step if step.grants else None
-
-    def masks(self, step: Step) -> Masks:
-        """What its sequences' grammars allow. Their earlier tokens must have been committed."""
-        return {
-            row: mask
-            for first, grant, constraint in step.constrained()
-            if self.running.get(grant.sequence) is grant.residence
-            for row, mask in enumerate(constraint.masks(grant.drafts), first)
-        }
 
     def commit(self, step: Step, result: StepResult) -> list[Delta]:
         deltas = []
@@ -131,8 +91,7 @@ class Scheduler:
                 delta.pooled = result.embeddings.get(i)
                 self.cache.commit(sequence, residence, end + delta.accepted_drafts)
                 if self._drafter and residence.drafts:
-                    self._drafter.learn(sequence, residence.drafts, delta.accepted_drafts)
-                    residence.computed, residence.drafts = end + delta.accepted_drafts, 0
+                    self._drafter.settle(sequence, residence, delta.accepted_drafts)
             deltas.append(delta)
             if delta.finish_reason:
                 self._finish(sequence)
@@ -179,8 +138,8 @@ class Scheduler:
     def _admit(self, step: Step, sequence: Sequence, hit: int) -> Residence:
         request, plan = sequence.request, step.plan
         residence = self.running[sequence] = self.cache.admit(sequence, hit, self._free_slots.pop())
-        source = self.cache.admit_source(sequence, residence, plan)
-        self.cache.copy_tail(sequence, residence, plan)
+        source = self.cache.sources.admit(sequence, residence, plan)
+        self.cache.tails.copy(sequence, residence, plan)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = residence.computed
         admission = Admission(
@@ -218,7 +177,9 @@ class Scheduler:
         drafts: list[int] = []
         if max_tokens and end == known:
             if step.lockstep and sequence.generated:
-                drafts = self._draft(sequence, residence, step.budget - (end - start))
+                if self._drafter:
+                    spare, running = step.budget - (end - start), len(self.running)
+                    drafts = self._drafter.draft(sequence, residence, self.cache, spare, running)
                 for position, token in enumerate([sequence.tokens[-1], *drafts], known - 1):
                     plan.new_tokens += residence.slot, position, token
             plan.sampled.append(len(plan.slots))
@@ -233,20 +194,6 @@ class Scheduler:
         step.grants.append(Grant(sequence, residence, end, drafts))
         step.budget -= residence.computed - start
         return True
-
-    def _drafting(self) -> bool:
-        return self._drafter is not None and self._drafter.is_active(len(self.running))
-
-    def _draft(self, sequence: Sequence, residence: Residence, budget: int) -> list[int]:
-        """Set `residence.drafts` and get their pages. Nobody is preempted for a draft."""
-        if not (self._drafter and self._drafting()):
-            return []
-        room = min(budget, sequence.request.max_tokens - sequence.generated - 1)
-        drafts, tokens = self._drafter.propose(sequence, len(self.running), room)
-        if not self.cache.grow(residence, len(sequence.tokens) + drafts):
-            return []
-        residence.drafts = drafts
-        return tokens
 
     def _preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)

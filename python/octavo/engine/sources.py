@@ -1,11 +1,12 @@
 """Cross-attention pages: what an encoder made of a request's source, written once and shared."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from octavo.core.messages import Source
-from octavo.core.step import Limits
+from octavo.core.step import Limits, StepPlan
 from octavo.engine.pool import PagePool
 from octavo.engine.prefixes import Prefix, PrefixIndex
+from octavo.engine.sequence import Residence, Sequence
 
 
 class SourcePages:
@@ -13,28 +14,41 @@ class SourcePages:
     step that admits it, so no reader can come too early.
     """
 
-    def __init__(self, limits: Limits, pool: PagePool, index: PrefixIndex) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        pool: PagePool,
+        index: PrefixIndex,
+        namespace: Callable[[Sequence], Hashable],
+    ) -> None:
         self._limits = limits
         self._pool = pool
         self._index = index
+        self._namespace = namespace
 
-    def missing(self, source: Source, namespace: Hashable) -> int:
+    def missing(self, sequence: Sequence) -> int:
         """How many pages the pool would have to give."""
-        cached = self._entry(namespace).pages.values()
+        if (source := sequence.request.source) is None:
+            return 0
+        cached = self._entry(sequence).pages.values()
         if len(cached) < (count := self._limits.source_pages(source.length)):
             return count
         return count - sum(map(self._pool.is_held, cached))
 
-    def acquire(self, source: Source, namespace: Hashable) -> tuple[list[int], bool]:
-        """The pages of each cross group in turn, and whether they are yet to be written."""
-        entry, count = self._entry(namespace), self._limits.source_pages(source.length)
-        if len(entry.pages) == count:
-            return [self._pool.share(entry.pages[i]) for i in range(count)], False
-        self._pool.withdraw(entry)  # An encoder cannot make a part.
-        pages = [self._pool.allocate() for _ in range(count)]
-        for i, page in enumerate(pages):
+    def admit(self, sequence: Sequence, residence: Residence, plan: StepPlan) -> Source | None:
+        """Give it the pages of each cross group in turn. Returns its source if they are blank."""
+        if (source := sequence.request.source) is None:
+            return None
+        entry, count = self._entry(sequence), self._limits.source_pages(source.length)
+        if blank := len(entry.pages) < count:
+            self._pool.withdraw(entry)  # An encoder cannot make a part.
+        for i in range(count):
+            page = self._pool.allocate() if blank else self._pool.share(entry.pages[i])
             self._pool.publish(page, entry, i)
-        return pages, True
+            residence.source_pages.append(page)
+            group, column = divmod(i, self._limits.pages_for(source.length))
+            plan.new_pages += len(self._limits.groups) + group, residence.slot, column, page
+        return source if blank else None
 
-    def _entry(self, namespace: Hashable) -> Prefix:
-        return self._index.get(namespace, None, [])
+    def _entry(self, sequence: Sequence) -> Prefix:
+        return self._index.get(self._namespace(sequence), None, [])

@@ -1,0 +1,29 @@
+"""The scheduler's record of one step."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from octavo.core.step import StepPlan
+from octavo.engine.sequence import Residence, Sequence
+
+
+class Grant(NamedTuple):
+    sequence: Sequence
+    residence: Residence
+    end: int
+    """Of the tokens that it knows. Drafts follow."""
+    drafts: list[int]
+    """Unless a draft model makes them."""
+
+
+@dataclass
+class Step:
+    """A plan for the runner, and the grants behind it, kept until its result is committed."""
+
+    budget: int
+    seats: int
+    """How many running sequences it may take."""
+    lockstep: bool
+    """Whether a sequence's last token must have been committed before it goes on."""
+    plan: StepPlan = field(default_factory=StepPlan)
+    grants: list[Grant] = field(default_factory=list)
