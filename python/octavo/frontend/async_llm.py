@@ -80,8 +80,7 @@ class AsyncLLM(Frontend):
         """Cancelling it aborts the request."""
         arrival, params = time.monotonic(), pooling_params or PoolingParams()
         prepared = await asyncio.to_thread(self.prepare_embedding, prompt, params, lora_request)
-        async with aclosing(self.streams.run([prepared], arrival)) as outputs:
-            _, output = await anext(outputs)
+        (output,) = await self.streams.finish([prepared], arrival)
         return self.embedder.output(output, params)
 
     def prepare_embedding(
@@ -91,7 +90,7 @@ class AsyncLLM(Frontend):
         return self.adapters.attach(self.embedder.prepare(next(self._ids), prompt, params), adapter)
 
     def prepare(
-        self, prompt: Prompt, params: Settings | SamplingParams | None, adapter: Named = None
+        self, prompt: Prompt, params: Settings | SamplingParams, adapter: Named = None
     ) -> Prepared:
         """Tokenise and check a request for `streams.run`. It may be slow: call it on a thread."""
         # The engine gets an id of ours, so that a user may reuse one while its last deltas arrive.

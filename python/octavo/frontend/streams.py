@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -113,6 +113,12 @@ class Streams:
             for request_id in left:
                 self.abort(request_id)
                 del self._open[request_id]
+
+    async def finish(self, batch: Sequence[Prepared], arrival: float) -> list[RequestOutput]:
+        """The one output of each request, in the batch's order."""
+        async with aclosing(self.run(batch, arrival)) as stream:
+            outputs = {position: output async for position, output in stream}
+        return [outputs[position] for position in range(len(batch))]
 
     def abort(self, request_id: str) -> None:
         if stream := self._open.get(request_id):

@@ -56,10 +56,10 @@ async def prepare(
     call.reserve(len(prompts) * n)
     prompts = [await service.llm.requests.reader.download(prompt) for prompt in prompts]
     if settings.setdefault("structured_outputs", body.constraint()) is None:
-        offload = call.offload_media if any(map(has_media, prompts)) else call.offload
+        offload = service.media_lane.run if any(map(has_media, prompts)) else call.offload
         return await offload(_prepare, call, body, prompts, settings)
     with blaming(body.constraint_field or "tools"):
-        return await call.offload_grammar(_prepare, call, body, prompts, settings)
+        return await service.grammar_lane.run(_prepare, call, body, prompts, settings)
 
 
 def _prepare(
@@ -77,10 +77,11 @@ def _prepare(
     shares_context = not llm.requests.limits.max_source_length  # An encoder has its own.
     if params.truncate_prompt_tokens == -1 and 0 < asked < context and shares_context:
         params.truncate_prompt_tokens = context - asked
+    settled = llm.requests.settle(params)
     salt: Any = {} if body.cache_salt is None else {"cache_salt": body.cache_salt}
     batch, room = [], call.service.options.max_request_tokens
     for prompt in prompts:
-        batch.append(llm.prepare(prompt | salt, params, call.adapter))
+        batch.append(llm.prepare(prompt | salt, settled, call.adapter))
         if (length := len(batch[-1].request.prompt)) + asked > context:
             raise InvalidValue(
                 f"this model's maximum context length is {context} tokens, but the prompt has "

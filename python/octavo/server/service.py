@@ -29,6 +29,13 @@ _SMALL_OUTPUT_ENTRIES = 256
 _LARGE_OUTPUT_ENTRIES = 16 << 10
 
 
+class Lane(ThreadPoolExecutor):
+    """Threads for one kind of work that must not hold up the event loop, or another kind."""
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self.submit(work, *arguments))
+
+
 class Service:
     def __init__(self, llm: AsyncLLM, model: str, options: ApiOptions, capacity: int) -> None:
         self.llm = llm
@@ -39,12 +46,12 @@ class Service:
         self.capacity = capacity
         self.open_sequences = 0
         # Large bodies and outputs queue among themselves, so that no small one waits behind them.
-        self.usual_lane = ThreadPoolExecutor(4, "octavo-prepare")
-        self.slow_lane = ThreadPoolExecutor(1, "octavo-prepare-large")
+        self.usual_lane = Lane(4, "octavo-prepare")
+        self.slow_lane = Lane(1, "octavo-prepare-large")
         # A new grammar may take seconds, and so would hold up either of those.
-        self.grammar_lane = ThreadPoolExecutor(4, "octavo-prepare-grammar")
+        self.grammar_lane = Lane(4, "octavo-prepare-grammar")
         # So may decoding a photograph or a recording.
-        self.media_lane = ThreadPoolExecutor(4, "octavo-prepare-media")
+        self.media_lane = Lane(4, "octavo-prepare-media")
         if options.chat_template is not None:
             _set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
         self.adapters: dict[str, Adapter] = {}
@@ -114,26 +121,12 @@ class Call:
         """Shape an output of so many tokens and logprobs. A small body may ask for a great many."""
         if entries <= _SMALL_OUTPUT_ENTRIES:  # Done before a thread could be woken for it.
             return work(*arguments)
-        lane = (
-            self.service.slow_lane if entries > _LARGE_OUTPUT_ENTRIES else self.service.usual_lane
-        )
-        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
-
-    async def offload_grammar(self, work: Callable[..., T], *arguments: Any) -> T:
-        lane = self.service.grammar_lane
-        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
-
-    async def offload_media(self, work: Callable[..., T], *arguments: Any) -> T:
-        lane = self.service.media_lane
-        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
-
-    async def offload_slow(self, work: Callable[..., T], *arguments: Any) -> T:
-        lane = self.service.slow_lane
-        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+        usual, slow = self.service.usual_lane, self.service.slow_lane
+        return await (slow if entries > _LARGE_OUTPUT_ENTRIES else usual).run(work, *arguments)
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run whatever takes longer for a larger request, away from the event loop."""
-        return await asyncio.get_running_loop().run_in_executor(self._lane, work, *arguments)
+        return await self._lane.run(work, *arguments)
 
 
 @dataclass(frozen=True)

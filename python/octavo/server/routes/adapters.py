@@ -23,7 +23,7 @@ class LoadBody(UnloadBody, kw_only=True):
 async def load_adapter(call: Call, body: LoadBody) -> Json:
     service = call.service
     try:
-        adapter = await call.offload_slow(service.llm.adapters.find, body.lora_path)
+        adapter = await service.slow_lane.run(service.llm.adapters.find, body.lora_path)
     except InvalidValue as error:
         raise InvalidValue(str(error), "lora_path") from None
     service.add_adapter(body.lora_name, adapter, replace=body.load_inplace)

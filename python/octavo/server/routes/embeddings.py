@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Mapping
-from contextlib import aclosing
 from typing import Any, ClassVar, Literal
 
 from octavo.core.outputs import RequestOutput
@@ -47,8 +46,7 @@ async def embed(call: Call, body: EmbeddingBody) -> Json:
     )
     call.reserve(len(prompts))
     batch = await call.offload(_prepare, call, body, prompts, params)
-    async with aclosing(service.llm.streams.run(batch, call.arrival)) as stream:
-        outputs = {position: output async for position, output in stream}
+    outputs = await service.llm.streams.finish(batch, call.arrival)
     tokens = sum(len(each.request.prompt) for each in batch)
     return {
         "id": f"embd-{call.id}",
@@ -79,7 +77,7 @@ def _prepare(
 
 
 def _data(
-    call: Call, body: EmbeddingBody, outputs: dict[int, RequestOutput], params: PoolingParams
+    call: Call, body: EmbeddingBody, outputs: list[RequestOutput], params: PoolingParams
 ) -> list[Json]:
     def encoded(output: RequestOutput) -> Any:
         vector = call.service.llm.embedder.vector(output, params)
@@ -88,8 +86,8 @@ def _data(
         return vector.tolist()
 
     return [
-        {"object": "embedding", "index": index, "embedding": encoded(outputs[index])}
-        for index in range(len(outputs))
+        {"object": "embedding", "index": index, "embedding": encoded(output)}
+        for index, output in enumerate(outputs)
     ]
 
 

@@ -34,7 +34,9 @@ async def tokenize(call: Call, body: TokenizeBody) -> Json:
     prompt = await call.offload(_prompt, call.service, body)
     tokenizer, reader = requests.tokenizer, requests.reader
     if has_media(prompt):
-        tokens = (await call.offload_media(reader.read, await reader.download(prompt))).tokens
+        tokens = (
+            await call.service.media_lane.run(reader.read, await reader.download(prompt))
+        ).tokens
     else:
         tokens = await call.offload(
             tokenizer.encode, prompt["prompt"], prompt["add_special_tokens"]

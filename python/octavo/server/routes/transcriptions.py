@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from octavo.core.outputs import RequestOutput
@@ -57,7 +56,7 @@ class TranscriptionBody(Body, kw_only=True):
 
 async def transcribe(call: Call, body: TranscriptionBody) -> Json | str:
     try:
-        work = await call.offload_media(_open, call.service.llm.requests.reader, body)
+        work = await call.service.media_lane.run(_open, call.service.llm.requests.reader, body)
         call.reserve(max(len(work.windows), 1))
         detected = await _run(call, work.detection())
         outputs = await _run(
@@ -83,10 +82,8 @@ def _open(reader: Reader, body: TranscriptionBody) -> "Transcription":
 
 async def _run(call: Call, jobs: "list[Job]") -> list[RequestOutput]:
     llm = call.service.llm
-    batch = [await call.offload_media(llm.prepare, *job) for job in jobs]
-    async with aclosing(llm.streams.run(batch, call.arrival)) as stream:
-        outputs = {position: output async for position, output in stream}
-    return [outputs[position] for position in range(len(batch))]
+    batch = [await call.service.media_lane.run(llm.prepare, *job) for job in jobs]
+    return await llm.streams.finish(batch, call.arrival)
 
 
 ENDPOINT = Endpoint("/v1/audio/transcriptions", TranscriptionBody, transcribe, form=True)
