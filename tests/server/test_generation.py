@@ -44,6 +44,16 @@ def test_a_long_echo_is_not_spelled_on_the_event_loop(service, monkeypatch, stre
     assert threads.count(threading.current_thread()) < 100 < len(threads)
 
 
+def test_usage_counts_every_sample_that_best_of_draws(service):
+    ending = list(range(0, 49152, 4))  # So that the samples differ in length.
+    fields = {"prompt": ["Hi", "Ho"], "seed": 1, "stop_token_ids": ending, "return_token_ids": True}
+    (every,) = ask(service, "/v1/completions", n=4, **fields)
+    (best,) = ask(service, "/v1/completions", n=2, best_of=4, **fields)
+    lengths = [len(choice["token_ids"]) for choice in every["choices"]]
+    assert len(best["choices"]) == 4 and len(set(lengths)) > 1
+    assert best["usage"]["completion_tokens"] == sum(lengths)
+
+
 def test_a_failed_step_is_not_blamed_on_a_constraint(service, monkeypatch):
     step = Engine.step
     monkeypatch.setattr(Engine, "step", lambda self: 1 / 0 if self.busy else step(self))

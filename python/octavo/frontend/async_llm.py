@@ -63,7 +63,7 @@ class AsyncLLM(Frontend):
             if name in self._aborted:  # While it was being tokenised.
                 asyncio.get_running_loop().call_soon(self.streams.abort, own_id)
             async with aclosing(self.streams.run([prepared], arrival)) as outputs:
-                async for _, output in outputs:
+                async for _, output, _ in outputs:
                     output.request_id = name
                     yield output
         finally:

@@ -40,6 +40,10 @@ class OutputBuilder:
         """Whether only its best samples are returned, so that nothing is known before the end."""
         return len(self._samples) > self._prepared.params.n
 
+    def tokens_drawn(self) -> int:
+        """By all samples so far, even those that are not returned."""
+        return sum(len(sample.output.token_ids) for sample in self._samples)
+
     def add(self, delta: Delta) -> Abort | None:
         """Take in a delta. If a stop string ends its sample, return the news for the engine."""
         if delta.error is not None:

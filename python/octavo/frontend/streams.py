@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -27,7 +27,15 @@ class Observer(Protocol):
 
     def generated(self, tokens: int, seconds_since_last: float | None) -> None: ...
 
-    def request_done(self, output: RequestOutput, seconds: float) -> None: ...
+    def request_done(self, output: RequestOutput, tokens: int, seconds: float) -> None: ...
+
+
+class News(NamedTuple):
+    position: int
+    """Of its request in the batch."""
+    output: RequestOutput
+    unreturned_tokens: int = 0
+    """Of the samples that `best_of` drew and passed over."""
 
 
 class _Reader:
@@ -67,9 +75,13 @@ class _Stream:
         final_only = self.kind is RequestOutputKind.FINAL_ONLY
         return self.builder.finished if final_only else 0 in self.last_heard
 
-    def output(self) -> RequestOutput:
-        delta = self.kind is RequestOutputKind.DELTA
-        return self.builder.news() if delta else self.builder.whole()
+    def news(self) -> News:
+        builder = self.builder
+        if self.kind is RequestOutputKind.DELTA:
+            return News(self.position, builder.news())
+        output = builder.whole()
+        returned = sum(len(sample.token_ids) for sample in output.outputs)
+        return News(self.position, output, builder.tokens_drawn() - returned)
 
 
 class Streams:
@@ -84,10 +96,8 @@ class Streams:
         if self.failure:
             raise EngineUnavailable(self.failure)
 
-    async def run(
-        self, batch: Sequence[Prepared], arrival: float
-    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-        """Yield each output with its request's place in the batch. Closing aborts what is left."""
+    async def run(self, batch: Sequence[Prepared], arrival: float) -> AsyncGenerator[News, None]:
+        """Yield outputs as they come. Closing aborts what is left."""
         reader = _Reader(arrival)
         left = {each.request.id: _Stream(each, i, reader) for i, each in enumerate(batch)}
         self._open.update(left)
@@ -108,7 +118,7 @@ class Streams:
                 del reader.changed[stream]
                 if stream.builder.finished:
                     del left[stream.prepared.request.id], self._open[stream.prepared.request.id]
-                yield stream.position, stream.output()
+                yield stream.news()
         finally:
             for request_id in left:
                 self.abort(request_id)
@@ -117,7 +127,7 @@ class Streams:
     async def finish(self, batch: Sequence[Prepared], arrival: float) -> list[RequestOutput]:
         """The one output of each request, in the batch's order."""
         async with aclosing(self.run(batch, arrival)) as stream:
-            outputs = {position: output async for position, output in stream}
+            outputs = {news.position: news.output async for news in stream}
         return [outputs[position] for position in range(len(batch))]
 
     def abort(self, request_id: str) -> None:
@@ -176,4 +186,4 @@ def _observe(observer: Observer, stream: _Stream, delta: Delta, now: float) -> N
         last = stream.last_heard.get(delta.index)
         observer.generated(len(delta.tokens), None if last is None else now - last)
     if stream.builder.finished:
-        observer.request_done(stream.builder.whole(), age)
+        observer.request_done(stream.builder.whole(), stream.builder.tokens_drawn(), age)

@@ -160,10 +160,11 @@ class Generation:
         call = self._call
         async with aclosing(call.service.llm.streams.run(self._batch, call.arrival)) as outputs:
             try:
-                async for position, output in outputs:
+                async for position, output, unreturned in outputs:
                     samples = output.outputs
                     self._cached_tokens[position] = output.num_cached_tokens
-                    self._completion_tokens += sum(len(sample.token_ids) for sample in samples)
+                    # OpenAI counts every sample that `best_of` draws.
+                    self._completion_tokens += unreturned + sum(len(s.token_ids) for s in samples)
                     entries = sum(self._entries(position, sample) for sample in samples)
                     yield await call.write(entries, _written, self._choices[position], output)
             except DeadEnd as error:

@@ -66,10 +66,10 @@ class Metrics:
         if seconds_since_last is not None:
             self._between.observe(seconds_since_last)
 
-    def request_done(self, output: RequestOutput, seconds: float) -> None:
+    def request_done(self, output: RequestOutput, tokens: int, seconds: float) -> None:
         self._end_to_end.observe(seconds)
         self._prompt_size.observe(len(output.prompt_token_ids))
-        self._output_size.observe(sum(len(sample.token_ids) for sample in output.outputs))
+        self._output_size.observe(tokens)
         for sample in output.outputs:
             self._finished.labels(self._model_name, sample.finish_reason).inc()
 
