@@ -14,7 +14,8 @@ from octavo.core.options import MediaOptions
 from octavo.frontend.media.audio import decode_audio, resampled, split_at_pauses
 from octavo.frontend.media.pictures import open_picture
 from octavo.frontend.media.urls import MediaUrls
-from tests.tiny_media import data_url, picture, recording, saved
+from octavo.frontend.readers import images
+from tests.tiny_media import data_url, picture, recording, saved, with_images
 
 PICTURE = picture(0, 96, 72)
 GREY = PICTURE.convert("L")
@@ -83,6 +84,18 @@ def test_pixels_are_counted_before_they_are_decoded(format):
         pytest.raises(ValueError, match=r"96 x 72 is over 6911 pixels \(max_image_pixels\)"),
     ):
         open_picture(file, 96 * 72 - 1)
+
+
+@pytest.mark.parametrize(("room", "decodes"), [(1 << 20, 3), (0, 5)])
+def test_a_file_is_decoded_once_for_each_salt(make_llm, tiny_llava, monkeypatch, room, decodes):
+    monkeypatch.setattr(images, "_CACHE_BYTES", room)
+    monkeypatch.setattr(images, "open_picture", spy := mock.Mock(wraps=open_picture))
+    reader = make_llm(tiny_llava, skip_tokenizer_init=False).requests.reader
+    file, other = saved(PICTURE), saved(picture(1))
+    given = [(file, "a"), (data_url(file), "a"), (other, "a"), (file, "b"), (file, "a")]
+    media = [reader.read(with_images("<image>", i) | {"cache_salt": s}).media for i, s in given]
+    assert [media.index(each) for each in media] == [0, 0, 2, 3, 0]
+    assert spy.call_count == decodes
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -1,7 +1,7 @@
 """Prompts with images."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,6 +24,7 @@ from octavo.models.vision import Tiles, VisionLanguageModel
 from octavo.weights.repository import LoadError, Repository
 
 _CACHE_BYTES = 128 << 20
+_REMEMBERED_FILES = 4096
 
 
 class _Processed(NamedTuple):
@@ -42,6 +43,7 @@ class ImageReader(Reader):
         self._options = options.media
         self._urls = MediaUrls(options.media)
         self._cache = BoundedCache[_Processed](_CACHE_BYTES, lambda each: len(each.data))
+        self._digests = BoundedCache[str](_REMEMBERED_FILES, lambda _: 1)
         self._processor = _image_processor(repository, options.media.mm_processor_kwargs or {})
         try:
             self._cut(Image.new("RGB", (48, 16)))
@@ -107,9 +109,15 @@ class ImageReader(Reader):
     def _load(self, image: Any, salt: str | None) -> tuple[str, _Processed]:
         """The salt is in the digest, or the speed of an answer would tell what others had sent."""
         given = self._urls.read(image) if isinstance(image, str) else image
-        picture = open_picture(given, self._options.max_image_pixels)
-        digest = digest_of(picture.tobytes(), picture.size, salt)
-        return digest, self._cache.get(digest, partial(self._process, picture))
+        picture = cache(lambda: open_picture(given, self._options.max_image_pixels))
+
+        def identify() -> str:
+            return digest_of(picture().tobytes(), picture().size, salt)
+
+        # A file that has been seen is not decoded. Pixels in memory may have changed since.
+        is_file = isinstance(given, bytes)
+        digest = self._digests.get(digest_of(given, salt), identify) if is_file else identify()
+        return digest, self._cache.get(digest, lambda: self._process(picture()))
 
     def _process(self, picture: Image.Image) -> _Processed:
         processed, tiles = self._cut(picture)
