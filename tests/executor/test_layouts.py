@@ -143,6 +143,17 @@ def test_a_pipeline_still_notices_unused_tensors(tmp_path, make_llm):
         make_llm(tmp_path, hf_overrides={"num_hidden_layers": 2}, **layout(1, 2))
 
 
+def test_a_sharded_checkpoint_fills_a_folder_that_cannot_be_replaced(tmp_path, make_llm):
+    """As a mount point cannot."""
+    (tmp_path / "lost+found").mkdir()
+    llm, inode, prompt = make_llm(), tmp_path.stat().st_ino, {"prompt_token_ids": [3, 4, 5]}
+    llm.save_sharded_state(tmp_path)
+    assert tmp_path.stat().st_ino == inode and not list(tmp_path.glob(".*"))
+    loaded = make_llm(tmp_path, load_format="sharded_state")
+    ours, theirs = (tiny.generate(each, prompt, seed=0, logprobs=0) for each in (loaded, llm))
+    assert ours[0].outputs == theirs[0].outputs
+
+
 def test_mistakes_with_a_sharded_checkpoint(tmp_path, make_llm, monkeypatch):
     llm, saved = make_llm(**layout(2)), tmp_path / "saved"
     llm.save_sharded_state(saved)

@@ -14,17 +14,24 @@ from octavo.runner.share import Share
 from octavo.weights.sharded import MANIFEST, Manifest, shard_name
 
 _SMALL_FILES = ".json", ".jinja", ".model", ".py", ".tiktoken", ".txt"
+_RESERVED = "lost+found"  # An empty file system has it.
 
 
 def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, size: int) -> None:
-    """It is written beside its place and then renamed, so it is there whole or not at all."""
+    """It is written to a hidden folder and then moved, so it is there whole or not at all."""
     if options.model.load_format == "sharded_state":
         raise InvalidValue("this model is a sharded checkpoint already; copy its folder", "path")
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
-        raise InvalidValue(f"{to} exists and is not an empty folder; choose another", "path")
+    if to.exists() and not to.is_dir():
+        raise InvalidValue(f"{to} is not a folder; choose another path", "path")
+    if held := {each.name for each in to.glob("*")} - {_RESERVED}:
+        raise InvalidValue(
+            f"{to} is not an empty folder: it has {min(held)}; choose another", "path"
+        )
     parallel = options.parallel
     share = Share(options, Place(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size))
-    draft = to.with_name(f".{to.name}.{uuid.uuid4().hex}.partial")
+    # A folder that exists is filled, not replaced: it may be a mount point, or a working folder.
+    fills = to.exists()
+    draft = (to if fills else to.parent) / f".{uuid.uuid4().hex}.partial"
     draft.mkdir(parents=True)
     try:
         executor.save(str(draft), size)
@@ -40,7 +47,11 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
             files=files,
         )
         (draft / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
-        draft.rename(to)
+        if fills:  # Nothing loads without the manifest, so that goes last.
+            for each in sorted(draft.iterdir(), key=lambda each: each.name == MANIFEST):
+                each.rename(to / each.name)
+        else:
+            draft.rename(to)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
