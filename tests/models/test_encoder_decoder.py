@@ -1,5 +1,6 @@
 """BART and Whisper, against transformers."""
 
+import json
 from unittest import mock
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from octavo import LLM, BeamSearchParams
+from octavo import LLM, BeamSearchParams, SamplingParams
 from octavo.models.encoder_decoder import EncoderDecoder
 from tests import tiny, tiny_media
 from tests.ops.harness import GPU_BACKENDS
@@ -108,6 +109,43 @@ def test_beams_are_transformers_and_share_one_encoding(load, bart, encodings):
     theirs = bart[1].generate(source, num_beams=4, num_return_sequences=4, max_new_tokens=20)
     assert [beam.tokens for beam in ours.sequences] == theirs.tolist()
     assert encodings.call_count == 1
+
+
+@pytest.mark.filterwarnings("error:Octavo does not apply")
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_the_models_beams_and_lengths_are_the_defaults(load, tmp_path, file):
+    model, tokenizer = tiny_media.save_bart(tmp_path)
+    model.final_logits_bias[0, 2] += 20  # It ends as soon as it may.
+    model.save_pretrained(tmp_path)
+    settings = {"num_beams": 3, "min_length": 7, "max_length": 30, "forced_bos_token_id": 1}
+    saved = json.loads((tmp_path / file).read_text())
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / file).write_text(json.dumps(saved | settings))
+    llm = load(tmp_path)
+    for text, output in zip(TEXTS, llm.generate(TEXTS, use_tqdm=False), strict=True):
+        source = tokenizer(text, return_tensors="pt").input_ids
+        (theirs,) = model.generate(source, **settings).tolist()
+        assert output.prompt_token_ids + output.outputs[0].token_ids == theirs
+    assert llm.get_default_sampling_params().max_tokens == 28
+
+
+def test_a_request_overrides_the_models_settings_and_the_rest_are_named(load, tmp_path):
+    model, _ = tiny_media.save_bart(tmp_path)
+    settings = {"num_beams": 3, "length_penalty": 2.0, "min_length": 21, "no_repeat_ngram_size": 3}
+    model.generation_config.update(**settings)
+    model.generation_config.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="does not apply no_repeat_ngram_size=3, which"):
+        defaults = load(tmp_path).requests.defaults
+    for given, expected in [
+        ({}, (True, 3, 16)),
+        ({"temperature": 0, "top_p": 1, "max_tokens": None}, (True, 3, 20)),
+        ({"n": 5, "max_tokens": 4}, (True, 5, 4)),
+        ({"temperature": 1, "min_tokens": 2}, (False, 1, 2)),
+        ({"stop": "."}, (False, 1, 16)),
+        ({"use_beam_search": False}, (False, 1, 16)),
+    ]:
+        params = SamplingParams(**defaults.under(given))
+        assert (params.use_beam_search, params.candidates, params.min_tokens) == expected, given
 
 
 def test_samples_and_later_requests_share_one_encoding(load, encodings):

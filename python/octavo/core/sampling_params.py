@@ -1,5 +1,6 @@
 """What a user may ask of one request."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from enum import Enum
@@ -20,12 +21,18 @@ MAX_BEAMS = 256
 _NOT_WITH_BEAMS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["top_p", "repetition_penalty"], (1,)),
     **dict.fromkeys(["min_p", "presence_penalty", "frequency_penalty"], (0,)),
-    **dict.fromkeys(["stop", "bad_words", "logits_processors"], (None, [])),
-    **dict.fromkeys(["allowed_token_ids", "structured_outputs", "prompt_logprobs"], (None,)),
-    "logit_bias": (None, {}),
+    **dict.fromkeys(["stop", "bad_words", "logits_processors"], ([],)),
+    **dict.fromkeys(["allowed_token_ids", "structured_outputs", "prompt_logprobs"], ()),
+    "logit_bias": ({},),
     "temperature": (0, 1),
     "top_k": (0, -1),
 }
+
+
+def against_beams(keywords: Mapping[str, Any]) -> str | None:
+    """The first of some keywords of `SamplingParams` that beam search cannot honour."""
+    given = (name for name in _NOT_WITH_BEAMS if keywords.get(name) is not None)
+    return next((name for name in given if keywords[name] not in _NOT_WITH_BEAMS[name]), None)
 
 
 class RequestOutputKind(Enum):
@@ -117,9 +124,8 @@ class SamplingParams:
             return
         if count > MAX_BEAMS:
             raise InvalidValue(f"{count} beams are over the limit of {MAX_BEAMS}; use fewer", name)
-        for option, neutral in _NOT_WITH_BEAMS.items():
-            if getattr(self, option) not in neutral:
-                raise InvalidValue(f"beam search cannot honour {option}; leave it out", option)
+        if option := against_beams(vars(self)):
+            raise InvalidValue(f"beam search cannot honour {option}; leave it out", option)
 
     def clone(self) -> "SamplingParams":
         """A checked copy that shares no list with this one."""

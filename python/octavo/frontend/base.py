@@ -1,5 +1,6 @@
 """What `LLM` and `AsyncLLM` have in common."""
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any, TypeVar
 
@@ -40,9 +41,14 @@ class Frontend(ABC):
         tokenizer = None
         if not options.frontend.skip_tokenizer_init:
             tokenizer = Tokenizer.load(options.model, options.frontend)
-        eos = tokenizer.hf.eos_token_id if tokenizer else None
-        defaults = GenerationDefaults.load(Repository(options.model), eos)
         reader = open_reader(model, options, tokenizer)
+        defaults = GenerationDefaults(Repository(options.model), tokenizer, reader)
+        if defaults.not_applied:
+            warnings.warn(
+                f"Octavo does not apply {', '.join(defaults.not_applied)}, which the generation "
+                f"config of {options.model.model} sets, so answers may differ from transformers'.",
+                stacklevel=3,
+            )
         self.adapters = Adapters(model, options)
         self._grammars = GrammarCompiler(options, tokenizer)
         limits = self._start_engine(options)

@@ -71,7 +71,7 @@ class RequestFactory:
         return self._tokenizer.decode(tokens) if self._tokenizer else None
 
     def default_params(self) -> SamplingParams:
-        return SamplingParams(**self.defaults.sampling)
+        return SamplingParams(**self.defaults.under({}))
 
     def chat_prompt(self, messages: Sequence[Message], **template_options: Any) -> TextPrompt:
         return chat_prompt(self.tokenizer, messages, self.reader.placeholder, **template_options)

@@ -53,9 +53,11 @@ async def prepare(
     stop, limit = body.sampling.get("stop"), service.options.max_stop_strings
     if isinstance(stop, list) and len(stop) > limit:
         raise InvalidValue(f"stop has over {limit} strings (max_stop_strings); send fewer", "stop")
-    call.reserve(len(prompts) * n)
+    settings.setdefault("structured_outputs", body.constraint())
+    settings = service.llm.requests.defaults.under(body.sampling | settings)
+    call.reserve(len(prompts) * max(n, settings.get("best_of", n)))
     prompts = [await service.llm.requests.reader.download(prompt) for prompt in prompts]
-    if settings.setdefault("structured_outputs", body.constraint()) is None:
+    if settings["structured_outputs"] is None:
         offload = service.media_lane.run if any(map(has_media, prompts)) else call.offload
         return await offload(_prepare, call, body, prompts, settings)
     with blaming(body.constraint_field or "tools"):
@@ -68,10 +70,7 @@ def _prepare(
     llm = call.service.llm
     context = llm.requests.limits.max_length
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-    defaults = llm.requests.defaults.sampling
-    if body.sampling.get("use_beam_search"):  # The others say how to draw at random.
-        defaults = {name: value for name, value in defaults.items() if name == "max_tokens"}
-    params = SamplingParams(**defaults | body.sampling | settings, output_kind=kind)
+    params = SamplingParams(**settings, output_kind=kind)
     # Offline, the end of the context cuts an answer short. Clients expect a refusal.
     asked = body.sampling.get("max_tokens", 0)
     shares_context = not llm.requests.limits.max_source_length  # An encoder has its own.

@@ -11,7 +11,7 @@ from llguidance.hf import from_tokenizer
 
 from octavo.core.options import EngineOptions
 from octavo.engine.grammars import Grammar, GrammarError
-from octavo.frontend.defaults import GenerationDefaults
+from octavo.frontend.defaults import eos_tokens
 from octavo.frontend.grammars import trial
 from octavo.frontend.grammars.lark import check_text, refusal
 from octavo.frontend.tokenizer import Tokenizer
@@ -69,7 +69,7 @@ class _Vocabulary:
         model = self._options.model
         tokenizer = self._tokenizer or Tokenizer.load(model, self._options.frontend)
         hf, self.added = tokenizer.hf, list(tokenizer.added.values())
-        eos = GenerationDefaults.load(Repository(model), hf.eos_token_id).eos_tokens
+        eos = eos_tokens(Repository(model), tokenizer)
         return from_tokenizer(hf, eos_token=sorted(t for t in eos if t < len(hf)) or None)
 
 

@@ -28,6 +28,7 @@ class SourceReader(Reader):
         if not isinstance(start := self._settings.get("decoder_start_token_id"), int):
             raise LoadError(f"{repository} has no decoder_start_token_id; add it to config.json")
         self._start = start
+        self.opening = (start,)
 
     def _halves(self, prompt: Prompt) -> tuple[Fields, Fields | None]:
         """The encoder's fields, and the decoder's if the prompt names them apart."""
@@ -43,13 +44,13 @@ class SourceReader(Reader):
         salts = (each.get("cache_salt") for each in (given, first, second or {}))
         return {**first, "cache_salt": next((s for s in salts if s is not None), None)}, second
 
-    def _read_decoder(self, fields: Fields | None, opening: list[int]) -> Content:
+    def _read_decoder(self, fields: Fields | None) -> Content:
         """`opening` goes in front, unless the prompt has the start token already."""
         content = self._read_text(fields or {"prompt_token_ids": []}, self._max_length, False)
         self.check_tokens("prompt", content.tokens)
         if self._opens_itself(content.tokens):
             return content
-        return content._replace(tokens=opening + content.tokens)
+        return content._replace(tokens=[*self.opening, *content.tokens])
 
     def _opens_itself(self, tokens: list[int]) -> bool:
         return tokens[:1] == [self._start]
@@ -57,6 +58,11 @@ class SourceReader(Reader):
 
 class TextSourceReader(SourceReader):
     """A plain prompt is the encoder's."""
+
+    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+        super().__init__(model, options, tokenizer)
+        if (forced := self._settings.get("forced_bos_token_id")) is not None:
+            self.opening += (checked("forced_bos_token_id", forced, int),)
 
     def read(self, prompt: Prompt, keep: int | None = None) -> Content:
         first, second = self._halves(prompt)
@@ -71,11 +77,7 @@ class TextSourceReader(SourceReader):
             )
         self.check_tokens("prompt", tokens)
         data = np.array(tokens, np.int32).tobytes()
-        forced = checked(
-            "forced_bos_token_id", self._settings.get("forced_bos_token_id"), int | None
-        )
-        opening = [self._start] if forced is None else [self._start, forced]
-        return self._read_decoder(second, opening)._replace(
+        return self._read_decoder(second)._replace(
             cache_salt=encoder.cache_salt,
             source=Source(digest_of(data), len(tokens), data),
             source_tokens=tokens,

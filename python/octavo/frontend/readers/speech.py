@@ -58,7 +58,7 @@ class SpeechReader(SourceReader):
         if keep is not None:
             raise InvalidValue("a recording cannot be truncated", "truncate_prompt_tokens")
         salt = {"cache_salt": first.get("cache_salt")}
-        content = self._read_decoder({**(second or first), **salt}, [self._start])
+        content = self._read_decoder({**(second or first), **salt})
         spectrum = self._extractor(self._window(recordings[0]), sampling_rate=self.rate)
         data = np.asarray(spectrum["input_features"], np.float32).tobytes()
         return content._replace(source=Source(digest_of(data), self._max_source_length, data))

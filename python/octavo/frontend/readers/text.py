@@ -36,6 +36,8 @@ class Reader:
     """The key of `multi_modal_data` that it takes."""
     placeholder: int | None = None
     """The token that stands for an image."""
+    opening: tuple[int, ...] = ()
+    """The tokens that the decoder of an encoder-decoder starts with."""
 
     def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer

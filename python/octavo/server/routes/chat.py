@@ -60,7 +60,7 @@ async def chat(call: Call, body: ChatBody) -> Json | Events:
     if body.max_completion_tokens is not None:
         body.sampling["max_tokens"] = body.max_completion_tokens
     settings: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
-    if "max_tokens" not in body.sampling | call.service.llm.requests.defaults.sampling:
+    if "max_tokens" not in body.sampling | call.service.llm.requests.defaults.lengths:
         settings["max_tokens"] = None  # The room that is left.
     prompt, reply = await call.offload(_plan, call, body)
     settings["structured_outputs"] = reply.constraint
