@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 
 from octavo.cli import main
+from tests import tiny
 
 
 def test_help_loads_neither_torch_nor_transformers():
@@ -39,6 +41,14 @@ def test_chat_goes_on_when_the_context_is_full(capsys, monkeypatch):
 def test_an_error_is_one_line(tmp_path):
     with pytest.raises(SystemExit, match=r"^octavo: found no config\.json"):
         main(["generate", "--model", str(tmp_path), "Hello"])
+
+
+def test_so_is_a_request_that_fails_after_it_has_started(tmp_path):
+    model = tiny.save_model(tmp_path, transformers.LlamaConfig(**tiny.LLAMA))
+    model.model.norm.weight.data.fill_(float("nan"))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match=r"^octavo: .*logits are not finite"):
+        main(["bench", "latency", "--model", str(tmp_path), "--skip-tokenizer-init"])
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaTokenizer
 from octavo import LLM, SamplingParams, StructuredOutputsParams
 from octavo.core.messages import Abort, Request
 from octavo.core.options import EngineOptions
+from octavo.core.outputs import GenerationError
 from octavo.core.validation import InvalidValue
 from octavo.engine.grammars import GrammarError
 from octavo.frontend.grammars import trial
 from octavo.frontend.grammars.lark import MAX_GRAMMAR_CHARACTERS
 from octavo.frontend.launch import start_engine
-from octavo.frontend.outputs import GenerationError
 from tests import tiny
 
 PERSON = {

@@ -12,6 +12,8 @@ from octavo.cli.lm_eval import LmEval
 from octavo.cli.run_batch import RunBatch
 from octavo.cli.serve import Serve
 from octavo.cli.text import Chat, Generate
+from octavo.core.outputs import GenerationError
+from octavo.core.step import ExecutorFailed
 
 _SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",
@@ -36,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if isinstance(command, Serve) and command.config:
             command = parse(Octavo, words + flags_from(command.config, words)).command
         command.run()
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, GenerationError, ExecutorFailed) as error:
         sys.exit(f"octavo: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,5 +1,6 @@
 """What a user gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -50,6 +51,15 @@ class RequestOutput:
     encoder_prompt: str | None = None
     encoder_prompt_token_ids: list[int] | None = None
     """Of an encoder-decoder model, whose `prompt` is then the decoder's."""
+
+
+class GenerationError(RuntimeError):
+    """A request failed after it had started."""
+
+    def __init__(self, message: str, outputs: Sequence[RequestOutput] = ()) -> None:
+        super().__init__(message)
+        self.outputs = outputs
+        """From `LLM`: the whole call's outputs. Those that failed are not `finished`."""
 
 
 @dataclass

@@ -17,7 +17,7 @@ from octavo.core.beam_search import BeamSearchOutput, BeamSearchParams, beam_sea
 from octavo.core.lora_request import LoRARequest
 from octavo.core.messages import Abort
 from octavo.core.options import EngineOptions
-from octavo.core.outputs import EmbeddingRequestOutput, RequestOutput
+from octavo.core.outputs import EmbeddingRequestOutput, GenerationError, RequestOutput
 from octavo.core.pooling_params import PoolingParams
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
@@ -27,7 +27,7 @@ from octavo.engine.engine import Engine
 from octavo.frontend.base import Frontend
 from octavo.frontend.chat import Message
 from octavo.frontend.launch import start_engine
-from octavo.frontend.outputs import GenerationError, OutputBuilder
+from octavo.frontend.outputs import OutputBuilder
 from octavo.frontend.requests import Prepared, Settings
 from octavo.frontend.saving import save_sharded_state
 

@@ -1,21 +1,17 @@
 """Deltas to a user's outputs. There is one path: a whole answer is its stream, joined."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from octavo.core.messages import Abort, Delta, Score
-from octavo.core.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
+from octavo.core.outputs import (
+    CompletionOutput,
+    GenerationError,
+    Logprob,
+    RequestOutput,
+    TokenLogprobs,
+)
 from octavo.frontend.requests import Prepared
 from octavo.frontend.text import TextStream
-
-
-class GenerationError(RuntimeError):
-    """A request failed after it had started."""
-
-    def __init__(self, message: str, outputs: Sequence[RequestOutput] = ()) -> None:
-        super().__init__(message)
-        self.outputs = outputs
-        """From `LLM`: the whole call's outputs. Those that failed are not `finished`."""
 
 
 class DeadEnd(GenerationError):

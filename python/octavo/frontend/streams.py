@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from octavo.core.messages import Abort, Delta, EngineStats, Report, Request, Score
-from octavo.core.outputs import RequestOutput
+from octavo.core.outputs import GenerationError, RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
-from octavo.frontend.outputs import GenerationError, OutputBuilder
+from octavo.frontend.outputs import OutputBuilder
 from octavo.frontend.requests import Prepared
 
 

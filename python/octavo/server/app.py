@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import octavo
-from octavo.frontend.outputs import GenerationError
+from octavo.core.outputs import GenerationError
 from octavo.server.auth import RequireKey
 from octavo.server.errors import ApiError
 from octavo.server.exchange import Exchange, error_response, json_response

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
+from octavo.core.outputs import GenerationError
 from octavo.core.validation import InvalidValue
-from octavo.frontend.outputs import GenerationError
 from octavo.frontend.streams import EngineUnavailable
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
