@@ -18,7 +18,7 @@ demo: $(VENV)/built
 
 test: $(VENV)/dev $(VENV)/built
 	$(BIN)/python -m tests.emulator
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # A manylinux wheel where micromamba can fetch its compilers, and otherwise a plain one.
 check-wheel: $(VENV)/dev

@@ -29,7 +29,13 @@ def dtype(request, backend):
 
 
 def pytest_collection_modifyitems(items):
-    """Leave out the types that a backend does not run, which are many and no news."""
+    """Leave out the types that a backend does not run, which are many and no news.
+
+    These files are short, so they go last, where they even out the ends of parallel workers.
+    """
+
+    def is_here(item):
+        return item.path.parent == Path(__file__).parent
 
     def runs(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
@@ -37,6 +43,4 @@ def pytest_collection_modifyitems(items):
             params["dtype"]
         )
 
-    items[:] = [
-        item for item in items if Path(__file__).parent not in item.path.parents or runs(item)
-    ]
+    items[:] = sorted((item for item in items if not is_here(item) or runs(item)), key=is_here)

@@ -27,8 +27,10 @@ class Cpu:
     def selected(self):
         before = ops.cpu_level()
         ops.set_cpu_level(self.level)
-        yield self
-        ops.set_cpu_level(before)
+        try:
+            yield self
+        finally:
+            ops.set_cpu_level(before)
 
     def supports(self, dtype):
         return True

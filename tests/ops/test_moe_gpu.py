@@ -1,7 +1,6 @@
 """The grouped GEMM of a GPU: every tile and weight format, and how a tile is chosen."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +10,6 @@ from tests import emulator
 from tests.ops import weights
 from tests.ops.harness import assert_close, strided
 from tests.ops.test_moe import dense, lopsided_routing, random_experts, run
-
-SM_90 = replace(emulator.SM_89, name="sm_90", capability=90, shared_bytes=227 << 10)
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
@@ -24,7 +21,7 @@ def test_every_tile(gpu, tile, make):
     ids = torch.ones(tokens, 2 if tile.tokens < 128 else 1, dtype=torch.int32)
     ids[1, 0] = 0
     x, scales = strided(tokens, width, dtype=torch.float16), torch.rand(ids.shape) / 2
-    with (SM_90 if gpu == emulator.SM_89 and tile == TILES[-1] else gpu).selected():
+    with (emulator.SM_90 if gpu == emulator.SM_89 and tile == TILES[-1] else gpu).selected():
         assert_close(*run(gpu, x, experts, scales, ids, tile=tile))
 
 

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from octavo import SamplingParams, ops
+from octavo import SamplingParams
 from tests import tiny
+from tests.ops.harness import CPU_BACKENDS
 
 
 def workload(seed):
@@ -63,16 +64,12 @@ def test_batched_chunked_cached_and_preempted(make_llm, dtype, steps_in_flight):
     assert preemptions and cached
 
 
-@pytest.mark.parametrize("level", ops.cpu_levels()[:-1])
+@pytest.mark.parametrize("level", CPU_BACKENDS[:-1], ids=str)
 def test_at_the_lower_levels(make_llm, level):
     prompts, params = workload(3)
-    before = ops.cpu_level()
-    ops.set_cpu_level(level)
-    try:
+    with level.selected():
         batched = make_llm(max_num_batched_tokens=29).generate(prompts, params, use_tqdm=False)
         assert answers(batched) == alone(make_llm(), prompts, params)
-    finally:
-        ops.set_cpu_level(before)
 
 
 def test_on_a_real_model(smol):
