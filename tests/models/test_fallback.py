@@ -12,7 +12,7 @@ from octavo import ModelRegistry
 from octavo.models import registry
 from tests import tiny
 from tests.models.test_experts import FAMILIES as WITH_EXPERTS
-from tests.models.test_families import CHUNKED, FAMILIES, LLAMA, UNGROUPED, WIDE
+from tests.models.test_families import CHUNKED, FAMILIES, LLAMA, UNGROUPED, WIDE, scored
 from tests.ops.harness import Cpu
 
 CLAMPED = {"num_local_experts": 4, "rotary_dim": 8, "shared_intermediate_size": 24}
@@ -57,6 +57,15 @@ def test_quantising_reaches_what_it_does_in_our_own_family(name, tmp_path, make_
     with Cpu("portable").selected():  # Which rounds the inputs of the int8 head least.
         ours = pytest.approx(scores(quantization="fp8"), abs=2e-3)
         assert scores(quantization="fp8", model_impl="transformers") == ours != scores()
+
+
+@pytest.mark.parametrize("original", [True, False])
+def test_a_sharded_checkpoint_has_the_tensors_that_transformers_keeps(original, tmp_path, make_llm):
+    config = AutoConfig.for_model("minimax_m3_vl_text", **LLAMA | CLAMPED)
+    tiny.save_model(tmp_path, config, save_original_format=original)
+    llm, prompt = make_llm(tmp_path), tiny.random_prompt(random.Random(0), 9)
+    llm.save_sharded_state(saved := tmp_path / "saved")
+    assert scored(make_llm(saved, load_format="sharded_state"), prompt) == scored(llm, prompt)
 
 
 def test_it_refuses_to_quantise_what_it_cannot(tmp_path, make_llm):

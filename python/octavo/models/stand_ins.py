@@ -127,17 +127,16 @@ class OwnTensors(Layer):
         dtype = loader.dtype if ops.is_gpu(loader.device) else torch.float32
         for name, tensor in self._stored.items():
             stored = self._read(loader, name, tensor.shape)
-            wanted = dtype if tensor.is_floating_point() else tensor.dtype
-            tensor.data = stored.to(loader.device, wanted, copy=True)
+            tensor.data = stored.to(loader.device, dtype, copy=True)
         for buffer in self._buffers_of():
             buffer.data = buffer.to(loader.device)
 
     def _read(self, loader: Loader, name: str, shape: torch.Size) -> Tensor:
         experts, _, kind = name.rpartition(".")
         if not (experts.endswith(".experts") and kind in _STACKS):
-            return loader.checkpoint.read(name, *shape)
+            return loader.tensor(name, *shape)
         if loader.checkpoint.peek(f"{name}.weight") is not None:
-            return loader.checkpoint.read(f"{name}.weight", *shape)
+            return loader.tensor(f"{name}.weight", *shape)
         (count, rows, columns), parts = shape, _STACKS[kind]
         names = [f"{experts}.{e}.{part}.weight" for e in range(count) for part in parts]
         return torch.cat([loader.matrix(n, rows // len(parts), columns) for n in names]).view(shape)
