@@ -9,7 +9,6 @@ void bind_moe_ops(pybind11::module_& module) {
   using T = TopkSoftmax;
   bind(module, "topk_softmax", &T::weights, &T::ids, &T::logits, &T::renormalize);
   using A = AlignBlocks;
-  module.def("most_blocks", &most_blocks);
   bind(module, "moe_align_block_size", &A::pairs, &A::block_experts, &A::length, &A::ids,
        &A::experts, &A::block_size);
   using F = FusedMoe;

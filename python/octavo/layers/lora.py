@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo import ops
 from octavo.core.options import LoraOptions
 from octavo.layers.base import Layer
 from octavo.ops import lora
+from octavo.ops.rowwise import activated
 from octavo.weights.cuts import Cut
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
@@ -72,10 +72,7 @@ class AdaptedLinear(Adapted):
         base.activation, base.gated = "identity", False
 
     def forward(self, x: Tensor, into: None = None) -> Tensor:
-        out = super().forward(x)
-        if self._activation == "identity" and not self._gated:
-            return out
-        return ops.activate(out, self._activation, gated=self._gated)
+        return activated(super().forward(x), self._activation, self._gated)
 
 
 class AdaptedEmbedding(Adapted):

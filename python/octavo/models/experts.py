@@ -11,6 +11,12 @@ from octavo.models.config import unsupported
 
 RESPELLED = {r"\.experts\.(gate_up_proj|down_proj)(_scale|_scale_inv)?$": r".experts.\1.weight\2"}
 """transformers keeps stacked experts as bare parameters. This names them as modules."""
+NUMBERED = {
+    r"(\.experts\.\d+)\.w1\.": r"\1.gate_proj.",
+    r"(\.experts\.\d+)\.w2\.": r"\1.down_proj.",
+    r"(\.experts\.\d+)\.w3\.": r"\1.up_proj.",
+}
+"""Mixtral's names for an expert's matrices, which other families have taken over."""
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,10 @@ from functools import partial
 from octavo.models.architecture import Names
 from octavo.models.config import HFConfig, windows_of
 from octavo.models.decoder import Decoder
-from octavo.models.experts import RESPELLED, Mixture, SparseMLP
+from octavo.models.experts import NUMBERED, RESPELLED, Mixture, SparseMLP
 from octavo.models.llama import like_llama
 
-_RESPELLED = RESPELLED | {
-    r"\.block_sparse_moe\.": ".mlp.",
-    r"\.w1\.": ".gate_proj.",
-    r"\.w2\.": ".down_proj.",
-    r"\.w3\.": ".up_proj.",
-}
+_RESPELLED = RESPELLED | NUMBERED | {r"\.block_sparse_moe\.": ".mlp."}
 
 
 def mixtral(config: HFConfig, max_length: int | None) -> Decoder:

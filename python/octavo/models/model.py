@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from octavo import ops
 from octavo.layers.attention import CrossAttention, PagedAttention
 from octavo.layers.base import Batch, Layer
 from octavo.models.pooling import Pooling
+from octavo.ops.devices import activation_dtype
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
@@ -32,7 +32,7 @@ class InputEncoder(Layer):
 
     def load(self, loader: Loader) -> None:
         self.device = loader.device
-        self.dtype = loader.dtype if ops.is_gpu(loader.device) else torch.float32
+        self.dtype = activation_dtype(loader.dtype, loader.device)
 
     def encode(self, data: bytes) -> Tensor:
         """`[positions, hidden_size]`, from the `data` of a request's `Media` or `Source`."""

@@ -17,13 +17,13 @@ from octavo.layers.base import Layer
 from octavo.layers.embedding import Embedding
 from octavo.layers.linear import Linear
 from octavo.layers.moe import Experts
-from octavo.models.experts import RESPELLED
+from octavo.models.experts import NUMBERED, RESPELLED
+from octavo.ops.devices import activation_dtype
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
 
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 """transformers' two parameters for all experts, and the modules of one expert that they stack."""
-_NUMBERED = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 class _Linear(nn.Module):
@@ -98,8 +98,7 @@ def respellings(hf: Any) -> dict[str, str]:
             renames[source + whole] = target
         elif not (r"experts.*." in source and target.rpartition(".")[2] in _STACKS):
             raise LoadError(f"transformers rearranges the {source} of its checkpoints as it loads")
-    numbered = {rf"(\.experts\.\d+)\.{old}\.": rf"\1.{new}." for old, new in _NUMBERED.items()}
-    return renames | numbered | RESPELLED
+    return renames | NUMBERED | RESPELLED
 
 
 class OwnTensors(Layer):
@@ -124,7 +123,7 @@ class OwnTensors(Layer):
         return sum(tensor.numel() for tensor in self._stored.values())
 
     def load(self, loader: Loader) -> None:
-        dtype = loader.dtype if ops.is_gpu(loader.device) else torch.float32
+        dtype = activation_dtype(loader.dtype, loader.device)
         for name, tensor in self._stored.items():
             stored = self._read(loader, name, tensor.shape)
             tensor.data = stored.to(loader.device, dtype, copy=True)

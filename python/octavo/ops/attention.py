@@ -13,6 +13,13 @@ from octavo.ops.rowwise import new_rows
 # Enough that uneven sequences even out, and few enough that merging their parts costs little.
 _BLOCKS_PER_PROCESSOR = 4
 
+FP8_CACHES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+"""By `kv_cache_dtype`."""
+
 
 @dataclass(frozen=True)
 class KVCache:

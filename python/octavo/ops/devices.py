@@ -22,6 +22,11 @@ def is_gpu(device: torch.device) -> bool:
     return device.type != "cpu" or _C.gpu_is_emulated()
 
 
+def activation_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """What a model of this `dtype` computes in. A CPU takes float32, whatever it stores."""
+    return dtype if is_gpu(device) else torch.float32
+
+
 @constant
 def gpu_processors(device: torch.device) -> int:
     """How many multiprocessors `device` has. If the build cannot run there, says how to rebuild."""

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from octavo.ops.devices import gpu_capability, gpu_processors
 from octavo.ops.native import _C
 from octavo.ops.quantized import Fp8Weight, GroupedWeight, QuantizedWeight
-from octavo.ops.rowwise import Activation, activate, native_activation, new_rows
+from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
 
 _SLAB_ROWS, _UNIT, _DEPTH_MULTIPLE = 16, 32, 128
 _ONE_GROUP = 30  # As a shift.
@@ -81,8 +81,7 @@ class MixedLinear:
         out = torch.nn.functional.linear(x, dense, bias)
         if self.gated:
             out = out.unflatten(1, (-1, 2)).mT.flatten(1)
-        plain = activation == "identity" and not self.gated
-        return out if plain else activate(out, activation, gated=self.gated)
+        return activated(out, activation, self.gated)
 
 
 def to_fragments(weight: QuantizedWeight, *, gated: bool = False) -> FragmentWeight:

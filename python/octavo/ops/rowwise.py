@@ -63,3 +63,8 @@ def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tenso
     out = new_rows(x, x.shape[-1] // (2 if gated else 1))
     _C.activate(out, x, native_activation(activation), gated)
     return out
+
+
+def activated(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    """`activate`, or `x` itself where that would only copy it."""
+    return x if activation == "identity" and not gated else activate(x, activation, gated=gated)

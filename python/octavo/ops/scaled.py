@@ -9,7 +9,7 @@ from octavo.ops.devices import gpu_processors
 from octavo.ops.inputs import SCALE_BLOCK, InputFormat, Rows, empty_scales, quantize
 from octavo.ops.native import _C
 from octavo.ops.quantized import Fp8Weight, Int8Weight, QuantizedWeight
-from octavo.ops.rowwise import Activation, activate
+from octavo.ops.rowwise import Activation, activated
 
 # Stream-K parks the accumulators of the blocks in flight: at most a processor's registers, and
 # a few flags.
@@ -80,9 +80,7 @@ class ScaledLinear:
         return ScaledLinear(weight.values.contiguous(), scales, bias, depth, outputs, gated, inputs)
 
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
-        out = self.product(x)
-        plain = activation == "identity" and not self.gated
-        return out if plain else activate(out, activation, gated=self.gated)
+        return activated(self.product(x), activation, self.gated)
 
     def product(self, x: Rows) -> Tensor:
         """Before the activation."""

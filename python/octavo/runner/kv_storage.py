@@ -12,6 +12,7 @@ from octavo.core.step import CacheGroup
 from octavo.layers.attention import CrossAttention, PagedAttention
 from octavo.layers.attention_backends import Native, Needs, choose_backend
 from octavo.models.model import Model
+from octavo.ops.attention import FP8_CACHES
 from octavo.runner.device import upload
 from octavo.runner.memory import describe_bytes
 from octavo.weights.repository import LoadError
@@ -19,7 +20,6 @@ from octavo.weights.repository import LoadError
 DEFAULT_CPU_BYTES = 4 << 30
 # A small model on a large GPU would get tens of millions of pages, each with its bookkeeping.
 _MOST_DEFAULT_PAGES = 1 << 20
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 def cache_groups(model: Model) -> tuple[CacheGroup, ...]:
@@ -65,7 +65,7 @@ class KVStorage:
         self._device = device
         # A CPU widens float16 in one instruction, and it keeps three more bits than bfloat16.
         self._dtype = torch.float16 if not ops.is_gpu(device) and dtype.itemsize == 2 else dtype
-        self._dtype = _FP8.get(options.kv_cache_dtype, self._dtype)
+        self._dtype = FP8_CACHES.get(options.kv_cache_dtype, self._dtype)
         channels = sum(layer.kv_heads * layer.head_size for layer in max(self._members, key=len))
         self.page_bytes = 2 * channels * options.block_size * self._dtype.itemsize
 

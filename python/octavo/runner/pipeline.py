@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from octavo import ops
 from octavo.core.step import Limits, StepPlan
 from octavo.layers.collectives import Place
 from octavo.models.stages import Stage
+from octavo.ops.devices import activation_dtype
 from octavo.ops.memory import lazy_zeros
 from octavo.runner.feed import Feed
 
@@ -17,7 +17,7 @@ class Relay(Feed):
     ) -> None:
         self._stage = stage
         self._place = place
-        dtype = dtype if ops.is_gpu(device) else torch.float32
+        dtype = activation_dtype(dtype, device)
         stage.arrived = lazy_zeros((limits.max_step_tokens, stage.width), dtype, device)
 
     def fill(self, plan: StepPlan, padded: int) -> dict[int, str]:

@@ -6,13 +6,12 @@ Indices are int32, or int64 at the cost of a conversion.
 import torch
 from torch import Tensor
 
-from octavo.ops.attention import KVCache, planes, rotate_and_cache, split_workspace
+from octavo.ops.attention import FP8_CACHES, KVCache, planes, rotate_and_cache, split_workspace
 from octavo.ops.compat.adapt import indices
 from octavo.ops.devices import is_gpu
 from octavo.ops.native import _C
 from octavo.ops.registry import registered
 
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -155,10 +154,10 @@ def _check_layout(cache: Tensor) -> None:
 def _cache(keys: Tensor, values: Tensor, kind: str, *scales: Tensor | None) -> KVCache:
     if keys.ndim != 4 or keys.stride(3 if is_gpu(keys.device) else 2) != 1:
         raise ValueError("key_cache must be the first of the two caches from allocate_kv_cache")
-    if kind != "auto" and _FP8.get(kind) != keys.dtype:
+    if kind != "auto" and FP8_CACHES.get(kind) != keys.dtype:
         raise ValueError(
             f"kv_cache_dtype is {kind!r}, but the cache is {keys.dtype}. Pass 'auto', or allocate "
-            f"an 8-bit cache for one of {', '.join(_FP8)}."
+            f"an 8-bit cache for one of {', '.join(FP8_CACHES)}."
         )
     if keys.itemsize > 1 or all(scale is None for scale in scales):
         return KVCache(keys, values)
