@@ -281,13 +281,12 @@ def test_an_fp8_cache_uses_the_checkpoints_scales_and_the_prefix_cache(case, mak
     assert 0 < run(2) < 0.1 < run(0.01)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_every_format_packs_for_a_gpu(name, tmp_path):
-    weights = Case(name, tmp_path).weights().values()
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("bitmask", "bitmask24")])
+def test_every_format_packs_for_a_gpu(case, name):
+    """Those two read as dense weights, which a GPU takes as they are."""
+    weights = [each for each in case(name).weights().values() if not torch.is_tensor(each)]
     with GPU_BACKENDS[0].selected() as gpu:
-        for weight in (each for each in list(weights)[:2] if not torch.is_tensor(each)):
-            x, packed = (
-                torch.randn(2, weight.shape[1]).half(),
-                MixedLinear.pack(weight.to(gpu.device), None, False),
-            )
-            assert_close(ops.linear(x.to(gpu.device) / 4, packed), reference.linear(x / 4, weight))
+        for weight in weights[0], weights[-1]:
+            x = torch.randn(2, weight.shape[1]).half() / 4
+            packed = MixedLinear.pack(weight.to(gpu.device), None, False)
+            assert_close(ops.linear(x.to(gpu.device), packed), reference.linear(x, weight))
