@@ -60,6 +60,9 @@ class Architecture:
         refuse_settings(
             config, "add_cross_attention", "use_bidirectional_attention", "is_heterogeneous"
         )
+        for name in "vocab_size", "hidden_size", "num_hidden_layers":
+            if (size := getattr(config, name)) < 1:
+                raise unsupported(name, size, "a positive number")
         heads = config.num_attention_heads
         common = {
             "vocab_size": config.vocab_size,

@@ -78,9 +78,18 @@ def is_registered(config: HFConfig) -> bool:
 
 def _for_task(config: HFConfig, options: ModelOptions) -> Model:
     """With its head if it is to generate, and with a pooling instead if it is to embed."""
-    names = config.architectures or [config.model_type]
+    kind = config.model_type
+    names = config.architectures or [kind]
     family = _choose(config, names, options.model_impl)
-    model = family(config, options.max_model_len)
+    try:
+        model = family(config, options.max_model_len)
+    except AttributeError as error:
+        if error.obj is not config:
+            raise
+        raise LoadError(
+            f"{names[0]} needs the setting {error.name}, which a {kind} config lacks; make the "
+            f"architectures and the model_type of config.json agree"
+        ) from None
     pooling = None if options.runner == "generate" else read_pooling(Repository(options))
     headless = _is_headless(names[0]) and not model.max_source_length
     embeds = pooling or not model.causal or headless

@@ -61,8 +61,10 @@ def rotary_of(
 
 def _reach(config: HFConfig) -> int:
     stated = getattr(config, "max_position_embeddings", None)
-    if not stated:
-        raise LoadError("config.json states no max_position_embeddings; give it in hf_overrides")
+    if not stated or stated < 0:
+        raise LoadError(
+            "config.json states no positive max_position_embeddings; give it in hf_overrides"
+        )
     if not (parameters := rope_parameters_of(config)):
         return stated
     kind, factor = _checked(parameters)["rope_type"], parameters.get("factor") or 1
