@@ -1,32 +1,98 @@
+"""The docs' examples. The quick ones run here; `-m slow` follows each page as a reader would."""
+
+import os
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from PIL import Image
+from transformers import AutoModelForCausalLM
 
-from octavo.cli import main
+from octavo import cli
+from tests import tiny, tiny_media
+from tests.frontend.test_adapters import save_adapter
+from tests.server.running import Server
 
 ROOT = Path(__file__).parents[1]
-RUN = ["README.md", "docs/api.md", "docs/distributed.md", "docs/speculation.md"]
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+# Their Python needs a large model or a reader's files, or changes the registry of models.
+ONLY_SLOW = {"adding-a-model", "encoder-decoder", "images", "lora"}
+# The other programs of the docs install or build, or need a GPU or a cluster.
+PROGRAMS = {"octavo", "curl", "echo", "lm-eval"}
+ADDRESS = "http://127.0.0.1:8000"
 
 
-def blocks(language):
-    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.M | re.S)
-    return [block for page in RUN for block in pattern.findall((ROOT / page).read_text())]
+def steps(page):
+    """(kind, text) of each example, in order. A block that begins with `# NAME.EXT` is a file."""
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
+        if re.match(r"# \w+\.\w+\n", block):
+            yield "file", block
+        elif language == "python":
+            yield "python" if "import " in block else "fragment", block
+        elif language in ("sh", "console"):
+            yield from ((language, command) for command in commands(block))
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda _: "block")
+def commands(block):
+    text = ""
+    for line in block.replace("\\\n", "").splitlines():
+        text += line.removeprefix("$ ") + "\n"
+        try:
+            if words(text):
+                yield text
+        except ValueError:  # A quotation goes on in the next line.
+            continue
+        text = ""
+    assert not text, f"a quotation is left open: {text}"
+
+
+def words(command):
+    return shlex.split(command, comments=True)
+
+
+def examples(*kinds, pages=PAGES, matching=""):
+    return [
+        pytest.param(text, id=name)
+        for name, page in PAGES.items()
+        for kind, text in steps(page)
+        if name in pages and kind in kinds and re.match(matching, text)
+    ]
+
+
+@pytest.mark.parametrize("code", examples("python", pages=PAGES.keys() - ONLY_SLOW))
 def test_python_blocks_run(code, capsys):
     exec(code, {"__name__": "__main__"})
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("line", re.findall(r"^\$ octavo (.*)", "".join(blocks("console")), re.M))
-def test_commands_run(line, capsys):
-    main(shlex.split(line))
+@pytest.mark.parametrize("command", examples("console"))
+def test_console_commands_run(command, capsys):
+    cli.main(words(command)[1:])
     assert capsys.readouterr().out.strip()
+
+
+# The flags of `octavo lm-eval` are the harness's, which reads them when the page is followed.
+@pytest.mark.parametrize("command", examples("sh", matching="octavo (?!lm-eval)|docker run"))
+def test_other_commands_parse(command):
+    listed = words(command)
+    cli.parse(cli.Octavo, listed[listed.index("octavo") + 1 :])
+
+
+def test_the_tools_exist_and_have_their_flags():
+    options = PAGES["options"].read_text().replace("_", "-")
+    of_the_server = {f"--{name}" for name in re.findall(r"^\| `(\S+)`", options, re.M)}
+    for page in PAGES.values():
+        text = page.read_text().replace("\\\n", "")
+        for tool, rest in re.findall(r"\b(tools/[\w.-]*\w)([^`\n]*)", text):
+            source = (ROOT / tool).read_text()
+            known = set(re.findall(r'"(--[\w-]+)"', source))
+            if "parse_known_args" in source:
+                known |= of_the_server
+            assert set(re.findall(r"--[\w-]+", rest)) <= known, f"{page.name}: {tool}{rest}"
 
 
 def test_the_options_page_is_current():
@@ -34,6 +100,54 @@ def test_the_options_page_is_current():
 
 
 def test_links_lead_somewhere():
-    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in PAGES.values():
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, f"{page.name} links to {name}#{anchor}"
+
+
+def runnable(page):
+    return [
+        (kind, text)
+        for kind, text in steps(page)
+        if kind in ("file", "python")
+        or (kind != "fragment" and words(text)[0] in PROGRAMS and "MODEL" not in words(text))
+    ]
+
+
+@pytest.fixture(scope="module")
+def readers_files(tmp_path_factory):
+    """A folder with the files that the pages take their reader to have."""
+    folder = tmp_path_factory.mktemp("reader")
+    Image.new("RGB", (64, 48), "brown").save(folder / "owl.jpg")
+    spoken = tiny_media.speech("Owls hunt at night.")
+    (folder / "speech.mp3").write_bytes(tiny_media.recording(*spoken, "MP3"))
+    base = AutoModelForCausalLM.from_pretrained(tiny.SMOL)
+    save_adapter(folder / "adapters/pirate", base, target_modules=["q_proj"])
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if runnable(page)])
+def test_a_page_can_be_followed(name, readers_files, tmp_path, monkeypatch):
+    monkeypatch.chdir(readers_files)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Or `datasets` reports local files too.
+    with ExitStack() as serving:
+        url = None
+        for kind, text in runnable(PAGES[name]):
+            if kind == "file":
+                Path(text.split()[1]).write_text(text)
+            elif text.startswith("octavo serve"):
+                serving.close()
+                url = serving.enter_context(Server(tmp_path / "log", *words(text)[2:])).url
+            else:
+                # The page's server has taken a free port in place of 8000.
+                text = re.sub("^octavo bench serve", rf"\g<0> --base-url {ADDRESS}", text)
+                assert url or ADDRESS not in text, f"no server has been started for {text}"
+                text = re.sub("^curl", "curl --fail-with-body", text.replace(ADDRESS, url or ""))
+                subprocess.run(["python" if kind == "python" else "bash", "-c", text], check=True)
