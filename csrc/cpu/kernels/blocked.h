@@ -75,13 +75,27 @@ struct TileWork {
   Ahead ahead;
 };
 
+// The columns of op.out that some panels give.
+inline Range columns_of(const Linear& op, Range panels) {
+  const int64_t width = op.gated ? kPanel / 2 : kPanel;
+  return {panels.begin * width, std::min(panels.end * width, op.out.shape[1])};
+}
+
+// A group writes a few lines of each row, a pattern that the hardware does not foresee.
+inline void fetch_outputs(const Linear& op, Range rows, Range columns) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t column = columns.begin; column < columns.end; column += kPanel) {
+      __builtin_prefetch(op.out.at<float>(row, column));
+    }
+  }
+}
+
 // Adds the bias to a group's sums, applies the activation and writes them out.
 inline void finish(const Linear& op, const float* sums, Range rows, Range panels) {
-  const int64_t span = op.gated ? 2 : 1, first = panels.begin / span * kPanel;
-  const int64_t width = std::min(panels.size() / span * kPanel, op.out.shape[1] - first);
-  const int64_t stride = op.out.stride[0];
+  const Range columns = columns_of(op, panels);
+  const int64_t span = op.gated ? 2 : 1, width = columns.size(), stride = op.out.stride[0];
   const float* bias = op.bias ? op.bias.at<float>(panels.begin * kPanel) : nullptr;
-  float* out = op.out.at<float>(rows.begin, first);
+  float* out = op.out.at<float>(rows.begin, columns.begin);
   with_constant<kActivations>(static_cast<int>(op.activation) + 1, [&](auto number) {
     constexpr auto kActivation = static_cast<Activation>(number - 1);
     for (int64_t row = 0; row < rows.size(); ++row, sums += kGroupWidth, out += stride) {
@@ -121,6 +135,9 @@ void multiply_rows(const Linear& op, Range rows, Range panels) {
                                                   : weights;
       for (int64_t t = 0; t < tiles; ++t) {
         const Range part = split(rows.size(), tiles, t);
+        const Range own{rows.begin + part.begin, rows.begin + part.end};
+        const bool last = steps.end == format.steps;
+        if (last) fetch_outputs(op, own, columns_of(op, group));
         for_each_tile<Format::kRows>(part.size(), group.size(), [&](auto shape, int64_t p) {
           using TileType = typename decltype(shape)::Type;
           const auto ahead =
@@ -129,9 +146,9 @@ void multiply_rows(const Linear& op, Range rows, Range panels) {
               {sums + part.begin * kGroupWidth + p * kPanel, part.begin, steps,
                weights + p * panel_bytes, panel_bytes, ahead});
         });
+        if (last) finish(op, sums + part.begin * kGroupWidth, own, group);
       }
     }
-    finish(op, sums, rows, group);
   }
 }
 

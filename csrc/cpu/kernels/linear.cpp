@@ -32,7 +32,7 @@ class Floats {
   }
 
   template <int Rows, int Panels>
-  OCTAVO_NOINLINE void multiply(TileWork work) const {
+  OCTAVO_NOINLINE void multiply(const TileWork& work) const {
     Tile<Rows, Panels> tile;
     const int64_t k = 2 * work.steps.begin, count = std::min(2 * work.steps.end, depth_) - k;
     if (k) tile.read(work.sums, kGroupWidth);
@@ -68,15 +68,16 @@ struct ScaledFloats {
         group_size(packed_group_size(op.weight, op.encoding)) {}
 
   template <int Rows, int Panels>
-  OCTAVO_NOINLINE void multiply(TileWork work) const {
-    work.ahead.step = ceil_div(work.ahead.step, 2);  // A pair of k is half a cache line.
+  OCTAVO_NOINLINE void multiply(const TileWork& work) const {
+    Ahead ahead = work.ahead;
+    ahead.step = ceil_div(ahead.step, 2);  // A pair of k is half a cache line.
     const char* w = work.weights;
     for (int64_t group = work.steps.begin; group < work.steps.end; ++group, w += step_bytes) {
       Tile<Rows, Panels> tile;
       const int64_t k = group * group_size;
-      unroll<2>([&](int) { work.ahead.fetch<Tile<Rows, Panels>>(work.panel_bytes); });
+      unroll<2>([&](int) { ahead.fetch<Tile<Rows, Panels>>(work.panel_bytes); });
       add_terms<E4M3>(tile, x + work.row * x_stride + k, x_stride, std::min(group_size, depth - k),
-                      w + kScaleBytes, work.panel_bytes, work.ahead);
+                      w + kScaleBytes, work.panel_bytes, ahead);
       unroll<tile.kVecs>([&](int v) OCTAVO_INLINE {
         const char* scales = w + v / kPanelVecs * work.panel_bytes + v % kPanelVecs * sizeof(Vec);
         const Vec scale = load_bits<Vec>(scales) * kLoadScale<E4M3>;
