@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bind.h"
+#include "core/layout.h"
 #include "cpu/level.h"
 #include "cpu/team.h"
 
@@ -30,6 +31,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("emulate_gpu", [](uintptr_t backend) {
     gpu::emulate(reinterpret_cast<const gpu::Backend*>(backend));
   });
+
+  py::class_<Layout>(module, "Layout")
+      .def(py::init<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int64_t, int64_t>())
+      .def("fill", &Layout::fill);
 
   py::class_<cpu::Recording>(module, "Recording")
       .def(py::init())

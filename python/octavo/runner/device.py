@@ -77,20 +77,15 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32)
 
 
 class Mirrored:
-    """An int32 tensor at a fixed address, which is written through NumPy and then sent.
-
-    A decode step evicts Python from the caches, and every torch call after it is slow. On a CPU
-    the two are the same memory, so this makes none.
-    """
+    """An int32 tensor at a fixed address, and the host's copy. On a CPU they are one."""
 
     def __init__(self, shape: Sequence[int], device: torch.device) -> None:
-        self.tensor = lazy_zeros(shape, torch.int32, device)
-        self._apart = ops.is_gpu(device)
-        self.host = np.zeros(shape, np.int32) if self._apart else self.tensor.numpy()
+        self.tensor = self.host = lazy_zeros(shape, torch.int32, device)
+        if ops.is_gpu(device):
+            self.host = lazy_zeros(shape, torch.int32, torch.device("cpu"))
 
-    def send(self, part: Any = ...) -> None:
-        if self._apart:
-            self.tensor[part] = upload(self.host[part], self.tensor.device)
+    def send(self, part: Any) -> None:
+        self.tensor[part] = upload(self.host.numpy()[part], self.tensor.device)
 
 
 def download(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:

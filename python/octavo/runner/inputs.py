@@ -3,27 +3,36 @@
 import numpy as np
 import torch
 
+from octavo import ops
 from octavo.core.step import Limits, StepPlan
 from octavo.layers.base import Batch, Extent
-from octavo.ops.memory import lazy_zeros
+from octavo.ops.native import _C
 from octavo.runner.device import Mirrored
 from octavo.runner.slots import Slots
 
 
 class Inputs:
-    """Buffers of a fixed size at a fixed address, refilled for each step."""
+    """Buffers of a fixed size at a fixed address, refilled for each step.
+
+    `csrc/core/layout.h` says what their rows hold.
+    """
 
     def __init__(self, limits: Limits, slots: Slots, device: torch.device) -> None:
         self._limits = limits
         self._slots = slots
-        self._known = slots.tokens.view(-1)
-        tokens, sequences = limits.max_step_tokens, limits.max_sequences
-        self._token_ids = lazy_zeros((tokens,), torch.int32, device)
-        # Rows: index into `Slots.tokens`, position, then the cache slot in each group.
-        self._by_token = Mirrored((2 + len(limits.groups), tokens), device)
-        # Rows: query start, length, length of the source.
-        self._by_sequence = Mirrored((3, sequences + 1), device)
+        self._on_gpu = ops.is_gpu(device)
+        self._by_token = Mirrored((2 + len(limits.groups), limits.max_step_tokens), device)
+        self._by_sequence = Mirrored((3, limits.max_sequences + 1), device)
         self._page_tables = Mirrored(slots.page_tables.shape, device)
+        ids = self._by_token.tensor[0]
+        self._token_ids = torch.zeros_like(ids) if self._on_gpu else ids
+        self._layout = _C.Layout(
+            None if self._on_gpu else slots.tokens,
+            *map(torch.from_numpy, (slots.page_tables, slots.shared, slots.source_lengths)),
+            *(each.host for each in (self._by_token, self._by_sequence, self._page_tables)),
+            limits.page_size,
+            limits.max_length,
+        )
 
     def batch(self, extent: Extent) -> Batch:
         """Views for any step within `extent`."""
@@ -44,30 +53,10 @@ class Inputs:
 
     def fill(self, plan: StepPlan, padded: int) -> None:
         """Write a plan into the buffers, with padding up to `padded` tokens."""
-        slots, starts, counts = np.array([plan.slots, plan.starts, plan.counts])
-        ends, lengths = counts.cumsum(), starts + counts
-        tokens, page_size = ends[-1], self._limits.page_size
-        owners = slots.repeat(counts)
-        positions = np.arange(tokens) + (lengths - ends).repeat(counts)
-        columns, offsets = np.divmod(positions, page_size)
-        pages = self._slots.page_tables[: len(self._limits.groups), owners, columns]
-        cache_slots = pages * page_size + offsets
-
-        by_token = self._by_token.host
-        by_token[0, :tokens] = owners * self._limits.max_length + positions
-        by_token[1, :tokens] = positions
-        by_token[2:, :tokens] = np.where(positions < self._slots.shared[owners], -1, cache_slots)
-        by_token[:2, tokens:padded], by_token[2:, tokens:padded] = 0, -1
-        self._by_token.send(np.s_[:, :padded])
-        places = self._by_token.tensor[0, :padded]
-        torch.index_select(self._known, 0, places, out=self._token_ids[:padded])
-
-        by_sequence, count = self._by_sequence.host, len(slots)
-        by_sequence[0, 1:count], by_sequence[0, count:] = ends[:-1], tokens
-        by_sequence[1:, :count] = lengths, self._slots.source_lengths[slots]
-        by_sequence[1:, count:] = 0
-        self._by_sequence.send()
-
-        used = np.s_[:, :count, : self._limits.pages_for(by_sequence[1:].max())]
-        self._page_tables.host[used] = self._slots.page_tables[:, slots, used[2]]
-        self._page_tables.send(used)
+        columns = self._layout.fill(plan.slots, plan.starts, plan.counts, padded)
+        if self._on_gpu:
+            self._by_token.send(np.s_[:, :padded])
+            self._by_sequence.send(...)
+            self._page_tables.send(np.s_[:, : len(plan.slots), :columns])
+            known, places = self._slots.tokens.view(-1), self._by_token.tensor[0, :padded]
+            torch.index_select(known, 0, places, out=self._token_ids[:padded])
