@@ -34,6 +34,9 @@ void Sample::check() const {
   Expect("top_p", top_p).vector(DType::f32, rows);
   Expect("seeds", seeds).vector(DType::i64, rows);
   Expect("positions", positions).vector(DType::i32, rows);
+  if (!history && !slots) return;
+  Expect("history", history).dtype(DType::i32).shape({kAny, kAny}).dense_rows();
+  Expect("slots", slots).vector(DType::i32, rows);
 }
 
 void Logprobs::check() const {

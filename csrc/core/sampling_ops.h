@@ -35,6 +35,9 @@ struct Sample {
   Tensor top_p;        // [rows] float32
   Tensor seeds;        // [rows] int64
   Tensor positions;    // [rows] int32
+  // Optional, together. Row r's token, or 0 for -1, also goes to history[slots[r], positions[r]].
+  Tensor history;  // [any, max_length] int32
+  Tensor slots;    // [rows] int32
 
   void check() const;
 };

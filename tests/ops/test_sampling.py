@@ -45,6 +45,16 @@ def test_ties_masks_and_broken_rows(backend, options):
     assert tokens[:3].tolist() == [-1, -1, -1]
 
 
+def test_tokens_also_go_to_their_places_in_a_history(backend):
+    logits, history = torch.randn(3, 50), torch.full((4, 9), 77, dtype=torch.int32)
+    logits[1] = torch.nan
+    arguments = logits, *settings(3)[:5], ints([8, 0, 4]), history, ints([3, 0, 3])
+    arguments = [each.to(backend.device, copy=True) for each in arguments]
+    first, broken, last = ops.sample(*arguments).tolist()
+    history[3, 8], history[0, 0], history[3, 4] = first, 0, last
+    assert broken == -1 and torch.equal(arguments[-2].cpu(), history)
+
+
 @pytest.mark.parametrize("varied", ["seed", "position"])
 def test_draws_follow_the_softmax(cpu, varied):
     draws, logits = 100_000, torch.randn(20)

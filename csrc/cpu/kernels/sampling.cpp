@@ -186,7 +186,14 @@ void kernel<kLevel>(const Penalize& op, Thread& thread) {
 template <>
 void kernel<kLevel>(const Sample& op, Thread& thread) {
   for (int64_t row; (row = thread.claim()) < op.logits.shape[0];) {
-    *op.tokens.at<int32_t>(row) = sample(op, row);
+    const int32_t token = *op.tokens.at<int32_t>(row) = sample(op, row);
+    if (!op.history) continue;
+    const int64_t slot = *op.slots.at<int32_t>(row), position = *op.positions.at<int32_t>(row);
+    if (slot < 0 || slot >= op.history.shape[0] || position < 0 ||
+        position >= op.history.shape[1]) {
+      return thread.fail("a slot or a position is outside history");
+    }
+    *op.history.at<int32_t>(slot, position) = std::max(token, 0);
   }
 }
 

@@ -58,7 +58,14 @@ OCTAVO_DEVICE int draw(const Sample& op, int64_t row) {
 
 __global__ void __launch_bounds__(kRowThreads) sample_kernel(const Sample op) {
   const int token = draw(op, blockIdx.x);
-  if (threadIdx.x == 0) *at<int32_t>(op.tokens, blockIdx.x) = token;
+  if (threadIdx.x) return;
+  *at<int32_t>(op.tokens, blockIdx.x) = token;
+  if (!op.history) return;
+  const int slot = *at<int32_t>(op.slots, blockIdx.x);
+  const int position = *at<int32_t>(op.positions, blockIdx.x);
+  if (in_range(slot, op.history.shape[0]) && in_range(position, op.history.shape[1])) {
+    *at<int32_t>(op.history, slot, position) = token < 0 ? 0 : token;
+  }
 }
 
 void launch_sample(const Sample& op, const Stream& stream) {

@@ -248,6 +248,8 @@ def sample(
     top_p: Tensor,
     seeds: Tensor,
     positions: Tensor,
+    history: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
     tokens = []
     for r, row in enumerate(_without_nan(logits).cpu()):
@@ -266,7 +268,10 @@ def sample(
                 p[row < ranked[short.sum()]] = 0
             u = _noise(int(seeds[r]), int(positions[r]), len(row))
             tokens.append(int((p / -torch.log1p(-u)).argmax()))
-    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+    drawn = torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+    if history is not None:
+        history[slots, positions] = drawn.clamp(min=0)
+    return drawn
 
 
 def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:

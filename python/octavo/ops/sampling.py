@@ -45,14 +45,19 @@ def sample(
     top_p: Tensor,
     seeds: Tensor,
     positions: Tensor,
+    history: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
     """Draw an int32 token a row, after temperature, min-p, top-k (0 for all) and top-p.
 
     The noise is a function of the int64 seed, the position and the token alone. Temperature 0 is
     greedy. A row whose largest logit is not finite gives -1.
+
+    Given a `history`, row `r` also writes its token, or 0 for -1, to
+    `history[slots[r], positions[r]]`.
     """
     tokens = torch.empty(logits.shape[:1], dtype=torch.int32, device=logits.device)
-    _C.sample(tokens, logits, temperature, min_p, top_k, top_p, seeds, positions)
+    _C.sample(tokens, logits, temperature, min_p, top_k, top_p, seeds, positions, history, slots)
     return tokens
 
 

@@ -115,4 +115,4 @@ class DraftModel(Feed):
         if done := [slot for slot in plan.slots if self._computed[slot] == known[slot]]:
             rows = upload([ends[slot] - 1 for slot in done], self._device)
             draws = Draws(self._slots, done).aim([known.pop(slot) for slot in done])
-            draws.store(draws.draw(self.hosted.model.logits(hidden.index_select(0, rows))))
+            draws.draw(self.hosted.model.logits(hidden.index_select(0, rows)))

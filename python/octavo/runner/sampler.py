@@ -26,12 +26,10 @@ class Draws:
 
     def __init__(self, slots: Slots, slot_ids: list[int]) -> None:
         self._history, self._device = slots.tokens, slots.tokens.device
-        self._known = slots.tokens.view(-1)
         self.admissions = [slots.admissions[slot] for slot in slot_ids]
         self.settings = settings = [admission.sampling for admission in self.admissions]
         self.edited = any(has_edits(s) or _has_penalties(s) for s in settings)
         self.alternatives = [s.logprobs for s in settings if s.logprobs is not None]
-        self._starts = np.array(slot_ids) * slots.tokens.shape[1]
         self._slots, top_k = upload([slot_ids, [s.top_k for s in settings]], self._device)
         shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in settings])
         temperature, min_p, top_p = upload(shaping, self._device, np.float32)
@@ -41,7 +39,6 @@ class Draws:
     def aim(self, lengths: list[int]) -> "Draws":
         self._lengths = lengths
         self._positions = upload(lengths, self._device)
-        self._places = upload(self._starts + lengths, self._device, np.int64)
         return self
 
     def edit(self, logits: Tensor) -> dict[int, str]:
@@ -65,17 +62,12 @@ class Draws:
         return errors
 
     def draw(self, logits: Tensor) -> Tensor:
-        """-1 where no token can be drawn."""
-        return ops.sample(logits, *self._shaping, self._positions)
+        """Draw, and put the tokens in their places. -1 where no token can be drawn."""
+        return ops.sample(logits, *self._shaping, self._positions, self._history, self._slots)
 
     def present(self) -> Tensor:
-        """What those positions hold now."""
-        return self._known[self._places]
-
-    def store(self, drawn: Tensor) -> Tensor:
-        tokens = drawn.clamp(min=0)  # A failed row may already be planned into the next step.
-        self._known.index_copy_(0, self._places, tokens)
-        return tokens
+        """What those places hold now."""
+        return self._history[self._slots, self._positions]
 
 
 class Sampler:
@@ -104,10 +96,9 @@ class Sampler:
         errors = draws.edit(logits) if edited else {}
         if masks:
             apply_masks(logits, masks)
-        drawn = draws.draw(logits)
-        fetch = download(drawn, draws.present()) if any(plan.drafts) else download(drawn)
-        tokens = draws.store(drawn)
-        fetch_scores = score(raw, tokens, max(alternatives)) if alternatives else list
+        guesses = [draws.present()] if any(plan.drafts) else []
+        fetch = download(draws.draw(logits), *guesses)
+        fetch_scores = score(raw, draws.present(), max(alternatives)) if alternatives else list
 
         def collect() -> StepResult:
             result, scores, first = StepResult(), fetch_scores(), 0
