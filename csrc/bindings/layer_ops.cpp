@@ -23,9 +23,11 @@ void bind_layer_ops(pybind11::module_& module) {
       .value("e4m3", Encoding::e4m3)
       .value("int8", Encoding::int8)
       .value("int4", Encoding::int4)
+      .value("rotated_int8", Encoding::rotated_int8)
       .finalize();
 
-  bind(module, "embed", &Embed::out, &Embed::table, &Embed::ids, &Embed::scale, &Embed::accumulate);
+  bind(module, "embed", &Embed::out, &Embed::table, &Embed::ids, &Embed::scale, &Embed::accumulate,
+       &Embed::rotated);
   bind(module, "copy", &Copy::out, &Copy::x, &Copy::accumulate);
   bind(module, "norm", &Norm::out, &Norm::x, &Norm::residual, &Norm::weight, &Norm::bias,
        &Norm::eps, &Norm::center, &Norm::branch_scale);

@@ -6,7 +6,7 @@ namespace octavo {
 
 void check_packed(const char* name, const Tensor& weight, Encoding encoding, const Tensor& order,
                   int64_t panels, int64_t depth) {
-  require(!order || encoding == Encoding::int8 || encoding == Encoding::int4,
+  require(!order || (encoding != Encoding::plain && encoding != Encoding::e4m3),
           "only integer weights take an order");
   if (encoding == Encoding::plain) {
     const int64_t padded = weight.dtype == DType::bf16 ? depth + depth % 2 : depth;
@@ -26,6 +26,7 @@ void check_packed(const char* name, const Tensor& weight, Encoding encoding, con
 void Embed::check() const {
   Expect("out", out).floating().shape({kAny, kAny}).dense_rows();
   Expect("ids", ids).vector(DType::i32, out.shape[0]);
+  require(!rotated || table.dtype == DType::u8, "only an int8 table can be rotated");
   if (table.rank == 3) {
     const Encoding encoding = table.dtype == DType::u8 ? Encoding::int8 : Encoding::plain;
     check_packed("table", table, encoding, {}, kAny, out.shape[1]);

@@ -25,8 +25,9 @@ def valid_calls():
     plain = _C.Encoding.plain, None
     experts = r(2, 2, 8, 16), *plain, r(2, 1, 4, 16), *plain
     adapted = ints([[[0, 8, 0, 3, 0]]]), ints([1, 0]), ints([0, 2])
+    history = r(2, 3).int(), two()
     return {
-        "embed": [r(2, 8), r(3, 8), two(), 1.0, False],
+        "embed": [r(2, 8), r(3, 8), two(), 1.0, False, False],
         "norm": [r(2, 8), r(2, 8), r(2, 8), r(8), r(8), 1e-5, True, 1.0],
         "activate": [r(2, 8), r(2, 16), silu, True],
         "linear": [r(2, 8), r(2, 4), r(1, 4, 16), r(16), silu, False, _C.Encoding.plain, None],
@@ -50,7 +51,7 @@ def valid_calls():
         "lora_lookup": [r(2, 16), two(), 7, r(1, 1, 8, 16), *adapted],
         "lora_expand": [r(2, 8), r(2, 16), r(1, 4, 16), *adapted],
         "penalize": [r(2, 8), ints([[1], [2]]), two(), two(), two(), *r(3, 2), r(2, 8).int()],
-        "sample": [two(), r(2, 8), r(2), r(2), two(), r(2), two().long(), two()],
+        "sample": [two(), r(2, 8), r(2), r(2), two(), r(2), two().long(), two(), *history],
         "logprobs": [r(2), two(), r(2, 3).int(), r(2, 3), r(2, 8), two()],
     }
 
@@ -116,6 +117,8 @@ def test_damaged_arguments_never_crash(data):
         ("lora_expand", 3, [[[1, 8, 0, 3, 0]]], "do not fit the layer"),
         ("lora_expand", 5, [0, 3], "starts must ascend"),
         ("penalize", 1, [[1], [8]], "out of range"),
+        ("sample", 7, [0, 3], "outside history"),
+        ("sample", 9, [0, 2], "outside history"),
         ("logprobs", 5, [0, 8], "not a token id"),
     ],
 )

@@ -90,9 +90,9 @@ def test_a_shared_expert_a_repeated_id_and_another_activation(backend):
     assert_close(*run(backend, x, experts, *routing, "gelu", shared=shared, shared_gate=gate))
 
 
-@pytest.mark.parametrize("kind", weights.KINDS)
+@pytest.mark.parametrize("kind", weights.CPU_KINDS)
 def test_quantised_experts_are_quantised_linear_layers(cpu, kind):
-    experts = random_experts(4, 200, 136, weights.KINDS[kind])
+    experts = random_experts(4, 200, 136, weights.CPU_KINDS[kind])
     x, (scales, ids) = torch.randn(9, 200), lopsided_routing(9, 4, 2)
     actual, exact = run(cpu, x, experts, scales, ids)
     hidden = [ops.linear(x, ops.pack_linear(up, gated=True), "silu") for up, _ in experts]

@@ -44,7 +44,7 @@ def test_the_largest_codes_and_inputs_do_not_overflow(cpu, bits):
     assert_close(ops.linear(x, ops.pack_linear(weight)), reference.linear(x, weight))
 
 
-@kinds
+@pytest.mark.parametrize("make", weights.CPU_KINDS.values(), ids=weights.CPU_KINDS)
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(cpu, make):
     x, packed = torch.randn(250, 2200), ops.pack_linear(make(140, 2200), gated=True)
     x[0, 5], x[1] = torch.nan, 0

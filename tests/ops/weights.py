@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from octavo import ops
+from octavo.ops.rotated import RotatedWeight
 
 
 def _scales(n, k, group_size, spread):
@@ -14,6 +15,11 @@ def _scales(n, k, group_size, spread):
 def int8(n, k, inputs=ops.InputScaling()):  # noqa: B008
     values = torch.randint(-128, 128, (n, k), dtype=torch.int8)
     return ops.Int8Weight(values, _scales(n, k, k, 74), k, inputs)
+
+
+def rotated(n, k):
+    stored = int8(n, -(-k // 32) * 32)
+    return RotatedWeight(stored.values, stored.scales / 4, stored.group_size, k)
 
 
 def fp8(n, k, group_size=None):
@@ -51,3 +57,4 @@ KINDS = {
     "w4-channel": lambda n, k: grouped(n, k, 4, k),
     "w8-g64-zeros": lambda n, k: grouped(n, k, 8, 64, zeros=True),
 }
+CPU_KINDS = KINDS | {"rotated": rotated}

@@ -55,6 +55,12 @@ def test_16_bits_stray_no_further_than_in_transformers(on_gpu, tiny_llama, dtype
     assert errors(on_gpu(dtype=dtype), tiny_llama).mean() < 1.5 * (exact - rounded).abs().mean()
 
 
+def test_int8_weights_that_a_cpu_saved_load(on_gpu, make_llm, tiny_llama, tmp_path):
+    make_llm(quantization="int8", device="cpu").save_sharded_state(tmp_path)
+    saved = errors(on_gpu(tmp_path, load_format="sharded_state"), tiny_llama)
+    assert saved.mean() < 2 * errors(on_gpu(quantization="int8"), tiny_llama).mean()
+
+
 @pytest.mark.parametrize("name", ["falcon 40b", "olmoe"] if EMULATED else FAMILIES | OTHERS)
 @pytest.mark.parametrize("on_gpu", GPU_BACKENDS[:1], ids=str, indirect=True)
 def test_other_families_and_the_fallback(on_gpu, tmp_path, name):

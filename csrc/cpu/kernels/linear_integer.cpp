@@ -1,7 +1,8 @@
 // Linear layers on 8- and 4-bit weights, by integer dot products.
 //
-// A thread first rounds its rows of x to integers, with a scale for each row and block of K. A
-// group of the weights is one or more blocks, and adds to an output
+// A thread first rotates its rows of x if the encoding says so, and rounds them to integers, with a
+// scale for each row and block of K. A group of the weights is one or more blocks, and adds to an
+// output
 //
 //   weight scale * (sum over blocks of input scale * sum(code * input) - zero point * sum(x))
 //
@@ -12,6 +13,7 @@
 // word into slices as wide as the inputs, and each slice meets one broadcast word of inputs.
 #include "cpu/kernels/blocked.h"
 #include "cpu/simd/dot.h"
+#include "cpu/simd/hadamard.h"
 
 namespace octavo::cpu {
 namespace {
@@ -55,9 +57,8 @@ inline OCTAVO_INLINE void with_constants(bool a, bool b, Body body) {
 }
 
 // A step is a group of the weights.
-template <int Bits>
+template <int Bits, class Dot>
 class Integers {
-  using Dot = BestDot<Bits>;
   using Input = typename Dot::Input;
   static constexpr int kLineDepth = 32 / Bits, kSliceDepth = 4 / sizeof(Input);
   static constexpr int kSlices = kLineDepth / kSliceDepth;
@@ -81,8 +82,11 @@ class Integers {
     InputScale* scale = scales_;
     for (int64_t r = 0; r < rows.size(); ++r) {
       const float* x = in_packed_order(op, rows.begin + r);
+      if (op.encoding == Encoding::rotated_int8) x = rotated(x);
       Input* rounded = inputs_ + r * depth;
+      const float* next_row = op.x.at<float>(std::min(rows.begin + r + 1, rows.end - 1));
       for (int64_t k = 0; k < depth;) {
+        for (int64_t i = k; i < k + group_size; i += kPanel) __builtin_prefetch(next_row + i);
         Vec total{};
         for (const int64_t end = k + group_size; k < end; k += size) {
           *scale++ = {round_block(rounded + k, x + k, size, total)};
@@ -93,7 +97,7 @@ class Integers {
   }
 
   template <int Rows, int Panels>
-  OCTAVO_NOINLINE void multiply(TileWork work) const {
+  OCTAVO_NOINLINE void multiply(const TileWork& work) const {
     constexpr int kVecs = Panels * kPanelVecs;
     const int64_t depth = depth_, count = scale_count_, size = block_size(),
                   per_group = group_size_ / size;
@@ -168,6 +172,18 @@ class Integers {
     return gathered;
   }
 
+  const float* rotated(const float* x) const {
+    const int64_t depth = depth_;
+    float* result = scratch<float>(depth);  // Which `x` may be.
+    for (int64_t k = 0; k < depth; k += kGroupUnit) {
+      Vec unit[kUnitVecs];
+      unroll<kUnitVecs>([&](int v) { unit[v] = load(x + k + v * kLanes); });
+      hadamard(unit);
+      unroll<kUnitVecs>([&](int v) { store(result + k + v * kLanes, unit[v]); });
+    }
+    return result;
+  }
+
   // The codes that go with word `Slice` of a line's inputs.
   template <int Slice>
   static OCTAVO_INLINE Pairs slice(Pairs words) {
@@ -211,8 +227,13 @@ class Integers {
 
 template <>
 void multiply_integers<kLevel>(const Linear& op, Range rows, Range panels) {
-  if (op.encoding == Encoding::int4) return multiply_blocked<Integers<4>>(op, rows, panels);
-  multiply_blocked<Integers<8>>(op, rows, panels);
+  if (op.encoding == Encoding::int4) {
+    multiply_blocked<Integers<4, BestDot<4, false>>>(op, rows, panels);
+  } else if (op.encoding == Encoding::int8) {
+    multiply_blocked<Integers<8, BestDot<8, false>>>(op, rows, panels);
+  } else {
+    multiply_blocked<Integers<8, BestDot<8, true>>>(op, rows, panels);
+  }
 }
 
 }  // namespace octavo::cpu

@@ -1,5 +1,6 @@
 // Embedding, copies, norms and activations. Threads split tokens, and a row is done in float32
 // while it sits in the L1 cache.
+#include "cpu/simd/hadamard.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/norm.h"
 
@@ -29,6 +30,18 @@ Vec load_entry<uint8_t>(const Tensor& table, int64_t id, int64_t i, int64_t) {
   for (int k = 0; k < kLanes; ++k)
     centred[k] = codes[k / 4 * 4 * kPanel + k % 4] - int(both & 0xFF);
   return centred * (Vec)(Words{} + (both & ~0xFFu));
+}
+
+struct Rotated;
+
+template <>
+Vec load_entry<Rotated>(const Tensor& table, int64_t id, int64_t i, int64_t) {
+  Vec unit[kUnitVecs];
+  for (int v = 0; v < kUnitVecs; ++v) {
+    unit[v] = load_entry<uint8_t>(table, id, i - i % kGroupUnit + v * kLanes, kLanes);
+  }
+  hadamard(unit);
+  return unit[i % kGroupUnit / kLanes];
 }
 
 template <class T, class W>
@@ -96,6 +109,7 @@ void kernel<kLevel>(const Embed& op, Thread& thread) {
   for_each_token(op.out, thread, [&](auto type, int64_t token) {
     const int64_t id = *op.ids.at<int32_t>(token);
     if (id < 0 || id >= entries) return thread.fail("an id is outside the table");
+    if (op.rotated) return embed<decltype(type), Rotated>(op, token, id);
     if (op.table.dtype == DType::u8) return embed<decltype(type), uint8_t>(op, token, id);
     with_float_type(op.table.dtype,
                     [&](auto stored) { embed<decltype(type), decltype(stored)>(op, token, id); });

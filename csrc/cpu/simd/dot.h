@@ -78,11 +78,12 @@ struct ShortDot {
 
 #if defined(__AVX512VNNI__)
 
-// Any code, in one instruction. Bytes need a scale for every 32 inputs, because of outliers.
+// Any code, in one instruction.
+template <int Terms>
 struct ByteDot {
   using Input = int8_t;
   using Sum = Ints;
-  static constexpr int kMaxTerms = 32;
+  static constexpr int kMaxTerms = Terms;
 
   static void add(Sum& sum, Pairs codes, Pairs inputs) {
     sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)inputs);
@@ -90,8 +91,9 @@ struct ByteDot {
   static Ints total(Sum sum) { return sum; }
 };
 
-template <int Bits>
-using BestDot = ByteDot;
+// Bytes need a scale for every 32 inputs, unless a rotation has spread their outliers.
+template <int Bits, bool Rotated>
+using BestDot = ByteDot<Rotated ? 256 : 32>;
 
 #elif defined(__AVX2__)
 
@@ -114,12 +116,12 @@ struct NibbleDot {
   static Ints total(Sum sum) { return dot_shorts(sum, Pairs{} + 1); }
 };
 
-template <int Bits>
+template <int Bits, bool Rotated>
 using BestDot = std::conditional_t<Bits == 4, NibbleDot, ShortDot>;
 
 #else
 
-template <int Bits>
+template <int Bits, bool Rotated>
 using BestDot = ShortDot;
 
 #endif

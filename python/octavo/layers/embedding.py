@@ -6,6 +6,8 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
+from octavo.ops.matmul import look_up
+from octavo.ops.rotated import RotatedWeight
 from octavo.weights.cuts import Cut
 from octavo.weights.loader import Loader
 
@@ -23,7 +25,7 @@ class Embedding(Linear):
             raise ValueError(
                 f"on a GPU, the embedding {next(iter(self.parts))} cannot be quantised"
             )
-        self._table = self.packed.weight
+        self._table = self.packed
         # Activations take their type from here. A CPU computes in float32 whatever it stores.
         self._dtype = loader.dtype if ops.is_gpu(loader.device) else torch.float32
         # Gemma was trained with its scale rounded to the weights' type: 55.5 for sqrt(3072).
@@ -31,15 +33,15 @@ class Embedding(Linear):
 
     def lookup(self, ids: Tensor) -> Tensor:
         out = torch.empty(len(ids), self.in_features, dtype=self._dtype, device=ids.device)
-        ops.embed(out, self._table, ids, scale=self.scale)
+        look_up(out, self._table, ids, self.scale)
         return out
 
     def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:
         table = super()._matrix(loader, name, cut)
-        readable = isinstance(table, ops.Int8Weight) and not ops.is_gpu(loader.device)
-        return (
-            table if readable or isinstance(table, Tensor) else table.dequantize().to(loader.dtype)
-        )
+        readable = isinstance(table, ops.Int8Weight | RotatedWeight)
+        if isinstance(table, Tensor) or (readable and not ops.is_gpu(loader.device)):
+            return table
+        return table.dequantize().to(loader.dtype)
 
 
 class Positions(Layer):

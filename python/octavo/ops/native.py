@@ -22,7 +22,7 @@ _SEGMENTS = "Tensor parts, Tensor rows, Tensor starts"
 _SHARED = "Tensor? shared, Tensor? shared_gate"
 
 KERNELS = {
-    "embed": "Tensor(o!) out, Tensor table, Tensor ids, float scale, bool accumulate",
+    "embed": "Tensor(o!) out, Tensor table, Tensor ids, float scale, bool accumulate, bool rotated",
     "copy": "Tensor(o!) out, Tensor x, bool accumulate",
     "norm": f"Tensor(o!) out, {_NORM}",
     "activate": "Tensor(o!) out, Tensor x, Activation activation, bool gated",
@@ -58,7 +58,7 @@ KERNELS = {
     "penalize": "Tensor(l!) logits, Tensor history, Tensor slots, Tensor prompt_lengths, "
     "Tensor lengths, Tensor repetition, Tensor presence, Tensor frequency, Tensor(c!) counts",
     "sample": "Tensor(t!) tokens, Tensor logits, Tensor temperature, Tensor min_p, Tensor top_k, "
-    "Tensor top_p, Tensor seeds, Tensor positions",
+    "Tensor top_p, Tensor seeds, Tensor positions, Tensor(h!)? history, Tensor? slots",
     "logprobs": "Tensor(l!) logprobs, Tensor(r!) ranks, Tensor(t!) top_tokens, "
     "Tensor(p!) top_logprobs, Tensor logits, Tensor targets",
 }

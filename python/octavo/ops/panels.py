@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from octavo.ops.memory import streamed_zeros
 from octavo.ops.native import _C
 from octavo.ops.quantized import Fp8Weight, GroupedWeight, QuantizedWeight
+from octavo.ops.rotated import RotatedWeight
 
 Zeros = Callable[..., Tensor]
 """Called as `torch.zeros` is, for the memory of a packed matrix."""
@@ -34,6 +35,10 @@ def pack_quantized(
     weight: QuantizedWeight, halves: int, zeros: Zeros = streamed_zeros
 ) -> tuple[Tensor, Any, Tensor | None]:
     """The packed matrix, its encoding, and the order of its inputs if that is not their own."""
+    if isinstance(weight, RotatedWeight):
+        inputs = _plan_groups(weight.stored)[0].numel()
+        order = torch.arange(inputs).int() - weight.first if weight.first else None
+        return pack_quantized(weight.stored, halves, zeros)[0], _C.Encoding.rotated_int8, order
     bits = weight.bits if isinstance(weight, GroupedWeight) else 8
     encoding = _C.Encoding["e4m3" if isinstance(weight, Fp8Weight) else f"int{bits}"]
     columns, owners = _plan_groups(weight)

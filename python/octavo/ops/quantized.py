@@ -1,5 +1,5 @@
 """The canonical quantised weights. Every checkpoint format is read into one of these, and every
-backend packs from them, so formats and kernels do not multiply.
+backend packs from them, so formats and kernels do not multiply. `rotated.py` adds one for a CPU.
 
 They are plain and roomy, one value to a byte, as they live only until their layer is packed.
 """

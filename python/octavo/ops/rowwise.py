@@ -30,7 +30,7 @@ def embed(
     `ids` is int32. `table` is `[rows, width]`, or the `weight` of an ungated float or int8
     `PackedLinear`, so that a tied output head needs no second copy.
     """
-    _C.embed(out, table, ids, scale, accumulate)
+    _C.embed(out, table, ids, scale, accumulate, False)
 
 
 def copy(out: Tensor, x: Tensor, *, accumulate: bool = False) -> None:

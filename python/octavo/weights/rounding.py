@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo import ops
+from octavo.ops.rotated import RotatedWeight, before_rotation
 
 _WEIGHTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # On a CPU the temporaries stay in the cache.
 
@@ -20,7 +21,7 @@ _EXTRA_STEPS = (0, -0.6, -0.3, 0.3, 0.6, 0.9, 1.3, 1.8)
 class Scheme:
     """How one layer is quantised, whatever the format that stores it."""
 
-    kind: Literal["int8", "fp8", "grouped"]
+    kind: Literal["int8", "rotated", "fp8", "grouped"]
     """Which canonical weight it makes."""
     bits: int = 8
     group_size: int | None = None
@@ -49,6 +50,9 @@ def quantize(matrix: Tensor, scheme: Scheme, *, search: bool = True) -> ops.Weig
 
 def _quantize(rows: Tensor, scheme: Scheme, search: bool) -> ops.QuantizedWeight:
     columns = rows.shape[1]
+    if scheme.kind == "rotated":
+        stored = _quantize(before_rotation(rows), Scheme("int8"), search)
+        return RotatedWeight(stored.values, stored.scales, stored.group_size, columns)
     size = scheme.group_size_in(columns)
     groups = pad(rows, (0, -columns % size)).unflatten(1, (-1, size))
     if scheme.sparse:

@@ -18,16 +18,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo import ops
+from octavo.ops.rotated import RotatedWeight
 from octavo.weights.checkpoint import Files
 from octavo.weights.cuts import WHOLE, Cut
 from octavo.weights.formats.base import unpack
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
+from octavo.weights.rounding import Scheme, quantize
 
 MANIFEST = "sharded_state.json"
 FORMAT_VERSION = 1
 
-_KINDS = {"int8": ops.Int8Weight, "fp8": ops.Fp8Weight, "grouped": ops.GroupedWeight}
+_KINDS = {
+    "int8": ops.Int8Weight,
+    "rotated": RotatedWeight,
+    "fp8": ops.Fp8Weight,
+    "grouped": ops.GroupedWeight,
+}
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -164,12 +171,16 @@ class Saved(Loader):
         for key in "scales", "zeros", "group_index":
             if (tensor := self.checkpoint.peek(f"{module}:{key}")) is not None:
                 fields[key] = self.checkpoint.read(f"{module}:{key}", *tensor.shape)
-        nibbles = fields.get("bits") == 4
+        nibbles, rotated = fields.get("bits") == 4, fields["kind"] == "rotated"
+        columns = fields["group_size"] if rotated else columns
         values = self.checkpoint.read(f"{module}:values", rows, -(-columns // (1 + nibbles)))
         fields["values"] = unpack(values, 4, columns) if nibbles else values
         if fields.get("inputs"):
             fields["inputs"] = ops.InputScaling(**fields["inputs"])
-        return _KINDS[fields.pop("kind")](**fields).to(self.device)
+        weight = _KINDS[fields.pop("kind")](**fields)
+        if rotated and ops.is_gpu(self.device):  # It was saved on a CPU.
+            weight = quantize(weight.dequantize(), Scheme("int8"))
+        return weight.to(self.device)
 
     def expert(
         self,

@@ -48,11 +48,14 @@ class Quantization:
     at_load: Scheme | None = None
 
     def scheme(self, module: str, role: Role, device: torch.device) -> Scheme | None:
-        if role == "block":
-            return self.format.scheme(module) if self.format else self.at_load
+        if self.format:
+            return self.format.scheme(module) if role == "block" else None
+        if not self.at_load or role == "exact":
+            return None
+        if ops.is_gpu(device):
+            return self.at_load if role == "block" else None
         # A small model's head is a third of what a CPU reads for each token. Four bits hurt there.
-        narrow_head = role == "head" and self.at_load and not ops.is_gpu(device)
-        return _AT_LOAD["int8"] if narrow_head else None
+        return Scheme("rotated") if role == "head" or self.at_load.kind == "int8" else self.at_load
 
 
 def find_quantization(config: Any, repository: Repository) -> Quantization:

@@ -1,0 +1,58 @@
+"""Int8 weights that are stored behind a Hadamard rotation, for a CPU.
+
+A few of a layer's inputs are far larger than the rest, and would leave the rest few of their 8
+bits. A rotation spreads each over its neighbours, so that one scale can serve hundreds of inputs.
+The weights take the inverse rotation, which leaves their product as it was.
+"""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo.ops.native import _C
+from octavo.ops.quantized import Int8Weight, QuantizedWeight
+
+_UNIT = _C.GROUP_UNIT
+_BUTTERFLY = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64, device="cpu")
+_HADAMARD = reduce(torch.kron, [_BUTTERFLY] * (_UNIT.bit_length() - 1))
+
+
+def _rotate(matrix: Tensor) -> Tensor:
+    """In float64 the sums are exact, so a row's result does not depend on the rows beside it."""
+    return (matrix.double().unflatten(1, (-1, _UNIT)) @ _HADAMARD).flatten(1).float()
+
+
+def before_rotation(matrix: Tensor) -> Tensor:
+    """The matrix, of whole units of columns, that rotates to this one."""
+    return _rotate(pad(matrix, (0, -matrix.shape[1] % _UNIT))) / _UNIT
+
+
+@dataclass(frozen=True, eq=False)
+class RotatedWeight(QuantizedWeight):
+    """`width` columns, from column `first` on, of the rotation of `values * scales`.
+
+    It rotates each 32 columns by themselves. `values` are int8, in one group of such units.
+    """
+
+    width: int
+    first: int = 0
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self), self.width])
+
+    @property
+    def stored(self) -> Int8Weight:
+        return Int8Weight(self.values, self.scales, self.group_size)
+
+    def dequantize(self) -> Tensor:
+        return _rotate(self.stored.dequantize())[:, self.first : self.first + self.width]
+
+    def columns(self, start: int, stop: int) -> "RotatedWeight":
+        skipped, first = divmod(self.first + start, _UNIT)
+        size = -(-(first + stop - start) // _UNIT) * _UNIT
+        values = self.values[:, skipped * _UNIT :][:, :size]
+        return replace(self, values=values, group_size=size, width=stop - start, first=first)
