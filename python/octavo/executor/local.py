@@ -6,7 +6,7 @@ from pathlib import Path
 from octavo.core.options import EngineOptions
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.layers.collectives import ALONE
-from octavo.runner.device import resolve_device
+from octavo.runner.device import resolve_device, working_on
 from octavo.runner.runner import Runner
 from octavo.runner.share import save_share
 
@@ -14,21 +14,26 @@ from octavo.runner.share import save_share
 class LocalExecutor:
     def __init__(self, options: EngineOptions, replica: int = 0) -> None:
         self._options = options
-        self.runner = Runner(options, resolve_device(options.device.device, replica))
+        self._device = resolve_device(options.device.device, replica)
+        with working_on(self._device):
+            self.runner = Runner(options, self._device)
         self.limits = self.runner.limits
-        self.steps_in_flight = 1 if self.runner.device.type == "cpu" else 2
+        self.steps_in_flight = 1 if self._device.type == "cpu" else 2
 
     def forward(self, plan: StepPlan) -> None:
-        self.runner.forward(plan)
+        with working_on(self._device):
+            self.runner.forward(plan)
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
-        return self.runner.sample(masks)
+        with working_on(self._device):
+            return self.runner.sample(masks)
 
     def check(self) -> None:
         """It cannot be lost."""
 
     def save(self, folder: str, part_bytes: int) -> None:
-        save_share(self._options, ALONE, self.runner.device, Path(folder), part_bytes)
+        with working_on(self._device):
+            save_share(self._options, ALONE, self._device, Path(folder), part_bytes)
 
     def close(self) -> None:
         del self.runner

@@ -41,6 +41,8 @@ class Meeting:
     def join(self, port: int, device: torch.device) -> Place:
         options, on_gpu = self._options, device.type == "cuda"
         shards, stages = options.tensor_parallel_size, options.pipeline_parallel_size
+        if on_gpu:
+            torch.cuda.set_device(device)
         if options.world_size == 1:
             return Place()
         # Left alone, both libraries guess an interface, often from a host name that is loopback.
@@ -48,8 +50,6 @@ class Meeting:
             if any(each.address == self._own for each in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-        if on_gpu:
-            torch.cuda.set_device(device)
         # The driver keeps the real deadlines, since it can say who missed them.
         patience = timedelta(seconds=100 * options.distributed_timeout_seconds)
         store = TCPStore(

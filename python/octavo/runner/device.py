@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,11 @@ def _gpu_obstacle(index: int) -> str | None:
     except RuntimeError as error:  # Built for other architectures.
         return str(error)
     return None
+
+
+def working_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Make a GPU current. Otherwise each op would switch back to GPU 0, and take memory there."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
