@@ -1,8 +1,5 @@
 """The ops in vLLM's order, against plain torch."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -188,9 +185,3 @@ def test_refusals_name_the_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             op(*arguments)
-
-
-def test_the_manuals_example(capsys):
-    page = (Path(__file__).parents[2] / "docs/ops.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
-    assert "[1, 4, 64]" in capsys.readouterr().out

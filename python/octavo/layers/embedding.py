@@ -6,6 +6,7 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
+from octavo.ops.devices import activation_dtype
 from octavo.ops.matmul import look_up
 from octavo.ops.rotated import RotatedWeight
 from octavo.weights.cuts import Cut
@@ -21,13 +22,9 @@ class Embedding(Linear):
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
-        if not isinstance(self.packed, ops.PackedLinear):
-            raise ValueError(
-                f"on a GPU, the embedding {next(iter(self.parts))} cannot be quantised"
-            )
+        assert isinstance(self.packed, ops.PackedLinear)  # `_matrix` sees to that.
         self._table = self.packed
-        # Activations take their type from here. A CPU computes in float32 whatever it stores.
-        self._dtype = loader.dtype if ops.is_gpu(loader.device) else torch.float32
+        self._dtype = activation_dtype(loader.dtype, loader.device)
         # Gemma was trained with its scale rounded to the weights' type: 55.5 for sqrt(3072).
         self.scale = torch.tensor(self.scale, dtype=loader.dtype).item()
 

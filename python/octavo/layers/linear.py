@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.layers.base import Layer
+from octavo.ops.rowwise import activated
 from octavo.weights.cuts import WHOLE, Cut
 from octavo.weights.formats import Quantization, Role
 from octavo.weights.loader import Loader
@@ -94,9 +95,7 @@ class Linear(Layer):
         out = torch.empty(len(x), sum(sizes), dtype=x.dtype, device=x.device)
         for part, packed in zip(out.split(sizes, dim=1), self._unfused, strict=True):
             ops.copy(part, ops.linear(x, packed))
-        if self.activation == "identity" and not self.gated:
-            return out
-        return ops.activate(out, self.activation, gated=self.gated)
+        return activated(out, self.activation, self.gated)
 
     def _bias(self, loader: Loader, name: str) -> Tensor:
         if name.endswith(self.unbiased):

@@ -12,7 +12,7 @@ from octavo.ops.inputs import InputFormat, QuantizedRows, Rows, quantize
 from octavo.ops.mixed import MixedLinear
 from octavo.ops.native import _C
 from octavo.ops.quantized import Weight
-from octavo.ops.rowwise import Activation, activate, native_activation, new_rows
+from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
 from octavo.ops.scaled import ScaledLinear
 
 
@@ -87,8 +87,7 @@ def linear(x: Rows, packed: Packed, activation: Activation = "identity") -> Tens
         return packed(x, activation)
     if is_gpu(x.device):
         out = torch.nn.functional.linear(x, packed.weight, packed.bias)
-        plain = activation == "identity" and not packed.gated
-        return out if plain else activate(out, activation, gated=packed.gated)
+        return activated(out, activation, packed.gated)
     out = new_rows(x, packed.out_features)
     options = native_activation(activation), packed.gated, packed.encoding, packed.order
     _C.linear(out, x, packed.weight, packed.bias, *options)
