@@ -4,8 +4,11 @@ from unittest.mock import Mock
 
 import pytest
 
+import octavo
 from octavo import SamplingParams
 from octavo.cli import main
+from octavo.server.routes.chat import ChatBody
+from octavo.server.routes.completions import CompletionBody
 from octavo.server.routes.transcriptions import TranscriptionBody
 from tests import tiny_media
 
@@ -23,8 +26,39 @@ def served(monkeypatch):
 
 
 def test_short_flags(served):
-    parallel = served("model", "-tp", "2", "-pp", "3", "-dp", "4")[0].parallel
+    parallel = served("model", "-tp", "2", "-pp=3", "-dp", "4")[0].parallel
     assert (parallel.world_size, parallel.data_parallel_size) == (6, 4)
+
+
+def test_numbers_with_suffixes(served, capsys):
+    flags = "--max-model-len 4k --max-num-batched-tokens 8K --kv-cache-memory-bytes 2G"
+    engine = served(*flags.split())[0]
+    assert (engine.model.max_model_len, engine.batch.max_num_batched_tokens) == (4000, 8192)
+    assert engine.cache.kv_cache_memory_bytes == 2 << 30
+    with pytest.raises(SystemExit):
+        served("--max-model-len", "auto")
+    assert "not a whole number" in capsys.readouterr().err
+
+
+def test_the_version(capsys):
+    main(["--version"])
+    assert capsys.readouterr().out.strip() == octavo.__version__
+
+
+@pytest.mark.parametrize("option", ["attention_backend", "distributed_executor_backend"])
+def test_a_wrong_choice_lists_the_right_ones(make_llm, option):
+    with pytest.raises(ValueError, match=f"{option}='FLASHINFER' is not valid: use one of '"):
+        make_llm(**{option: "FLASHINFER"})
+
+
+@pytest.mark.parametrize(
+    "field",
+    ["logprob_token_ids", "repetition_detection", "thinking_token_budget", "truncation_side"],
+)
+@pytest.mark.parametrize("body", [ChatBody, CompletionBody])
+def test_a_generation_ignores_no_field_that_would_change_it(body, field):
+    with pytest.raises(ValueError, match=f"{field} is not supported"):
+        body.read({field: 2})
 
 
 def test_both_spellings_of_an_adapter(served):

@@ -25,6 +25,12 @@ def test_chat(smol):
     assert answer.text == smol.get_tokenizer().decode(answer.token_ids, skip_special_tokens=True)
 
 
+def test_a_chat_can_go_on_with_its_last_message(smol):
+    begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Good"}]
+    (output,) = smol.chat(begun, SamplingParams(max_tokens=1), continue_final_message=True)
+    assert output.prompt.endswith("assistant\nGood")
+
+
 def test_a_stop_string_across_tokens(smol):
     def count(**params):
         (output,) = tiny.generate(smol, "one, two, three,", temperature=0, **params)

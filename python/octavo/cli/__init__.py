@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 
 from octavo.cli.bench import Bench
 from octavo.cli.config_file import flags_from
@@ -33,7 +34,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         if words[:1] == ["lm-eval"]:  # Its flags are the harness's to read.
             LmEval().run(tuple(words[1:]))
             return
-        words = [_SHORT_FLAGS.get(word, word) for word in words]
+        if words in (["--version"], ["-v"]):
+            print(version("octavo"))
+            return
+        words = list(map(_spelled_out, words))
         command = parse(Octavo, words).command
         if isinstance(command, Serve) and command.config:
             command = parse(Octavo, words + flags_from(command.config, words)).command
@@ -42,3 +46,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"octavo: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _spelled_out(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return _SHORT_FLAGS.get(flag, flag) + equals + value

@@ -96,7 +96,7 @@ class Serve(OptionGroup):
             if not Path(path).parent.is_dir():
                 raise InvalidValue(f"cannot write {path}: its folder does not exist")
         if self.plot and not find_spec("matplotlib"):
-            raise InvalidValue("--plot needs matplotlib; install it, or Octavo's plot extra")
+            raise InvalidValue("--plot needs matplotlib: pip install 'octavo[plot]'")
 
     def _random_jobs(self, rng: random.Random) -> "list[Job]":
         from octavo.cli.load import Job

@@ -39,7 +39,9 @@ class ModelOptions(OptionGroup):
 
     model: str = option(DEFAULT_MODEL, "A Hugging Face model id, or a folder.")
     revision: str | None = option(None, "A branch, tag or commit of the model on the Hub.")
-    trust_remote_code: bool = option(False, "Allow Python code that comes with the model to run.")
+    trust_remote_code: bool = option(
+        False, "Let a tokenizer run its own Python code. A model's is never run."
+    )
     download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto",

@@ -4,7 +4,8 @@ import dataclasses
 import reprlib
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any, get_args, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -27,7 +28,16 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     try:
         return msgspec.convert(_plain(value), annotation)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise InvalidValue(f"{name}={reprlib.repr(value)} is not valid: {error}", name) from None
+        cause = f"use one of {', '.join(known)}" if (known := _choices(annotation)) else error
+        raise InvalidValue(f"{name}={reprlib.repr(value)} is not valid: {cause}", name) from None
+
+
+def _choices(annotation: Any) -> list[str]:
+    """The values of a `Literal`, optional or not."""
+    members = [each for each in get_args(annotation) if each is not NoneType]
+    if get_origin(annotation) is Union and len(members) == 1:
+        return _choices(members[0])
+    return list(map(repr, members)) if get_origin(annotation) is Literal else []
 
 
 def check_fields(instance: Any) -> None:

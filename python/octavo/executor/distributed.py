@@ -101,7 +101,9 @@ def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
 def _launch(options: EngineOptions, replica: int) -> Launcher:
     backend, has_ray = options.parallel.distributed_executor_backend, find_spec("ray")
     if backend == "ray" and not has_ray:
-        raise InvalidValue('this needs Ray: pip install ".[ray]"', "distributed_executor_backend")
+        raise InvalidValue(
+            "this needs Ray: pip install 'octavo[ray]'", "distributed_executor_backend"
+        )
     if backend == "ray" or (backend is None and has_ray and _gpus_may_be_elsewhere(options)):
         from octavo.executor.ray_actors import RayActors, cluster_has_gpus
 

@@ -23,7 +23,8 @@ class Processes:
         if device.type == "cuda" and (found := torch.cuda.device_count() - device.index) < everyone:
             raise InvalidValue(
                 f"{everyone} ranks need as many GPUs, and this machine has {found}. For several "
-                f'nodes, pip install ".[ray]" and run `ray start` on each: see docs/distributed.md',
+                f"nodes, pip install 'octavo[ray]' and run `ray start` on each: see "
+                f"docs/distributed.md",
                 "tensor_parallel_size",
             )
         self.seats = [

@@ -21,7 +21,7 @@ def chat_prompt(
     placeholder: int | None,
     *,
     chat_template: str | None = None,
-    add_generation_prompt: bool = True,
+    add_generation_prompt: bool | None = None,
     continue_final_message: bool = False,
     tools: list[dict[str, Any]] | None = None,
     calls_format: ToolFormat | None = None,
@@ -37,6 +37,8 @@ def chat_prompt(
         raise InvalidValue("chat_template must be a template's text, not a path", "chat_template")
     if not messages:
         raise InvalidValue("a conversation needs at least one message", "messages")
+    if add_generation_prompt is None:
+        add_generation_prompt = not continue_final_message
     template = template_source(chat_template or tokenizer.hf.chat_template)
     calls_format = calls_format or tool_format(template) or HERMES
     images: list[Any] = []

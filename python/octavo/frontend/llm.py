@@ -87,18 +87,31 @@ class LLM(Frontend):
         *,
         use_tqdm: Progress = True,
         lora_request: Loras = None,
-        **template_options: Any,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several.
 
-        `template_options` are `chat_template`, `add_generation_prompt`, `continue_final_message`,
-        `tools` and `chat_template_kwargs`.
+        The model begins a new message, unless it is to `continue_final_message`.
         """
         if not isinstance(messages, list | tuple):
             raise InvalidValue("messages must be a list of messages, or of such lists", "messages")
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        prompts = [self.requests.chat_prompt(each, **template_options) for each in conversations]
+        prompts = [
+            self.requests.chat_prompt(
+                each,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for each in conversations
+        ]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def beam_search(

@@ -85,8 +85,12 @@ class GenerationBody(Body, kw_only=True):
         "guided_decoding_backend": ("auto", "guidance"),
         "kv_transfer_params": (),
         "logits_processors": ([],),
+        "logprob_token_ids": ([],),
         "priority": (0,),
+        "repetition_detection": (),
         "structural_tag": (),
+        "thinking_token_budget": (),
+        "truncation_side": (),
     }
 
     @property

@@ -13,9 +13,6 @@ def render(
     requests: RequestFactory,
     messages: list[Json],
     variables: Json,
-    *,
-    add_generation_prompt: bool | None,
-    continue_final_message: bool,
     **template_options: Any,
 ) -> TextPrompt:
     # Variables share their keywords with the renderer's own settings, the template among them.
@@ -27,12 +24,4 @@ def render(
         )
     if "developer" not in str(requests.tokenizer.hf.chat_template):  # OpenAI's newer word.
         messages = [m | {"role": "system"} if m.get("role") == "developer" else m for m in messages]
-    if add_generation_prompt is None:
-        add_generation_prompt = not continue_final_message
-    return requests.chat_prompt(
-        messages,
-        add_generation_prompt=add_generation_prompt,
-        continue_final_message=continue_final_message,
-        chat_template_kwargs=variables,
-        **template_options,
-    )
+    return requests.chat_prompt(messages, chat_template_kwargs=variables, **template_options)
