@@ -51,14 +51,12 @@ void TopkSoftmax::check() const {
   require(ids.shape[1] <= logits.shape[1], "top_k must be at most the number of experts");
 }
 
-int64_t most_blocks(int64_t pairs, int64_t experts, int64_t block_size) {
+void AlignBlocks::check() const {
+  const int64_t count = check_ids(ids, kAny);
   check_experts(experts);
   require(block_size > 0 && block_size <= 1024, "block_size must be from 1 to 1024");
-  return (pairs + std::min(pairs, experts) * (block_size - 1)) / block_size;
-}
-
-void AlignBlocks::check() const {
-  const int64_t blocks = most_blocks(check_ids(ids, kAny), experts, block_size);
+  // The most that any routing can fill.
+  const int64_t blocks = (count + std::min(count, experts) * (block_size - 1)) / block_size;
   Expect("pairs", pairs).vector(DType::i32, blocks * block_size);
   Expect("block_experts", block_experts).vector(DType::i32, blocks);
   Expect("length", length).vector(DType::i32, 1);

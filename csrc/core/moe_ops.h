@@ -33,9 +33,6 @@ struct AlignBlocks {
   void check() const;
 };
 
-// The most blocks that any routing of so many pairs can fill.
-int64_t most_blocks(int64_t pairs, int64_t experts, int64_t block_size);
-
 // For a CPU: out = sigmoid(shared_gate) * shared + the sum over a token's experts e, in order of e,
 // of weight * down[e](activation(gate[e](x)) * up[e](x)).
 struct FusedMoe {
