@@ -18,6 +18,9 @@ constexpr int64_t kSplitRows = 16;  // A GPU that splits keys does so for this m
 
 // All that comes between the QKV projection and attention. Each part is optional: an RMSNorm of
 // every query and key head, then rotary (both in place), then the write to the cache.
+//
+// Cached values are finite, since attention masks one by a weight of zero. An infinity saturates.
+// A NaN becomes zero and moves to the key, where it reaches only the queries that see its token.
 struct RotateAndCache {
   Tensor query;         // [tokens, heads, head_size], optional
   Tensor key;           // [tokens, kv_heads, head_size]

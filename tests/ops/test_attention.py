@@ -116,3 +116,21 @@ def test_a_narrow_cache_saturates(cpu):
 def test_copy_pages(backend, dtype):
     target, source = (random_cache(pages, 3, 16, 48, dtype) for pages in (4, 7))
     compare(backend, "copy_pages", target, source, ints([[6, 0], [2, 3], [2, 1]]))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_reaches_no_earlier_token(backend, dtype, bad):
+    device = torch.device(backend.device)
+    query, key, value = torch.randn(3, 24, 1, 32).to(device, dtype)
+    sequences = [ints(each).to(device) for each in ([[0, 1]], [0, 24], [24])]
+
+    def attend():
+        cache = ops.KVCache.allocate(2, 1, 16, 32, dtype, device)
+        ops.rotate_and_cache(None, key, value, cache=cache, slots=ints(range(24)).to(device))
+        return ops.attention(query, cache, *sequences, scale=0.2)
+
+    sound = attend()
+    value[19, 0, 5] = bad
+    spoilt = attend()
+    assert torch.equal(spoilt[:19], sound[:19])
+    assert bad == torch.inf or spoilt[19:].isnan().all()

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from transformers import LlamaConfig
 
 from octavo import SamplingParams
 from tests import tiny
@@ -76,3 +77,17 @@ def test_on_a_real_model(smol):
     texts = ["The capital of France is", "def fibonacci(n):", "Once upon a time " * 20]
     params = [SamplingParams(seed=7, max_tokens=10, logprobs=2, prompt_logprobs=1)] * 3
     assert answers(smol.generate(texts, params, use_tqdm=False)) == alone(smol, texts, params)
+
+
+def test_a_request_that_turns_to_nan_spoils_no_page_that_another_shares(make_llm, tmp_path):
+    model = tiny.save_model(tmp_path, LlamaConfig(**tiny.LLAMA | {"tie_word_embeddings": False}))
+    model.model.embed_tokens.weight.data[100] = float("nan")
+    model.save_pretrained(tmp_path)
+    llm, stem = make_llm(tmp_path, max_num_batched_tokens=18), list(range(3, 35))
+    with pytest.raises(RuntimeError, match="not finite"):
+        tiny.generate(llm, {"prompt_token_ids": [*stem, 100, *[7] * 20]})
+    (after,), (fresh,) = (
+        tiny.generate(each, {"prompt_token_ids": [*stem, 5]}, temperature=0, logprobs=1)
+        for each in (llm, make_llm(tmp_path))
+    )
+    assert after.num_cached_tokens == 32 and after.outputs[0].logprobs == fresh.outputs[0].logprobs

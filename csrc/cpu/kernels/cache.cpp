@@ -41,26 +41,21 @@ void transform(const RotateAndCache& op, T* head, const Tensor& weight, const fl
   if (x == widened) convert(head, x, size);
 }
 
-// Saturates where the cache is narrow: one infinity would make NaN of every later token.
-template <class C, class T>
-void narrow(C* target, const T* source, int64_t size, float scale) {
-  const Vec limit = splat(kLargest<C>);
-  for (int64_t c = 0; c < size; c += kLanes) {
-    const Vec x = load(source + c);
-    store(target + c, min(limit, max(-limit, scale == 1 ? x : x / scale)));
-  }
-}
-
 template <class T, class C>
 void write(const RotateAndCache& op, int64_t token, int64_t head, int64_t slot) {
   const int64_t size = op.key.shape[2], page_size = op.key_cache.shape[2];
   const int64_t page = slot / page_size, offset = slot % page_size;
-  const auto scale = [&](int of) {
-    return op.cache_scales ? *op.cache_scales.at<float>(of, head) : 1;
+  const auto fitted = [&](Vec x, int of) {
+    if (op.cache_scales) x /= *op.cache_scales.at<float>(of, head);
+    return min(splat(kLargest<C>), max(splat(-kLargest<C>), x));
   };
-  narrow(op.value_cache.at<C>(page, head, offset), op.value.at<T>(token, head), size, scale(1));
-  C key[kMaxHeadSize];
-  narrow(key, op.key.at<T>(token, head), size, scale(0));
+  const T *given_key = op.key.at<T>(token, head), *given_value = op.value.at<T>(token, head);
+  C key[kMaxHeadSize], *value = op.value_cache.at<C>(page, head, offset);
+  for (int64_t c = 0; c < size; c += kLanes) {
+    const Vec k = load(given_key + c), v = load(given_value + c);
+    store(key + c, fitted(v == v ? k : v, 0));
+    store(value + c, fitted(v == v ? v : Vec{}, 1));
+  }
   C* target = op.key_cache.at<C>(page, head, offset);
   for (int64_t c = 0, stride = op.key_cache.stride[3]; c < size; ++c) target[c * stride] = key[c];
 }

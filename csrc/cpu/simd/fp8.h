@@ -14,12 +14,12 @@ enum class E5M2 : uint8_t {};
 template <class T>
 constexpr float kLoadScale = std::is_same_v<T, E4M3> ? 256 : 1;
 
-// Where a narrow type saturates.
 template <class T>
-constexpr float kLargest = std::is_same_v<T, E4M3>   ? 448
-                           : std::is_same_v<T, E5M2> ? 57344
-                           : std::is_same_v<T, Half> ? 65504
-                                                     : kInfinity;
+constexpr float kLargest = std::is_same_v<T, E4M3>     ? 448
+                           : std::is_same_v<T, E5M2>   ? 57344
+                           : std::is_same_v<T, Half>   ? 65504
+                           : std::is_same_v<T, BFloat> ? 0x1.fep127f
+                                                       : 0x1.fffffep127f;
 
 // Calls body(T{}) with the element type of a KV cache.
 template <class Body>

@@ -11,15 +11,18 @@ namespace {
 constexpr int kThreads = 128, kLanes = 16, kHeads = kThreads / kLanes;
 constexpr int kPacks = kMaxHeadSize / 8 / kLanes;  // The most that a lane holds.
 
-// Saturates where the cache is narrow: one infinity would make NaN of every later token.
+// Saturates. The 8-bit types do so as they narrow.
 template <class C>
 OCTAVO_DEVICE void store_in_cache(C* target, Floats<8> x, [[maybe_unused]] float scale) {
   if constexpr (sizeof(C) == 1) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) x[i] /= scale;
-  } else if constexpr (std::is_same_v<C, Half>) {
+  } else {
+    constexpr float kLargest = std::is_same_v<C, Half>     ? 65504
+                               : std::is_same_v<C, BFloat> ? 0x1.fep127f
+                                                           : 0x1.fffffep127f;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] = fabsf(x[i]) > 65504 ? copysignf(65504, x[i]) : x[i];
+    for (int i = 0; i < 8; ++i) x[i] = fabsf(x[i]) > kLargest ? copysignf(kLargest, x[i]) : x[i];
   }
   store(target, x);
 }
@@ -93,6 +96,11 @@ __global__ void __launch_bounds__(kThreads) rotate_and_cache_kernel(const Rotate
     const int kv_head = is_value ? head - kv_heads : head;
     C* cached = is_value ? at<C>(op.value_cache, page, kv_head, row)
                          : at<C>(op.key_cache, page, kv_head, row);
+    const Floats<8> value = load<8>(at<T>(op.value, token, kv_head) + channel);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (value[i] != value[i]) x[p][i] = is_value ? 0 : value[i];
+    }
     store_in_cache(cached + channel, x[p], cache_scale(op, is_value, kv_head));
   });
 }

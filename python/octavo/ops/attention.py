@@ -78,7 +78,8 @@ def rotate_and_cache(
     1. RMSNorm of every query and key head, in place, by two float32 `norm_weights`.
     2. Rotary, in place. Row `positions[t]` of the float32 `cos_sin` holds cosines, then sines; its
        width is how many channels turn. `interleaved` pairs neighbouring channels, as GPT-J does.
-    3. Keys and values go to their int32 `slots` in `cache`. A negative slot is skipped.
+    3. Keys and values go to their int32 `slots` in `cache`. A negative slot is skipped. Both
+       saturate, and a value's NaN moves to its key, so that it cannot reach earlier tokens.
     """
     weights = norm_weights or (None, None)
     caches = (cache.keys, cache.values, cache.scales) if cache else (None, None, None)

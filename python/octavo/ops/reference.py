@@ -141,7 +141,8 @@ def rotate_and_cache(
     if cache is not None:
         assert value is not None and slots is not None
         kept, page_size = slots >= 0, cache.keys.shape[2]
-        for (target, scales), source in zip(_with_scales(cache), (key, value), strict=True):
+        stored = key.where(~value.isnan(), value), value.where(~value.isnan(), 0)
+        for (target, scales), source in zip(_with_scales(cache), stored, strict=True):
             limit = torch.finfo(target.dtype).max
             rows = (source[kept].double() / scales).clamp(-limit, limit).to(target.dtype)
             target[slots[kept] // page_size, :, slots[kept] % page_size] = rows
