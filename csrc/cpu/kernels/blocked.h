@@ -24,7 +24,8 @@ inline namespace OCTAVO_LEVEL {
 
 constexpr int64_t kGroupWidth = kTilePanels * kPanel;
 constexpr int64_t kBlockRows = 24 * kTileRows;  // Keeps a block's inputs and sums in L2.
-constexpr int64_t kPassBytes = 32 << 10;        // Of a panel. Two groups this deep fit in any L2.
+constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
+constexpr int64_t kPassBytes = 32 << 10;  // Of a panel. Two groups this deep fit in any L2.
 
 // This thread's buffer for values of one type. It grows to the largest layer and then stays.
 template <class T>
@@ -84,7 +85,7 @@ inline Range columns_of(const Linear& op, Range panels) {
 // A group writes a few lines of each row, a pattern that the hardware does not foresee.
 inline void fetch_outputs(const Linear& op, Range rows, Range columns) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    for (int64_t column = columns.begin; column < columns.end; column += kPanel) {
+    for (int64_t column = columns.begin; column < columns.end; column += kLineFloats) {
       __builtin_prefetch(op.out.at<float>(row, column));
     }
   }
@@ -117,7 +118,7 @@ int64_t steps_in_pass(const Format& format) {
 }
 
 template <class Format>
-void multiply_rows(const Linear& op, Range rows, Range panels) {
+void multiply_blocked(const Linear& op, Range rows, Range panels) {
   alignas(kCacheLine) float sums[kBlockRows * kGroupWidth];
   const Format format(op, rows);
   const int64_t panel_bytes = op.weight.stride[0] * size_of(op.weight.dtype);
@@ -149,15 +150,6 @@ void multiply_rows(const Linear& op, Range rows, Range panels) {
         if (last) finish(op, sums + part.begin * kGroupWidth, own, group);
       }
     }
-  }
-}
-
-template <class Format>
-void multiply_blocked(const Linear& op, Range rows, Range panels) {
-  const int64_t blocks = ceil_div(rows.size(), kBlockRows);
-  for (int64_t block = 0; block < blocks; ++block) {
-    const Range part = split(rows.size(), blocks, block);
-    multiply_rows<Format>(op, {rows.begin + part.begin, rows.begin + part.end}, panels);
   }
 }
 

@@ -43,7 +43,7 @@ class Floats {
 
  private:
   // An odd number of lines, so that a tile's rows do not compete for one set of the cache.
-  static constexpr int64_t kStride = 2 * kPassBytes / step_bytes + kCacheLine / sizeof(float);
+  static constexpr int64_t kStride = 2 * kPassBytes / step_bytes + kLineFloats;
 
   float* at(int64_t row, int64_t pass_start) const {
     return inputs_ + pass_start / pass_depth_ * pass_size_ + row * kStride;

@@ -13,7 +13,7 @@ void multiply_integers(const Linear& op, Range rows, Range panels);
 inline namespace OCTAVO_LEVEL {
 
 // Writes these rows of op.out, in the columns that these panels of op.weight give. Gated panels go
-// in pairs. It takes any number of rows and any encoding, and waits for no other thread.
+// in pairs. It takes up to kBlockRows rows and any encoding, and waits for no other thread.
 void multiply_block(const Linear& op, Range rows, Range panels);
 
 }  // namespace OCTAVO_LEVEL

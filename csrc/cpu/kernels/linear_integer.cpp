@@ -84,9 +84,10 @@ class Integers {
       const float* x = in_packed_order(op, rows.begin + r);
       if (op.encoding == Encoding::rotated_int8) x = rotated(x);
       Input* rounded = inputs_ + r * depth;
+      // A long step's inputs are beyond L2, so the next row comes while this one is rounded.
       const float* next_row = op.x.at<float>(std::min(rows.begin + r + 1, rows.end - 1));
       for (int64_t k = 0; k < depth;) {
-        for (int64_t i = k; i < k + group_size; i += kPanel) __builtin_prefetch(next_row + i);
+        for (int64_t i = k; i < k + group_size; i += kLineFloats) __builtin_prefetch(next_row + i);
         Vec total{};
         for (const int64_t end = k + group_size; k < end; k += size) {
           *scale++ = {round_block(rounded + k, x + k, size, total)};

@@ -21,9 +21,6 @@ inline Pairs dot_bytes(Pairs a, Pairs b) {
 }
 #elif defined(__AVX2__)
 inline Ints dot_shorts(Pairs a, Pairs b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-inline Pairs dot_bytes(Pairs a, Pairs b) {
-  return (Pairs)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-}
 #elif defined(__SSE2__)
 inline Ints dot_shorts(Pairs a, Pairs b) { return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b); }
 #elif defined(__aarch64__)

@@ -21,7 +21,7 @@ _HADAMARD = reduce(torch.kron, [_BUTTERFLY] * (_UNIT.bit_length() - 1))
 
 
 def _rotate(matrix: Tensor) -> Tensor:
-    """In float64 the sums are exact, so a row's result does not depend on the rows beside it."""
+    """Sums of real weights are exact in float64, so a row rounds alike in any matrix."""
     return (matrix.double().unflatten(1, (-1, _UNIT)) @ _HADAMARD).flatten(1).float()
 
 
