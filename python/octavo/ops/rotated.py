@@ -30,6 +30,12 @@ def before_rotation(matrix: Tensor) -> Tensor:
     return _rotate(pad(matrix, (0, -matrix.shape[1] % _UNIT))) / _UNIT
 
 
+def span(start: int, width: int) -> tuple[int, int]:
+    """Where some columns begin in the whole units that hold them, and how wide those units are."""
+    first = start % _UNIT
+    return first, -(-(first + width) // _UNIT) * _UNIT
+
+
 @dataclass(frozen=True, eq=False)
 class RotatedWeight(QuantizedWeight):
     """`width` columns, from column `first` on, of the rotation of `values * scales`.
@@ -52,7 +58,6 @@ class RotatedWeight(QuantizedWeight):
         return _rotate(self.stored.dequantize())[:, self.first : self.first + self.width]
 
     def columns(self, start: int, stop: int) -> "RotatedWeight":
-        skipped, first = divmod(self.first + start, _UNIT)
-        size = -(-(first + stop - start) // _UNIT) * _UNIT
-        values = self.values[:, skipped * _UNIT :][:, :size]
+        first, size = span(self.first + start, stop - start)
+        values = self.values[:, self.first + start - first :][:, :size]
         return replace(self, values=values, group_size=size, width=stop - start, first=first)

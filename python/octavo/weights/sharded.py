@@ -6,7 +6,7 @@ as JSON in the file's metadata. 4-bit values lie two to a byte, the even column 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo import ops
-from octavo.ops.rotated import RotatedWeight
+from octavo.ops.rotated import RotatedWeight, span
 from octavo.weights.checkpoint import Files
 from octavo.weights.cuts import WHOLE, Cut
 from octavo.weights.formats.base import unpack
@@ -27,7 +27,8 @@ from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import Scheme, quantize
 
 MANIFEST = "sharded_state.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 is the same without rotated weights."""
 
 _KINDS = {
     "int8": ops.Int8Weight,
@@ -54,10 +55,10 @@ def read_manifest(repository: Repository) -> Manifest:
             f"{repository} has no {MANIFEST}, so LLM.save_sharded_state did not write it; "
             f'use load_format="auto"'
         )
-    if (version := values.get("format_version")) != FORMAT_VERSION:
+    if (version := values.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise LoadError(
             f"{MANIFEST} of {repository} has format version {version}, and this Octavo reads "
-            f"{FORMAT_VERSION}; upgrade Octavo, or save the model again"
+            f"up to {FORMAT_VERSION}; upgrade Octavo, or save the model again"
         )
     try:
         manifest = msgspec.convert(values, Manifest)
@@ -87,13 +88,13 @@ class ShardWriter:
         if isinstance(weight, Tensor):
             tensors = {name: weight}
         else:
-            fields = dict(vars(weight))
-            fields["kind"] = next(kind for kind, cls in _KINDS.items() if type(weight) is cls)
-            if fields.get("bits") == 4:
+            parts = dict(vars(weight))
+            parts["kind"] = next(kind for kind, cls in _KINDS.items() if type(weight) is cls)
+            if parts.get("bits") == 4:
                 even = pad(weight.values, (0, weight.shape[1] % 2))
-                fields["values"] = even[:, 0::2] | even[:, 1::2] << 4
-            tensors = {f"{name}:{key}": v for key, v in fields.items() if isinstance(v, Tensor)}
-            rest = {key: v for key, v in fields.items() if not isinstance(v, Tensor)}
+                parts["values"] = even[:, 0::2] | even[:, 1::2] << 4
+            tensors = {f"{name}:{key}": v for key, v in parts.items() if isinstance(v, Tensor)}
+            rest = {key: v for key, v in parts.items() if not isinstance(v, Tensor)}
             self._metadata[name] = msgspec.json.encode(rest).decode()
         for key, tensor in tensors.items():
             self._tensors[key] = tensor.cpu().clone(memory_format=torch.contiguous_format)
@@ -106,6 +107,7 @@ class ShardWriter:
             path = self._folder / shard_name(self._rank, self._parts)
             try:
                 save_file(self._tensors, path, self._metadata)
+                path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private.
             except SafetensorError as error:
                 raise OSError(
                     f"cannot write {path} ({error}); it needs a shared disk with room"
@@ -162,25 +164,36 @@ class Saved(Loader):
         return Saved(files, dtype, device, metadata=metadata)
 
     def linear(
-        self, module: str, rows: int, columns: int, *, cut: Cut = WHOLE, **_: Any
+        self, module: str, rows: int, columns: int, *, cut: Cut = WHOLE, **options: Any
     ) -> ops.Weight:
-        rows, columns = cut.shape(rows, columns)
-        if module not in self.metadata:
-            return self.matrix(module, rows, columns)
-        fields = msgspec.json.decode(self.metadata[module])
-        for key in "scales", "zeros", "group_index":
-            if (tensor := self.checkpoint.peek(f"{module}:{key}")) is not None:
-                fields[key] = self.checkpoint.read(f"{module}:{key}", *tensor.shape)
-        nibbles, rotated = fields.get("bits") == 4, fields["kind"] == "rotated"
-        columns = fields["group_size"] if rotated else columns
-        values = self.checkpoint.read(f"{module}:values", rows, -(-columns // (1 + nibbles)))
-        fields["values"] = unpack(values, 4, columns) if nibbles else values
-        if fields.get("inputs"):
-            fields["inputs"] = ops.InputScaling(**fields["inputs"])
-        weight = _KINDS[fields.pop("kind")](**fields)
-        if rotated and ops.is_gpu(self.device):  # It was saved on a CPU.
-            weight = quantize(weight.dequantize(), Scheme("int8"))
+        if self.checkpoint.peek(f"{module}:values") is None:
+            return self.matrix(module, *cut.shape(rows, columns))
+        try:
+            weight = self._quantized(module, cut.shape(rows, columns)[1])
+            _check(weight, cut.shape(rows, columns), cut.columns.start if cut.columns else 0)
+        except (KeyError, ValueError) as error:
+            raise LoadError(
+                f"{module} in the sharded checkpoint is damaged, or config.json has changed "
+                f"({error}); save the model again"
+            ) from None
+        if isinstance(weight, RotatedWeight) and ops.is_gpu(self.device):  # A CPU saved it.
+            matrix, is_head = weight.dequantize(), options.get("role") == "head"
+            return self._placed(matrix if is_head else quantize(matrix, Scheme("int8")))
         return weight.to(self.device)
+
+    def _quantized(self, module: str, columns: int) -> ops.QuantizedWeight:
+        saved = msgspec.json.decode(self.metadata[module], type=dict[str, Any])
+        kind = _KINDS[str(saved.pop("kind"))]
+        for name in (each.name for each in fields(kind) if each.name not in saved):
+            if (tensor := self.checkpoint.peek(f"{module}:{name}")) is None:
+                raise ValueError(f"it has no {name}")
+            saved[name] = self.checkpoint.read(f"{module}:{name}", *tensor.shape)
+        weight: ops.QuantizedWeight = msgspec.convert(saved, kind)
+        if isinstance(weight, ops.GroupedWeight) and weight.bits == 4:
+            if weight.values.dtype != torch.uint8 or weight.shape[1:] != (-(-columns // 2),):
+                raise ValueError("its values are not pairs of 4 bits")
+            return replace(weight, values=unpack(weight.values, 4, columns))
+        return weight
 
     def expert(
         self,
@@ -198,3 +211,20 @@ class Saved(Loader):
     def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
         name = f"{attention}:kv_scales"
         return None if self.checkpoint.peek(name) is None else self.vector(name, 2, kv_heads)
+
+
+def _check(weight: ops.QuantizedWeight, shape: tuple[int, int], first_column: int) -> None:
+    """Raise unless its fields agree with each other, and with the layer that reads it."""
+    (rows, stored), size = shape, weight.group_size
+    sound = size > 0 and weight.shape == shape and weight.scales.dtype == torch.float32
+    code: torch.dtype = torch.float8_e4m3fn if isinstance(weight, ops.Fp8Weight) else torch.int8
+    in_order = True
+    if isinstance(weight, RotatedWeight):
+        first, stored = span(first_column, shape[1])
+        sound &= (weight.first, size) == (first, stored)
+    elif isinstance(weight, ops.GroupedWeight):
+        code, in_order = torch.uint8, weight.group_index is None  # Act-order cuts keep all groups.
+        sound &= weight.bits in (4, 8) and weight.zero_points().shape == weight.scales.shape
+    sound &= (weight.values.dtype, weight.values.shape) == (code, (rows, stored))
+    if not sound or (in_order and weight.scales.shape != (rows, -(-stored // size))):
+        raise ValueError(f"its fields do not describe a {shape[0]} x {shape[1]} matrix")
