@@ -8,6 +8,13 @@
 
 namespace py = pybind11;
 
+template <class... Field>
+static octavo::Layout checked_layout(Field... field) {
+  const octavo::Layout layout{field...};
+  layout.check();
+  return layout;
+}
+
 PYBIND11_MODULE(_C, module) {
   using namespace octavo;
   torch::connect();
@@ -33,7 +40,8 @@ PYBIND11_MODULE(_C, module) {
   });
 
   py::class_<Layout>(module, "Layout")
-      .def(py::init<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int64_t, int64_t>())
+      .def(py::init(&checked_layout<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int64_t,
+                                    int64_t>))
       .def("fill", &Layout::fill);
 
   py::class_<cpu::Recording>(module, "Recording")

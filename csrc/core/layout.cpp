@@ -22,7 +22,6 @@ void Layout::check() const {
 
 int64_t Layout::fill(const List& slots, const List& starts, const List& counts,
                      int64_t padded) const {
-  check();
   const int64_t sequences = slots.size(), capacity = page_tables.shape[1];
   require(starts.size() == slots.size() && counts.size() == slots.size() && sequences <= capacity &&
               padded <= by_token.shape[1],

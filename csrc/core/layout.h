@@ -25,12 +25,12 @@ struct Layout {
 
   int64_t page_size, max_length;
 
+  void check() const;
+
   // Sequence i computes counts[i] tokens of slots[i], from position starts[i] on, and tokens up to
   // `padded` are padding. Returns how many columns of step_tables are in use.
   using List = std::vector<int32_t>;
   int64_t fill(const List& slots, const List& starts, const List& counts, int64_t padded) const;
-
-  void check() const;
 };
 
 }  // namespace octavo
