@@ -36,9 +36,10 @@ def pack_quantized(
 ) -> tuple[Tensor, Any, Tensor | None]:
     """The packed matrix, its encoding, and the order of its inputs if that is not their own."""
     if isinstance(weight, RotatedWeight):
-        inputs = _plan_groups(weight.stored)[0].numel()
-        order = torch.arange(inputs).int() - weight.first if weight.first else None
-        return pack_quantized(weight.stored, halves, zeros)[0], _C.Encoding.rotated_int8, order
+        packed, order = pack_quantized(weight.stored, halves, zeros)[0], None
+        if weight.first:
+            order = torch.arange(_plan_groups(weight.stored)[0].numel()).int() - weight.first
+        return packed, _C.Encoding.rotated_int8, order
     bits = weight.bits if isinstance(weight, GroupedWeight) else 8
     encoding = _C.Encoding["e4m3" if isinstance(weight, Fp8Weight) else f"int{bits}"]
     columns, owners = _plan_groups(weight)
