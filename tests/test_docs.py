@@ -69,6 +69,12 @@ def test_python_blocks_run(code, capsys):
     assert capsys.readouterr().out.strip()
 
 
+@pytest.mark.parametrize("code", examples("python", pages={"ops"}))
+def test_the_example_of_ops_prints_the_shape_of_its_output(code, capsys):
+    exec(code, {})
+    assert "[1, 4, 64]" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("command", examples("console"))
 def test_console_commands_run(command, capsys):
     cli.main(words(command)[1:])
