@@ -17,7 +17,7 @@ Generate = Callable[[Requests], list[int]]
 """Runs requests together, greedily and past EOS. Returns how many tokens each got."""
 
 
-def _prompt(size: int) -> list[int]:
+def random_prompt(size: int) -> list[int]:
     return random.choices(range(100, 49000), k=size)
 
 
@@ -33,7 +33,7 @@ def _time(generate: Generate, requests: Requests) -> float:
 
 def seconds(generate: Generate, shapes: list[tuple[int, int]]) -> float:
     """With new ids each time, so that no prefix cache helps."""
-    return _time(generate, [(_prompt(size), new) for size, new in shapes])
+    return _time(generate, [(random_prompt(size), new) for size, new in shapes])
 
 
 def decode(generate: Generate) -> float:
@@ -46,7 +46,7 @@ def prefill(generate: Generate, length: int = 1024) -> float:
 
 def long_decode(generate: Generate) -> float:
     """After a prompt that the engine has cached: computing it would drown the difference."""
-    prompt = _prompt(_LONG)
+    prompt = random_prompt(_LONG)
     generate([(prompt, 1)])
     return 127 / (_time(generate, [(prompt, 128)]) - _time(generate, [(prompt, 1)]))
 

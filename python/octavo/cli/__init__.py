@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 
+import octavo
 from octavo.cli.bench import Bench
 from octavo.cli.config_file import flags_from
 from octavo.cli.doctor import Doctor
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             LmEval().run(tuple(words[1:]))
             return
         if words in (["--version"], ["-v"]):
-            print(version("octavo"))
+            print(octavo.__version__)
             return
         words = list(map(_spelled_out, words))
         command = parse(Octavo, words).command

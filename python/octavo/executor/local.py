@@ -14,26 +14,26 @@ from octavo.runner.share import save_share
 class LocalExecutor:
     def __init__(self, options: EngineOptions, replica: int = 0) -> None:
         self._options = options
-        self._device = resolve_device(options.device.device, replica)
-        with working_on(self._device):
-            self.runner = Runner(options, self._device)
+        device = resolve_device(options.device.device, replica)
+        with working_on(device):
+            self.runner = Runner(options, device)
         self.limits = self.runner.limits
-        self.steps_in_flight = 1 if self._device.type == "cpu" else 2
+        self.steps_in_flight = 1 if device.type == "cpu" else 2
 
     def forward(self, plan: StepPlan) -> None:
-        with working_on(self._device):
+        with working_on(self.runner.device):
             self.runner.forward(plan)
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
-        with working_on(self._device):
+        with working_on(self.runner.device):
             return self.runner.sample(masks)
 
     def check(self) -> None:
         """It cannot be lost."""
 
     def save(self, folder: str, part_bytes: int) -> None:
-        with working_on(self._device):
-            save_share(self._options, ALONE, self._device, Path(folder), part_bytes)
+        with working_on(self.runner.device):
+            save_share(self._options, ALONE, self.runner.device, Path(folder), part_bytes)
 
     def close(self) -> None:
         del self.runner

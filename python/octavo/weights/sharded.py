@@ -166,11 +166,12 @@ class Saved(Loader):
     def linear(
         self, module: str, rows: int, columns: int, *, cut: Cut = WHOLE, **options: Any
     ) -> ops.Weight:
+        rows, columns = cut.shape(rows, columns)
         if self.checkpoint.peek(f"{module}:values") is None:
-            return self.matrix(module, *cut.shape(rows, columns))
+            return self.matrix(module, rows, columns)
         try:
-            weight = self._quantized(module, cut.shape(rows, columns)[1])
-            _check(weight, cut.shape(rows, columns), cut.columns.start if cut.columns else 0)
+            weight = self._quantized(module, columns)
+            _check(weight, (rows, columns), cut.columns.start if cut.columns else 0)
         except (KeyError, ValueError) as error:
             raise LoadError(
                 f"{module} in the sharded checkpoint is damaged, or config.json has changed "
