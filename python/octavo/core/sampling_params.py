@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from octavo.core.rules import Rules
 from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.core.validation import Count, InvalidValue, Seed, check_fields
 
@@ -80,6 +81,7 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    rules: Rules | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):

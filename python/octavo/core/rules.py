@@ -1,0 +1,69 @@
+"""Settings of transformers' `generate` that a model may be saved with, and vLLM has no name for."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from msgspec import Struct
+
+from octavo.core.validation import Count, InvalidValue, Positive
+
+
+class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The names and meanings are those of `GenerationConfig`: a length counts the prompt."""
+
+    no_repeat_ngram_size: Count = 0
+    bad_words_ids: tuple[tuple[Count, ...], ...] = ()
+    suppress_tokens: tuple[Count, ...] = ()
+    begin_suppress_tokens: tuple[Count, ...] = ()
+    min_length: Count = 0
+    max_length: Positive | None = None
+    """It ends an answer that has no `max_tokens`."""
+    max_new_tokens: Positive | None = None
+    """It only says where the end token is forced."""
+    forced_eos_token_id: Count | None = None
+    early_stopping: bool | Literal["never"] = False
+    forced_opening: Count = 0
+    """How many of the prompt's tokens transformers would generate, and count in a beam's length."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """Every token id that it names."""
+        words = (token for word in self.bad_words_ids for token in word)
+        forced = [] if self.forced_eos_token_id is None else [self.forced_eos_token_id]
+        return [*words, *self.suppress_tokens, *self.begin_suppress_tokens, *forced]
+
+    def banned(self, tokens: list[int], generated: int, stop_tokens: Collection[int]) -> list[int]:
+        """What may not follow `tokens`, of which the last `generated` are the answer so far."""
+        banned = [*self.suppress_tokens, *(() if generated else self.begin_suppress_tokens)]
+        if len(tokens) < self.min_length:
+            banned += stop_tokens
+        for *start, last in filter(None, self.bad_words_ids):
+            if tokens[-len(start) :] == start if start else last not in stop_tokens:
+                banned.append(last)
+        if self.no_repeat_ngram_size:
+            banned += _repeating(tokens, self.no_repeat_ngram_size)
+        return banned
+
+    def forced(self, length: int, generated: int) -> int | None:
+        """The token that must follow `length` tokens, whatever is banned."""
+        is_last = length + 1 == self.max_length or generated + 1 == self.max_new_tokens
+        return self.forced_eos_token_id if is_last else None
+
+    def room(self, prompt: int, wanted: int) -> int:
+        """How many of `wanted` tokens may follow a prompt of this length."""
+        if self.max_length is None:
+            return wanted
+        if prompt >= self.max_length:
+            raise InvalidValue(
+                f"the prompt has {prompt} tokens, and the model's generation_config.json ends a "
+                f"text at max_length={self.max_length}; set max_tokens",
+                "max_tokens",
+            )
+        return min(wanted, self.max_length - prompt)
+
+
+def _repeating(tokens: list[int], size: int) -> set[int]:
+    """The tokens that would complete an n-gram which `tokens` holds already."""
+    reach = size - 1
+    recent = tokens[len(tokens) - reach :]
+    return {tokens[i] for i in range(reach, len(tokens)) if tokens[i - reach : i] == recent}
