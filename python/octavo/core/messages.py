@@ -32,6 +32,8 @@ class Adapter(Struct, frozen=True):
     digest: str
     """Of its weights and settings. Two adapters with one digest are the same."""
     path: str
+    revision: str | None = None
+    """The commit, of one from the Hub."""
 
 
 class Media(Struct, frozen=True):

@@ -85,11 +85,21 @@ class FrontendOptions(OptionGroup):
 
     tokenizer: str | None = option(None, "A Hub id or folder. Default: the model's tokenizer.")
     tokenizer_mode: Literal["auto", "hf", "slow"] = option(
-        "auto", "slow asks transformers for its Python tokenizer, where the model has one."
+        "auto",
+        "slow takes transformers' Python or SentencePiece tokenizer, and is refused if the model "
+        "has none.",
     )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     seed: Seed = option(0, "Seeds the requests that have no seed of their own.")
     max_logprobs: Count = option(20, "The most alternatives a request may ask for at each token.")
+    generation_config: Literal["auto", "vllm"] = option(
+        "auto",
+        "auto takes a request's defaults from the model's generation_config.json. vllm takes only "
+        "the tokens that start and end an answer from it.",
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, 'Values that replace those in generation_config.json, as in {"top_h": null}.'
+    )
 
 
 @dataclass(frozen=True)
@@ -205,7 +215,9 @@ class ParallelOptions(OptionGroup):
     pipeline_parallel_size: _Ranks = option(1, "How many stages the layers are divided into.")
     data_parallel_size: _Ranks = option(1, "How many whole engines a server or AsyncLLM runs.")
     distributed_executor_backend: Literal["mp", "ray"] | None = option(
-        None, "mp runs ranks as local processes. Default: mp, unless the GPUs are on other nodes."
+        None,
+        "mp runs ranks as local processes, and ray on a cluster that you have started. "
+        "Default: mp, unless the GPUs are on other nodes.",
     )
     master_addr: str | None = option(
         None, "With ray, the address at which ranks meet. Default: the one that Ray has for rank 0."
