@@ -67,7 +67,8 @@ async def chat(call: Call, body: ChatBody) -> Json | Events:
     try:
         (prepared,) = await prepare(call, body, [prompt], **settings)
     except InvalidValue as error:
-        raise InvalidValue(str(error), _own_name(error.field, body)) from None
+        error.field = _own_name(error.field, body)
+        raise
     prepared = replace(prepared, markers=frozenset(reply.marker_tokens.values()))
     writers = [
         MessageWriter(reply, body.stream, body.include_reasoning) for _ in range(prepared.params.n)
