@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from octavo.core.rules import Rules
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -26,6 +28,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     allowed_tokens: list[int] | None = None
     bad_words: list[list[int]] = []
     processors: list[Any] = []
+    rules: Rules | None = None
 
 
 class Adapter(Struct, frozen=True):

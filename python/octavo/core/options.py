@@ -84,6 +84,9 @@ class FrontendOptions(OptionGroup):
     """How prompts become requests."""
 
     tokenizer: str | None = option(None, "A Hub id or folder. Default: the model's tokenizer.")
+    tokenizer_revision: str | None = option(
+        None, "A branch, tag or commit of the tokenizer on the Hub."
+    )
     tokenizer_mode: Literal["auto", "hf", "slow"] = option(
         "auto",
         "slow takes transformers' Python or SentencePiece tokenizer, and is refused if the model "
