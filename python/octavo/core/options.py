@@ -77,6 +77,14 @@ class ModelOptions(OptionGroup):
         "int8, int4 or fp8 quantises an ordinary checkpoint as it loads. A quantised checkpoint "
         "needs no option; vLLM's names for its method are accepted.",
     )
+    generation_config: Literal["auto", "vllm"] = option(
+        "auto",
+        "auto takes a request's defaults from the model's generation_config.json. vllm takes only "
+        "the tokens that start and end an answer from it.",
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, 'Values that replace those in generation_config.json, as in {"top_h": null}.'
+    )
 
 
 @dataclass(frozen=True)
@@ -95,14 +103,6 @@ class FrontendOptions(OptionGroup):
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     seed: Seed = option(0, "Seeds the requests that have no seed of their own.")
     max_logprobs: Count = option(20, "The most alternatives a request may ask for at each token.")
-    generation_config: Literal["auto", "vllm"] = option(
-        "auto",
-        "auto takes a request's defaults from the model's generation_config.json. vllm takes only "
-        "the tokens that start and end an answer from it.",
-    )
-    override_generation_config: dict[str, Any] | None = option(
-        None, 'Values that replace those in generation_config.json, as in {"top_h": null}.'
-    )
 
 
 @dataclass(frozen=True)
