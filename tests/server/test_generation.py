@@ -21,10 +21,10 @@ def service(talker):
         yield Service(llm, "tiny", ApiOptions(tool_call_parser="mistral"), capacity=8)
 
 
-def ask(service, path, **fields):
+def ask(service, path, tenant=0, **fields):
     async def run():
         (endpoint,) = (each for each in ENDPOINTS if each.path == path)
-        with Call(service) as call:
+        with Call(service, tenant) as call:
             answer = await endpoint(call, fields)
             return [answer] if isinstance(answer, dict) else [event async for event in answer]
 
@@ -75,3 +75,24 @@ def test_a_long_list_of_tokens_reads_like_a_short_one(service, tokenizer):
     text = "née , 東京<|im_end|>"
     (answer,) = ask(service, "/detokenize", tokens=tokenizer.encode(text) * 4000)
     assert answer["prompt"] == text * 4000
+
+
+def test_a_long_text_has_the_tokens_of_the_whole(service, tokenizer, monkeypatch):
+    monkeypatch.setattr("octavo.frontend.long_texts.PIECE", 4096)
+    text = "".join(f"née {number}, " for number in range(1500))
+    tokens = tokenizer.encode(text)
+    (answer,) = ask(service, "/tokenize", prompt=text, return_token_strs=True)
+    assert (answer["tokens"], answer["count"]) == (tokens, len(tokens))
+    assert answer["token_strs"] == tokenizer.convert_ids_to_tokens(tokens)
+    fields = {"truncate_prompt_tokens": 9, "return_token_ids": True, "max_tokens": 1}
+    (answer,) = ask(service, "/v1/completions", prompt=text, **fields)
+    assert answer["choices"][0]["prompt_token_ids"] == tokens[-9:]
+
+
+def test_tenants_share_no_compiled_grammar(service, monkeypatch):
+    tried = []
+    monkeypatch.setattr("octavo.frontend.grammars.trial.survives", lambda *a: not tried.append(a))
+    for tenant, compiled in (1, 1), (2, 2), (1, 2):
+        fields = {"prompt": "Hi", "guided_choice": ["secret"]}
+        (answer,) = ask(service, "/v1/completions", tenant, **fields)
+        assert (answer["choices"][0]["text"], len(tried)) == ("secret", compiled)

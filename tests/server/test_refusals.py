@@ -40,6 +40,7 @@ def error_of(response, status):
         (COMPLETIONS, "logit_bias", {"49152": 1}),
         (COMPLETIONS, "stop", ["a"] * 65),
         (COMPLETIONS, "stop", [""]),
+        (COMPLETIONS, "bad_words", ["a" * 1024] * 65),
         (COMPLETIONS, "stream_options", {"include_usage": True}),
         (COMPLETIONS, "suffix", "end"),
         (COMPLETIONS, "logits_processors", ["some.function"]),
@@ -76,6 +77,24 @@ def test_a_bad_field_is_named(server, path, field, value):
 )
 def test_a_bad_body(server, body, cause):
     assert cause in error_of(server.fetch(COMPLETIONS, body), 400)["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (COMPLETIONS, {"prompt": [5] * 32768}),
+        (COMPLETIONS, {"prompt": "Hi " * 600_000}),
+        (COMPLETIONS, {"prompt": "a" * 600_000}),
+        (COMPLETIONS, {"max_tokens": 32768}),
+        (CHAT, {"messages": [{"role": "user", "content": "1" * 33_000}], "stream": True}),
+        (CHAT, {"max_completion_tokens": 32768}),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_too_long_a_prompt_is_told_as_frameworks_expect(server, path, fields):
+    error = error_of(server.fetch(path, VALID[path] | fields), 400)
+    assert error["code"] == "context_length_exceeded"
+    assert "This model's maximum context length is 32768 tokens" in error["message"]
 
 
 def test_a_body_as_editors_save_it(server):

@@ -23,6 +23,18 @@ class InvalidValue(ValueError):
         self.field = field
 
 
+class PromptTooLong(InvalidValue):
+    """A prompt that does not fit. Frameworks know these words, and shorten the history on them."""
+
+    def __init__(self, limit: int, reason: str, field: str | None = "prompt") -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens, but {reason}", field
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InvalidValue, (str(self), self.field)  # For a process pool to hand back.
+
+
 def checked(name: str, value: Any, annotation: Any) -> Any:
     """A copy of `value` as the plain type that `annotation` describes."""
     try:

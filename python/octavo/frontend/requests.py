@@ -11,13 +11,15 @@ from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt, TextPrompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.chat import Message, chat_prompt
 from octavo.frontend.defaults import GenerationDefaults
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.grammars.lark import grammar_of
 from octavo.frontend.readers.text import Reader
 from octavo.frontend.tokenizer import Tokenizer
+
+MAX_BAD_WORDS_CHARACTERS = 1 << 16
 
 
 class Settings(NamedTuple):
@@ -76,8 +78,11 @@ class RequestFactory:
     def chat_prompt(self, messages: Sequence[Message], **template_options: Any) -> TextPrompt:
         return chat_prompt(self.tokenizer, messages, self.reader.placeholder, **template_options)
 
-    def settle(self, params: SamplingParams | None) -> Settings:
-        """Check and translate parameters once, for any number of prompts."""
+    def settle(self, params: SamplingParams | None, tenant: int = 0) -> Settings:
+        """Check and translate parameters once, for any number of prompts.
+
+        Tenants share no compiled grammar, or one could tell by the time which another has used.
+        """
         if self.limits.embedding_size:
             raise InvalidValue(
                 'this model embeds and does not generate; if it has a head, pass runner="generate"',
@@ -86,7 +91,7 @@ class RequestFactory:
         if not isinstance(params, SamplingParams | None):
             raise InvalidValue(f"expected SamplingParams, not {type(params).__name__}")
         params = params.clone() if params else self.default_params()
-        return Settings(params, self._sampling(params), self._grammar(params))
+        return Settings(params, self._sampling(params), self._grammar(params, tenant))
 
     def prepare(
         self, request_id: str, prompt: Prompt, given: Settings | SamplingParams | None
@@ -129,17 +134,18 @@ class RequestFactory:
             cached = self._tokens_in(self.limits.pages - self.limits.source_pages(source.length))
         least = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
         if prompt + least > limit:
-            raise InvalidValue(
-                f"the prompt has {prompt} tokens and the output at least {least}, but "
+            raise PromptTooLong(
+                limit,
+                f"the prompt has {prompt} tokens and the output at least {least}, and "
                 f"max_model_len is {limit}; shorten the prompt, or set truncate_prompt_tokens",
-                "prompt",
             )
         # The last token is drawn but never cached.
         wanted = max(cached + 1 - prompt, least) if params.max_tokens is None else params.max_tokens
         max_tokens = min(wanted, limit - prompt)
         if prompt + max(max_tokens - 1, 0) > cached:
             beside = f" beside the encoder's {source.length}" if source else ""
-            raise InvalidValue(
+            raise PromptTooLong(
+                cached + 1,
                 f"a prompt of {prompt} tokens with {max_tokens} more can never fit the KV cache, "
                 f"which holds {cached} tokens{beside}; ask for less, or raise "
                 f"kv_cache_memory_bytes",
@@ -189,7 +195,7 @@ class RequestFactory:
             processors=params.logits_processors or [],
         )
 
-    def _grammar(self, params: SamplingParams) -> str | None:
+    def _grammar(self, params: SamplingParams, tenant: int) -> str | None:
         if params.structured_outputs is None:
             return None
         if self._tokenizer is None:
@@ -198,11 +204,19 @@ class RequestFactory:
                 "structured_outputs",
             )
         grammar = grammar_of(params.structured_outputs)
+        if tenant:  # Every cache of grammars goes by their text.
+            grammar += f"\n// tenant {tenant}"
         self._grammars.check(grammar)
         return grammar
 
     def _spellings(self, words: list[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""
+        if (size := sum(map(len, words))) > MAX_BAD_WORDS_CHARACTERS:
+            raise InvalidValue(
+                f"bad_words has {size} characters in all, over the limit of "
+                f"{MAX_BAD_WORDS_CHARACTERS}; send fewer",
+                "bad_words",
+            )
         texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
         spellings = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         self.reader.check_tokens("bad_words", [token for tokens in spellings for token in tokens])

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from octavo.core.outputs import GenerationError
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.streams import EngineUnavailable
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -28,6 +28,8 @@ class ApiError(Exception):
     def of(error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, PromptTooLong):
+            return ApiError(400, str(error), error.field, "context_length_exceeded")
         if isinstance(error, InvalidValue):
             return ApiError(400, str(error), error.field)
         if isinstance(error, EngineUnavailable):

@@ -40,7 +40,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            with Call(self._service) as call:
+            with Call(self._service, scope.get("auth", 0)) as call:
                 if _REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
                     call.id = given
                 raw = await _body(call, request)

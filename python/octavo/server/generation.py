@@ -15,10 +15,10 @@ import msgspec
 from octavo.core.outputs import CompletionOutput, RequestOutput
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.outputs import DeadEnd
 from octavo.frontend.readers.text import has_media
-from octavo.frontend.requests import Prepared
+from octavo.frontend.requests import Prepared, Settings
 from octavo.server.bodies import GenerationBody, Json, StreamOptions
 from octavo.server.constraints import blaming
 from octavo.server.service import Call, Events
@@ -76,31 +76,34 @@ def _prepare(
     shares_context = not llm.requests.limits.max_source_length  # An encoder has its own.
     if params.truncate_prompt_tokens == -1 and 0 < asked < context and shares_context:
         params.truncate_prompt_tokens = context - asked
-    settled = llm.requests.settle(params)
-    salt: Any = {} if body.cache_salt is None else {"cache_salt": body.cache_salt}
+    settled = llm.requests.settle(params, call.tenant)
+    listed = _listed(settled)
     batch, room = [], call.service.options.max_request_tokens
-    for prompt in prompts:
-        batch.append(llm.prepare(prompt | salt, settled, call.adapter))
+    for prompt in call.salted(prompts, body.cache_salt):
+        batch.append(llm.prepare(prompt, settled, call.adapter))
         if (length := len(batch[-1].request.prompt)) + asked > context:
-            raise InvalidValue(
-                f"this model's maximum context length is {context} tokens, but the prompt has "
-                f"{length} and max_tokens asks for {asked} more; shorten one of them",
+            raise PromptTooLong(
+                context,
+                f"the prompt has {length} and max_tokens asks for {asked} more; shorten either",
                 "max_tokens",
             )
-        if (room := room - _weight(length, params) - len(batch[-1].encoder_tokens or ())) < 0:
+        # What it costs in memory, in tokens. A small body can multiply into a great many.
+        scored = length * (1 + (params.prompt_logprobs or 0))
+        room -= (scored + listed) * params.candidates + len(batch[-1].encoder_tokens or ())
+        if room < 0:
             raise InvalidValue(
-                "prompt tokens times n times logprobs, with the lists of tokens, are over "
+                "prompt tokens times logprobs, with the lists of tokens, times n are over "
                 f"{call.service.options.max_request_tokens} (max_request_tokens); ask for less",
                 "prompt",
             )
     return batch
 
 
-def _weight(prompt_length: int, params: SamplingParams) -> int:
-    """What one prompt costs in memory, in tokens. A small body can multiply into a great many."""
-    lists = params.stop_token_ids, params.logit_bias, params.allowed_token_ids
-    listed = sum(len(each or ()) for each in (*lists, *(params.bad_words or ())))
-    return listed + prompt_length * params.candidates * (1 + (params.prompt_logprobs or 0))
+def _listed(settings: Settings) -> int:
+    """The tokens in the lists that apply to each sample."""
+    sampling = settings.sampling
+    lists = settings.params.stop_token_ids, sampling.logit_bias, sampling.allowed_tokens
+    return sum(len(each or ()) for each in (*lists, *sampling.bad_words))
 
 
 def encoded(value: Any) -> msgspec.Raw:

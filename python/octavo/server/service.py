@@ -4,17 +4,18 @@ import asyncio
 import reprlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from jinja2 import TemplateSyntaxError
 
+from octavo.core.files import read_text
 from octavo.core.messages import Adapter
 from octavo.core.validation import InvalidValue
 from octavo.frontend.async_llm import AsyncLLM
+from octavo.frontend.readers.text import digest_of
 from octavo.server.bodies import B, Json, parse_object
 from octavo.server.errors import ApiError
 from octavo.server.forms import parse_form
@@ -71,8 +72,10 @@ class Service:
 class Call:
     """One request, from its first byte to its last. It holds places in the queue while open."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, tenant: int = 0) -> None:
         self.service = service
+        self.tenant = tenant
+        """The number of its API key, from 1. Tenants share no cache that they could time."""
         self.id = uuid.uuid4().hex
         self.arrival = time.monotonic()
         self.adapter: Adapter | None = None
@@ -103,6 +106,11 @@ class Call:
             )
         service.open_sequences += more
         self._places = sequences
+
+    def salted(self, prompts: Iterable[Any], cache_salt: str | None = None) -> list[Any]:
+        """Prompts that share cached work only with those of the same tenant and salt."""
+        salt = digest_of((cache_salt or "").encode(), self.tenant, cache_salt is None)
+        return [prompt | {"cache_salt": salt} for prompt in prompts]
 
     def check_size(self, size: int) -> None:
         if size > (limit := self.service.options.max_body_bytes):
@@ -153,14 +161,12 @@ class Endpoint(Generic[B]):
 
 
 def _set_chat_template(tokenizer: Any, given: str) -> None:
-    try:
-        inline = "{{" in given or "{%" in given
-        tokenizer.chat_template = given if inline else Path(given).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InvalidValue(f"cannot read chat_template: {error}") from None
+    inline = "{{" in given or "{%" in given
+    tokenizer.chat_template = given if inline else read_text(given)
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "?"}], tokenize=False)
     except TemplateSyntaxError as error:
-        raise InvalidValue(f"chat_template, line {error.lineno}: {error.message}") from None
+        name = "chat_template" if inline else given
+        raise InvalidValue(f"{name}, line {error.lineno}: {error.message}") from None
     except Exception:  # It compiles, and may well refuse this conversation.
         return

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from octavo.core.messages import Media, Source
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
-from octavo.core.validation import InvalidValue, checked
+from octavo.core.validation import InvalidValue, PromptTooLong, checked
+from octavo.frontend import long_texts
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.models.model import Model
 
@@ -54,6 +55,10 @@ class Reader:
         """`keep` is `truncate_prompt_tokens`."""
         fields = fields_of(prompt, self.modality)
         content = self._read_text(fields, self._max_length if keep is None else None)
+        if keep and content.text and len(content.text) > long_texts.PIECE:
+            places = sum(token == self.placeholder for token in content.tokens)
+            if places < len(attached(fields, "image")):  # The rest were not even tokenised.
+                raise _cuts_an_image(keep)
         return self._last_tokens(self._with_media(content, fields), keep)
 
     async def download(self, prompt: Prompt) -> Prompt:
@@ -69,18 +74,20 @@ class Reader:
                 )
 
     def _read_text(self, fields: Fields, limit: int | None, special: bool = True) -> Content:
+        """`limit` is the most tokens that fit, or None if the caller will truncate."""
+        special = bool(fields.get("add_special_tokens", special))
         text = checked("prompt", fields.get("prompt"), str | None)
         if (given := fields.get("prompt_token_ids")) is not None or text is None:
             tokens = checked("prompt_token_ids", given, list[int])
-        elif limit and len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
-            raise InvalidValue(
-                f"a prompt of {len(text)} characters cannot fit max_model_len={limit} tokens; "
-                f"shorten it, or set truncate_prompt_tokens",
-                "prompt",
-            )
+        elif limit is None:
+            tokens = self._encode_to_truncate(text, special)
         else:
-            tokens = self.tokenizer.encode(text, bool(fields.get("add_special_tokens", special)))
-        return Content(tokens, text, checked("cache_salt", fields.get("cache_salt"), str | None))
+            tokens = encode_within(self.tokenizer, text, special, limit)
+        return Content(tokens, text, salt_of(fields))
+
+    def _encode_to_truncate(self, text: str, special: bool) -> list[int]:
+        """At least the part of a text that truncation may keep."""
+        return long_texts.last_tokens(self.tokenizer, text, special, self._max_length)
 
     def _with_media(self, content: Content, fields: Fields) -> Content:
         return content
@@ -89,16 +96,38 @@ class Reader:
         keep = max(self._max_length - 1, 1) if keep == -1 else keep
         if cut := max(len(content.tokens) - keep, 0) if keep else 0:
             if content.media and content.media[0].positions[0] < cut:
-                raise InvalidValue(
-                    f"keeping {keep} tokens would cut into an image; keep more, or send less",
-                    "truncate_prompt_tokens",
-                )
+                raise _cuts_an_image(keep)
             media = (Media(m.digest, [p - cut for p in m.positions], m.data) for m in content.media)
             content = content._replace(tokens=content.tokens[cut:], media=tuple(media))
         if not content.tokens:
             raise InvalidValue("the prompt is empty; it needs at least one token", "prompt")
         self.check_tokens("prompt", content.tokens)
         return content
+
+
+def encode_within(tokenizer: Tokenizer, text: str, special: bool, limit: int) -> list[int]:
+    """A text's tokens. A long text is refused as soon as it is known to have over `limit`."""
+    if len(text) <= min(long_texts.PIECE, limit * MAX_CHARACTERS_PER_TOKEN):
+        return tokenizer.encode(text, special)
+    if len(text) <= limit * MAX_CHARACTERS_PER_TOKEN:
+        try:
+            tokens = long_texts.first_tokens(tokenizer, text, special, limit)
+        except long_texts.Unbroken as error:
+            raise PromptTooLong(limit, str(error)) from None
+        if len(tokens) <= limit:
+            return tokens
+    raise PromptTooLong(
+        limit,
+        f"the prompt's {len(text)} characters come to more; shorten it, or set "
+        f"truncate_prompt_tokens",
+    )
+
+
+def _cuts_an_image(keep: int | None) -> InvalidValue:
+    return InvalidValue(
+        f"keeping {keep} tokens would cut into an image; keep more, or send less",
+        "truncate_prompt_tokens",
+    )
 
 
 def fields_of(prompt: Any, modality: str | None = None) -> Fields:
@@ -120,6 +149,12 @@ def fields_of(prompt: Any, modality: str | None = None) -> Fields:
         cure = f'multi_modal_data={{"{modality}": ...}}' if modality else "no multi_modal_data"
         raise InvalidValue(f"this model takes {cure}; docs/models.md lists the others", "prompt")
     return prompt
+
+
+def salt_of(fields: Fields) -> str | None:
+    """A prompt's `cache_salt` as a digest, which is short however long the salt is."""
+    salt = checked("cache_salt", fields.get("cache_salt"), str | None)
+    return None if salt is None else digest_of(salt.encode(errors="surrogatepass"))
 
 
 def has_media(prompt: Any) -> bool:

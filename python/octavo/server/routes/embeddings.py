@@ -60,15 +60,13 @@ async def embed(call: Call, body: EmbeddingBody) -> Json:
 def _prepare(
     call: Call, body: EmbeddingBody, prompts: list[Prompt], params: PoolingParams
 ) -> list[Prepared]:
-    salt: Any = {} if body.cache_salt is None else {"cache_salt": body.cache_salt}
     batch, tokens, limit = [], 0, call.service.options.max_request_tokens
-    for prompt in prompts:
+    for prompt in call.salted(prompts, body.cache_salt):
         try:
-            batch.append(call.service.llm.prepare_embedding(prompt | salt, params, call.adapter))
+            batch.append(call.service.llm.prepare_embedding(prompt, params, call.adapter))
         except InvalidValue as error:
-            raise InvalidValue(
-                str(error), "input" if error.field == "prompt" else error.field
-            ) from None
+            error.field = "input" if error.field == "prompt" else error.field
+            raise
         if (tokens := tokens + len(batch[-1].request.prompt)) > limit:
             raise InvalidValue(
                 f"input has over {limit} tokens (max_request_tokens); split it", "input"

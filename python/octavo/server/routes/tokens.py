@@ -1,10 +1,13 @@
 """/tokenize and /detokenize."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
+
+import msgspec
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import Count, InvalidValue
+from octavo.frontend.long_texts import pieces
 from octavo.frontend.readers.text import has_media
 from octavo.server.bodies import Body, Json
 from octavo.server.service import Call, Endpoint, Service
@@ -30,26 +33,41 @@ class DetokenizeBody(Body, kw_only=True):
 
 
 async def tokenize(call: Call, body: TokenizeBody) -> Json:
-    requests = call.service.llm.requests
-    prompt = await call.offload(_prompt, call.service, body)
-    tokenizer, reader = requests.tokenizer, requests.reader
+    service, requests = call.service, call.service.llm.requests
+    prompt = await call.offload(_prompt, service, body)
+    runs: Iterable[list[int]]
     if has_media(prompt):
-        tokens = (
-            await call.service.media_lane.run(reader.read, await reader.download(prompt))
-        ).tokens
+        (fetched,) = call.salted([await requests.reader.download(prompt)])
+        runs = [(await service.media_lane.run(requests.reader.read, fetched)).tokens]
     else:
-        tokens = await call.offload(
-            tokenizer.encode, prompt["prompt"], prompt["add_special_tokens"]
-        )
-    names = None
-    if body.return_token_strs:
-        names = await call.offload(tokenizer.hf.convert_ids_to_tokens, tokens)
+        runs = pieces(requests.tokenizer, prompt["prompt"], prompt["add_special_tokens"])
+    return await call.offload(_written, service, body, runs)
+
+
+def _written(service: Service, body: TokenizeBody, runs: Iterable[list[int]]) -> Json:
+    """A run at a time: as Python's objects, a long text's tokens would take far more memory."""
+    requests, limit = service.llm.requests, service.options.max_request_tokens
+    count, tokens, names = 0, [], []
+    for run in filter(None, runs):
+        if (count := count + len(run)) > limit:
+            raise InvalidValue(
+                f"the text has over {limit} tokens (max_request_tokens); split it",
+                "prompt" if body.messages is None else "messages",
+            )
+        tokens.append(msgspec.json.encode(run))
+        if body.return_token_strs:
+            names.append(msgspec.json.encode(requests.tokenizer.hf.convert_ids_to_tokens(run)))
     return {
-        "count": len(tokens),
+        "count": count,
         "max_model_len": requests.limits.max_length,
-        "tokens": tokens,
-        "token_strs": names,
+        "tokens": _joined(tokens),
+        "token_strs": _joined(names) if body.return_token_strs else None,
     }
+
+
+def _joined(arrays: list[bytes]) -> msgspec.Raw:
+    """JSON arrays as one."""
+    return msgspec.Raw(b"[%b]" % b",".join(memoryview(array)[1:-1] for array in arrays))
 
 
 async def detokenize(call: Call, body: DetokenizeBody) -> Json:
