@@ -1,19 +1,23 @@
 """`octavo run-batch`: a file of requests, with no server."""
 
 import asyncio
-import shutil
 import sys
-import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 from tyro.conf import arg
 
+from octavo.cli.results_file import ResultsFile
+from octavo.core.files import check_writable, json_lines, reading
 from octavo.core.options import EngineOptions, option
 from octavo.core.validation import InvalidValue
 from octavo.server.options import ApiOptions
+
+if TYPE_CHECKING:
+    from octavo.server.batch import Tally
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +28,7 @@ class RunBatch:
         metadata={"help": "A request on each line: custom_id, method, url and body."}
     )
     output_file: Annotated[Path, arg(aliases=["-o"])] = field(
-        metadata={"help": "Gets a result on each line, as each finishes."}
+        metadata={"help": "Gets a result on each line, as each finishes. An old file is kept."}
     )
     resume: bool = option(False, "Keep the output file's successes, and run only the other lines.")
     api: ApiOptions = field(default_factory=ApiOptions)
@@ -32,49 +36,34 @@ class RunBatch:
 
     def run(self) -> None:
         source, target = self.input_file, self.output_file
-        if target.exists() and target.samefile(source):
-            raise InvalidValue("the output would overwrite the input; name another file")
-        done = _keep_successes(target) if self.resume and target.is_file() else set()
-        with source.open("rb") as lines, target.open("ab") as results:
-            from octavo.frontend.async_llm import AsyncLLM
-            from octavo.server.batch import BatchRun
-            from octavo.server.service import Service
-
-            with AsyncLLM.from_engine_args(self.engine) as llm:
-                service = Service(llm, self.engine.model.model, self.api, capacity=sys.maxsize)
-                # Only now, so that a model that fails to load costs no earlier results.
-                if target.is_file() and not self.resume:
-                    results.truncate(0)
-                tally = asyncio.run(BatchRun(service, results, done).run(lines))
+        with reading(source):
+            file = source.open("rb")
+        with file:
+            if target.is_file() and target.samefile(source):
+                raise InvalidValue("the output would overwrite the input; name another file")
+            lines = json_lines(file, source)
+            first = list(islice(lines, 1))  # A file of another kind fails before the model loads.
+            check_writable(target)
+            tally = self._answer(chain(first, lines), ResultsFile(target))
         kept = f", {tally.kept} kept" if self.resume else ""
-        print(
-            f"{target}: {tally.succeeded} succeeded, {tally.failed} failed{kept}", file=sys.stderr
-        )
+        summary = f"{target}: {tally.succeeded} succeeded, {tally.failed} failed{kept}"
+        if tally.failed and not (tally.succeeded or tally.kept):
+            sys.exit(f"{summary}; in {source}, {tally.first_failure}")
+        print(summary, file=sys.stderr)
 
+    def _answer(self, lines: Iterator[tuple[int, bytes]], results: ResultsFile) -> "Tally":
+        done = results.successes() if self.resume else set()
 
-class _Result(msgspec.Struct):
-    custom_id: str | None
-    error: Any
+        from octavo.frontend.async_llm import AsyncLLM
+        from octavo.server.batch import BatchRun
+        from octavo.server.service import Service
 
-
-def _keep_successes(path: Path) -> set[str]:
-    """Drop failures and a torn last line from a file of results. Return the ids that are left."""
-    done = set()
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        kept = Path(folder, path.name)
-        with path.open("rb") as lines, kept.open("wb") as out:
-            for number, line in enumerate(lines, 1):
-                if not line.strip() or not line.endswith(b"\n"):
-                    continue
-                try:
-                    result = msgspec.json.decode(line.decode("utf-8-sig"), type=_Result)
-                except ValueError as error:
-                    raise InvalidValue(
-                        f"cannot resume: line {number} of {path} is not a result ({error})"
-                    ) from None
-                if result.error is None and result.custom_id is not None:
-                    done.add(result.custom_id)
-                    out.write(line)
-        shutil.copymode(path, kept)
-        kept.replace(path)
-    return done
+        with AsyncLLM.from_engine_args(self.engine) as llm:
+            service = Service(llm, self.engine.model.model, self.api, capacity=sys.maxsize)
+            # Only now, so that a model that fails to load leaves earlier results as they are.
+            if self.resume:
+                results.keep_successes()
+            elif aside := results.move_aside():
+                print(f"moved the earlier {self.output_file} to {aside}", file=sys.stderr)
+            with results:
+                return asyncio.run(BatchRun(service, results.add, done).run(lines))

@@ -1,19 +1,17 @@
 """OpenAI's batch files: a request on each line in, a result on each line out."""
 
 import asyncio
-import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any
 
-import msgspec
 from tqdm.auto import tqdm
 
 from octavo.core.validation import InvalidValue, checked
 from octavo.server.bodies import Json
 from octavo.server.errors import ApiError
 from octavo.server.routes import ENDPOINTS
-from octavo.server.service import Call, Service
+from octavo.server.service import Call, Endpoint, Service
 
 _ENDPOINTS = {endpoint.path: endpoint for endpoint in ENDPOINTS}
 
@@ -24,44 +22,42 @@ class Tally:
     failed: int = 0
     kept: int = 0
     """From an earlier run."""
+    first_failure: str | None = None
 
 
 class BatchRun:
-    """Results are written as they finish, in that order, so an interruption loses none."""
+    """Results are written as they finish, in that order, so an interruption loses none.
 
-    def __init__(self, service: Service, results: BinaryIO, done: set[str]) -> None:
+    A request that a server would answer has that `response`, whatever its status. `error` is for a
+    line that makes no request.
+    """
+
+    def __init__(self, service: Service, write: Callable[[Json], None], done: set[str]) -> None:
         self._service = service
-        self._results = results
+        self._write = write
         self._done = done
         self._seen: set[str] = set()
         self._parsing = asyncio.Lock()
         self._tally = Tally()
 
-    async def run(self, lines: Iterable[bytes]) -> Tally:
-        numbered = enumerate(lines, 1)
+    async def run(self, lines: Iterator[tuple[int, bytes]]) -> Tally:
+        """Each line comes with its number."""
         # Enough to keep the engine full. The rest of the file stays on disk.
         workers = range(2 * self._service.llm.requests.limits.max_sequences)
         with tqdm(desc="Finished lines", unit=" lines", disable=None) as self._progress:
-            await asyncio.gather(*(self._work(numbered) for _ in workers))
+            await asyncio.gather(*(self._work(lines) for _ in workers))
         return self._tally
 
-    async def _work(self, numbered: Iterator[tuple[int, bytes]]) -> None:
-        for number, line in numbered:
-            if not line.removeprefix(codecs.BOM_UTF8).strip():
-                continue
+    async def _work(self, lines: Iterator[tuple[int, bytes]]) -> None:
+        for number, line in lines:
             with Call(self._service) as call:
                 result = await self._result(call, number, line)
-            if result is None:
-                self._tally.kept += 1
-                continue
-            self._results.write(msgspec.json.encode(result) + b"\n")
-            self._results.flush()
-            self._tally.failed += result["error"] is not None
-            self._tally.succeeded += result["error"] is None
-            self._progress.update()
+            if result is not None:
+                self._write({"id": f"batch_req_{call.id}"} | result)
+                self._progress.update()
 
     async def _result(self, call: Call, number: int, line: bytes) -> Json | None:
-        custom_id, status, error = None, 200, None
+        custom_id = None
         try:
             async with self._parsing:  # In order, so that of two equal ids the later one fails.
                 request = await call.parse(line)
@@ -70,33 +66,45 @@ class BatchRun:
                 raise InvalidValue("an earlier line has this custom_id; change one", "custom_id")
             self._seen.add(custom_id)
             if custom_id in self._done:
+                self._tally.kept += 1
                 return None
-            body = await _answer(call, request)
+            endpoint, body = _endpoint_of(request), checked("body", request.get("body"), Json)
         except Exception as cause:
-            self._service.llm.streams.check_engine()  # Without an engine, no line is to blame.
-            failure = ApiError.of(cause)
-            status, body = failure.status, failure.body()
+            failure = self._failure(number, cause)
             error = {
-                "code": failure.code or body["error"]["type"],
+                "code": failure.code or failure.body()["error"]["type"],
                 "message": f"line {number}: {failure}",
                 "param": failure.param,
                 "line": number,
             }
-        return {
-            "id": f"batch_req_{call.id}",
-            "custom_id": custom_id,
-            "response": {"status_code": status, "request_id": call.id, "body": body},
-            "error": error,
-        }
+            return {"custom_id": custom_id, "response": None, "error": error}
+        try:
+            status, answer = 200, await _answer(call, endpoint, body)
+            self._tally.succeeded += 1
+        except Exception as cause:
+            failure = self._failure(number, cause)
+            status, answer = failure.status, failure.body()
+        response = {"status_code": status, "request_id": call.id, "body": answer}
+        return {"custom_id": custom_id, "response": response, "error": None}
+
+    def _failure(self, number: int, cause: Exception) -> ApiError:
+        self._service.llm.streams.check_engine()  # Without an engine, no line is to blame.
+        failure, tally = ApiError.of(cause), self._tally
+        tally.failed += 1
+        tally.first_failure = tally.first_failure or f"line {number}: {failure}"
+        return failure
 
 
-async def _answer(call: Call, request: Json) -> Json:
+def _endpoint_of(request: Json) -> Endpoint[Any]:
     if request.get("method", "POST") != "POST":
         raise InvalidValue("method must be POST", "method")
     endpoint = _ENDPOINTS.get(checked("url", request.get("url"), str))
     if endpoint is None:
         raise InvalidValue(f"url must be one of {', '.join(_ENDPOINTS)}", "url")
-    body = checked("body", request.get("body"), Json)
+    return endpoint
+
+
+async def _answer(call: Call, endpoint: Endpoint[Any], body: Json) -> Json:
     if body.get("stream"):
         raise InvalidValue("a batch cannot stream; leave stream out", "stream")
     answer = await endpoint(call, body)
