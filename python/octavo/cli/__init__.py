@@ -12,6 +12,7 @@ from octavo.cli.flags import parse
 from octavo.cli.lm_eval import LmEval
 from octavo.cli.run_batch import RunBatch
 from octavo.cli.serve import Serve
+from octavo.cli.terminal import show
 from octavo.cli.text import Chat, Generate
 from octavo.core.outputs import GenerationError
 from octavo.core.step import ExecutorFailed
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             LmEval().run(tuple(words[1:]))
             return
         if words in (["--version"], ["-v"]):
-            print(octavo.__version__)
+            show(octavo.__version__)
             return
         words = list(map(_spelled_out, words))
         command = parse(Octavo, words).command

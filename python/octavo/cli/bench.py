@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from octavo.cli.bench_serve import Serve
+from octavo.cli.terminal import show
+from octavo.core.files import check_writable, writing
 from octavo.core.options import EngineOptions, OptionGroup, option
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
@@ -28,6 +30,8 @@ class _Offline(OptionGroup):
     def _open(self) -> "LLM":
         from octavo.frontend.llm import LLM
 
+        if self.output_json:
+            check_writable(self.output_json)
         return LLM.from_engine_args(self.engine)
 
     def _time(self, llm: "LLM", requests: int, output_len: int) -> float:
@@ -48,9 +52,10 @@ class _Offline(OptionGroup):
 
     def _report(self, figures: dict[str, float]) -> None:
         for name, value in figures.items():
-            print(f"{name.replace('_', ' '):<28}{value:12.3f}")
+            show(f"{name.replace('_', ' '):<28}{value:12.3f}")
         if self.output_json:
-            Path(self.output_json).write_text(json.dumps(figures, indent=2) + "\n")
+            with writing(self.output_json):
+                Path(self.output_json).write_text(json.dumps(figures, indent=2) + "\n")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,13 +9,15 @@ import sys
 from collections import Counter
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
+from octavo.cli.terminal import show
+from octavo.core.files import check_writable, json_lines, reading, writing
 from octavo.core.options import OptionGroup, option
 from octavo.core.validation import InvalidValue, Positive, Seed
 
@@ -81,20 +83,21 @@ class Serve(OptionGroup):
         )
         traces = asyncio.run(target.load(jobs, starts, self.max_concurrency or len(jobs)))
         figures = figures_of(traces)
-        print(table_of(figures))
+        show(table_of(figures))
         if self.output_json:
             saved = figures | {"requests": [asdict(trace) for trace in traces]}
-            Path(self.output_json).write_text(json.dumps(saved) + "\n")
+            with writing(self.output_json):
+                Path(self.output_json).write_text(json.dumps(saved) + "\n")
         if self.plot and figures["completed"]:
-            save_plot(traces, self.plot)
+            with writing(self.plot):
+                save_plot(traces, self.plot)
         if errors := Counter(trace.error for trace in traces if trace.error):
             sys.exit("\n".join(f"{n} failed: {error!r}" for error, n in errors.most_common(5)))
 
     def _check_outputs(self) -> None:
         """Before the run, which may be long."""
         for path in filter(None, [self.output_json, self.plot]):
-            if not Path(path).parent.is_dir():
-                raise InvalidValue(f"cannot write {path}: its folder does not exist")
+            check_writable(path)
         if self.plot and not find_spec("matplotlib"):
             raise InvalidValue("--plot needs matplotlib: pip install 'octavo[plot]'")
 
@@ -118,14 +121,13 @@ class Serve(OptionGroup):
         from octavo.cli.load import Job
 
         jobs: list[Job] = []
-        with Path(path).open(encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
-                if line.strip() and len(jobs) != self.num_prompts:
-                    try:
-                        job = msgspec.json.decode(line, type=Job)
-                    except msgspec.DecodeError as error:
-                        raise InvalidValue(f"{path}, line {number}: {error}") from None
-                    jobs.append(Job(job.prompt, job.output_tokens or self.random_output_len))
+        with reading(path), Path(path).open("rb") as file:
+            for number, line in islice(json_lines(file, path), self.num_prompts):
+                try:
+                    job = msgspec.json.decode(line, type=Job)
+                except msgspec.DecodeError as error:
+                    raise InvalidValue(f"{path}, line {number}: {error}") from None
+                jobs.append(Job(job.prompt, job.output_tokens or self.random_output_len))
         if len(jobs) < (self.num_prompts or 1):
             raise InvalidValue(f"{path} has only {len(jobs)} prompts; add some, or ask for fewer")
         return jobs

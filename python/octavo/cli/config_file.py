@@ -1,28 +1,38 @@
 """`--config FILE.yaml`: a file of flags."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from octavo.core.files import reading
 from octavo.core.validation import InvalidValue
 
 
 def flags_from(path: str, argv: Sequence[str]) -> list[str]:
     """The file's settings as flags, less those that the command line has."""
-    try:
+    with reading(path):
         raw = Path(path).read_bytes()
+    try:
         settings = yaml.safe_load(raw) or {}
         # YAML would make 0123 an octal number and 1.10 a shorter one. Each flag reads its own text.
         texts = yaml.load(raw, yaml.BaseLoader)
-    except (OSError, yaml.YAMLError) as error:
-        raise InvalidValue(f"cannot read --config {path}: {error}") from None
+    except yaml.reader.ReaderError as error:
+        raise InvalidValue(f"{path} is not UTF-8 text ({error.reason}); save it as that") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InvalidValue(f"{path}{line} is not valid YAML: {error.problem}") from None
     if not isinstance(settings, dict):
         raise InvalidValue(f"{path} must hold flags and their values, such as `port: 8000`")
     if empty := [key for key, value in settings.items() if value is None]:
         raise InvalidValue(f"{empty[0]} has no value in {path}; give it one, or remove it")
+    # YAML's readers keep the last of two, which would silently drop an API key.
+    names = Counter(_name(str(key.value)) for key, _ in yaml.compose(raw).value) if settings else {}
+    if twice := [name for name, times in names.items() if times > 1]:
+        raise InvalidValue(f"{path} has {twice[0]} twice; give it once, with a list if need be")
     given = {_name(word).removeprefix("no-") for word in argv if word.startswith("--")}
     return [
         word
@@ -40,5 +50,5 @@ def _words(name: str, value: Any, text: Any) -> list[str]:
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}".replace("--no-no-", "--")]
     if isinstance(value, list):
-        return [f"--{name}", *map(str, text)]
+        return [f"--{name}={each}" for each in text] or [f"--{name}"]
     return [f"--{name}={json.dumps(value) if isinstance(value, dict) else text}"]

@@ -1,13 +1,12 @@
 """`octavo serve`: the HTTP server."""
 
-import json
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from tyro.conf import Positional, arg
 
 from octavo.core.options import DEFAULT_MODEL, EngineOptions, option
-from octavo.core.validation import InvalidValue, checked
+from octavo.core.validation import InvalidValue
 from octavo.server.options import ApiOptions, HttpOptions
 
 
@@ -26,7 +25,7 @@ class Serve:
     def run(self) -> None:
         from octavo.server.launch import serve
 
-        engine, http = self.engine, self.http
+        engine = self.engine
         if self.model_tag is not None:
             engine = replace(engine, model=replace(engine.model, model=self.model_tag))
         elif engine.model.model == DEFAULT_MODEL and self._has_a_list():
@@ -34,10 +33,7 @@ class Serve:
                 "a flag with several values may have taken the model for one of them; "
                 "name the model first, as in: octavo serve MODEL --api-key KEY"
             )
-        if (origins := "".join(http.allowed_origins)).startswith("["):  # As vLLM takes them.
-            listed = checked("allowed_origins", json.loads(origins), tuple[str, ...])
-            http = replace(http, allowed_origins=listed)
-        serve(engine, self.api, http)
+        serve(engine, self.api, self.http)
 
     def _has_a_list(self) -> bool:
         lists = self.http.api_key or (), self.http.allowed_origins, self.api.served_model_name

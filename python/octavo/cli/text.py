@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from tyro.conf import Positional
 
+from octavo.cli.terminal import show
+from octavo.core.files import reading, without_nul
 from octavo.core.options import EngineOptions, option
 from octavo.core.prompts import Prompt, TextPrompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
@@ -84,16 +86,18 @@ def _has_room(llm: "AsyncLLM", prompt: TextPrompt, answer: int) -> bool:
 
 def _ask() -> str | None:
     try:
-        return input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").rstrip("\r")
+        with reading("standard input"):
+            line = without_nul(input("> " if sys.stdin.isatty() else ""), "standard input")
     except EOFError:
         return None
+    return line.removeprefix("\ufeff").rstrip("\r")
 
 
 async def _stream(llm: "AsyncLLM", prompt: Prompt, params: SamplingParams) -> str:
     pieces = []
     async for output in llm.generate(prompt, params):
         for sample in output.outputs:
-            print(sample.text, end="", flush=True)
+            show(sample.text, end="")
             pieces.append(sample.text)
-    print()
+    show()
     return "".join(pieces)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from octavo.cli.doctor import software
 from octavo.cli.doctor.findings import Fact, Finding, Problem
+from octavo.cli.terminal import show
 from octavo.core.options import option
 
 
@@ -20,16 +21,16 @@ class Doctor:
         problems = []
         for finding in self._examine():
             if isinstance(finding, Fact):
-                print(f"{finding.label:<16}{finding.text}", flush=True)
+                show(f"{finding.label:<16}{finding.text}")
             else:
                 problems.append(finding)
-        print()
+        show()
         for problem in problems:
-            print(f"{'Problem' if problem.serious else 'Advice'}: {problem.cause}")
-            print(textwrap.indent(problem.cure, "  "))
+            show(f"{'Problem' if problem.serious else 'Advice'}: {problem.cause}")
+            show(textwrap.indent(problem.cure, "  "))
         if any(problem.serious for problem in problems):
             sys.exit(1)
-        print("No problems found.")
+        show("No problems found.")
 
     def _examine(self) -> Iterator[Finding]:
         yield from software.versions()
