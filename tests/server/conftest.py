@@ -28,9 +28,9 @@ def reference(talker):
 @pytest.fixture(scope="session")
 def server(talker, tmp_path_factory):
     flags = (
-        f"--dtype float32 --served-model-name tiny alias --api-key other {KEY} --max-n 8 "
-        f"--max-prompts 16 --max-open-sequences 64 --max-body-bytes 2000000 --root-path /llm "
-        f"--allowed-origins https://app.example --log-stats-interval 0.2"
+        f"--dtype float32 --served-model-name tiny alias --api-key other --api-key {KEY} "
+        f"--max-n 8 --max-prompts 16 --max-open-sequences 64 --max-body-bytes 2000000 "
+        f"--root-path /llm --allowed-origins https://app.example --log-stats-interval 0.2"
     )
     with Server(tmp_path_factory.mktemp("server") / "log", talker, *flags.split()) as running:
         yield running

@@ -88,7 +88,8 @@ def test_even_a_frozen_engine_dies_with_the_server(talker, tmp_path):
     [
         (["--ssl-keyfile", "key.pem"], "needs ssl_certfile"),
         (["--ssl-certfile", "missing.pem"], "a certificate and its key"),
-        (["--config", "missing.yaml"], "cannot read --config"),
+        (["--config", "missing.yaml"], "cannot read missing.yaml"),
+        (["--allowed-origins", "app.example"], "origins such as"),
         (["--api-key", ""], "api_key"),
         (["--api-key"], "api_key"),
         (["--api-key", "key", "org/model"], "name the model first"),

@@ -1,7 +1,9 @@
 """Metrics, disconnects and overload, on a server that goes on running."""
 
 import json
+import re
 
+import psutil
 import pytest
 
 import octavo
@@ -40,6 +42,17 @@ def test_metrics_count_what_happened(server):
     for _ in range(2):
         server.json("/v1/completions", SHORT | {"n": 2, "cache_salt": "metrics"})
     assert {name: server.metric(name) - before[name] for name in expected} == expected
+
+
+def test_process_metrics_include_the_engine(server):
+    def totals():
+        both = psutil.Process(server.process.pid), server.engine
+        return sum(sum(p.cpu_times()[:2]) for p in both), sum(p.memory_info().rss for p in both)
+
+    seconds, resident = totals()
+    metrics = dict(re.findall(r"^process_(\w+) (.*)", server.fetch("/metrics").data.decode(), re.M))
+    assert float(metrics["cpu_seconds_total"]) > seconds - 0.01
+    assert float(metrics["resident_memory_bytes"]) == pytest.approx(resident, rel=0.1)
 
 
 def test_the_log_has_statistics_and_no_prompt(server):

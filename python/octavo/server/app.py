@@ -15,6 +15,7 @@ from octavo.server.errors import ApiError
 from octavo.server.exchange import Exchange, error_response, json_response
 from octavo.server.metrics import Metrics
 from octavo.server.options import HttpOptions
+from octavo.server.origins import RequireOrigin, is_loopback
 from octavo.server.routes import ENDPOINTS, adapters, status, transcriptions
 from octavo.server.service import Endpoint, Service
 
@@ -42,13 +43,12 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
     from_environment = os.environ.get("OCTAVO_API_KEY") or os.environ.get("VLLM_API_KEY")
     if keys := options.api_key or ([from_environment] if from_environment else []):
         app.add_middleware(RequireKey, keys=keys)
-    if options.allowed_origins:  # Outermost, since a browser's preflight carries no key.
+    if origins := options.origins():  # Outside the key, since a browser's preflight carries none.
         app.add_middleware(
-            CORSMiddleware,
-            allow_origins=options.allowed_origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
+    private = is_loopback(options.host) and not (keys or options.root_path)
+    app.add_middleware(RequireOrigin, allowed=origins, private=private)
     return app
 
 

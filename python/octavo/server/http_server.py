@@ -6,10 +6,12 @@ import logging
 import math
 import socket
 import sys
+from functools import partial
 
 import uvicorn
 
 from octavo.server.app import build_app
+from octavo.server.connections import IDLE_SECONDS, Connection, Lobby, room_for_connections
 from octavo.server.metrics import Metrics
 from octavo.server.options import HttpOptions
 from octavo.server.service import Service
@@ -24,14 +26,14 @@ class HttpServer(uvicorn.Server):
         self._metrics = Metrics(service.llm.streams, service.names[0])
         config = uvicorn.Config(
             build_app(service, self._metrics, options),
+            http=partial(Connection, lobby=Lobby(room_for_connections())),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
             log_level=options.log_level,
             ssl_keyfile=options.ssl_keyfile,
             ssl_certfile=options.ssl_certfile,
-            # Longer than clients and proxies keep theirs, so that none sends into a closing one.
-            timeout_keep_alive=75,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=math.ceil(options.shutdown_timeout) + 2,
         )
         super().__init__(config)

@@ -56,7 +56,8 @@ def _check_certificate(options: HttpOptions) -> None:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
         except OSError as error:
+            files = " and ".join(filter(None, [options.ssl_certfile, options.ssl_keyfile]))
             raise InvalidValue(
-                f"--ssl-certfile and --ssl-keyfile must name a certificate and its key, in PEM: "
-                f"{error}"
+                f"cannot read {files}: {error.strerror or error}; --ssl-certfile and --ssl-keyfile "
+                f"must name a certificate and its key, in PEM"
             ) from None

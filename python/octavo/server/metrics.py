@@ -5,11 +5,12 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from octavo.core.outputs import RequestOutput
 from octavo.frontend.streams import Streams
+from octavo.server.process_metrics import ProcessTree
 
 _SECONDS = [float(f"{m}e{e}") for e in range(-3, 3) for m in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [m * 10**e for e in range(6) for m in (1, 2, 5)]
@@ -33,7 +34,7 @@ class Metrics:
         self._tokens = _Tokens()
         self.registry = CollectorRegistry()
         self.registry.register(self)
-        ProcessCollector(registry=self.registry)
+        self.registry.register(ProcessTree())
 
         def histogram(name: str, help: str) -> Histogram:
             buckets = _SECONDS if name.endswith("seconds") else _TOKENS

@@ -1,5 +1,6 @@
 """The options of the server, beside those of its engine."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -112,3 +113,26 @@ class HttpOptions(OptionGroup):
         super().__post_init__()
         if self.ssl_keyfile and not self.ssl_certfile:
             raise InvalidValue("ssl_keyfile needs ssl_certfile too", "ssl_keyfile")
+        self.origins()  # A mistake is found before the model loads.
+
+    def origins(self) -> list[str]:
+        """The allowed ones, as browsers spell them."""
+        return [_origin(each) for given in self.allowed_origins for each in _listed(given)]
+
+
+def _listed(given: str) -> list[str]:
+    """vLLM takes origins as a list in JSON."""
+    with suppress(DecodeError):
+        return json.decode(given, type=list[str])
+    return [given]
+
+
+def _origin(given: str) -> str:
+    origin = re.sub(r"(?<!/)/$", "", given.lower())
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^\s/*,]*", origin):
+        raise InvalidValue(
+            f"--allowed-origins takes * or origins such as https://app.example:8443, not "
+            f"{given!r}; a model must come before this flag",
+            "allowed_origins",
+        )
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")

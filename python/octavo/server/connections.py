@@ -1,0 +1,130 @@
+"""Limits on what a connection may do before it has sent a request, which uvicorn leaves open."""
+
+import asyncio
+import resource
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from octavo.server.errors import ApiError
+
+IDLE_SECONDS = 120
+"""Longer than clients and proxies keep idle connections, so that none sends into a closing one."""
+MAX_HEAD_BYTES = 64 << 10
+MAX_HEADERS = 256
+
+_MAX_IDLE = 2048
+_SPARE_FILES = 256
+
+
+class Lobby:
+    """The connections that have yet to send the head of a request, oldest first.
+
+    Each has `seconds` to do so, however slowly it drips. When there are too many, the oldest make
+    room, so that those who send nothing cannot keep anybody out.
+    """
+
+    def __init__(self, capacity: int, seconds: float = IDLE_SECONDS) -> None:
+        self._capacity = capacity
+        self._seconds = seconds
+        self._deadlines: dict[Connection, asyncio.TimerHandle] = {}
+
+    def enter(self, connection: "Connection") -> None:
+        self.leave(connection)
+        self._deadlines[connection] = connection.loop.call_later(
+            self._seconds, self._expel, connection
+        )
+        crowded = len(connection.connections) > self._capacity or len(self._deadlines) > _MAX_IDLE
+        if crowded and (oldest := next(iter(self._deadlines))) is not connection:
+            self._expel(oldest)
+
+    def leave(self, connection: "Connection") -> None:
+        if deadline := self._deadlines.pop(connection, None):
+            deadline.cancel()
+
+    def _expel(self, connection: "Connection") -> None:
+        self.leave(connection)
+        connection.transport.close()
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's HTTP/1.1, which on its own buffers a header of any size for any time."""
+
+    def __init__(self, *arguments: Any, lobby: Lobby, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._lobby = lobby
+        self._room = MAX_HEAD_BYTES
+        """What the parser may still take before it next has something to show for it."""
+        self._refused = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._lobby.enter(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lobby.leave(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        while data and not (self._refused or self.transport.is_closing()):
+            piece, data = data[: self._room], data[self._room :]
+            self._room -= len(piece)
+            super().data_received(piece)
+            if not self._room:
+                self._refuse()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) < MAX_HEADERS:
+            super().on_header(name, value)
+        else:
+            self._refuse()
+
+    def on_headers_complete(self) -> None:
+        if not self._refused:
+            self._room = MAX_HEAD_BYTES
+            self._lobby.leave(self)
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if not self._refused:
+            self._room = MAX_HEAD_BYTES
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._refused:
+            self._room = MAX_HEAD_BYTES
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        is_last = not self.pipeline
+        super().on_response_complete()
+        if is_last and not self.transport.is_closing():
+            self._lobby.enter(self)
+
+    def _refuse(self) -> None:
+        """Answer 431, and discard what follows: closing on unread bytes would lose the answer."""
+        if self._refused:
+            return
+        self._refused = True
+        if self.cycle and not self.cycle.response_complete:  # It cannot speak out of turn.
+            self.transport.close()
+            return
+        message = f"the request has over {MAX_HEADERS} headers or {MAX_HEAD_BYTES} bytes of them"
+        body = msgspec.json.encode(ApiError(431, f"{message}; send less").body())
+        self.transport.write(
+            b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+            b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+
+
+def room_for_connections() -> int:
+    """Raise this process's limit on open files, often 1,024, and return what that leaves."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        soft = hard
+    return max(soft - _SPARE_FILES, soft // 2)

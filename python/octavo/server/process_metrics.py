@@ -1,0 +1,37 @@
+"""Prometheus's `process_*` metrics, for the server together with its engines and ranks."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+
+class ProcessTree:
+    """Sums over this process and all below it."""
+
+    def __init__(self) -> None:
+        self._root = psutil.Process()
+        self._seconds = 0.0
+
+    def collect(self) -> Iterator[Metric]:
+        root = self._root
+        seconds = resident = virtual = files = 0.0
+        for process in root, *root.children(recursive=True):
+            with suppress(psutil.Error), process.oneshot():  # It may have just ended.
+                times, memory = process.cpu_times(), process.memory_info()
+                seconds += times.user + times.system + times.children_user + times.children_system
+                resident += memory.rss
+                virtual += memory.vms
+                files += process.num_fds()
+        # A process that ends between two readings is missed once, and a counter must not fall.
+        self._seconds = max(self._seconds, seconds)
+        yield CounterMetricFamily("process_cpu_seconds", "User and system time.", self._seconds)
+        for name, help, value in [
+            ("resident_memory_bytes", "Resident memory.", resident),
+            ("virtual_memory_bytes", "Virtual memory.", virtual),
+            ("open_fds", "Open file descriptors.", files),
+            ("max_fds", "The server's limit on them.", root.rlimit(psutil.RLIMIT_NOFILE)[0]),
+            ("start_time_seconds", "The server's start, since the Unix epoch.", root.create_time()),
+        ]:
+            yield GaugeMetricFamily(f"process_{name}", help, value)
