@@ -3,7 +3,9 @@
 import asyncio
 import json
 import socket
+from contextlib import ExitStack
 from functools import partial
+from urllib.parse import urlsplit
 
 import pytest
 import uvicorn
@@ -11,6 +13,7 @@ import uvicorn
 from octavo.server.connections import Connection, Lobby
 
 GET = b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n"
+POST = b"POST /tokenize HTTP/1.1\r\nauthorization: Bearer other\r\ncontent-length: 9\r\n\r\n"
 
 
 @pytest.mark.parametrize(
@@ -37,6 +40,15 @@ def test_the_limit_is_for_each_request_of_a_connection(server):
         assert (response.status, response.read()) == (200, b"")
         connection.request("GET", "/health", b"x" * 100_000, {"X": "x" * 40_000})
     connection.close()
+
+
+def test_bodies_that_never_come_take_no_place_in_the_queue(server):
+    address = urlsplit(server.url)
+    with ExitStack() as stack:
+        for _ in range(70):
+            each = stack.enter_context(socket.create_connection((address.hostname, address.port)))
+            each.sendall(POST)
+        server.json("/tokenize", {"prompt": "Hi"})
 
 
 def run(lobby, scenario):
@@ -76,8 +88,9 @@ def run(lobby, scenario):
 
 def test_a_connection_that_completes_no_request_is_closed():
     async def scenario(connect, release):
-        busy, silent, begun = await connect(GET), await connect(), await connect(GET[:-2])
-        assert await silent.read() == await begun.read() == b""
+        busy = await connect(GET)
+        others = [await connect(sent) for sent in (b"", GET[:-2], POST)]
+        assert [await each.read() for each in others] == [b""] * 3
         release.set()
         assert (await busy.read()).startswith(b"HTTP/1.1 204")
 
@@ -95,3 +108,14 @@ def test_the_oldest_silent_connections_make_room():
         assert not silent[-1].at_eof()
 
     run(Lobby(capacity=4), scenario)
+
+
+def test_unfinished_heads_share_a_limit(monkeypatch):
+    async def scenario(connect, release):
+        silent = await connect()
+        oldest, *_, newest = [await connect(GET[:-2] + b"x: " + b"x" * 4000) for _ in range(3)]
+        assert await oldest.read() == b""
+        assert not (silent.at_eof() or newest.at_eof())
+
+    monkeypatch.setattr("octavo.server.connections._MAX_WAITING_BYTES", 10_000)
+    run(Lobby(capacity=100), scenario)

@@ -12,7 +12,7 @@ from octavo.engine.engine import Engine
 from octavo.server.errors import ApiError
 from octavo.server.options import ApiOptions
 from octavo.server.routes import ENDPOINTS
-from octavo.server.service import Call, Service
+from octavo.server.service import Call, Lane, Service
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +96,17 @@ def test_tenants_share_no_compiled_grammar(service, monkeypatch):
         fields = {"prompt": "Hi", "guided_choice": ["secret"]}
         (answer,) = ask(service, "/v1/completions", tenant, **fields)
         assert (answer["choices"][0]["text"], len(tried)) == ("secret", compiled)
+
+
+def test_long_work_takes_turns_in_its_lane(monkeypatch):
+    async def both():
+        return await asyncio.gather(lane.collect(work("ab")), lane.collect(work("xy")))
+
+    def work(steps):
+        for step in steps:
+            yield order.append(step) or step
+
+    monkeypatch.setattr("octavo.server.service._TURN_SECONDS", -1)
+    lane, order = Lane(1), []
+    assert asyncio.run(both()) == [["a", "b"], ["x", "y"]]
+    assert order == ["a", "x", "b", "y"]

@@ -72,6 +72,8 @@ def test_a_bad_field_is_named(server, path, field, value):
         (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
         (b"[" * 100_000, "64 levels"),
+        (b'{"x": "\\\\", "prompt": [' + b"[]," * 530_000 + b"[]]}", "over 524288"),
+        (b'{"prompt": [' + b'"",' * 530_000 + b'""]}', "over 524288"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -95,6 +97,10 @@ def test_too_long_a_prompt_is_told_as_frameworks_expect(server, path, fields):
     error = error_of(server.fetch(path, VALID[path] | fields), 400)
     assert error["code"] == "context_length_exceeded"
     assert "This model's maximum context length is 32768 tokens" in error["message"]
+
+
+def test_brackets_and_quotes_in_a_string_are_only_text(server):
+    server.json("/tokenize", VALID["/tokenize"] | {"user": '"[' * 600_000})
 
 
 def test_a_body_as_editors_save_it(server):

@@ -18,6 +18,7 @@ from octavo.core.validation import InvalidValue
 from octavo.server.constraints import ResponseFormat, blaming
 
 MAX_NESTING = 64
+MAX_OBJECTS = 1 << 19
 
 Json = dict[str, Any]
 B = TypeVar("B", bound="Body")
@@ -142,6 +143,10 @@ _Sampling = msgspec.defstruct(
 
 
 def parse_object(raw: bytes) -> Json:
+    if _has_too_many_objects(raw):
+        raise InvalidValue(
+            f"the request has over {MAX_OBJECTS} strings, arrays and objects; split it"
+        )
     try:
         value = msgspec.json.decode(raw.decode("utf-8-sig"))
     except UnicodeError as error:
@@ -159,6 +164,17 @@ def parse_object(raw: bytes) -> Json:
         if not level:
             return value
     raise _too_deep()
+
+
+def _has_too_many_objects(raw: bytes) -> bool:
+    """Decoding holds the GIL, and millions of `[]` would take it for seconds."""
+    if len(raw) <= MAX_OBJECTS:
+        return False
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if (strings := unescaped.count(b'"') // 2) > MAX_OBJECTS:
+        return True
+    syntax = b"".join(unescaped.split(b'"')[::2])
+    return strings + syntax.count(b"[") + syntax.count(b"{") > MAX_OBJECTS
 
 
 def _too_deep() -> InvalidValue:

@@ -1,7 +1,8 @@
-"""Limits on what a connection may do before it has sent a request, which uvicorn leaves open."""
+"""Limits on a connection that has not yet sent a whole request. uvicorn sets none."""
 
 import asyncio
 import resource
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from typing import Any
 
@@ -10,39 +11,54 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from octavo.server.errors import ApiError
 
-IDLE_SECONDS = 120
+IDLE_SECONDS = 180
 """Longer than clients and proxies keep idle connections, so that none sends into a closing one."""
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256
 
-_MAX_IDLE = 2048
+_MAX_WAITING = 8192
+_MAX_WAITING_BYTES = 64 << 20
+_HEADER_OVERHEAD = 128  # Bytes that Python's objects add to each.
 _SPARE_FILES = 256
 
 
 class Lobby:
-    """The connections that have yet to send the head of a request, oldest first.
+    """The connections that have yet to complete a request, oldest first.
 
-    Each has `seconds` to do so, however slowly it drips. When there are too many, the oldest make
-    room, so that those who send nothing cannot keep anybody out.
+    Each has `seconds` to do so, however slowly it drips. When they are too many, or their heads too
+    large, the oldest make room, so that those who send nothing cannot keep anybody out.
     """
 
     def __init__(self, capacity: int, seconds: float = IDLE_SECONDS) -> None:
+        """`capacity` counts the connections that are being answered too."""
         self._capacity = capacity
         self._seconds = seconds
-        self._deadlines: dict[Connection, asyncio.TimerHandle] = {}
+        self._deadlines: OrderedDict[Connection, asyncio.TimerHandle] = OrderedDict()
+        self._sizes: Counter[Connection] = Counter()
+        self._size = 0
 
     def enter(self, connection: "Connection") -> None:
-        self.leave(connection)
-        self._deadlines[connection] = connection.loop.call_later(
-            self._seconds, self._expel, connection
-        )
-        crowded = len(connection.connections) > self._capacity or len(self._deadlines) > _MAX_IDLE
-        if crowded and (oldest := next(iter(self._deadlines))) is not connection:
-            self._expel(oldest)
+        """Or go to the back, with a new deadline."""
+        if earlier := self._deadlines.pop(connection, None):
+            earlier.cancel()
+        deadline = connection.loop.call_later(self._seconds, self._expel, connection)
+        crowded = len(connection.connections) > self._capacity
+        if len(self._deadlines) >= (1 if crowded else _MAX_WAITING):
+            self._expel(next(iter(self._deadlines)))
+        self._deadlines[connection] = deadline
+
+    def charge(self, connection: "Connection", size: int) -> None:
+        """Count bytes of a head against the room that all share."""
+        if connection in self._deadlines:
+            self._sizes[connection] += size
+            self._size += size
+        while self._size > _MAX_WAITING_BYTES:
+            self._expel(next(iter(self._sizes)))
 
     def leave(self, connection: "Connection") -> None:
         if deadline := self._deadlines.pop(connection, None):
             deadline.cancel()
+        self._size -= self._sizes.pop(connection, 0)
 
     def _expel(self, connection: "Connection") -> None:
         self.leave(connection)
@@ -57,6 +73,8 @@ class Connection(HttpToolsProtocol):
         self._lobby = lobby
         self._room = MAX_HEAD_BYTES
         """What the parser may still take before it next has something to show for it."""
+        self._kept = 0
+        """The bytes of the piece being parsed that are no body."""
         self._refused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -71,31 +89,38 @@ class Connection(HttpToolsProtocol):
         while data and not (self._refused or self.transport.is_closing()):
             piece, data = data[: self._room], data[self._room :]
             self._room -= len(piece)
+            self._kept = len(piece)
             super().data_received(piece)
+            self._lobby.charge(self, self._kept)
             if not self._room:
                 self._refuse()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) < MAX_HEADERS:
             super().on_header(name, value)
+            self._lobby.charge(self, _HEADER_OVERHEAD)
         else:
             self._refuse()
 
     def on_headers_complete(self) -> None:
         if not self._refused:
             self._room = MAX_HEAD_BYTES
-            self._lobby.leave(self)
             super().on_headers_complete()
+            if not self.pipeline:
+                self._lobby.enter(self)
 
     def on_body(self, body: bytes) -> None:
         if not self._refused:
             self._room = MAX_HEAD_BYTES
+            self._kept -= len(body)
             super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self._refused:
             self._room = MAX_HEAD_BYTES
             super().on_message_complete()
+            if not self.cycle.response_complete:
+                self._lobby.leave(self)
 
     def on_response_complete(self) -> None:
         is_last = not self.pipeline

@@ -40,10 +40,11 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            with Call(self._service, scope.get("auth", 0)) as call:
+            call = Call(self._service, scope.get("auth", 0))
+            raw = await _body(call, request)
+            with call:  # Only now, or bodies that never come could take every place in the queue.
                 if _REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
                     call.id = given
-                raw = await _body(call, request)
                 answer = asyncio.create_task(self._answer(call, raw, request, send))
                 hang_up = asyncio.ensure_future(receive())  # After the body, nothing else comes.
                 hang_up.add_done_callback(lambda _: answer.cancel())

@@ -5,7 +5,7 @@ is the case where every request has a single output, which holds everything.
 """
 
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from operator import itemgetter
 from typing import Any
@@ -58,15 +58,15 @@ async def prepare(
     call.reserve(len(prompts) * max(n, settings.get("best_of", n)))
     prompts = [await service.llm.requests.reader.download(prompt) for prompt in prompts]
     if settings["structured_outputs"] is None:
-        offload = service.media_lane.run if any(map(has_media, prompts)) else call.offload
-        return await offload(_prepare, call, body, prompts, settings)
+        lane = service.media_lane if any(map(has_media, prompts)) else call.lane
+        return await lane.collect(_prepare(call, body, prompts, settings))
     with blaming(body.constraint_field or "tools"):
-        return await service.grammar_lane.run(_prepare, call, body, prompts, settings)
+        return await service.grammar_lane.collect(_prepare(call, body, prompts, settings))
 
 
 def _prepare(
     call: Call, body: GenerationBody, prompts: Sequence[Prompt], settings: Json
-) -> list[Prepared]:
+) -> Iterator[Prepared]:
     llm = call.service.llm
     context = llm.requests.limits.max_length
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
@@ -78,10 +78,10 @@ def _prepare(
         params.truncate_prompt_tokens = context - asked
     settled = llm.requests.settle(params, call.tenant)
     listed = _listed(settled)
-    batch, room = [], call.service.options.max_request_tokens
+    room = call.service.options.max_request_tokens
     for prompt in call.salted(prompts, body.cache_salt):
-        batch.append(llm.prepare(prompt, settled, call.adapter))
-        if (length := len(batch[-1].request.prompt)) + asked > context:
+        prepared = llm.prepare(prompt, settled, call.adapter)
+        if (length := len(prepared.request.prompt)) + asked > context:
             raise PromptTooLong(
                 context,
                 f"the prompt has {length} and max_tokens asks for {asked} more; shorten either",
@@ -89,14 +89,14 @@ def _prepare(
             )
         # What it costs in memory, in tokens. A small body can multiply into a great many.
         scored = length * (1 + (params.prompt_logprobs or 0))
-        room -= (scored + listed) * params.candidates + len(batch[-1].encoder_tokens or ())
+        room -= (scored + listed) * params.candidates + len(prepared.encoder_tokens or ())
         if room < 0:
             raise InvalidValue(
                 "prompt tokens times logprobs, with the lists of tokens, times n are over "
                 f"{call.service.options.max_request_tokens} (max_request_tokens); ask for less",
                 "prompt",
             )
-    return batch
+        yield prepared
 
 
 def _listed(settings: Settings) -> int:

@@ -4,7 +4,7 @@ import asyncio
 import reprlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -28,6 +28,7 @@ Events = AsyncGenerator[Json, None]
 _LARGE_BODY_BYTES = 128 << 10
 _SMALL_OUTPUT_ENTRIES = 256
 _LARGE_OUTPUT_ENTRIES = 16 << 10
+_TURN_SECONDS = 0.05
 
 
 class Lane(ThreadPoolExecutor):
@@ -35,6 +36,22 @@ class Lane(ThreadPoolExecutor):
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self.submit(work, *arguments))
+
+    async def collect(self, results: Iterator[T]) -> list[T]:
+        """Run a generator, in turns with the lane's other work. Cancelling ends it."""
+        collected: list[T] = []
+
+        def take_a_turn() -> bool:
+            end = time.monotonic() + _TURN_SECONDS
+            for result in results:
+                collected.append(result)
+                if time.monotonic() > end:
+                    return True
+            return False
+
+        while await self.run(take_a_turn):
+            pass
+        return collected
 
 
 class Service:
@@ -70,7 +87,7 @@ class Service:
 
 
 class Call:
-    """One request, from its first byte to its last. It holds places in the queue while open."""
+    """One request, from its arrival to its last byte. It holds places in the queue while open."""
 
     def __init__(self, service: Service, tenant: int = 0) -> None:
         self.service = service
@@ -79,7 +96,7 @@ class Call:
         self.id = uuid.uuid4().hex
         self.arrival = time.monotonic()
         self.adapter: Adapter | None = None
-        self._lane = service.usual_lane
+        self.lane = service.usual_lane
         self._places = 0
 
     def __enter__(self) -> "Call":
@@ -120,7 +137,7 @@ class Call:
         """JSON, or a form with this content type."""
         self.check_size(len(raw))
         if len(raw) > _LARGE_BODY_BYTES:
-            self._lane = self.service.slow_lane
+            self.lane = self.service.slow_lane
         if form_type is not None:
             return await self.offload(parse_form, raw, form_type)
         return await self.offload(parse_object, raw)
@@ -134,7 +151,7 @@ class Call:
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run whatever takes longer for a larger request, away from the event loop."""
-        return await self._lane.run(work, *arguments)
+        return await self.lane.run(work, *arguments)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """/v1/embeddings."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from octavo.core.outputs import RequestOutput
@@ -45,7 +45,7 @@ async def embed(call: Call, body: EmbeddingBody) -> Json:
         listed_prompts, "input", body.input, body.add_special_tokens, limit
     )
     call.reserve(len(prompts))
-    batch = await call.offload(_prepare, call, body, prompts, params)
+    batch = await call.lane.collect(_prepare(call, body, prompts, params))
     outputs = await service.llm.streams.finish(batch, call.arrival)
     tokens = sum(len(each.request.prompt) for each in batch)
     return {
@@ -59,19 +59,19 @@ async def embed(call: Call, body: EmbeddingBody) -> Json:
 
 def _prepare(
     call: Call, body: EmbeddingBody, prompts: list[Prompt], params: PoolingParams
-) -> list[Prepared]:
-    batch, tokens, limit = [], 0, call.service.options.max_request_tokens
+) -> Iterator[Prepared]:
+    tokens, limit = 0, call.service.options.max_request_tokens
     for prompt in call.salted(prompts, body.cache_salt):
         try:
-            batch.append(call.service.llm.prepare_embedding(prompt, params, call.adapter))
+            prepared = call.service.llm.prepare_embedding(prompt, params, call.adapter)
         except InvalidValue as error:
             error.field = "input" if error.field == "prompt" else error.field
             raise
-        if (tokens := tokens + len(batch[-1].request.prompt)) > limit:
+        if (tokens := tokens + len(prepared.request.prompt)) > limit:
             raise InvalidValue(
                 f"input has over {limit} tokens (max_request_tokens); split it", "input"
             )
-    return batch
+        yield prepared
 
 
 def _data(

@@ -1,7 +1,7 @@
 """/tokenize and /detokenize."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -41,31 +41,38 @@ async def tokenize(call: Call, body: TokenizeBody) -> Json:
         runs = [(await service.media_lane.run(requests.reader.read, fetched)).tokens]
     else:
         runs = pieces(requests.tokenizer, prompt["prompt"], prompt["add_special_tokens"])
-    return await call.offload(_written, service, body, runs)
+    written = await call.lane.collect(_written(service, body, runs))
+    names = (each.names for each in written)
+    return {
+        "count": sum(each.length for each in written),
+        "max_model_len": requests.limits.max_length,
+        "tokens": await call.offload(_joined, (each.tokens for each in written)),
+        "token_strs": await call.offload(_joined, names) if body.return_token_strs else None,
+    }
 
 
-def _written(service: Service, body: TokenizeBody, runs: Iterable[list[int]]) -> Json:
-    """A run at a time: as Python's objects, a long text's tokens would take far more memory."""
-    requests, limit = service.llm.requests, service.options.max_request_tokens
-    count, tokens, names = 0, [], []
+class _Run(NamedTuple):
+    """Tokens as JSON arrays. As Python's objects, a long text's would take far more memory."""
+
+    length: int
+    tokens: bytes
+    names: bytes
+
+
+def _written(service: Service, body: TokenizeBody, runs: Iterable[list[int]]) -> Iterator[_Run]:
+    tokenizer, limit = service.llm.requests.tokenizer, service.options.max_request_tokens
+    count = 0
     for run in filter(None, runs):
         if (count := count + len(run)) > limit:
             raise InvalidValue(
                 f"the text has over {limit} tokens (max_request_tokens); split it",
                 "prompt" if body.messages is None else "messages",
             )
-        tokens.append(msgspec.json.encode(run))
-        if body.return_token_strs:
-            names.append(msgspec.json.encode(requests.tokenizer.hf.convert_ids_to_tokens(run)))
-    return {
-        "count": count,
-        "max_model_len": requests.limits.max_length,
-        "tokens": _joined(tokens),
-        "token_strs": _joined(names) if body.return_token_strs else None,
-    }
+        names = tokenizer.hf.convert_ids_to_tokens(run) if body.return_token_strs else []
+        yield _Run(len(run), msgspec.json.encode(run), msgspec.json.encode(names))
 
 
-def _joined(arrays: list[bytes]) -> msgspec.Raw:
+def _joined(arrays: Iterable[bytes]) -> msgspec.Raw:
     """JSON arrays as one."""
     return msgspec.Raw(b"[%b]" % b",".join(memoryview(array)[1:-1] for array in arrays))
 
