@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 from concurrent.futures import Future
 
 import jsonschema
@@ -218,6 +219,20 @@ def test_a_grammar_that_outgrows_a_steps_limits_is_an_error_not_free_text(llm):
     rules = " | ".join(f'"c" "{i}"' for i in range(2500))
     with pytest.raises(GenerationError, match="its grammar failed"):
         samples(llm, {"grammar": f'start: "123" "4" wide\nwide: {rules}'}, n=1)
+
+
+def test_a_regex_that_fills_its_lexer_fails_no_later_request(llm):
+    ambiguous = {"regex": "123([a-z ]*[a-m][a-z ]{6}){2}[a-z ]{5000}"}
+    with pytest.raises(GenerationError, match="ambiguous"):
+        samples(llm, ambiguous, n=2)
+    assert samples(llm, ambiguous, n=1, max_tokens=3)[0].text == "123"
+
+
+def test_only_a_few_grammars_outlive_their_requests(llm):
+    held, *others = (llm._grammars.submit(f'start: "{i}"') for i in range(10))
+    compiled = weakref.WeakSet(future.result() for future in others)
+    del others
+    assert len(compiled) == 4 and llm._grammars.submit('start: "0"') is held
 
 
 def test_sentencepiece_spaces_and_byte_fallback(tmp_path):

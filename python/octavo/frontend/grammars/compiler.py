@@ -1,12 +1,14 @@
 """Lark grammars to matchers over a model's tokens, on threads that no step waits for."""
 
 import threading
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from textwrap import shorten
 from typing import cast
+from weakref import WeakValueDictionary
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 from llguidance.hf import from_tokenizer
 
 from octavo.core.options import EngineOptions
@@ -14,12 +16,13 @@ from octavo.engine.grammars import Grammar, GrammarError
 from octavo.frontend.defaults import eos_tokens
 from octavo.frontend.grammars import trial
 from octavo.frontend.grammars.lark import check_text, refusal
+from octavo.frontend.grammars.matchers import CompiledGrammar
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.weights.repository import LoadError, Repository
 
 _THREADS = 4
-_CACHED_GRAMMARS = 64
-_LIMITS = LLParserLimits(verbose_errors=False)
+_CHECKED_GRAMMARS = 64
+_IDLE_GRAMMARS = 4
 
 # Otherwise a mask first spells out all the text that the grammar dictates, with no limit on time.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
@@ -31,22 +34,52 @@ class GrammarCompiler:
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None = None) -> None:
         vocabulary = _Vocabulary(options, tokenizer)
         pool = ThreadPoolExecutor(_THREADS, "octavo-grammar")
-        cached = lru_cache(_CACHED_GRAMMARS)
-        self._compiled = cached(lambda source: pool.submit(_Grammar, vocabulary, source))
-        self._tried = cached(lambda source: pool.submit(_try, vocabulary, source))
+        self._compiled = compiled = _Cache(lambda source: pool.submit(_compile, vocabulary, source))
+        cached = lru_cache(_CHECKED_GRAMMARS)
+        tried = cached(lambda source: pool.submit(_try, vocabulary, source))
+
+        @cached
+        def check(source: str) -> None:
+            tried(source).result()
+            compiled.get(source).result()
+
+        self._check = check
 
     def submit(self, source: str) -> Future[Grammar]:
         """Compile a grammar that has passed `check`, in this process or in another."""
-        return cast("Future[Grammar]", self._compiled(source + _NO_FORCING))
+        return cast("Future[Grammar]", self._compiled.get(source + _NO_FORCING))
 
     def check(self, source: str) -> None:
         """Refuse a grammar that the engine could not follow."""
         check_text(source)
         try:
-            self._tried(source + _NO_FORCING).result()
-            self.submit(source).result()
+            self._check(source + _NO_FORCING)
         except GrammarError as error:
             raise refusal(str(error)) from None
+
+
+class _Cache:
+    """The grammars that are in use, and the last few, since each may have grown large."""
+
+    def __init__(self, submit: Callable[[str], Future[CompiledGrammar]]) -> None:
+        self._submit = submit
+        self._lock = threading.Lock()
+        self._alive: WeakValueDictionary[str, Future[CompiledGrammar]] = WeakValueDictionary()
+        self._recent: deque[Future[CompiledGrammar]] = deque(maxlen=_IDLE_GRAMMARS)
+
+    def get(self, source: str) -> Future[CompiledGrammar]:
+        with self._lock:
+            future = self._alive.get(source)
+            if future and future in self._recent:
+                self._recent.remove(future)
+            if future is None or _is_spent(future):
+                future = self._alive[source] = self._submit(source)
+            self._recent.append(future)
+            return future
+
+
+def _is_spent(future: Future[CompiledGrammar]) -> bool:
+    return future.done() and not future.exception() and future.result().spent
 
 
 class _Vocabulary:
@@ -73,45 +106,12 @@ class _Vocabulary:
         return from_tokenizer(hf, eos_token=sorted(t for t in eos if t < len(hf)) or None)
 
 
+def _compile(vocabulary: _Vocabulary, source: str) -> CompiledGrammar:
+    return CompiledGrammar(vocabulary.get(), source)
+
+
 def _try(vocabulary: _Vocabulary, source: str) -> None:
     if not trial.survives(source, vocabulary.get().vocab_size, vocabulary.added):
         raise GrammarError(
             f"it is too deep, or takes over {trial.CPU_SECONDS} seconds to compile; simplify it"
         )
-
-
-class _Grammar:
-    def __init__(self, vocabulary: _Vocabulary, source: str) -> None:
-        self._start = LLMatcher(vocabulary.get(), source, log_level=0, limits=_LIMITS)
-        self._start.compute_bitmask()  # A grammar that allows no text fails only here.
-        _raise_if_failed(self._start)
-
-    def start(self) -> "_Matcher":
-        return _Matcher(self._start.deep_copy())
-
-
-class _Matcher:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-
-    def mask(self) -> bytes:
-        return self._matcher.compute_bitmask()  # If this fails, so does the next `advance`.
-
-    def advance(self, token: int) -> bool:
-        self._matcher.consume_token(token)
-        _raise_if_failed(self._matcher)
-        return self._matcher.is_stopped()
-
-    def copy(self) -> "_Matcher":
-        return _Matcher(self._matcher.deep_copy())
-
-
-def _raise_if_failed(matcher: LLMatcher) -> None:
-    if not matcher.is_error():
-        return
-    # The lines after the first quote the grammar, which may be long.
-    lines = matcher.get_error().removesuffix("<non-verbose/>").splitlines()
-    reason = " ".join(line for line in lines if line == lines[0] or line.startswith("error:"))
-    if reason.startswith("NoExtension"):
-        reason = "no text can satisfy it"
-    raise GrammarError(shorten(reason, 400))
