@@ -8,15 +8,12 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.core.validation import InvalidValue
+from octavo.frontend.grammars import schemas
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 
 WHITESPACE = r"[ \t]{1,2}|[ \t]?\r?\n\n?[ \t]{0,20}"
 """Between the tokens of JSON: room to indent, but not for a model to pad until `max_tokens`."""
-
-# The keywords whose values are schemas: by name, or one or several in a row.
-_NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
-_PLAIN_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf"
 
 
 def grammar_of(params: StructuredOutputsParams) -> str:
@@ -37,18 +34,30 @@ def grammar_of(params: StructuredOutputsParams) -> str:
 
 
 def json_rule(
-    schema: dict[str, Any] | str, whitespace: str | None = WHITESPACE, closed: bool = False
+    schema: dict[str, Any] | str,
+    whitespace: str | None = WHITESPACE,
+    closed: bool = False,
+    lenient: bool = False,
 ) -> str:
-    """An expression for the JSON values that a schema allows."""
+    """An expression for the JSON values that a schema allows.
+
+    If `lenient`, a keyword that cannot be enforced is passed over, and not refused.
+    """
     # These replace the schema's own options, which could ask for keywords to be ignored.
-    options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+    spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+    options = {"x-guidance": {**spacing, "lenient": lenient}}
     try:
         root = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
         if not isinstance(root, dict):
             raise TypeError("it must be an object")
-        root = _closed(root) if closed else root
-        return "%json " + json.dumps(root | {"x-guidance": options}, allow_nan=False)
-    except (ValueError, TypeError, RecursionError) as error:
+        text = json.dumps(schemas.closed(root) if closed else root, allow_nan=False)
+        check_size(len(text))
+        return "%json " + json.dumps(schemas.enforceable(text, lenient) | options)
+    except InvalidValue:
+        raise
+    except schemas.Unenforceable as error:
+        raise refusal(str(error)) from None
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise refusal(f"cannot read the JSON schema: {error}") from None
 
 
@@ -61,11 +70,13 @@ def nested(grammar: str) -> str:
     return f"%lark {{\n{grammar}\n}}"
 
 
+def check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise refusal(f"it is over the limit of {MAX_GRAMMAR_CHARACTERS} characters; shorten it")
+
+
 def check_text(grammar: str) -> None:
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise refusal(
-            f"it has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
-        )
+    check_size(len(grammar))
     try:
         grammar.encode()
     except UnicodeError:
@@ -74,19 +85,3 @@ def check_text(grammar: str) -> None:
 
 def refusal(reason: str) -> InvalidValue:
     return InvalidValue(f"the constraint cannot be enforced: {reason}", "structured_outputs")
-
-
-def _closed(schema: Any) -> Any:
-    """The schema, with no keys allowed in an object but those that it lists."""
-    if isinstance(schema, list):
-        return list(map(_closed, schema))
-    if not isinstance(schema, dict):
-        return schema
-    closed = schema | {key: _closed(schema[key]) for key in _PLAIN_SCHEMAS if key in schema}
-    for key in _NAMED_SCHEMAS:
-        if isinstance(schema.get(key), dict):
-            closed[key] = {name: _closed(each) for name, each in schema[key].items()}
-    combined = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}  # Those may list more keys.
-    if schema.keys() & {"properties", "patternProperties"} and not combined:
-        closed.setdefault("additionalProperties", False)
-    return closed
