@@ -6,14 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from octavo.core.validation import InvalidValue
 from octavo.frontend.replies import formats
-from octavo.frontend.replies.formats import GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_V11
-from octavo.frontend.replies.grammar import ReplyGrammar
+from octavo.frontend.replies.formats import GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_V11, PHI
+from octavo.frontend.replies.grammar import Arguments, ReplyGrammar
 from octavo.frontend.replies.parser import ReplyParser, ReplySyntax
-from octavo.frontend.replies.prompting import with_tools
 
-FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_V11]
+FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_V11, PHI]
 THINK = formats.THINK_TAGS["qwen3"]
 ARGS = r'{"q": "é } \" </tool_call> \\", "n": [1, {"m": null}]}'
 F, G = f'{{"name": "f", "arguments": {ARGS}}}', '{"name": "g", "arguments": {}}'
@@ -60,6 +58,7 @@ def parse_at_every_cut(syntax, text):
         (GRANITE, f"[{G}] Done.", " Done.", BOTH[1:]),
         (MISTRAL, f'Hm.[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {G}]', "Hm.", BOTH),
         (MISTRAL, f"[TOOL_CALLS]f[ARGS]{ARGS}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{{}}", "", BOTH),
+        (PHI, f"<|tool_call|>[{F}, {G}]<|/tool_call|>", "", BOTH),
         (MISTRAL, "[TOOL_CALLS]g{}", "", BOTH[1:]),
     ],
 )
@@ -137,7 +136,7 @@ def test_written_calls_read_back(form, calls):
 @pytest.mark.parametrize("forced", [True, False])
 def test_a_grammar_allows_valid_calls_and_no_others(form, forced):
     grammar, vocabulary = ReplyGrammar(ReplySyntax(THINK), {}), LLTokenizer("byte")
-    functions = {"f": {"type": "object", "properties": {"n": {"type": "integer"}}}}
+    functions = {"f": Arguments({"type": "object", "properties": {"n": {"type": "integer"}}})}
     calls = grammar.calls if forced else grammar.text_or_calls
     source = grammar.write(calls(form, functions, several=True))
 
@@ -150,45 +149,3 @@ def test_a_grammar_allows_valid_calls_and_no_others(form, forced):
     assert allows("Just text.") != forced
     assert not allows(form.write([("f", {"n": "one"})]))
     assert not allows(form.write([("g", {})]))
-
-
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        ("{{ messages }}", HERMES),
-        ("{{ tools }} <tool_call></tool_call>", HERMES),
-        ("{{ tools }} <|start_of_role|> <tool_call></tool_call>", HERMES),
-        ("{{ tools }} <|start_of_role|>", GRANITE),
-        ("{{ tools }} <|start_header_id|>", LLAMA),
-        ("{{ tools }} [TOOL_CALLS]", MISTRAL),
-        ("{{ tools }} [TOOL_CALLS] [ARGS]", MISTRAL_V11),
-        ("{{ tools }} <tool_call><function=x></tool_call>", None),
-        ("{{ tools }}", None),
-    ],
-)
-def test_the_format_comes_from_the_template(template, expected):
-    assert formats.tool_format(template) == expected
-    assert formats.tool_format(template, "granite") == GRANITE
-
-
-def test_a_template_gets_as_text_what_it_would_drop():
-    call = {"id": "1", "function": {"name": "g", "arguments": "{}"}}
-    tools = [{"type": "function", "function": {"name": "g"}}]
-    messages = [
-        {"role": "system", "content": "Be brief.", "tool_calls": None},
-        {"role": "assistant", "content": "", "tool_calls": [call, call]},
-        *({"role": "tool", "content": result} for result in "12"),
-    ]
-    system, assistant, *results = with_tools(messages, tools, "tools tool_calls", HERMES)
-    assert (system, results) == ({"role": "system", "content": "Be brief."}, messages[2:])
-    assert assistant["tool_calls"][0] == {"id": "1", "function": {"name": "g", "arguments": {}}}
-
-    assert with_tools(messages, tools, "tools", GRANITE)[1]["content"] == f"<|tool_call|>[{G}, {G}]"
-
-    system, assistant, results = with_tools(messages, tools, "", HERMES)
-    assert system["content"].startswith("Be brief.") and json.dumps(tools[0]) in system["content"]
-    assert assistant["content"] == "\n".join([f"<tool_call>\n{G}\n</tool_call>"] * 2)
-    assert (results["role"], results["content"].count("<tool_response>")) == ("user", 2)
-
-    with pytest.raises(InvalidValue, match="tool_calls"):
-        with_tools([{"role": "assistant", "content": "", "tool_calls": "g"}], None, "", HERMES)

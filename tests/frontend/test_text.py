@@ -1,9 +1,14 @@
+import cProfile
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaConfig, LlamaTokenizer
 
 from octavo import SamplingParams
+from octavo.frontend.replies.formats import THINK_TAGS
+from octavo.frontend.replies.parser import ReplySyntax
+from octavo.frontend.stops import StopStrings
 from octavo.frontend.text import TextStream
 from octavo.frontend.tokenizer import Tokenizer
 from tests import tiny
@@ -26,8 +31,9 @@ def tokenizer(request):
     )
 
 
-def streamed(tokenizer, prompt, tokens, **params):
-    stream, pieces = TextStream(tokenizer, prompt, SamplingParams(**params)), []
+def streamed(tokenizer, prompt, tokens, syntax=None, **fields):
+    params, pieces = SamplingParams(**fields), []
+    stream = TextStream(tokenizer, prompt, params, StopStrings(params.stop or ()), syntax=syntax)
     for token in tokens:
         pieces.append(stream.push(token))
         if stream.stopped_by:
@@ -50,6 +56,48 @@ def test_the_stream_is_the_text_up_to_the_first_stop_string(tokenizer, text, sto
             break
     options = {"stop": stops, "include_stop_str_in_output": include}
     assert streamed(tokenizer, [first], tokens, **options) == expected
+
+
+@given(st.text("ab", max_size=40), st.lists(st.text("ab", min_size=1, max_size=7), max_size=6))
+def test_a_match_is_the_longest_ending_that_begins_a_stop_string(text, stops):
+    automaton = StopStrings(stops)
+    match = automaton.start
+    for end, character in enumerate(text, 1):
+        match = automaton.after(match, character)
+        endings = [text[start:end] for start in range(end)]
+        begun = (len(each) for each in endings if any(stop.startswith(each) for stop in stops))
+        assert match.length == next(begun, 0)
+        assert match.stop == next((each for each in endings if each in stops), None)
+
+
+def test_stop_strings_that_nearly_match_take_linear_time(tokenizer):
+    def calls_made(size):
+        stops = [f"{'a' * length}b{i}" for i in range(8) for length in (1, size)]
+        tokens = tokenizer.hf.convert_tokens_to_ids(["a"] * 2 * size)
+        with cProfile.Profile() as profile:
+            assert streamed(tokenizer, [], tokens, stop=stops) == ("a" * 2 * size, None)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_made(1000) < 11 * calls_made(100)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "cut"),
+    [
+        (False, "\n<think>a.\nb.</think>\n\nYes", ".No"),
+        (True, "a.\n</think>\n\nYes <think>", "\nNo"),
+        (False, "<thin", ".k>"),
+        (False, "", "\nNo"),
+        (True, "a.\n</th", ""),
+        (False, "<th", ""),
+    ],
+)
+def test_stop_strings_count_only_after_the_reasoning(tokenizer, thinking, text, cut):
+    tokens = tokenizer.encode(f"7{text}{cut}", add_special_tokens=False)
+    tokens = tokens[list(map(tokenizer.token_bytes, tokens)).index(b"7") + 1 :]
+    syntax = ReplySyntax(THINK_TAGS["qwen3"], thinking)
+    expected = text, cut[:1] or None
+    assert streamed(tokenizer, [], tokens, syntax, stop=[".", "\n"]) == expected
 
 
 def test_any_tokens_decode_as_transformers_does(smol):

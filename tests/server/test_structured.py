@@ -26,6 +26,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "now"}},
 ]
+TAGS = {"properties": {"tags": {"type": "array", "uniqueItems": True}}, "required": ["tags"]}
 CITY_FORMAT = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
 
 
@@ -100,6 +101,11 @@ def function(**fields):
     return [{"type": "function", "function": {"name": "f"} | fields}]
 
 
+def allowed(mode, *names):
+    tools = [tool for name in names for tool in function(name=name)]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -114,6 +120,10 @@ def function(**fields):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": "any", "tools": TOOLS}, "tool_choice"),
         ({"tool_choice": function()[0], "tools": TOOLS}, "tool_choice"),
+        ({"tool_choice": allowed("auto", "f"), "tools": TOOLS}, "tool_choice"),
+        ({"tool_choice": allowed("required"), "tools": TOOLS}, "tool_choice"),
+        ({"tool_choice": {"type": "allowed_tools"}, "tools": TOOLS}, "tool_choice"),
+        ({"tools": function(parameters=TAGS, strict=True)}, "tools"),
         ({"tools": TOOLS * 2}, "tools"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"tools": function(name='a"b')}, "tools"),
@@ -140,6 +150,19 @@ def test_required_and_named_calls(client):
     (choice,) = ask(client, tools=TOOLS, tool_choice=function(name="weather")[0])
     assert_valid_calls(choice, "stop")
     assert [call.function.name for call in choice.message.tool_calls] == ["weather"]
+
+
+def test_a_forced_call_obeys_what_it_can_of_a_schema_that_is_not_strict(client):
+    (choice,) = ask(client, tools=function(parameters=TAGS), tool_choice="required", max_tokens=60)
+    assert re.match(r'\{\s*"tags"\s*:\s*\[', choice.message.tool_calls[0].function.arguments)
+
+
+def test_store_and_prediction_change_nothing(client):
+    prediction = {"type": "content", "content": "Hello"}
+    plain = ask(client, max_tokens=4)
+    assert (
+        ask(client, max_tokens=4, store=True, metadata={"a": "b"}, prediction=prediction) == plain
+    )
 
 
 def test_a_call_and_its_result_reach_the_model(client, tokenizer):
@@ -183,7 +206,7 @@ def thinker(tmp_path_factory):
         yield server.client
 
 
-END_THINK, CALL = 49153, 49154
+OPEN_THINK, END_THINK, CALL = 49152, 49153, 49154
 
 
 def test_constraints_apply_after_reasoning(thinker):
@@ -208,3 +231,54 @@ def test_a_strict_tool_is_enforced_when_the_model_chooses_to_call_it(thinker):
         assert_valid_calls(choice)
     assert any(choice.message.content for choice in choices)
     assert ask(thinker, tools=strict, max_tokens=5)[0].message.tool_calls is None
+
+
+def test_one_strict_tool_leaves_the_others_free(thinker):
+    tools = function(name="weather", parameters=CITY, strict=True) + function(parameters=TAGS)
+    choices = ask(thinker, tools=tools, logit_bias={CALL: 100}, n=8, max_tokens=70)
+    calls = [choice.message.tool_calls[0].function for choice in choices]
+    begins = {(c.name, re.match(r'\{\s*("city"|"tags"|)', c.arguments)[1]) for c in calls}
+    assert begins == {("weather", '"city"'), ("f", "")}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_are_called_though_the_model_sees_all(thinker, mode):
+    fields = {"tools": TOOLS, "tool_choice": allowed(mode, "now"), "max_tokens": 60}
+    choices = ask(thinker, **fields, logit_bias={CALL: 100}, n=8)
+    assert {call.function.name for c in choices for call in c.message.tool_calls} == {"now"}
+    assert bool(ask(thinker, **fields, logit_bias={OPEN_THINK: -100})[0].message.tool_calls) == (
+        mode == "required"
+    )
+    prompts = [
+        thinker.chat.completions.create(**ASK, **fields | change).usage.prompt_tokens
+        for change in ({}, {"tool_choice": "auto"})
+    ]
+    assert prompts[0] == prompts[1]
+
+
+def test_a_stop_string_ends_the_answer_and_not_its_reasoning(thinker):
+    opened = {"chat_template_kwargs": {"ending": "<think>\n"}}
+    choices = ask(thinker, extra_body=opened, logit_bias={END_THINK: 8}, n=4, stop="e")
+    for reasoning, content, _, finish_reason in map(summary, choices):
+        assert "e" not in content and finish_reason == "stop" and "</think>" not in reasoning
+    assert any("e" in summary(choice)[0] and summary(choice)[1] for choice in choices)
+
+
+def test_no_reasoning_effort_gives_no_reasoning(thinker):
+    fields = {"extra_body": {"chat_template_kwargs": {"ending": "<think>\n"}}, "max_tokens": 3}
+    for effort, reasons in ("none", False), ("low", True):
+        reasoning, content, *_ = summary(ask(thinker, **fields, reasoning_effort=effort)[0])
+        assert (bool(reasoning), bool(content)) == (reasons, not reasons)
+
+
+def test_reasoning_that_is_sent_back_reaches_the_model(thinker):
+    fields = {"extra_body": {"chat_template_kwargs": {"ending": "<think>"}}, "max_tokens": 20}
+    message = ask(thinker, **fields)[0].message
+
+    def prompt_tokens(earlier):
+        messages = [*ASK["messages"], earlier, *ASK["messages"]]
+        return thinker.chat.completions.create(
+            **ASK | {"messages": messages}, **fields
+        ).usage.prompt_tokens
+
+    assert prompt_tokens(message) > prompt_tokens({"role": "assistant", "content": ""}) + 15

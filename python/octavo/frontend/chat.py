@@ -1,73 +1,92 @@
 """Conversations to prompts, through the model's chat template."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
+
+from transformers.utils import get_json_schema
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
-from octavo.frontend.replies.formats import HERMES, ToolFormat, template_source, tool_format
-from octavo.frontend.replies.prompting import with_tools
-from octavo.frontend.tokenizer import Tokenizer
+from octavo.frontend.readers.text import Reader
+from octavo.frontend.replies.formats import ThinkTags, ToolFormat
+from octavo.frontend.templates.template import ChatTemplate
 
 Message = Mapping[str, Any]
 
-
 _IMAGE_PARTS = "image_url", "image_pil", "image"
+_CACHED_TEMPLATES = 16
 
 
-def chat_prompt(
-    tokenizer: Tokenizer,
-    messages: Sequence[Message],
-    placeholder: int | None,
-    *,
-    chat_template: str | None = None,
-    add_generation_prompt: bool | None = None,
-    continue_final_message: bool = False,
-    tools: list[dict[str, Any]] | None = None,
-    calls_format: ToolFormat | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-) -> TextPrompt:
-    """`placeholder` is the token that stands for an image, if the model takes any."""
-    if not (chat_template or tokenizer.hf.chat_template):
-        raise InvalidValue(
-            "this model has no chat template; give one as chat_template, or use a plain prompt",
-            "messages",
-        )
-    if chat_template and "{" not in chat_template:
-        raise InvalidValue("chat_template must be a template's text, not a path", "chat_template")
-    if not messages:
-        raise InvalidValue("a conversation needs at least one message", "messages")
-    if add_generation_prompt is None:
-        add_generation_prompt = not continue_final_message
-    template = template_source(chat_template or tokenizer.hf.chat_template)
-    calls_format = calls_format or tool_format(template) or HERMES
-    images: list[Any] = []
-    checked = [_checked(message, None if placeholder is None else images) for message in messages]
-    conversation = with_tools(checked, tools, template, calls_format)
-    if placeholder is not None:
-        marker = None if "image" in template else tokenizer.decode([placeholder])
-        conversation = [
-            each | {"content": _shown(each["content"], marker)} for each in conversation
-        ]
-    try:
-        text = tokenizer.hf.apply_chat_template(
-            conversation,
-            tokenize=False,
-            chat_template=chat_template,
+class Chat:
+    """Each template is probed once, be it the model's or one that a caller gives."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._probed = lru_cache(_CACHED_TEMPLATES)(ChatTemplate)
+
+    def probe(self) -> None:
+        """The model's template, if it has one, so that no request has to wait for that."""
+        for with_tools in False, True:
+            with suppress(InvalidValue):
+                self.template(with_tools)
+
+    def template(self, with_tools: bool, given: str | None = None) -> ChatTemplate:
+        """The given one, or else the model's, which may have another for tools."""
+        tokenizer = self._reader.tokenizer
+        if not (given or tokenizer.hf.chat_template):
+            raise InvalidValue(
+                "this model has no chat template; give one as chat_template, or use a plain prompt",
+                "messages",
+            )
+        if given and "{" not in given:
+            raise InvalidValue(
+                "chat_template must be a template's text, not a path", "chat_template"
+            )
+        try:
+            source = given or tokenizer.hf.get_chat_template(tools=[] if with_tools else None)
+        except ValueError as error:  # It has several, and no default.
+            raise InvalidValue(str(error), "messages") from None
+        return self._probed(tokenizer, source.removeprefix("\ufeff"), with_tools)
+
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        calls_format: ToolFormat | None = None,
+        think_tags: ThinkTags | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> TextPrompt:
+        variables = dict(chat_template_kwargs or {})
+        template = self.template(bool(tools), chat_template).given(variables)
+        if not messages:
+            raise InvalidValue("a conversation needs at least one message", "messages")
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        tokenizer, placeholder = self._reader.tokenizer, self._reader.placeholder
+        images: list[Any] = []
+        text = template.render(
+            [_checked(message, None if placeholder is None else images) for message in messages],
+            [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()],
+            variables,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            tools=tools,
-            **(chat_template_kwargs or {}),
+            calls_format=calls_format,
+            think_tags=think_tags,
+            image="" if placeholder is None else tokenizer.decode([placeholder]),
         )
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise InvalidValue(
-            f"the chat template refused these messages: {error}", "messages"
-        ) from None
-    if placeholder is None:
-        return {"prompt": text, "add_special_tokens": False}
-    # As in transformers' processors: LLaVA's template leaves the start token to the tokenizer.
-    opened = bool(tokenizer.hf.bos_token) and text.startswith(tokenizer.hf.bos_token)
-    return {"prompt": text, "add_special_tokens": not opened, "multi_modal_data": {"image": images}}
+        if placeholder is None:
+            return {"prompt": text, "add_special_tokens": False}
+        # As in transformers' processors: LLaVA's template leaves the start token to the tokenizer.
+        opened = bool(tokenizer.hf.bos_token) and text.startswith(tokenizer.hf.bos_token)
+        media = {"image": images}
+        return {"prompt": text, "add_special_tokens": not opened, "multi_modal_data": media}
 
 
 def _checked(message: Message, images: list[Any] | None) -> dict[str, Any]:
@@ -78,6 +97,9 @@ def _checked(message: Message, images: list[Any] | None) -> dict[str, Any]:
         raise InvalidValue('each message must be a dict with a "role" and a "content"', "messages")
     if "content" not in message and message["role"] != "assistant":
         raise InvalidValue(f'a {message["role"]!r} message needs a "content"', "messages")
+    if calls := message.get("tool_calls"):
+        listed = calls if isinstance(calls, list | tuple) else [None]
+        message = {**message, "tool_calls": list(map(_checked_call, listed))}
     if (content := message.get("content")) is None:
         content = message.get("refusal") or ""
     parts: list[Any] = content if isinstance(content, list) else [content]
@@ -87,17 +109,24 @@ def _checked(message: Message, images: list[Any] | None) -> dict[str, Any]:
         raise InvalidValue(
             "this model takes no images; docs/images.md lists those that do", "messages"
         )
-    if message["role"] != "user" or message.get("tool_calls"):
+    if message["role"] != "user" or calls:
         raise InvalidValue("only a user's message may have images; move them to one", "messages")
     images += map(_image_of, filter(_is_image, parts))
-    listed = [{"type": "image"} if _is_image(part) else _text_part(part) for part in parts]
-    return {**message, "content": listed}
+    shown = [{"type": "image"} if _is_image(part) else _text_part(part) for part in parts]
+    return {**message, "content": shown}
 
 
-def _shown(content: str | list[dict[str, str]], marker: str | None) -> Any:
-    """Parts for a template that knows images. Any other gets text, with `marker` for each."""
-    parts = [_text_part(content)] if isinstance(content, str) else content
-    return parts if marker is None else "\n".join(part.get("text", marker) for part in parts)
+def _checked_call(call: Any) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InvalidValue(
+            'tool_calls must be a list like [{"function": {"name": ..., "arguments": ...}}]',
+            "messages",
+        )
+    arguments = function.get("arguments") or {}
+    if not isinstance(arguments, dict | str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return {**call, "type": "function", "function": {**function, "arguments": arguments}}
 
 
 def _is_image(part: Any) -> bool:

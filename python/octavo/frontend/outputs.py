@@ -104,8 +104,14 @@ class _Sample:
         self.output = CompletionOutput(
             index, "", [], 0.0 if scored else None, [] if scored else None
         )
-        prompt, markers = prepared.request.prompt, prepared.markers
-        self._stream = TextStream(tokenizer, prompt, params, markers) if tokenizer else None
+        self._stream = tokenizer and TextStream(
+            tokenizer,
+            prepared.request.prompt,
+            params,
+            prepared.stops,
+            prepared.markers,
+            prepared.syntax,
+        )
         self.total = 0.0
         self._pieces: list[str] = []
         self._told = 0, 0, False  # Pieces, tokens, and the finish.

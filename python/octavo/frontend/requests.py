@@ -3,7 +3,7 @@
 import random
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from octavo.core.messages import Beams, Request, Sampling, Source
@@ -12,11 +12,13 @@ from octavo.core.prompts import Prompt, TextPrompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue, PromptTooLong
-from octavo.frontend.chat import Message, chat_prompt
+from octavo.frontend.chat import Chat, Message
 from octavo.frontend.defaults import GenerationDefaults
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.grammars.lark import grammar_of
 from octavo.frontend.readers.text import Reader
+from octavo.frontend.replies.parser import ReplySyntax
+from octavo.frontend.stops import StopStrings
 from octavo.frontend.tokenizer import Tokenizer
 
 MAX_BAD_WORDS_CHARACTERS = 1 << 16
@@ -28,6 +30,7 @@ class Settings(NamedTuple):
     params: SamplingParams
     sampling: Sampling
     grammar: str | None
+    stops: StopStrings
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,11 @@ class Prepared:
     prompt: str | None
     tokenizer: Tokenizer | None
     """None if no text is wanted."""
+    stops: StopStrings = field(default_factory=StopStrings)
     markers: frozenset[int] = frozenset()
     """Special tokens that stay in the text, for a parser to find."""
+    syntax: ReplySyntax | None = None
+    """Of a chat's reply, so that stop strings can spare its reasoning."""
     encoder_prompt: str | None = None
     encoder_tokens: list[int] | None = None
 
@@ -57,6 +63,7 @@ class RequestFactory:
     ) -> None:
         self.limits = limits
         self.reader = reader
+        self.chat = Chat(reader)
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
@@ -76,7 +83,7 @@ class RequestFactory:
         return SamplingParams(**self.defaults.under({}))
 
     def chat_prompt(self, messages: Sequence[Message], **template_options: Any) -> TextPrompt:
-        return chat_prompt(self.tokenizer, messages, self.reader.placeholder, **template_options)
+        return self.chat.prompt(messages, **template_options)
 
     def settle(self, params: SamplingParams | None, tenant: int = 0) -> Settings:
         """Check and translate parameters once, for any number of prompts.
@@ -91,12 +98,14 @@ class RequestFactory:
         if not isinstance(params, SamplingParams | None):
             raise InvalidValue(f"expected SamplingParams, not {type(params).__name__}")
         params = params.clone() if params else self.default_params()
-        return Settings(params, self._sampling(params), self._grammar(params, tenant))
+        stops = StopStrings(params.stop or ())
+        return Settings(params, self._sampling(params), self._grammar(params, tenant), stops)
 
     def prepare(
         self, request_id: str, prompt: Prompt, given: Settings | SamplingParams | None
     ) -> Prepared:
-        params, sampling, grammar = given if isinstance(given, Settings) else self.settle(given)
+        settings = given if isinstance(given, Settings) else self.settle(given)
+        params, sampling, grammar, stops = settings
         content = self.reader.read(prompt, params.truncate_prompt_tokens)
         request = Request(
             id=request_id,
@@ -118,6 +127,7 @@ class RequestFactory:
             params,
             content.text,
             tokenizer if params.detokenize else None,
+            stops,
             encoder_prompt=content.source_text,
             encoder_tokens=content.source_tokens,
         )

@@ -4,25 +4,36 @@ import codecs
 from collections.abc import Collection, Sequence
 
 from octavo.core.sampling_params import SamplingParams
+from octavo.frontend.replies.parser import ReasoningSplitter, ReplySyntax
+from octavo.frontend.stops import StopStrings
 from octavo.frontend.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
-    """Releases text once it is final: whole characters that cannot be part of a stop string."""
+    """Releases text once it is final: whole characters that cannot be part of a stop string.
+
+    If `syntax` has think tags, stop strings count only after the reasoning.
+    """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         prompt: Sequence[int],
         params: SamplingParams,
+        stops: StopStrings,
         markers: Collection[int] = (),
+        syntax: ReplySyntax | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._params = params
         self._markers = markers
-        self._stops = list(params.stop or ())
+        self._stops = stops
+        self._match = stops.start
+        self._splitter = (
+            ReasoningSplitter(syntax) if stops and syntax and syntax.think_tags else None
+        )
         self._held = ""
         self._after_added_token = False
         self._decoder = _Utf8Decoder("replace")
@@ -32,24 +43,30 @@ class TextStream:
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """The text that a token releases. After a stop string, `stopped_by` is set."""
-        old = len(self._held)
-        text = self._held + self._decoder.decode(self._bytes_of(token))
-        # The stop string that is complete first wins, however the text falls into tokens.
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if may_stop and (start := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
-        ]
-        if matches:
-            end, start, self.stopped_by = min(matches)
-            return text[: end if self._params.include_stop_str_in_output else start]
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        text = self._decoder.decode(self._bytes_of(token))
+        if not self._stops:
+            return text
+        reasoning, answer = self._splitter.feed(text, False) if self._splitter else ("", text)
+        return reasoning + self._before_stop(answer, may_stop)
 
     def finish(self) -> str:
         """Whatever was held back."""
-        return "" if self.stopped_by else self._held + self._decoder.decode(b"", final=True)
+        if self.stopped_by:
+            return ""
+        undecided = "".join(self._splitter.feed("", True)) if self._splitter else ""
+        return self._held + undecided + self._decoder.decode(b"", final=True)
+
+    def _before_stop(self, new: str, may_stop: bool) -> str:
+        # The stop string that is complete first wins, however the text falls into tokens.
+        text = self._held + new
+        for end, character in enumerate(new, len(self._held) + 1):
+            self._match = self._stops.after(self._match, character)
+            if may_stop and (stop := self._match.stop):
+                self.stopped_by = stop
+                return text[: end if self._params.include_stop_str_in_output else end - len(stop)]
+        safe = len(text) - self._match.length
+        self._held = text[safe:]
+        return text[:safe]
 
     def _bytes_of(self, token: int) -> bytes:
         tokenizer, params = self._tokenizer, self._params
@@ -63,11 +80,3 @@ class TextStream:
         if follows and self._after_added_token and not params.spaces_between_special_tokens:
             return tokenizer.added[token].encode()
         return tokenizer.token_bytes(token)
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` begins."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

@@ -5,11 +5,11 @@ import secrets
 from octavo.core.outputs import CompletionOutput
 from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.frontend.grammars.lark import grammar_of, nested
-from octavo.frontend.replies.formats import THINK_TAGS
-from octavo.frontend.replies.grammar import ReplyGrammar
+from octavo.frontend.replies.grammar import ANY_ARGUMENTS, Arguments, ReplyGrammar
 from octavo.frontend.replies.parser import CallPart, ReplyParser, ReplySyntax
 from octavo.server.bodies import Json
 from octavo.server.service import Service
+from octavo.server.templates import think_tags
 from octavo.server.tools import Tools
 
 
@@ -19,8 +19,7 @@ class Reply:
     def __init__(
         self, service: Service, prompt: str, tools: Tools, answer: StructuredOutputsParams | None
     ) -> None:
-        parser, ending = service.options.reasoning_parser, prompt.rstrip()
-        tags = THINK_TAGS[parser] if parser else None
+        tags, ending = think_tags(service), prompt.rstrip()
         if tags and ending.endswith(tags.closing):  # So templates turn reasoning off.
             tags = None
         self.tools = tools
@@ -37,13 +36,18 @@ class Reply:
 
     def _constraint(self, answer: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
         tools, grammar = self.tools, ReplyGrammar(self.syntax, self.marker_tokens)
-        calls = tools.format, {name: f.schema for name, f in tools.functions.items()}, tools.several
+        free = not (tools.forced or answer)  # Then only the strict tools are bound.
+        functions = {
+            name: ANY_ARGUMENTS if free and not f.strict else Arguments(f.schema, bool(f.strict))
+            for name, f in tools.functions.items()
+        }
+        calls = tools.format, functions, tools.several
         if tools.forced:
             endings = [grammar.calls(*calls)]
         elif answer:
             endings = [nested(grammar_of(answer))]
             endings += [grammar.calls(*calls)] if tools.functions else []
-        elif any(function.strict for function in tools.functions.values()):
+        elif tools.restricted or any(function.strict for function in tools.functions.values()):
             endings = [grammar.text_or_calls(*calls)]
         else:
             return None

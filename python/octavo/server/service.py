@@ -72,6 +72,7 @@ class Service:
         self.media_lane = Lane(4, "octavo-prepare-media")
         if options.chat_template is not None:
             _set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
+        llm.requests.chat.probe()
         self.adapters: dict[str, Adapter] = {}
         if options.enable_lora_routes and not llm.requests.limits.adapter_slots:
             raise InvalidValue("--enable-lora-routes needs --enable-lora")

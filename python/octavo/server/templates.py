@@ -5,8 +5,15 @@ from typing import Any
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
+from octavo.frontend.replies.formats import THINK_TAGS, ThinkTags
 from octavo.frontend.requests import RequestFactory
 from octavo.server.bodies import Json
+from octavo.server.service import Service
+
+
+def think_tags(service: Service) -> ThinkTags | None:
+    parser = service.options.reasoning_parser
+    return THINK_TAGS[parser] if parser else None
 
 
 def render(
@@ -22,6 +29,4 @@ def render(
             f"chat_template_kwargs cannot set {min(refused)}; it takes the template's variables",
             "chat_template_kwargs",
         )
-    if "developer" not in str(requests.tokenizer.hf.chat_template):  # OpenAI's newer word.
-        messages = [m | {"role": "system"} if m.get("role") == "developer" else m for m in messages]
     return requests.chat_prompt(messages, chat_template_kwargs=variables, **template_options)

@@ -1,7 +1,7 @@
 """How each family of models writes tool calls and reasoning."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,10 @@ ReasoningParserName = Literal["deepseek_r1", "qwen3", "mistral"]
 class ThinkTags(NamedTuple):
     opening: str
     closing: str
+
+    def around(self, reasoning: str) -> str:
+        """The start of a reply with this reasoning."""
+        return f"{self.opening}\n{reasoning}\n{self.closing}\n\n"
 
 
 THINK_TAGS: dict[ReasoningParserName, ThinkTags] = {
@@ -77,6 +81,12 @@ GRANITE = ToolFormat(
     opening="<|tool_call|>[",
     closing="]",
 )
+PHI = replace(
+    GRANITE,
+    openers=("<|tool_call|>",),
+    inner_markers=("<|/tool_call|>",),
+    closing="]<|/tool_call|>",
+)
 MISTRAL = ToolFormat(
     name="mistral",
     openers=("[TOOL_CALLS]",),
@@ -89,25 +99,23 @@ MISTRAL_V11 = replace(
 )
 
 
-def template_source(template: str | dict[str, str] | None) -> str:
-    """The text of a tokenizer's chat template, or of all its named ones."""
-    return "\n".join(template.values()) if isinstance(template, dict) else template or ""
+def named_format(name: ToolParserName, prompt: str) -> ToolFormat:
+    """In the version that a prompt with a call shows."""
+    mistral = MISTRAL_V11 if "[ARGS]" in prompt else MISTRAL
+    return next(each for each in (HERMES, LLAMA, GRANITE, mistral) if each.name == name)
 
 
-def tool_format(template: str, name: ToolParserName | None = None) -> ToolFormat | None:
-    """The named format, or else the one that a chat template teaches. None if we do not know it."""
-    name = name or _taught_by(template)
-    mistral = MISTRAL_V11 if "[ARGS]" in template else MISTRAL
-    return next((each for each in (HERMES, LLAMA, GRANITE, mistral) if each.name == name), None)
+def format_in_prompt(prompt: str) -> ToolFormat | None:
+    """The format that a prompt with tools and a call teaches. None if we do not know it."""
+    if "[TOOL_CALLS]" in prompt:
+        return named_format("mistral", prompt)
+    if "</tool_call>" in prompt:  # Some put XML between the same tags.
+        return None if "<function=" in prompt or "<arg_key>" in prompt else HERMES
+    if "<|start_of_role|>" in prompt:
+        return GRANITE
+    return LLAMA if "<|start_header_id|>" in prompt else None
 
 
-def _taught_by(template: str) -> ToolParserName | None:
-    if "tools" not in template:
-        return "hermes"  # It teaches none, so we do: see `prompting`.
-    if "[TOOL_CALLS]" in template:
-        return "mistral"
-    if "</tool_call>" in template:  # Some put XML between the same tags.
-        return None if "<function=" in template or "<arg_key>" in template else "hermes"
-    if "<|start_of_role|>" in template:
-        return "granite"
-    return "llama3_json" if "<|start_header_id|>" in template else None
+def format_of_vocabulary(added_tokens: Set[str]) -> ToolFormat:
+    """The format that we teach a model whose template teaches none."""
+    return PHI if added_tokens >= set(PHI.markers) else HERMES

@@ -2,14 +2,26 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from octavo.frontend.grammars.lark import json_rule, literal
+from octavo.frontend.grammars.lark import check_size, json_rule, literal
 from octavo.frontend.replies.formats import ToolFormat
 from octavo.frontend.replies.parser import ReplySyntax
 
-Functions = Mapping[str, Mapping[str, Any]]
-"""By name, the schema of each one's arguments."""
+
+class Arguments(NamedTuple):
+    schema: Mapping[str, Any]
+    strict: bool = True
+    """If not, the schema is enforced only as far as it can be."""
+
+    def rule(self) -> str:
+        return json_rule(dict(self.schema), closed=True, lenient=not self.strict)
+
+
+ANY_ARGUMENTS = Arguments({"type": "object"})
+
+Functions = Mapping[str, Arguments]
+"""By name."""
 
 
 class ReplyGrammar:
@@ -43,10 +55,10 @@ class ReplyGrammar:
         return f"(PROSE | ({marked}){'?' if form.bare else ''} {unmarked} {run})?"
 
     def _run(self, form: ToolFormat, functions: Functions, several: bool) -> str:
-        heads = (
-            f"{self._spelled(form.head_of(name))} {json_rule(dict(schema), closed=True)}"
-            for name, schema in functions.items()
-        )
+        heads, size = [], 0
+        for name, arguments in functions.items():
+            heads.append(f"{self._spelled(form.head_of(name))} {arguments.rule()}")
+            check_size(size := size + len(heads[-1]))
         self._rules.append(f"call: ({' | '.join(heads)}) {self._spelled(form.tail)}")
         more = f"({self._spelled(form.between)} call)*" if several else ""
         return f"call {more} {self._spelled(form.closing)}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from octavo.frontend.replies.formats import MISTRAL, ThinkTags, ToolFormat
-from octavo.frontend.replies.scanner import Reading, Scanner
+from octavo.frontend.replies.scanner import Reading, Scanner, Sink
 
 
 @dataclass
@@ -65,13 +65,8 @@ class ReplyParser:
         return Parts(self._reasoning.drain(), self._content.drain(last and not self.calls), calls)
 
     def _reply(self) -> Reading[None]:
-        text, tags, form = self._text, self._syntax.think_tags, self._syntax.tools
-        yield from text.skip_space()
-        if tags and ((yield from text.accept(tags.opening)) or self._syntax.thinking):
-            yield from text.skip_space()
-            yield from text.copy_until([tags.closing], self._reasoning.add)
-            yield from text.skip_space()
-            text.drain()
+        text, form = self._text, self._syntax.tools
+        yield from _reasoning(text, self._syntax, self._reasoning.add, lambda _: None)
         if form and form.bare and (yield from text.peek()) == form.bare:
             yield from self._calls(form, marked=False)
         self._content.add(text.drain())
@@ -91,8 +86,13 @@ class ReplyParser:
         while (yield from text.skip_space()) == "{" and (yield from self._object_call(marked)):
             text.drain()
             yield from text.skip_space()
-            if (yield from text.accept(*form.inner_markers, *(["]"] if listed else []))):
+            if ended := listed and (yield from text.accept("]")):
                 text.drain()
+                yield from text.skip_space()
+            if (yield from text.accept(*form.inner_markers)):
+                text.drain()
+                return
+            if ended:
                 return
             if (yield from text.accept(",", ";")):
                 text.drain()
@@ -153,6 +153,35 @@ class ReplyParser:
         if not self._new_calls:
             self._new_calls.append((self.calls - 1, None, []))
         self._new_calls[-1][2].append(text)
+
+
+class ReasoningSplitter:
+    """Cuts a reply where `ReplyParser` ends its reasoning, but drops nothing."""
+
+    def __init__(self, syntax: ReplySyntax) -> None:
+        self._text = Scanner()
+        self._read: list[str] = []
+        self._reading = _reasoning(self._text, syntax, self._read.append, self._read.append)
+
+    def feed(self, text: str, last: bool) -> tuple[str, str]:
+        """More of the reasoning, with its tags, and more of the rest. It may hold some back."""
+        self._text.feed(text, last)
+        over = next(self._reading, True)
+        reasoning = "".join(self._read)
+        self._read.clear()
+        return reasoning, self._text.rest() if over else ""
+
+
+def _reasoning(text: Scanner, syntax: ReplySyntax, inside: Sink, around: Sink) -> Reading[None]:
+    """The reasoning that opens a reply, if any. Its tags and the space by them go to `around`."""
+    tags = syntax.think_tags
+    yield from text.skip_space()
+    if tags and ((yield from text.accept(tags.opening)) or syntax.thinking):
+        yield from text.skip_space()
+        around(text.drain())
+        yield from text.copy_until([tags.closing], inside)
+        yield from text.skip_space()
+        around(text.drain())
 
 
 class _Prose:

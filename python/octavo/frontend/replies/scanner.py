@@ -10,6 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+Sink = Callable[[str], None]
 
 
 class Scanner:
@@ -40,6 +41,12 @@ class Scanner:
         taken, self._taken = self._taken, []
         return "".join(taken)
 
+    def rest(self) -> str:
+        """All that was taken or is still ahead."""
+        rest = self.drain() + "".join(self._ahead)
+        self._ahead.clear()
+        return rest
+
     def accept(self, *options: str) -> Reading[str]:
         """Take the first of the options that comes next, if any."""
         for option in options:
@@ -61,7 +68,7 @@ class Scanner:
         yield from self.take_while(str.isspace)
         return (yield from self.peek())
 
-    def copy_until(self, markers: Iterable[str], sink: Callable[[str], None]) -> Reading[bool]:
+    def copy_until(self, markers: Iterable[str], sink: Sink) -> Reading[bool]:
         """Pass on text up to one of the markers, and take that. False if the text ends first."""
         while not (yield from self.accept(*markers)):
             if not (yield from self.peek()):
@@ -69,7 +76,7 @@ class Scanner:
             sink(self._ahead.popleft())
         return True
 
-    def copy_json(self, sink: Callable[[str], None]) -> Reading[None]:
+    def copy_json(self, sink: Sink) -> Reading[None]:
         """Pass on one JSON value, found by its quotes and brackets. It is not checked."""
         depth, quoted, escaped = 0, False, False
         while character := (yield from self.peek()):

@@ -16,8 +16,8 @@ from octavo.server.generation import Generation, encoded, ending, prepare
 from octavo.server.logprobs import Speller, chat_logprobs, prompt_logprobs
 from octavo.server.replies import MessageWriter, Reply
 from octavo.server.service import Call, Endpoint, Events
-from octavo.server.templates import render
-from octavo.server.tools import NamedChoice, Tools
+from octavo.server.templates import render, think_tags
+from octavo.server.tools import ToolChoice, Tools
 
 _MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}
 _OPENING: Json = {"delta": _MESSAGE | {"content": ""}, "logprobs": None, "finish_reason": None}
@@ -36,8 +36,11 @@ class ChatBody(GenerationBody, kw_only=True):
     reasoning_effort: str | None = None
     include_reasoning: bool = True
     tools: list[Json] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    # Neither can change an answer: one keeps it for OpenAI's dashboard, and one only saves time.
+    store: bool = False
+    prediction: Json | None = None
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **GenerationBody.unsupported,
@@ -48,8 +51,6 @@ class ChatBody(GenerationBody, kw_only=True):
         "functions": ([],),
         "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
-        "prediction": (),
-        "store": (False,),
         "web_search_options": (),
     }
 
@@ -69,7 +70,8 @@ async def chat(call: Call, body: ChatBody) -> Json | Events:
     except InvalidValue as error:
         error.field = _own_name(error.field, body)
         raise
-    prepared = replace(prepared, markers=frozenset(reply.marker_tokens.values()))
+    markers = frozenset(reply.marker_tokens.values())
+    prepared = replace(prepared, markers=markers, syntax=reply.syntax)
     writers = [
         MessageWriter(reply, body.stream, body.include_reasoning) for _ in range(prepared.params.n)
     ]
@@ -93,6 +95,7 @@ def _plan(call: Call, body: ChatBody) -> tuple[TextPrompt, Reply]:
         continue_final_message=body.continue_final_message,
         tools=body.tools or None,
         calls_format=tools.format,
+        think_tags=think_tags(service),
     )
     if body.add_special_tokens is not None:
         prompt["add_special_tokens"] = body.add_special_tokens

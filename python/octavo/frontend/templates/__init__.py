@@ -1,0 +1,1 @@
+"""Chat templates: what each one takes, and conversations rewritten to suit it."""
