@@ -96,12 +96,16 @@ def test_a_link_stays_when_its_results_move_aside(tmp_path):
     assert link.readlink() == real and real.read_bytes() == b""
 
 
-@pytest.mark.parametrize("content", ["my notes", line("a"), '{"id": 7', EARLIER.decode() + "notes"])
+@pytest.mark.parametrize(
+    "content",
+    [b"notes", line("a").encode(), b'{"id": 7', EARLIER + b"notes", EARLIER.replace(b"\n", b"\r")],
+    ids=["text", "input", "json", "appended", "one-line"],
+)
 def test_resuming_leaves_alone_a_file_that_is_no_results(run, tmp_path, content):
-    (output := tmp_path / "out.jsonl").write_text(content)
+    (output := tmp_path / "out.jsonl").write_bytes(content)
     with pytest.raises(SystemExit, match=r"out\.jsonl is not a result"):
         run([line("a")], "--resume")
-    assert output.read_text() == content
+    assert output.read_bytes() == content
 
 
 def test_a_full_disk(run, tmp_path):

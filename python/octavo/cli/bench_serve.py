@@ -124,7 +124,7 @@ class Serve(OptionGroup):
         with reading(path), Path(path).open("rb") as file:
             for number, line in islice(json_lines(file, path), self.num_prompts):
                 try:
-                    job = msgspec.json.decode(line, type=Job)
+                    job = msgspec.json.decode(line, type=Job, strict=False)
                 except msgspec.DecodeError as error:
                     raise InvalidValue(f"{path}, line {number}: {error}") from None
                 jobs.append(Job(job.prompt, job.output_tokens or self.random_output_len))

@@ -110,4 +110,5 @@ class ResultsFile:
 
 def _is_torn(line: bytes) -> bool:
     """Whether a run was cut off as it wrote this line."""
-    return not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)])
+    begins_one_result = _OPENING.startswith(line[: len(_OPENING)]) and _OPENING not in line[1:]
+    return begins_one_result and not line.endswith(b"\n")

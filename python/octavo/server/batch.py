@@ -96,7 +96,7 @@ class BatchRun:
 
 
 def _endpoint_of(request: Json) -> Endpoint[Any]:
-    if request.get("method", "POST") != "POST":
+    if request.get("method") not in ("POST", None):
         raise InvalidValue("method must be POST", "method")
     endpoint = _ENDPOINTS.get(checked("url", request.get("url"), str))
     if endpoint is None:

@@ -11,7 +11,7 @@ from octavo.frontend.long_texts import pieces
 from octavo.frontend.readers.text import has_media
 from octavo.server.bodies import Body, Json
 from octavo.server.service import Call, Endpoint, Service
-from octavo.server.templates import render
+from octavo.server.templates import render, think_tags
 from octavo.server.tools import Tools
 
 
@@ -96,6 +96,7 @@ def _prompt(service: Service, body: TokenizeBody) -> TextPrompt:
             continue_final_message=body.continue_final_message,
             tools=body.tools or None,
             calls_format=Tools(service, body.tools or [], "none", parallel=True).format,
+            think_tags=think_tags(service),
         )
     if body.add_special_tokens is not None:
         prompt["add_special_tokens"] = body.add_special_tokens
