@@ -155,11 +155,25 @@ def speech(text, voice="en-us"):
     return soundfile.read(io.BytesIO(file), dtype="float32")
 
 
-def recording(samples, rate, format="WAV"):
+def recording(samples, rate, format="WAV", subtype=None):
     import soundfile
 
     best = {"compression_level": 0} if format == "MP3" else {}
-    soundfile.write(file := io.BytesIO(), samples, rate, format=format, **best)
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=format, **best)
+    return file.getvalue()
+
+
+def in_container(samples, rate, format, codec, **options):
+    """Of `[channels, samples]`, as FFmpeg writes it. `options` are the muxer's."""
+    import av
+
+    layout = ["mono", "stereo"][len(samples) - 1]
+    frame = av.AudioFrame.from_ndarray(samples.astype(np.float32), "fltp", layout)
+    frame.sample_rate, frame.pts = rate, 0
+    with av.open(file := io.BytesIO(), "w", format, options) as container:
+        track = container.add_stream(codec, rate, layout=layout)
+        track.bit_rate = 128_000
+        container.mux([*track.encode(frame), *track.encode(None)])
     return file.getvalue()
 
 

@@ -11,11 +11,11 @@ import pytest
 from PIL import ExifTags, Image, ImageFile
 
 from octavo.core.options import MediaOptions
-from octavo.frontend.media.audio import decode_audio, resampled, split_at_pauses
+from octavo.frontend.media.audio import decode_audio, is_silent, resampled, split_at_pauses
 from octavo.frontend.media.pictures import open_picture
 from octavo.frontend.media.urls import MediaUrls
 from octavo.frontend.readers import images
-from tests.tiny_media import data_url, picture, recording, saved, with_images
+from tests.tiny_media import data_url, in_container, picture, recording, saved, speech, with_images
 
 PICTURE = picture(0, 96, 72)
 GREY = PICTURE.convert("L")
@@ -217,6 +217,55 @@ def test_any_recording_becomes_mono_at_the_models_rate(format, rate, stereo):
     decoded = decode_audio(recording(samples, rate, format), 16000, 10)
     assert len(decoded) == 16000
     assert np.abs(decoded - tone(16000))[800:-800].max() < (0.02 if format == "MP3" else 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "rate", "options"),
+    [
+        ("webm", "libopus", 48000, {"live": "1"}),  # With no length, as a browser streams it.
+        ("ipod", "aac", 44100, {}),
+        ("ipod", "alac", 44100, {}),
+        ("mp4", "aac", 48000, {"movflags": "frag_keyframe+empty_moov"}),  # As Safari does.
+        ("adts", "aac", 16000, {}),
+    ],
+)
+@pytest.mark.parametrize("stereo", [False, True])
+def test_what_browsers_and_phones_record(format, codec, rate, options, stereo):
+    channels = np.stack([0 * tone(rate), 2 * tone(rate)] if stereo else [tone(rate)])
+    file = in_container(np.tile(channels, 2), rate, format, codec, **options)
+    decoded = decode_audio(file, 16000, 10)
+    assert 32000 <= len(decoded) <= 32000 + 2048  # An encoder adds up to two frames.
+    amplitudes = np.abs(np.fft.rfft(decoded[8000:24000])) / 8000
+    assert (amplitudes.argmax(), amplitudes.max()) == (440, pytest.approx(0.25, abs=0.01))
+    with pytest.raises(ValueError, match="max_audio_seconds"):
+        decode_audio(file, 16000, 1)
+    with pytest.raises(ValueError, match=r"cannot be decoded|must have samples"):
+        decode_audio(file[:40], 16000, 10)
+
+
+def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
+    (tmp_path / "own.aac").write_bytes(in_container(tone(16000)[None], 16000, "adts", "aac"))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="cannot be decoded"):
+        decode_audio(b"ffconcat version 1.0\nfile own.aac\n", 16000, 10)
+
+
+def test_faint_speech_is_not_silence_but_faint_noise_is():
+    said, rate = speech("Please open the window.")
+    hiss = np.random.default_rng(0).normal(0, 2e-5, 30 * rate).astype(np.float32)
+    hum = np.tile(tone(rate, 50), 30) * 1e-3
+    for silence in (
+        0 * hiss,
+        hiss,
+        hiss + hum,
+        np.round(hiss * 32768) / 32768,
+        hiss + 5e-4,
+        hiss[:9],
+    ):
+        assert is_silent(silence, rate)
+    assert not is_silent(said * 1e-6, rate)
+    hiss[: len(said)] += said * 3e-4
+    assert not is_silent(hiss, rate)
 
 
 def test_resampling_takes_channels_either_way_and_lets_nothing_alias():

@@ -14,6 +14,8 @@ from octavo.weights.repository import LoadError
 try:
     import soundfile
     import soxr
+
+    from octavo.frontend.media import containers
 except (ImportError, OSError) as error:
     raise LoadError(f"a speech model needs `pip install 'octavo[audio]'` ({error})") from None
 
@@ -23,27 +25,27 @@ _BLOCK = 1 << 18  # Samples decoded at once, over all channels.
 _UNKNOWN_LENGTH = 1 << 62  # libsndfile gives more frames than this for a stream that states none.
 _MAX_CHANNELS = 8
 _MAX_RATE = 1 << 31
+_UNRECOGNISED = 1  # libsndfile's code for a format that is not one of its own.
+_FAINT = 1e-3  # Of full scale.
 
 
 def decode_audio(file: bytes, rate: int, max_seconds: float) -> Samples:
     """Block by block, since a small file may hold hours."""
+    stream, pieces, frames = None, [np.zeros(0, np.float32)], 0
     try:
-        with soundfile.SoundFile(BytesIO(file)) as sound:
-            if sound.frames < _UNKNOWN_LENGTH:
-                _check_length(sound.frames / sound.samplerate, max_seconds)
-            stream = soxr.ResampleStream(sound.samplerate, rate, 1)
-            pieces, frames = [], 0
-            while len(block := sound.read(_BLOCK // sound.channels, "float32", always_2d=True)):
-                frames += len(block)
-                _check_length(frames / sound.samplerate, max_seconds)
-                pieces.append(stream.resample_chunk(block.mean(1)))
-    except soundfile.LibsndfileError as error:
+        for block, given_rate in _read_blocks(file, max_seconds):
+            frames += len(block)
+            _check_length(frames / given_rate, max_seconds)
+            stream = stream or soxr.ResampleStream(given_rate, rate, 1)
+            pieces.append(stream.resample_chunk(block.mean(1)))
+    except (soundfile.LibsndfileError, containers.Undecodable) as error:
+        cause = str(getattr(error, "error_string", error)).rstrip(".")
         raise InvalidValue(
-            f"the recording cannot be decoded ({error.error_string.rstrip('.')}); send WAV, FLAC, "
-            f"MP3 or Ogg",
+            f"the recording cannot be decoded ({cause}); send WAV, FLAC, MP3, Ogg, WebM or M4A",
             "prompt",
         ) from None
-    pieces.append(stream.resample_chunk(np.zeros(0, np.float32), last=True))
+    if stream:
+        pieces.append(stream.resample_chunk(np.zeros(0, np.float32), last=True))
     return _checked(np.concatenate(pieces))
 
 
@@ -72,6 +74,38 @@ def split_at_pauses(samples: Samples, longest: int, rate: int) -> Iterator[Sampl
         yield samples[:end]
         samples = samples[end:]
     yield samples
+
+
+def is_silent(samples: Samples, rate: int) -> bool:
+    """Whether it is both faint and steady. Speech swells and fades, however low it was recorded."""
+    if np.abs(samples).max() > _FAINT:
+        return False
+    span = rate // 20
+    spans = samples[: len(samples) // span * span].reshape(-1, span)
+    power = spans.var(1, dtype=np.float64)
+    return not len(power) or bool(power.max() <= 2 * np.quantile(power, 0.1))
+
+
+def audible(samples: Samples) -> Samples:
+    """A faint recording is raised to an ordinary level, which is what models were trained on."""
+    peak = float(np.abs(samples).max())
+    return samples if peak > _FAINT else (samples / np.float64(peak) * 0.25).astype(np.float32)
+
+
+def _read_blocks(file: bytes, max_seconds: float) -> Iterator[tuple[Samples, int]]:
+    """Blocks of `[samples, channels]`, each with its rate."""
+    try:
+        sound = soundfile.SoundFile(BytesIO(file))
+    except soundfile.LibsndfileError as error:
+        if error.code != _UNRECOGNISED:
+            raise
+        yield from containers.read_blocks(file)
+        return
+    with sound:
+        if sound.frames < _UNKNOWN_LENGTH:
+            _check_length(sound.frames / sound.samplerate, max_seconds)
+        while len(block := sound.read(_BLOCK // sound.channels, "float32", always_2d=True)):
+            yield block, sound.samplerate
 
 
 def _check_length(seconds: float, limit: float) -> None:
