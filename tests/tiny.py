@@ -1,5 +1,8 @@
 """Small random models saved by transformers, and comparing Octavo with it on them."""
 
+import resource
+from contextlib import contextmanager
+
 import torch
 import transformers
 
@@ -32,6 +35,17 @@ def save_model(folder, config, auto=transformers.AutoModelForCausalLM, **saving)
             parameter.add_(torch.randn_like(parameter) * (0.15 if parameter.dim() > 1 else 0.3))
     model.save_pretrained(folder, **saving)
     return model
+
+
+@contextmanager
+def full_disk(room=100_000):
+    """No file of this process can grow beyond so many bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def random_prompt(rng, length, vocabulary=VOCABULARY):

@@ -9,7 +9,6 @@ from unittest.mock import Mock
 import peft
 import pytest
 import torch
-from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -191,20 +190,6 @@ def test_one_that_cannot_be_read_when_it_runs_fails_alone(base, tmp_path, make_l
     with pytest.raises(RuntimeError, match=r"prompts\[0\].*cannot read the adapter") as caught:
         llm.generate([PROMPT] * 2, SCORED, lora_request=[adapter, None], use_tqdm=False)
     assert caught.value.outputs[1].finished
-
-
-def test_one_from_the_hub_goes_to_the_download_dir(base, tmp_path, make_llm, monkeypatch):
-    model, _ = save_adapter(tmp_path, base)
-
-    def download(repository, name, revision, cache_dir):
-        assert (repository, cache_dir) == ("acme/tuned", "downloads")
-        if not (tmp_path / name).exists():
-            raise EntryNotFoundError(name)
-        return tmp_path / name
-
-    monkeypatch.setattr("octavo.weights.repository.hf_hub_download", download)
-    llm = make_llm(download_dir="downloads", **LORA)
-    assert error_with(llm, model, LoRARequest("tuned", 1, "acme/tuned")) < 2e-3
 
 
 def test_ordinary_mistakes_are_named(base, tmp_path, make_llm):

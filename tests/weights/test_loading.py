@@ -4,9 +4,14 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
-from transformers import LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 
+from octavo import ModelRegistry
+from octavo.core.options import ModelOptions
+from octavo.models.config import read_config
+from octavo.weights.repository import Repository
 from tests import tiny
 
 PROMPT = tiny.random_prompt(random.Random(0), 30)
@@ -182,3 +187,32 @@ def test_an_override_that_nothing_would_read_is_refused(make_llm, tiny_llava):
         make_llm(tiny_llava, hf_overrides={"text_config": {"rms_norm_esp": 0.1}})
     make_llm(tiny_llava, hf_overrides={"text_config": {"rms_norm_eps": 0.1}})
     make_llm(hf_overrides={"sliding_window": 20, "torch_dtype": "float16"})
+
+
+@pytest.mark.parametrize("shards_first", [True, False])
+def test_of_two_saves_in_one_folder_transformers_choice_is_read(make_llm, tmp_path, shards_first):
+    old, new = tmp_path / "old", tmp_path / "new"
+    tiny.save_model(old, LlamaConfig(**tiny.LLAMA), max_shard_size="60KB")
+    tiny.save_model(new, LlamaConfig(**tiny.LLAMA))
+    edit_tensors(new, lambda tensors: tensors[TABLE].mul_(2))
+    shutil.copytree(old, new, dirs_exist_ok=True)
+    if shards_first:
+        edit_config(new, transformers_weights="model.safetensors.index.json")
+    model = AutoModelForCausalLM.from_pretrained(new)
+    tiny.assert_matches_transformers(make_llm(new, dtype="float32"), model, PROMPT)
+
+
+@pytest.mark.parametrize("named", [None, [], ["FSDPLlamaForCausalLM"]], ids=str)
+def test_architectures_that_are_missing_or_wrapped(make_llm, folder, named):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    edit_config(folder, architectures=named)
+    llm = make_llm(folder, dtype="float32", model_impl="octavo")
+    tiny.assert_matches_transformers(llm, model, PROMPT)
+
+
+def test_each_family_is_found_by_its_model_type_alone(tmp_path):
+    for name in ModelRegistry.get_supported_archs():
+        if name != "BartModel" and hasattr(transformers, name):
+            kind = getattr(transformers, name).config_class.model_type
+            (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+            assert read_config(Repository(ModelOptions(str(tmp_path)))).architectures == [name]

@@ -7,7 +7,7 @@ from octavo.core.validation import Positive, check_fields
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Only the path matters: an adapter is known by its weights, whatever its name and id."""
+    """An adapter is known by its weights. A new name or id only has the Hub asked for it again."""
 
     lora_name: str
     lora_int_id: Positive

@@ -1,5 +1,6 @@
 """From the adapter that a user names to the one that a request carries, checked in full."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 
 from octavo.core.lora_request import LoRARequest
 from octavo.core.messages import Adapter
-from octavo.core.options import EngineOptions
+from octavo.core.options import EngineOptions, ModelOptions
 from octavo.core.validation import InvalidValue
 from octavo.frontend.requests import Prepared
 from octavo.models.adapters import AdapterReader
@@ -28,6 +29,7 @@ class Adapters:
         self._repository = Repository(options.model)
         self._reader = AdapterReader(model, options) if options.lora.enable_lora else None
         self._checked = lru_cache(_REMEMBERED)(self._check)
+        self._found_on_hub = lru_cache(_REMEMBERED)(lambda request: self.find(request.lora_path))
 
     def attach(self, prepared: Prepared, given: Named) -> Prepared:
         if given is None:
@@ -36,27 +38,36 @@ class Adapters:
             raise InvalidValue(
                 f"expected a LoRARequest, not {type(given).__name__}", "lora_request"
             )
-        adapter = given if isinstance(given, Adapter) else self.find(given.lora_path)
+        adapter = given if isinstance(given, Adapter) else self._requested(given)
         return replace(prepared, request=msgspec.structs.replace(prepared.request, adapter=adapter))
 
     def find(self, path: str) -> Adapter:
-        """Reads it the first time, and again when its files have changed."""
+        """Reads it the first time, and again when its files or its commit have changed."""
         try:
+            if self._reader is None:
+                raise LoadError("adapters are off; start the engine with enable_lora")
             if not (folder := Path(path).expanduser()).is_dir():
-                return self._checked(path, ())
+                options = ModelOptions(path, download_dir=self._repository.options.download_dir)
+                return self._checked(path, Repository(options).pinned().revision, ())
             stats = [file.stat() for file in sorted(folder.glob("adapter_*"))]
             versions = tuple((stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats)
-            return self._checked(str(folder.absolute()), versions)
+            return self._checked(str(folder.absolute()), None, versions)
         except (ValueError, OSError, RuntimeError) as error:
             raise InvalidValue(str(error), "lora_request") from None
 
-    def _check(self, path: str, versions: object) -> Adapter:
-        if self._reader is None:
-            raise LoadError("adapters are off; start the engine with enable_lora")
-        weights = self._reader.read(path)
+    def _requested(self, request: LoRARequest) -> Adapter:
+        """The Hub is asked once for each name and id, not for each prompt."""
+        with suppress(OSError, RuntimeError):  # `find` says what is wrong with the path.
+            if not Path(request.lora_path).expanduser().is_dir():
+                return self._found_on_hub(request)
+        return self.find(request.lora_path)
+
+    def _check(self, path: str, revision: str | None, versions: object) -> Adapter:
+        assert self._reader
+        weights = self._reader.read(path, revision)
         if weights.base_copies and self._repository.options.load_format != "dummy":
             self._check_copies(path, weights, self._reader)
-        return Adapter(weights.digest, path)
+        return Adapter(weights.digest, path, revision)
 
     def _check_copies(self, path: str, weights: LoraWeights, reader: AdapterReader) -> None:
         """PEFT would use them in place of the model's, so they must be the same."""

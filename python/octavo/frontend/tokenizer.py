@@ -1,16 +1,12 @@
 """Text to token ids as `AutoTokenizer` gives them, and each token id to its bytes."""
 
 import re
-from json import JSONDecodeError
-from pathlib import Path
 from typing import Any
-
-from transformers import AutoTokenizer
 
 from octavo.core.options import FrontendOptions, ModelOptions
 from octavo.core.validation import InvalidValue
-from octavo.models.config import read_config
-from octavo.weights.repository import LoadError, Repository
+from octavo.frontend.pinning import tokenizer_repository
+from octavo.frontend.tokenizer_files import load_tokenizer
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_TOKENS = 16 << 10
@@ -37,29 +33,8 @@ class Tokenizer:
 
     @staticmethod
     def load(model: ModelOptions, options: FrontendOptions) -> "Tokenizer":
-        name = options.tokenizer or model.model
-        own = {"revision": model.revision, "config": read_config(Repository(model))}
-        try:
-            hf = AutoTokenizer.from_pretrained(
-                Path(name).expanduser() if name.startswith("~") else name,
-                cache_dir=model.download_dir,
-                trust_remote_code=model.trust_remote_code,
-                use_fast=options.tokenizer_mode != "slow",
-                **(own if name == model.model else {}),
-            )
-            if len(hf) <= len(hf.added_tokens_decoder):
-                raise FileNotFoundError("it has no vocabulary")
-        except JSONDecodeError as error:
-            raise LoadError(
-                f"tokenizer.json or tokenizer_config.json of {name} is not plain UTF-8 JSON "
-                f"({error}); save it as that, with no byte order mark"
-            ) from None
-        except Exception as error:  # Each tokenizer library fails in its own way.
-            raise LoadError(
-                f"cannot load the tokenizer of {name}: {error}\nName another with tokenizer=, or "
-                f"pass skip_tokenizer_init=True and give prompts as token ids."
-            ) from None
-        return Tokenizer(hf)
+        repository = tokenizer_repository(model, options)
+        return Tokenizer(load_tokenizer(repository, slow=options.tokenizer_mode == "slow"))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

@@ -30,8 +30,8 @@ class AdapterReader:
         if decoder.pooling is None:
             self._targets[decoder.names.head] = Target(decoder.vocab_size, decoder.hidden_size)
 
-    def read(self, path: str) -> LoraWeights:
-        repository = Repository(ModelOptions(model=path, download_dir=self._download_dir))
+    def read(self, path: str, revision: str | None = None) -> LoraWeights:
+        repository = Repository(ModelOptions(path, revision, download_dir=self._download_dir))
         try:
             return read_adapter(repository, self._find, self._max_rank)
         except OSError as error:

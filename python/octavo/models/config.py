@@ -40,7 +40,7 @@ _ACTIVATIONS: dict[str, ops.Activation] = {
 
 def read_config(repository: Repository) -> HFConfig:
     values = repository.read_json("config.json")
-    if values is None and repository.find("adapter_config.json"):
+    if values is None and repository.has("adapter_config.json"):
         raise LoadError(
             f"{repository} is an adapter; load its base model with enable_lora, and name the "
             f"adapter in a LoRARequest or in --lora-modules"
@@ -48,17 +48,19 @@ def read_config(repository: Repository) -> HFConfig:
     if values is None:
         raise LoadError(
             f"found no config.json for {repository}. Name a folder that has one, or a model on the "
-            f"Hugging Face Hub; the first use of a Hub model needs the network."
+            f"Hugging Face Hub."
         )
     overrides = dict(repository.options.hf_overrides or {})
     rope = {key: overrides.pop(key) for key in _ROPE_KEYS if key in overrides}
     if repository.options.rope_scaling is not None:
         rope["rope_scaling"] = repository.options.rope_scaling
     try:
+        merged = _merged(values, overrides)
+        merged["architectures"] = _architectures(merged)
         for point in entry_points(group=ENTRY_POINTS):
-            if point.name in (values.get("architectures") or ()):
+            if point.name in (merged["architectures"] or ()):
                 point.load()  # Its module may register a config class.
-        config = AutoConfig.for_model(**_merged(values, overrides))
+        config = AutoConfig.for_model(**merged)
         _check_overrides(config, values, overrides)
         if rope:
             _override_rope(config.get_text_config(), rope)
@@ -119,6 +121,19 @@ def refuse_settings(config: HFConfig, *names: str) -> None:
 
 def unsupported(setting: str, value: object, supported: str) -> LoadError:
     return LoadError(f"{setting} {value!r} is not implemented. Octavo supports: {supported}.")
+
+
+def _architectures(values: dict[str, Any]) -> list[str] | None:
+    """Without the prefix that FSDP's wrapper adds. If none is named, the usual one of its type."""
+    if named := values.get("architectures"):
+        return [name.removeprefix("FSDP") for name in named]
+    from transformers.models.auto import modeling_auto  # It takes a while.
+
+    for task in "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM":
+        names = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
+        if name := names.get(values.get("model_type")):
+            return [name]
+    return None
 
 
 def _check_overrides(config: HFConfig, stored: dict[str, Any], overrides: dict[str, Any]) -> None:

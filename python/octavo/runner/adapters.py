@@ -74,7 +74,7 @@ class AdapterFeed(Feed):
             self._paged_in[slot] = adapter.digest
 
     def _read(self, adapter: Adapter) -> LoraWeights:
-        weights = self._reader.read(adapter.path)
+        weights = self._reader.read(adapter.path, adapter.revision)
         if weights.digest != adapter.digest:
             raise LoadError(f"the adapter {adapter.path} has changed on disk; load it again")
         return weights

@@ -5,10 +5,11 @@ import signal
 import socket
 import ssl
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from octavo.core.options import EngineOptions
 from octavo.core.validation import InvalidValue
+from octavo.frontend.pinning import pinned
 from octavo.frontend.router import engine_processes
 from octavo.server.options import ApiOptions, HttpOptions
 
@@ -22,7 +23,9 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
     # uvicorn raises the signal again once it has drained. By default that would skip all cleanup.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     _check_certificate(http)
-    with _bind(http) as listener, closing(engine_processes(engine, http.step_timeout)) as link:
+    with _bind(http) as listener, ExitStack() as stack:
+        engine = pinned(engine)
+        link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
         # These imports take seconds, which the engine spends on its own and on loading the model.
         from octavo.frontend.async_llm import AsyncLLM
         from octavo.server.http_server import HttpServer

@@ -18,6 +18,7 @@ from torch import Tensor
 from octavo.weights.repository import LoadError, Repository
 
 _FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+_INDEX = ".index.json"
 
 
 class Checkpoint(ABC):
@@ -62,23 +63,33 @@ def open_checkpoint(
     if wanted == "dummy":
         return _Dummy(dtype, device)
     candidates = [name for format, name in _FILES.items() if wanted in ("auto", format)]
-    for name in candidates:
-        if index := repository.read_json(f"{name}.index.json"):
-            return Files(str(repository), _shards(repository, name, index), prefix, respelled)
+    # In transformers' order. Saving a model whole leaves the index of an earlier save behind.
+    names = [each for name in candidates for each in (name, name + _INDEX)]
+    if chosen := (repository.read_json("config.json") or {}).get("transformers_weights"):
+        names = candidates = [_inside(repository, str(chosen), "config.json")]
+    for name in names:
         if path := repository.find(name):
-            return Files(str(repository), [path], prefix, respelled)
+            paths = _shards(repository, name) if name.endswith(_INDEX) else [path]
+            return Files(str(repository), paths, prefix, respelled)
     raise LoadError(
         f"{repository} has no {' or '.join(candidates)}, whole or sharded. If save_sharded_state "
         f'wrote it, pass load_format="sharded_state"; to run without weights, load_format="dummy".'
     )
 
 
-def _shards(repository: Repository, name: str, index: dict[str, dict[str, str]]) -> list[Path]:
+def _inside(repository: Repository, name: str, source: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise LoadError(f"{source} of {repository} names {name}, outside the model; mend it")
+    return name
+
+
+def _shards(repository: Repository, name: str) -> list[Path]:
+    index = repository.read_json(name)
     if not isinstance(index.get("weight_map"), dict):
-        raise LoadError(f"{name}.index.json of {repository} has no weight_map; download it again")
+        raise LoadError(f"{name} of {repository} has no weight_map; download it again")
     paths = []
     for shard in sorted(set(map(str, index["weight_map"].values()))):
-        if (path := repository.find(shard)) is None:
+        if (path := repository.find(_inside(repository, shard, name))) is None:
             raise LoadError(f"{repository} lacks {shard}, which its index names; download it")
         paths.append(path)
     return paths

@@ -80,7 +80,7 @@ def read_adapter(
 ) -> LoraWeights:
     """From a folder or the Hub. `find` gives a module's name in the model, and its shape."""
     path, scaling = str(repository), _read_config(repository)
-    if repository.find("new_embeddings.safetensors"):
+    if repository.has("new_embeddings.safetensors"):
         raise _refused(path, "new_embeddings.safetensors")
     file = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     if file is None:

@@ -1,13 +1,15 @@
-"""A model's files, in a folder or on the Hugging Face Hub."""
+"""A model's files, in a folder or at one commit on the Hugging Face Hub."""
 
 import json
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
-
 from octavo.core.options import ModelOptions
+from octavo.weights.hub import HubError, Snapshot, snapshot_of
 
 
 class LoadError(ValueError):
@@ -16,30 +18,42 @@ class LoadError(ValueError):
 
 @dataclass(frozen=True)
 class Repository:
+    """Two of them read the same commit only if their options name it: see `pinned`."""
+
     options: ModelOptions
 
     def __str__(self) -> str:
         return self.options.model
 
+    @property
+    def folder(self) -> Path:
+        """Where its files are, once they have been found."""
+        return self._snapshot.folder if self._snapshot else Path(str(self)).expanduser()
+
+    def pinned(self) -> ModelOptions:
+        """Its options, with the commit that their revision stands for now."""
+        snapshot = self._look_up(retry=True)
+        return replace(self.options, revision=snapshot.commit) if snapshot else self.options
+
+    def has(self, name: str) -> bool:
+        with _as_load_error():
+            return self._snapshot.has(name) if self._snapshot else (self.folder / name).is_file()
+
+    def matching(self, *patterns: str) -> list[str]:
+        """The names of its files that match. Offline they may be only those in the cache."""
+        if self._snapshot is None or self._snapshot.listing is None:
+            paths = (path for each in patterns for path in self.folder.glob(each) if path.is_file())
+            return sorted({path.relative_to(self.folder).as_posix() for path in paths})
+        paths_listed = (PurePosixPath("/", name) for name in self._snapshot.listing)
+        found = (path for path in paths_listed if any(path.match(f"/{p}") for p in patterns))
+        return sorted(str(path).removeprefix("/") for path in found)
+
     def find(self, name: str) -> Path | None:
         """The local path of a file, downloaded if need be. None if the model has no such file."""
-        model, folder = self.options.model, Path(self.options.model).expanduser()
-        if folder.is_dir():
-            return folder / name if (folder / name).is_file() else None
-        try:
-            path = hf_hub_download(
-                model, name, revision=self.options.revision, cache_dir=self.options.download_dir
-            )
-        except errors.EntryNotFoundError:
+        if not self.has(name):
             return None
-        except errors.HFValidationError:
-            raise LoadError(f"{model!r} is neither a folder nor a Hub id like org/name") from None
-        except errors.HfHubHTTPError as error:
-            raise LoadError(
-                f"cannot get {name} of {model} from the Hub. Check the name and revision, and run "
-                f"`hf auth login` if the model is private or gated. The Hub said: {error}"
-            ) from None
-        return Path(path)
+        with _as_load_error():
+            return self._snapshot.fetch(name) if self._snapshot else self.folder / name
 
     def read_json(self, name: str, kind: type = dict) -> Any:
         """An object, or an array if `kind` is `list`. None if the model has no such file."""
@@ -47,9 +61,48 @@ class Repository:
             return None
         try:
             content = json.loads(path.read_bytes())
-        except ValueError as error:
+        except OSError as error:
+            raise _unreadable(path, error) from None
+        except (ValueError, RecursionError) as error:
             raise LoadError(f"{path} is not valid JSON ({error}); mend or replace it") from None
         if not isinstance(content, kind):
             wanted = "object" if kind is dict else "array"
             raise LoadError(f"{path} must hold a JSON {wanted}; mend or replace it")
         return content
+
+    @cached_property
+    def _snapshot(self) -> Snapshot | None:
+        return self._look_up(retry=False)
+
+    def _look_up(self, retry: bool) -> Snapshot | None:
+        """None for a folder."""
+        options = self.options
+        if Path(options.model).expanduser().is_dir():
+            return None
+        with _as_load_error():
+            return snapshot_of(options.model, options.revision, options.download_dir, retry)
+
+
+def read_text(path: Path) -> str:
+    """Without a byte order mark, and with plain line ends."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text[:2]:  # UTF-16 without its mark is valid UTF-8.
+        raise LoadError(f"{path} is not UTF-8 text (it may be UTF-16); save it as UTF-8")
+    return text
+
+
+def _unreadable(path: Path, error: OSError) -> LoadError:
+    return LoadError(f"cannot read {path} ({error.strerror}); check its permissions")
+
+
+@contextmanager
+def _as_load_error() -> Iterator[None]:
+    try:
+        yield
+    except HubError as error:
+        raise LoadError(str(error)) from None

@@ -37,7 +37,7 @@ _AT_LOAD = {
     "int4": Scheme("grouped", bits=4, group_size=32, symmetric=False),
     "fp8": Scheme("fp8", inputs=ops.InputScaling()),
 }
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _stored(config: Any, repository: Repository) -> tuple[str | None, dict[str, 
             values = parse(values, dict[str, Any])
             values |= parse(values.get("quantization_config") or {}, dict[str, Any])  # SparseML
             return str(values.get("quant_method", method)).lower(), values
-    for name, method in _SIDE_FILES.items():
+    for name, method in SIDE_FILES.items():
         if values := repository.read_json(name):
             return str(values.get("quant_method", method)).lower(), values
     return None, {}

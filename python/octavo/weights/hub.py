@@ -1,0 +1,201 @@
+"""One commit of a repository on the Hugging Face Hub, and what the local cache knows of it.
+
+A file is absent only if the commit's listing, or the Hub itself, has said so. That it cannot be
+fetched is an error: a model without one of its settings would run, and answer otherwise.
+"""
+
+import logging
+import re
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub as hub
+import msgspec
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+_logger = logging.getLogger("octavo")
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+# The second is the base of the HTTP client's errors, whichever client this version uses.
+_FAILURES = OSError, errors.HTTPError  # type: ignore[attr-defined]
+
+
+class HubError(Exception):
+    """The message says what could not be had, and what to do."""
+
+
+class _Listing(msgspec.Struct):
+    """A commit's files, as they are kept in the cache. Another version is fetched anew."""
+
+    format_version: Literal[1]
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repository: str
+    commit: str
+    cache: Path
+    listing: frozenset[str] | None
+    """None if the Hub cannot be asked, and the cache has none."""
+    obstacle: str | None
+    """Why nothing can be downloaded."""
+
+    @property
+    def folder(self) -> Path:
+        return _storage(self.repository, self.cache) / "snapshots" / self.commit
+
+    def has(self, name: str) -> bool:
+        if self.listing is not None:
+            return name in self.listing
+        cached = hub.try_to_load_from_cache(self.repository, name, self.cache, self.commit)
+        if cached is None:
+            raise HubError(
+                f"cannot tell whether {self.repository} has {name}: it is not in the cache, and "
+                f"{self.obstacle}. Load it once with access to the Hub; or if {self.folder} is "
+                f"complete, name that folder."
+            )
+        return isinstance(cached, str)
+
+    def fetch(self, name: str) -> Path:
+        """The local path of a file that it has."""
+        if (path := self.folder / name).is_file():
+            return path
+        if not (obstacle := self.obstacle):
+            try:
+                hub.hf_hub_download(
+                    self.repository, name, revision=self.commit, cache_dir=self.cache
+                )
+                return path
+            except (*_FAILURES, errors.XetDownloadError, RuntimeError) as error:
+                obstacle = _explained(error, self.cache)
+        raise HubError(f"{name} of {self.repository} is not in the cache, and {obstacle}")
+
+
+_resolved: dict[tuple[str, str | None, Path], Snapshot] = {}
+"""By commit, so that a process asks about each only once."""
+
+
+def snapshot_of(
+    repository: str, revision: str | None, download_dir: str | None, retry: bool = False
+) -> Snapshot:
+    """A branch or tag is looked up anew at each call. With `retry`, so is a commit that failed."""
+    cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().resolve()
+    snapshot = _resolved.get((repository, revision, cache))
+    if snapshot is None or (retry and snapshot.obstacle):
+        snapshot = _resolve(repository, revision or constants.DEFAULT_REVISION, cache)
+        _resolved[repository, snapshot.commit, cache] = snapshot
+    return snapshot
+
+
+def _resolve(repository: str, revision: str, cache: Path) -> Snapshot:
+    try:
+        validate_repo_id(repository)
+    except errors.HFValidationError:
+        raise HubError(f"{repository!r} is neither a folder nor a Hub id like org/name") from None
+    try:
+        info = hub.model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except errors.RevisionNotFoundError:
+        raise HubError(f"{repository} has no revision {revision!r}; check its spelling") from None
+    except (*_FAILURES, ValueError) as error:  # A captive portal answers, but not in JSON.
+        return _cached(repository, revision, cache, _explained(error, cache))
+    if not (info.sha and _COMMIT.fullmatch(info.sha) and info.siblings is not None):
+        return _cached(repository, revision, cache, "the Hub lists no files; check HF_ENDPOINT")
+
+    files = sorted(each.rfilename for each in info.siblings)
+    obstacle = _gate(repository, info.sha, files, cache) if info.gated else None
+    # Anyone may list a gated repository. Without access, only the commit that is here can serve.
+    if obstacle and (held := _cached_commit(repository, revision, cache)) not in (None, info.sha):
+        return _resolve(repository, str(held), cache)
+    if not obstacle and revision != info.sha:
+        _keep(_storage(repository, cache) / "refs" / revision, info.sha.encode())
+    _keep(_listing_path(repository, info.sha, cache), msgspec.json.encode(_Listing(1, files)))
+    return Snapshot(repository, info.sha, cache, frozenset(files), obstacle)
+
+
+def _gate(repository: str, commit: str, files: list[str], cache: Path) -> str | None:
+    """Why its files cannot be downloaded, if so. Its README and licence always can."""
+    for name in [name for name in files if name.endswith(".json")][:1]:
+        try:
+            url = hub.hf_hub_url(repository, name, revision=commit)
+            hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except _FAILURES as error:
+            return _explained(error, cache)
+    return None
+
+
+def _cached(repository: str, revision: str, cache: Path, obstacle: str) -> Snapshot:
+    if (commit := _cached_commit(repository, revision, cache)) is None:
+        raise HubError(
+            f"cannot get config.json or any other file of {repository}: it is no folder and is "
+            f"not in the cache, and {obstacle}"
+        )
+    if commit != revision and not constants.is_offline_mode():
+        _logger.warning("using the cached commit %.8s of %s: %s", commit, repository, obstacle)
+    listing = _cached_listing(repository, commit, cache)
+    return Snapshot(repository, commit, cache, listing, obstacle)
+
+
+def _cached_commit(repository: str, revision: str, cache: Path) -> str | None:
+    if _COMMIT.fullmatch(revision):
+        return revision
+    with suppress(OSError):
+        return (_storage(repository, cache) / "refs" / revision).read_text().strip()
+    return None
+
+
+def _cached_listing(repository: str, commit: str, cache: Path) -> frozenset[str] | None:
+    """Octavo's, or else the one that `hf download` leaves."""
+    with suppress(OSError, msgspec.DecodeError):
+        kept = _listing_path(repository, commit, cache).read_bytes()
+        return frozenset(msgspec.json.decode(kept, type=_Listing).files)
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        tree = hub.get_cached_repo_tree(repository, revision=commit, cache_dir=cache)
+        return frozenset(each.path for each in tree)
+    return None
+
+
+def _keep(path: Path, content: bytes) -> None:
+    """Other processes see it whole or not at all. A cache that is read-only goes without."""
+    if path.is_file() and path.read_bytes() == content:
+        return
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _storage(repository: str, cache: Path) -> Path:
+    return cache / repo_folder_name(repo_id=repository, repo_type="model")
+
+
+def _listing_path(repository: str, commit: str, cache: Path) -> Path:
+    return _storage(repository, cache) / "octavo" / f"{commit}.json"
+
+
+def _explained(error: BaseException, cache: Path) -> str:
+    """The cause and the cure, in one line."""
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    if isinstance(error, errors.HfHubHTTPError):
+        if (status := error.response.status_code) in (401, 403, 404):
+            return (
+                f"the Hub answers {status}; check the name, and run `hf auth login` if it is "
+                f"private or gated"
+            )
+        return f"the Hub answers {status}; try again later"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{cache} cannot be written ({error.strerror}); mend that, or set download_dir"
+    cause = " ".join(str(error).split()) or type(error).__name__
+    return f"the Hub cannot be reached ({cause}); check the network"
