@@ -111,7 +111,6 @@ def test_beams_are_transformers_and_share_one_encoding(load, bart, encodings):
     assert encodings.call_count == 1
 
 
-@pytest.mark.filterwarnings("error:Octavo does not apply")
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
 def test_the_models_beams_and_lengths_are_the_defaults(load, tmp_path, file):
     model, tokenizer = tiny_media.save_bart(tmp_path)
@@ -129,13 +128,12 @@ def test_the_models_beams_and_lengths_are_the_defaults(load, tmp_path, file):
     assert llm.get_default_sampling_params().max_tokens == 28
 
 
-def test_a_request_overrides_the_models_settings_and_the_rest_are_named(load, tmp_path):
+def test_a_request_overrides_the_models_settings(load, tmp_path):
     model, _ = tiny_media.save_bart(tmp_path)
     settings = {"num_beams": 3, "length_penalty": 2.0, "min_length": 21, "no_repeat_ngram_size": 3}
     model.generation_config.update(**settings)
     model.generation_config.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="does not apply no_repeat_ngram_size=3, which"):
-        defaults = load(tmp_path).requests.defaults
+    defaults = load(tmp_path).requests.defaults
     for given, expected in [
         ({}, (True, 3, 16)),
         ({"temperature": 0, "top_p": 1, "max_tokens": None}, (True, 3, 20)),
@@ -187,7 +185,7 @@ def test_truncation_keeps_the_start_and_the_end_token(load):
 def test_prompts_that_are_refused(load, whisper, make_llm):
     reads, hears = load(num_gpu_blocks_override=6), load(whisper[0], skip_tokenizer_init=True)
     for llm, prompt, message in [
-        (reads, "a" * 95, "97 tokens, and the encoder takes 1 to 96"),
+        (reads, "a" * 95, "is 96 tokens, but the prompt has 97"),
         (reads, "a" * 90, "holds 0 tokens beside the encoder's 92"),
         (reads, {"prompt_token_ids": [999]}, "token id 999"),
         (reads, {"encoder_prompt": "a", "prompt": "b"}, "cannot stand beside encoder_prompt"),
@@ -249,6 +247,9 @@ def test_bart_large_cnn():
         assert "lighthouse" in output.outputs[0].text.lower()
         assert output.prompt_token_ids == [2, 0]
         assert worst_error(llm, model, [ARTICLE]) < 2e-3
+        (output,) = llm.generate(ARTICLE, use_tqdm=False)
+    expected = model.generate(torch.tensor([output.encoder_prompt_token_ids]))
+    assert [output.prompt_token_ids + output.outputs[0].token_ids] == expected.tolist()
 
 
 @pytest.mark.slow

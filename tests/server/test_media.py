@@ -12,7 +12,7 @@ import transformers
 from tests import tiny, tiny_media
 from tests.frontend.test_media import serving
 from tests.server.running import Server
-from tests.tiny_media import asking, data_url, picture, recording, saved, speech
+from tests.tiny_media import asking, data_url, in_container, picture, recording, saved, speech
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -168,6 +168,23 @@ def test_whisper_hears_every_format(whisper, format, rate, channels):
     samples = soxr.resample(*speech(SENTENCE), rate)
     file = recording(np.stack([samples] * channels, 1), rate, format)
     assert words(transcribe(whisper, file).text) == words(SENTENCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "codec"), [("webm", "libopus"), ("ipod", "aac")])
+def test_whisper_hears_browsers_and_phones(whisper, format, codec):
+    import soxr
+
+    file = in_container(soxr.resample(*speech(SENTENCE), 48000)[None], 48000, format, codec)
+    assert words(transcribe(whisper, file).text) == words(SENTENCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("peak", "subtype"), [(9e-4, "PCM_16"), (1e-5, "FLOAT")])
+def test_whisper_hears_a_faint_recording(whisper, peak, subtype):
+    samples, rate = speech(sentence := "Thank you very much for your help.")
+    file = recording(samples / np.abs(samples).max() * peak, rate, subtype=subtype)
+    assert words(transcribe(whisper, file).text) == words(sentence)
 
 
 @pytest.mark.slow

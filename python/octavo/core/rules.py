@@ -18,8 +18,8 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_length: Count = 0
     max_length: Positive | None = None
     """It ends an answer that has no `max_tokens`."""
-    max_new_tokens: Positive | None = None
-    """It only says where the end token is forced."""
+    max_new_tokens: Count | None = None
+    """`SamplingParams` sets it to its `max_tokens`, to say where the end token is forced."""
     forced_eos_token_id: Count | None = None
     early_stopping: bool | Literal["never"] = False
     forced_opening: Count = 0

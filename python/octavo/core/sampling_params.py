@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Annotated, Any
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from octavo.core.rules import Rules
 from octavo.core.structured_outputs import StructuredOutputsParams
@@ -88,6 +89,8 @@ class SamplingParams:
             self.stop = [self.stop]
         check_fields(self)
         self._check_candidates()
+        if self.rules and self.max_tokens is not None:  # It takes the place of the model's length.
+            self.rules = replace(self.rules, max_length=None, max_new_tokens=self.max_tokens)
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise InvalidValue(
                 "max_tokens=0 generates nothing; raise it, or set prompt_logprobs", "max_tokens"

@@ -12,6 +12,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from octavo.core.messages import Beams, Delta, Request, Score
+from octavo.core.rules import Rules
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
 
@@ -37,15 +38,29 @@ class _Beam:
 class _Search:
     request: Request
     options: Beams
-    round: list[tuple[Sequence, _Beam | None]]
+    rules: Rules
+    vocab_size: int
+    round: list[tuple[Sequence, _Beam | None]] = field(default_factory=list)
     parents: list[Sequence] = field(default_factory=list)
     scores: dict[int, Score] = field(default_factory=dict)
     finished: list[_Beam] = field(default_factory=list)
     """The best so far, best first."""
     cached_tokens: int | None = None
 
-    def merit(self, beam: _Beam) -> float:
-        return beam.total / beam.length**self.options.length_penalty
+    def merit(self, beam: _Beam, length: int | None = None) -> float:
+        forced = self.rules.forced_opening
+        # transformers forces an opening only where the decoder has no prompt of the user's.
+        counted = (length or beam.length) + (
+            forced if len(self.request.prompt) == 1 + forced else 0
+        )
+        return beam.total / counted**self.options.length_penalty
+
+    def step_after(self, tokens: list[int]) -> Request:
+        """The request that scores one next token, with a spare alternative for each banned one."""
+        sampling = self.request.sampling
+        wanted = min((sampling.logprobs or 0) + len(self._banned(tokens)), self.vocab_size)
+        sampling = replace(sampling, logprobs=wanted, rules=None)
+        return replace(self.request, prompt=tokens, max_tokens=1, seeds=(0,), sampling=sampling)
 
     def advance(self) -> list[tuple[Sequence, _Beam]]:
         """The beams that go on, each with the sequence that it extends. None once it is over."""
@@ -58,17 +73,15 @@ class _Search:
             elif rank < width:
                 self.finished.append(beam)
         self.finished = sorted(self.finished, key=self.merit, reverse=True)[:width]
-        enough = len(self.finished) == width
-        # As transformers does, judge the best beam by its present length.
-        if going and enough and self.merit(going[0][1]) <= self.merit(self.finished[-1]):
-            return []
-        return going[:width]
+        return going[:width] if going and self._may_improve(going[0][1]) else []
 
     def answers(self) -> Iterator[Delta]:
         request = self.request
         for index in range(len(request.seeds)):
             path = self.finished[index].path() if index < len(self.finished) else []
             stopped = path and path[-1].token in request.sampling.stop_tokens
+            if self.rules.forced(len(request.prompt) + len(path) - 1, len(path) - 1) is not None:
+                stopped = False
             yield Delta(
                 request.id,
                 index,
@@ -78,13 +91,34 @@ class _Search:
                 cached_tokens=None if index else self.cached_tokens,
             )
 
+    def _may_improve(self, best: _Beam) -> bool:
+        """By default, as transformers does, the best beam is judged by its present length."""
+        if len(self.finished) < self.options.width:
+            return True
+        if self.rules.early_stopping is True:
+            return False
+        hopeful = self.rules.early_stopping == "never" and self.options.length_penalty > 0
+        length = self.request.max_tokens if hopeful else best.length
+        return self.merit(best, length) > self.merit(self.finished[-1])
+
+    def _banned(self, tokens: list[int]) -> set[int]:
+        generated = len(tokens) - len(self.request.prompt)
+        return set(self.rules.banned(tokens, generated, self.request.sampling.stop_tokens))
+
     def _candidates(self) -> Iterator[tuple[Sequence, _Beam]]:
         sampling = self.request.sampling
         for index, (sequence, parent) in enumerate(self.round):
-            top = self.scores[index]
+            top, tokens = self.scores[index], sequence.request.prompt
             total, length = (parent.total, parent.length) if parent else (0.0, 0)
+            if (forced := self.rules.forced(len(tokens), length)) is not None:
+                certain = Score(0.0, 1, [forced], [0.0])
+                yield sequence, _Beam(parent, forced, certain, total, length + 1)
+                continue
+            banned = self._banned(tokens)
+            if length < sampling.min_tokens:
+                banned |= sampling.stop_tokens
             for rank, token in enumerate(top.top_tokens):
-                if length >= sampling.min_tokens or token not in sampling.stop_tokens:
+                if token not in banned:
                     score = replace(top, logprob=top.top_logprobs[rank], rank=rank + 1)
                     yield sequence, _Beam(parent, token, score, total + score.logprob, length + 1)
 
@@ -95,9 +129,11 @@ class BeamSearches:
         self._searches: dict[str, _Search] = {}
 
     def add(self, request: Request, options: Beams) -> None:
-        (root,) = self._scheduler.add(replace(request, max_tokens=1, seeds=(0,)))
+        rules, vocab_size = request.sampling.rules or Rules(), self._scheduler._limits.vocab_size
+        search = self._searches[request.id] = _Search(request, options, rules, vocab_size)
+        (root,) = self._scheduler.add(search.step_after(request.prompt))
         root.forks = True
-        self._searches[request.id] = _Search(request, options, [(root, None)])
+        search.round = [(root, None)]
 
     def abort(self, request_id: str) -> None:
         if search := self._searches.pop(request_id, None):
@@ -135,4 +171,7 @@ class BeamSearches:
         search.round = [
             (parent.fork(index, beam.token), beam) for index, (parent, beam) in enumerate(going)
         ]
+        for sequence, _ in search.round:
+            sampling = search.step_after(sequence.request.prompt).sampling
+            sequence.request = replace(sequence.request, sampling=sampling)
         self._scheduler.resume([sequence for sequence, _ in search.round])

@@ -1,6 +1,5 @@
 """What `LLM` and `AsyncLLM` have in common."""
 
-import warnings
 from abc import ABC, abstractmethod
 from typing import Any, TypeVar
 
@@ -10,8 +9,10 @@ from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
 from octavo.frontend.adapters import Adapters
 from octavo.frontend.defaults import GenerationDefaults
+from octavo.frontend.embedding_texts import EmbeddingTexts
 from octavo.frontend.embeddings import Embedder
 from octavo.frontend.grammars.compiler import GrammarCompiler
+from octavo.frontend.pinning import pinned
 from octavo.frontend.readers import open_reader
 from octavo.frontend.requests import RequestFactory
 from octavo.frontend.tokenizer import Tokenizer
@@ -36,24 +37,23 @@ class Frontend(ABC):
         return frontend
 
     def _open(self, options: EngineOptions) -> None:
+        options = pinned(options)
         # Cheapest failure first: the config, then the other small files, and only then the weights.
         model = _checked_model(options)
         tokenizer = None
         if not options.frontend.skip_tokenizer_init:
             tokenizer = Tokenizer.load(options.model, options.frontend)
         reader = open_reader(model, options, tokenizer)
-        defaults = GenerationDefaults(Repository(options.model), tokenizer, reader)
-        if defaults.not_applied:
-            warnings.warn(
-                f"Octavo does not apply {', '.join(defaults.not_applied)}, which the generation "
-                f"config of {options.model.model} sets, so answers may differ from transformers'.",
-                stacklevel=3,
-            )
+        generates = model.pooling is None
+        defaults = GenerationDefaults(Repository(options.model), tokenizer, reader, generates)
+        texts = None
+        if model.pooling and tokenizer:
+            texts = EmbeddingTexts(tokenizer, model.pooling, model.max_length)
         self.adapters = Adapters(model, options)
         self._grammars = GrammarCompiler(options, tokenizer)
         limits = self._start_engine(options)
         self.requests = RequestFactory(options, limits, tokenizer, reader, self._grammars, defaults)
-        self._embedder = Embedder(self.requests, model.pooling) if model.pooling else None
+        self._embedder = Embedder(self.requests, model.pooling, texts) if model.pooling else None
 
     @property
     def embedder(self) -> Embedder:

@@ -151,6 +151,8 @@ class RequestFactory:
             )
         # The last token is drawn but never cached.
         wanted = max(cached + 1 - prompt, least) if params.max_tokens is None else params.max_tokens
+        if params.max_tokens is None and params.rules:
+            wanted = params.rules.room(prompt, wanted)
         max_tokens = min(wanted, limit - prompt)
         if prompt + max(max_tokens - 1, 0) > cached:
             beside = f" beside the encoder's {source.length}" if source else ""
@@ -173,6 +175,7 @@ class RequestFactory:
                 )
         for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
             self.reader.check_tokens(name, getattr(params, name) or ())
+        self.reader.check_tokens("rules", params.rules.tokens if params.rules else ())
         if params.logits_processors and not self._takes_callbacks:
             raise InvalidValue(
                 "logits_processors cannot reach a sampler in another process; use logit_bias, "
@@ -203,6 +206,7 @@ class RequestFactory:
             allowed_tokens=params.allowed_token_ids,
             bad_words=self._spellings(params.bad_words or []),
             processors=params.logits_processors or [],
+            rules=params.rules,
         )
 
     def _grammar(self, params: SamplingParams, tenant: int) -> str | None:

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-import numpy as np
-
 from octavo.core.outputs import RequestOutput
 from octavo.core.prompts import TokensPrompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
-from octavo.frontend.media.audio import Samples
+from octavo.frontend.defaults import GenerationDefaults
+from octavo.frontend.media.audio import Samples, audible, is_silent
 from octavo.frontend.readers.speech import SpeechReader
 
 Job = tuple[TokensPrompt, SamplingParams]
 
-_SILENCE = 1e-3  # Of full scale. Whisper would make words up.
 _UNSPACED = "ja", "km", "lo", "my", "th", "yue", "zh"
 
 
@@ -22,31 +20,41 @@ class Transcription:
     ) -> None:
         self._reader = reader
         self._context = context
-        self._language = reader.language_token(language) if language else None
+        self._languages = reader.prompt.languages
+        self._language = (
+            reader.prompt.language_token(language) if language else reader.prompt.language
+        )
         windows, self.seconds = reader.windows(file)
-        self.windows = [window for window in windows if np.abs(window).max() > _SILENCE]
+        # Whisper would make words up for silence.
+        self.windows = [audible(each) for each in windows if not is_silent(each, reader.rate)]
 
     def detection(self) -> list[Job]:
         """What to run first, if the language is open. The first window's encoding is reused."""
-        if self._language is not None or not self._reader.languages:
+        if self._language is not None or not self._languages:
             return []
         params = self._params(
-            temperature=0, max_tokens=1, allowed_token_ids=list(self._reader.languages.values())
+            temperature=0, max_tokens=1, allowed_token_ids=list(self._languages.values())
         )
-        return [(self._prompt(window, []), params) for window in self.windows[:1]]
+        start = list(self._reader.opening)
+        return [(self._prompt(window, start), params) for window in self.windows[:1]]
 
-    def jobs(self, detected: list[RequestOutput], **sampling: Any) -> list[Job]:
+    def jobs(
+        self, detected: list[RequestOutput], defaults: GenerationDefaults, **sampling: Any
+    ) -> list[Job]:
+        """`sampling` has keywords of `SamplingParams`, or None for the model's own."""
         for output in detected:
             (self._language,) = output.outputs[0].token_ids
         instruction = self._reader.instruction(self._language, self._context)
-        never = dict.fromkeys(self._reader.suppressed, -100.0)
-        params = self._params(max_tokens=None, min_tokens=1, logit_bias=never, **sampling)
+        given = {name: value for name, value in sampling.items() if value is not None}
+        unbounded = {} if "max_tokens" in defaults.lengths else {"max_tokens": None}
+        params = self._params(**defaults.under(given | unbounded))
         return [(self._prompt(window, instruction), params) for window in self.windows]
 
     def text(self, outputs: list[RequestOutput]) -> str:
         reader = self._reader
         pieces = (reader.tokenizer.decode(reader.words(o.outputs[0].token_ids)) for o in outputs)
-        spaced = self._language not in [reader.languages.get(code, -1) for code in _UNSPACED]
+        unspaced = [self._languages.get(code, -1) for code in _UNSPACED]
+        spaced = reader.prompt.translates or self._language not in unspaced
         return (" " if spaced else "").join(filter(None, map(str.strip, pieces)))
 
     @staticmethod

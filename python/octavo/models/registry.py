@@ -7,7 +7,8 @@ from pkgutil import resolve_name
 from octavo.core.options import ModelOptions
 from octavo.models.config import ENTRY_POINTS, HFConfig, unsupported
 from octavo.models.model import Model
-from octavo.models.pooling import Pooling, read_pooling
+from octavo.models.pooling import Pooling
+from octavo.models.sentence_transformers import read_pooling
 from octavo.weights.formats import find_quantization
 from octavo.weights.repository import LoadError, Repository
 

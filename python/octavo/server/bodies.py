@@ -28,7 +28,14 @@ _SAMPLING = {
     name: annotation
     for name, annotation in get_type_hints(SamplingParams, include_extras=True).items()
     if name
-    not in ("logprobs", "logits_processors", "detokenize", "output_kind", "structured_outputs")
+    not in (
+        "logprobs",
+        "logits_processors",
+        "detokenize",
+        "output_kind",
+        "structured_outputs",
+        "rules",
+    )
 }
 _CONSTRAINTS = (
     "structured_outputs",

@@ -13,7 +13,7 @@ from octavo.core.bounded_cache import BoundedCache
 from octavo.core.messages import Media
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.media.pictures import open_picture
 from octavo.frontend.media.urls import MediaUrls
 from octavo.frontend.readers.processors import processor_settings
@@ -54,7 +54,7 @@ class ImageReader(Reader):
             ) from None
         # Before there was chat_template.jinja, a processor kept its template here.
         legacy = repository.read_json("chat_template.json")
-        if tokenizer and legacy and not repository.find("chat_template.jinja"):
+        if tokenizer and legacy and not repository.has("chat_template.jinja"):
             tokenizer.hf.chat_template = legacy.get("chat_template")
 
     async def download(self, prompt: Prompt) -> Prompt:
@@ -89,10 +89,10 @@ class ImageReader(Reader):
             tokens += spelled
             done = place + 1
             if len(tokens) - media[0].positions[0] > self._max_length:
-                raise InvalidValue(
-                    f"with image {number} the prompt passes max_model_len={self._max_length} "
-                    f"tokens, of which it takes {len(spelled)}; send fewer images",
-                    "prompt",
+                raise PromptTooLong(
+                    self._max_length,
+                    f"with image {number} the prompt passes max_model_len={self._max_length}, of "
+                    f"which that image takes {len(spelled)}; send fewer images",
                 )
         return content._replace(tokens=tokens + content.tokens[done:], media=tuple(media))
 

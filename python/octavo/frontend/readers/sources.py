@@ -7,7 +7,9 @@ import numpy as np
 from octavo.core.messages import Source
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
-from octavo.core.validation import InvalidValue, checked
+from octavo.core.validation import InvalidValue, PromptTooLong, checked
+from octavo.frontend import long_texts
+from octavo.frontend.generation_config import eos_tokens, read_generation_config
 from octavo.frontend.readers.text import Content, Fields, Reader, digest_of, fields_of
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.models.model import Model
@@ -19,12 +21,7 @@ class SourceReader(Reader):
         super().__init__(model, options, tokenizer)
         repository = Repository(options.model)
         self._max_source_length = model.max_source_length
-        self._settings = {
-            name: value
-            for file in ("config.json", "generation_config.json")
-            for name, value in (repository.read_json(file) or {}).items()
-            if value is not None
-        }
+        self._settings = read_generation_config(repository)
         if not isinstance(start := self._settings.get("decoder_start_token_id"), int):
             raise LoadError(f"{repository} has no decoder_start_token_id; add it to config.json")
         self._start = start
@@ -45,15 +42,13 @@ class SourceReader(Reader):
         return {**first, "cache_salt": next((s for s in salts if s is not None), None)}, second
 
     def _read_decoder(self, fields: Fields | None) -> Content:
-        """`opening` goes in front, unless the prompt has the start token already."""
         content = self._read_text(fields or {"prompt_token_ids": []}, self._max_length, False)
         self.check_tokens("prompt", content.tokens)
-        if self._opens_itself(content.tokens):
-            return content
-        return content._replace(tokens=[*self.opening, *content.tokens])
+        return content._replace(tokens=[*self._opening_for(content.tokens), *content.tokens])
 
-    def _opens_itself(self, tokens: list[int]) -> bool:
-        return tokens[:1] == [self._start]
+    def _opening_for(self, tokens: list[int]) -> list[int]:
+        """Nothing, if they have the start token already."""
+        return [] if tokens[:1] == [self._start] else list(self.opening)
 
 
 class TextSourceReader(SourceReader):
@@ -61,6 +56,7 @@ class TextSourceReader(SourceReader):
 
     def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
         super().__init__(model, options, tokenizer)
+        self._ends = eos_tokens(Repository(options.model), tokenizer)
         if (forced := self._settings.get("forced_bos_token_id")) is not None:
             self.opening += (checked("forced_bos_token_id", forced, int),)
 
@@ -69,11 +65,13 @@ class TextSourceReader(SourceReader):
         limit = self._max_source_length
         encoder = self._read_text(first, limit if keep is None else None)
         tokens = self._first_tokens(encoder.tokens, limit if keep == -1 else keep)
-        if not 0 < len(tokens) <= limit:
-            raise InvalidValue(
-                f"the prompt has {len(tokens)} tokens, and the encoder takes 1 to {limit}; "
-                f"change it, or set truncate_prompt_tokens=-1",
-                "prompt",
+        if not tokens:
+            raise InvalidValue("the prompt is empty; the encoder needs a token", "prompt")
+        if len(tokens) > limit:
+            raise PromptTooLong(
+                limit,
+                f"the prompt has {len(tokens)} tokens for the encoder; shorten it, or set "
+                f"truncate_prompt_tokens=-1",
             )
         self.check_tokens("prompt", tokens)
         data = np.array(tokens, np.int32).tobytes()
@@ -84,9 +82,12 @@ class TextSourceReader(SourceReader):
             source_text=encoder.text,
         )
 
+    def _encode_to_truncate(self, text: str, special: bool) -> list[int]:
+        return long_texts.first_tokens(self.tokenizer, text, special, self._max_source_length)
+
     def _first_tokens(self, tokens: list[int], keep: int | None) -> list[int]:
         """The model was trained on the beginnings of texts, each closed by its end token."""
         if keep is None or len(tokens) <= keep:
             return tokens
-        closing = tokens[-1:] if tokens[-1] == self._settings.get("eos_token_id") else []
+        closing = tokens[-1:] if tokens[-1] in self._ends else []
         return tokens[: keep - len(closing)] + closing

@@ -1,6 +1,5 @@
 """Whisper's prompts: a recording for the encoder, and for the decoder what to make of it."""
 
-import reprlib
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from octavo.core.messages import Source
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue
+from octavo.frontend.generation_config import blaming
 from octavo.frontend.media.audio import Samples, decode_audio, resampled, split_at_pauses
 from octavo.frontend.readers.processors import processor_settings
 from octavo.frontend.readers.sources import SourceReader
@@ -19,6 +19,7 @@ from octavo.frontend.readers.text import (
     attached,
     digest_of,
 )
+from octavo.frontend.readers.whisper_prompt import WhisperPrompt
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.models.model import Model
 from octavo.weights.repository import LoadError, Repository
@@ -39,11 +40,8 @@ class SpeechReader(SourceReader):
             raise LoadError("preprocessor_config.json and config.json are of different models")
         self._max_seconds = options.media.max_audio_seconds
         self.rate: int = extractor.sampling_rate
-        names = self._settings.get("lang_to_id") if self._settings.get("is_multilingual") else None
-        self.languages: dict[str, int] = {k.strip("<|>"): v for k, v in (names or {}).items()}
-        """The token of each, by its code. Empty if the model knows only English."""
-        self.suppressed: list[int] = self._settings.get("suppress_tokens", [])
-        """Tokens that are not speech."""
+        with blaming(Repository(options.model)):
+            self.prompt = WhisperPrompt(self._settings)
 
     def read(self, prompt: Prompt, keep: int | None = None) -> Content:
         first, second = self._halves(prompt)
@@ -69,14 +67,6 @@ class SpeechReader(SourceReader):
         pieces = split_at_pauses(samples, self._extractor.n_samples, self.rate)
         return list(pieces), len(samples) / self.rate
 
-    def language_token(self, code: str) -> int | None:
-        if code.lower() not in (known := list(self.languages) or ["en"]):
-            raise InvalidValue(
-                f"this model has no language {reprlib.repr(code)}; use one of {', '.join(known)}",
-                "language",
-            )
-        return self.languages.get(code.lower())
-
     def instruction(self, language: int | None, context: str) -> list[int]:
         """The decoder's prompt for a transcript. `context` is taken as the text before it."""
         earlier: list[int] = []
@@ -84,20 +74,37 @@ class SpeechReader(SourceReader):
             room = self._max_length // 2 - 1
             tail = context[-room * MAX_CHARACTERS_PER_TOKEN :].strip()
             words = self.words(self.tokenizer.encode(" " + tail, add_special_tokens=False))
-            earlier = [self._token("<|startofprev|>"), *words[-room:]]
-        task = [] if language is None else [language, self._token("<|transcribe|>")]
-        return [*earlier, self._start, *task, self._token("<|notimestamps|>")]
+            mark = self.prompt.start_of_previous or self._token("<|startofprev|>")
+            earlier = [mark, *words[-room:]]
+        task = (
+            []
+            if language is None
+            else [language, self.prompt.task or self._token("<|transcribe|>")]
+        )
+        untimed = self.prompt.no_timestamps or self._token("<|notimestamps|>")
+        return [*earlier, self._start, *task, untimed]
 
     def words(self, tokens: list[int]) -> list[int]:
         """Without the special tokens and timestamps, which all follow the end token."""
         end = self._token("<|endoftext|>")
         return [token for token in tokens if token < end]
 
+    def _opening_for(self, tokens: list[int]) -> list[int]:
+        """An empty prompt takes the saved language and task. With none, the model chooses them."""
+        if tokens:
+            return [] if self._start in tokens else [self._start]
+        if self.prompt.language is not None:
+            return self.instruction(self.prompt.language, "")
+        if self.prompt.translates:
+            raise InvalidValue(
+                "this model is saved with task='translate', which must follow a language; write "
+                "both in the prompt, or use /v1/audio/transcriptions",
+                "prompt",
+            )
+        return [self._start]
+
     def _token(self, name: str) -> int:
         return self.tokenizer.hf.convert_tokens_to_ids(name)
-
-    def _opens_itself(self, tokens: list[int]) -> bool:
-        return self._start in tokens
 
     def _window(self, given: Any) -> Samples:
         seconds = self._extractor.n_samples / self.rate

@@ -59,11 +59,13 @@ async def transcribe(call: Call, body: TranscriptionBody) -> Json | str:
         work = await call.service.media_lane.run(_open, call.service.llm.requests.reader, body)
         call.reserve(max(len(work.windows), 1))
         detected = await _run(call, work.detection())
-        outputs = await _run(
-            call, await call.offload(lambda: work.jobs(detected, **body.sampling()))
-        )
+        defaults = call.service.llm.requests.defaults
+        jobs = await call.offload(lambda: work.jobs(detected, defaults, **body.sampling()))
+        call.reserve(max(sum(params.candidates for _, params in jobs), 1))
+        outputs = await _run(call, jobs)
     except InvalidValue as error:
-        raise InvalidValue(str(error), "file" if error.field == "prompt" else error.field) from None
+        error.field = "file" if error.field == "prompt" else error.field
+        raise
     text = await call.offload(work.text, outputs)
     if body.response_format == "text":
         return text + "\n"
@@ -82,7 +84,11 @@ def _open(reader: Reader, body: TranscriptionBody) -> "Transcription":
 
 async def _run(call: Call, jobs: "list[Job]") -> list[RequestOutput]:
     llm = call.service.llm
-    batch = [await call.service.media_lane.run(llm.prepare, *job) for job in jobs]
+    prompts = call.salted(prompt for prompt, _ in jobs)
+    batch = [
+        await call.service.media_lane.run(llm.prepare, prompt, params)
+        for prompt, (_, params) in zip(prompts, jobs, strict=True)
+    ]
     return await llm.streams.finish(batch, call.arrival)
 
 
