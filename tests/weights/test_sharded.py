@@ -1,15 +1,20 @@
 import json
+import random
+import shutil
 from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
-from octavo import LLM
-from tests import tiny
+from octavo import LLM, SamplingParams
+from tests import tiny, tiny_media
+from tests.models.test_families import FAMILIES
 from tests.ops.harness import Cpu
 
 MODULE, SHARD = "model.layers.0.mlp.down_proj", "model-rank-0-part-0.safetensors"
+PROMPT = tiny.random_prompt(random.Random(0), 30)
 
 
 def test_format_version_1_gives_the_answer_that_it_gave_its_writer(make_llm):
@@ -66,3 +71,56 @@ def test_damage_is_named(saved, tmp_path, make_llm, mode, field, change):
     save_file({k: v for k, v in tensors.items() if v is not None}, tmp_path / SHARD, metadata)
     with pytest.raises(ValueError, match=f"{MODULE} in the sharded checkpoint is damaged"):
         make_llm(tmp_path, load_format="sharded_state")
+
+
+def scores(llm):
+    (output,) = llm.generate(PROMPT, SamplingParams(temperature=0, logprobs=2), use_tqdm=False)
+    return output.outputs[0].logprobs
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
+        ("llama", {"hf_overrides": {"rms_norm_eps": 0.1, "rope_theta": 50}}),
+        ("llama", {"dtype": "float16"}),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
+        ("gpt_neox", {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
+    ],
+    ids=str,
+)
+def test_what_was_given_at_launch_is_saved(make_llm, tmp_path, family, options):
+    tiny.save_model(tmp_path / "model", AutoConfig.for_model(family, **FAMILIES[family]))
+    llm = make_llm(tmp_path / "model", **options)
+    llm.save_sharded_state(tmp_path / "state")
+    assert scores(llm) != scores(make_llm(tmp_path / "model"))
+    for again in {}, options:
+        loaded = make_llm(tmp_path / "state", load_format="sharded_state", **again)
+        assert scores(loaded) == scores(llm)
+        assert loaded.requests.limits.max_length == llm.requests.limits.max_length
+
+
+def test_it_holds_the_files_that_were_used_and_no_others(make_llm, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    for stray in "notes.txt", "train.py", "credentials.json", "vocab.txt", "kenlm.model":
+        (folder / stray).write_text("{}")
+    tokenizer = tiny_media.byte_tokenizer()
+    tokenizer.chat_template = {"default": "a", "tool_use": "b"}
+    written = tokenizer.save_pretrained(tmp_path / "words")
+    options = {"tokenizer": tmp_path / "words", "override_generation_config": {"top_k": 3}}
+    make_llm(folder, skip_tokenizer_init=False, **options).save_sharded_state(to := tmp_path / "to")
+    expected = {Path(each).name for each in written}
+    expected |= {"config.json", "generation_config.json", "sharded_state.json", SHARD}
+    assert {path.name for path in to.rglob("*.*")} == expected
+    loaded = make_llm(to, load_format="sharded_state", skip_tokenizer_init=False)
+    assert loaded.get_tokenizer().chat_template == tokenizer.chat_template
+    assert loaded.get_default_sampling_params().top_k == 3
+
+
+@pytest.mark.parametrize(("room", "name"), [(100, r"config\.json"), (5000, SHARD)])
+def test_a_full_disk_is_named_and_nothing_is_left(make_llm, tmp_path, room, name):
+    llm = make_llm()
+    message = rf"^cannot write {tmp_path}\S*{name} \([^\n]*File too large[^\n]*$"
+    with pytest.raises(OSError, match=message), tiny.full_disk(room):
+        llm.save_sharded_state(tmp_path / "state")
+    assert not list(tmp_path.iterdir())

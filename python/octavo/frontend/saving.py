@@ -9,11 +9,11 @@ import msgspec
 from octavo.core.options import EngineOptions
 from octavo.core.validation import InvalidValue
 from octavo.engine.engine import Executor
+from octavo.frontend.saved_files import saved_files
 from octavo.layers.collectives import Place
 from octavo.runner.share import Share
 from octavo.weights.sharded import MANIFEST, Manifest, shard_name
 
-_SMALL_FILES = ".json", ".jinja", ".model", ".py", ".tiktoken", ".txt"
 _RESERVED = "lost+found"  # An empty file system has it.
 
 
@@ -32,21 +32,21 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
     # A folder that exists is filled, not replaced: it may be a mount point, or a working folder.
     fills = to.exists()
     draft = (to if fills else to.parent) / f".{uuid.uuid4().hex}.partial"
-    draft.mkdir(parents=True)
     try:
+        for name, content in saved_files(options).items():
+            _write(draft, name, content, to)
         executor.save(str(draft), size)
         ranks = range(parallel.world_size)
         files = [sorted(file.name for file in draft.glob(shard_name(r, "*"))) for r in ranks]
         if not all(files):
             raise OSError(f"rank {files.index([])} cannot write to {to}; use a shared file system")
-        _copy_small_files(share, draft)
         manifest = Manifest(
             tensor_parallel_size=parallel.tensor_parallel_size,
             stages=share.blocks_by_stage,
             quantization=share.quantization,
             files=files,
         )
-        (draft / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+        _write(draft, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)), to)
         if fills:  # Nothing loads without the manifest, so that goes last.
             for each in sorted(draft.iterdir(), key=lambda each: each.name == MANIFEST):
                 each.rename(to / each.name)
@@ -56,12 +56,11 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _copy_small_files(share: Share, to: Path) -> None:
-    """The config, the tokenizer, and the like. Of a Hub model, those that loading it fetched."""
-    config = share.repository.find("config.json")
-    assert config
-    for file in *config.parent.glob("*"), *config.parent.glob("*_Pooling/*"):
-        if file.suffix in _SMALL_FILES and not file.name.endswith(".index.json"):
-            copy = to / file.relative_to(config.parent)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+def _write(draft: Path, name: str, content: bytes, to: Path) -> None:
+    try:
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).write_bytes(content)
+    except OSError as error:
+        raise OSError(
+            f"cannot write {to / name} ({error.strerror}); make room, or choose another path"
+        ) from None
