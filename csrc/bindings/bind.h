@@ -44,11 +44,11 @@ class CommonDevice {
 };
 
 template <Runs runs, class Op>
-void submit(const Op& op, Device device) {
+void submit(const Op& op, Device device, bool portable) {
   if (device.kind == Device::gpu) {
     void* stream = torch::current_stream(device.index);
     const pybind11::gil_scoped_release unlocked;  // A launch waits when the queue is full.
-    gpu::submit(op, device.index, stream);
+    gpu::submit(op, device.index, stream, portable);
   } else if constexpr (runs == Runs::on_gpu_only) {
     require(false, "this op runs on a GPU only");
   } else {
@@ -61,13 +61,14 @@ void submit(const Op& op, Device device) {
 // Defines `name`, whose positional arguments are the given fields.
 template <Runs runs = Runs::anywhere, class Op, class... Field>
 void bind(pybind11::module_& module, const char* name, Field Op::*... field) {
-  module.def(name, [name, field...](Field... argument) {
+  const bool* portable = &gpu::portable_only(name);
+  module.def(name, [name, portable, field...](Field... argument) {
     try {
       Op op{};
       CommonDevice device(runs);
       ((op.*field = argument, device.add(argument)), ...);
       op.check();
-      submit<runs>(op, device.get());
+      submit<runs>(op, device.get(), *portable);
     } catch (const std::invalid_argument& error) {
       throw pybind11::value_error(std::string(name) + ": " + error.what());
     }

@@ -34,6 +34,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("gpu_architectures", [] { return gpu::built().architectures; });
   module.def("gpu_processors", [](int device) { return gpu::properties(device).processors; });
   module.def("gpu_capability", [](int device) { return gpu::properties(device).capability; });
+  module.def("gpu_driver", [](int device) { return gpu::properties(device).driver; });
+  module.def("gpu_stream",
+             [](int device) { return reinterpret_cast<uintptr_t>(torch::current_stream(device)); });
+  module.def("set_portable_only",
+             [](const std::string& op, bool portable) { gpu::portable_only(op) = portable; });
   module.def("gpu_is_emulated", &gpu::emulated);
   module.def("emulate_gpu", [](uintptr_t backend) {
     gpu::emulate(reinterpret_cast<const gpu::Backend*>(backend));

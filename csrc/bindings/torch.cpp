@@ -1,6 +1,7 @@
 #include "bindings/torch.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "bindings/dlpack.h"
 #include "core/check.h"
@@ -42,6 +43,29 @@ Device device_of(const dlpack::Tensor& tensor) {
   throw py::value_error("tensors must be on the CPU, or on a CUDA or ROCm device");
 }
 
+void* dlpack_stream(int device) {
+  const auto type = gpu::built().name == "rocm" ? dlpack::kRocm : dlpack::kCuda;
+  void* stream;
+  if (exchange->current_stream(type, device, &stream) != 0) throw py::error_already_set();
+  return stream;
+}
+
+py::module_ cuda() { return py::module_::import("torch.cuda"); }
+
+void* handle_of(py::handle stream) {
+  return reinterpret_cast<void*>(stream.attr("cuda_stream").cast<uintptr_t>());
+}
+
+// Some ROCm builds of torch answer DLPack with the default stream, whichever is current. A graph
+// would then be captured without our kernels.
+bool dlpack_follows_torch(int device) {
+  const py::object side = cuda().attr("Stream")(device), scope = cuda().attr("stream")(side);
+  scope.attr("__enter__")();
+  const bool follows = dlpack_stream(device) == handle_of(side);
+  scope.attr("__exit__")(py::none(), py::none(), py::none());
+  return follows;
+}
+
 }  // namespace
 
 void connect() {
@@ -81,10 +105,9 @@ int thread_count() { return get_num_threads().cast<int>(); }
 
 void* current_stream(int device) {
   if (gpu::emulated()) return nullptr;
-  const auto type = gpu::built().name == "rocm" ? dlpack::kRocm : dlpack::kCuda;
-  void* stream;
-  if (exchange->current_stream(type, device, &stream) != 0) throw py::error_already_set();
-  return stream;
+  static std::optional<bool> follows;  // Under the GIL.
+  if (!follows) follows = dlpack_follows_torch(device);
+  return *follows ? dlpack_stream(device) : handle_of(cuda().attr("current_stream")(device));
 }
 
 }  // namespace octavo::torch

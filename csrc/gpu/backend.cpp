@@ -58,12 +58,19 @@ bool has_scaled_matmul(int device, DType dtype, bool block_scales) {
   return active().has_scaled_matmul(dtype, block_scales);
 }
 
-void submit(std::string_view op_type, const void* op, int device, void* stream) {
+bool& portable_only(const std::string& op_name) {
+  static std::unordered_map<std::string, bool> switches;
+  return switches[op_name];
+}
+
+void submit(std::string_view op_type, const void* op, int device, void* stream, bool portable) {
   require_gpu_build();
   const auto found = active().launchers.find(op_type);
   require(found != active().launchers.end(), "this op runs on the CPU only, in this build");
   const DeviceGuard guard(device);
-  found->second(op, {stream, active().properties(device)});
+  Properties gpu = active().properties(device);
+  if (portable) gpu.capability = 0;
+  found->second(op, {stream, gpu});
 }
 
 }  // namespace octavo::gpu

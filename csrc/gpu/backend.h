@@ -16,6 +16,7 @@ struct Properties {
   int capability;    // Of the code that runs there, as in sm_80; 0 on AMD.
   int processors;    // Streaming multiprocessors, or compute units.
   int shared_bytes;  // The most shared memory that a block may have.
+  int driver;        // The newest runtime that the driver serves, as in 13000.
 
   // Whether the instructions of device/ptx.h exist.
   bool has_mma() const { return capability >= 80; }
@@ -53,11 +54,15 @@ void emulate(const Backend* emulator);
 Properties properties(int device);
 bool has_scaled_matmul(int device, DType dtype, bool block_scales);
 
-void submit(std::string_view op_type, const void* op, int device, void* stream);
+// The switch that keeps an op off the tensor cores, by the op's name in Python. Its launcher then
+// takes the portable kernel. Only a thread that holds the GIL may touch it.
+bool& portable_only(const std::string& op_name);
+
+void submit(std::string_view op_type, const void* op, int device, void* stream, bool portable);
 
 template <class Op>
-void submit(const Op& op, int device, void* stream) {
-  submit(typeid(Op).name(), &op, device, stream);
+void submit(const Op& op, int device, void* stream, bool portable) {
+  submit(typeid(Op).name(), &op, device, stream, portable);
 }
 
 // A kernel file ends with `const Registration kNorm(norm);`, and that is all that an op needs to

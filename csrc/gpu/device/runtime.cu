@@ -26,6 +26,12 @@ bool failed(OCTAVO_RUNTIME(Error_t) status) {
                            " pip install --force-reinstall --no-deps " + "--no-cache-dir .");
 }
 
+int driver_version() {
+  int version;
+  check(OCTAVO_RUNTIME(DriverGetVersion)(&version));
+  return version;
+}
+
 #if OCTAVO_PTX
 
 Properties measure(int device) {
@@ -38,7 +44,8 @@ Properties measure(int device) {
     refuse(gpu.name, std::to_string(gpu.major * 10 + gpu.minor) + (gpu.major == 9 ? "a" : ""));
   }
   check(status);
-  return {code.ptxVersion, gpu.multiProcessorCount, static_cast<int>(gpu.sharedMemPerBlockOptin)};
+  return {code.ptxVersion, gpu.multiProcessorCount, static_cast<int>(gpu.sharedMemPerBlockOptin),
+          driver_version()};
 }
 
 #else
@@ -51,7 +58,7 @@ Properties measure(int device) {
   if (built().architectures.find(architecture) == std::string::npos) refuse(gpu.name, architecture);
   hipFuncAttributes code;
   check(hipFuncGetAttributes(&code, reinterpret_cast<const void*>(probe)));
-  return {0, gpu.multiProcessorCount, static_cast<int>(gpu.sharedMemPerBlock)};
+  return {0, gpu.multiProcessorCount, static_cast<int>(gpu.sharedMemPerBlock), driver_version()};
 }
 
 #endif
