@@ -6,6 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -28,7 +29,31 @@ def library():
     loaded = ctypes.CDLL(BUILD / "libemulator.so")
     loaded.emulated_backend.restype = ctypes.c_void_p
     loaded.bank_conflicts.restype = ctypes.c_int64
+    loaded.launch_count.restype = ctypes.c_int64
+    loaded.launches.restype = ctypes.POINTER(ctypes.c_int64 * 2)
     return loaded
+
+
+class Launch(NamedTuple):
+    blocks: int
+    busy: int
+    """The blocks that found work."""
+
+
+@contextmanager
+def watched(*, last_block_first=False, idle=False, faulty_mma=False):
+    """Yields a list that has every `Launch` once the context ends.
+
+    With `idle`, a block stops as soon as it has found its work. That computes nothing, and makes
+    real sizes affordable. With `faulty_mma`, the tensor cores get one row in 16 wrong.
+    """
+    launches, emulator = [], library()
+    emulator.configure(last_block_first, idle, faulty_mma)
+    try:
+        yield launches
+        launches += [Launch(*emulator.launches()[i]) for i in range(emulator.launch_count())]
+    finally:
+        emulator.configure(False, False, False)
 
 
 @dataclass(frozen=True)
@@ -71,4 +96,5 @@ class EmulatedGpu:
 SM_89 = EmulatedGpu("sm_89", 32, 89, 99 << 10, (torch.bfloat16, torch.float16))
 GFX90A = EmulatedGpu("gfx90a", 64, 0, 64 << 10, (torch.float32,))
 SM_90 = EmulatedGpu("sm_90", 32, 90, 227 << 10, (torch.bfloat16, torch.float16))
+H100 = EmulatedGpu("h100", 32, 90, 227 << 10, (torch.bfloat16,), processors=132)
 SM_75 = EmulatedGpu("sm_75", 32, 75, 64 << 10, (torch.float16,))

@@ -16,6 +16,8 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 int warp_width = 32;
+Settings settings;
+std::vector<LaunchRecord> launches;
 alignas(1024) char shared_memory[kSharedCapacity];
 
 namespace {
@@ -111,7 +113,8 @@ void run_warp(int first) {
   }
 }
 
-void run_block(int threads, int shared_bytes) {
+// Returns whether the block reached a barrier.
+bool run_block(int threads, int shared_bytes) {
   std::memset(shared_memory, kPoison, shared_bytes + kGuardBytes);
   for (int thread = 0; thread < threads; ++thread) {
     Fiber& fiber = fibers[thread];
@@ -122,7 +125,8 @@ void run_block(int threads, int shared_bytes) {
     fiber.open_group = 0;
   }
   backwards = !backwards;
-  for (int waiting = threads; waiting > 0;) {
+  bool busy = false;
+  for (int waiting = threads; waiting > 0 && !(busy && settings.idle);) {
     for (int first = 0; first < threads; first += warp_width) {
       run_warp(backwards ? threads - warp_width - first : first);
     }
@@ -131,10 +135,12 @@ void run_block(int threads, int shared_bytes) {
       if (fiber->state == State::at_barrier) fiber->state = State::ready, ++waiting;
     }
     expect(waiting == 0 || waiting == threads, "not every thread reached a barrier");
+    busy |= waiting > 0;
   }
   const char* guard = shared_memory + shared_bytes;
   expect(std::count(guard, guard + kGuardBytes, static_cast<char>(kPoison)) == kGuardBytes,
          "a write went past the end of shared memory");
+  return busy;
 }
 
 }  // namespace
@@ -144,13 +150,12 @@ void run(dim3 blocks, int threads, int shared_bytes, const std::function<void()>
   gridDim = blocks, blockDim = dim3(threads), threadIdx = dim3(0, 0, 0);
   expect(threads > 0 && threads <= kMaxThreads && threads % warp_width == 0,
          "a block must be whole warps, and at most 1,024 threads");
-  for (unsigned z = 0; z < blocks.z; ++z) {
-    for (unsigned y = 0; y < blocks.y; ++y) {
-      for (unsigned x = 0; x < blocks.x; ++x) {
-        blockIdx = dim3(x, y, z);
-        run_block(threads, shared_bytes);
-      }
-    }
+  const int64_t count = int64_t{blocks.x} * blocks.y * blocks.z;
+  LaunchRecord& record = launches.emplace_back(LaunchRecord{count, 0});
+  for (int64_t turn = 0; turn < count; ++turn) {
+    const int64_t block = settings.last_block_first ? count - 1 - turn : turn;
+    blockIdx = dim3(block % blocks.x, block / blocks.x % blocks.y, block / blocks.x / blocks.y);
+    record.busy += run_block(threads, shared_bytes);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 struct dim3 {
   unsigned x, y, z;
@@ -20,6 +21,18 @@ namespace emulator {
 extern int warp_width;
 extern char shared_memory[];
 constexpr int kSharedCapacity = 228 << 10;
+
+// What tests may change. `__init__.py` describes them.
+struct Settings {
+  bool last_block_first, idle, faulty_mma;
+};
+extern Settings settings;
+
+struct LaunchRecord {
+  int64_t blocks;
+  int64_t busy;  // Those that reached a barrier, and so had work.
+};
+extern std::vector<LaunchRecord> launches;
 
 void run(dim3 blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
 

@@ -66,7 +66,7 @@ struct Mma {
     for (int m = 0; m < 16; ++m) {
       Row sum{};
       for (int k = 0; k < 16; ++k) sum += a[m][k] * b[k];
-      product[m] = sum;
+      product[m] = settings.faulty_mma && m == 1 ? -sum : sum;
     }
     for (int l = 0; l < 32; ++l) {
 #pragma GCC unroll 4
