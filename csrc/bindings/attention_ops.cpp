@@ -5,6 +5,7 @@
 namespace octavo {
 
 void bind_attention_ops(pybind11::module_& module) {
+  module.attr("SPLIT_BLOCKS") = kSplitBlocks;
   module.attr("SPLIT_ROWS") = kSplitRows;
   using R = RotateAndCache;
   bind(module, "rotate_and_cache", &R::query, &R::key, &R::value, &R::query_weight, &R::key_weight,
@@ -13,7 +14,7 @@ void bind_attention_ops(pybind11::module_& module) {
   using A = Attention;
   bind(module, "attention", &A::out, &A::query, &A::key_cache, &A::value_cache, &A::cache_scales,
        &A::page_table, &A::query_starts, &A::lengths, &A::scale, &A::causal, &A::window,
-       &A::soft_cap, &A::alibi_slopes, &A::max_queries, &A::workspace);
+       &A::soft_cap, &A::alibi_slopes, &A::max_queries, &A::workspace, &A::tickets);
   bind<Runs::across_devices>(module, "copy_pages", &CopyPages::target, &CopyPages::source,
                              &CopyPages::pairs);
 }

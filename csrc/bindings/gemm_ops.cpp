@@ -30,7 +30,7 @@ void bind_gemm_ops(pybind11::module_& module) {
                  &M::tickets);
   using U = Unpack;
   bind_on_gpu<U>(module, "unpack", &U::out, &U::slabs, &U::scales, &U::row_scales, &U::codes,
-                 &U::group_shift);
+                 &U::group_shift, &U::gated);
 
   module.attr("SCALE_BLOCK") = kScaleBlock;
   using A = ActivateAndQuantize;

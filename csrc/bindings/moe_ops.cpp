@@ -10,7 +10,7 @@ void bind_moe_ops(pybind11::module_& module) {
   bind(module, "topk_softmax", &T::weights, &T::ids, &T::logits, &T::renormalize);
   using A = AlignBlocks;
   bind(module, "moe_align_block_size", &A::pairs, &A::block_experts, &A::length, &A::ids,
-       &A::experts, &A::block_size);
+       &A::experts, &A::block_size, &A::num_tokens);
   using F = FusedMoe;
   bind(module, "fused_moe", &F::out, &F::x, &F::weights, &F::ids, &F::up, &F::up_encoding,
        &F::up_order, &F::down, &F::down_encoding, &F::down_order, &F::activation, &F::shared,

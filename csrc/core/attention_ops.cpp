@@ -63,11 +63,8 @@ void Attention::check() const {
   require(soft_cap >= 0, "soft_cap must be zero (none) or more");
   require(max_queries >= 0, "max_queries must be zero (unknown) or more");
   if (query.device.kind == Device::gpu) {
-    Expect("workspace", workspace)
-        .dtype(DType::f32)
-        .shape({kAny, kv_heads, kSplitRows, query.shape[2] + 2})
-        .contiguous();
-    require(workspace.shape[0] >= 2, "workspace must have at least two slots");
+    Expect("workspace", workspace).dtype(DType::f32).shape({kAny, query.shape[2] + 4}).contiguous();
+    Expect("tickets", tickets).vector(DType::i32, kAny);
   }
 }
 

@@ -13,8 +13,11 @@
 namespace octavo {
 
 constexpr int64_t kMaxHeadSize = 256;
-constexpr int64_t kStrip = 16;      // Page sizes and head sizes are multiples of this.
-constexpr int64_t kSplitRows = 16;  // A GPU that splits keys does so for this many rows at once.
+constexpr int64_t kStrip = 16;  // Page sizes and head sizes are multiples of this.
+
+// What a GPU that splits keys can use, for each of its processors: blocks enough that uneven
+// sequences even out, and rows of the workspace for the tallest tiles that run at once.
+constexpr int kSplitBlocks = 4, kSplitRows = 256;
 
 // All that comes between the QKV projection and attention. Each part is optional: an RMSNorm of
 // every query and key head, then rotary (both in place), then the write to the cache.
@@ -59,9 +62,9 @@ struct Attention {
   Tensor alibi_slopes;  // [heads] float32, optional: adds slope * (key - query position)
   // Only a GPU reads the rest.
   int64_t max_queries;  // No sequence has more; 0 if unknown. A small bound saves a launch.
-  // [slots, kv_heads, kSplitRows, head_size + 2] float32, contents ignored. Keys are split so as to
-  // give each KV head about slots / 2 blocks.
-  Tensor workspace;
+  // To split keys over several blocks. The larger they are, the further keys can be split.
+  Tensor workspace;  // [any, head_size + 4] float32, contents ignored
+  Tensor tickets;    // [any] int32: zeros, which the kernel leaves as zeros
 
   void check() const;
 };

@@ -29,6 +29,7 @@ void MixedMatmul::check() const {
 
 void Unpack::check() const {
   Expect("out", out).floating().shape({kAny, kAny}).dense_rows();
+  require(!gated || out.shape[0] % 2 == 0, "a gated weight must have an even number of rows");
   FragmentWeight::check(out.shape[0], out.shape[1]);
 }
 

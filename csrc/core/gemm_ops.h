@@ -52,9 +52,10 @@ struct MixedMatmul : FragmentWeight {
   void check() const;
 };
 
-// out = weight, as a plain matrix.
+// out = weight, as a plain matrix. If `gated`, the gate's rows come first, and then the up rows.
 struct Unpack : FragmentWeight {
   Tensor out;  // [N, K]
+  bool gated;
 
   void check() const;
 };

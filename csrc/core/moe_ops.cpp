@@ -60,6 +60,10 @@ void AlignBlocks::check() const {
   Expect("pairs", pairs).vector(DType::i32, blocks * block_size);
   Expect("block_experts", block_experts).vector(DType::i32, blocks);
   Expect("length", length).vector(DType::i32, 1);
+  if (num_tokens) {
+    Expect("num_tokens", num_tokens).vector(DType::i32, 1);
+    require(ids.device.kind == Device::gpu, "only a GPU takes num_tokens");
+  }
 }
 
 Linear FusedMoe::up_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const {

@@ -29,6 +29,8 @@ struct AlignBlocks {
   Tensor ids;            // [tokens, top_k] int32
   int64_t experts;
   int64_t block_size;
+  // [1] int32, optional, and for a GPU only: the rows of `ids` from here on join no block.
+  Tensor num_tokens;
 
   void check() const;
 };

@@ -21,7 +21,7 @@ def valid_calls():
     r, two = torch.rand, lambda: ints([1, 1])
     projections = r(2, 2, 16), r(2, 1, 16), r(2, 1, 16)
     sequences = ints([[1]]), ints([0, 2]), ints([5])
-    attention_options = 1.0, True, 0, 0.0, r(2), 0, None
+    attention_options = 1.0, True, 0, 0.0, r(2), 0, None, None
     plain = _C.Encoding.plain, None
     experts = r(2, 2, 8, 16), *plain, r(2, 1, 4, 16), *plain
     adapted = ints([[[0, 8, 0, 3, 0]]]), ints([1, 0]), ints([0, 2])
@@ -35,7 +35,7 @@ def valid_calls():
         "attention": [r(2, 2, 16), r(2, 2, 16), *caches, *sequences, *attention_options],
         "copy_pages": [r(1, 2, 8), r(1, 2, 8), ints([[0, 1]])],
         "topk_softmax": [r(2, 1), two()[:, None], r(2, 8), True],
-        "moe_align_block_size": [r(8).int(), two(), ints([0]), two()[:, None], 2, 4],
+        "moe_align_block_size": [r(8).int(), two(), ints([0]), two()[:, None], 2, 4, None],
         "fused_moe": [
             r(2, 8),
             r(2, 8),

@@ -27,9 +27,19 @@ def test_attention(backend, dtype, stored, scaled):
     compare(backend, "attention", query, cache, *sequences, scale=0.125)
 
 
-@pytest.mark.parametrize(("head_size", "queries"), [(16, 1), (80, 40), (128, 40), (256, 2)])
+@pytest.mark.parametrize(("head_size", "queries"), [(16, 1), (80, 40), (80, 3), (128, 40), (128, 9), (144, 1), (256, 2)])
 def test_head_sizes_and_tall_sequences_on_a_gpu(gpu, stored, head_size, queries):
     cache = replace(random_cache(5, 1, 16, head_size, stored), scales=torch.tensor([[0.3], [1.7]]))
     query = torch.randn(queries, 2, head_size).bfloat16()
     sequences = ints([[3, 0, 4, 1, 2]]), ints([0, queries]), ints([71])
     compare(gpu, "attention", query, cache, *sequences, scale=0.1, soft_cap=5.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_decoding_widens_every_code_exactly(gpu, stored, dtype):
+    codes = torch.arange(256).byte().view(stored).float().nan_to_num(0, 0, 0)
+    cache = ops.KVCache.allocate(1, 1, 16, 256, stored)
+    cache.values[0, 0, 0] = codes.to(stored)
+    query, sequences = torch.ones(1, 1, 256, dtype=dtype), (ints([[0]]), ints([0, 1]), ints([1]))
+    out = compare(gpu, "attention", query, cache, *sequences, scale=1.0)
+    assert torch.equal(out.flatten().float().cpu(), codes)

@@ -1,10 +1,15 @@
 """What is particular to the GPU kernels."""
 
+import subprocess
+import sys
+from textwrap import dedent
+
 import pytest
 import torch
 
 from octavo import ops
 from octavo.ops import reference
+from octavo.ops.attention import split_tickets
 from tests import emulator
 from tests.ops.harness import assert_close, compare, ints, moved, random_cache, strided
 from tests.ops.test_attention import MIXED, paged
@@ -29,6 +34,47 @@ def test_decoding_with_a_bound_on_the_queries(gpu):
     compare(gpu, "attention", *arguments, scale=0.1, max_queries=1)
 
 
+@pytest.mark.parametrize(
+    ("sequences", "head_size", "options"),
+    [
+        ([(17, 1100)], 128, {}),
+        ([(40, 1300), (1, 600), (20, 30)], 80, {"soft_cap": 3.0}),
+        ([(19, 900)], 256, {"window": 600}),
+        ([(33, 600)], 32, {"causal": False}),
+        ([(600, 600)], 16, {}),  # The first tile's second part has hardly a key.
+    ],
+)
+def test_short_chunks_on_long_contexts(gpu, sequences, head_size, options):
+    heads = 1 if sequences == [(600, 600)] else 4
+    arguments = paged(sequences, heads, 1, head_size, torch.half, window=options.get("window", 0))
+    compare(gpu, "attention", *arguments, scale=3 * head_size**-0.5, **options)
+
+
+@pytest.mark.parametrize("parts", [2, 8, 9, 65, 75])
+def test_parts_merge_to_the_same_bits_whichever_block_is_last(parts):
+    arguments = paged([(2, 128 * parts + 5)], 3, 1, 16, torch.float16)
+    with emulator.H100.selected() as gpu:
+        options = {"scale": 1.0, "tickets": split_tickets(torch.device("cpu"))}
+        forwards = compare(gpu, "attention", *arguments, **options)
+        with emulator.watched(last_block_first=True) as launches:
+            assert torch.equal(ops.attention(*moved(arguments, "cpu"), **options), forwards)
+    assert [launch.busy for launch in launches] == [parts] and not options["tickets"].any()
+
+
+def test_kernels_go_to_torchs_stream_even_if_dlpack_names_another():
+    """A torch without a GPU gives DLPack the default stream, just as the faulty ROCm builds do."""
+    code = """
+        from unittest.mock import MagicMock
+        import torch
+        from octavo import _C
+        side = MagicMock(cuda_stream=7)
+        torch.cuda.Stream = torch.cuda.current_stream = lambda device: side
+        torch.cuda.stream = MagicMock()
+        print(_C.gpu_stream(0), _C.gpu_stream(0), torch.cuda.stream.call_count)
+    """
+    assert subprocess.check_output([sys.executable, "-c", dedent(code)]).split() == [b"7", b"7", b"1"]
+
+
 def test_portable_attention_on_32_lanes():
     with emulator.SM_75.selected() as gpu:
         compare(gpu, "attention", *paged(MIXED, 4, 2, 80, torch.float16), scale=0.1)
@@ -41,6 +87,8 @@ def test_attention_reads_shared_memory_without_bank_conflicts():
             compare(
                 gpu, "attention", *paged([(1, 40), (70, 70)], 1, 1, size, torch.half), scale=0.1
             )
+            narrow = paged([(1, 40)], 1, 1, size, torch.half, cache_dtype=torch.float8_e4m3fn)
+            compare(gpu, "attention", *narrow, scale=0.1)
         assert emulator.library().bank_conflicts() == before
 
 

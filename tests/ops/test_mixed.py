@@ -71,6 +71,13 @@ def test_fused_activation(gpu, tokens, activation, gated):
     check(gpu, x, weights.grouped(2 * 23, 64), torch.randn(46) / 2, activation, gated)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_many_tokens_go_through_an_unpacked_weight(gpu, kind, gated):
+    x = (torch.randn(513, 136) / 4).half()
+    check(gpu, x, KINDS[kind](150, 136), torch.randn(150) / 4, "silu", gated)
+
+
 def test_scales_too_small_for_float16(gpu):
     weight = weights.fp8(16, 256, 128)
     weight = replace(weight, scales=weight.scales * 1e-5)

@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 
+from octavo import ops
+from octavo.ops import reference
 from octavo.ops.moe_tiles import TILES, choose_tile
 from tests import emulator
 from tests.ops import weights
-from tests.ops.harness import assert_close, strided
+from tests.ops.harness import assert_close, compare, ints, moved, strided
 from tests.ops.test_moe import dense, lopsided_routing, random_experts, run
 
 
@@ -37,6 +39,18 @@ def test_odd_sizes_and_many_blocks(gpu, tokens, width, inner):
     experts = random_experts(7, width, inner, dense(torch.bfloat16))
     x = torch.randn(tokens, width).bfloat16()
     assert_close(*run(gpu, x, experts, *lopsided_routing(tokens, 7, 3), tile=TILES[0]))
+
+
+@pytest.mark.parametrize("real", [0, 5, 9])
+def test_rows_of_padding_change_no_other_row(gpu, real):
+    experts = random_experts(7, 72, 40, dense(torch.bfloat16))
+    x, routing = torch.randn(9, 72).bfloat16(), lopsided_routing(9, 7, 3)
+    x[real:] = torch.nan
+    packed = ops.pack_experts(7, *(lambda e, i=i: experts[e][i].to(gpu.device) for i in (0, 1)))
+    rows, *chosen, count = moved((x, *routing, ints([real])), gpu.device)
+    out = gpu.call(ops.fused_moe, rows, packed, *chosen, num_tokens=count)
+    assert_close(out[:real], reference.fused_moe(x, experts, *routing)[:real])
+    compare(gpu, "moe_align_block_size", routing[1], 4, 7, num_tokens=ints([real]))
 
 
 def test_tuned_tiles_replace_the_rule(tmp_path, monkeypatch):

@@ -4,7 +4,8 @@
 // It is bound by memory, so all that matters is to keep loads in flight. The block's four warps
 // take strips of 16 keys in turn, each through a ring of its own, and meet at no barrier until the
 // end. With heads of 128 a block has 48 KiB under way, and three fit on a multiprocessor of an
-// H100: several times what its latency and bandwidth call for. The queries stay in registers.
+// H100: several times what its latency and bandwidth call for. The queries stay in registers, an
+// FP8 cache stays narrow until it reaches them, and the blocks merge their parts themselves.
 #include "gpu/attention/split.h"
 
 #if OCTAVO_PTX
@@ -13,14 +14,14 @@
 namespace octavo::gpu {
 namespace {
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps;
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kRows = 16;
+constexpr int kLeastPartKeys = 2 * kWarps * kStrip;
 
 template <int D>
 struct Shape {
   // Within the 99 KiB of the GPUs that have the least.
-  static constexpr int kSlots = D <= 64 ? 6 : D <= 192 ? 4 : 3;
-  static constexpr int kRingBytes = kSlots * Swizzled<D>::kStripBytes;
-  static constexpr int kSharedBytes = kWarps * kRingBytes + sizeof(SharedTile);
+  static constexpr int kRingBytes = (D <= 64 ? 6 : D <= 192 ? 4 : 3) * Swizzled<D>::kStripBytes;
+  static constexpr int kSharedBytes = kWarps * kRingBytes + sizeof(SharedPart);
 };
 
 // What a warp has found for a row. It ends 8 banks on from where it starts, so that the rows which
@@ -32,8 +33,8 @@ struct WarpResult {
 
 template <class T, int D, class Sums>
 OCTAVO_DEVICE void join_warps(const Plan& plan, const Part& part, const Sums& sums) {
-  static_assert(kSplitRows * sizeof(WarpResult<D>) <= Shape<D>::kRingBytes);
-  auto* results = dynamic_shared<WarpResult<D>[kSplitRows]>();
+  static_assert(kRows * sizeof(WarpResult<D>) <= Shape<D>::kRingBytes);
+  auto* results = dynamic_shared<WarpResult<D>[kRows]>();
   await_copies<0>();
   __syncthreads();
   sums.hand_over([&](int row, float peak, float total) {
@@ -44,7 +45,7 @@ OCTAVO_DEVICE void join_warps(const Plan& plan, const Part& part, const Sums& su
     };
   });
   __syncthreads();
-  for (int row = warp_index(); row < part.tile.rows; row += kWarps) {
+  for (int row = warp_index(); row < part.rows; row += kWarps) {
     float peak = kNoPeak, total = 0, weights[kWarps];
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) peak = fmaxf(peak, results[w][row].peak);
@@ -65,32 +66,36 @@ OCTAVO_DEVICE void join_warps(const Plan& plan, const Part& part, const Sums& su
 template <class T, int kBytes, int D>
 OCTAVO_DEVICE void decode(const Plan& plan) {
   using S = Shape<D>;
-  using Sums = WarpTile<T, D, 1, kStrip, false>;
-  const Part part = Part::find<&Demand::blocks>(plan);
-  if (part.count == 0) return;
+  using Operands = std::conditional_t<kBytes == 1, Fp8Operands<T, D>, WideOperands<T, D>>;
+  using Layout = typename Operands::Layout;
+  using Sums = WarpTile<T, D, 1, kStrip, false, Operands>;
+  const Part found = Part::find<&Demand::blocks>(plan);
+  if (found.count == 0) return;
   char* shared = dynamic_shared();
-  auto& tile = *reinterpret_cast<SharedTile*>(shared + kWarps * S::kRingBytes);
-  tile.publish(plan, part.tile);
+  auto& part = *reinterpret_cast<SharedPart*>(shared + kWarps * S::kRingBytes);
+  part.publish(plan, found);
 
-  const int warp = uniform(warp_index()), first_key = (tile.begin / kStrip + warp) * kStrip;
-  Ring<T, kBytes, D, kStrip, S::kSlots, Swizzled<D>::kStripBytes> ring(
-      plan, tile, shared_address(shared) + warp * S::kRingBytes, 0, first_key, kWarps * kStrip);
+  const int warp = uniform(warp_index()), first_key = (part.begin / kStrip + warp) * kStrip;
+  Ring<T, kBytes, Layout, kStrip, S::kRingBytes / Layout::kStripBytes, Layout::kStripBytes, false>
+      ring(plan, part, shared_address(shared) + warp * S::kRingBytes, 0, first_key,
+           kWarps * kStrip);
 
   uint32_t queries[D / 16][4];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const T* query =
-        tile.row_of<T>(plan, plan.op.query, lesser(Sums::row_of(0, half), tile.rows - 1));
+        part.row_of<T>(plan, plan.op.query, lesser(Sums::row_of(0, half), part.rows - 1));
 #pragma unroll
-    for (int n = 0; n < D / 8; ++n) {
-      const auto* pair = reinterpret_cast<const uint32_t*>(query + Sums::column_of(n));
-      queries[n / 2][n % 2 * 2 + half] = n * 8 < plan.head_size ? *pair : 0;
+    for (int column = 0; column < D / 16; ++column) {
+      Pack<uint32_t, 2> own = {};
+      if (column * 16 < plan.head_size) own = Operands::load_query(query + column * 16);
+      queries[column][half] = own[0], queries[column][2 + half] = own[1];
     }
   }
 
-  Sums sums(plan, tile);
+  Sums sums(plan, part);
 #pragma unroll 1
-  for (int key = first_key; key < tile.end; key += kWarps * kStrip) {
+  for (int key = first_key; key < part.end; key += kWarps * kStrip) {
     sums.attend(
         key, ring, [] { sync_warp(); },
         [&](uint32_t (&a)[4], int, int column) {
@@ -99,6 +104,7 @@ OCTAVO_DEVICE void decode(const Plan& plan) {
         });
   }
   join_warps<T, D>(plan, part, sums);
+  part.merge_if_last<T>(plan);
 }
 
 template <class T, int kBytes, int D>
@@ -109,11 +115,13 @@ __global__ void __launch_bounds__(kThreads, D <= 128 ? 3 : 2)
 
 }  // namespace
 
-void launch_decode(const Plan& plan, int64_t blocks, const Stream& stream) {
+void launch_decode(const Plan& whole, int short_rows, const Stream& stream) {
+  const Plan plan =
+      whole.tiled(1, short_rows, kRows, kLeastPartKeys, kSplitBlocks * stream.gpu.processors);
   with_16_bit_type(plan.op.query.dtype, [&](auto type) {
     with_head_width(plan.head_size, [&](auto width) {
       constexpr int D = decltype(width)::value;
-      const Launch shape{{blocks}, kThreads, Shape<D>::kSharedBytes};
+      const Launch shape{plan.grid(), kThreads, Shape<D>::kSharedBytes};
       with_cache_width(plan.op.key_cache, [&](auto bytes) {
         launch(attention_decode_kernel<decltype(type), decltype(bytes)::value, D>, shape, stream,
                plan);

@@ -3,9 +3,9 @@
 //
 // For one KV head, a sequence is a matrix with a row for each query and head of the group, the head
 // changing fastest. A tile is some neighbouring rows, and reads its keys once for all of them.
-// A tall sequence has tiles enough to fill the GPU, and goes to the prefill kernel. A short one
-// does not, so the keys of its tiles are split into parts, of a size that spreads the whole batch
-// evenly, and a last kernel merges the parts in order.
+// Tall sequences go to the prefill kernel, and short ones to the decode kernel. Where a kernel has
+// too few tiles to fill the GPU, their keys are split into parts, of a size that spreads the whole
+// batch evenly: see split.h.
 #pragma once
 
 #include "core/attention_ops.h"
@@ -30,16 +30,54 @@ struct Divisor {
   OCTAVO_DEVICE int remainder(int n) const { return n - quotient(n) * value; }
 };
 
+// Which sequences a kernel takes, and how it cuts them up.
+struct Tiling {
+  int least_rows, most_rows;
+  int tile_rows;
+  int least_part_keys;  // A shorter part would be mostly prologue and merging.
+  int slots;            // The most parts of split tiles, for each KV head.
+};
+
 struct Plan {
   Attention op;
   int head_size, kv_heads;
   Divisor group, page_size;
-  int window;           // Out of reach if there is none.
-  int short_rows;       // A sequence with more rows than this is tall.
-  int short_tile_rows;  // At most kSplitRows.
+  int window;  // Out of reach if there is none.
 
   float scale;               // From a dot product to a score in powers of two.
   float cap, cap_steepness;  // The soft cap in the units of a dot product, or 0; 2 log2(e) / cap.
+
+  Tiling tiling = {};
+
+  // The most rows that a sequence may have.
+  int64_t most_rows() const {
+    const int64_t tokens = op.query.shape[0];
+    return (op.max_queries ? lesser(op.max_queries, tokens) : tokens) * group.value;
+  }
+
+  // The plan of a kernel that takes sequences of so many rows, and splits keys until it has about
+  // `blocks` blocks, or as many as there is room to merge.
+  Plan tiled(int least_rows, int most_rows, int tile_rows, int least_part_keys, int blocks) const {
+    const int64_t room = lesser(op.workspace.shape[0] / tile_rows, op.tickets.shape[0]);
+    Plan plan = *this;
+    plan.tiling = {least_rows, most_rows, tile_rows, least_part_keys,
+                   greater(static_cast<int>(lesser(room, blocks)) / kv_heads, 1)};
+    return plan;
+  }
+
+  bool may_split() const {
+    return op.page_table.shape[1] * page_size.value >= 2 * tiling.least_part_keys;
+  }
+
+  // Enough blocks for any batch of these shapes.
+  Grid grid() const {
+    const int64_t tokens = op.query.shape[0], rows = tokens * group.value;
+    const int64_t taken = lesser(lesser(op.lengths.shape[0], tokens), rows / tiling.least_rows);
+    const int64_t tiles =
+        lesser(taken * ceil_div(lesser(most_rows(), tiling.most_rows), tiling.tile_rows),
+               rows / tiling.tile_rows + taken);
+    return {(tiles + (may_split() ? tiling.slots : 0)) * kv_heads};
+  }
 
   OCTAVO_DEVICE float capped(float dot) const {
     return cap - __fdividef(2 * cap, 1 + fast_exp2(dot * cap_steepness));
@@ -88,7 +126,8 @@ struct Tile {
   int kv_head, first_row, rows;
   int begin, end;  // The keys to read. Those outside may be NaN, or have no page.
 
-  static OCTAVO_DEVICE Tile of(const Plan& plan, Sequence sequence, int index, int height) {
+  static OCTAVO_DEVICE Tile of(const Plan& plan, Sequence sequence, int index) {
+    const int height = plan.tiling.tile_rows;
     const int first_row = index * height, rows = lesser(sequence.rows(plan) - first_row, height);
     Tile tile{sequence, static_cast<int>(blockIdx.x % plan.kv_heads), first_row, rows, 0, 0};
     tile.begin = greater(tile.position(plan, 0) - plan.window + 1, 0);
@@ -162,11 +201,9 @@ OCTAVO_DEVICE Owner find_owner(const Plan& plan, DemandOf demand_of) {
       warp_reduce(owner, [](Owner a, Owner b) { return a.sequence < b.sequence ? b : a; }));
 }
 
-// `blocks` is an upper bound on the parts of the short sequences, over all KV heads.
-void launch_prefill(const Plan& plan, const Stream& stream);
-void launch_decode(const Plan& plan, int64_t blocks, const Stream& stream);
-void launch_portable(const Plan& plan, int64_t blocks, const Stream& stream);
-
-constexpr int kPortableRows = 8;
+// The first takes the sequences with more than `short_rows` rows, and the second the others.
+void launch_prefill(const Plan& plan, int short_rows, const Stream& stream);
+void launch_decode(const Plan& plan, int short_rows, const Stream& stream);
+void launch_portable(const Plan& plan, const Stream& stream);
 
 }  // namespace octavo::gpu

@@ -1,4 +1,4 @@
-// Attention without tensor cores: for AMD, for sm_75, and for float32. Every sequence is short.
+// Attention without tensor cores: for AMD, for sm_75, and for float32.
 //
 // A block takes 8 rows through 128 keys at a time. For the scores a thread owns a key, and reads
 // the queries as broadcasts from shared memory; for the output it owns 8 channels of every few
@@ -9,7 +9,7 @@
 namespace octavo::gpu {
 namespace {
 
-constexpr int kThreads = 128, kRows = kPortableRows;
+constexpr int kThreads = 128, kRows = 8;
 using PerRow = Floats<kRows>;
 
 template <class Combine>
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
   const Part part = Part::find<&Demand::blocks>(plan);
   if (part.count == 0) return;
   const Attention& op = plan.op;
-  const Tile& tile = part.tile;
+  const Tile& tile = part;
   const int thread = threadIdx.x, size = plan.head_size;
   const float key_scale = cache_scale(op, false, tile.kv_head);
   const float value_scale = cache_scale(op, true, tile.kv_head);
@@ -121,15 +121,18 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
       part.finish<T>(plan, r, channel, value_scale * sum, peak[r], total[r]);
     }
   }
+  part.merge_if_last<T>(plan);
 }
 
 }  // namespace
 
-void launch_portable(const Plan& plan, int64_t blocks, const Stream& stream) {
+void launch_portable(const Plan& whole, const Stream& stream) {
+  const Plan plan =
+      whole.tiled(1, INT32_MAX, kRows, kThreads, kSplitBlocks * stream.gpu.processors);
   with_float_type(plan.op.query.dtype, [&](auto type) {
     using T = decltype(type);
     with_cache_type<T>(plan.op.key_cache, [&](auto cached) {
-      launch(attention_portable_kernel<T, decltype(cached)>, {{blocks}, kThreads}, stream, plan);
+      launch(attention_portable_kernel<T, decltype(cached)>, {plan.grid(), kThreads}, stream, plan);
     });
   });
 }

@@ -6,8 +6,9 @@
 // whole step to land. That is about 80 KiB: two blocks fit on a multiprocessor of an A100 or an
 // H100, and one's softmax runs under the other's products.
 //
-// A sequence's last tiles see the most keys, and start first.
-#include "gpu/attention/plan.h"
+// A short chunk on a long context has few tiles, so their keys are split. A tile's parts are too
+// much for its last block to read, so a second kernel merges them with a warp for each row.
+#include "gpu/attention/split.h"
 
 #if OCTAVO_PTX
 #include "gpu/attention/warp_tile.h"
@@ -15,7 +16,8 @@
 namespace octavo::gpu {
 namespace {
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kSlots = 3;
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kSlots = 3, kResidentBlocks = 2;
+constexpr int kLeastPartKeys = 256, kMergeThreads = 512;
 
 template <int D>
 struct Shape {
@@ -24,8 +26,8 @@ struct Shape {
   static constexpr int kKeys = D <= 128 ? 64 : 32;
   static constexpr int kQueryBytes = kRows / 16 * Swizzled<D>::kStripBytes;
   static constexpr int kSlotBytes = kKeys / 16 * Swizzled<D>::kStripBytes;
-  static constexpr int kTileOffset = kQueryBytes + kSlots * kSlotBytes;
-  static constexpr int kSharedBytes = kTileOffset + sizeof(SharedTile);
+  static constexpr int kPartOffset = kQueryBytes + kSlots * kSlotBytes;
+  static constexpr int kSharedBytes = kPartOffset + sizeof(SharedPart);
 };
 
 // By way of the place where the queries were, so that the stores are whole lines.
@@ -34,7 +36,7 @@ OCTAVO_DEVICE void write_rows(const Plan& plan, const Tile& tile, const Sums& su
   const int first_row = warp_index() * Shape<D>::kStrips * 16;
   char* staging = dynamic_shared() + Swizzled<D>::offset(first_row, 0);
   sums.hand_over([&](int row, float, float total) {
-    const float scale = total == 0 ? 0 : __fdividef(1, total);
+    const float scale = Part::inverse(total);
     return [=](int channel, float first, float second) {
       char* target = staging + Swizzled<D>::offset(row, channel / 8) + channel % 8 * 2;
       *reinterpret_cast<uint32_t*>(target) = narrow_pair<T>(first * scale, second * scale);
@@ -50,21 +52,28 @@ OCTAVO_DEVICE void write_rows(const Plan& plan, const Tile& tile, const Sums& su
   }
 }
 
+template <int D, class Sums>
+OCTAVO_DEVICE void write_part(const Plan& plan, const Part& part, const Sums& sums) {
+  const int first_row = warp_index() * Shape<D>::kStrips * 16;
+  sums.hand_over([&](int row, float peak, float total) {
+    float* partial = part.workspace_row(plan, part.index, first_row + row);
+    const int size = first_row + row < part.rows ? plan.head_size : 0;
+    if (size && lane_index() % 4 == 0) store(partial + size, Floats<2>{peak, total});
+    return [=](int channel, float first, float second) {
+      if (channel < size) store(partial + channel, Floats<2>{first, second});
+    };
+  });
+}
+
 template <class T, int kBytes, int D>
 OCTAVO_DEVICE void prefill(const Plan& plan) {
   using S = Shape<D>;
   using Layout = Swizzled<D>;
-  const auto tiles_of = [&](Sequence sequence) {
-    const int rows = sequence.rows(plan);
-    return Demand{rows > plan.short_rows ? ceil_div(rows, S::kRows) : 0, 0};
-  };
-  const Owner owner = find_owner<&Demand::blocks>(plan, tiles_of);
-  if (owner.sequence < 0) return;
-  const Sequence sequence = Sequence::read(plan, owner.sequence);
-  const int rank = blockIdx.x / plan.kv_heads - owner.before.blocks;
+  const Part found = Part::find<&Demand::blocks>(plan);
+  if (found.count == 0) return;
   char* shared = dynamic_shared();
-  auto& tile = *reinterpret_cast<SharedTile*>(shared + S::kTileOffset);
-  tile.publish(plan, Tile::of(plan, sequence, tiles_of(sequence).blocks - 1 - rank, S::kRows));
+  auto& part = *reinterpret_cast<SharedPart*>(shared + S::kPartOffset);
+  part.publish(plan, found);
 
   // The queries join the ring's first group of copies. A lane fetches the very chunks that it will
   // name to ldmatrix, and they lie in lane order: no conflict, and one register for every address.
@@ -76,8 +85,8 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
   };
 #pragma unroll
   for (int strip = 0; strip < S::kStrips; ++strip) {
-    const int row = lesser(first_row + strip * 16 + lane_index() % 16, tile.rows - 1);
-    const T* source = tile.row_of<T>(plan, plan.op.query, row) + lane_index() / 16 * 8;
+    const int row = lesser(first_row + strip * 16 + lane_index() % 16, part.rows - 1);
+    const T* source = part.row_of<T>(plan, plan.op.query, row) + lane_index() / 16 * 8;
 #pragma unroll
     for (int column = 0; column < D / 16; ++column) {
       copy_async(square(strip, column), source + column * 16, column * 16 < plan.head_size);
@@ -85,40 +94,53 @@ OCTAVO_DEVICE void prefill(const Plan& plan) {
   }
 
   constexpr int kShare = S::kKeys / kWarps;
-  const int first_key = tile.begin / kStrip * kStrip, share = warp * kShare;
-  Ring<T, kBytes, D, kShare, kSlots, S::kSlotBytes> ring(
-      plan, tile, shared_address(shared) + S::kQueryBytes, share, first_key + share, S::kKeys);
-  WarpTile<T, D, S::kStrips, S::kKeys, true> sums(plan, tile);
+  const int first_key = part.begin / kStrip * kStrip, share = warp * kShare;
+  Ring<T, kBytes, Layout, kShare, kSlots, S::kSlotBytes, kBytes == 1> ring(
+      plan, part, shared_address(shared) + S::kQueryBytes, share, first_key + share, S::kKeys);
+  WarpTile<T, D, S::kStrips, S::kKeys, true, WideOperands<T, D>> sums(plan, part);
 #pragma unroll 1
-  for (int key = first_key; key < tile.end; key += S::kKeys) {
+  for (int key = first_key; key < part.end; key += S::kKeys) {
     sums.attend(
         key, ring, [] { __syncthreads(); },
         [&](uint32_t (&a)[4], int strip, int column) { load_matrices(a, square(strip, column)); });
   }
   await_copies<0>();
   sync_warp();
-  write_rows<T, D>(plan, tile, sums);
+  part.count == 1 ? write_rows<T, D>(plan, part, sums) : write_part<D>(plan, part, sums);
 }
 
 template <class T, int kBytes, int D>
-__global__ void __launch_bounds__(kThreads, 2) attention_prefill_kernel(const Plan plan) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    attention_prefill_kernel(const Plan plan) {
   if constexpr (kHasMma) prefill<T, kBytes, D>(plan);
+}
+
+// There is a block for each part, and a tile's blocks share out its rows.
+template <class T>
+__global__ void __launch_bounds__(kMergeThreads) attention_merge_kernel(const Plan plan) {
+  const Part part = Part::find<&Demand::slots>(plan);
+  const int first = part.index * warp_count() + warp_index();
+  for (int row = first; row < part.rows; row += part.count * warp_count()) {
+    part.merge_row<T>(plan, row, 0, 1, part.count, true);
+  }
 }
 
 }  // namespace
 
-void launch_prefill(const Plan& plan, const Stream& stream) {
-  const int64_t rows = plan.op.query.shape[0] * plan.group.value;
-  const int64_t tall = lesser(plan.op.lengths.shape[0], rows / (plan.short_rows + 1));
-  with_16_bit_type(plan.op.query.dtype, [&](auto type) {
-    with_head_width(plan.head_size, [&](auto width) {
+void launch_prefill(const Plan& whole, int short_rows, const Stream& stream) {
+  with_16_bit_type(whole.op.query.dtype, [&](auto type) {
+    using T = decltype(type);
+    with_head_width(whole.head_size, [&](auto width) {
       constexpr int D = decltype(width)::value;
-      const int64_t tiles = rows / Shape<D>::kRows + tall;
-      const Launch shape{{tiles * plan.kv_heads}, kThreads, Shape<D>::kSharedBytes};
+      const Plan plan = whole.tiled(short_rows + 1, INT32_MAX, Shape<D>::kRows, kLeastPartKeys,
+                                    kResidentBlocks * stream.gpu.processors);
+      const Launch shape{plan.grid(), kThreads, Shape<D>::kSharedBytes};
       with_cache_width(plan.op.key_cache, [&](auto bytes) {
-        launch(attention_prefill_kernel<decltype(type), decltype(bytes)::value, D>, shape, stream,
-               plan);
+        launch(attention_prefill_kernel<T, decltype(bytes)::value, D>, shape, stream, plan);
       });
+      if (!plan.may_split()) return;
+      const Grid parts{plan.tiling.slots * plan.kv_heads};
+      launch(attention_merge_kernel<T>, {parts, kMergeThreads}, stream, plan);
     });
   });
 }

@@ -57,15 +57,15 @@ struct Swizzled {
 
   // Starts this lane's share of the copy of rows `row` to `row + 3`, or writes zeros for it.
   // `first` is where its share of rows 0 to 3 goes, and `source` points at its first chunk.
-  // Channels of one byte fill the first half of their chunk.
-  template <int kBytes>
+  // A row has `chunks` of them. Those of 8 bytes fill the first half of their place.
+  template <int kChunkBytes>
   static OCTAVO_DEVICE void fetch(uint32_t first, int row, const char* source, bool wanted,
-                                  int head_size) {
+                                  int chunks) {
     const uint32_t target = copied(first, row);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const bool in_head = panel + 1 < kPanels || copied_chunk() * 8 < head_size - panel * 64;
-      if constexpr (kBytes == 2) {
+      const bool in_head = panel + 1 < kPanels || copied_chunk() < chunks - panel * 8;
+      if constexpr (kChunkBytes == 16) {
         copy_async(target + panel * kPanelBytes, source + panel * 128, wanted && in_head);
       } else {
         copy_8_async(target + panel * kPanelBytes, source + panel * 64, wanted && in_head);
@@ -98,11 +98,11 @@ OCTAVO_DEVICE void widen_chunk(void* chunk, bool e4m3, float scale) {
 // Each warp fetches `kRows` rows of a buffer. They never straddle a page, so that takes a single
 // look at the page table, which is made one step ahead.
 //
-// An FP8 cache has `kBytes` 1. Each lane then widens what it fetched, in place, before the barrier
-// that hands the buffer over. So memory carries half as much, and the readers need not know.
-template <class T, int kBytes, int D, int kRows, int kSlots, int kSlotBytes>
+// An FP8 cache has `kBytes` 1. With `kWidens`, each lane widens what it fetched, in place, before
+// the barrier that hands the buffer over: once for all the warps that read it.
+template <class T, int kBytes, class Layout, int kRows, int kSlots, int kSlotBytes, bool kWidens>
 class Ring {
-  using Layout = Swizzled<D>;
+  static constexpr int kChunkBytes = kWidens ? 8 : 16;
 
  public:
   // This warp's keys start at `key` and move on by `stride`; they go to a buffer from `row` on.
@@ -133,10 +133,9 @@ class Ring {
  private:
   template <class Sync>
   OCTAVO_DEVICE uint32_t next(bool values, Sync sync) {
-    [[maybe_unused]] const float scale =
-        kBytes == 1 ? cache_scale(plan_.op, values, tile_.kv_head) : 1;
+    [[maybe_unused]] const float scale = kWidens ? cache_scale(plan_.op, values, tile_.kv_head) : 1;
     await_copies<kSlots - 2>();
-    if constexpr (kBytes == 1) widen_next(scale);
+    if constexpr (kWidens) widen_next(scale);
     sync();
     fetch((kSlots - 1 + values) % 2);
     return buffers_ + target_ / kSlotBytes * kSlotBytes;
@@ -173,16 +172,16 @@ class Ring {
     const uint32_t offset = plan_.page_size.remainder(key_);
     const char* source = reinterpret_cast<const char*>(at<char[kBytes]>(cache, 0, tile_.kv_head)) +
                          uint64_t{page} * page_bytes +
-                         (offset * row_bytes + 8 * kBytes * Layout::copied_chunk());
+                         (offset * row_bytes + kChunkBytes * Layout::copied_chunk());
     // One unsigned comparison tests both ends of the range.
     const uint32_t wanted =
         page < static_cast<uint32_t>(cache.shape[0]) ? tile_.end - tile_.begin : 0;
 #pragma unroll
     for (int row = 0; row < kRows; row += 4, source += 4 * row_bytes) {
       source = settled(source);
-      Layout::template fetch<kBytes>(buffers_ + target_, row, source,
-                                     static_cast<uint32_t>(key_ + row - tile_.begin) < wanted,
-                                     plan_.head_size);
+      Layout::template fetch<kChunkBytes>(buffers_ + target_, row, source,
+                                          static_cast<uint32_t>(key_ + row - tile_.begin) < wanted,
+                                          row_bytes / kChunkBytes);
     }
   }
 

@@ -1,4 +1,4 @@
-// The parts that short sequences are split into, and where a part's result goes.
+// The parts that a tile's keys are split into, and how their results are merged.
 //
 // A row of the workspace is a part's unnormalised output, then its peak score (in powers of two),
 // then its total weight. A tile with a single part skips the workspace.
@@ -8,33 +8,33 @@
 
 namespace octavo::gpu {
 
-// Two strips for each of a decode block's warps: less would be all prologue.
-constexpr int kLeastPartKeys = 128;
-
-struct Part {
-  Tile tile;  // With the keys of this part alone.
+// A tile with the keys of one part alone.
+struct Part : Tile {
   int index, count;
-  int first_slot;
+  int first_slot;  // Of the workspace. A slot has a tile's rows for every KV head.
 
   // This block's part, with a count of zero if it has none. Blocks count through all parts, or
   // with &Demand::slots through only those that have to be merged.
   template <int Demand::* counted>
   static OCTAVO_DEVICE Part find(const Plan& plan) {
+    const Tiling& tiling = plan.tiling;
     const auto tiles_of = [&](Sequence sequence) {
       const int rows = sequence.rows(plan);
-      return rows > plan.short_rows ? 0 : ceil_div(rows, plan.short_tile_rows);
+      const bool taken = rows >= tiling.least_rows && rows <= tiling.most_rows;
+      return taken ? ceil_div(rows, tiling.tile_rows) : 0;
     };
     const auto keys_of = [&](Sequence sequence) {
       return lesser(sequence.length, plan.window + sequence.queries - 1);
     };
-    // A tile that is split has fewer than 2 * keys / part_keys parts, so the slots suffice.
+    // No part of a split tile is below the fair size, so there are no more of them than slots.
     // Floats spare a 64-bit division, and the margin covers their rounding.
     float work = 0;
     for_own_sequences(plan, [&](Sequence s) { work += 1.0f * tiles_of(s) * keys_of(s); });
-    const float fair = 1.001f * warp_reduce(work, Sum{}) / (plan.op.workspace.shape[0] / 2);
-    const uint32_t part_keys = greater(static_cast<int>(fminf(fair, 0x1p30f)) + 1, kLeastPartKeys);
+    const float fair = 1.001f * warp_reduce(work, Sum{}) / tiling.slots;
+    const uint32_t part_keys =
+        greater(static_cast<int>(fminf(fair, 0x1p30f)) + 1, tiling.least_part_keys);
     const auto parts_of = [&](Sequence sequence) -> int {
-      return ceil_div<uint32_t>(greater(keys_of(sequence), 1), part_keys);
+      return greater(keys_of(sequence) / part_keys, 1);
     };
 
     const Owner owner = find_owner<counted>(plan, [&](Sequence sequence) {
@@ -46,7 +46,8 @@ struct Part {
     const int rank = blockIdx.x / plan.kv_heads - owner.before.*counted;
     const int count = parts_of(sequence), index = rank % count;
 
-    Tile tile = Tile::of(plan, sequence, rank / count, plan.short_tile_rows);
+    // A sequence's last tiles see the most keys, and start first.
+    Tile tile = Tile::of(plan, sequence, tiles_of(sequence) - 1 - rank / count);
     const int first_strip = tile.begin / kStrip;
     const int each = ceil_div(ceil_div(tile.end, kStrip) - first_strip, count);
     tile.begin = greater(tile.begin, (first_strip + index * each) * kStrip);
@@ -55,23 +56,81 @@ struct Part {
   }
 
   OCTAVO_DEVICE float* workspace_row(const Plan& plan, int part, int row) const {
-    return at<float>(plan.op.workspace, first_slot + part, tile.kv_head, row);
+    return at<float>(plan.op.workspace, place_of(plan, part) * plan.tiling.tile_rows + row);
   }
 
   // Hands in one element of this part's result.
   template <class T>
   OCTAVO_DEVICE void finish(const Plan& plan, int row, int channel, float sum, float peak,
                             float total) const {
-    if (count == 1) return write<T>(plan, row, channel, sum, total);
+    if (count == 1) {
+      row_of<T>(plan, plan.op.out, row)[channel] = narrow<T>(sum * inverse(total));
+      return;
+    }
     float* partial = workspace_row(plan, index, row);
     partial[channel] = sum;
-    if (channel == 0) partial[plan.head_size] = peak, partial[plan.head_size + 1] = total;
+    if (channel == 0) store(partial + plan.head_size, Floats<2>{peak, total});
   }
 
+  // Every thread calls this once the block has handed in its part. Neighbouring parts form groups,
+  // and the block that finishes a group merges it and goes on to the group of groups. So nobody
+  // waits, no block reads more than a few parts, and the order of sums is fixed.
   template <class T>
-  OCTAVO_DEVICE void write(const Plan& plan, int row, int channel, float sum, float total) const {
-    tile.row_of<T>(plan, plan.op.out, row)[channel] =
-        narrow<T>(total == 0 ? 0 : __fdividef(sum, total));
+  OCTAVO_DEVICE void merge_if_last(const Plan& plan) const {
+    constexpr int kGroup = 8;
+    for (int stride = 1; stride < count; stride *= kGroup) {
+      const int span = stride * kGroup, first = index / span * span;
+      const int members = lesser(ceil_div(count - first, stride), kGroup);
+      if (members == 1) continue;
+      // No other group, of any level, has the same second member.
+      if (!arrives_last(at<int32_t>(plan.op.tickets, place_of(plan, first + stride)), members)) {
+        return;
+      }
+      for (int row = warp_index(); row < rows; row += warp_count()) {
+        merge_row<T>(plan, row, first, stride, members, span >= count);
+      }
+    }
+  }
+
+  // A warp merges one row of `members` parts that lie `stride` apart. If they are the `whole` tile
+  // the result is the output, and otherwise it replaces the first of them.
+  template <class T>
+  OCTAVO_DEVICE void merge_row(const Plan& plan, int row, int first, int stride, int members,
+                               bool whole) const {
+    const int size = plan.head_size;
+    const auto member = [&](int i) { return workspace_row(plan, first + i * stride, row); };
+    float peak = kNoPeak, total = 0;
+    for (int i = lane_index(); i < members; i += warp_size()) peak = fmaxf(peak, member(i)[size]);
+    peak = warp_reduce(peak, Max{});
+    const auto weight_of = [&](int i) { return fast_exp2(member(i)[size] - peak); };
+    for (int i = lane_index(); i < members; i += warp_size()) {
+      total += weight_of(i) * member(i)[size + 1];
+    }
+    total = warp_reduce(total, Sum{});
+
+    const float scale = whole ? inverse(total) : 1;
+    for (int channel = 4 * lane_index(); channel < size; channel += 4 * warp_size()) {
+      Floats<4> sum = {};
+#pragma unroll 4
+      for (int i = 0; i < members; ++i) {
+        const Floats<4> term = load<4>(member(i) + channel);
+        const float weight = scale * weight_of(i);
+#pragma unroll
+        for (int c = 0; c < 4; ++c) sum[c] += weight * term[c];
+      }
+      whole ? store(row_of<T>(plan, plan.op.out, row) + channel, sum)
+            : store(member(0) + channel, sum);
+    }
+    sync_warp();  // Every lane has read the first member's peak.
+    if (!whole && lane_index() == 0) store(member(0) + size, Floats<2>{peak, total});
+  }
+
+  // What turns a row's sums into its output. A row that has seen no key comes out as zeros.
+  static OCTAVO_DEVICE float inverse(float total) { return total == 0 ? 0 : __fdividef(1, total); }
+
+ private:
+  OCTAVO_DEVICE int place_of(const Plan& plan, int part) const {
+    return (first_slot + part) * plan.kv_heads + kv_head;
   }
 };
 

@@ -5,30 +5,34 @@
 // weights go from one product into the next without leaving their registers.
 #pragma once
 
-#include "gpu/attention/ring.h"
+#include "gpu/attention/operands.h"
+#include "gpu/attention/split.h"
 
 namespace octavo::gpu {
 
-// A tile as a block keeps it in shared memory. Only the tile's edges, the rarer options and the
+// A part as a block keeps it in shared memory. Only the tile's edges, the rarer options and the
 // final write read most of it, and the common path has no register to spare.
-struct SharedTile : Tile {
+struct SharedPart : Part {
   int open_begin, open_end;  // Every row sees the keys between these.
 
-  OCTAVO_DEVICE void publish(const Plan& plan, const Tile& tile) {
+  OCTAVO_DEVICE void publish(const Plan& plan, const Part& part) {
     if (threadIdx.x == 0) {
-      *this = {tile, tile.position(plan, tile.rows - 1) - plan.window + 1,
-               plan.op.causal ? lesser(tile.position(plan, 0) + 1, tile.end) : tile.end};
+      *this = {part, part.position(plan, part.rows - 1) - plan.window + 1,
+               plan.op.causal ? lesser(part.position(plan, 0) + 1, part.end) : part.end};
     }
     __syncthreads();
   }
 };
 
 // With `kOwnRows` the warps of a block take a tile's rows in turn; without, all take the same.
-template <class T, int D, int kStrips, int kKeys, bool kOwnRows>
+template <class T, int D, int kStrips, int kKeys, bool kOwnRows, class Operands>
 class WarpTile {
  public:
-  OCTAVO_DEVICE WarpTile(const Plan& plan, const SharedTile& tile)
-      : plan_(plan), tile_(tile), unit_(plan.biased() ? 1 : plan.scale) {
+  OCTAVO_DEVICE WarpTile(const Plan& plan, const SharedPart& tile)
+      : plan_(plan),
+        tile_(tile),
+        operands_(plan, tile.kv_head),
+        unit_(plan.biased() ? 1 : plan.scale) {
     for_rows([&](int strip, int half) { peak_[strip][half] = kNoPeak; });
   }
 
@@ -37,6 +41,9 @@ class WarpTile {
   OCTAVO_DEVICE void attend(int key, Ring& ring, Sync sync, Query query) {
     Scores scores = {};
     multiply_keys(scores, ring.next_keys(sync), query);
+    if constexpr (Operands::kScaled) {
+      rewrite(scores, key, [&](float dot, Row, int) { return dot * operands_.key_scale; });
+    }
     if (plan_.cap != 0)
       rewrite(scores, key, [&](float dot, Row, int) { return plan_.capped(dot); });
     if (plan_.biased()) {
@@ -58,8 +65,14 @@ class WarpTile {
       const float total = warp_reduce(total_[strip][half], Sum{}, 4);
       const auto take_pair = take(row_of(strip, half), peak_[strip][half], total);
 #pragma unroll
-      for (int n = 0; n < D / 8; ++n) {
-        take_pair(column_of(n), sums_[strip][n][2 * half], sums_[strip][n][2 * half + 1]);
+      for (int column = 0; column < D / 16; ++column) {
+        Operands::for_pairs(&sums_[strip][2 * column][2 * half],
+                            &sums_[strip][2 * column + 1][2 * half],
+                            [&](int channel, float first, float second) {
+                              if constexpr (Operands::kScaled)
+                                first *= operands_.value_scale, second *= operands_.value_scale;
+                              take_pair(16 * column + channel, first, second);
+                            });
       }
     });
   }
@@ -67,15 +80,18 @@ class WarpTile {
   static OCTAVO_DEVICE int row_of(int strip, int half) {
     return strip * 16 + half * 8 + lane_index() / 4;
   }
-  static OCTAVO_DEVICE int column_of(int n) { return n * 8 + lane_index() % 4 * 2; }
 
  private:
-  using Layout = Swizzled<D>;
+  using Layout = typename Operands::Layout;
   using Scores = float[kStrips][kKeys / 8][4];
 
   // A peak may lag this many powers of two behind the true one. Weights then reach 256, which
   // costs no precision, and most steps skip both the shuffles and the rescaling of every sum.
   static constexpr float kLag = 8;
+
+  static constexpr int kColumns = Operands::kColumns;
+
+  static OCTAVO_DEVICE int column_of(int n) { return n * 8 + lane_index() % 4 * 2; }
 
   template <class Body>
   static OCTAVO_DEVICE void for_rows(Body body) {
@@ -83,22 +99,27 @@ class WarpTile {
     for (int i = 0; i < 2 * kStrips; ++i) body(i / 2, i % 2);
   }
 
+  // Calls body(column, strip) for the 16 x 16 squares that one ldmatrix serves.
+  template <class Body>
+  static OCTAVO_DEVICE void for_squares(Body body) {
+#pragma unroll
+    for (int i = 0; i < kColumns * kStrips; ++i) body(i / kStrips, i % kStrips);
+  }
+
   template <class Query>
-  static OCTAVO_DEVICE void multiply_keys(Scores& scores, uint32_t keys, Query query) {
+  OCTAVO_DEVICE void multiply_keys(Scores& scores, uint32_t keys, Query query) const {
     keys += Layout::across_first();
 #pragma unroll
-    for (int column = 0; column < D / 16; ++column) {
-      uint32_t a[kStrips][4], b[4];
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) query(a[strip], strip, column);
+    for (int first = 0; first < D / 16; first += kColumns) {
+      uint32_t a[kColumns][kStrips][4], b[kColumns][4];
+      for_squares([&](int c, int strip) { query(a[c][strip], strip, first + c); });
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) {
-        load_matrices(b, Layout::square(keys, n, column));
-#pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) {
-          mma<T>(scores[strip][2 * n], a[strip], b[0], b[1]);
-          mma<T>(scores[strip][2 * n + 1], a[strip], b[2], b[3]);
-        }
+        operands_.load_keys(b, Layout::square(keys, n, first / kColumns));
+        for_squares([&](int c, int strip) {
+          mma<T>(scores[strip][2 * n], a[c][strip], b[c][0], b[c][1]);
+          mma<T>(scores[strip][2 * n + 1], a[c][strip], b[c][2], b[c][3]);
+        });
       }
     }
   }
@@ -143,7 +164,7 @@ class WarpTile {
     values += Layout::down_first();
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
-      uint32_t a[kStrips][4], b[4];
+      uint32_t a[kStrips][4], b[kColumns][4];
       for_rows([&](int strip, int half) {
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
@@ -155,19 +176,19 @@ class WarpTile {
         }
       });
 #pragma unroll
-      for (int column = 0; column < D / 16; ++column) {
-        load_matrices_transposed(b, Layout::square(values, k, column));
-#pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) {
-          mma<T>(sums_[strip][2 * column], a[strip], b[0], b[1]);
-          mma<T>(sums_[strip][2 * column + 1], a[strip], b[2], b[3]);
-        }
+      for (int first = 0; first < D / 16; first += kColumns) {
+        operands_.load_values(b, Layout::square(values, k, first / kColumns));
+        for_squares([&](int c, int strip) {
+          mma<T>(sums_[strip][2 * (first + c)], a[strip], b[c][0], b[c][1]);
+          mma<T>(sums_[strip][2 * (first + c) + 1], a[strip], b[c][2], b[c][3]);
+        });
       }
     }
   }
 
   const Plan& plan_;
-  const SharedTile& tile_;
+  const SharedPart& tile_;
+  Operands operands_;
   float unit_;  // Turns an entry of Scores into powers of two.
   float peak_[kStrips][2];
   float total_[kStrips][2] = {};  // Of this lane's columns.

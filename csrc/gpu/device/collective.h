@@ -85,6 +85,21 @@ OCTAVO_DEVICE T block_reduce(T value, Combine combine, T identity = {}) {
   return warp_reduce(lane_index() < warp_count() ? of_warp[lane_index()] : identity, combine);
 }
 
+// Counts this block's arrival, and tells whether it is the last of `blocks`. That one sees all that
+// the others wrote before they arrived, and leaves the ticket at zero for the next launch.
+OCTAVO_DEVICE bool arrives_last(int32_t* ticket, int blocks) {
+  __shared__ bool last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    last = atomicAdd(ticket, 1) == blocks - 1;
+    if (last) *ticket = 0;
+  }
+  __syncthreads();
+  __threadfence();
+  return last;
+}
+
 // The sum over the threads before this one.
 template <class T>
 OCTAVO_DEVICE T block_sum_before(T value) {

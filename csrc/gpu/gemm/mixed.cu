@@ -63,14 +63,17 @@ __global__ void __launch_bounds__(kThreads) mixed_portable_kernel(const MixedMat
 }
 
 // A block takes a slab of each of its strips, by way of shared memory so that it writes whole
-// lines.
+// lines, 16 bytes or more to a thread.
 template <class T, Codes C>
 __global__ void __launch_bounds__(kThreads) unpack_kernel(const Unpack op) {
-  __shared__ float values[kStrips * kSlabRows][kSlabColumns + 1];
+  constexpr int kRows = kStrips * kSlabRows, kRowThreads = kSlabColumns / 8;
+  __shared__ Floats<kSlabColumns + 4> values[kRows];
   const int strip = blockIdx.y * kStrips + threadIdx.x / 32;
-  const int column = threadIdx.x % kSlabColumns, first_row = threadIdx.x / kSlabColumns;
+  const int column = threadIdx.x % kRowThreads * 8, first_row = threadIdx.x / kRowThreads;
   if constexpr (is_sparse(C)) {
-    for (int row = first_row; row < kStrips * kSlabRows; row += kDeep) values[row][column] = 0;
+    for (int row = first_row; row < kRows; row += kThreads / kRowThreads) {
+      store(&values[row][column], Floats<8>{});
+    }
     __syncthreads();
   }
   if (strip < op.slabs.shape[1]) {
@@ -79,10 +82,14 @@ __global__ void __launch_bounds__(kThreads) unpack_kernel(const Unpack op) {
     });
   }
   __syncthreads();
-  for (int row = first_row; row < kStrips * kSlabRows; row += kDeep) {
-    const int n = blockIdx.y * kStrips * kSlabRows + row, k = blockIdx.x * kSlabColumns + column;
-    if (n >= op.out.shape[0] || k >= op.out.shape[1]) return;
-    at<T>(op.out, n)[k] = narrow<T>(values[row][column] * *at<float>(op.row_scales, n));
+  for (int row = first_row; row < kRows; row += kThreads / kRowThreads) {
+    const int n = blockIdx.y * kRows + row, rows = op.out.shape[0];
+    if (n >= rows) return;
+    Floats<8> weights = load<8>(&values[row][column]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) weights[i] *= *at<float>(op.row_scales, n);
+    store_clipped<T>(op.out, op.gated ? n / 2 + n % 2 * (rows / 2) : n,
+                     blockIdx.x * kSlabColumns + column, weights);
   }
 }
 

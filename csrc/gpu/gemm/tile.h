@@ -76,20 +76,10 @@ struct OutputTile {
 
   // Returns whether this block was its tile's last.
   OCTAVO_DEVICE bool hand_in(const MixedMatmul& op) const {
-    __shared__ bool last;
     for_own_fours(op, [&](int64_t token, int row, Floats<4> y) {
       store(partial(op, blockIdx.z, token) + row, y);
     });
-    __threadfence();
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      unsigned* ticket = at<unsigned>(op.tickets) + blockIdx.y * gridDim.x + blockIdx.x;
-      last = atomicAdd(ticket, 1u) == gridDim.z - 1;
-      if (last) *ticket = 0;
-    }
-    __syncthreads();
-    __threadfence();
-    return last;
+    return arrives_last(at<int32_t>(op.tickets, blockIdx.y * gridDim.x + blockIdx.x), gridDim.z);
   }
 
   template <class T>

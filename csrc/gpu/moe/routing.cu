@@ -52,7 +52,9 @@ __global__ void __launch_bounds__(kRouteThreads) topk_softmax_kernel(const TopkS
 __global__ void __launch_bounds__(kAlignThreads) align_blocks_kernel(const AlignBlocks op) {
   __shared__ int counts[kMaxExperts];
   const int expert = blockIdx.x, experts = op.experts, size = op.block_size;
-  const int thread = threadIdx.x, threads = blockDim.x, pairs = op.ids.shape[0] * op.ids.shape[1];
+  const int thread = threadIdx.x, threads = blockDim.x, rows = op.ids.shape[0];
+  const int tokens = op.num_tokens ? greater(lesser(*at<int32_t>(op.num_tokens), rows), 0) : rows;
+  const int pairs = tokens * op.ids.shape[1], padding = rows * op.ids.shape[1];
   const int32_t* ids = at<int32_t>(op.ids);
   for (int e = thread; e < experts; e += threads) counts[e] = 0;
   __syncthreads();
@@ -77,11 +79,11 @@ __global__ void __launch_bounds__(kAlignThreads) align_blocks_kernel(const Align
     if (ids[pair] == expert) sorted[place++] = pair;
   }
   const int count = counts[expert], blocks = ceil_div(count, size);
-  for (int i = count + thread; i < blocks * size; i += threads) sorted[first * size + i] = pairs;
+  for (int i = count + thread; i < blocks * size; i += threads) sorted[first * size + i] = padding;
   for (int i = thread; i < blocks; i += threads) block_experts[first + i] = expert;
 
   const int start = expert * threads + thread, step = experts * threads;
-  for (int i = used * size + start; i < op.pairs.shape[0]; i += step) sorted[i] = pairs;
+  for (int i = used * size + start; i < op.pairs.shape[0]; i += step) sorted[i] = padding;
   for (int i = used + start; i < op.block_experts.shape[0]; i += step) block_experts[i] = -1;
   if (start == 0) *at<int32_t>(op.length) = used * size;
 }

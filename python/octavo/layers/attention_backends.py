@@ -13,6 +13,7 @@ from octavo import ops
 from octavo.core.validation import InvalidValue
 from octavo.layers.base import Batch
 from octavo.ops import reference
+from octavo.ops.attention import split_tickets
 
 
 class Needs(NamedTuple):
@@ -31,6 +32,8 @@ class Native:
     name = "native"
     replayable = True
     """Whether a graph can hold it."""
+    _tickets: Tensor | None = None
+    """For all of a model's layers, which run one after another."""
 
     def refusal(self, needs: Needs) -> str | None:
         if not _has_kernels(needs.head_size):
@@ -47,7 +50,10 @@ class Native:
     ) -> Tensor:
         """`ops.attention`, for a layer of the given cache group."""
         sequences = batch.page_tables[group], batch.query_starts, batch.lengths
-        return ops.attention(query, cache, *sequences, max_queries=batch.extent.queries, **options)
+        if self._tickets is None and ops.is_gpu(query.device):
+            self._tickets = split_tickets(query.device)
+        options |= {"max_queries": batch.extent.queries, "tickets": self._tickets}
+        return ops.attention(query, cache, *sequences, **options)
 
 
 class FlashAttn(Native):

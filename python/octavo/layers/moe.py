@@ -16,6 +16,9 @@ from octavo.weights.repository import LoadError
 class Experts(Layer):
     """`count` gated MLPs. A checkpoint has a module for each, or tensors that stack them all."""
 
+    num_tokens: Tensor | None = None
+    """Where a runner that pads its steps keeps the number of real rows."""
+
     def __init__(
         self, name: str, count: int, width: int, inner: int, activation: ops.Activation
     ) -> None:
@@ -65,7 +68,13 @@ class Experts(Layer):
         gate: Tensor | None = None,
     ) -> Tensor:
         return ops.fused_moe(
-            x, self.packed, *routing, self.activation, shared=shared, shared_gate=gate
+            x,
+            self.packed,
+            *routing,
+            self.activation,
+            shared=shared,
+            shared_gate=gate,
+            num_tokens=self.num_tokens,
         )
 
     def _held_shapes(self) -> list[tuple[int, int]]:

@@ -10,9 +10,6 @@ from octavo.ops.memory import lazy_zeros
 from octavo.ops.native import _C
 from octavo.ops.rowwise import new_rows
 
-# Enough that uneven sequences even out, and few enough that merging their parts costs little.
-_BLOCKS_PER_PROCESSOR = 4
-
 FP8_CACHES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -101,6 +98,7 @@ def attention(
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     max_queries: int = 0,
+    tickets: Tensor | None = None,
 ) -> Tensor:
     """Attend from `[tokens, heads, head_size]` queries to the cached keys of their sequences.
 
@@ -108,15 +106,14 @@ def attention(
     queries, `query_starts[s]:query_starts[s + 1]`, of which it may have none. Indices are int32.
     Unless `causal`, queries may outnumber keys, as in cross-attention. With a `window`, a query
     sees only keys less than that far behind it. `max_queries`, if not zero, promises that no
-    sequence has more queries; in decoding that saves a GPU a launch.
+    sequence has more queries; in decoding that saves a GPU launches. Passing `tickets` from
+    `split_tickets` saves another, but two calls that share them must not run at once.
     """
     out = new_rows(query, *query.shape[1:])
     sequences = page_table, query_starts, lengths
     options = scale, causal, window, soft_cap, alibi_slopes, max_queries
-    workspace = split_workspace(cache) if is_gpu(query.device) else None
-    _C.attention(
-        out, query, cache.keys, cache.values, cache.scales, *sequences, *options, workspace
-    )
+    scratch = split_scratch(query, tickets)
+    _C.attention(out, query, cache.keys, cache.values, cache.scales, *sequences, *options, *scratch)
     return out
 
 
@@ -130,12 +127,18 @@ def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
     _C.copy_pages(planes(target.values), planes(source.values), pairs)
 
 
-def split_workspace(cache: KVCache) -> Tensor:
-    """Where a GPU keeps the parts of attention whose keys it has split."""
-    _, kv_heads, _, head_size = cache.keys.shape
-    blocks = _BLOCKS_PER_PROCESSOR * gpu_processors(cache.keys.device)
-    shape = 2 * -(-blocks // kv_heads), kv_heads, _C.SPLIT_ROWS, head_size + 2
-    return cache.keys.new_empty(shape, dtype=torch.float32)
+def split_tickets(device: torch.device) -> Tensor:
+    """The counters by which a GPU's blocks learn who merges their parts. Each call leaves zeros."""
+    return torch.zeros(_C.SPLIT_BLOCKS * gpu_processors(device), dtype=torch.int32, device=device)
+
+
+def split_scratch(query: Tensor, tickets: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    """The workspace and the tickets with which a GPU splits keys over its blocks."""
+    if not is_gpu(query.device):
+        return None, None
+    shape = _C.SPLIT_ROWS * gpu_processors(query.device), query.shape[-1] + 4
+    workspace = query.new_empty(shape, dtype=torch.float32)
+    return workspace, split_tickets(query.device) if tickets is None else tickets
 
 
 def planes(cache: Tensor) -> Tensor:

@@ -18,8 +18,9 @@ _ROWS_AT_ONCE = 2048  # Bounds the temporary copies that packing makes.
 
 # Room to split K: the most blocks that a processor holds, and the largest tile of one.
 _BLOCKS_PER_PROCESSOR, _TILE_ROWS, _TILE_TOKENS = 4, 128, 64
-# Without tensor cores, more tokens than this are worth unpacking the weight for.
-_MOST_PORTABLE_TOKENS = 32
+# With more tokens than these, on tensor cores and without, arithmetic outweighs the trip of a
+# 16-bit copy through memory. The weight is then unpacked for the BLAS library, which is faster.
+_MOST_TOKENS, _MOST_PORTABLE_TOKENS = 512, 32
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,7 @@ class MixedLinear:
     def __call__(self, x: Tensor, activation: Activation) -> Tensor:
         if self.weight.order is not None:
             x = x.index_select(1, self.weight.order)
-        tensor_cores = gpu_capability(x.device) >= 80 and x.dtype != torch.float32
-        if not tensor_cores and len(x) > _MOST_PORTABLE_TOKENS:
+        if _unpacks(x):
             return self._by_unpacking(x, activation)
         out = new_rows(x, self.out_features)
         room = len(self.tickets) * _TILE_ROWS * min(len(x), _TILE_TOKENS)
@@ -76,12 +76,16 @@ class MixedLinear:
     def _by_unpacking(self, x: Tensor, activation: Activation) -> Tensor:
         halves = 2 if self.gated else 1
         dense = x.new_empty(halves * self.out_features, x.shape[1])
-        _C.unpack(dense, *self.weight.arguments)
-        bias = None if self.bias is None else self.bias[: len(dense)].to(x.dtype)
-        out = torch.nn.functional.linear(x, dense, bias)
-        if self.gated:
-            out = out.unflatten(1, (-1, 2)).mT.flatten(1)
-        return activated(out, activation, self.gated)
+        _C.unpack(dense, *self.weight.arguments, self.gated)
+        bias = self.bias
+        if bias is not None:
+            bias = bias[: len(dense)].view(-1, halves).T.flatten().to(x.dtype)
+        return activated(torch.nn.functional.linear(x, dense, bias), activation, self.gated)
+
+
+def _unpacks(x: Tensor) -> bool:
+    tensor_cores = gpu_capability(x.device) >= 80 and x.dtype != torch.float32
+    return len(x) > (_MOST_TOKENS if tensor_cores else _MOST_PORTABLE_TOKENS)
 
 
 def to_fragments(weight: QuantizedWeight, *, gated: bool = False) -> FragmentWeight:

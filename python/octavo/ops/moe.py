@@ -65,12 +65,16 @@ def fused_moe(
     shared: Tensor | None = None,
     shared_gate: Tensor | None = None,
     tile: Tile | None = None,
+    num_tokens: Tensor | None = None,
 ) -> Tensor:
     """For each token, the sum over its `ids` of `weight * down(activation(gate(x)) * up(x))`.
 
     `x` is as for `linear`, and `weights` and `ids` are as `topk_softmax` gives them. `shared` is
     the output of an expert that every token has. It joins the sum with the weight
     `sigmoid(shared_gate)`, which is `[tokens, 1]`. `tile` overrides the choice of a GPU kernel.
+
+    `num_tokens` is one int32 in a GPU's memory. The rows from there on are padding: no expert is
+    read for them, and their results are left uninitialised.
     """
     if x.shape[1:] != (experts.width,):
         raise ValueError(f"x must have shape [*, {experts.width}], not {list(x.shape)}")
@@ -79,14 +83,14 @@ def fused_moe(
     out, function = new_rows(x, experts.width), native_activation(activation)
     hidden = torch.empty(ids.numel(), experts.inner, dtype=x.dtype, device=x.device)
     if not is_gpu(x.device):
-        if tile:
-            raise ValueError("only a GPU takes a tile")
+        if tile or num_tokens is not None:
+            raise ValueError("only a GPU takes a tile, or num_tokens")
         layers = *experts.up, *experts.down
         _C.fused_moe(out, x, weights, ids, *layers, function, shared, shared_gate, hidden)
         return out
 
     tile = tile or choose_tile(x.device, experts.kind, ids.numel(), experts.count)
-    pairs, owners, _ = moe_align_block_size(ids, tile.tokens, experts.count)
+    pairs, owners, _ = moe_align_block_size(ids, tile.tokens, experts.count, num_tokens=num_tokens)
     tickets = ids.new_empty(len(x), -(-experts.width // TILES[0].rows))
 
     def multiply(products: Tensor, inputs: Tensor, packing: Packing, *combining: Any) -> None:

@@ -34,18 +34,18 @@ KERNELS = {
     "attention": "Tensor(o!) out, Tensor query, Tensor key_cache, Tensor value_cache, "
     "Tensor? cache_scales, Tensor page_table, Tensor query_starts, Tensor lengths, float scale, "
     "bool causal, SymInt window, float soft_cap, Tensor? alibi_slopes, SymInt max_queries, "
-    "Tensor(w!)? workspace",
+    "Tensor(w!)? workspace, Tensor(t!)? tickets",
     "copy_pages": "Tensor(t!) target, Tensor source, Tensor pairs",
     "mixed_matmul": f"Tensor(o!) out, Tensor x, {_ROW_SCALES}, Tensor? bias, "
     "Activation activation, bool gated, Tensor(w!) workspace, Tensor(t!) tickets",
-    "unpack": f"Tensor(o!) out, {_ROW_SCALES}",
+    "unpack": f"Tensor(o!) out, {_ROW_SCALES}, bool gated",
     "activate_and_quantize": f"{_QUANTIZED}, Tensor x, Activation activation, bool gated",
     "norm_and_quantize": f"{_QUANTIZED}, {_NORM}",
     "scaled_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor x_scales, "
     "Tensor weight_scales, Tensor? bias, Tensor(w!) workspace",
     "topk_softmax": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, bool renormalize",
     "moe_align_block_size": "Tensor(p!) pairs, Tensor(b!) block_experts, Tensor(l!) length, "
-    "Tensor ids, int experts, int block_size",
+    "Tensor ids, int experts, int block_size, Tensor? num_tokens",
     "fused_moe": "Tensor(o!) out, Tensor x, Tensor weights, Tensor ids, Tensor up, "
     "Encoding up_encoding, Tensor? up_order, Tensor down, Encoding down_encoding, "
     f"Tensor? down_order, Activation activation, {_SHARED}, Tensor(h!) hidden",

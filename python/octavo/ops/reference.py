@@ -23,6 +23,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "tanh": torch.tanh,
 }
+_SCORES_AT_ONCE = 1 << 24  # Bounds the memory of attention over a long context.
 
 
 def embed(
@@ -80,16 +81,18 @@ def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Rou
     return Routing(weights.float(), ids.int())
 
 
-def moe_align_block_size(ids: Tensor, block_size: int, experts: int) -> Blocks:
+def moe_align_block_size(
+    ids: Tensor, block_size: int, experts: int, *, num_tokens: Tensor | None = None
+) -> Blocks:
     count = ids.numel()
     room = (count + min(count, experts) * (block_size - 1)) // block_size
-    pairs, owners = torch.full((room, block_size), count), torch.full((room,), -1)
-    used = 0
-    for expert in ids.unique():
-        for block in (ids.flatten() == expert).nonzero()[:, 0].split(block_size):
+    pairs, owners = ids.new_full((room, block_size), count), ids.new_full((room,), -1)
+    chosen, used = ids[: None if num_tokens is None else int(num_tokens)].flatten(), 0
+    for expert in chosen.unique():
+        for block in (chosen == expert).nonzero()[:, 0].split(block_size):
             pairs[used, : len(block)], owners[used] = block, expert
             used += 1
-    return Blocks(pairs.flatten().int(), owners.int(), torch.tensor([used * block_size]).int())
+    return Blocks(pairs.flatten(), owners, ids.new_tensor([used * block_size]))
 
 
 def fused_moe(
@@ -161,6 +164,7 @@ def attention(
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     max_queries: int = 0,
+    tickets: Tensor | None = None,
 ) -> Tensor:
     out = torch.zeros_like(query)
     _, kv_heads, page_size, _ = cache.keys.shape
@@ -173,23 +177,24 @@ def attention(
         first = length - (end - start)
         at = torch.arange(max(first - window + 1, 0) if window else 0, length, device=query.device)
         keys, values = (
-            stored[pages[at // page_size], :, at % page_size]
-            .double()
-            .mul(scales)
-            .repeat_interleave(query.shape[1] // kv_heads, dim=1)
+            stored[pages[at // page_size], :, at % page_size].double().mul(scales)
             for stored, scales in _with_scales(cache)
         )
-        scores = torch.einsum("qhd,khd->hqk", query[start:end].double(), keys) * scale
-        ahead = at - torch.arange(first, length, device=query.device)[:, None]
-        if soft_cap:
-            scores = soft_cap * torch.tanh(scores / soft_cap)
-        if alibi_slopes is not None:
-            scores += alibi_slopes.double()[:, None, None] * ahead
-        if causal:
-            scores.masked_fill_(ahead > 0, -torch.inf)
-        if window:
-            scores.masked_fill_(ahead <= -window, -torch.inf)
-        out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        step = max(_SCORES_AT_ONCE // max(query.shape[1] * len(at), 1), 1)
+        for rows in torch.arange(start, end, device=query.device).split(step):
+            groups = query[rows].double().unflatten(1, (kv_heads, -1))
+            scores = torch.einsum("qhgd,khd->hgqk", groups, keys) * scale
+            ahead = at - (rows - start + first)[:, None]
+            if soft_cap:
+                scores = soft_cap * torch.tanh(scores / soft_cap)
+            if alibi_slopes is not None:
+                scores += alibi_slopes.double().view(kv_heads, -1, 1, 1) * ahead
+            if causal:
+                scores.masked_fill_(ahead > 0, -torch.inf)
+            if window:
+                scores.masked_fill_(ahead <= -window, -torch.inf)
+            attended = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values)
+            out[rows] = attended.flatten(1, 2).to(out.dtype)
     return out
 
 

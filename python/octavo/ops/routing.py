@@ -42,12 +42,17 @@ def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Rou
     return Routing(weights, ids)
 
 
-def moe_align_block_size(ids: Tensor, block_size: int, experts: int) -> Blocks:
-    """Group the pairs of `[tokens, top_k]` int32 `ids` into blocks that each have one expert."""
+def moe_align_block_size(
+    ids: Tensor, block_size: int, experts: int, *, num_tokens: Tensor | None = None
+) -> Blocks:
+    """Group the pairs of `[tokens, top_k]` int32 `ids` into blocks that each have one expert.
+
+    A GPU takes `num_tokens`, one int32 in its memory, and leaves out the rows from there on.
+    """
     # The most that any routing can fill. The kernel refuses sizes that make no sense.
     padding = min(ids.numel(), max(experts, 0)) * max(block_size - 1, 0)
     blocks = (ids.numel() + padding) // max(block_size, 1)
     sizes = blocks * max(block_size, 0), blocks, 1
     result = Blocks(*(torch.empty(size, dtype=torch.int32, device=ids.device) for size in sizes))
-    _C.moe_align_block_size(*result, ids, experts, block_size)
+    _C.moe_align_block_size(*result, ids, experts, block_size, num_tokens)
     return result

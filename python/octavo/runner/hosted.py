@@ -10,6 +10,7 @@ from octavo import ops
 from octavo.core.options import EngineOptions
 from octavo.core.step import CacheGroup, Limits, StepPlan
 from octavo.layers.base import Batch, Extent
+from octavo.layers.moe import Experts
 from octavo.models.model import Model
 from octavo.runner.graphs import Captured, CudaCapture, Eager, Graphs, Recorded
 from octavo.runner.inputs import Inputs
@@ -59,6 +60,9 @@ class Hosted:
         elif ops.is_gpu(self._device):
             captured = largest._replace(length=self._longest_captured or largest.length)
             self._graphs = Captured(forward, captured, CudaCapture(self._device))
+            for layer in self.model.layers():
+                if isinstance(layer, Experts):
+                    layer.num_tokens = inputs.num_tokens
         else:
             self._graphs = Recorded(forward, largest)
 

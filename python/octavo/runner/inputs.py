@@ -24,6 +24,8 @@ class Inputs:
         self._by_token = Mirrored((2 + len(limits.groups), limits.max_step_tokens), device)
         self._by_sequence = Mirrored((3, limits.max_sequences + 1), device)
         self._page_tables = Mirrored(slots.page_tables.shape, device)
+        self.num_tokens = self._by_sequence.tensor[0, -1:]
+        """The step's tokens, without the padding."""
         ids = self._by_token.tensor[0]
         self._token_ids = torch.zeros_like(ids) if self._on_gpu else ids
         self._layout = _C.Layout(

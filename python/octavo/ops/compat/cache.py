@@ -6,7 +6,7 @@ Indices are int32, or int64 at the cost of a conversion.
 import torch
 from torch import Tensor
 
-from octavo.ops.attention import FP8_CACHES, KVCache, planes, rotate_and_cache, split_workspace
+from octavo.ops.attention import FP8_CACHES, KVCache, planes, rotate_and_cache, split_scratch
 from octavo.ops.compat.adapt import indices
 from octavo.ops.devices import is_gpu
 from octavo.ops.native import _C
@@ -105,8 +105,8 @@ def paged_attention(
         starts, max_queries = torch.arange(len(query) + 1, device=query.device, dtype=torch.int), 1
     sequences = indices(block_tables), starts, indices(seq_lens)
     options = scale, True, 0, 0.0, alibi_slopes, max_queries
-    workspace = split_workspace(cache) if is_gpu(query.device) else None
-    _C.attention(out, query, key_cache, value_cache, cache.scales, *sequences, *options, workspace)
+    scratch = split_scratch(query)
+    _C.attention(out, query, key_cache, value_cache, cache.scales, *sequences, *options, *scratch)
 
 
 @registered("key_caches", "value_caches")
