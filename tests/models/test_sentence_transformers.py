@@ -67,6 +67,7 @@ def test_every_key_that_it_reads_is_classified(saved):
         ({MODEL: {"truncate_dim": 20}}, ""),
         ({TEXT: {"do_lower_case": True}, MODEL: PROMPTED}, ""),
         ({TEXT: {"processing_kwargs": {"text": {"max_length": 12}}}}, ""),
+        ({"tokenizer_config.json": {"truncation_side": "left"}}, ""),
         ({TEXT: {"tokenizer_args": {"model_max_length": 12}}}, ""),
         ({TEXT: messages(format="flat"), MODEL: PROMPTED}, ""),
         ({TEXT: messages(format="structured")}, "[0].text"),

@@ -41,26 +41,26 @@ class EmbeddingTexts:
         text = self._whole(text)
         if keep is None:
             return encode_within(self._tokenizer, text, special, self._max_length)
-        tokens = long_texts.first_tokens(self._tokenizer, text, special, self._max_length)
+        left = self._pooling.truncates_left
+        read = long_texts.last_tokens if left else long_texts.first_tokens
+        tokens = read(self._tokenizer, text, special, self._max_length)
         if len(tokens) <= keep:
             return tokens
-        # Pooling may depend on the tokens at the end, so the cut goes before them.
-        closing = self._closing[-keep:] if special or self._pooling.conversation else []
+        # Pooling may depend on the tokens at either end, so the cut spares them.
+        opening, closing = long_texts.special_tokens(self._tokenizer, special)
+        if left:
+            return opening[:keep] + tokens[len(tokens) - max(keep - len(opening), 0) :]
+        closing = (closing or self._template_ending)[-keep:]
         return tokens[: keep - len(closing)] + closing
 
     @cached_property
-    def _closing(self) -> list[int]:
-        """What the tokenizer or the template puts after any text."""
-        if self._pooling.conversation and not self._pooling.conversation.keeps_ending:
+    def _template_ending(self) -> list[int]:
+        """What the template puts after any text."""
+        if not (self._pooling.conversation and self._pooling.conversation.keeps_ending):
             return []
-        special = not self._pooling.conversation
-        first, second = (self._tokenizer.encode(self._whole(each), special) for each in _PROBES)
+        first, second = (self._tokenizer.encode(self._whole(each), False) for each in _PROBES)
         pairs = zip(reversed(first), reversed(second), strict=False)
-        shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
-        if special:  # A small vocabulary may spell the ends of both probes alike.
-            bare = self._tokenizer.encode(self._whole(_PROBES[0]), False)
-            return shared[max(len(shared) - (len(first) - len(bare)), 0) :]
-        return shared
+        return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
 
     def _whole(self, text: str) -> str:
         prefix, conversation = self._pooling.prefix, self._pooling.conversation

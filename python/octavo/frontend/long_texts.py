@@ -31,7 +31,7 @@ def pieces(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Iterato
     if len(text) <= PIECE:
         yield tokenizer.encode(text, add_special_tokens)
     else:
-        opening, closing = _special_tokens(tokenizer, add_special_tokens)
+        opening, closing = special_tokens(tokenizer, add_special_tokens)
         yield from chain([opening], _forward(tokenizer, text), [closing])
 
 
@@ -41,7 +41,7 @@ def first_tokens(
     """The tokens of a text, or of a beginning that has more than `count` of them."""
     if len(text) <= PIECE:
         return tokenizer.encode(text, add_special_tokens)
-    opening, closing = _special_tokens(tokenizer, add_special_tokens)
+    opening, closing = special_tokens(tokenizer, add_special_tokens)
     return list(chain(opening, *_more_than(count, _forward(tokenizer, text)), closing))
 
 
@@ -49,8 +49,15 @@ def last_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, count
     """The tokens of a text, or of an ending that has more than `count` of them."""
     if len(text) <= PIECE:
         return tokenizer.encode(text, add_special_tokens)
-    opening, closing = _special_tokens(tokenizer, add_special_tokens)
+    opening, closing = special_tokens(tokenizer, add_special_tokens)
     return list(chain(opening, *reversed(_more_than(count, _backward(tokenizer, text))), closing))
+
+
+def special_tokens(tokenizer: Tokenizer, wanted: bool) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before a text, and after it."""
+    plain, whole = tokenizer.encode("a", False), tokenizer.encode("a", wanted)
+    start = next(i for i in range(len(whole) + 1) if whole[i : i + len(plain)] == plain)
+    return whole[:start], whole[start + len(plain) :]
 
 
 def _more_than(count: int, runs: Iterable[list[int]]) -> list[list[int]]:
@@ -111,10 +118,3 @@ def _is_break(tokenizer: Tokenizer, text: str, place: int) -> bool:
         if across[: len(before)] != before or len(following) > 1:
             return False
     return True
-
-
-def _special_tokens(tokenizer: Tokenizer, wanted: bool) -> tuple[list[int], list[int]]:
-    """What the tokenizer puts before a text, and after it."""
-    plain, whole = tokenizer.encode("a", False), tokenizer.encode("a", wanted)
-    start = next(i for i in range(len(whole) + 1) if whole[i : i + len(plain)] == plain)
-    return whole[:start], whole[start + len(plain) :]

@@ -43,6 +43,8 @@ class Pooling:
     dimensions: int | None = None
     """How many to keep by default, after normalising."""
     max_length: int | None = None
+    truncates_left: bool = False
+    """Whether a text that is cut loses its beginning."""
     lower_case: bool = False
     prefix: str = ""
     """Goes before every text, or is the system message."""

@@ -137,6 +137,7 @@ def read_pooling(repository: Repository) -> Pooling | None:
     text_file = next(filter(repository.has, _TEXT_FILES), _TEXT_FILES[0])
     text = _read(repository, text_file, TransformerSettings)
     model = _read(repository, _MODEL_FILE, ModelSettings)
+    tokenizer = repository.read_json("tokenizer_config.json") or {}
     prompts, chosen = model.prompts or {}, model.default_prompt_name
     if chosen not in (None, "query", "document", *prompts):
         raise LoadError(f"{_MODEL_FILE} of {repository} has no prompt {chosen!r}; mend it")
@@ -148,7 +149,8 @@ def read_pooling(repository: Repository) -> Pooling | None:
         modes=modes,
         normalize="Normalize" in folders,
         dimensions=model.truncate_dim,
-        max_length=_max_length(repository, text),
+        max_length=_max_length(text) or tokenizer.get("model_max_length"),
+        truncates_left=tokenizer.get("truncation_side") == "left",
         lower_case=text.do_lower_case,
         prefix=prefix,
         conversation=conversation,
@@ -184,7 +186,7 @@ def _module_folders(repository: Repository) -> dict[str, str] | None:
     return {kind: each.path for kind, each in zip(kinds, modules, strict=True)}
 
 
-def _max_length(repository: Repository, text: TransformerSettings) -> int | None:
+def _max_length(text: TransformerSettings) -> int | None:
     processing = text.processing_kwargs or _Processing()
     keywords = text.tokenizer_args or text.processor_kwargs or _TokenizerKeywords()
     return (
@@ -193,7 +195,6 @@ def _max_length(repository: Repository, text: TransformerSettings) -> int | None
         or processing.text.max_length
         or keywords.model_max_length
         or text.max_seq_length
-        or (repository.read_json("tokenizer_config.json") or {}).get("model_max_length")
     )
 
 
