@@ -51,7 +51,7 @@ def read_text(path: str | Path) -> str:
 
 def without_nul(text: str, name: object) -> str:
     """UTF-16 with no byte order mark is valid UTF-8, but every other character is a NUL."""
-    if "\0" in text:
+    if "\0" in text[:2]:
         raise _not_utf8(name)
     return text
 

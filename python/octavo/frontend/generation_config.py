@@ -88,9 +88,7 @@ def read_generation_config(repository: Repository) -> dict[str, Any]:
         if saved.get("force_bos_token_to_be_generated"):
             saved["forced_bos_token_id"] = saved.get("bos_token_id")
     values = {name: config.get(name) for name in _ALSO_IN_CONFIG} | _without_nulls(saved)
-    if options.generation_config == "vllm" and "decoder_start_token_id" not in _without_nulls(
-        values
-    ):
+    if options.generation_config == "vllm" and values["decoder_start_token_id"] is None:
         values.pop("forced_bos_token_id", None)  # Only an encoder-decoder needs it to start.
     kept = _TOKENS if options.generation_config == "vllm" else KNOWN
     overrides = options.override_generation_config or {}

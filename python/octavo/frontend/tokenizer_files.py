@@ -13,8 +13,9 @@ from transformers.dynamic_module_utils import (
     get_relative_import_files,
 )
 
+from octavo.core.files import FileError, read_text
 from octavo.models.config import read_config
-from octavo.weights.repository import LoadError, Repository, read_text
+from octavo.weights.repository import LoadError, Repository
 
 _WHOLE = "tokenizer.json"
 _SETTINGS = "tokenizer_config.json"
@@ -40,18 +41,20 @@ _TEXT = ".json", ".jinja", ".txt"
 def load_tokenizer(repository: Repository, slow: bool) -> Any:
     """What `AutoTokenizer` gives for the repository's commit."""
     files = tokenizer_files(repository, with_code=repository.options.trust_remote_code)
+    config = _config(repository)
     try:
         with _without_marks(repository, files) as folder:
             hf = AutoTokenizer.from_pretrained(
                 folder,
-                config=_config(repository),
+                config=config,
+                cache_dir=repository.options.download_dir,
                 trust_remote_code=repository.options.trust_remote_code,
             )
             if len(hf) <= len(hf.added_tokens_decoder):
                 raise FileNotFoundError("it has no vocabulary")
             if slow and hf.is_fast:
                 hf = _slow_class(repository, hf, folder).from_pretrained(folder)
-    except LoadError:
+    except (LoadError, FileError):
         raise
     except Exception as error:  # Each tokenizer library fails in its own way, and names no file.
         for name in repository.matching(*_DECISIVE, *_VOCABULARIES, "config.json"):
@@ -97,10 +100,10 @@ def _own_modules(repository: Repository) -> list[str]:
 
 def _config(repository: Repository) -> Any:
     """It helps to choose the class, and so does the name, for models that state a wrong one."""
-    try:
-        config = read_config(repository)
-    except LoadError:  # A tokenizer may be published without a model.
-        config = PreTrainedConfig()
+    config = PreTrainedConfig()
+    if repository.find("config.json"):
+        with suppress(LoadError):  # A tokenizer may come from a model that is unknown here.
+            config = read_config(repository)
     config.name_or_path = str(repository)
     return config
 

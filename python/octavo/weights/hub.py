@@ -4,7 +4,9 @@ A file is absent only if the commit's listing, or the Hub itself, has said so. T
 fetched is an error: a model without one of its settings would run, and answer otherwise.
 """
 
+import errno
 import logging
+import os
 import re
 import uuid
 from contextlib import suppress
@@ -20,6 +22,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 _logger = logging.getLogger("octavo")
 
+_STALE = "using the cached commit %.8s of %s: %s"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # The second is the base of the HTTP client's errors, whichever client this version uses.
 _FAILURES = OSError, errors.HTTPError  # type: ignore[attr-defined]
@@ -111,6 +114,7 @@ def _resolve(repository: str, revision: str, cache: Path) -> Snapshot:
     obstacle = _gate(repository, info.sha, files, cache) if info.gated else None
     # Anyone may list a gated repository. Without access, only the commit that is here can serve.
     if obstacle and (held := _cached_commit(repository, revision, cache)) not in (None, info.sha):
+        _logger.warning(_STALE, held, repository, obstacle)
         return _resolve(repository, str(held), cache)
     if not obstacle and revision != info.sha:
         _keep(_storage(repository, cache) / "refs" / revision, info.sha.encode())
@@ -136,7 +140,7 @@ def _cached(repository: str, revision: str, cache: Path, obstacle: str) -> Snaps
             f"not in the cache, and {obstacle}"
         )
     if commit != revision and not constants.is_offline_mode():
-        _logger.warning("using the cached commit %.8s of %s: %s", commit, repository, obstacle)
+        _logger.warning(_STALE, commit, repository, obstacle)
     listing = _cached_listing(repository, commit, cache)
     return Snapshot(repository, commit, cache, listing, obstacle)
 
@@ -145,7 +149,8 @@ def _cached_commit(repository: str, revision: str, cache: Path) -> str | None:
     if _COMMIT.fullmatch(revision):
         return revision
     with suppress(OSError):
-        return (_storage(repository, cache) / "refs" / revision).read_text().strip()
+        held = _COMMIT.match((_storage(repository, cache) / "refs" / revision).read_text())
+        return held[0] if held else None
     return None
 
 
@@ -162,10 +167,10 @@ def _cached_listing(repository: str, commit: str, cache: Path) -> frozenset[str]
 
 def _keep(path: Path, content: bytes) -> None:
     """Other processes see it whole or not at all. A cache that is read-only goes without."""
-    if path.is_file() and path.read_bytes() == content:
-        return
     draft = path.with_name(f".{uuid.uuid4().hex}")
     with suppress(OSError):
+        if path.is_file() and path.read_bytes() == content:
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             draft.write_bytes(content)
@@ -195,7 +200,9 @@ def _explained(error: BaseException, cache: Path) -> str:
                 f"private or gated"
             )
         return f"the Hub answers {status}; try again later"
-    if isinstance(error, OSError) and error.strerror:
-        return f"{cache} cannot be written ({error.strerror}); mend that, or set download_dir"
     cause = " ".join(str(error).split()) or type(error).__name__
+    # Xet's client gives a full disk only in words.
+    if getattr(error, "strerror", None) or os.strerror(errno.ENOSPC) in cause:
+        cause = getattr(error, "strerror", None) or cause
+        return f"{cache} cannot be written ({cause}); mend that, or set download_dir"
     return f"the Hub cannot be reached ({cause}); check the network"

@@ -62,7 +62,9 @@ class Repository:
         try:
             content = json.loads(path.read_bytes())
         except OSError as error:
-            raise _unreadable(path, error) from None
+            raise LoadError(
+                f"cannot read {path} ({error.strerror}); check its permissions"
+            ) from None
         except (ValueError, RecursionError) as error:
             raise LoadError(f"{path} is not valid JSON ({error}); mend or replace it") from None
         if not isinstance(content, kind):
@@ -81,23 +83,6 @@ class Repository:
             return None
         with _as_load_error():
             return snapshot_of(options.model, options.revision, options.download_dir, retry)
-
-
-def read_text(path: Path) -> str:
-    """Without a byte order mark, and with plain line ends."""
-    try:
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise _unreadable(path, error) from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text[:2]:  # UTF-16 without its mark is valid UTF-8.
-        raise LoadError(f"{path} is not UTF-8 text (it may be UTF-16); save it as UTF-8")
-    return text
-
-
-def _unreadable(path: Path, error: OSError) -> LoadError:
-    return LoadError(f"cannot read {path} ({error.strerror}); check its permissions")
 
 
 @contextmanager

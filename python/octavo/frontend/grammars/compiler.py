@@ -13,7 +13,7 @@ from llguidance.hf import from_tokenizer
 
 from octavo.core.options import EngineOptions
 from octavo.engine.grammars import Grammar, GrammarError
-from octavo.frontend.defaults import eos_tokens
+from octavo.frontend.generation_config import eos_tokens
 from octavo.frontend.grammars import trial
 from octavo.frontend.grammars.lark import check_text, refusal
 from octavo.frontend.grammars.matchers import CompiledGrammar

@@ -35,8 +35,5 @@ def read_blocks(file: bytes) -> Iterator[tuple[NDArray[np.float32], int]]:
                     yield block.to_ndarray().reshape(block.samples, -1), block.sample_rate  # type: ignore[misc]
     except av.FFmpegError as error:
         raise Undecodable(error.strerror) from None
-    except (
-        ValueError,
-        OSError,
-    ) as error:  # The track changes its format, or points outside itself.
+    except (ValueError, OSError) as error:  # The track changes its format, or points elsewhere.
         raise Undecodable(str(error).rstrip(".")) from None
