@@ -59,6 +59,7 @@ TEMPLATES = {
         + refuse("m.role == 'tool' and m.tool_call_id | length != 9")
         + refuse("m.role == 'user' and loop.index0 and loop.previtem.role == 'tool'")
         + refuse("m.content and m.tool_calls")
+        + refuse("m.role == 'assistant' and not (m.content or m.tool_calls)")
         + "{% if m.role != 'system' or messages[-1].role == 'user' %}" + TURN + "{% endif %}"
         + CALLS,
         TOOLS,
@@ -116,6 +117,7 @@ def test_every_word_reaches_the_prompt_once(render, name, tools):
         ([developer, ASK], "DEV ASK"),
         ([system, developer, ASK, ASK | more], "SYS DEV ASK MORE"),
         ([ASK, says("assistant", "SAID"), developer, more], "ASK SAID DEV MORE"),
+        ([ASK, says("assistant", None), more], "ASK MORE"),
         ([system, ASK, *calls(OSLO)], "SYS ASK NAME0 OSLO RESULT0"),
         ([ASK, *calls(OSLO, "", content="Hm."), more], "NAME0 OSLO NAME1 RESULT0 RESULT1 MORE"),
         ([ASK, *calls('{"a": "CUT', '["LIST"]', r'{"a": "\ud800"}')], "CUT LIST ud800 RESULT2"),

@@ -32,6 +32,8 @@ class Dialect:
     """Whether it writes the token for an image's part."""
     repeats: bool = True
     """Whether two turns in a row may have the same role."""
+    empty_answers: bool = True
+    """Whether an assistant's turn may hold nothing, as one that was cut off may."""
     system: bool = True
     system_before_results: bool = True
     """Whether the system message stays when a call's result ends the conversation."""
@@ -66,6 +68,8 @@ class Dialect:
     ) -> list[Json]:
         """Checked messages, as the template needs them. `image` is the text of an image's token."""
         turns = [self._with_reasoning(message, think_tags) for message in messages]
+        if not self.empty_answers:
+            turns = [turn for turn in turns if not _is_empty_answer(turn)]
         turns = self._with_results([self._with_calls(turn, form) for turn in turns])
         turns = self._with_instructions(self._with_tools(turns, tools, form))
         if not self.repeats:
@@ -179,6 +183,10 @@ def _decoded(arguments: Json | str) -> Json | str:
         return msgspec.json.decode(arguments.strip() or "{}", type=dict)
     except (ValueError, RecursionError):
         return arguments
+
+
+def _is_empty_answer(turn: Json) -> bool:
+    return turn["role"] == "assistant" and not (turn["content"].strip() or turn.get("tool_calls"))
 
 
 def _described(tool: Json) -> Json:

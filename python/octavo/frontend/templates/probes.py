@@ -80,6 +80,7 @@ class Prober:
     def _probe_roles(self) -> None:
         self._set(system=self._shows([_SYSTEM, USER]))
         self._set(repeats=self._shows([USER, _AGAIN, _ANSWER, _says("assistant", "more"), USER]))
+        self._set(empty_answers=self._shows([USER, _ANSWER | {"content": ""}, _AGAIN]))
         self._set(later_system=self._shows(self._instructed("system")))
         instructed = self._instructed("developer")
         self._set(developer=self._shows(instructed) and self._knows("developer", instructed))
