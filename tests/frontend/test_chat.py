@@ -7,7 +7,7 @@ from tests.tiny_media import asking
 
 @pytest.fixture
 def render(make_llm, tiny_llava):
-    return make_llm(tiny_llava, skip_tokenizer_init=False).requests.chat_prompt
+    return make_llm(tiny_llava, skip_tokenizer_init=False).requests.chat.prompt
 
 
 def test_content_that_is_no_text_is_not_taken_for_an_empty_one(render):

@@ -62,13 +62,19 @@ def test_a_failed_step_is_not_blamed_on_a_constraint(service, monkeypatch):
     assert ApiError.of(raised.value).status == 500
 
 
-def test_tokenize_gives_the_prompt_of_a_chat_with_tools(service):
+def test_tokenize_gives_the_prompt_of_a_chat(service, monkeypatch):
+    hf = service.llm.requests.tokenizer.hf
+    variables = "{{ reasoning_effort }}{{ documents }}"
+    monkeypatch.setattr(hf, "chat_template", hf.chat_template + variables)
     fields = {
+        "reasoning_effort": "low",
+        "documents": [{"text": "Owls"}],
         "messages": [{"role": "user", "content": "Hi"}],
         "tools": [{"type": "function", "function": {"name": "f"}}],
     }
     (chat,) = ask(service, "/v1/chat/completions", max_tokens=1, return_token_ids=True, **fields)
     assert ask(service, "/tokenize", **fields)[0]["tokens"] == chat["prompt_token_ids"]
+    assert hf.decode(chat["prompt_token_ids"]).endswith("low[{'text': 'Owls'}]")
 
 
 def test_a_long_list_of_tokens_reads_like_a_short_one(service, tokenizer):

@@ -48,7 +48,7 @@ class Generate(_Answering):
         with llm:
             prompt: Prompt = self.prompt
             if prompt and llm.requests.tokenizer.hf.chat_template and not self.raw:
-                prompt = llm.requests.chat_prompt([{"role": "user", "content": prompt}])
+                prompt = llm.requests.chat.prompt([{"role": "user", "content": prompt}])
             asyncio.run(_stream(llm, prompt, params))
 
 
@@ -67,10 +67,10 @@ class Chat(_Answering):
                 if not line.strip():
                     continue
                 turns = [*history, {"role": "user", "content": line}]
-                prompt = llm.requests.chat_prompt(system + turns)
+                prompt = llm.requests.chat.prompt(system + turns)
                 while len(turns) > 1 and not _has_room(llm, prompt, self.max_tokens):
                     del turns[:2]
-                    prompt = llm.requests.chat_prompt(system + turns)
+                    prompt = llm.requests.chat.prompt(system + turns)
                 try:
                     answer = asyncio.run(_stream(llm, prompt, params))
                 except InvalidValue as error:

@@ -102,7 +102,7 @@ class LLM(Frontend):
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         prompts = [
-            self.requests.chat_prompt(
+            self.requests.chat.prompt(
                 each,
                 chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,

@@ -2,17 +2,16 @@
 
 import random
 from bisect import bisect_right
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from octavo.core.messages import Beams, Request, Sampling, Source
 from octavo.core.options import EngineOptions
-from octavo.core.prompts import Prompt, TextPrompt
+from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue, PromptTooLong
-from octavo.frontend.chat import Chat, Message
+from octavo.frontend.chat import Chat
 from octavo.frontend.defaults import GenerationDefaults
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.grammars.lark import grammar_of
@@ -81,9 +80,6 @@ class RequestFactory:
 
     def default_params(self) -> SamplingParams:
         return SamplingParams(**self.defaults.under({}))
-
-    def chat_prompt(self, messages: Sequence[Message], **template_options: Any) -> TextPrompt:
-        return self.chat.prompt(messages, **template_options)
 
     def settle(self, params: SamplingParams | None, tenant: int = 0) -> Settings:
         """Check and translate parameters once, for any number of prompts.

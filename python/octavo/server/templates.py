@@ -1,14 +1,24 @@
 """Rendering a request's messages. The template is the server's; a request only sets variables."""
 
 import inspect
-from typing import Any
+from typing import Protocol
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
-from octavo.frontend.replies.formats import THINK_TAGS, ThinkTags
-from octavo.frontend.requests import RequestFactory
+from octavo.frontend.replies.formats import THINK_TAGS, ThinkTags, ToolFormat
 from octavo.server.bodies import Json
 from octavo.server.service import Service
+
+
+class Conversation(Protocol):
+    """The fields beside `messages` that shape a prompt. A chat and /tokenize both have them."""
+
+    tools: list[Json] | None
+    documents: list[dict[str, str]] | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Json | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool
 
 
 def think_tags(service: Service) -> ThinkTags | None:
@@ -17,11 +27,12 @@ def think_tags(service: Service) -> ThinkTags | None:
 
 
 def render(
-    requests: RequestFactory,
-    messages: list[Json],
-    variables: Json,
-    **template_options: Any,
+    service: Service, messages: list[Json], body: Conversation, calls_format: ToolFormat
 ) -> TextPrompt:
+    requests = service.llm.requests
+    named = {"documents": body.documents, "reasoning_effort": body.reasoning_effort}
+    variables: Json = {name: value for name, value in named.items() if value is not None}
+    variables |= body.chat_template_kwargs or {}
     # Variables share their keywords with the renderer's own settings, the template among them.
     settings = inspect.signature(requests.tokenizer.hf.apply_chat_template).parameters.keys()
     if refused := variables.keys() & (settings - {"documents"}):
@@ -29,4 +40,12 @@ def render(
             f"chat_template_kwargs cannot set {min(refused)}; it takes the template's variables",
             "chat_template_kwargs",
         )
-    return requests.chat_prompt(messages, chat_template_kwargs=variables, **template_options)
+    return requests.chat.prompt(
+        messages,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        tools=body.tools or None,
+        calls_format=calls_format,
+        think_tags=think_tags(service),
+        chat_template_kwargs=variables,
+    )

@@ -16,7 +16,7 @@ from octavo.server.generation import Generation, encoded, ending, prepare
 from octavo.server.logprobs import Speller, chat_logprobs, prompt_logprobs
 from octavo.server.replies import MessageWriter, Reply
 from octavo.server.service import Call, Endpoint, Events
-from octavo.server.templates import render, think_tags
+from octavo.server.templates import render
 from octavo.server.tools import ToolChoice, Tools
 
 _MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}
@@ -85,18 +85,7 @@ async def chat(call: Call, body: ChatBody) -> Json | Events:
 def _plan(call: Call, body: ChatBody) -> tuple[TextPrompt, Reply]:
     service = call.service
     tools = Tools(service, body.tools or [], body.tool_choice, body.parallel_tool_calls)
-    named = {"documents": body.documents, "reasoning_effort": body.reasoning_effort}
-    variables = {name: value for name, value in named.items() if value is not None}
-    prompt = render(
-        service.llm.requests,
-        body.messages,
-        variables | (body.chat_template_kwargs or {}),
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-        tools=body.tools or None,
-        calls_format=tools.format,
-        think_tags=think_tags(service),
-    )
+    prompt = render(service, body.messages, body, tools.format)
     if body.add_special_tokens is not None:
         prompt["add_special_tokens"] = body.add_special_tokens
     with blaming(body.constraint_field or "tools"):

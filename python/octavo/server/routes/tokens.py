@@ -11,7 +11,7 @@ from octavo.frontend.long_texts import pieces
 from octavo.frontend.readers.text import has_media
 from octavo.server.bodies import Body, Json
 from octavo.server.service import Call, Endpoint, Service
-from octavo.server.templates import render, think_tags
+from octavo.server.templates import render
 from octavo.server.tools import Tools
 
 
@@ -22,6 +22,8 @@ class TokenizeBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
     tools: list[Json] | None = None
     return_token_strs: bool = False
 
@@ -88,16 +90,8 @@ def _prompt(service: Service, body: TokenizeBody) -> TextPrompt:
         raise InvalidValue("give either prompt or messages", "prompt")
     prompt: TextPrompt = {"prompt": body.prompt or "", "add_special_tokens": True}
     if body.messages is not None:
-        prompt = render(
-            service.llm.requests,
-            body.messages,
-            body.chat_template_kwargs or {},
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            tools=body.tools or None,
-            calls_format=Tools(service, body.tools or [], "none", parallel=True).format,
-            think_tags=think_tags(service),
-        )
+        tools = Tools(service, body.tools or [], "none", parallel=True)
+        prompt = render(service, body.messages, body, tools.format)
     if body.add_special_tokens is not None:
         prompt["add_special_tokens"] = body.add_special_tokens
     return prompt
