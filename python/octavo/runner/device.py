@@ -25,10 +25,12 @@ def resolve_device(name: str, offset: int = 0) -> torch.device:
         raise InvalidValue(f"device must be auto, cpu, cuda or cuda:N, not {name!r}", "device")
     if name == "cpu":
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    obstacle = _gpu_obstacle(index)
+    index = int(name.partition(":")[2] or 0) + offset
+    obstacle = _gpu_obstacle(index)  # This opens a context, so it must touch no other GPU.
     if obstacle is None:
-        return resolve_device(f"cuda:{index + offset}") if offset else torch.device("cuda", index)
+        return torch.device("cuda", index)
+    if offset and _present_backend() == ops.build_backend() and torch.cuda.device_count():
+        name = f"cuda:{index}"  # The first rank has a GPU, so this one must too.
     if name != "auto":
         raise InvalidValue(f"device={name!r}: {obstacle}", "device")
     if _present_backend():

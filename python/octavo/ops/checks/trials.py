@@ -1,0 +1,244 @@
+"""Small random calls that between them reach every kernel of a device."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo import ops
+from octavo.ops import reference
+from octavo.ops.checks.compare import Trial
+from octavo.ops.moe_tiles import Tile
+
+_FP8 = torch.float8_e4m3fn
+_EIGHT_BITS = 0.08  # What rounding a layer's inputs may cost.
+_TF32 = 4e-3  # What a BLAS library may make of float32, if the program lets it.
+_WIDTH = 256
+
+
+class Inputs:
+    """Makes tensors on a device, the same each time."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.on_gpu = ops.is_gpu(device)
+        self._random = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        """float32, on the CPU."""
+        return torch.randn(shape, generator=self._random)
+
+    def floats(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.normal(*shape).to(self.device, dtype or self.dtype)
+
+    def rows(self, tokens: int, width: int = _WIDTH) -> Tensor:
+        """The inputs of a matrix product."""
+        return self.floats(tokens, width, dtype=self.dtype if self.on_gpu else torch.float32)
+
+    def logits(self) -> Tensor:
+        return self.floats(2, 1000, dtype=torch.float32)
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def cache(self, dtype: torch.dtype | None = None, *shape: int) -> ops.KVCache:
+        """`shape` is the pages, KV heads, page size and head size."""
+        cache = ops.KVCache.allocate(*shape or (6, 2, 16, 64), dtype or self.dtype, self.device)
+        for tensor in cache.keys, cache.values:
+            tensor.copy_(self.normal(*tensor.shape))
+        if cache.keys.itemsize > 1:
+            return cache
+        return replace(cache, scales=self.floats(2, cache.keys.shape[1]).float().sigmoid() + 0.5)
+
+    def weight(self, kind: str, rows: int) -> ops.Weight:
+        """On the CPU. `kind` is dense, int8, fp8, fp8-block, wfp8, or w4 or w8 with -sparse."""
+        normal, scales = self.normal(rows, _WIDTH), (self.normal(rows, 2).sigmoid() / 64).half()
+        if kind == "dense":
+            return (normal / 16).to(self.dtype)
+        if kind == "int8":
+            return ops.Int8Weight((normal * 20).to(torch.int8), scales[:, :1].float(), _WIDTH)
+        if kind in ("fp8", "wfp8"):
+            inputs = ops.InputScaling() if kind == "fp8" else None
+            return ops.Fp8Weight((normal * 8).to(_FP8), scales[:, :1].float(), _WIDTH, inputs)
+        if kind == "fp8-block":
+            return ops.Fp8Weight((normal * 8).to(_FP8), scales[:1].float().repeat(rows, 1), 128)
+        bits, sparse = int(kind[1]), kind.endswith("sparse")
+        codes = (normal.sigmoid() * (2**bits - 1)).byte()
+        if sparse:
+            codes[:, ::2] = 2 ** (bits - 1)
+        return ops.GroupedWeight(codes, scales.float(), 128, bits, sparse=sparse)
+
+    def rounding(self, kind: str) -> float:
+        """What a product with such a weight may lose."""
+        if kind == "dense":
+            return 0
+        return _TF32 if self.on_gpu and kind.startswith("w") else _EIGHT_BITS
+
+
+Prepare = Callable[[Inputs], Trial]
+
+
+class AttentionShape(NamedTuple):
+    """All of a layer that decides which code its attention runs."""
+
+    group: int = 2
+    """The query heads to a KV head."""
+    head_size: int = 64
+    page_size: int = 16
+    cache_dtype: torch.dtype | None = None
+    causal: bool = True
+    window: bool = False
+    soft_cap: float = 0.0
+    alibi: bool = False
+
+
+def _named(name: str, *args: Any, **kwargs: Any) -> Trial:
+    return Trial(getattr(ops, name), getattr(reference, name), args, kwargs)
+
+
+def _norm(make: Inputs) -> Trial:
+    x, weight, bias = make.floats(3, 72), make.floats(72), make.floats(72)
+    return _named("norm", x, weight, bias, eps=1e-5, center=True, residual=make.floats(3, 72))
+
+
+def linear(kind: str, tokens: int, make: Inputs) -> Trial:
+    weight, bias = make.weight(kind, 128), make.normal(128).to(make.dtype)
+    packed = ops.pack_linear(weight.to(make.device), bias.to(make.device), gated=True)
+    return Trial(
+        lambda x: ops.linear(x, packed, "silu"),
+        lambda x: reference.linear(x, weight, bias, "silu", gated=True),
+        (make.rows(tokens),),
+        tolerance=make.rounding(kind),
+    )
+
+
+def quantize(name: str, into: ops.InputFormat, make: Inputs) -> Trial:
+    """Fused with `norm`, or with `activate`."""
+    norm = name == "norm"
+    op: Any = ops.norm_and_quantize if norm else ops.quantize
+
+    def restored(*args: Any, **kwargs: Any) -> Tensor:
+        rows = op(*args, into=into, **kwargs)
+        scales = rows.scales.repeat_interleave(_WIDTH // rows.scales.shape[1], 1)
+        return rows.values.float() * scales
+
+    options = {"weight": make.floats(_WIDTH), "eps": 1e-5} if norm else {"activation": "gelu"}
+    return Trial(restored, getattr(reference, name), (make.rows(3),), options, _EIGHT_BITS)
+
+
+def rotate_and_cache(shape: AttentionShape, make: Inputs) -> Trial:
+    size = shape.head_size
+    trial = _named(
+        "rotate_and_cache",
+        *(make.floats(3, heads, size) for heads in (2 * shape.group, 2, 2)),
+        norm_weights=tuple(make.floats(size, dtype=torch.float32) for _ in "qk"),
+        positions=make.tensor([0, 7, 3]),
+        cos_sin=make.floats(8, size, dtype=torch.float32),
+        cache=make.cache(shape.cache_dtype, 2, 2, shape.page_size, size),
+        slots=make.tensor([5, -1, shape.page_size + 9]),
+    )
+    # A value that lies between two codes may round to either.
+    return replace(trial, tolerance=torch.finfo(shape.cache_dtype or make.dtype).eps)
+
+
+def attention(shape: AttentionShape, queries: int, length: int, make: Inputs) -> Trial:
+    """One sequence with so many queries and keys, beside one that decodes."""
+    pages, heads = -(-length // shape.page_size), 2 * shape.group
+    cache = make.cache(shape.cache_dtype, 2 * pages, 2, shape.page_size, shape.head_size)
+    table = make.normal(2 * pages).argsort().view(2, pages).tolist()
+    return _named(
+        "attention",
+        make.floats(queries + 1, heads, shape.head_size) * 2,
+        cache,
+        *map(make.tensor, (table, [0, queries, queries + 1], [length, 18])),
+        scale=shape.head_size**-0.5,
+        causal=shape.causal,
+        window=shape.window * (length * 3 // 4),
+        soft_cap=shape.soft_cap,
+        alibi_slopes=make.floats(heads).float().abs() / 64 if shape.alibi else None,
+        max_queries=queries,
+    )
+
+
+def fused_moe(kind: str, tokens: int, tile: Tile | None, make: Inputs) -> Trial:
+    experts = [(make.weight(kind, 2 * _WIDTH), make.weight(kind, _WIDTH)) for _ in range(3)]
+    packed = ops.pack_experts(
+        3, lambda e: experts[e][0].to(make.device), lambda e: experts[e][1].to(make.device)
+    )
+    routing = (each.to(make.device) for each in reference.topk_softmax(make.normal(tokens, 3), 2))
+    return Trial(
+        lambda x, weights, ids: ops.fused_moe(x, packed, weights, ids, tile=tile),
+        lambda x, weights, ids: reference.fused_moe(x, experts, weights, ids),
+        (make.rows(tokens), *routing),
+        tolerance=make.rounding(kind),
+    )
+
+
+def _lora(lookup: bool, make: Inputs) -> Trial:
+    pairs = [((make.normal(r, _WIDTH) / 16).to(make.dtype), make.normal(48, r)) for r in (16, 4)]
+    adapters = [[(a, (b / 4).to(make.dtype))] for a, b in pairs]
+    bank = ops.AdapterBank.allocate(2, 16, _WIDTH, [48], make.dtype, make.device, lookup=lookup)
+    for slot, adapter in enumerate(adapters):
+        bank.write(slot, adapter)
+
+    def ours(out: Tensor, x: Tensor, *lists: Tensor) -> None:
+        shrink, segments = ops.lora_lookup if lookup else ops.lora_shrink, ops.Segments(*lists)
+        ops.lora_expand(out, shrink(x, bank, segments), bank, segments)
+
+    def theirs(out: Tensor, x: Tensor, *lists: Tensor) -> None:
+        shrink = reference.lora_lookup if lookup else reference.lora_shrink
+        segments = ops.Segments(*lists)
+        reference.lora_expand(out, shrink(x, adapters, segments), adapters, segments, [48])
+
+    x, lists = make.tensor([9, 200, 0]) if lookup else make.rows(3), ([2, 0, 1], [0, 2, 3])
+    return Trial(ours, theirs, (make.rows(3, 48) / 16, x, *map(make.tensor, lists)))
+
+
+def _penalize(make: Inputs) -> Trial:
+    seen = map(make.tensor, ([[3, 9, 3, 500], [7, 7, 1, 0]], [1, 0], [1, 2], [3, 4]))
+    penalties = make.tensor([[1.3, 1], [0.5, 0], [0.2, 0.4]], torch.float32)
+    return _named("penalize", make.logits(), *seen, *penalties)
+
+
+def _sample(make: Inputs) -> Trial:
+    temperature, min_p, top_p = make.tensor([[0.8, 0], [0.01, 0], [0.9, 1]], torch.float32)
+    top_k, seeds, at = make.tensor([50, 0]), make.tensor([1, 2], torch.int64), make.tensor([9, 0])
+    return _named("sample", make.logits(), temperature, min_p, top_k, top_p, seeds, at)
+
+
+TRIALS: dict[str, Prepare] = {
+    "embed": lambda m: _named("embed", m.floats(2, 40), m.floats(9, 40), m.tensor([8, 1])),
+    "copy": lambda m: _named("copy", m.floats(3, 40), m.floats(3, 40), accumulate=True),
+    "norm": _norm,
+    "activate": lambda m: _named("activate", m.floats(3, 80), "gelu", gated=True),
+    **{
+        f"linear {kind} x{tokens}": partial(linear, kind, tokens)
+        for kind in ("dense", "int8", "fp8", "fp8-block", "w4", "w8", "w4-sparse")
+        for tokens in (1, 130)
+    },
+    "rotate_and_cache": partial(rotate_and_cache, AttentionShape()),
+    "attention decode": partial(attention, AttentionShape(), 1, 45),
+    "attention prefill": partial(attention, AttentionShape(), 37, 45),
+    "attention fp8": partial(attention, AttentionShape(cache_dtype=_FP8), 5, 45),
+    "copy_pages": lambda m: _named("copy_pages", m.cache(), m.cache(), m.tensor([[0, 3], [5, 1]])),
+    "topk_softmax": lambda m: _named("topk_softmax", m.floats(5, 8), 2),
+    "moe_align_block_size": lambda m: _named("moe_align_block_size", m.tensor([[2, 0]] * 5), 4, 3),
+    "fused_moe dense": partial(fused_moe, "dense", 3, None),
+    "fused_moe w4": partial(fused_moe, "w4", 3, None),
+    "lora": partial(_lora, False),
+    "lora_lookup": partial(_lora, True),
+    "penalize": _penalize,
+    "sample": _sample,
+    "logprobs": lambda m: _named("logprobs", m.logits(), m.tensor([3, 999]), 5),
+}
+"""For every device."""
+
+GPU_TRIALS: dict[str, Prepare] = {
+    "linear w4 x513": partial(linear, "w4", 513),
+    "quantize": partial(quantize, "activate", ops.InputFormat(_FP8)),
+    "norm_and_quantize": partial(quantize, "norm", ops.InputFormat(torch.int8)),
+}
+"""For the kernels that only a GPU has."""
