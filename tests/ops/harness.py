@@ -71,9 +71,9 @@ class Gpu:
 
 
 CPU_BACKENDS = [Cpu(level) for level in ops.cpu_levels()]
-if ops.build_backend() != "cpu" and torch.cuda.is_available():
-    GPU_BACKENDS = [Gpu("default"), Gpu("side-stream"), Gpu("graph")]
-else:
+EMULATED = ops.build_backend() == "cpu" or not torch.cuda.is_available()
+GPU_BACKENDS = [Gpu("default"), Gpu("side-stream"), Gpu("graph")]
+if EMULATED:
     GPU_BACKENDS = [emulator.SM_89, emulator.GFX90A]
 BACKENDS = CPU_BACKENDS + GPU_BACKENDS
 

@@ -11,7 +11,7 @@ from octavo.ops.mixed import MixedLinear
 from octavo.ops.scaled import ScaledLinear
 from tests import emulator
 from tests.ops import harness, weights
-from tests.ops.harness import assert_close, moved, strided
+from tests.ops.harness import EMULATED, assert_close, moved, strided
 
 FP8 = torch.float8_e4m3fn
 FORMATS = {
@@ -22,7 +22,6 @@ FORMATS = {
     "fp8-blocks": ops.InputFormat(FP8, by_block=True),
 }
 each_format = pytest.mark.parametrize("into", FORMATS.values(), ids=FORMATS)
-EMULATED = emulator.SM_89 in harness.GPU_BACKENDS
 
 
 @pytest.fixture(params=[emulator.SM_90] if EMULATED else harness.GPU_BACKENDS, ids=str)
@@ -94,6 +93,39 @@ def random_codes(rows, depth, dtype):
     return (weights.int8 if dtype == torch.int8 else weights.fp8)(rows, depth).values
 
 
+def fast_accumulation(a, b):
+    """A model of FP8 tensor cores, as DeepSeek-V3's report describes them.
+
+    They add 32 products at a time to the sum. All are first aligned to the largest, and cut off 13
+    bits below its leading one.
+    """
+    total = torch.zeros(len(a), b.shape[1], 1, dtype=torch.float64)
+    for columns, rows in zip(a.double().split(32, 1), b.double().split(32), strict=True):
+        terms = torch.cat([total, columns[:, None] * rows.T], 2)
+        unit = (terms.abs().amax(2, keepdim=True).frexp().exponent - 14.0).exp2()
+        total = ((terms / unit).trunc() * unit).sum(2, keepdim=True)
+    return total[..., 0]
+
+
+def fast_accumulation_bound(a, b):
+    """How far that may be from the exact product, for operands of random sign.
+
+    A product loses less than 2^-13 of the sum so far, towards zero, so K losses add up as a random
+    walk of deviation below `sqrt(K / 3) * 2^-13 * |sum so far|`. That sum wanders from 0 to the
+    result, and strays from the straight line by half of a typical result. Three times `sqrt(K / 3)`
+    of a typical result and its own is then over six deviations.
+    """
+    a, b, depth = a.double(), b.double(), len(b)
+    typical = a.norm(dim=1, keepdim=True) * b.norm(dim=0) / depth**0.5
+    return (3 * depth) ** 0.5 * 2**-13 * (typical + (a @ b).abs())
+
+
+def test_the_bound_of_fast_accumulation_fits_its_model():
+    a, b = random_codes(64, 2064, FP8), random_codes(128, 2064, FP8).T
+    error = (fast_accumulation(a, b) - a.double() @ b.double()).abs()
+    assert 0.2 < (error / fast_accumulation_bound(a, b)).max() < 0.6
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, FP8])
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("m", [0, 1, 33, 131])
@@ -106,8 +138,14 @@ def test_cutlass_scaled_mm(nvidia, dtype, out_dtype, m, per_tensor):
     scales = [(torch.rand(shape) + 0.5) / b.float().std() / k**0.25 / 2 for shape in shapes]
     bias = None if per_tensor else torch.randn(n)
     arguments = moved((a, b, *scales, out_dtype, bias), nvidia.device)
-    expected = (a.double() * scales[0]) @ (b.double() * scales[1]) + (0 if per_tensor else bias)
-    assert_close(nvidia.call(ops.cutlass_scaled_mm, *arguments), expected.to(out_dtype))
+    out = nvidia.call(ops.cutlass_scaled_mm, *arguments).cpu()
+
+    a, b = a.double() * scales[0], b.double() * scales[1]
+    expected = a @ b + (0 if per_tensor else bias)
+    allowed = harness.TOLERANCE[out_dtype] * (1 + expected.abs())
+    if dtype == FP8 and not EMULATED:
+        allowed += fast_accumulation_bound(a, b)
+    assert out.dtype == out_dtype and ((out - expected).abs() <= allowed).all()
 
 
 def square_blocks(n, k):
