@@ -5,11 +5,45 @@ import pytest
 import torch
 
 from octavo import LLM
-from tests import tiny, tiny_media
+from octavo.ops import fallbacks
+from tests import emulator, tiny, tiny_media
 from tests.executor.threads import ThreadExecutor
+from tests.ops.harness import Gpu
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-case-each", action="store_true", help="of each test function")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """A case whose parameter is a GPU, real or emulated, has the `gpu` mark."""
+    for item in items:
+        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(value, Gpu | emulator.EmulatedGpu) for value in params):
+            item.add_marker("gpu")
+    yield
+    if config.getoption("--one-case-each"):
+        items[:] = {item.function: item for item in items}.values()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OCTAVO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_is_replaced():
+    """Or a fallback would hide a wrong kernel from the tests of models."""
+    yield
+    replaced = fallbacks.in_use()
+    fallbacks.restore()
+    assert not replaced, "the first-start check found a wrong kernel"
 
 
 @pytest.fixture(autouse=True)

@@ -75,7 +75,8 @@ def test_it_works_when_torch_does_not(tmp_path):
 
 
 def test_a_gpu_passes(monkeypatch):
-    monkeypatch.setattr(kernels, "_TOLERANCE", {torch.bfloat16: kernels._TOLERANCE[torch.bfloat16]})
+    monkeypatch.setattr(kernels, "TOLERANCE", [torch.bfloat16])
     with emulator.SM_90.selected():
         (fact,) = kernels.check(torch.device("cpu"))
-    assert fact.text.startswith(f"{len(kernels.TRIALS)} of {len(kernels.TRIALS)} ")
+    count = len(kernels.TRIALS | kernels.GPU_TRIALS)
+    assert fact.text.startswith(f"{count} of {count} ")

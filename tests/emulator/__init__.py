@@ -56,6 +56,19 @@ def watched(*, last_block_first=False, idle=False, faulty_mma=False):
         emulator.configure(False, False, False)
 
 
+class EmulatedGraphs:
+    """A `GraphPool` whose graphs run their function again."""
+
+    def warm_up(self, function):
+        return function()
+
+    def capture(self, function):
+        return function
+
+    def abandon(self):
+        """It holds nothing."""
+
+
 @dataclass(frozen=True)
 class EmulatedGpu:
     """While one is selected, ops take CPU tensors for GPU tensors."""
@@ -76,9 +89,9 @@ class EmulatedGpu:
     def selected(self):
         gpu = self.warp_width, self.capability, self.processors, self.shared_bytes
         _C.emulate_gpu(library().emulated_backend(*gpu))
-        # For an engine: memory that never fills, and graphs that run their function again.
+        # For an engine: memory that never fills, and graphs.
         memory = mock.patch("octavo.runner.gpu_memory.free_and_total", lambda _: (MEMORY, MEMORY))
-        graphs = mock.patch("octavo.runner.hosted.CudaCapture", lambda _: lambda function: function)
+        graphs = mock.patch("octavo.runner.hosted.GraphPool", lambda _: EmulatedGraphs())
         try:
             with memory, graphs:
                 yield self

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from octavo import _C, ops
-from octavo.cli.doctor.kernels import disagreement
-from octavo.cli.doctor.trials import TRIALS, Inputs, Trial
 from octavo.ops import native, registry
+from octavo.ops.checks.compare import Trial, disagreement
+from octavo.ops.checks.trials import GPU_TRIALS, TRIALS, Inputs
 from tests import emulator
 
 
@@ -61,8 +61,7 @@ ON_A_GPU = "linear w4 x1", "linear w4 x130", "linear int8 x1", "norm_and_quantiz
 ON_A_GPU += "attention decode", "fused_moe dense"
 CASES = {f"vllm {name}": (in_vllm_order(name), False) for name in IN_VLLM_ORDER}
 CASES |= {name: (TRIALS[name], False) for name in TRIALS if " " not in name or name in ONE_OF_EACH}
-CASES |= {f"gpu {name}": (TRIALS[name], True) for name in ON_A_GPU}
-del CASES["quantize"], CASES["norm_and_quantize"]  # A CPU has neither.
+CASES |= {f"gpu {name}": ((TRIALS | GPU_TRIALS)[name], True) for name in ON_A_GPU}
 
 
 class Calls(TorchDispatchMode):

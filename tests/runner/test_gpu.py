@@ -10,16 +10,15 @@ import torch
 import transformers
 
 from octavo import ops
-from octavo.layers.base import Extent
 from octavo.runner import device, gpu_memory
-from octavo.runner.graphs import Captured
 from octavo.runner.masks import apply_masks
 from tests import tiny
+from tests.models import test_experts
 from tests.models.test_fallback import OTHERS
 from tests.models.test_families import FAMILIES
-from tests.ops.harness import GPU_BACKENDS
+from tests.ops.harness import EMULATED, GPU_BACKENDS
 
-EMULATED = GPU_BACKENDS[0].device == "cpu"
+CONFIGS = FAMILIES | test_experts.FAMILIES | OTHERS
 PROMPTS = [tiny.random_prompt(random.Random(n), n) for n in (3, 34)]
 SCORED = {"temperature": 0, "logprobs": 2, "prompt_logprobs": 2, "max_tokens": 3}
 SMALL = {"max_num_batched_tokens": 28, "max_num_seqs": 4, "num_gpu_blocks_override": 64}
@@ -61,15 +60,15 @@ def test_int8_weights_that_a_cpu_saved_load(on_gpu, make_llm, tiny_llama, tmp_pa
     assert saved.mean() < 2 * errors(on_gpu(quantization="int8"), tiny_llama).mean()
 
 
-@pytest.mark.parametrize("name", ["falcon 40b", "olmoe"] if EMULATED else FAMILIES | OTHERS)
+@pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("on_gpu", GPU_BACKENDS[:1], ids=str, indirect=True)
-def test_other_families_and_the_fallback(on_gpu, tmp_path, name):
-    config = transformers.AutoConfig.for_model(name.split()[0], **(FAMILIES | OTHERS)[name])
-    tiny.save_model(tmp_path, config)
+def test_every_family_and_the_fallback(on_gpu, tmp_path, name):
+    tiny.save_model(tmp_path, transformers.AutoConfig.for_model(name.split()[0], **CONFIGS[name]))
     assert errors(on_gpu(tmp_path, dtype="float32"), tmp_path).max() < 2e-3
     assert errors(on_gpu(tmp_path, dtype="float16"), tmp_path).median() < 0.02
 
 
+@pytest.mark.gpu
 def test_edited_logits_draw_what_a_cpu_draws(make_llm):
     edits = {"logit_bias": {9: 3}, "allowed_token_ids": list(range(2, 99)), "min_tokens": 2}
     edits |= {"repetition_penalty": 1.5, "top_p": 0.9, "top_k": 50, "seed": 1, "max_tokens": 4}
@@ -82,6 +81,7 @@ def test_edited_logits_draw_what_a_cpu_draws(make_llm):
         assert draws(make_llm(device=gpu.device, dtype="float32", **SMALL)) == expected
 
 
+@pytest.mark.gpu
 def test_grammar_masks_are_applied_on_the_device():
     logits = torch.zeros(2, 11, device=GPU_BACKENDS[0].device)
     apply_masks(logits, {1: b"\x05"})
@@ -135,14 +135,6 @@ def test_the_cache_takes_what_utilization_leaves(on_gpu, monkeypatch):
     assert pages(620, 1.0) == 8 * 256  # Another program has the rest.
     with pytest.raises(ValueError, match=r"gpu_memory_utilization=0\.5 allows"):
         pages(1000, 0.5)
-
-
-def test_a_graph_is_captured_once_for_each_bucket_and_kind_of_step():
-    captured = []
-    graphs = Captured(lambda e: e, Extent(40, 40, 99), lambda f: captured.append(f()) or f)
-    for step in (3, 1, 9), (4, 1, 99), (3, 2, 9), (33, 33, 50), (3, 1, 100):
-        assert graphs.run(Extent(*step)).tokens == graphs.padded(Extent(*step)) >= step[0]
-    assert captured == [(4, 1, 99), (4, 4, 99), (40, 40, 99)]
 
 
 @pytest.mark.skipif(ops.build_backend() != "cpu", reason="needs a CPU-only build")

@@ -36,13 +36,13 @@ class Native:
     """For all of a model's layers, which run one after another."""
 
     def refusal(self, needs: Needs) -> str | None:
-        if not _has_kernels(needs.head_size):
+        if not has_kernels(needs.head_size):
             return f"it takes head sizes that are multiples of 16 up to 256, not {needs.head_size}"
         return None
 
     def write(self, query: Tensor | None, key: Tensor, value: Tensor, **options: Any) -> None:
         """`ops.rotate_and_cache`."""
-        source = ops if _has_kernels(key.shape[2]) else reference
+        source = ops if has_kernels(key.shape[2]) else reference
         source.rotate_and_cache(query, key, value, **options)
 
     def attend(
@@ -155,7 +155,7 @@ def _attend_densely(
     return scores.masked_fill_(~seen, -torch.inf).softmax(-1).to(values.dtype) @ values
 
 
-def _has_kernels(head_size: int) -> bool:
+def has_kernels(head_size: int) -> bool:
     return head_size % 16 == 0 and head_size <= 256
 
 

@@ -77,6 +77,11 @@ class Linear(Layer):
         self._unfused = list(map(ops.pack_linear, weights, biases))
 
     @property
+    def packings(self) -> list[ops.Packed]:
+        """The loaded matrix, or its parts if they could not be fused."""
+        return self._unfused or [self.packed]
+
+    @property
     def inputs(self) -> ops.InputFormat | None:
         """What to pass as `into` to the layer that makes this one's inputs."""
         return None if self._unfused else ops.input_format(self.packed)

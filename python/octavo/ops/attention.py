@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.devices import gpu_processors, is_gpu
+from octavo.ops.fallbacks import replaceable
 from octavo.ops.memory import lazy_zeros
 from octavo.ops.native import _C
 from octavo.ops.rowwise import new_rows
@@ -57,6 +58,7 @@ class KVCache:
         return KVCache(*torch.zeros(shape, dtype=self.keys.dtype, pin_memory=True).transpose(1, 2))
 
 
+@replaceable
 def rotate_and_cache(
     query: Tensor | None,
     key: Tensor,
@@ -85,6 +87,7 @@ def rotate_and_cache(
     )
 
 
+@replaceable
 def attention(
     query: Tensor,
     cache: KVCache,
@@ -117,6 +120,7 @@ def attention(
     return out
 
 
+@replaceable
 def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
     """For each int32 row `(s, t)` of `pairs`, copy page `s` of `source` to page `t` of `target`.
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from octavo.ops import fallbacks
 from octavo.ops.devices import gpu_capability, gpu_processors
 from octavo.ops.native import _C
 from octavo.ops.quantized import Fp8Weight, GroupedWeight, QuantizedWeight
@@ -20,7 +21,7 @@ _ROWS_AT_ONCE = 2048  # Bounds the temporary copies that packing makes.
 _BLOCKS_PER_PROCESSOR, _TILE_ROWS, _TILE_TOKENS = 4, 128, 64
 # With more tokens than these, on tensor cores and without, arithmetic outweighs the trip of a
 # 16-bit copy through memory. The weight is then unpacked for the BLAS library, which is faster.
-_MOST_TOKENS, _MOST_PORTABLE_TOKENS = 512, 32
+MOST_TOKENS, _MOST_PORTABLE_TOKENS = 512, 32
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,13 @@ class MixedLinear:
 
 
 def _unpacks(x: Tensor) -> bool:
-    tensor_cores = gpu_capability(x.device) >= 80 and x.dtype != torch.float32
-    return len(x) > (_MOST_TOKENS if tensor_cores else _MOST_PORTABLE_TOKENS)
+    if fallbacks.is_withdrawn("mixed_matmul"):
+        return True
+    portable = gpu_capability(x.device) < 80 or x.dtype == torch.float32
+    most = (
+        _MOST_PORTABLE_TOKENS if portable or fallbacks.is_portable("mixed_matmul") else MOST_TOKENS
+    )
+    return len(x) > most and not fallbacks.is_withdrawn("unpack")
 
 
 def to_fragments(weight: QuantizedWeight, *, gated: bool = False) -> FragmentWeight:

@@ -33,10 +33,15 @@ class PackedExperts:
     down: Packing
 
     @property
+    def codes(self) -> str:
+        """How a GPU holds the weights: `plain`, or a name of `_C.Codes`."""
+        _, scales, _, codes, *_ = self.up
+        return "plain" if scales is None else codes.name
+
+    @property
     def kind(self) -> str:
         """All that a GPU's best tile depends on, other than the number of pairs."""
-        _, scales, _, codes, *_ = self.up
-        return f"{self.count}x{self.width}x{self.inner}-{'plain' if scales is None else codes.name}"
+        return f"{self.count}x{self.width}x{self.inner}-{self.codes}"
 
 
 def pack_experts(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.ops.fallbacks import replaceable
 from octavo.ops.native import _C
 
 MAX_EXPERTS: int = _C.MAX_EXPERTS
@@ -28,6 +29,7 @@ class Blocks(NamedTuple):
     """One element: where in `pairs` the last block ends."""
 
 
+@replaceable
 def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Routing:
     """The `top_k` largest of `softmax(logits)` for `[tokens, experts]` logits, largest first.
 
@@ -42,6 +44,7 @@ def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Rou
     return Routing(weights, ids)
 
 
+@replaceable
 def moe_align_block_size(
     ids: Tensor, block_size: int, experts: int, *, num_tokens: Tensor | None = None
 ) -> Blocks:

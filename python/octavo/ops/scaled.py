@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo.ops import fallbacks
 from octavo.ops.devices import gpu_processors
 from octavo.ops.inputs import SCALE_BLOCK, InputFormat, Rows, empty_scales, quantize
 from octavo.ops.native import _C
@@ -67,7 +68,7 @@ class ScaledLinear:
         inputs = _input_format(weight)
         rows, depth = weight.shape
         outputs = rows // (2 if gated else 1)
-        if inputs is None or depth % 16 or outputs % 16:
+        if inputs is None or depth % 16 or outputs % 16 or fallbacks.is_withdrawn("scaled_matmul"):
             return None
         if not has_scaled_mm(weight.device, inputs.dtype, block_scales=inputs.by_block):
             return None

@@ -1,6 +1,7 @@
 """A model on a device, with its cache, its input buffers and its graphs."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import add
 
 import torch
@@ -12,8 +13,9 @@ from octavo.core.step import CacheGroup, Limits, StepPlan
 from octavo.layers.base import Batch, Extent
 from octavo.layers.moe import Experts
 from octavo.models.model import Model
-from octavo.runner.graphs import Captured, CudaCapture, Eager, Graphs, Recorded
+from octavo.runner.graphs import Captured, Eager, GraphPool, Graphs, Recorded
 from octavo.runner.inputs import Inputs
+from octavo.runner.kernel_check import KernelCheck
 from octavo.runner.kv_storage import KVStorage
 from octavo.runner.slots import Slots
 from octavo.weights.repository import Repository
@@ -39,9 +41,16 @@ class Hosted:
         self._longest_captured = options.device.max_seq_len_to_capture
         self._source = repository, dtype, device
         self._device = device
+        self._check_kernels = KernelCheck(
+            device, dtype, self.storage._dtype, options.cache.block_size
+        )
 
     def load(self, rank: int) -> None:
+        """Load the weights. On a GPU, also check the kernels that they will meet."""
         self.model.load(self.model.open_weights(*self._source, rank))
+        if ops.is_gpu(self._device):
+            while self._check_kernels(self.model.layers()):
+                self.model.load(self.model.open_weights(*self._source, rank))
 
     def connect(
         self, limits: Limits, slots: Slots, run: Callable[[Batch], Tensor] | None = None
@@ -59,7 +68,7 @@ class Hosted:
             self._graphs = Eager(forward)
         elif ops.is_gpu(self._device):
             captured = largest._replace(length=self._longest_captured or largest.length)
-            self._graphs = Captured(forward, captured, CudaCapture(self._device))
+            self._graphs = Captured(forward, captured, partial(GraphPool, self._device))
             for layer in self.model.layers():
                 if isinstance(layer, Experts):
                     layer.num_tokens = inputs.num_tokens

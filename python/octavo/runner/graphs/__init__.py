@@ -5,7 +5,7 @@ captured once, when a step first needs it, and replayed for every step that fits
 """
 
 from octavo.runner.graphs.base import Eager, Forward, Graphs
-from octavo.runner.graphs.captured import Captured, CudaCapture
+from octavo.runner.graphs.captured import Captured, GraphPool
 from octavo.runner.graphs.recorded import Recorded
 
-__all__ = ["Captured", "CudaCapture", "Eager", "Forward", "Graphs", "Recorded"]
+__all__ = ["Captured", "Eager", "Forward", "GraphPool", "Graphs", "Recorded"]

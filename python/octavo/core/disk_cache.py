@@ -1,0 +1,41 @@
+"""Small results that are kept between runs. Losing one costs only the time to work it out again."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("OCTAVO_CACHE_DIR") or f"{home}/octavo"))  # noqa: PTH111
+
+
+class CacheEntry(Generic[T]):
+    """A JSON file, named for everything that its value depends on, the format's version included."""
+
+    def __init__(self, topic: str, version: int, depends_on: object, kind: type[T]) -> None:
+        digest = hashlib.sha256(msgspec.json.encode(depends_on)).hexdigest()[:32]
+        self._path = cache_folder() / topic / f"v{version}-{digest}.json"
+        self._kind = kind
+
+    def read(self) -> T | None:
+        """None if it is absent or damaged."""
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(self._path.read_bytes(), type=self._kind)
+        return None
+
+    def write(self, value: T) -> None:
+        """Whole or not at all. A folder that cannot be written keeps nothing."""
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+                draft = Path(folder, self._path.name)
+                draft.write_bytes(msgspec.json.encode(value))
+                draft.replace(self._path)

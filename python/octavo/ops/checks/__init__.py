@@ -1,0 +1,1 @@
+"""Small random calls of the kernels, compared with their references."""

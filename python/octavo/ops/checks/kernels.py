@@ -1,0 +1,96 @@
+"""The GPU kernels, each with its trials and with what can take its place."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from octavo import ops
+from octavo.ops import fallbacks, reference
+from octavo.ops.checks import trials
+from octavo.ops.checks.trials import TRIALS, AttentionShape, Prepare
+from octavo.ops.mixed import MOST_TOKENS
+from octavo.ops.moe_tiles import TILES
+
+_WEIGHT_KINDS = {"uint4": "w4", "uint8": "w8", "e4m3": "wfp8", "plain": "dense"}
+_WEIGHT_KINDS |= {"sparse_uint4": "w4-sparse", "sparse_uint8": "w8-sparse"}
+
+
+class Fallback(NamedTuple):
+    """A way to do without a kernel."""
+
+    name: str
+    take: Callable[[], None]
+    repacks: bool = False
+    """Whether weights that are already loaded would still use the kernel."""
+
+
+class Kernel(NamedTuple):
+    """A kernel in one configuration, with its fallbacks in order of speed."""
+
+    name: str
+    trials: list[Prepare]
+    fallbacks: list[Fallback]
+
+
+def plain(op: str) -> Kernel:
+    """An op with one kernel, and no configuration to speak of."""
+    return Kernel(op, [TRIALS[op]], [_torch(op)])
+
+
+def cache_writes(shape: AttentionShape) -> Kernel:
+    name = f"rotate_and_cache ({_describe(shape)})"
+    return Kernel(name, [partial(trials.rotate_and_cache, shape)], [_torch("rotate_and_cache")])
+
+
+def attention(shape: AttentionShape) -> Kernel:
+    """Decoding and a chunk, both with their keys split, and a whole prompt."""
+    steps = [partial(trials.attention, shape, *each) for each in ((1, 600), (19, 600), (70, 70))]
+    name = f"attention ({_describe(shape)})"
+    return Kernel(name, steps, [_portable("attention"), _torch("attention")])
+
+
+def weight_only(codes: str) -> Iterator[Kernel]:
+    product = partial(partial, trials.linear, _WEIGHT_KINDS[codes])
+    unpacking = Fallback("unpacking for BLAS", partial(fallbacks.withdraw, "mixed_matmul"))
+    each_tile = [product(tokens) for tokens in (1, 17, 33)]
+    yield Kernel(f"mixed_matmul ({codes})", each_tile, [_portable("mixed_matmul"), unpacking])
+    packed = Fallback("mixed_matmul", partial(fallbacks.withdraw, "unpack"))
+    yield Kernel(f"unpack ({codes})", [product(MOST_TOKENS + 1)], [packed])
+
+
+def w8a8(dtype: torch.dtype, by_block: bool) -> Iterator[Kernel]:
+    kind = "int8" if dtype == torch.int8 else "fp8-block" if by_block else "fp8"
+    into = ops.InputFormat(dtype, by_block=by_block)
+    wide = Fallback("16-bit inputs", partial(fallbacks.withdraw, "scaled_matmul"), repacks=True)
+    for fused in "activate", "norm":
+        trial = partial(trials.quantize, fused, into)
+        yield Kernel(f"{fused}_and_quantize ({kind})", [trial], [wide])
+    each_tile = [partial(trials.linear, kind, tokens) for tokens in (1, 130)]
+    yield Kernel(f"scaled_matmul ({kind})", each_tile, [wide])
+
+
+def experts(codes: str) -> Iterator[Kernel]:
+    yield from map(plain, ("topk_softmax", "moe_align_block_size"))
+    each_tile = [partial(trials.fused_moe, _WEIGHT_KINDS[codes], 13, tile) for tile in TILES]
+    yield Kernel(f"expert_matmul ({codes})", each_tile, [_portable("expert_matmul")])
+
+
+def adapters() -> Kernel:
+    both = [TRIALS["lora"], TRIALS["lora_lookup"]]
+    return Kernel("lora", both, [_portable("lora_shrink", "lora_expand")])
+
+
+def _portable(*kernels: str) -> Fallback:
+    return Fallback("the portable kernel", partial(fallbacks.use_portable, *kernels))
+
+
+def _torch(op: str) -> Fallback:
+    return Fallback("plain torch", partial(fallbacks.substitute, op, getattr(reference, op)))
+
+
+def _describe(shape: AttentionShape) -> str:
+    defaults = AttentionShape._field_defaults | {"group": None, "head_size": None}
+    told = (f"{name}={value}" for name, value in shape._asdict().items() if value != defaults[name])
+    return ", ".join(told).replace("torch.", "")

@@ -1,0 +1,119 @@
+"""Checks the GPU kernels that a model will use, and replaces those that are wrong."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from octavo import _C, ops
+from octavo.core.disk_cache import CacheEntry
+from octavo.layers.attention import PagedAttention
+from octavo.layers.attention_backends import has_kernels
+from octavo.layers.base import Layer
+from octavo.layers.linear import Linear
+from octavo.layers.lora import Adapted
+from octavo.layers.moe import Experts
+from octavo.ops import fallbacks
+from octavo.ops.checks import kernels
+from octavo.ops.checks.compare import fault
+from octavo.ops.checks.kernels import Fallback, Kernel
+from octavo.ops.checks.trials import AttentionShape, Inputs
+from octavo.ops.devices import gpu_capability
+from octavo.ops.mixed import MixedLinear
+from octavo.ops.scaled import ScaledLinear
+from octavo.weights.repository import LoadError
+
+_VERSION = 1  # Raise it when the trials change.
+_ALWAYS = "copy", "embed", "norm", "activate", "copy_pages", "penalize", "sample", "logprobs"
+
+_logger = logging.getLogger("octavo")
+
+
+class KernelCheck:
+    """The first-start check for one model on one device.
+
+    Only passes are kept on disk, so a wrong kernel is found and named again at every start.
+    """
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype, page_size: int
+    ) -> None:
+        self._device, self._dtype = device, dtype
+        self._cache_dtype = None if cache_dtype == dtype else cache_dtype
+        self._page_size = page_size
+
+    def __call__(self, layers: Iterable[Layer]) -> bool:
+        """Check the kernels of these loaded layers. True if they must be loaded again first."""
+        used = [*map(kernels.plain, _ALWAYS), *(k for layer in layers for k in self._of(layer))]
+        record = CacheEntry("kernel-checks", _VERSION, self._identity(), set[str])
+        passed = record.read() or set()
+        for name, kernel in {kernel.name: kernel for kernel in used}.items():
+            if name in passed:
+                continue
+            if found := self._fault(kernel):
+                if self._replace(kernel, found).repacks:
+                    return True
+            elif not fallbacks.in_use():  # Or what passed may have been a stand-in.
+                record.write(passed := passed | {name})
+        return False
+
+    def _of(self, layer: Layer) -> Iterator[Kernel]:
+        match layer:
+            case Linear():
+                for packed in layer.packings:
+                    if isinstance(packed, MixedLinear):
+                        yield from kernels.weight_only(packed.weight.codes.name)
+                    elif isinstance(packed, ScaledLinear):
+                        yield from kernels.w8a8(packed.inputs.dtype, packed.inputs.by_block)
+            case PagedAttention() if has_kernels(layer.head_size):
+                group = layer.heads // layer.kv_heads
+                shape = AttentionShape(group, layer.head_size, self._page_size, self._cache_dtype)
+                yield kernels.cache_writes(shape)
+                if layer.backend.name == "native":
+                    yield kernels.attention(
+                        shape._replace(
+                            causal=layer.causal,
+                            window=bool(layer.caches.window),
+                            soft_cap=layer.soft_cap,
+                            alibi=bool(layer.alibi_slopes),
+                        )
+                    )
+            case Experts():
+                yield from kernels.experts(layer.packed.codes)
+            case Adapted():
+                yield kernels.adapters()
+
+    def _fault(self, kernel: Kernel) -> str | None:
+        trials = (partial(prepare, Inputs(self._device, self._dtype)) for prepare in kernel.trials)
+        return next(filter(None, (fault(trial, self._dtype) for trial in trials)), None)
+
+    def _replace(self, kernel: Kernel, found: str) -> Fallback:
+        wrong = f"The kernel {kernel.name} is wrong on {self._device}: it {found}."
+        for fallback in kernel.fallbacks:
+            fallback.take()
+            if fallback.repacks or not self._fault(kernel):  # What it repacks for is checked next.
+                _logger.warning("%s Using %s instead. Please report this.", wrong, fallback.name)
+                return fallback
+        raise LoadError(
+            f"{wrong} Nothing can take its place. Report the output of `octavo doctor` as a bug; "
+            f"meanwhile, pass device='cpu'."
+        )
+
+    def _identity(self) -> list[object]:
+        """The build, the card and its driver, and the type."""
+        index, binary = self._device.index or 0, Path(_C.__file__).stat()
+        build = binary.st_size, binary.st_mtime_ns, str(torch.__version__)
+        card = gpu_capability(self._device), ops.gpu_processors(self._device), _C.gpu_driver(index)
+        return [build, card, _serial(self._device), _driver_release(), str(self._dtype)]
+
+
+def _serial(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
+def _driver_release() -> list[str]:
+    """The runtime tells only which API the driver serves. Its module has the release."""
+    files = (Path("/sys/module", module, "version") for module in ("nvidia", "amdgpu"))
+    return [file.read_text() for file in files if file.exists()]
