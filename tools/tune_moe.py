@@ -6,14 +6,19 @@ The default sizes are those of Mixtral-8x7B.
 
 import argparse
 import json
+import sys
 from functools import partial
 from pathlib import Path
 
 import torch
-from gpu_speed import DEVICE, gpu, random, seconds, size
+from gpu.bench import Bench
 
 from octavo import ops
 from octavo.ops.moe_tiles import TILES, device_name, read_tuning
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # For the emulator.
+BENCH = Bench("--rehearse" in sys.argv)
+random, size = BENCH.random, BENCH.size
 
 
 def matrix(rows, columns, weights):
@@ -24,7 +29,7 @@ def matrix(rows, columns, weights):
     if weights == "fp8":
         return ops.Fp8Weight(dense.to(torch.float8_e4m3fn), scales, columns)
     bits = int(weights.removeprefix("int"))
-    codes = torch.randint(2**bits, dense.shape, dtype=torch.uint8, device=DEVICE)
+    codes = torch.randint(2**bits, dense.shape, dtype=torch.uint8, device=BENCH.device)
     return ops.GroupedWeight(codes, scales / 2**bits / columns**0.5, columns, bits)
 
 
@@ -32,11 +37,13 @@ def tune(a):
     tuning = read_tuning(a.output) if a.output.exists() else {}
     gate_up, down = matrix(2 * a.inner, a.width, a.weights), matrix(a.width, a.inner, a.weights)
     packed = ops.pack_experts(a.experts, lambda _: gate_up, lambda _: down)
-    best = tuning.setdefault(device_name(torch.device(DEVICE)), {}).setdefault(packed.kind, {})
+    best = tuning.setdefault(device_name(BENCH.device), {}).setdefault(packed.kind, {})
     print("tokens" + "".join(f"{f'{t.tokens}x{t.rows}':>10}" for t in TILES) + "  microseconds")
     for tokens in a.tokens:
         x, routing = random(tokens, a.width), ops.topk_softmax(random(tokens, a.experts), a.top_k)
-        times = {t: seconds(partial(ops.fused_moe, x, packed, *routing, tile=t)) for t in TILES}
+        times = {
+            t: BENCH.seconds(partial(ops.fused_moe, x, packed, *routing, tile=t)) for t in TILES
+        }
         best[tokens * a.top_k] = min(times, key=times.get)
         print(f"{tokens:6}" + "".join(f"{1e6 * each:10.0f}" for each in times.values()), flush=True)
     a.output.write_text(json.dumps(tuning) + "\n")
@@ -55,7 +62,7 @@ def main():
     add("--tokens", type=int, nargs="+", default=[2**n for n in range(size(14, 1))])
     add("--rehearse", action="store_true", help="on the emulator, where times mean nothing")
     arguments = parser.parse_args()
-    with gpu():
+    with BENCH.selected():
         tune(arguments)
 
 

@@ -79,6 +79,7 @@ def test_on_several_ranks(name, tmp_path, make_llm, threaded_ranks):
     assert error_with(llm, model, adapter) < 2e-3
 
 
+@pytest.mark.gpu
 def test_on_a_gpu(base, tmp_path, make_llm):
     model, adapter = save_adapter(tmp_path, base)
     with GPU_BACKENDS[0].selected() as gpu:

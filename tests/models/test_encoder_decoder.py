@@ -227,6 +227,7 @@ def test_rounding_moves_logprobs_a_little(load, bart, options):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 2e-3), ("float16", 0.05)])
+@pytest.mark.gpu
 def test_on_a_gpu(load, bart, whisper, dtype, bound):
     folder, model, extractor = whisper
     with GPU_BACKENDS[0].selected() as gpu:

@@ -48,6 +48,7 @@ def test_matches_transformers_in_both_spellings(name, original, tmp_path, make_l
     assert_same_in_any_batch(llm)
 
 
+@pytest.mark.gpu
 def test_on_a_gpu(tmp_path, make_llm):
     model = save(tmp_path, "qwen2_moe", num_hidden_layers=1)
     with GPU_BACKENDS[0].selected() as gpu:

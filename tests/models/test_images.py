@@ -231,6 +231,7 @@ def test_quantisation_spares_the_tower(load):
 @pytest.mark.parametrize(
     ("family", "dtype", "bound"), [("llava", "float16", 0.05), ("idefics3", "float32", 2e-3)]
 )
+@pytest.mark.gpu
 def test_on_a_gpu(load, tmp_path, family, dtype, bound):
     reference = FAMILIES[family](tmp_path)
     prompt = with_images("A <image>?", picture(1, 99, 9))

@@ -27,7 +27,9 @@ def test_attention(backend, dtype, stored, scaled):
     compare(backend, "attention", query, cache, *sequences, scale=0.125)
 
 
-@pytest.mark.parametrize(("head_size", "queries"), [(16, 1), (80, 40), (80, 3), (128, 40), (128, 9), (144, 1), (256, 2)])
+@pytest.mark.parametrize(
+    ("head_size", "queries"), [(16, 1), (80, 40), (80, 3), (128, 40), (128, 9), (144, 1), (256, 2)]
+)
 def test_head_sizes_and_tall_sequences_on_a_gpu(gpu, stored, head_size, queries):
     cache = replace(random_cache(5, 1, 16, head_size, stored), scales=torch.tensor([[0.3], [1.7]]))
     query = torch.randn(queries, 2, head_size).bfloat16()

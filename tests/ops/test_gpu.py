@@ -72,7 +72,11 @@ def test_kernels_go_to_torchs_stream_even_if_dlpack_names_another():
         torch.cuda.stream = MagicMock()
         print(_C.gpu_stream(0), _C.gpu_stream(0), torch.cuda.stream.call_count)
     """
-    assert subprocess.check_output([sys.executable, "-c", dedent(code)]).split() == [b"7", b"7", b"1"]
+    assert subprocess.check_output([sys.executable, "-c", dedent(code)]).split() == [
+        b"7",
+        b"7",
+        b"1",
+    ]
 
 
 def test_portable_attention_on_32_lanes():

@@ -65,6 +65,7 @@ def test_with_windows_in_a_pipeline(tmp_path, make_llm, threaded_ranks):
     assert accepted and found == run(make_llm(tmp_path), [PROMPT] * 2, params)[0]
 
 
+@pytest.mark.gpu
 def test_on_a_gpu(make_llm, tiny_llama, draft):
     with GPU_BACKENDS[0].selected() as gpu:
         small = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 16}

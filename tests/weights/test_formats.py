@@ -282,6 +282,7 @@ def test_an_fp8_cache_uses_the_checkpoints_scales_and_the_prefix_cache(case, mak
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("bitmask", "bitmask24")])
+@pytest.mark.gpu
 def test_every_format_packs_for_a_gpu(case, name):
     """Those two read as dense weights, which a GPU takes as they are."""
     weights = [each for each in case(name).weights().values() if not torch.is_tensor(each)]

@@ -1,0 +1,324 @@
+"""Kernel calls at the sizes of Llama-3.1-8B and Qwen3-30B-A3B, for the tests and the speed table."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from octavo import ops
+from octavo.ops import reference
+from octavo.ops.attention import split_tickets
+from octavo.ops.checks.compare import tensors_of
+from tools.gpu.bench import Bench
+
+FP8 = torch.float8_e4m3fn
+REPLAYS = 200
+
+Goal = tuple[float, Literal["ceiling", "torch", "TFLOP/s"]]
+"""On an H100: a share of the ceiling's speed or of torch's, or a rate."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A call with its inputs made, the right answer, and the least that it must move and compute."""
+
+    run: Callable[[], Any]
+    expected: Callable[[], list[Tensor]]
+    """The first rows of each result, or all of them."""
+    bytes: float
+    operations: float = 0
+    torch: Callable[[], object] | None = None
+    goal: Goal | None = None
+    peak: int = 1
+    """The GPU's rate for these operations, over its rate in bfloat16."""
+    tolerance: float = 2**-6
+    """Of a row's error against its length: two units in bfloat16's last place."""
+
+
+def fault(workload: Workload, bench: Bench) -> str | None:
+    """What is wrong with its values, or with their bits when a graph of it is replayed."""
+    replay = bench.graph(workload.run)
+    first = replay()
+    for found, right in zip(_values(first), workload.expected(), strict=True):
+        found, right = (x.reshape(-1, x.shape[-1]).double() for x in (found[: len(right)], right))
+        error = ((found - right).norm(dim=1) / right.norm(dim=1).clamp(min=1e-30)).max()
+        if not error <= workload.tolerance:
+            return f"a row is off by {error:.2g} of its length"
+    bits = [tensor.float().clone() for tensor in tensors_of(first)]
+    for count in range(bench.size(REPLAYS, 1)):
+        for tensor in tensors_of(first):  # So that a graph which lacks a kernel cannot pass.
+            tensor.zero_()
+        if not all(map(torch.equal, (x.float() for x in tensors_of(replay())), bits)):
+            return f"replay {count + 1} gave other bits"
+    return None
+
+
+def _values(result: Any) -> list[Tensor]:
+    if isinstance(result, ops.QuantizedRows):
+        return [result.values.float() * result.scales]
+    return result if isinstance(result, list) else [result]
+
+
+def attention(
+    sequences: int,
+    queries: int,
+    length: int,
+    bench: Bench,
+    kv_heads: int = 8,
+    stored: torch.dtype = torch.bfloat16,
+    goal: Goal | None = None,
+) -> Workload:
+    """Ours is over shuffled pages, and torch's over contiguous keys."""
+    heads, size, page = 32, 128, 16
+    if bench.rehearsal:
+        heads, kv_heads, sequences = heads // kv_heads, 1, min(sequences, 2)
+        queries, length = min(queries, 32), 32 if queries == length else 528
+    pages = sequences * length // page
+    both = bench.random(2, kv_heads, pages, page, size).to(stored)
+    cache = ops.KVCache(*both.transpose(1, 2))
+    table = bench.ints(torch.randperm(pages).view(sequences, -1))
+    starts, lengths = bench.ints(torch.arange(sequences + 1) * queries), [length] * sequences
+    # Sharp enough that a few keys decide each result, so that none can be lost unnoticed.
+    query = 3 * bench.random(sequences * queries, heads, size)
+    arguments = query, cache, table, starts, bench.ints(lengths)
+    options = {"scale": size**-0.5, "max_queries": queries, "tickets": split_tickets(bench.device)}
+
+    dense = [bench.random(sequences, heads, queries, size)]
+    dense += bench.random(2, sequences, kv_heads, length, size)
+    mask = {"is_causal": queries > 1}
+    if 1 < queries < length:
+        mask = {"attn_mask": causal_lower_right(queries, length)}
+    return Workload(
+        partial(ops.attention, *arguments, **options),
+        lambda: [reference.attention(*arguments, **options)],
+        both.nbytes + 2 * query.nbytes,
+        4 * query.numel() * (length - queries / 2),
+        partial(F.scaled_dot_product_attention, *dense, **mask, enable_gqa=True),
+        goal,
+    )
+
+
+def rowwise(op: str, into: ops.InputFormat | None, bench: Bench) -> Workload:
+    x, weight = bench.random(bench.size(32768, 2), 4096), bench.random(4096)
+    gate, up = x.chunk(2, dim=1)
+    if op == "norm":
+        options, written = {"weight": weight, "eps": 1e-5}, x.numel()
+        fused, theirs = ops.norm_and_quantize, partial(F.rms_norm, x, [4096], weight)
+    else:
+        options, written = {"activation": "silu", "gated": True}, x.numel() // 2
+        fused, theirs = ops.quantize, lambda: F.silu(gate) * up
+
+    def expected() -> list[Tensor]:
+        return [getattr(reference, op)(x, **options)]
+
+    if into:  # FP8 keeps three bits after the first.
+        run = partial(fused, x, into=into, **options)
+        return Workload(run, expected, x.nbytes + written, tolerance=2**-4)
+    return Workload(
+        partial(getattr(ops, op), x, **options), expected, x.nbytes + 2 * written, 0, theirs
+    )
+
+
+def sampling(temperature: float, bench: Bench) -> Workload:
+    logits = 3 * bench.random(*bench.size((256, 128256), (2, 500)), dtype=torch.float32)
+    ones = torch.ones(len(logits), device=bench.device)
+    none, seeds = bench.ints(0 * ones), ones.cumsum(0).long()
+    arguments = logits, temperature * ones, 0 * ones, none, 0.9 * ones, seeds, none
+    return Workload(
+        lambda: ops.sample(*arguments)[:, None],
+        lambda: [reference.sample(*(each[:16] for each in arguments))[:, None]],
+        logits.nbytes,
+        torch=lambda: (
+            logits.softmax(-1).sort().values.cumsum(-1) if temperature else logits.argmax(-1)
+        ),
+        tolerance=0,
+    )
+
+
+def _projections(bench: Bench) -> list[tuple[int, int]]:
+    """The outputs and inputs of a block's four products."""
+    return bench.size([(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)], [(128, 256)])
+
+
+def _block(
+    bench: Bench, tokens: int, weight_bytes: float, calls: list[Any], **rest: Any
+) -> Workload:
+    """A block's products. Each of `calls` is ours, torch's and the reference, as partials.
+
+    Four copies of the weights take turns, so that even 4-bit ones come from memory and not L2.
+    """
+    copies = bench.size(4, 1)
+    ours, theirs, right = zip(*calls, strict=True)
+    ours, theirs = (
+        [copy.deepcopy(f) for _ in range(copies) for f in side] for side in (ours, theirs)
+    )
+    weights = copies * sum(n * k for n, k in _projections(bench))
+    return Workload(
+        lambda: [call() for call in ours],
+        lambda: [call() for call in right] * copies,
+        weights * weight_bytes,
+        2 * tokens * weights,
+        (lambda: [call() for call in theirs]) if all(theirs) else None,
+        **rest,
+    )
+
+
+def w8a8(dtype: torch.dtype, tokens: int, bench: Bench, blocks: bool = False) -> Workload | None:
+    if not ops.has_scaled_mm(bench.device, dtype, block_scales=blocks):
+        return None
+
+    def scales(*shape: int) -> Tensor:
+        return torch.rand(shape, device=bench.device) / 64 + 1 / 64
+
+    def exactly(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Tensor:
+        for axis in 0, 1:
+            of_a = of_a.repeat_interleave(a.shape[axis] // of_a.shape[axis], axis)
+            of_b = of_b.repeat_interleave(b.shape[axis] // of_b.shape[axis], axis)
+        return ((a.double() * of_a) @ (b.double() * of_b)).float()
+
+    tokens, calls = bench.size(tokens, 3), []
+    for n, k in _projections(bench):
+        a, b = ((4 * bench.random(rows, k)).to(dtype) for rows in (tokens, n))
+        shapes = [(tokens, k // 128), (k // 128, n // 128)] if blocks else [(tokens, 1), (1, n)]
+        operands = a, b.T, scales(*shapes[0]), scales(*shapes[1])
+        theirs = None
+        if dtype == torch.int8 and not bench.rehearsal:
+            theirs = partial(torch._int_mm, a, b.T)
+        elif not (blocks or bench.rehearsal):  # With the fast accumulation that ours has.
+            theirs = partial(
+                torch._scaled_mm, *operands, out_dtype=torch.bfloat16, use_fast_accum=True
+            )
+        ours = partial(ops.cutlass_scaled_mm, *operands, torch.bfloat16)
+        calls.append((ours, theirs, partial(exactly, *operands)))
+    return _block(
+        bench, tokens, 1, calls, peak=2, goal=(1 if dtype == torch.int8 else 0.95, "torch")
+    )
+
+
+def _grouped(bench: Bench, n: int, k: int, bits: int, sparse: bool = False) -> ops.GroupedWeight:
+    values = torch.randint(2**bits, (n, k), dtype=torch.uint8, device=bench.device)
+    if sparse:
+        values[:, ::2] = 2 ** (bits - 1)
+    scales = bench.random(n, k // 128).float() * 2 ** (2 - bits) / k**0.5
+    return ops.GroupedWeight(values, scales, 128, bits, sparse=sparse)
+
+
+def weight_only(bits: int, tokens: int, bench: Bench, sparse: bool = False) -> Workload:
+    """torch's figure is for bfloat16 weights."""
+    calls, goal = [], (3, "torch") if bits == 4 and tokens <= 16 else None
+    for n, k in _projections(bench):
+        x, weight = bench.random(tokens, k), _grouped(bench, n, k, bits, sparse)
+        ours, theirs = partial(ops.linear, x, ops.pack_linear(weight)), bench.random(n, k)
+        calls.append((ours, partial(F.linear, x, theirs), partial(reference.linear, x, weight)))
+    return _block(bench, tokens, ((bits / 2 + 1 if sparse else bits) + 1 / 4) / 8, calls, goal=goal)
+
+
+def adapters(tokens: int, bench: Bench) -> Workload:
+    """Eight of rank 16, beside their base. torch's figure is for the base alone."""
+    tokens, slots, rank = bench.size(tokens, min(tokens, 9)), 8, 16
+    starts = torch.arange(slots + 1) * tokens // slots
+    segments = ops.Segments(bench.ints(torch.randperm(tokens)), bench.ints(starts))
+
+    def ours(x: Tensor, weight: Tensor, bank: ops.AdapterBank) -> Tensor:
+        out = F.linear(x, weight)
+        ops.lora_expand(out, ops.lora_shrink(x, bank, segments), bank, segments)
+        return out
+
+    def exactly(x: Tensor, weight: Tensor, written: list[Any], parts: list[int]) -> Tensor:
+        out, host = reference.linear(x, weight).cpu(), ops.Segments(*(t.cpu() for t in segments))
+        reference.lora_expand(
+            out, reference.lora_shrink(x.cpu(), written, host), written, host, parts
+        )
+        return out.to(x.device)
+
+    def pair(k: int, width: int) -> tuple[Tensor, Tensor]:
+        return (torch.randn(rank, k) / k**0.5).bfloat16(), (torch.randn(width, rank) / 4).bfloat16()
+
+    calls = []
+    for n, k in _projections(bench):
+        parts = {6144: [4096, 1024, 1024], 28672: [14336, 14336]}.get(n, [n])
+        bank = ops.AdapterBank.allocate(slots, rank, k, parts, torch.bfloat16, bench.device)
+        written = [[pair(k, width) for width in parts] for _ in range(slots)]
+        for slot, pairs in enumerate(written):
+            bank.write(slot, pairs)
+        base = bench.random(tokens, k), bench.random(n, k) / k**0.5
+        right = partial(exactly, *base, written, parts)
+        calls.append((partial(ours, *base, bank), partial(F.linear, *base), right))
+    return _block(bench, tokens, 2, calls, goal=(0.8, "torch"))
+
+
+def experts(tokens: int, bench: Bench, bits: int = 16) -> Workload:
+    count, top_k, width, inner = bench.size((128, 8, 2048, 768), (4, 2, 128, 128))
+    tokens = bench.size(tokens, min(tokens, 17))
+    shapes = (2 * inner, width), (width, inner)
+    if bits == 16:
+        gate_up, down = (bench.random(count, n, k) / k**0.5 for n, k in shapes)
+    else:
+        gate_up, down = ([_grouped(bench, n, k, bits) for _ in range(count)] for n, k in shapes)
+    packed = ops.pack_experts(count, gate_up.__getitem__, down.__getitem__)
+    x, routing = bench.random(tokens, width), ops.topk_softmax(bench.random(tokens, count), top_k)
+    on_hopper = bench.rehearsal or (
+        torch.version.cuda and torch.cuda.get_device_capability()[0] == 9
+    )
+    return Workload(
+        partial(ops.fused_moe, x, packed, *routing),
+        lambda: [reference.fused_moe(x, list(zip(gate_up, down, strict=True)), *routing)],
+        len(routing.ids.unique()) * 3 * width * inner * bits / 8,
+        2 * routing.ids.numel() * 3 * width * inner,
+        partial(_grouped_mm_moe, x, gate_up, down, *routing) if on_hopper and bits == 16 else None,
+        (0.8, "ceiling") if tokens <= 16 else (1, "torch"),
+    )
+
+
+def _grouped_mm_moe(
+    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor
+) -> Tensor:
+    """The same mixture from torch's own ops, with no host sync."""
+    chosen, order = ids.flatten().sort()
+    ends = torch.searchsorted(chosen, torch.arange(len(down), device=x.device), right=True).int()
+    gate, up = torch._grouped_mm(x[order // ids.shape[1]], gate_up.mT, ends).chunk(2, dim=1)
+    products = torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
+    products = torch.empty_like(products).index_copy_(0, order, products)
+    return (weights.to(x.dtype)[:, None] @ products.unflatten(0, ids.shape))[:, 0]
+
+
+WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
+    "attention": {
+        "decode, 64 x 4k": partial(attention, 64, 1, 4096, goal=(0.85, "ceiling")),
+        "decode, 64 x 4k, FP8 cache": partial(attention, 64, 1, 4096, stored=FP8),
+        "decode, 1 x 32k": partial(attention, 1, 1, 32768),
+        "decode, 16 x 32k, 4 KV heads": partial(attention, 16, 1, 32768, kv_heads=4),
+        "32 tokens on 32k": partial(attention, 1, 32, 32768),
+        "prefill, 1k": partial(attention, 1, 1024, 1024),
+        "prefill, 8k": partial(attention, 1, 8192, 8192, goal=(330, "TFLOP/s")),
+        "prefill, 32k": partial(attention, 1, 32768, 32768),
+    },
+    "products": {
+        **{f"FP8, {m} tokens": partial(w8a8, FP8, m) for m in (32, 256, 4096)},
+        "FP8 blocks, 4096 tokens": partial(w8a8, FP8, 4096, blocks=True),
+        **{f"int8, {m} tokens": partial(w8a8, torch.int8, m) for m in (32, 4096)},
+        **{f"4-bit weights, {m} tokens": partial(weight_only, 4, m) for m in (1, 16, 64, 1024)},
+        "4-bit 2:4 weights, 16 tokens": partial(weight_only, 4, 16, sparse=True),
+        "8-bit weights, 16 tokens": partial(weight_only, 8, 16),
+    },
+    "experts": {
+        **{f"128 experts, {m} tokens": partial(experts, m) for m in (1, 16, 512, 4096)},
+        "128 4-bit experts, 16 tokens": partial(experts, 16, bits=4),
+    },
+    "rowwise": {
+        "RMSNorm": partial(rowwise, "norm", None),
+        "RMSNorm to FP8": partial(rowwise, "norm", ops.InputFormat(FP8)),
+        "gated SiLU": partial(rowwise, "activate", None),
+        "gated SiLU to FP8": partial(rowwise, "activate", ops.InputFormat(FP8)),
+        "greedy sampling": partial(sampling, 0),
+        "top-p sampling": partial(sampling, 1),
+    },
+    "adapters": {f"8 adapters, {m} tokens": partial(adapters, m) for m in (1, 64, 4096)},
+}
+"""By group and name. Each gives None if the GPU has no such kernel."""
