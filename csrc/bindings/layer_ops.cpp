@@ -27,7 +27,7 @@ void bind_layer_ops(pybind11::module_& module) {
       .finalize();
 
   bind(module, "embed", &Embed::out, &Embed::table, &Embed::ids, &Embed::scale, &Embed::accumulate,
-       &Embed::rotated);
+       &Embed::encoding);
   bind(module, "copy", &Copy::out, &Copy::x, &Copy::accumulate);
   bind(module, "norm", &Norm::out, &Norm::x, &Norm::residual, &Norm::weight, &Norm::bias,
        &Norm::eps, &Norm::center, &Norm::branch_scale);

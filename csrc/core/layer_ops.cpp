@@ -26,9 +26,7 @@ void check_packed(const char* name, const Tensor& weight, Encoding encoding, con
 void Embed::check() const {
   Expect("out", out).floating().shape({kAny, kAny}).dense_rows();
   Expect("ids", ids).vector(DType::i32, out.shape[0]);
-  require(!rotated || table.dtype == DType::u8, "only an int8 table can be rotated");
-  if (table.rank == 3) {
-    const Encoding encoding = table.dtype == DType::u8 ? Encoding::int8 : Encoding::plain;
+  if (table.rank == 3 || encoding != Encoding::plain) {
     check_packed("table", table, encoding, {}, kAny, out.shape[1]);
   } else {
     Expect("table", table).floating().shape({kAny, out.shape[1]}).dense_rows();

@@ -38,11 +38,11 @@ void check_packed(const char* name, const Tensor& weight, Encoding encoding, con
 // out = scale * table[ids], or out += that.
 struct Embed {
   Tensor out;    // [tokens, width]
-  Tensor table;  // [rows, width], or packed: plain, or int8 with no order
+  Tensor table;  // [rows, width], or packed with no order
   Tensor ids;    // [tokens] int32
   float scale;
   bool accumulate;
-  bool rotated;  // The table is rotated_int8.
+  Encoding encoding;
 
   void check() const;
 };

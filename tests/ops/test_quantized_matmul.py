@@ -64,7 +64,16 @@ def test_weights_stay_narrow(kind, bits):
     assert ops.pack_linear(weights.KINDS[kind](64, 576)).weight.nbytes * 8 <= 64 * 576 * bits
 
 
-def test_an_int8_matrix_is_also_an_embedding_table(cpu):
-    table, ids, out = weights.int8(4200, 300), ints([0, 4199, 17]), torch.empty(3, 300)
-    ops.embed(out, ops.pack_linear(table).weight, ids)
-    assert torch.equal(out, table.dequantize()[ids])
+@pytest.mark.parametrize("kind", weights.CPU_KINDS)
+def test_a_quantised_matrix_is_also_an_embedding_table(cpu, kind):
+    table, ids, out = weights.CPU_KINDS[kind](50, 300), ints([0, 49, 17]), torch.empty(3, 300)
+    packed = ops.pack_linear(table)
+    with pytest.raises(ValueError, match="pass all that pack_linear returned"):
+        ops.embed(out, packed.weight, ids)  # Bytes do not say how they are encoded.
+    if packed.order is None:
+        ops.embed(out, packed, ids)
+        exactly = {} if kind == "rotated" else {"atol": 0, "rtol": 0}
+        torch.testing.assert_close(out, table.dequantize()[ids], **exactly)
+    else:
+        with pytest.raises(ValueError, match="reordered"):
+            ops.embed(out, packed, ids)

@@ -3,11 +3,10 @@ import torch
 
 from octavo import ops
 from octavo.ops import reference
-from octavo.ops.matmul import look_up
 from octavo.ops.rotated import RotatedWeight
 from octavo.weights.rounding import Scheme, quantize
 from tests.ops import weights
-from tests.ops.harness import assert_close, ints
+from tests.ops.harness import assert_close
 
 SYLVESTER = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(32)] for i in range(32)])
 
@@ -51,9 +50,3 @@ def test_a_row_rounds_alike_in_any_matrix():
     assert relative_error(whole.dequantize(), matrix) < 0.008
     for rows in slice(0, 1), slice(50, 93):
         assert torch.equal(quantize(matrix[rows], Scheme("rotated")).values, whole.values[rows])
-
-
-def test_it_is_also_an_embedding_table(cpu):
-    table, ids, out = weights.rotated(50, 300), ints([0, 49, 17]), torch.empty(3, 300)
-    look_up(out, ops.pack_linear(table), ids, 1)
-    assert_close(out, table.dequantize()[ids])

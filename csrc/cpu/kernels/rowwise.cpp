@@ -1,5 +1,6 @@
 // Embedding, copies, norms and activations. Threads split tokens, and a row is done in float32
 // while it sits in the L1 cache.
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/hadamard.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/norm.h"
@@ -9,7 +10,7 @@ namespace {
 
 // Elements from `i` on of row `id` of a table, which is plain or packed in panels.
 template <class W>
-Vec load_entry(const Tensor& table, int64_t id, int64_t i, int64_t left) {
+Vec load_float_entry(const Tensor& table, int64_t id, int64_t i, int64_t left) {
   if (table.rank == 2) return load(table.at<W>(id, i), left);
   constexpr int64_t kRun = std::is_same_v<W, BFloat> ? 2 : 1;
   const W* column = table.at<W>(id / kPanel) + id % kPanel * kRun;
@@ -20,35 +21,70 @@ Vec load_entry(const Tensor& table, int64_t id, int64_t i, int64_t left) {
   return load(gathered);
 }
 
-template <>
-Vec load_entry<uint8_t>(const Tensor& table, int64_t id, int64_t i, int64_t) {
-  const int64_t size = packed_group_size(table, Encoding::int8);
-  const uint8_t* header = table.at<uint8_t>(id / kPanel, i / size) + id % kPanel * 4;
-  const uint8_t* codes = header + kScaleBytes + i % size * kPanel;
-  const auto both = load_bits<uint32_t>(header);
-  Vec centred;
-  for (int k = 0; k < kLanes; ++k)
-    centred[k] = codes[k / 4 * 4 * kPanel + k % 4] - int(both & 0xFF);
-  return centred * (Vec)(Words{} + (both & ~0xFFu));
+// Where a quantised table keeps the inputs from `i` on of one output.
+struct Group {
+  const uint8_t* scale;
+  const uint8_t* codes;  // Of the whole panel.
+  int64_t first;         // Input `i`, counted from the start of the group.
+
+  Group(const Tensor& table, Encoding encoding, int64_t id, int64_t i) {
+    const int64_t size = packed_group_size(table, encoding);
+    const uint8_t* start = table.at<uint8_t>(id / kPanel, i / size);
+    scale = start + id % kPanel * sizeof(float), codes = start + kScaleBytes, first = i % size;
+  }
+};
+
+Vec load_fp8_entry(const Tensor& table, int64_t id, int64_t i) {
+  const Group group(table, Encoding::e4m3, id, i);
+  E4M3 gathered[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    gathered[lane] = E4M3{group.codes[(group.first + lane) * kPanel + id % kPanel]};
+  }
+  return load(gathered) * kLoadScale<E4M3> * load_bits<float>(group.scale);
 }
 
-struct Rotated;
+template <int Bits>
+Vec load_integer_entry(const Tensor& table, int64_t id, int64_t i) {
+  constexpr int kInWord = 32 / Bits;
+  const Group group(table, Bits == 4 ? Encoding::int4 : Encoding::int8, id, i);
+  const auto scale_and_zero = load_bits<uint32_t>(group.scale);
+  Vec centred;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int64_t k = group.first + lane;
+    const int byte = group.codes[(k / kInWord * kPanel + id % kPanel) * 4 + k % 4];
+    const int code = byte >> (k % kInWord / 4 * Bits) & ((1 << Bits) - 1);
+    centred[lane] = code - static_cast<int>(scale_and_zero & 0xFF);
+  }
+  return centred * (Vec)(Words{} + (scale_and_zero & ~0xFFu));
+}
 
-template <>
-Vec load_entry<Rotated>(const Tensor& table, int64_t id, int64_t i, int64_t) {
+Vec load_rotated_entry(const Tensor& table, int64_t id, int64_t i) {
   Vec unit[kUnitVecs];
   for (int v = 0; v < kUnitVecs; ++v) {
-    unit[v] = load_entry<uint8_t>(table, id, i - i % kGroupUnit + v * kLanes, kLanes);
+    unit[v] = load_integer_entry<8>(table, id, i - i % kGroupUnit + v * kLanes);
   }
   hadamard(unit);
   return unit[i % kGroupUnit / kLanes];
 }
 
-template <class T, class W>
+Vec load_entry(const Embed& op, int64_t id, int64_t i, int64_t left) {
+  switch (op.encoding) {
+    case Encoding::plain: break;
+    case Encoding::e4m3: return load_fp8_entry(op.table, id, i);
+    case Encoding::int8: return load_integer_entry<8>(op.table, id, i);
+    case Encoding::int4: return load_integer_entry<4>(op.table, id, i);
+    case Encoding::rotated_int8: return load_rotated_entry(op.table, id, i);
+  }
+  return with_float_type(op.table.dtype, [&](auto stored) {
+    return load_float_entry<decltype(stored)>(op.table, id, i, left);
+  });
+}
+
+template <class T>
 void embed(const Embed& op, int64_t token, int64_t id) {
   T* out = op.out.at<T>(token);
   for (int64_t i = 0, left = op.out.shape[1]; left > 0; i += kLanes, left -= kLanes) {
-    const Vec entry = load_entry<W>(op.table, id, i, left) * op.scale;
+    const Vec entry = load_entry(op, id, i, left) * op.scale;
     store(out + i, op.accumulate ? load(out + i, left) + entry : entry, left);
   }
 }
@@ -109,10 +145,7 @@ void kernel<kLevel>(const Embed& op, Thread& thread) {
   for_each_token(op.out, thread, [&](auto type, int64_t token) {
     const int64_t id = *op.ids.at<int32_t>(token);
     if (id < 0 || id >= entries) return thread.fail("an id is outside the table");
-    if (op.rotated) return embed<decltype(type), Rotated>(op, token, id);
-    if (op.table.dtype == DType::u8) return embed<decltype(type), uint8_t>(op, token, id);
-    with_float_type(op.table.dtype,
-                    [&](auto stored) { embed<decltype(type), decltype(stored)>(op, token, id); });
+    embed<decltype(type)>(op, token, id);
   });
 }
 

@@ -7,7 +7,6 @@ from octavo import ops
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
 from octavo.ops.devices import activation_dtype
-from octavo.ops.matmul import look_up
 from octavo.ops.rotated import RotatedWeight
 from octavo.weights.cuts import Cut
 from octavo.weights.loader import Loader
@@ -22,15 +21,13 @@ class Embedding(Linear):
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
-        assert isinstance(self.packed, ops.PackedLinear)  # `_matrix` sees to that.
-        self._table = self.packed
         self._dtype = activation_dtype(loader.dtype, loader.device)
         # Gemma was trained with its scale rounded to the weights' type: 55.5 for sqrt(3072).
         self.scale = torch.tensor(self.scale, dtype=loader.dtype).item()
 
     def lookup(self, ids: Tensor) -> Tensor:
         out = torch.empty(len(ids), self.in_features, dtype=self._dtype, device=ids.device)
-        look_up(out, self._table, ids, self.scale)
+        ops.embed(out, self.packed, ids, scale=self.scale)
         return out
 
     def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:

@@ -20,6 +20,7 @@ from octavo.ops.compat.layers import (
 )
 from octavo.ops.compat.quantization import cutlass_scaled_mm, scaled_fp8_quant, scaled_int8_quant
 from octavo.ops.devices import build_backend, gpu_architectures, gpu_processors, is_gpu
+from octavo.ops.embedding import embed
 from octavo.ops.inputs import InputFormat, QuantizedRows, Rows, norm_and_quantize, quantize
 from octavo.ops.levels import cpu_level, cpu_levels, set_cpu_level
 from octavo.ops.lora import AdapterBank, Segments, lora_expand, lora_lookup, lora_shrink
@@ -44,7 +45,7 @@ from octavo.ops.quantized import (
     dequantize,
 )
 from octavo.ops.routing import MAX_EXPERTS, Blocks, Routing
-from octavo.ops.rowwise import Activation, activate, copy, embed, norm
+from octavo.ops.rowwise import Activation, activate, copy, norm
 from octavo.ops.sampling import Logprobs, logprobs, penalize, sample
 from octavo.ops.scaled import has_scaled_mm
 

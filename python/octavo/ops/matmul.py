@@ -61,11 +61,6 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
     return PackedLinear(matrix, bias, *sizes, gated, encoding, order)
 
 
-def look_up(out: Tensor, packed: PackedLinear, ids: Tensor, scale: float) -> None:
-    """`embed`, from the rows of an ungated float or int8 layer, rotated or not."""
-    _C.embed(out, packed.weight, ids, scale, False, packed.encoding is _C.Encoding.rotated_int8)
-
-
 def input_format(packed: Packed) -> InputFormat | None:
     """How `linear` quantises this layer's inputs, unless they come so already."""
     return packed.inputs if isinstance(packed, ScaledLinear) else None

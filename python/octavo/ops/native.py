@@ -22,7 +22,8 @@ _SEGMENTS = "Tensor parts, Tensor rows, Tensor starts"
 _SHARED = "Tensor? shared, Tensor? shared_gate"
 
 KERNELS = {
-    "embed": "Tensor(o!) out, Tensor table, Tensor ids, float scale, bool accumulate, bool rotated",
+    "embed": "Tensor(o!) out, Tensor table, Tensor ids, float scale, bool accumulate, "
+    "Encoding encoding",
     "copy": "Tensor(o!) out, Tensor x, bool accumulate",
     "norm": f"Tensor(o!) out, {_NORM}",
     "activate": "Tensor(o!) out, Tensor x, Activation activation, bool gated",

@@ -22,17 +22,6 @@ def new_rows(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(*like.shape[:1], *shape, dtype=like.dtype, device=like.device)
 
 
-def embed(
-    out: Tensor, table: Tensor, ids: Tensor, *, scale: float = 1.0, accumulate: bool = False
-) -> None:
-    """Write `scale * table[ids]` to `out`, or add it.
-
-    `ids` is int32. `table` is `[rows, width]`, or the `weight` of an ungated float or int8
-    `PackedLinear`, so that a tied output head needs no second copy.
-    """
-    _C.embed(out, table, ids, scale, accumulate, False)
-
-
 def copy(out: Tensor, x: Tensor, *, accumulate: bool = False) -> None:
     """Write `x` to `out`, or add it. Both are `[tokens, width]` or `[tokens, parts, width]`."""
     out, x = (each.unsqueeze(1) if each.dim() == 2 else each for each in (out, x))
