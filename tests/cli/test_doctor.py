@@ -50,13 +50,13 @@ def test_a_build_that_does_not_suit_the_machine(monkeypatch, built, drivers, cur
     assert cure in problem.cure and problem.serious == bool(drivers)
 
 
-def test_a_containers_quota_limits_the_threads(monkeypatch, tmp_path):
+def test_threads_beyond_a_containers_quota_are_advised_against(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
-    monkeypatch.setattr(machine, "_CPU_QUOTA", tmp_path / "cpu.max")
-    for quota, advised in ("350000 100000", True), ("max 100000", False):
-        (tmp_path / "cpu.max").write_text(quota)
-        assert ("Set OMP_NUM_THREADS=4." in [finding[1] for finding in machine.host()]) == advised
+    monkeypatch.setenv("OMP_NUM_THREADS", "32")
+    for quota, advised in (3, True), (None, False):
+        monkeypatch.setattr(machine, "cpu_quota", lambda quota=quota: quota)
+        assert ("Set OMP_NUM_THREADS=3." in [finding[1] for finding in machine.host()]) == advised
 
 
 def test_it_names_a_package_that_is_too_old(monkeypatch):

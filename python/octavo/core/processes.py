@@ -11,6 +11,8 @@ from multiprocessing.connection import Connection
 
 import psutil
 
+from octavo.core import cgroups
+
 _EXIT_SECONDS = 5
 
 
@@ -24,6 +26,7 @@ class Child:
         # Without the working folder on its path, the child imports exactly what the parent would.
         code = f"import sys; del sys.path[0]; from {module} import main; main()"
         cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
+        cores = min(cores, cgroups.cpu_quota() or cores)
         threads = {"OMP_NUM_THREADS": str(max(cores // siblings, 1))} if siblings > 1 else {}
         self.socket, theirs = socket.socketpair()
         with theirs:

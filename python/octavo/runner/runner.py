@@ -30,12 +30,14 @@ from octavo.runner.scoring import score_prompts
 from octavo.runner.share import Share
 from octavo.runner.slots import Slots
 from octavo.runner.sources import SourceFeed
+from octavo.runner.threads import follow_cpu_quota
 from octavo.weights.repository import LoadError
 
 
 class Runner:
     @torch.inference_mode()
     def __init__(self, options: EngineOptions, device: torch.device, place: Place = ALONE) -> None:
+        follow_cpu_quota()
         share, speculation = Share(options, place), options.drafting.speculation
         self.device, self.model = device, share.model
         self._ends_model = place.stage == place.stages - 1

@@ -1,6 +1,5 @@
 """The build, the processors, the memory and the GPUs, and whether they suit each other."""
 
-import math
 import os
 import platform
 import re
@@ -14,12 +13,13 @@ import torch
 
 from octavo import ops
 from octavo.cli.doctor.findings import Fact, Finding, Problem
+from octavo.core.cgroups import cpu_quota
 from octavo.core.validation import InvalidValue
 from octavo.runner.device import resolve_device
 from octavo.runner.memory import describe_bytes, free_host_memory
+from octavo.runner.threads import follow_cpu_quota
 
 _LITTLE_MEMORY = 1 << 30
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _SHOW_GPUS = {"cuda": "--gpus all", "rocm": "--device /dev/kfd --device /dev/dri"}
 
 
@@ -36,6 +36,7 @@ def build() -> Iterator[Finding]:
 def host() -> Iterator[Finding]:
     model = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
     yield Fact("cpu", model[1] if model else platform.machine())
+    follow_cpu_quota()
     allowed, threads = _allowed_processors(), torch.get_num_threads()
     cores = f"{psutil.cpu_count(logical=False)} cores, {psutil.cpu_count()} hardware threads"
     yield Fact("topology", f"{cores}, {allowed} allowed; kernels use {threads}")
@@ -99,10 +100,8 @@ def devices(name: str) -> list[torch.device]:
 
 
 def _allowed_processors() -> int:
-    """A container's quota leaves every processor in sight, and torch starts a thread for each."""
     visible = len(os.sched_getaffinity(0))
-    quota = re.match(r"(\d+) (\d+)", _read(_CPU_QUOTA))
-    return min(visible, math.ceil(int(quota[1]) / int(quota[2]))) if quota else visible
+    return min(visible, cpu_quota() or visible)
 
 
 def _unusable(reason: str) -> Problem:
