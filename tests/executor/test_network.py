@@ -34,7 +34,7 @@ def ip(words):
 
 
 def ranks():
-    return [p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::_Actor")]
+    return [p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::Remote")]
 
 
 @pytest.mark.slow

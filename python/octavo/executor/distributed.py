@@ -1,6 +1,7 @@
 """Runners in other processes, one a rank, that all carry out the same plans."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -105,11 +106,26 @@ def _launch(options: EngineOptions, replica: int) -> Launcher:
             "this needs Ray: pip install 'octavo[ray]'", "distributed_executor_backend"
         )
     if backend == "ray" or (backend is None and has_ray and _gpus_may_be_elsewhere(options)):
-        from octavo.executor.ray_actors import RayActors, cluster_has_gpus
+        from octavo.executor.ray_actors import RayActors, cluster_has_gpus, join_cluster
 
-        if backend or cluster_has_gpus():
+        if join_cluster() if backend else cluster_has_gpus():
             return RayActors(options)
+        if backend:
+            _report_no_cluster()
     return Processes(options, replica)
+
+
+def _report_no_cluster() -> None:
+    if (address := os.environ.get("RAY_ADDRESS", "")) not in ("", "auto", "local"):
+        raise LoadError(
+            f"no Ray cluster answers at RAY_ADDRESS={address}; run `ray start --head` there, or "
+            f"unset it to run the ranks as local processes"
+        )
+    warnings.warn(
+        "No Ray cluster is running, so the ranks are local processes. To use one, run `ray start "
+        '--head` first; distributed_executor_backend="mp" hides this.',
+        stacklevel=2,
+    )
 
 
 def _gpus_may_be_elsewhere(options: EngineOptions) -> bool:

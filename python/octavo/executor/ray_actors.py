@@ -1,11 +1,9 @@
 """Ranks as Ray actors. Ray places and starts them; orders then go over sockets of our own."""
 
-import hmac
 import os
 import secrets
 import socket
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
@@ -13,39 +11,23 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from octavo.core.options import EngineOptions
-from octavo.executor import worker
 from octavo.executor.placement import Node, describe_shortage, order_ranks, plan_bundles
+from octavo.executor.remote import RemoteWorker, tuned
 from octavo.executor.wire import Seat
 from octavo.weights.repository import LoadError
 
 _KEY_BYTES = 32
-_KEY_SECONDS = 5
-_FORWARDED = "NCCL_", "GLOO_", "OCTAVO_CPU_LEVEL"
-
-
-class _Actor:
-    def listen(self, address: str) -> int:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server((address, 0), family=family)
-        return self._listener.getsockname()[1]
-
-    def serve(self, key: bytes, environment: dict[str, str], timeout: float) -> None:
-        """Takes orders from the first caller that has the key, and then stops listening."""
-        os.environ.update(environment | os.environ)
-        with self._listener as listener:
-            while not _has_key(caller := listener.accept()[0], key):
-                caller.close()
-        # A node that is cut off hears no goodbye. Its heartbeats going unacknowledged ends it.
-        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * timeout))
-        worker.serve(Connection(_tuned(caller).detach()))
+_DEATH_SECONDS = 5
+_FORWARDED = "HF_", "NCCL_", "GLOO_", "OCTAVO_CPU_LEVEL"
 
 
 class RayActors:
+    """On the cluster that `join_cluster` has found."""
+
     def __init__(self, options: EngineOptions) -> None:
         self._parallel = options.parallel
         self._cleanup = ExitStack()
         try:
-            self._connect()
             device = options.device.device
             if device not in ("auto", "cpu", "cuda"):
                 raise LoadError(f'Ray chooses the GPUs, so device must be "cuda", not {device!r}')
@@ -58,8 +40,10 @@ class RayActors:
             raise
 
     def cause_of_death(self, rank: int) -> str:
+        if not ray.is_initialized():
+            return "Ray was shut down"
         try:
-            ray.get(self._serving[rank], timeout=_KEY_SECONDS)
+            ray.get(self._serving[rank], timeout=_DEATH_SECONDS)
         except RayError as error:
             return f"its actor died: {str(error).strip().splitlines()[-1]}"
         return "its actor stopped"
@@ -67,19 +51,6 @@ class RayActors:
     def close(self) -> None:
         if ray.is_initialized():
             self._cleanup.close()
-
-    def _connect(self) -> None:
-        if not ray.is_initialized() and not _join_cluster():
-            if address := os.environ.get("RAY_ADDRESS"):
-                raise LoadError(
-                    f"no Ray cluster answers at RAY_ADDRESS={address}; run `ray start --head` "
-                    f"there, or unset it to have a local cluster started"
-                )
-            if self._parallel.data_parallel_size > 1:
-                raise LoadError("replicas must share a Ray cluster; run `ray start --head` first")
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            ray.init("local", include_dashboard=False)
-            self._cleanup.callback(ray.shutdown)
 
     def _reserve(self) -> Any:
         parallel, resource, amount = self._parallel, self._resource, self._amount
@@ -131,7 +102,8 @@ class RayActors:
     def _actor(self, group: Any, bundle: int) -> Any:
         needs = {"num_cpus": 0, f"num_{self._resource.lower()}s": self._amount}
         strategy = PlacementGroupSchedulingStrategy(group, bundle)
-        actor: Any = ray.remote(_Actor).options(scheduling_strategy=strategy, **needs).remote()
+        placed = ray.remote(RemoteWorker).options(scheduling_strategy=strategy, **needs)
+        actor: Any = placed.remote()
         self._cleanup.callback(ray.kill, actor)
         return actor
 
@@ -147,7 +119,7 @@ class RayActors:
                 f"cannot reach rank {rank} on {seat.host}, port {port} ({error}); the nodes must "
                 f"accept connections from each other on every port"
             ) from None
-        return _tuned(line)
+        return tuned(line)
 
     def _no_room(self) -> LoadError:
         free = f"{ray.available_resources().get(self._resource, 0):g} {self._resource}s are"
@@ -155,14 +127,21 @@ class RayActors:
         return LoadError(describe_shortage(list(_nodes().values()), ranks, each, free))
 
 
-def cluster_has_gpus() -> bool:
-    return (ray.is_initialized() or _join_cluster()) and any(n.gpus for n in _nodes().values())
+def join_cluster() -> bool:
+    """Whether a cluster is running, which this process is then part of. It never starts one.
 
-
-def _join_cluster() -> bool:
-    with suppress(ConnectionError):
-        ray.init(os.environ.get("RAY_ADDRESS", "auto"))
+    Nearly any other call to Ray would, if it came first.
+    """
+    address = os.environ.get("RAY_ADDRESS")
+    # To Ray, "local" means a new cluster, and it reads that from the environment too.
+    if not ray.is_initialized() and address != "local":
+        with suppress(ConnectionError):
+            ray.init(address or "auto")
     return ray.is_initialized()
+
+
+def cluster_has_gpus() -> bool:
+    return join_cluster() and any(node.gpus for node in _nodes().values())
 
 
 def _nodes() -> dict[str, Node]:
@@ -177,18 +156,3 @@ def _nodes() -> dict[str, Node]:
         for node in ray.nodes()
         if node["Alive"]
     }
-
-
-def _has_key(caller: socket.socket, key: bytes) -> bool:
-    caller.settimeout(_KEY_SECONDS)
-    given = b""
-    with suppress(OSError):
-        while len(given) < len(key) and (more := caller.recv(len(key) - len(given))):
-            given += more
-    return hmac.compare_digest(given, key)
-
-
-def _tuned(line: socket.socket) -> socket.socket:
-    line.settimeout(None)
-    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return line

@@ -1,0 +1,49 @@
+"""A rank on another node, which takes its orders over TCP. Ray runs it as an actor.
+
+Nothing here imports huggingface_hub, which reads its variables once, as it is imported: the
+driver's must be in place by then.
+"""
+
+import hmac
+import os
+import socket
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from octavo.executor import worker
+
+_KEY_SECONDS = 5
+
+
+class RemoteWorker:
+    """A worker that the driver calls, on the port that `listen` returns."""
+
+    def listen(self, address: str) -> int:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family)
+        return self._listener.getsockname()[1]
+
+    def serve(self, key: bytes, environment: dict[str, str], timeout: float) -> None:
+        """Takes orders from the first caller that has the key, and then stops listening."""
+        os.environ.update(environment | os.environ)
+        with self._listener as listener:
+            while not _has_key(caller := listener.accept()[0], key):
+                caller.close()
+        # A node that is cut off hears no goodbye. Its heartbeats going unacknowledged ends it.
+        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * timeout))
+        worker.serve(Connection(tuned(caller).detach()))
+
+
+def tuned(line: socket.socket) -> socket.socket:
+    line.settimeout(None)
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return line
+
+
+def _has_key(caller: socket.socket, key: bytes) -> bool:
+    caller.settimeout(_KEY_SECONDS)
+    given = b""
+    with suppress(OSError):
+        while len(given) < len(key) and (more := caller.recv(len(key) - len(given))):
+            given += more
+    return hmac.compare_digest(given, key)
