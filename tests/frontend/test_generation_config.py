@@ -102,6 +102,23 @@ def test_each_setting_of_a_decoder_gives_transformers_answer(llama, saved_with):
             assert outputs[0].outputs[0].finish_reason == "length"
 
 
+def test_rules_hold_among_drafts_and_in_another_rank(llama, saved_with, threaded_ranks):
+    folder, model = llama
+    settings = GREEDY | {"no_repeat_ngram_size": 1, "forced_eos_token_id": 2}
+    expected = [theirs(model, prompt, **settings) for prompt in PROMPTS]
+    for options in {"speculative_config": {"model": str(folder)}}, {"pipeline_parallel_size": 2}:
+        outputs = saved_with(folder, settings, **options).generate(PROMPTS, use_tqdm=False)
+        assert list(map(tokens_of, outputs)) == expected
+
+
+def test_a_length_alone_costs_the_sampler_nothing(llama, saved_with, monkeypatch):
+    monkeypatch.delattr("octavo.runner.slots.LogitEdits")
+    (output,) = saved_with(llama[0], {"max_length": 9, "do_sample": False}).generate(
+        PROMPTS[0], use_tqdm=False
+    )
+    assert len(tokens_of(output)) == 9
+
+
 @pytest.mark.parametrize(
     "changes",
     [

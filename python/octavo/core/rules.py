@@ -32,14 +32,28 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
         forced = [] if self.forced_eos_token_id is None else [self.forced_eos_token_id]
         return [*words, *self.suppress_tokens, *self.begin_suppress_tokens, *forced]
 
-    def banned(self, tokens: list[int], generated: int, stop_tokens: Collection[int]) -> list[int]:
-        """What may not follow `tokens`, of which the last `generated` are the answer so far."""
+    @property
+    def edits_logits(self) -> bool:
+        """Whether a token may be banned or forced. Most models are saved with only a length."""
+        return bool(self.tokens or self.min_length or self.no_repeat_ngram_size)
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether `banned_after` may ban a token."""
+        return bool(self.no_repeat_ngram_size) or any(len(w) > 1 for w in self.bad_words_ids)
+
+    def banned_at(self, length: int, generated: int, stop_tokens: Collection[int]) -> list[int]:
+        """What may not follow any `length` tokens, of which `generated` are the answer so far."""
         banned = [*self.suppress_tokens, *(() if generated else self.begin_suppress_tokens)]
-        if len(tokens) < self.min_length:
+        banned += (w[0] for w in self.bad_words_ids if len(w) == 1 and w[0] not in stop_tokens)
+        if length < self.min_length:
             banned += stop_tokens
-        for *start, last in filter(None, self.bad_words_ids):
-            if tokens[-len(start) :] == start if start else last not in stop_tokens:
-                banned.append(last)
+        return banned
+
+    def banned_after(self, tokens: list[int]) -> list[int]:
+        """What else may not follow these very tokens."""
+        words = filter(None, self.bad_words_ids)
+        banned = [last for *start, last in words if start and tokens[-len(start) :] == start]
         if self.no_repeat_ngram_size:
             banned += _repeating(tokens, self.no_repeat_ngram_size)
         return banned

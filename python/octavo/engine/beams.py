@@ -103,7 +103,8 @@ class _Search:
 
     def _banned(self, tokens: list[int]) -> set[int]:
         generated = len(tokens) - len(self.request.prompt)
-        return set(self.rules.banned(tokens, generated, self.request.sampling.stop_tokens))
+        always = self.rules.banned_at(len(tokens), generated, self.request.sampling.stop_tokens)
+        return {*always, *self.rules.banned_after(tokens)}
 
     def _candidates(self) -> Iterator[tuple[Sequence, _Beam]]:
         sampling = self.request.sampling
@@ -129,7 +130,7 @@ class BeamSearches:
         self._searches: dict[str, _Search] = {}
 
     def add(self, request: Request, options: Beams) -> None:
-        rules, vocab_size = request.sampling.rules or Rules(), self._scheduler._limits.vocab_size
+        rules, vocab_size = request.sampling.rules or Rules(), self._scheduler.vocab_size
         search = self._searches[request.id] = _Search(request, options, rules, vocab_size)
         (root,) = self._scheduler.add(search.step_after(request.prompt))
         root.forks = True

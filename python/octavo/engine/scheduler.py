@@ -24,6 +24,7 @@ class Scheduler:
     def __init__(self, limits: Limits, prefix_caching: bool, drafter: Drafter | None) -> None:
         self._limits = limits
         self._drafter = drafter
+        self.vocab_size = limits.vocab_size
         self._free_slots = list(reversed(range(limits.max_sequences)))
         self._adapters = AdapterSlots(limits.adapter_slots, patience=limits.max_sequences)
         self._arrivals = count()

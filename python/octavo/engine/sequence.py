@@ -114,6 +114,9 @@ class Sequence:
         return delta
 
     def _finish_reason(self, token: int) -> FinishReason | None:
+        rules = self.request.sampling.rules
+        if rules and rules.forced(len(self.tokens) - 1, self.generated - 1) is not None:
+            return "length"  # A forced end token is a cut, and not a stop.
         if token in self.request.sampling.stop_tokens:
             return "stop"
         return "length" if self.generated >= self.request.max_tokens else None

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from msgspec import structs
 
 from octavo.core.options import EngineOptions
 from octavo.core.step import ExecutorFailed, Masks, StepPlan, StepResult
@@ -38,6 +39,7 @@ class DistributedExecutor:
         self._timeout = parallel.distributed_timeout_seconds
         self._fleet = Fleet(launcher, self._timeout)
         self.close: Callable[[], None] = weakref.finalize(self, self._fleet.close)
+        self._repeats = wire.admission_repeats()
         self._leader = parallel.world_size - parallel.tensor_parallel_size
         try:
             loaded = self._start(_with_absolute_paths(options), launcher.seats)
@@ -49,7 +51,8 @@ class DistributedExecutor:
         self.steps_in_flight = parallel.pipeline_parallel_size + loaded[0].on_gpu
 
     def forward(self, plan: StepPlan) -> None:
-        self._fleet.order(wire.Forward(plan))
+        with self._repeats.shorten(plan.admissions) as admissions:
+            self._fleet.order(wire.Forward(structs.replace(plan, admissions=[]), admissions))
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         ticket = self._fleet.order(wire.Sample(masks))

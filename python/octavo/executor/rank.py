@@ -17,11 +17,13 @@ class Rank:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
+        self._repeats = wire.admission_repeats()
 
     def obey(self, order: wire.Order) -> Callable[[], Reply] | None:
         """Calling the result waits for the reply."""
         match order:
-            case wire.Forward(plan):
+            case wire.Forward(plan, admissions):
+                plan.admissions = [self._repeats.restore(*each) for each in admissions]
                 self._runner.forward(plan)
                 return None
             case wire.Sample(masks):

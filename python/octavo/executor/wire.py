@@ -5,8 +5,10 @@ Every order but `Forward` gets one reply with its ticket. An empty frame is a he
 
 from msgspec import Struct
 
+from octavo.core.messages import Sampling
 from octavo.core.options import EngineOptions
-from octavo.core.step import Limits, Masks, StepPlan, StepResult
+from octavo.core.repeats import Repeats, Shortened
+from octavo.core.step import Admission, Limits, Masks, StepPlan, StepResult
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -39,6 +41,12 @@ class Load(Struct, tag=True):
 
 class Forward(Struct, tag=True):
     plan: StepPlan
+    """Without its admissions."""
+    admissions: list[Shortened[Admission]]
+
+
+def admission_repeats() -> Repeats[Admission]:
+    return Repeats(sampling=Sampling())
 
 
 class Sample(Struct, tag=True):

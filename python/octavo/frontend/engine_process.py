@@ -12,12 +12,14 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import TypeAlias
 
 from msgspec import Struct, msgpack
 
-from octavo.core.messages import Abort, Report, Request
+from octavo.core.messages import Abort, Report, Request, Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.processes import Child, join_parent
+from octavo.core.repeats import Repeats, Shortened
 from octavo.core.step import ExecutorFailed, Limits
 from octavo.frontend.engine_link import HEARTBEAT_SECONDS, Inbox, Listener, run_engine
 
@@ -35,6 +37,7 @@ class EngineProcess:
     def __init__(self, options: EngineOptions, step_timeout: float, replica: int = 0) -> None:
         self._step_timeout = step_timeout
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._sending, self._repeats = threading.Lock(), _repeats()
         self._ended = threading.Event()
         self._loaded = False
         self._last_words: str | None = None
@@ -62,7 +65,11 @@ class EngineProcess:
         return greeting.limits
 
     def send(self, message: Request | Abort) -> None:
-        self._outbox.put(msgpack.encode(message))
+        if isinstance(message, Abort):
+            self._outbox.put(msgpack.encode(message))
+            return
+        with self._sending, self._repeats.shorten([message]) as (shortened,):
+            self._outbox.put(msgpack.encode(shortened))
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -128,11 +135,18 @@ def main() -> None:
             channel.send_bytes(msgpack.encode(str(error)))
 
 
+_Frame: TypeAlias = Shortened[Request] | Abort | None
+
+
+def _repeats() -> Repeats[Request]:
+    return Repeats(sampling=Sampling(), grammar=None)
+
+
 def _fill(inbox: Inbox, channel: Connection) -> None:
-    decoder = msgpack.Decoder(Request | Abort | None)
+    decoder, repeats = msgpack.Decoder(_Frame), _repeats()
     try:
         with suppress(EOFError, OSError):
             while message := decoder.decode(channel.recv_bytes()):
-                inbox.put(message)
+                inbox.put(message if isinstance(message, Abort) else repeats.restore(*message))
     finally:
         inbox.put(None)

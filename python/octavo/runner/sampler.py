@@ -10,7 +10,6 @@ from octavo import ops
 from octavo.core.messages import Sampling
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.runner.device import download, upload
-from octavo.runner.logit_edits import edit_logits, has_edits
 from octavo.runner.masks import apply_masks
 from octavo.runner.scoring import LogitsOf, score
 from octavo.runner.slots import Slots
@@ -28,7 +27,8 @@ class Draws:
         self._history, self._device = slots.tokens, slots.tokens.device
         self.admissions = [slots.admissions[slot] for slot in slot_ids]
         self.settings = settings = [admission.sampling for admission in self.admissions]
-        self.edited = any(has_edits(s) or _has_penalties(s) for s in settings)
+        self._edits = [slots.edits[slot] for slot in slot_ids]
+        self.edited = any(self._edits) or any(map(_has_penalties, settings))
         self.alternatives = [s.logprobs for s in settings if s.logprobs is not None]
         self._slots, top_k = upload([slot_ids, [s.top_k for s in settings]], self._device)
         shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in settings])
@@ -52,11 +52,12 @@ class Draws:
             prompts = upload([a.prompt_length for a in self.admissions], self._device)
             ops.penalize(logits, self._history, self._slots, prompts, self._positions, *penalties)
         errors = {}
-        for row, admission in enumerate(self.admissions):
+        for row, (edits, admission) in enumerate(zip(self._edits, self.admissions, strict=True)):
+            if edits is None:
+                continue
+            tokens = self._history[admission.slot, : self._lengths[row]]
             try:
-                edit_logits(
-                    logits[row], admission, self._history[admission.slot, : self._lengths[row]]
-                )
+                edits.apply(logits[row], admission, tokens)
             except Exception as error:  # A user's callback fails its own request alone.
                 errors[row] = f"a logits processor raised {error!r}"
         return errors
