@@ -24,8 +24,8 @@ struct Penalize {
 // Draws a token after temperature, min-p, top-k and top-p, in that order; ties at a cut all stay.
 // The draw is a race: the token with the largest probability / -log(1 - u) wins, where u depends
 // on nothing but the seed, the position and the token (see core/noise.h).
-// Temperature 0 takes the first largest logit. NaN counts as minus infinity, and a row whose
-// largest logit is not finite gives -1.
+// Temperature 0 takes the first largest logit. A row gives -1 if it holds a NaN, or if its largest
+// logit is not finite.
 struct Sample {
   Tensor tokens;       // [rows] int32
   Tensor logits;       // [rows, vocabulary]
@@ -42,7 +42,8 @@ struct Sample {
   void check() const;
 };
 
-// The log-softmax of each row's target token, and of its `count` most likely tokens.
+// The log-softmax of each row's target token, and of its `count` most likely tokens. In a row that
+// `Sample` could not draw from, they are all NaN.
 struct Logprobs {
   Tensor logprobs;      // [rows] float32
   Tensor ranks;         // [rows] int32: one more than the number of larger logits

@@ -40,7 +40,7 @@ def test_sample(backend, vocabulary, options):
 def test_ties_masks_and_broken_rows(backend, options):
     logits = torch.randint(-3, 1, (16, 50)).float()
     logits[:, ::3] = -torch.inf
-    logits[0], logits[1], logits[2, 5], logits[3, 1] = -torch.inf, torch.nan, torch.inf, torch.nan
+    logits[0], logits[1], logits[2, 5] = -torch.inf, torch.nan, torch.inf
     tokens = compare(backend, "sample", logits, *settings(16, **options))
     assert tokens[:3].tolist() == [-1, -1, -1]
 
@@ -72,6 +72,15 @@ def test_logprobs(backend, vocabulary, count):
     logits[1] = logits[1].round()
     logits[2, 1::2] = -torch.inf
     compare(backend, "logprobs", logits, torch.randint(vocabulary, (4,)).int(), count)
+
+
+def test_a_row_with_one_nan_has_no_token_and_no_logprobs(cpu):
+    logits = torch.randn(2, 50)
+    logits[0, 37] = torch.nan
+    assert (compare(cpu, "sample", logits, *settings(2)) < 0).tolist() == [True, False]
+    scores = ops.logprobs(logits.to(cpu.device), ints([3, 3]).to(cpu.device), 2)
+    assert scores.logprobs.isnan().tolist() == [True, False]
+    assert scores.top_logprobs.isnan().tolist() == [[True] * 2, [False] * 2]
 
 
 def test_penalize(backend):

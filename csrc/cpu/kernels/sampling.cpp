@@ -12,14 +12,15 @@
 namespace octavo::cpu {
 namespace {
 
-// A row of logits in which NaN, and whatever lies past the end, reads as minus infinity.
+// A row of logits. Whatever lies past its end reads as minus infinity. NaN reads as infinity, which
+// leaves the row with no token to draw and no score.
 struct Logits {
   const float* data;
   int64_t size;
 
   Logits(const Tensor& logits, int64_t row) : data(logits.at<float>(row)), size(logits.shape[1]) {}
 
-  Vec at(int64_t i) const { return max(load(data + i, size - i, -kInfinity), splat(-kInfinity)); }
+  Vec at(int64_t i) const { return min(load(data + i, size - i, -kInfinity), splat(kInfinity)); }
 
   float peak() const {
     Vec peaks = splat(-kInfinity);

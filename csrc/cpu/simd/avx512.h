@@ -26,13 +26,14 @@ inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
-inline Words zero_extend(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 inline Shorts sign_extend(const void* bytes) {
   return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(bytes)));
 }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec from_half(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
 inline Shorts to_half(Vec x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+// A single vpermw can do this too, but is slower on Ice Lake.
+inline Vec from_bfloat(Shorts x) { return (Vec)((Words)_mm512_cvtepu16_epi32((__m256i)x) << 16); }
 
 inline void accumulate(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 

@@ -21,6 +21,7 @@ inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 inline Words zero_extend(Shorts x) { return __builtin_convertvector(x, Words); }
+inline Vec from_bfloat(Shorts x) { return (Vec)(zero_extend(x) << 16); }
 inline Shorts sign_extend(const void* bytes) {
   using Bytes = int8_t __attribute__((vector_size(4), aligned(1), may_alias));
   return __builtin_convertvector(*static_cast<const Bytes*>(bytes), Shorts);

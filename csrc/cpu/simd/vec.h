@@ -55,9 +55,7 @@ inline void store_bits(void* target, V bits) {
 
 inline Vec load(const float* source) { return load_bits<Vec>(source); }
 inline Vec load(const Half* source) { return from_half(load_bits<Shorts>(source)); }
-inline Vec load(const BFloat* source) {
-  return (Vec)(zero_extend(load_bits<Shorts>(source)) << 16);
-}
+inline Vec load(const BFloat* source) { return from_bfloat(load_bits<Shorts>(source)); }
 
 inline void store(float* target, Vec x) { store_bits(target, x); }
 inline void store(Half* target, Vec x) { store_bits(target, to_half(x)); }

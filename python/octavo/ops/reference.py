@@ -258,7 +258,7 @@ def sample(
     slots: Tensor | None = None,
 ) -> Tensor:
     tokens = []
-    for r, row in enumerate(_without_nan(logits).cpu()):
+    for r, row in enumerate(_nan_as_infinity(logits).cpu()):
         if not row.max().isfinite():
             tokens.append(-1)
         elif temperature[r] == 0:
@@ -281,7 +281,7 @@ def sample(
 
 
 def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:
-    logits = _without_nan(logits)
+    logits = _nan_as_infinity(logits)
     scores = logits.log_softmax(-1).float()
     top = logits.argsort(descending=True, stable=True)[:, :count]
     own = targets.long()[:, None]
@@ -306,8 +306,8 @@ def _with_scales(cache: KVCache) -> list[tuple[Tensor, Tensor | int]]:
     return [(cache.keys, scales[0]), (cache.values, scales[1])]
 
 
-def _without_nan(logits: Tensor) -> Tensor:
-    return logits.double().masked_fill(logits.isnan(), -torch.inf)
+def _nan_as_infinity(logits: Tensor) -> Tensor:
+    return logits.double().masked_fill(logits.isnan(), torch.inf)
 
 
 def _noise(seed: int, position: int, vocabulary: int) -> Tensor:

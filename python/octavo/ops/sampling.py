@@ -51,7 +51,7 @@ def sample(
     """Draw an int32 token a row, after temperature, min-p, top-k (0 for all) and top-p.
 
     The noise is a function of the int64 seed, the position and the token alone. Temperature 0 is
-    greedy. A row whose largest logit is not finite gives -1.
+    greedy. A row gives -1 if it holds a NaN, or if its largest logit is not finite.
 
     Given a `history`, row `r` also writes its token, or 0 for -1, to
     `history[slots[r], positions[r]]`.
@@ -62,7 +62,10 @@ def sample(
 
 
 def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:
-    """The log-softmax of each row's int32 target, and of its `count` most likely tokens."""
+    """The log-softmax of each row's int32 target, and of its `count` most likely tokens.
+
+    In a row that `sample` could not draw from, they are all NaN.
+    """
     rows = len(logits)
     out = Logprobs(
         logits.new_empty(rows),

@@ -63,9 +63,7 @@ class KVStorage:
         self._caches: list[ops.KVCache] = []
         self._options = options
         self._device = device
-        # A CPU widens float16 in one instruction, and it keeps three more bits than bfloat16.
-        self._dtype = torch.float16 if not ops.is_gpu(device) and dtype.itemsize == 2 else dtype
-        self._dtype = FP8_CACHES.get(options.kv_cache_dtype, self._dtype)
+        self._dtype = FP8_CACHES.get(options.kv_cache_dtype, dtype)
         channels = sum(layer.kv_heads * layer.head_size for layer in max(self._members, key=len))
         self.page_bytes = 2 * channels * options.block_size * self._dtype.itemsize
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from octavo import ops
-from octavo.core.messages import Score
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.layers.collectives import ALONE, Place
@@ -113,18 +112,18 @@ class Runner:
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         """Score and draw for the plan that `forward` ran last."""
         plan, errors = self._plan, self._errors
-        prompt_scores: Callable[[], dict[int, list[Score]]] = dict
+        prompts: Callable[[], StepResult] = StepResult
         main: Callable[[], StepResult] = StepResult
         if self._ends_model and self.model.pooling:
             main = pool(plan, self._hidden, self.model.pooling, self._slots)
         elif self._ends_model:
-            prompt_scores = score_prompts(plan, self._logits, self.model.vocab_size, self._slots)
+            prompts = score_prompts(plan, self._logits, self.model.vocab_size, self._slots)
             main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main
 
         def collect() -> StepResult:
-            result = main()
-            result.prompt_scores = prompt_scores()
-            result.errors |= errors
+            result, scored = main(), prompts()
+            result.prompt_scores = scored.prompt_scores
+            result.errors |= scored.errors | errors
             return result
 
         return collect

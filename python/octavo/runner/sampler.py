@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import accumulate
+from math import isnan
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +12,7 @@ from octavo.core.messages import Sampling
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.runner.device import download, upload
 from octavo.runner.masks import apply_masks
-from octavo.runner.scoring import LogitsOf, score
+from octavo.runner.scoring import NOT_FINITE, LogitsOf, score
 from octavo.runner.slots import Slots
 
 _NO_TOKEN = (
@@ -105,16 +106,24 @@ class Sampler:
             result, scores, first = StepResult(), fetch_scores(), 0
             fetched = [each.tolist() for each in fetch()]
             own, drafted = fetched[0], fetched[-1]
+            failures = {row: _NO_TOKEN for row, token in enumerate(own) if token < 0} | errors
+            for row, each in enumerate(scores):
+                if draws.settings[row].logprobs is not None and isnan(each.logprob):
+                    failures[row] = NOT_FINITE
             for i, drafts in zip(plan.sampled, plan.drafts, strict=True):
                 end = first + 1
                 # A row that failed is left to the next step: this one may stop before it.
-                while end <= first + drafts and own[end - 1] == drafted[end - 1] and own[end] >= 0:
+                while (
+                    end <= first + drafts
+                    and own[end - 1] == drafted[end - 1]
+                    and end not in failures
+                ):
                     end += 1
                 result.tokens[i] = own[first:end]
                 if draws.settings[first].logprobs is not None:
                     result.scores[i] = scores[first:end]
-                if first in errors or own[first] < 0:
-                    result.errors[i] = errors.get(first, _NO_TOKEN)
+                if first in failures:
+                    result.errors[i] = failures[first]
                 first += 1 + drafts
             return result
 

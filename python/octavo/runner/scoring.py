@@ -1,15 +1,21 @@
 """Logprobs: of drawn tokens, and of prompts in bounded memory."""
 
 from collections.abc import Callable
+from math import isnan
 
 import torch
 from torch import Tensor
 
 from octavo import ops
 from octavo.core.messages import Score
-from octavo.core.step import StepPlan
+from octavo.core.step import StepPlan, StepResult
 from octavo.runner.device import download
 from octavo.runner.slots import Slots
+
+NOT_FINITE = (
+    "the model's logits are not finite, so they have no logprobs; check its weights, and if dtype "
+    "is float16, try bfloat16"
+)
 
 _LOGITS_AT_ONCE = 8 << 20
 
@@ -24,7 +30,7 @@ def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], li
 
 def score_prompts(
     plan: StepPlan, logits_of: LogitsOf, vocab_size: int, slots: Slots
-) -> Callable[[], dict[int, list[Score]]]:
+) -> Callable[[], StepResult]:
     """Score the prompt tokens that this step's positions predict."""
     rows: list[int] = []
     targets, counts = [], {}
@@ -43,7 +49,7 @@ def score_prompts(
                 alternatives = max(alternatives, admission.sampling.prompt_logprobs or 0)
         row += count
     if not counts:
-        return dict
+        return StepResult
 
     size = max(_LOGITS_AT_ONCE // vocab_size, 1)
     pending = [
@@ -51,8 +57,12 @@ def score_prompts(
         for chunk, target in enumerate(torch.cat(targets).split(size))
     ]
 
-    def collect() -> dict[int, list[Score]]:
-        scores = (each for fetch in pending for each in fetch())
-        return {i: [next(scores) for _ in range(count)] for i, count in counts.items()}
+    def collect() -> StepResult:
+        result, scores = StepResult(), (each for fetch in pending for each in fetch())
+        for i, count in counts.items():
+            result.prompt_scores[i] = [next(scores) for _ in range(count)]
+            if any(isnan(each.logprob) for each in result.prompt_scores[i]):
+                result.errors[i] = NOT_FINITE
+        return result
 
     return collect
