@@ -101,7 +101,7 @@ class Engine:
             self._commit(leaving=self.executor.steps_in_flight - 1)
         elif self._in_flight:
             self._commit(leaving=len(self._in_flight) - 1)
-        elif self.scheduler.waiting:
+        elif self.busy:
             time.sleep(0.001)  # Leave the core to the grammars that they wait for.
         else:
             self.executor.check()
@@ -124,7 +124,7 @@ class Engine:
 
     def _start(self, step: Step) -> None:
         self.executor.forward(step.plan)
-        masks = masks_for(step, self.scheduler.running, self._commit)
+        masks = masks_for(step, self.scheduler, self._commit)
         self._in_flight.append((step, self.executor.sample(masks)))
 
     def _commit(self, leaving: int = 0) -> None:

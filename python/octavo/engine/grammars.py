@@ -1,9 +1,17 @@
 """What the engine needs of grammars. Whoever has the tokenizer provides it."""
 
-from concurrent.futures import Future
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
+from weakref import WeakValueDictionary
+
+SLOW_SECONDS = 0.05
+MOST_CPU_SECONDS = 0.5
+"""For one mask."""
 
 
 class GrammarError(Exception):
@@ -31,32 +39,85 @@ class Compiler(Protocol):
         """Compile on another thread. The future may raise `GrammarError`."""
 
 
+class _Builder:
+    """The thread that builds one grammar's masks. No limit of a parser's can interrupt a mask."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "octavo-masks")
+        self._jobs: deque[Future[list[bytes]]] = deque()
+
+    def submit(self, job: Callable[[], list[bytes]]) -> Future[list[bytes]]:
+        self._jobs.append(self._thread.submit(job))
+        return self._jobs[-1]
+
+    def is_idle(self) -> bool:
+        while self._jobs and self._jobs[0].done():
+            self._jobs.popleft()
+        return not self._jobs
+
+
+_builders: WeakValueDictionary[Future[Grammar], _Builder] = WeakValueDictionary()
+
+
 class Constraint:
-    """A sequence's hold on its request's grammar, which may still be compiling."""
+    """A sequence's hold on its request's grammar, which may still be compiling.
+
+    Sequences with one grammar share a thread, so however many they are, they delay only each other.
+    """
 
     def __init__(self, grammar: Future[Grammar]) -> None:
         self._grammar = grammar
+        self._builder = _builders.setdefault(grammar, _Builder())
+        self._masks: Future[list[bytes]] | None = None
+        self.cost = 0.0
+        """CPU seconds of its dearest mask since it advanced. Advancing may take nearly as many."""
+        self.slow = False
+        """Whether its last masks kept a step waiting. The next is then built before its step."""
 
     @property
     def ready(self) -> bool:
-        return self._grammar.done()
+        """Whether `advance` would wait for nothing. A grammar's matchers share a lock."""
+        return self._grammar.done() and self._builder.is_idle()
 
-    def masks(self, drafts: list[int]) -> list[bytes]:
-        """For the next token, and after each draft as far as the grammar could follow them."""
-        try:
-            masks = [self._matcher.mask()]
-        except GrammarError:
-            return [b"\x01"]  # Any token will do: `advance` reports the error in its place.
-        ahead = self._matcher.copy() if drafts else self._matcher
-        with suppress(GrammarError):
-            for token in drafts:
-                if ahead.advance(token):
-                    break
-                masks.append(ahead.mask())
-        return masks
+    def masks(self, drafts: list[int]) -> Future[list[bytes]]:
+        """For the next token, and after each draft as far as the grammar could follow them.
+
+        Without drafts, more may follow the first, from a step that was dropped.
+        """
+        if drafts or self._masks is None:
+            self._masks = self._builder.submit(partial(self._build, drafts, time.monotonic()))
+        return self._masks
 
     def advance(self, token: int) -> bool:
+        if self.cost > MOST_CPU_SECONDS:
+            raise GrammarError(
+                f"it took over {MOST_CPU_SECONDS} seconds to find the tokens that may come next; "
+                f"make it less ambiguous"
+            )
+        self._masks, self.cost = None, 0.0
         return self._matcher.advance(token)
+
+    def abandon(self) -> None:
+        if self._masks:
+            self._masks.cancel()
+
+    def _build(self, drafts: list[int], asked: float) -> list[bytes]:
+        masks = []
+        with suppress(GrammarError):
+            masks.append(self._mask_of(self._matcher))
+            ahead = self._matcher.copy() if drafts else self._matcher
+            for token in drafts:
+                if self.cost > MOST_CPU_SECONDS or ahead.advance(token):
+                    break
+                masks.append(self._mask_of(ahead))
+        self.slow = time.monotonic() - asked > SLOW_SECONDS
+        return masks or [b"\x01"]  # Any token will do: `advance` reports the error in its place.
+
+    def _mask_of(self, matcher: Matcher) -> bytes:
+        start = time.thread_time()
+        mask = matcher.mask()
+        self.cost = max(self.cost, time.thread_time() - start)
+        return mask
 
     @cached_property
     def _matcher(self) -> Matcher:

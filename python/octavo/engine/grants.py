@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.core.step import StepPlan
+from octavo.engine.grammars import SLOW_SECONDS
 from octavo.engine.sequence import Residence, Sequence
 
 
@@ -27,3 +28,12 @@ class Step:
     """Whether a sequence's last token must have been committed before it goes on."""
     plan: StepPlan = field(default_factory=StepPlan)
     grants: list[Grant] = field(default_factory=list)
+    parsing: float = 0.0
+    """About how many seconds its commit will spend in slow grammars."""
+
+    def can_take(self, sequence: Sequence) -> bool:
+        """Whether the sequence's grammar lets it into this step."""
+        constraint = sequence.constraint
+        if constraint is None:
+            return True
+        return constraint.ready and not (constraint.cost and self.parsing > SLOW_SECONDS)

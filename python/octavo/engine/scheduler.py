@@ -58,6 +58,11 @@ class Scheduler:
             self.waiting[sequence] = None
             self.waiting.move_to_end(sequence, last=False)
 
+    def preempt(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        self.resume([sequence])
+        self.preemptions += 1
+
     def abort(self, request_id: str, index: int | None = None) -> None:
         samples = self.requests.get(request_id, {})
         for each in list(samples) if index is None else [index]:
@@ -82,6 +87,9 @@ class Scheduler:
                 continue  # Finished, aborted or preempted since. A lost token is drawn again.
             if i in result.errors:
                 delta = Delta(*sequence.key, finish_reason="error", error=result.errors[i])
+            elif i in result.tokens and sequence.constraint and not sequence.constraint.ready:
+                self.preempt(sequence)  # To take the token, it would wait for another's mask.
+                continue
             else:
                 sequence.prompt_scores += result.prompt_scores.get(i, ())
                 if end < len(sequence.tokens):
@@ -108,7 +116,7 @@ class Scheduler:
                 youngest = next(reversed(self.running))
                 if youngest is sequence:
                     return False
-                self._preempt(youngest)
+                self.preempt(youngest)
         return self.preemptions == preemptions
 
     def _admit_waiting(self, step: Step) -> None:
@@ -118,7 +126,7 @@ class Scheduler:
         it can pass, and a step never looks further into the queue than there are slots.
         """
         admitted = []
-        ready = (sequence for sequence in self.waiting if sequence.ready)
+        ready = filter(step.can_take, self.waiting)
         for sequence in self._adapters.admissible(islice(ready, len(self._free_slots))):
             request = sequence.request
             if step.budget < (len(request.prompt) if request.indivisible else 1):
@@ -194,18 +202,16 @@ class Scheduler:
         plan.counts.append(residence.computed - start)
         step.grants.append(Grant(sequence, residence, end, drafts))
         step.budget -= residence.computed - start
+        step.parsing += sequence.constraint.cost if sequence.constraint else 0
         return True
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._evict(sequence)
-        self.resume([sequence])
-        self.preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._evict(sequence)
         else:
             del self.waiting[sequence]
+        if sequence.constraint:
+            sequence.constraint.abandon()
         samples = self.requests[sequence.request.id]
         del samples[sequence.index]
         if not samples:

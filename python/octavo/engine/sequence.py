@@ -64,11 +64,6 @@ class Sequence:
         return self.request.id, self.index
 
     @property
-    def ready(self) -> bool:
-        """Whether it may start."""
-        return self.constraint is None or self.constraint.ready
-
-    @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
