@@ -5,15 +5,27 @@ shared wrongly or overwritten shows at once, and tokens and scores have a right 
 """
 
 from octavo.core.messages import Score
-from octavo.core.step import StepResult
+from octavo.core.step import RotaryRegimes, StepResult
 
 VOCABULARY = 5
 
 
-def states(tokens, salt):
-    """The state after each token."""
+def states(tokens, salt, rotary=RotaryRegimes(), least=0):  # noqa: B008
+    """The state after each token, which is turned as in a sequence of at `least` some length."""
+    if max(least, len(tokens)) > rotary.original_length:
+        lengths = (max(least, position + 1) for position in range(len(tokens)))
+        tokens = [
+            token if length <= rotary.original_length else (token, length * rotary.dynamic)
+            for token, length in zip(tokens, lengths, strict=True)
+        ]
     state = salt
     return [state := hash((state, token)) for token in tokens]
+
+
+def last_state(request, output, rotary):
+    tokens = request.prompt + output
+    least = len(request.prompt if rotary.dynamic else tokens)
+    return states(tokens, request.sampling.top_k, rotary, least)[-1]
 
 
 def draw(state, seed):
@@ -31,7 +43,7 @@ def ranking(state):
     return Score(0.0, 1, best, [logprobs[token] for token in best])
 
 
-def expected_beams(request):
+def expected_beams(request, rotary):
     """Beam search with no cache and no rounds."""
     width, stops, penalty = (
         request.beams.width,
@@ -42,7 +54,7 @@ def expected_beams(request):
     for length in range(1, request.max_tokens + 1):
         longer = []
         for total, tokens in going:
-            top = ranking(states(request.prompt + tokens, request.sampling.top_k)[-1])
+            top = ranking(last_state(request, tokens, rotary))
             pairs = zip(top.top_tokens, top.top_logprobs, strict=True)
             longer += [(total + logprob, [*tokens, token]) for token, logprob in pairs]
         longer.sort(key=lambda beam: -beam[0])
@@ -59,15 +71,15 @@ def pooled(states):
     return str(states[-1]).encode()
 
 
-def expected_tokens(request, index):
+def expected_tokens(request, index, rotary=RotaryRegimes()):  # noqa: B008
     if request.beams:
-        return expected_beams(request)[index]
-    tokens = list(request.prompt)
+        return expected_beams(request, rotary)[index]
+    tokens = []
     for _ in range(request.max_tokens):
-        tokens.append(draw(states(tokens, request.sampling.top_k)[-1], request.seeds[index]))
+        tokens.append(draw(last_state(request, tokens, rotary), request.seeds[index]))
         if tokens[-1] in request.sampling.stop_tokens:
             break
-    return tokens[len(request.prompt) :]
+    return tokens
 
 
 class SimulatedExecutor:
@@ -110,7 +122,10 @@ class SimulatedExecutor:
         runs = list(zip(plan.slots, plan.starts, plan.counts, strict=True))
         for slot, start, count in runs:
             admission = self._admissions[slot]
-            own = self._states[slot] = states(self._tokens[slot], admission.sampling.top_k)
+            turning = self.limits.rotary, admission.rotary_length
+            own = self._states[slot] = states(
+                self._tokens[slot], admission.sampling.top_k, *turning
+            )
             for group in range(len(self.limits.groups)):
                 for position in range(max(start, admission.shared), start + count):
                     self._cache[self._address(group, slot, position)] = group, own[position]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from octavo.core.messages import Abort, Adapter, Beams, Media, Request, Sampling, Source
 from octavo.core.speculation import Speculation
-from octavo.core.step import CacheGroup, Limits
+from octavo.core.step import CacheGroup, Limits, RotaryRegimes
 from octavo.engine.engine import Engine
 from tests.engine.simulation import (
     VOCABULARY,
@@ -99,7 +99,7 @@ def simulate(seed, features=False, **limits):
     if features:
         requests = [with_features(rng, each, engine.limits) for each in requests]
     arrivals, aborted, received = list(requests), set(), defaultdict(list)
-    idle = 0
+    idle, rotary = 0, engine.limits.rotary
     while arrivals or engine.busy:
         while arrivals and rng.random() < 0.4:
             engine.submit(arrivals.pop())
@@ -115,7 +115,7 @@ def simulate(seed, features=False, **limits):
 
     for each in requests:
         for index in range(len(each.seeds)):
-            deltas, expected = received[each.id, index], expected_tokens(each, index)
+            deltas, expected = received[each.id, index], expected_tokens(each, index, rotary)
             tokens = [token for delta in deltas for token in delta.tokens]
             if each.id in aborted:
                 assert tokens == expected[: len(tokens)]
@@ -125,7 +125,7 @@ def simulate(seed, features=False, **limits):
             if engine.limits.embedding_size:
                 assert deltas[0].pooled == pooled(states(each.prompt, 0))
             if (wanted := each.sampling.prompt_logprobs) is not None and index == 0:
-                own = states(each.prompt, each.sampling.top_k)[1:]
+                own = states(each.prompt, each.sampling.top_k, rotary, len(each.prompt))[1:]
                 scores = deltas[0].prompt_scores
                 assert [s.logprob for s in scores] == [score(state, 0).logprob for state in own]
                 assert all(len(s.top_tokens) >= wanted for s in scores)
@@ -144,10 +144,17 @@ def test_every_request_gets_its_answer_and_no_page_leaks():
     [{}, {"stages": 3}, {"adapter_slots": 1}, {"cross_groups": 1, "max_source_length": 7}],
     ids=str,
 )
-def test_so_it_is_with_drafts_beams_pipelines_adapters_media_and_sources(limits):
+def test_so_it_is_with_drafts_beams_pipelines_adapters_media_sources_and_rotary_regimes(limits):
     speculation = Speculation(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1)
+    regimes = RotaryRegimes(), RotaryRegimes(20), RotaryRegimes(18, dynamic=True)
     stats = [
-        simulate(seed, True, speculation=speculation if seed % 2 else None, **limits).stats()
+        simulate(
+            seed,
+            True,
+            speculation=speculation if seed % 2 else None,
+            rotary=regimes[seed % 3],
+            **limits,
+        ).stats()
         for seed in range(60)
     ]
     assert sum(s.draft_tokens for s in stats) > sum(s.accepted_drafts for s in stats) > 50
@@ -271,3 +278,12 @@ def test_a_step_does_the_same_work_with_ten_thousand_requests_waiting():
         return lines
 
     assert lines_in_twenty_steps(10_000) == lines_in_twenty_steps(100)
+
+
+def test_scores_of_the_short_regime_are_not_cached_with_pages_of_the_long():
+    rotary = RotaryRegimes(10)
+    engine, short = make_engine(rotary=rotary), request("a", [1] * 9, 6, prompt_logprobs=0)
+    prompt = short.prompt + [token for delta in run(engine, short) for token in delta.tokens]
+    assert run(engine, request("b", prompt))[0].cached_tokens == 12
+    scores = run(engine, request("c", prompt, prompt_logprobs=0))[0].prompt_scores
+    assert scores == [score(state, 0) for state in states(prompt, 0, rotary, len(prompt))[1:]]

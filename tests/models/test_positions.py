@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import tiny
 from tests.models.test_families import CHUNKED, FAMILIES, GEMMA3, LLAMA, WIDE
+from tests.runner.test_rotary import assert_generates_as_transformers
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 FACTORS = {"short_factor": [1.0, 1.1] * 4, "long_factor": [1.5 + i for i in range(8)]}
@@ -38,7 +39,7 @@ def scaled(folder, parameters):
 def assert_matches_at_full_length(llm, model, length):
     assert llm.requests.limits.max_length == length
     prompt = tiny.random_prompt(random.Random(0), length - 12)
-    tiny.assert_matches_transformers(llm, model, prompt, max_tokens=12)
+    assert_generates_as_transformers(llm, model, prompt, max_tokens=12)
 
 
 @pytest.mark.parametrize("way", ["old file", "new file", "rope_scaling", "hf_overrides"])
@@ -57,13 +58,6 @@ def test_scalings(kind, way, short, tmp_path, make_llm):
     (tmp_path / "config.json").write_text(json.dumps(values))
     (tmp_path / "model.safetensors").symlink_to(short / "model.safetensors")
     assert_matches_at_full_length(make_llm(tmp_path, **options, **CHUNKED), model, 96)
-
-
-@pytest.mark.parametrize(("kind", "length"), [("dynamic", 50), ("longrope", 32), ("longrope", 33)])
-def test_frequencies_follow_max_model_len(kind, length, short, make_llm):
-    scaling = {"rope_type": kind, **SCALINGS[kind]}
-    llm = make_llm(short, rope_scaling=scaling, max_model_len=length, **CHUNKED)
-    assert_matches_at_full_length(llm, scaled(short, scaling), length)
 
 
 def test_a_base_given_at_launch_replaces_the_files(short, make_llm):

@@ -1,5 +1,7 @@
 """What passes between engine and runner: a plan for each step, and its result."""
 
+import sys
+
 from msgspec import Struct
 
 from octavo.core.messages import Adapter, Media, Sampling, Score, Source
@@ -20,6 +22,27 @@ class CacheGroup(Struct, frozen=True):
         return max(position - self.window + 1, 0) if self.window else 0
 
 
+class RotaryRegimes(Struct, frozen=True):
+    """How a model's rotary frequencies change beyond its original length. By default, never."""
+
+    original_length: int = sys.maxsize
+    dynamic: bool = False
+    """Each length then has its own, and cached keys keep theirs: dynamic NTK. If not, all long
+    sequences share one set, which must turn every one of their keys: LongRoPE."""
+
+    def regime(self, rotary_length: int) -> int:
+        """Sequences may share pages only if they agree in this."""
+        if rotary_length <= self.original_length:
+            return 0
+        return rotary_length if self.dynamic else 1
+
+    def room(self, rotary_length: int, length: int) -> int:
+        """How many more tokens can join a sequence's cached keys. Negative once too many have."""
+        if self.dynamic or rotary_length > self.original_length:
+            return sys.maxsize
+        return self.original_length - length
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     """What a loaded model and its cache can take. The runner reports it at start-up."""
 
@@ -30,6 +53,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     pages: int
     page_size: int
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    rotary: RotaryRegimes = RotaryRegimes()
     embedding_size: int = 0
     """0 if the model generates."""
     indivisible: bool = False
@@ -67,6 +91,8 @@ class Admission(Struct, frozen=True, kw_only=True):
     tokens: list[int]
     """The prompt, and after a preemption the output so far."""
     prompt_length: int
+    rotary_length: int
+    """The token at `p` takes the frequencies of this length, or of `p + 1` if more."""
     shared: int
     """Tokens before this position are in shared pages, and must not be written again."""
     score_from: int | None

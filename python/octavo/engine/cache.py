@@ -95,11 +95,12 @@ class CacheManager:
     def _namespace(self, sequence: Sequence) -> Hashable:
         """All that its pages depend on, other than tokens and media."""
         request = sequence.request
+        regime = self._limits.rotary.regime(sequence.rotary_length)
         # Without prefix caching, a request's samples still share its prompt, and only they do.
         if not self._prefix_caching:
-            return sequence.family
+            return sequence.family, regime
         digests = (each and each.digest for each in (request.adapter, request.source))
-        return request.cache_salt, *digests
+        return request.cache_salt, regime, *digests
 
     def _prefixes(self, sequence: Sequence, tokens: int) -> list[Prefix]:
         """Extend the sequence's prefixes over the full pages among its first `tokens`."""

@@ -43,6 +43,7 @@ class Scheduler:
                 family,
                 arrival,
                 list(request.prompt),
+                len(request.prompt),
                 Constraint(grammar) if grammar else None,
             )
             for index in range(len(request.seeds))
@@ -54,6 +55,8 @@ class Scheduler:
     def resume(self, sequences: list[Sequence]) -> None:
         """Put work that has begun at the head of the queue."""
         for sequence in reversed(sequences):
+            if self._room(sequence) < 0:
+                sequence.enter_regime()
             self.requests.setdefault(sequence.request.id, {})[sequence.index] = sequence
             self.waiting[sequence] = None
             self.waiting.move_to_end(sequence, last=False)
@@ -104,7 +107,17 @@ class Scheduler:
             deltas.append(delta)
             if delta.finish_reason:
                 self._finish(sequence)
+            elif self._room(sequence) < 0:
+                self._evict(sequence)
+                self.resume([sequence])
+        for sequence, *_ in step.grants:  # Only now, or the others could not have advanced.
+            if sequence.constraint and sequence.constraint.slow and sequence in self.running:
+                sequence.constraint.masks([])
         return deltas
+
+    def _room(self, sequence: Sequence) -> int:
+        """How many more tokens its rotary regime takes. Beyond that, all are computed again."""
+        return self._limits.rotary.room(sequence.rotary_length, len(sequence.tokens))
 
     def _continue_running(self, step: Step) -> bool:
         """Grant tokens to the running sequences. False if pages ran short."""
@@ -155,6 +168,7 @@ class Scheduler:
             slot=residence.slot,
             tokens=list(sequence.tokens),
             prompt_length=len(request.prompt),
+            rotary_length=sequence.rotary_length,
             shared=hit * self._limits.page_size,
             score_from=sequence.score_from,
             sampling=request.sampling,
@@ -174,6 +188,10 @@ class Scheduler:
         max_tokens, plan = sequence.request.max_tokens, step.plan
         if max_tokens and sequence.generated + residence.unseen == max_tokens:
             return True
+        # How far it can run ahead of its committed tokens, by steps in flight or by drafts.
+        room = 0 if sequence.constraint and sequence.constraint.slow else self._room(sequence)
+        if not step.can_take(sequence) or residence.unseen > room:
+            return True
         if residence.unseen and (step.lockstep or residence.drafts):
             return True
         known = len(sequence.tokens) + residence.unseen
@@ -187,7 +205,7 @@ class Scheduler:
         if max_tokens and end == known:
             if step.lockstep and sequence.generated:
                 if self._drafter:
-                    spare, running = step.budget - (end - start), len(self.running)
+                    spare, running = min(step.budget - (end - start), room), len(self.running)
                     drafts = self._drafter.draft(sequence, residence, self.cache, spare, running)
                 for position, token in enumerate([sequence.tokens[-1], *drafts], known - 1):
                     plan.new_tokens += residence.slot, position, token

@@ -48,6 +48,8 @@ class Sequence:
     """The same object for every sample of the request, and for no other sequence."""
     arrival: int
     tokens: list[int]
+    rotary_length: int
+    """That of its prompt, or of its first beam's, until it outgrows their rotary regime."""
     constraint: Constraint | None = None
     prompt_scores: list[Score | None] = field(default_factory=lambda: [None])
     prefixes: list[Prefix] = field(default_factory=list)
@@ -71,7 +73,9 @@ class Sequence:
     def alternatives(self) -> int:
         """How many top tokens to keep with each score of the prompt; -1 not to score it."""
         wanted = self.request.sampling.prompt_logprobs
-        return -1 if wanted is None or self.index else wanted
+        # The scores of one regime must not be cached with the pages of another.
+        restarted = self.rotary_length > len(self.request.prompt)
+        return -1 if wanted is None or self.index or restarted else wanted
 
     @property
     def score_from(self) -> int | None:
@@ -83,9 +87,16 @@ class Sequence:
         """A sequence whose prompt is this one's and one more token."""
         prompt = [*self.request.prompt, token]
         request = replace(self.request, prompt=prompt, seeds=(0,) * (index + 1))
-        child = Sequence(request, index, self.family, self.arrival, list(prompt), forks=True)
+        child = Sequence(
+            request, index, self.family, self.arrival, list(prompt), self.rotary_length, forks=True
+        )
         child.prefixes, child.tail = list(self.prefixes), self.tail
         return child
+
+    def enter_regime(self) -> None:
+        """Take the rotary regime of its present length, in which none of its old pages count."""
+        self.rotary_length, self.prefixes = len(self.tokens), []
+        self.tail = self.awaited = None
 
     def advance(self, tokens: list[int], scores: list[Score]) -> Delta:
         """Take what a step drew, up to where it ends. A request that only scores draws nothing."""

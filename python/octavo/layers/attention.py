@@ -96,7 +96,7 @@ class PagedAttention(Layer):
             value,
             norm_weights=norm_weights,
             eps=eps,
-            positions=batch.positions,
+            positions=self.rotary.rows(batch) if self.rotary else None,
             cos_sin=self.rotary.cos_sin if self.rotary else None,
             cache=self.cache,
             slots=batch.cache_slots[self.group],

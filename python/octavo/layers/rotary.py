@@ -1,11 +1,49 @@
 """Rotary position embeddings."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from octavo.layers.base import Layer
+from octavo.core.step import RotaryRegimes
+from octavo.layers.base import Batch, Layer
 from octavo.weights.loader import Loader
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """One set of frequencies up to the original length, and another beyond it."""
+
+    original_length: int
+    long: tuple[float, ...]
+
+    @property
+    def regimes(self) -> RotaryRegimes:
+        return RotaryRegimes(self.original_length, dynamic=False)
+
+    def frequencies(self, short: tuple[float, ...], lengths: NDArray[np.int_]) -> NDArray[Any]:
+        """`[lengths, pairs]`."""
+        return np.where(lengths[:, None] > self.original_length, self.long, short)
+
+
+@dataclass(frozen=True)
+class DynamicNtk:
+    """Beyond the original length, the base grows with every token."""
+
+    original_length: int
+    factor: float
+
+    @property
+    def regimes(self) -> RotaryRegimes:
+        return RotaryRegimes(self.original_length, dynamic=True)
+
+    def frequencies(self, short: tuple[float, ...], lengths: NDArray[np.int_]) -> NDArray[Any]:
+        """`[lengths, pairs]`. The fastest pair keeps its pace; the slowest is stretched in full."""
+        stretch = 1 + self.factor * np.maximum(lengths / self.original_length - 1, 0)
+        return short / stretch[:, None] ** np.linspace(0, 1, len(short))
 
 
 @dataclass(frozen=True)
@@ -14,10 +52,12 @@ class RotarySpec:
     """Radians a position, for each pair of a head's channels that turns."""
     amplitude: float = 1.0
     """Multiplies the channels that turn: YaRN and LongRoPE sharpen attention so."""
+    by_length: LongRope | DynamicNtk | None = None
+    """What becomes of the frequencies in a long sequence."""
 
 
 class Rotary(Layer):
-    """The table of cosines and sines that attention layers share."""
+    """The table of cosines and sines that attention layers share, with a row for each position."""
 
     def __init__(self, spec: RotarySpec, max_length: int) -> None:
         super().__init__()
@@ -34,3 +74,37 @@ class Rotary(Layer):
         angles = torch.outer(positions, torch.tensor(self.spec.frequencies, dtype=torch.float32))
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         self.cos_sin = table.mul_(self.spec.amplitude).to(loader.device)
+
+    def rows(self, batch: Batch) -> Tensor:
+        """Each token's row of `cos_sin`."""
+        return batch.positions
+
+
+class StepRotary(Rotary):
+    """A table with a row for each token of a step, for frequencies that differ between sequences.
+
+    The runner has it written before each step, in place, so graphs read it like any other.
+    """
+
+    def __init__(self, spec: RotarySpec) -> None:
+        super().__init__(spec, max_length=0)
+        assert spec.by_length
+        self.scaling = spec.by_length
+
+    def allocate(self, tokens: int, device: torch.device) -> None:
+        self.cos_sin = torch.zeros(tokens, 2 * len(self.spec.frequencies), device=device)
+        self._rows = torch.arange(tokens, dtype=torch.int32, device=device)
+
+    def write(self, positions: Tensor, frequencies: Tensor) -> None:
+        """Takes `[tokens]` and `[tokens, pairs]`, in float32."""
+        # In float64, or the last bit of a cosine could depend on its place in the batch.
+        angles = (positions[:, None] * frequencies).double()
+        table = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.cos_sin[: len(table)] = table.mul_(self.spec.amplitude)
+
+    def rows(self, batch: Batch) -> Tensor:
+        return self._rows[: len(batch.positions)]
+
+
+def make_rotary(spec: RotarySpec, max_length: int) -> Rotary:
+    return StepRotary(spec) if spec.by_length else Rotary(spec, max_length)

@@ -9,7 +9,7 @@ from octavo.layers.base import Batch
 from octavo.layers.embedding import Embedding, Positions
 from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm
-from octavo.layers.rotary import Rotary
+from octavo.layers.rotary import make_rotary
 from octavo.models.architecture import Architecture, Names
 from octavo.models.blocks import MLP, Block, MakeMLP, Site, Stream
 from octavo.models.model import Model
@@ -107,8 +107,8 @@ def native_decoder(model: Model, option: str) -> Decoder:
 
 
 def _sites(a: Architecture, names: Names) -> list[Site]:
-    full = Rotary(a.rotary, a.max_length) if a.rotary else None
-    windowed = Rotary(a.window_rotary, a.max_length) if a.window_rotary else full
+    full = make_rotary(a.rotary, a.max_length) if a.rotary else None
+    windowed = make_rotary(a.window_rotary, a.max_length) if a.window_rotary else full
     return [
         # A window that no sequence can outgrow is full attention, and shares its pages.
         Site(a, names, layer, window if window < a.max_length else 0, windowed if window else full)

@@ -11,16 +11,19 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from octavo.layers.attention import PagedAttention
 from octavo.layers.base import Batch
+from octavo.layers.rotary import RotarySpec, StepRotary
 from octavo.models.config import HFConfig, refuse_settings, rope_parameters_of, windows_of
 from octavo.models.model import Model
 from octavo.models.rope import resolve_length, rotary_of
@@ -46,6 +49,28 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **optio
 AttentionInterface.register("octavo", _attention)
 
 
+class _RotaryByRuns(StepRotary):
+    """Calls a family's own rotary module once for each run of tokens that share frequencies."""
+
+    def __init__(self, spec: RotarySpec, module: Any) -> None:
+        super().__init__(spec)
+        self._frequencies: Tensor | None = None
+        self._forward, module.forward = module.forward, partial(self._run, module)
+
+    def write(self, positions: Tensor, frequencies: Tensor) -> None:
+        self._frequencies = frequencies
+
+    def _run(self, module: Any, x: Tensor, position_ids: Tensor) -> Any:
+        if self._frequencies is None:  # The passes that probe the model.
+            return self._forward(x, position_ids)
+        distinct, counts = self._frequencies.unique_consecutive(dim=0, return_counts=True)
+        runs = []
+        for frequencies, ids in zip(distinct, position_ids.split(counts.tolist(), 1), strict=True):
+            module.inv_freq = frequencies
+            runs.append(self._forward(x, ids))
+        return tree_map(lambda *parts: torch.cat(parts, dim=1), *runs)
+
+
 class Fallback(Model):
     recordable = False
 
@@ -66,7 +91,7 @@ class Fallback(Model):
                 self._windows = [0]  # The family has none, whatever its config was left with.
             self.max_length = resolve_length(config, max_length)
             self.base_prefix = f"{self.hf.base_model_prefix}."
-            self._fix_frequencies(config, max_length)
+            self._follow_lengths(config, max_length)
             self.respelled = respellings(self.hf)
             self._swap_layers(getattr(config, "tie_word_embeddings", False))
             self.own = OwnTensors(self.hf)
@@ -191,16 +216,17 @@ class Fallback(Model):
             self._ignored.append(rf"^{re.escape(self._head)}\.weight$")
         self.ignored_tensors = re.compile("|".join(self._ignored))
 
-    def _fix_frequencies(self, config: HFConfig, max_length: int | None) -> None:
+    def _follow_lengths(self, config: HFConfig, max_length: int | None) -> None:
         """Left alone, these scalings would follow the longest sequence of each step."""
+        self.rotaries = nn.ModuleList()
         for module in self.hf.modules():
             if not re.search("dynamic|longrope", str(getattr(module, "rope_type", ""))):
                 continue
             if rope_parameters_of(config) is not config.rope_parameters:
                 raise LoadError("its rope_scaling depends on both length and layer type")
-            spec = rotary_of(config, max_length, partial=True)
-            module.rope_type, module.attention_scaling = "default", spec.amplitude
-            module.inv_freq.copy_(torch.tensor(spec.frequencies))
+            module.rope_type = "default"
+            if (spec := rotary_of(config, max_length, partial=True)).by_length:
+                self.rotaries.append(_RotaryByRuns(spec, module))
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

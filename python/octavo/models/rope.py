@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from octavo.layers.rotary import RotarySpec
+from octavo.layers.rotary import DynamicNtk, LongRope, RotarySpec
 from octavo.models.config import (
     FULL,
     HFConfig,
@@ -35,11 +35,7 @@ def resolve_length(config: HFConfig, asked: int | None, unused: int = 0) -> int:
 def rotary_of(
     config: HFConfig, max_length: int | None, layer_type: str = FULL, *, partial: bool = False
 ) -> RotarySpec:
-    """`partial` says that the family can turn just a part of each head.
-
-    transformers picks dynamic NTK's and LongRoPE's frequencies anew for each pass, by its length.
-    Here that length is always `max_model_len`, or chunking and caching would change answers.
-    """
+    """`partial` says that the family can turn just a part of each head."""
     parameters = _checked(rope_parameters_of(config, layer_type))
     kind, share = parameters["rope_type"], parameters.get("partial_rotary_factor", 1.0)
     if share != 1 and not partial and kind != "proportional":
@@ -48,7 +44,21 @@ def rotary_of(
         size = int(head_size_of(config) * share)
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
         return RotarySpec(tuple((1 / parameters["rope_theta"] ** exponents).tolist()))
-    length = resolve_length(config, max_length)
+    longest = resolve_length(config, max_length)
+    frequencies, amplitude = _scaled(config, layer_type, length=1)
+    by_length: LongRope | DynamicNtk | None = None
+    if kind == "dynamic" and longest > config.max_position_embeddings:
+        by_length = DynamicNtk(config.max_position_embeddings, parameters["factor"])
+    elif kind == "longrope" and longest > parameters["original_max_position_embeddings"]:
+        long, _ = _scaled(config, layer_type, longest)
+        by_length = LongRope(parameters["original_max_position_embeddings"], long)
+    return RotarySpec(frequencies, amplitude, by_length)
+
+
+def _scaled(config: HFConfig, layer_type: str, length: int) -> tuple[tuple[float, ...], float]:
+    """transformers' frequencies and amplitude for a pass over so many tokens."""
+    parameters = rope_parameters_of(config, layer_type)
+    kind = parameters["rope_type"]
     nested = layer_type if layer_type in config.rope_parameters else None
     try:
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](
@@ -56,7 +66,7 @@ def rotary_of(
         )
     except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise LoadError(f"rope_scaling {parameters} is not valid for {kind}: {error!r}") from None
-    return RotarySpec(tuple(frequencies.tolist()), float(amplitude))
+    return tuple(frequencies.tolist()), float(amplitude)
 
 
 def _reach(config: HFConfig) -> int:

@@ -17,6 +17,7 @@ from octavo.models.registry import build_model
 from octavo.runner.device import upload
 from octavo.runner.feed import Feed
 from octavo.runner.hosted import Hosted
+from octavo.runner.rotary import RotaryFeed
 from octavo.runner.sampler import Draws
 from octavo.runner.slots import Slots
 from octavo.weights.repository import LoadError, Repository
@@ -82,6 +83,7 @@ class DraftModel(Feed):
         own.shared = np.zeros_like(slots.shared)  # The model may have filled those pages alone.
         self._budget = limits.max_step_tokens
         self._computed: dict[int, int] = {}
+        self._feeds = RotaryFeed.of(self.hosted.model, limits, own)
         self.hosted.connect(msgspec.structs.replace(limits, groups=(_FULL,)), own)
 
     def fill(self, plan: StepPlan, padded: int) -> dict[int, str]:
@@ -110,6 +112,8 @@ class DraftModel(Feed):
                 plan.counts.append(count)
                 self._computed[slot] += count
                 budget -= count
+        for feed in self._feeds:
+            feed.fill(plan, self.hosted.padded(plan))
         hidden = self.hosted.run(plan)
         ends = dict(zip(plan.slots, accumulate(plan.counts), strict=True))
         if done := [slot for slot in plan.slots if self._computed[slot] == known[slot]]:

@@ -24,6 +24,7 @@ from octavo.runner.kv_storage import count_pages
 from octavo.runner.media import MediaFeed
 from octavo.runner.memory import describe_bytes, free_host_memory
 from octavo.runner.pipeline import Relay
+from octavo.runner.rotary import RotaryFeed
 from octavo.runner.sampler import Sampler
 from octavo.runner.scoring import score_prompts
 from octavo.runner.share import Share
@@ -64,6 +65,7 @@ class Runner:
             pages=1 if budget else pages_in(free),  # Until a rehearsal has shown what is left.
             page_size=options.cache.block_size,
             groups=share.groups,
+            rotary=share.rotary,
             embedding_size=self.model.embedding_size,
             indivisible=self.model.indivisible,
             cross_groups=cross_groups,
@@ -81,6 +83,7 @@ class Runner:
         self._sampler = Sampler(self._slots)
         self._target.connect(limits, self._slots, share.stage)
         self._feeds: list[Feed] = [*MediaFeed.of(self.model, limits, self._slots)]
+        self._feeds += RotaryFeed.of(self.model, limits, self._slots)
         if cross_groups:
             self._feeds.append(SourceFeed(self.model, limits, self._slots, device))
         if draft:

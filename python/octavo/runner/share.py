@@ -14,6 +14,7 @@ from octavo.models.registry import build_model
 from octavo.models.shards import check_shards, keep_shard
 from octavo.models.stages import Stage, plan_stages
 from octavo.runner.kv_storage import cache_groups
+from octavo.runner.rotary import rotary_regimes
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.sharded import Manifest, Saving, ShardWriter, read_manifest
 
@@ -32,7 +33,7 @@ class Share:
         model = build_model(config, replace(options.model, quantization=self.quantization))
         self.model = model
         # These must be the same on every rank, so they come from the whole.
-        self.groups = cache_groups(model)
+        self.groups, self.rotary = cache_groups(model), rotary_regimes(model)
         self.adapters = AdapterReader(model, options) if options.lora.enable_lora else None
         self.stage: Stage | None = None
         self.blocks_by_stage = [len(model.blocks) if isinstance(model, Decoder) else 0]
