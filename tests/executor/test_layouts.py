@@ -170,7 +170,7 @@ def test_mistakes_with_a_sharded_checkpoint(tmp_path, make_llm, monkeypatch):
     with pytest.raises(ValueError, match="format version 3"):
         make_llm(saved, load_format="sharded_state", **layout(2))
 
-    monkeypatch.setattr("octavo.frontend.saving.shutil.copyfile", lambda *_: 1 / 0)
+    monkeypatch.setattr("octavo.frontend.saving._write", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         llm.save_sharded_state(tmp_path / "failed")
     assert list(tmp_path.iterdir()) == [saved]

@@ -82,13 +82,6 @@ def test_it_reads_cache_scales_and_drops_what_transformers_drops(tmp_path, make_
     tiny.assert_matches_transformers(make_llm(tmp_path, **CHUNKED), model, prompt, max_tokens=1)
 
 
-def test_a_length_dependent_scaling_follows_max_model_len(tmp_path, make_llm):
-    rope = {"max_position_embeddings": 32, "rope_scaling": {"type": "dynamic", "factor": 2.0}}
-    model = tiny.save_model(tmp_path, AutoConfig.for_model("olmo2", **LLAMA | rope))
-    prompt = tiny.random_prompt(random.Random(0), 52)
-    tiny.assert_matches_transformers(make_llm(tmp_path, **CHUNKED), model, prompt, max_tokens=12)
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "reason"),
     [

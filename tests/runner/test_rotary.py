@@ -31,7 +31,7 @@ PROMPTS = [{"prompt_token_ids": STEM[:length]} for length in (18, 27, LIMIT, LIM
 GREEDY = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 3, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module")
 def saved(request, tmp_path_factory):
     family, rope, positions = MODELS[request.param]
     settings = SHAPE | {"rope_parameters": dict(rope), "max_position_embeddings": positions}
@@ -68,9 +68,14 @@ def assert_generates_as_transformers(llm, model, prompts, max_tokens):
         assert max(errors(output, model)) < 2e-3
 
 
-def test_each_sequence_of_a_batch_has_its_own_frequencies(saved, make_llm):
+@pytest.mark.parametrize(
+    ("saved", "model_impl"),
+    [*((name, "auto") for name in MODELS), ("longrope", "transformers")],
+    indirect=["saved"],
+)
+def test_each_sequence_of_a_batch_has_its_own_frequencies(saved, model_impl, make_llm):
     folder, model = saved
-    llm = make_llm(folder, dtype="float32", max_num_batched_tokens=23)
+    llm = make_llm(folder, dtype="float32", max_num_batched_tokens=23, model_impl=model_impl)
     assert_generates_as_transformers(llm, model, PROMPTS, 12)
     assert_generates_as_transformers(llm, model, PROMPTS[::-1], 12)  # Now from the cache.
 
