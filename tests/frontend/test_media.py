@@ -261,6 +261,8 @@ def test_faint_speech_is_not_silence_but_faint_noise_is():
         np.round(hiss * 32768) / 32768,
         hiss + 5e-4,
         hiss[:9],
+        np.pad(hiss, rate),
+        np.pad(np.float32([5e-4]), rate),
     ):
         assert is_silent(silence, rate)
     assert not is_silent(said * 1e-6, rate)

@@ -27,6 +27,7 @@ _MAX_CHANNELS = 8
 _MAX_RATE = 1 << 31
 _UNRECOGNISED = 1  # libsndfile's code for a format that is not one of its own.
 _FAINT = 1e-3  # Of full scale.
+_CLICK_SPANS = 2  # Of 50 ms each. A syllable takes more.
 
 
 def decode_audio(file: bytes, rate: int, max_seconds: float) -> Samples:
@@ -83,7 +84,8 @@ def is_silent(samples: Samples, rate: int) -> bool:
     span = rate // 20
     spans = samples[: len(samples) // span * span].reshape(-1, span)
     power = spans.var(1, dtype=np.float64)
-    return not len(power) or bool(power.max() <= 2 * np.quantile(power, 0.1))
+    power = power[power > 0]  # Recorders pad with zeros, beside which any hiss would be a swell.
+    return not len(power) or int((power > 2 * np.quantile(power, 0.1)).sum()) <= _CLICK_SPANS
 
 
 def audible(samples: Samples) -> Samples:
