@@ -27,7 +27,7 @@ def valid_calls():
     adapted = ints([[[0, 8, 0, 3, 0]]]), ints([1, 0]), ints([0, 2])
     history = r(2, 3).int(), two()
     return {
-        "embed": [r(2, 8), r(3, 8), two(), 1.0, False, False],
+        "embed": [r(2, 8), r(3, 8), two(), 1.0, False, _C.Encoding.plain],
         "norm": [r(2, 8), r(2, 8), r(2, 8), r(8), r(8), 1e-5, True, 1.0],
         "activate": [r(2, 8), r(2, 16), silu, True],
         "linear": [r(2, 8), r(2, 4), r(1, 4, 16), r(16), silu, False, _C.Encoding.plain, None],

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from octavo import ops
-from octavo.runner import device, gpu_memory
+from octavo.runner import device, gpu_memory, runner, sampler
 from octavo.runner.masks import apply_masks
 from tests import tiny
 from tests.models import test_experts
@@ -137,6 +138,41 @@ def test_the_cache_takes_what_utilization_leaves(on_gpu, monkeypatch):
         pages(1000, 0.5)
 
 
+def test_a_large_card_runs_more_sequences(on_gpu, monkeypatch):
+    def sequences(gibibytes, **options):
+        monkeypatch.setattr(gpu_memory, "free_and_total", lambda _: (gibibytes << 30,) * 2)
+        return on_gpu(**{"max_num_seqs": None} | options).requests.limits.max_sequences
+
+    assert [sequences(69), sequences(70), sequences(70, max_num_seqs=9)] == [256, 1024, 9]
+    long = {"hf_overrides": {"max_position_embeddings": 1 << 19}}
+    with pytest.raises(ValueError, match=r"max_num_seqs=4096 times max_model_len=524288"):
+        sequences(80, max_num_seqs=4096, **long)
+
+
+def test_a_rank_touches_only_its_own_gpu(monkeypatch):
+    probed = []
+    monkeypatch.setattr(device, "_gpu_obstacle", probed.append)
+    assert device.resolve_device("auto", 3) == device.resolve_device("cuda:1", 2)
+    assert probed == [3, 3]
+
+
+def test_results_are_fetched_with_the_runners_device_current(make_llm, monkeypatch):
+    current, fetched = [], []
+
+    @contextmanager
+    def working_on(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(runner, "working_on", working_on)
+    monkeypatch.setattr(
+        sampler, "download", lambda *tensors: lambda: fetched.append(len(current)) or tensors
+    )
+    tiny.generate(make_llm(device="cpu"), PROMPTS[0], max_tokens=2, ignore_eos=True)
+    assert fetched == [1, 1]
+
+
 @pytest.mark.skipif(ops.build_backend() != "cpu", reason="needs a CPU-only build")
 def test_a_gpu_with_a_cpu_build_is_told_how_to_rebuild(monkeypatch):
     monkeypatch.setattr(device, "_present_backend", lambda: "rocm")
@@ -167,6 +203,7 @@ def test_quantised_weights_and_cache(on_gpu, tmp_path, mode, inputs, monkeypatch
         pairs = zip(output.prompt_logprobs[1:], output.prompt_token_ids[1:], strict=True)
         return torch.tensor([entries[token].logprob for entries, token in pairs])
 
+    scores()  # The first start has products of its own, to check the kernels.
     alone = mock.Mock(wraps=ops.scaled.quantize)
     products = mock.Mock(wraps=ops.scaled.cutlass_scaled_mm)
     monkeypatch.setattr(ops.scaled, "quantize", alone)

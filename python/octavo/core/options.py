@@ -155,8 +155,10 @@ class _MediaLimits(Struct, forbid_unknown_fields=True):
 class BatchOptions(OptionGroup):
     """The size of a step."""
 
-    max_num_seqs: Annotated[int, Meta(ge=1, le=2**16)] = option(
-        256, "The most sequences that run at once."
+    max_num_seqs: Annotated[int, Meta(ge=1, le=2**16)] | None = option(
+        None,
+        "The most sequences that run at once. Default: 1024 on a GPU of 70 GiB or more, for "
+        "contexts of up to 262,144 tokens, and otherwise 256.",
     )
     max_num_batched_tokens: Annotated[int, Meta(ge=1, le=2**20)] | None = option(
         None,

@@ -62,6 +62,14 @@ class Place:
         for piece in rest:
             x += piece
 
+    def least(self, value: int, device: torch.device) -> int:
+        """The smallest of all the ranks' values, if they are on GPUs."""
+        if device.type != "cuda" or self.shards * self.stages == 1:
+            return value
+        values = torch.tensor(value, device=device)
+        distributed.all_reduce(values, distributed.ReduceOp.MIN)
+        return int(values)
+
     def send_on(self, x: Tensor) -> None:
         distributed.send(x, self.rank + self.shards)
 

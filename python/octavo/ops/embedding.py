@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from octavo.ops.fallbacks import replaceable
 from octavo.ops.matmul import Packed, PackedLinear
 from octavo.ops.native import _C
 
 
+@replaceable
 def embed(
     out: Tensor,
     table: Tensor | Packed,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from octavo.ops.attention import KVCache
 from octavo.ops.lora import Pair, Segments
+from octavo.ops.matmul import PackedLinear
 from octavo.ops.quantized import Weight, dequantize
 from octavo.ops.routing import Blocks, Routing
 from octavo.ops.rowwise import Activation
@@ -27,9 +28,16 @@ _SCORES_AT_ONCE = 1 << 24  # Bounds the memory of attention over a long context.
 
 
 def embed(
-    out: Tensor, table: Tensor, ids: Tensor, *, scale: float = 1.0, accumulate: bool = False
+    out: Tensor,
+    table: Tensor | PackedLinear,
+    ids: Tensor,
+    *,
+    scale: float = 1.0,
+    accumulate: bool = False,
 ) -> None:
-    out.copy_(scale * table[ids].double() + (out if accumulate else 0))
+    """A packed table must be a GPU's, which holds the matrix as it came."""
+    rows = (table if isinstance(table, Tensor) else table.weight)[ids]
+    out.copy_(scale * rows.double() + (out if accumulate else 0))
 
 
 def copy(out: Tensor, x: Tensor, *, accumulate: bool = False) -> None:

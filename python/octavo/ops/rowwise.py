@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from octavo.ops.fallbacks import replaceable
 from octavo.ops.native import _C
 
 Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
@@ -22,12 +23,14 @@ def new_rows(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(*like.shape[:1], *shape, dtype=like.dtype, device=like.device)
 
 
+@replaceable
 def copy(out: Tensor, x: Tensor, *, accumulate: bool = False) -> None:
     """Write `x` to `out`, or add it. Both are `[tokens, width]` or `[tokens, parts, width]`."""
     out, x = (each.unsqueeze(1) if each.dim() == 2 else each for each in (out, x))
     _C.copy(out, x, accumulate)
 
 
+@replaceable
 def norm(
     x: Tensor,
     weight: Tensor,
@@ -47,6 +50,7 @@ def norm(
     return out
 
 
+@replaceable
 def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tensor:
     """`activation(x)`, or if `gated`, the activation of a row's first half times its second."""
     out = new_rows(x, x.shape[-1] // (2 if gated else 1))

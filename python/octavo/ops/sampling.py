@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.ops.fallbacks import replaceable
 from octavo.ops.native import _C
 
 
@@ -18,6 +19,7 @@ class Logprobs(NamedTuple):
     top_logprobs: Tensor
 
 
+@replaceable
 def penalize(
     logits: Tensor,
     history: Tensor,
@@ -37,6 +39,7 @@ def penalize(
     _C.penalize(logits, *seen, repetition, presence, frequency, counts)
 
 
+@replaceable
 def sample(
     logits: Tensor,
     temperature: Tensor,
@@ -61,6 +64,7 @@ def sample(
     return tokens
 
 
+@replaceable
 def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:
     """The log-softmax of each row's int32 target, and of its `count` most likely tokens.
 

@@ -22,13 +22,13 @@ class GpuBudget:
         self._device = device
         self._utilization = utilization
         torch.cuda.empty_cache()
-        self.free_at_start, self._total = free_and_total(device)
+        self.free_at_start, self.total = free_and_total(device)
 
     def left(self) -> tuple[int, int]:
         """What is free, and the cache's share of it. Ask while torch holds a step's peak."""
         free, _ = free_and_total(self._device)
         used = self.free_at_start - free
-        allowed = int(self._total * self._utilization)
+        allowed = int(self.total * self._utilization)
         if used + _RESERVE >= allowed:
             raise LoadError(
                 f"weights and activations take {describe_bytes(used + _RESERVE)}, and "

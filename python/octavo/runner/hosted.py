@@ -42,7 +42,7 @@ class Hosted:
         self._source = repository, dtype, device
         self._device = device
         self._check_kernels = KernelCheck(
-            device, dtype, self.storage._dtype, options.cache.block_size
+            device, dtype, self.storage.dtype, options.cache.block_size
         )
 
     def load(self, rank: int) -> None:

@@ -63,14 +63,14 @@ class KVStorage:
         self._caches: list[ops.KVCache] = []
         self._options = options
         self._device = device
-        self._dtype = FP8_CACHES.get(options.kv_cache_dtype, dtype)
+        self.dtype = FP8_CACHES.get(options.kv_cache_dtype, dtype)
         channels = sum(layer.kv_heads * layer.head_size for layer in max(self._members, key=len))
-        self.page_bytes = 2 * channels * options.block_size * self._dtype.itemsize
+        self.page_bytes = 2 * channels * options.block_size * self.dtype.itemsize
 
     def choose_backend(self, asked: str) -> Native:
         """Give each layer the attention backend that all of them can use."""
         layers = [layer for members in self._members for layer in members]
-        shared = self._dtype, self._options.block_size, self._device
+        shared = self.dtype, self._options.block_size, self._device
         backend = choose_backend(asked, (Needs(layer.head_size, *shared) for layer in layers))
         for layer in layers:
             layer.backend = backend
@@ -82,10 +82,10 @@ class KVStorage:
         for layers in zip_longest(*self._members):
             first = next(filter(None, layers))
             shape = pages, first.kv_heads, self._options.block_size, first.head_size
-            self._caches.append(cache := ops.KVCache.allocate(*shape, self._dtype, self._device))
+            self._caches.append(cache := ops.KVCache.allocate(*shape, self.dtype, self._device))
             for group, layer in enumerate(layers):
                 if layer is not None:
-                    scales = layer.kv_scales if self._dtype.itemsize == 1 else None
+                    scales = layer.kv_scales if self.dtype.itemsize == 1 else None
                     layer.cache, layer.group = replace(cache, scales=scales), group
 
     def copy_pages(self, pairs: list[int]) -> None:

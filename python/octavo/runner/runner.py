@@ -14,7 +14,7 @@ from octavo.layers.collectives import ALONE, Place
 from octavo.models.adapters import adapt
 from octavo.models.model import Model
 from octavo.runner.adapters import AdapterFeed
-from octavo.runner.device import upload
+from octavo.runner.device import upload, working_on
 from octavo.runner.drafts import DraftModel
 from octavo.runner.embeddings import pool
 from octavo.runner.feed import Feed
@@ -57,10 +57,11 @@ class Runner:
         page_bytes = sum(hosted.storage.page_bytes for hosted in self._hosted)
         cross_groups = self._target.storage.cross_groups
         pages_in = partial(count_pages, options.cache, page_bytes, len(share.groups) + cross_groups)
+        gpu_bytes = place.least(budget.total, device) if budget else 0
         self.limits = limits = Limits(
             vocab_size=self.model.vocab_size,
             max_length=self.model.max_length,
-            max_sequences=options.batch.max_num_seqs,
+            max_sequences=_sequences(options.batch.max_num_seqs, self.model, gpu_bytes),
             max_step_tokens=_step_tokens(options.batch.max_num_batched_tokens, self.model, device),
             pages=1 if budget else pages_in(free),  # Until a rehearsal has shown what is left.
             page_size=options.cache.block_size,
@@ -124,7 +125,8 @@ class Runner:
             main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main
 
         def collect() -> StepResult:
-            result, scored = main(), prompts()
+            with working_on(self.device):  # Any thread may call this, and a new one is on GPU 0.
+                result, scored = main(), prompts()
             result.prompt_scores = scored.prompt_scores
             result.errors |= scored.errors | errors
             return result
@@ -156,6 +158,18 @@ class Runner:
                 f"free. Use a smaller model, quantization, more devices, or more memory."
             )
         return free - needed
+
+
+def _sequences(asked: int | None, model: Model, gpu_bytes: int) -> int:
+    # A GPU keeps an int32 for every position that every sequence may reach, and indexes by int32.
+    roomy = gpu_bytes >= 70 << 30 and model.max_length <= 1 << 18
+    count = asked or (1024 if roomy else 256)
+    if gpu_bytes and count * model.max_length >= 1 << 31:
+        raise LoadError(
+            f"on a GPU, max_num_seqs={count} times max_model_len={model.max_length} must be below "
+            f"2^31; lower either"
+        )
+    return count
 
 
 def _step_tokens(asked: int | None, model: Model, device: torch.device) -> int:

@@ -41,13 +41,13 @@ def disagreement(trial: Trial, tolerance: float) -> str | None:
     args, kwargs = _copied(trial.args), _copied(trial.kwargs)
     ours = trial.op(*trial.args, **trial.kwargs), trial.args, trial.kwargs
     theirs = trial.reference(*args, **kwargs), args, kwargs
-    allowed = max(tolerance, trial.tolerance)
     for actual, expected in zip(tensors_of(ours), tensors_of(theirs), strict=True):
         if actual.shape != expected.shape:
             return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
         if not expected.numel():
             continue
         error = (actual.cpu().double() - expected.double()).abs().nan_to_num(math.inf).max()
+        allowed = max(min(tolerance, TOLERANCE.get(expected.dtype, tolerance)), trial.tolerance)
         limit = allowed * expected.double().abs().max() if expected.is_floating_point() else 0
         if error > limit:
             return f"is off by {error:.3g}, where {limit:.3g} is allowed"
