@@ -74,11 +74,11 @@ def test_logprobs(backend, vocabulary, count):
     compare(backend, "logprobs", logits, torch.randint(vocabulary, (4,)).int(), count)
 
 
-def test_a_row_with_one_nan_has_no_token_and_no_logprobs(cpu):
+def test_a_row_with_one_nan_has_no_token_and_no_logprobs(backend):
     logits = torch.randn(2, 50)
     logits[0, 37] = torch.nan
-    assert (compare(cpu, "sample", logits, *settings(2)) < 0).tolist() == [True, False]
-    scores = ops.logprobs(logits.to(cpu.device), ints([3, 3]).to(cpu.device), 2)
+    assert (compare(backend, "sample", logits, *settings(2)) < 0).tolist() == [True, False]
+    scores = ops.logprobs(logits.to(backend.device), ints([3, 3]).to(backend.device), 2)
     assert scores.logprobs.isnan().tolist() == [True, False]
     assert scores.top_logprobs.isnan().tolist() == [[True] * 2, [False] * 2]
 

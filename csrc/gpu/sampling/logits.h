@@ -30,8 +30,8 @@ struct Logits {
   const float* data;
   int size;
 
-  // NaN reads as minus infinity.
-  OCTAVO_DEVICE float operator[](int token) const { return fmaxf(data[token], -kInfinity); }
+  // NaN reads as infinity, which leaves the row with no token to draw and no score.
+  OCTAVO_DEVICE float operator[](int token) const { return fminf(data[token], kInfinity); }
 
   // Calls visit(logit, token) for this thread's tokens, in order. One block has to pull a whole
   // row, so a thread has many loads in flight before it uses the first.
