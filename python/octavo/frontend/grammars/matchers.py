@@ -33,9 +33,12 @@ class _Matcher:
         self._matcher = matcher
 
     def mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()  # If this fails, so does the next `advance`.
+        mask = self._matcher.compute_bitmask()
+        if not self._matcher.is_error():
+            return mask
         self._grammar.spent |= self._matcher.get_error().startswith(_SPENT)
-        return mask
+        # Any token will do, as `advance` then gives the cause. `min_tokens` may ban the end token.
+        return b"\xff" * len(mask)
 
     def advance(self, token: int) -> bool:
         self._matcher.consume_token(token)
