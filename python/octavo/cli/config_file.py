@@ -30,7 +30,8 @@ def flags_from(path: str, argv: Sequence[str]) -> list[str]:
     if empty := [key for key, value in settings.items() if value is None]:
         raise InvalidValue(f"{empty[0]} has no value in {path}; give it one, or remove it")
     # YAML's readers keep the last of two, which would silently drop an API key.
-    names = Counter(_name(str(key.value)) for key, _ in yaml.compose(raw).value) if settings else {}
+    root = yaml.compose(raw)
+    names = Counter(_name(str(key.value)) for key, _ in root.value) if root and settings else {}
     if twice := [name for name, times in names.items() if times > 1]:
         raise InvalidValue(f"{path} has {twice[0]} twice; give it once, with a list if need be")
     given = {_name(word).removeprefix("no-") for word in argv if word.startswith("--")}

@@ -67,14 +67,14 @@ def _is_list(annotation: Any) -> bool:
 
 def _list_flags(schema: Any, argv: Sequence[str]) -> set[str]:
     """Those of a dataclass, its groups, and the subcommand that the first word names."""
-    flags = set()
+    flags, first = set(), re.sub("[-_]", "", argv[0]) if argv else None
     for name, hint in get_type_hints(schema).items():
         if _is_list(hint):
             flags.add(f"--{name}".replace("_", "-"))
         elif is_dataclass(hint):
             flags |= _list_flags(hint, argv)
-        for command in filter(is_dataclass, get_args(hint)):
-            if argv and command.__name__.lower() == re.sub("[-_]", "", argv[0]):
+        for command in get_args(hint):
+            if is_dataclass(command) and getattr(command, "__name__", "").lower() == first:
                 flags |= _list_flags(command, argv[1:])
     return flags
 
