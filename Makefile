@@ -11,7 +11,7 @@ EDITABLE := --no-build-isolation --config-settings build-dir=build/dev --editabl
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt
 CXX_FILES := $(shell find csrc tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test check-wheel snapshot lint format
+.PHONY: demo test check-wheel rehearse snapshot lint format
 
 demo: $(VENV)/built
 	$(BIN)/octavo generate "Why is the sky blue? Answer in two sentences."
@@ -30,6 +30,10 @@ else
 	tools/check-wheel-size build/checked/*.whl
 endif
 	OCTAVO_WHEEL=$$(ls build/checked/*.whl) $(BIN)/python -m pytest tests/packaging/test_wheel.py
+
+# The first run on a GPU, as the emulator gives it, from the wheel that check-wheel built.
+rehearse: $(VENV)/dev
+	$(BIN)/python tools/gpu-check --rehearse --prebuilt build/checked/*.whl
 
 snapshot: $(VENV)/dev $(VENV)/built
 	$(BIN)/python -m tests.packaging.surface

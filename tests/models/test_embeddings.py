@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModel
 from octavo import LLM, AsyncLLM, PoolingParams
 from tests import tiny
 from tests.models.test_families import LLAMA, UNGROUPED
+from tests.ops.harness import GPU_BACKENDS
 
 TEXTS = ["Owls hunt at night.", "", "naïve café, 東京", "a", "The tide comes in. " * 90]
 
@@ -89,6 +90,21 @@ def test_encoders_take_each_input_whole_and_share_no_prefix(name, backend, tmp_p
     assert abs(together - [states_of(model, prompt)[0] for prompt in prompts]).max() < 2e-3
     if backend == "native":
         assert (together == [embed(llm, prompt, **raw)[0] for prompt in prompts]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "settings", "row"), [("bert", UNGROUPED, 0), ("qwen3", LLAMA, -1)]
+)
+def test_on_a_gpu(name, settings, row, tmp_path, make_llm):
+    model, prompts = save_headless(tmp_path, name, settings), prompts_of(11, 1, 17)
+    small = {"max_model_len": 32, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 8}
+    expected = [states_of(model, prompt)[row] for prompt in prompts]
+    with GPU_BACKENDS[0].selected() as gpu:
+        llm = make_llm(tmp_path, device=gpu.device, dtype="float32", max_num_seqs=4, **small)
+        for _ in "captured", "replayed":
+            found = embed(llm, prompts, pooling_params=PoolingParams(normalize=False))
+            assert abs(found - expected).max() < 2e-3
 
 
 @pytest.mark.parametrize("name", ["qwen3", "olmo2"])

@@ -37,9 +37,9 @@ _DESCRIBE = """
 import torch
 from octavo import LLM, _C, ops
 from octavo.runner.device import resolve_device
-device = resolve_device({device!r})
-print("using", torch.cuda.get_device_name(device) if device.type == "cuda" else "the emulator", end="")
-print(f", torch {{torch.__version__}}, built for", ops.build_backend(), *ops.gpu_architectures())
+device, archs = resolve_device({device!r}), ops.gpu_architectures()
+name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the emulator"
+print(f"using {{name}}, torch {{torch.__version__}}, built for", ops.build_backend(), *archs)
 print(_C.__file__)
 """
 

@@ -17,7 +17,8 @@ SPEED_GROUPS = "attention", "products", "experts", "rowwise", "adapters", "llama
 _PYTEST = PYTHON, "-m", "pytest", "--verbose", "--tb=short", "--timeout-method=thread"
 _PYTEST += "--timeout=150", "-p", "no:cacheprovider", "-rfE", "--color=no"
 _ENV = {"PATH": PATH, "HF_HUB_OFFLINE": "1", "COLUMNS": "300"}
-_USES_A_GPU = re.compile(r"mark\.gpu\b|def test_\w+\([^)]*\b(backend|gpu|nvidia|on_gpu)\b")
+_MARKED = re.compile(r"^(@|pytestmark = )pytest\.mark\.gpu$", re.M)
+_TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(backend|gpu|nvidia)\b")
 
 
 class Stage(NamedTuple):
@@ -31,10 +32,9 @@ class Stage(NamedTuple):
 
 def gpu_test_files(of_ops: bool) -> list[Path]:
     """The longest first, so that the last to start ends soon."""
-    files = (
-        file for file in ROOT.glob("tests/**/test_*.py") if (file.parent.name == "ops") == of_ops
-    )
-    found = [file for file in files if _USES_A_GPU.search(file.read_text())]
+    files = [f for f in ROOT.glob("tests/*/test_*.py") if (f.parent.name == "ops") == of_ops]
+    signs = (_MARKED, _TAKES_A_DEVICE) if of_ops else (_MARKED,)
+    found = [file for file in files if any(sign.search(file.read_text()) for sign in signs)]
     found.sort(key=lambda file: ("real_" not in file.name, -file.stat().st_size))
     return [file.relative_to(ROOT) for file in found]
 
@@ -53,7 +53,7 @@ def _ops(options: Namespace) -> Iterator[Job]:
 def _models(options: Namespace) -> Iterator[Job]:
     if options.model:
         model = Path(options.model).resolve() if Path(options.model).is_dir() else options.model
-        test = "tests/models/test_real_weights.py::test_greedy_text_on_a_gpu_is_the_cpus"
+        test = "tests/models/test_gpu_text.py"
         env = {"PATH": PATH, "OCTAVO_TEST_MODEL": str(model)}
         yield Job(f"the text of {options.model}", (*_PYTEST, test, "-m", "gpu", "-rP"), env)
     yield from (_tests(file, options) for file in gpu_test_files(of_ops=False))

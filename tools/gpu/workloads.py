@@ -1,4 +1,4 @@
-"""Kernel calls at the sizes of Llama-3.1-8B and Qwen3-30B-A3B, for the tests and the speed table."""
+"""Kernel calls at the sizes of Llama-3.1-8B and Qwen3-30B-A3B, for tests and the speed table."""
 
 import copy
 from collections.abc import Callable
@@ -26,7 +26,7 @@ Goal = tuple[float, Literal["ceiling", "torch", "TFLOP/s"]]
 
 @dataclass(frozen=True)
 class Workload:
-    """A call with its inputs made, the right answer, and the least that it must move and compute."""
+    """A call with its inputs, the right answer, and the least that it must move and compute."""
 
     run: Callable[[], Any]
     expected: Callable[[], list[Tensor]]

@@ -18,7 +18,7 @@ def cache_folder() -> Path:
 
 
 class CacheEntry(Generic[T]):
-    """A JSON file, named for everything that its value depends on, the format's version included."""
+    """A JSON file that is named for its format's version, and for all that its value depends on."""
 
     def __init__(self, topic: str, version: int, depends_on: object, kind: type[T]) -> None:
         digest = hashlib.sha256(msgspec.json.encode(depends_on)).hexdigest()[:32]

@@ -1,6 +1,6 @@
 """The GPU kernels, each with its trials and with what can take its place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Kernel(NamedTuple):
     """A kernel in one configuration, with its fallbacks in order of speed."""
 
     name: str
-    trials: list[Prepare]
+    trials: Sequence[Prepare]
     fallbacks: list[Fallback]
 
 

@@ -44,14 +44,21 @@ class Inputs:
     def tensor(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def cache(self, dtype: torch.dtype | None = None, *shape: int) -> ops.KVCache:
-        """`shape` is the pages, KV heads, page size and head size."""
-        cache = ops.KVCache.allocate(*shape or (6, 2, 16, 64), dtype or self.dtype, self.device)
+    def cache(
+        self,
+        dtype: torch.dtype | None = None,
+        pages: int = 6,
+        page_size: int = 16,
+        head_size: int = 64,
+    ) -> ops.KVCache:
+        cache = ops.KVCache.allocate(
+            pages, 2, page_size, head_size, dtype or self.dtype, self.device
+        )
         for tensor in cache.keys, cache.values:
             tensor.copy_(self.normal(*tensor.shape))
         if cache.keys.itemsize > 1:
             return cache
-        return replace(cache, scales=self.floats(2, cache.keys.shape[1]).float().sigmoid() + 0.5)
+        return replace(cache, scales=self.floats(2, 2).float().sigmoid() + 0.5)
 
     def weight(self, kind: str, rows: int) -> ops.Weight:
         """On the CPU. `kind` is dense, int8, fp8, fp8-block, wfp8, or w4 or w8 with -sparse."""
@@ -137,7 +144,7 @@ def rotate_and_cache(shape: AttentionShape, make: Inputs) -> Trial:
         norm_weights=tuple(make.floats(size, dtype=torch.float32) for _ in "qk"),
         positions=make.tensor([0, 7, 3]),
         cos_sin=make.floats(8, size, dtype=torch.float32),
-        cache=make.cache(shape.cache_dtype, 2, 2, shape.page_size, size),
+        cache=make.cache(shape.cache_dtype, 2, shape.page_size, size),
         slots=make.tensor([5, -1, shape.page_size + 9]),
     )
     # A value that lies between two codes may round to either.
@@ -147,7 +154,7 @@ def rotate_and_cache(shape: AttentionShape, make: Inputs) -> Trial:
 def attention(shape: AttentionShape, queries: int, length: int, make: Inputs) -> Trial:
     """One sequence with so many queries and keys, beside one that decodes."""
     pages, heads = -(-length // shape.page_size), 2 * shape.group
-    cache = make.cache(shape.cache_dtype, 2 * pages, 2, shape.page_size, shape.head_size)
+    cache = make.cache(shape.cache_dtype, 2 * pages, shape.page_size, shape.head_size)
     table = make.normal(2 * pages).argsort().view(2, pages).tolist()
     return _named(
         "attention",

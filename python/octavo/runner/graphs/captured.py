@@ -32,7 +32,7 @@ class GraphPool:
         self._memory = torch.cuda.graph_pool_handle()
 
     def warm_up(self, function: Replay) -> Tensor:
-        """Run a function for real. cuBLAS sets a stream up on first use, which a capture forbids."""
+        """Run a function for real. cuBLAS sets up on first use, which a capture forbids."""
         with self._on_own_stream():
             return function()
 
