@@ -19,11 +19,12 @@ namespace {
 constexpr int kWarps = 4, kThreads = 32 * kWarps, kSlots = 3, kResidentBlocks = 2;
 constexpr int kLeastPartKeys = 256, kMergeThreads = 512;
 
-template <int D>
+template <int D, int kBytes = 2>
 struct Shape {
   static constexpr int kStrips = D <= 128 ? 2 : 1;  // Of rows, to a warp.
   static constexpr int kRows = kWarps * kStrips * 16;
-  static constexpr int kKeys = D <= 128 ? 64 : 32;
+  // Widening an FP8 cache takes the last registers that heads of 128 leave.
+  static constexpr int kKeys = D < 128 || (D == 128 && kBytes == 2) ? 64 : 32;
   static constexpr int kQueryBytes = kRows / 16 * Swizzled<D>::kStripBytes;
   static constexpr int kSlotBytes = kKeys / 16 * Swizzled<D>::kStripBytes;
   static constexpr int kPartOffset = kQueryBytes + kSlots * kSlotBytes;
@@ -67,7 +68,7 @@ OCTAVO_DEVICE void write_part(const Plan& plan, const Part& part, const Sums& su
 
 template <class T, int kBytes, int D>
 OCTAVO_DEVICE void prefill(const Plan& plan) {
-  using S = Shape<D>;
+  using S = Shape<D, kBytes>;
   using Layout = Swizzled<D>;
   const Part found = Part::find<&Demand::blocks>(plan);
   if (found.count == 0) return;
@@ -134,9 +135,10 @@ void launch_prefill(const Plan& whole, int short_rows, const Stream& stream) {
       constexpr int D = decltype(width)::value;
       const Plan plan = whole.tiled(short_rows + 1, INT32_MAX, Shape<D>::kRows, kLeastPartKeys,
                                     kResidentBlocks * stream.gpu.processors);
-      const Launch shape{plan.grid(), kThreads, Shape<D>::kSharedBytes};
       with_cache_width(plan.op.key_cache, [&](auto bytes) {
-        launch(attention_prefill_kernel<T, decltype(bytes)::value, D>, shape, stream, plan);
+        constexpr int kBytes = decltype(bytes)::value;
+        const Launch shape{plan.grid(), kThreads, Shape<D, kBytes>::kSharedBytes};
+        launch(attention_prefill_kernel<T, kBytes, D>, shape, stream, plan);
       });
       if (!plan.may_split()) return;
       const Grid parts{plan.tiling.slots * plan.kv_heads};
