@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from octavo import LLM
-from octavo.ops import fallbacks
+from octavo.ops.runtime import fallbacks
 from tests import emulator, tiny, tiny_media
 from tests.executor.threads import ThreadExecutor
 from tests.ops.harness import Gpu
@@ -93,7 +93,7 @@ def make_llm(tiny_llama):
 @pytest.fixture
 def threaded_ranks(monkeypatch):
     """Runs the ranks of every LLM as threads."""
-    monkeypatch.setattr("octavo.frontend.launch.DistributedExecutor", ThreadExecutor)
+    monkeypatch.setattr("octavo.frontend.client.launch.DistributedExecutor", ThreadExecutor)
 
 
 @pytest.fixture(scope="session")

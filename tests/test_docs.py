@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from octavo import cli
 from tests import tiny, tiny_media
-from tests.frontend.test_adapters import save_adapter
+from tests.frontend.inputs.test_lora import save_adapter
 from tests.server.running import Server
 
 ROOT = Path(__file__).parents[1]

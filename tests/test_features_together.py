@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from octavo import SamplingParams, StructuredOutputsParams
 from octavo.core.messages import Abort
 from tests import tiny, tiny_media
-from tests.frontend.test_adapters import save_adapter
+from tests.frontend.inputs.test_lora import save_adapter
 from tests.models import test_experts, test_families
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")

@@ -7,9 +7,9 @@ import pytest
 import octavo
 from octavo import SamplingParams
 from octavo.cli import main
-from octavo.server.routes.chat import ChatBody
-from octavo.server.routes.completions import CompletionBody
-from octavo.server.routes.transcriptions import TranscriptionBody
+from octavo.server.openai.routes.chat import ChatBody
+from octavo.server.openai.routes.completions import CompletionBody
+from octavo.server.openai.routes.transcriptions import TranscriptionBody
 from tests import tiny_media
 
 

@@ -14,7 +14,7 @@ import torch
 from gpu.bench import Bench
 
 from octavo import ops
-from octavo.ops.moe_tiles import TILES, device_name, read_tuning
+from octavo.ops.moe.tiles import TILES, device_name, read_tuning
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # For the emulator.
 BENCH = Bench("--rehearse" in sys.argv)

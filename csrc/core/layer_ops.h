@@ -22,7 +22,7 @@ constexpr int64_t kPanel = 16;
 //   int8  [inputs / 4, kPanel, 4], unsigned. The lowest byte of a scale is really its zero point.
 //   int4  [inputs / 8, kPanel, 4], likewise. Byte i holds input i, and input i + 4 above it.
 // rotated_int8 is laid out as int8. It multiplies inputs of which each kGroupUnit have first been
-// multiplied by Sylvester's Hadamard matrix: ops/rotated.py says why.
+// multiplied by Sylvester's Hadamard matrix: ops/quant/rotated.py says why.
 enum class Encoding : uint8_t { plain, e4m3, int8, int4, rotated_int8 };
 constexpr int64_t kGroupUnit = 32, kMaxGroupSize = 256, kScaleBytes = kPanel * sizeof(float);
 

@@ -10,7 +10,7 @@ import torch
 from octavo import ops
 from octavo.cli import main
 from octavo.cli.doctor import kernels, machine, software
-from octavo.ops.native import _C
+from octavo.ops.runtime.native import _C
 from tests import emulator
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from octavo.cli import main
-from octavo.core.files import read_text
+from octavo.core.system.files import read_text
 
 LINE = '{"custom_id": "a", "url": "/tokenize", "body": {"prompt": "Hi"}, "prompt": "Hi"}'
 READERS = [

@@ -90,8 +90,8 @@ class EmulatedGpu:
         gpu = self.warp_width, self.capability, self.processors, self.shared_bytes
         _C.emulate_gpu(library().emulated_backend(*gpu))
         # For an engine: memory that never fills, and graphs.
-        memory = mock.patch("octavo.runner.gpu_memory.free_and_total", lambda _: (MEMORY, MEMORY))
-        graphs = mock.patch("octavo.runner.hosted.GraphPool", lambda _: EmulatedGraphs())
+        memory = mock.patch("octavo.runner.memory.gpu.free_and_total", lambda _: (MEMORY, MEMORY))
+        graphs = mock.patch("octavo.runner.model_instance.GraphPool", lambda _: EmulatedGraphs())
         try:
             with memory, graphs:
                 yield self

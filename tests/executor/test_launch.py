@@ -11,7 +11,7 @@ import pytest
 
 from octavo import AsyncEngineArgs, AsyncLLM, ModelRegistry
 from octavo.executor import distributed, ray_actors
-from octavo.frontend.engine_process import EngineProcess
+from octavo.frontend.client.engine_process import EngineProcess
 from octavo.models import registry
 
 

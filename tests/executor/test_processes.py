@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from octavo.core.step import ExecutorFailed
-from octavo.executor import meeting
-from octavo.executor.fleet import Fleet
+from octavo.executor import rendezvous
+from octavo.executor.worker_group import Fleet
 from octavo.layers.collectives import Place
 from tests import tiny
 from tests.server.running import wait_until
@@ -88,6 +88,6 @@ def test_killing_a_script_that_has_no_main_guard_leaves_no_rank(tiny_llama, tmp_
 
 
 def test_an_all_reduce_that_delivers_other_data_is_caught(monkeypatch):
-    monkeypatch.setattr(meeting.distributed, "all_reduce", lambda _: None)
+    monkeypatch.setattr(rendezvous.distributed, "all_reduce", lambda _: None)
     with pytest.raises(RuntimeError, match="wrong data"):
-        meeting._prove(Place(0, 2), torch.device("cpu"))
+        rendezvous._prove(Place(0, 2), torch.device("cpu"))

@@ -8,8 +8,8 @@ from queue import SimpleQueue
 import torch
 
 from octavo.layers.collectives import Place
+from octavo.runner.model_shard import save_share
 from octavo.runner.runner import Runner
-from octavo.runner.share import save_share
 
 CPU = torch.device("cpu")
 

@@ -16,9 +16,9 @@ from octavo.core.options import EngineOptions
 from octavo.core.outputs import GenerationError
 from octavo.core.validation import InvalidValue
 from octavo.engine.grammars import GrammarError
+from octavo.frontend.client.launch import start_engine
 from octavo.frontend.grammars import trial
 from octavo.frontend.grammars.lark import MAX_GRAMMAR_CHARACTERS
-from octavo.frontend.launch import start_engine
 from tests import tiny
 
 PERSON = {

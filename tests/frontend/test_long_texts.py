@@ -6,8 +6,8 @@ from itertools import chain
 import pytest
 import transformers
 
-from octavo.frontend import long_texts
-from octavo.frontend.tokenizer import Tokenizer
+from octavo.frontend.tokenization import long_texts
+from octavo.frontend.tokenization.tokenizer import Tokenizer
 from tests import tiny
 
 

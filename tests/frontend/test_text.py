@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaConfig, LlamaTokenizer
 
 from octavo import SamplingParams
-from octavo.frontend.replies.formats import THINK_TAGS
-from octavo.frontend.replies.parser import ReplySyntax
-from octavo.frontend.stops import StopStrings
-from octavo.frontend.text import TextStream
-from octavo.frontend.tokenizer import Tokenizer
+from octavo.frontend.outputs.detokenizer import TextStream
+from octavo.frontend.outputs.stop_strings import StopStrings
+from octavo.frontend.parsers.formats import THINK_TAGS
+from octavo.frontend.parsers.parser import ReplySyntax
+from octavo.frontend.tokenization.tokenizer import Tokenizer
 from tests import tiny
 
 

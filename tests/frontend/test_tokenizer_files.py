@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from octavo.core.options import FrontendOptions, ModelOptions
-from octavo.frontend.tokenizer import Tokenizer
+from octavo.frontend.tokenization.tokenizer import Tokenizer
 from tests import tiny_media
 
 MESSAGES = [{"role": "user", "content": "the hé"}]

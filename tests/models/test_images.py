@@ -9,7 +9,7 @@ import transformers
 
 from octavo import LLM, LoRARequest, SamplingParams
 from octavo.models.vision import VisionTower
-from octavo.runner import media
+from octavo.runner.hooks import media
 from tests import tiny, tiny_media
 from tests.ops.harness import GPU_BACKENDS
 from tests.tiny_media import picture, with_images

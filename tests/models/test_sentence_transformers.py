@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from octavo import PoolingParams
-from octavo.models import sentence_transformers as reading
+from octavo.models.config import sentence_transformers as reading
 from tests import tiny, tiny_media
 from tests.models.test_embeddings import embed, save_headless
 

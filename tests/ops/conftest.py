@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
     """
 
     def is_here(item):
-        return item.path.parent == Path(__file__).parent
+        return item.path.is_relative_to(Path(__file__).parent)
 
     def runs(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from octavo import _C, ops
-from octavo.ops import native, registry
 from octavo.ops.checks.compare import Trial, disagreement
 from octavo.ops.checks.trials import GPU_TRIALS, TRIALS, Inputs
+from octavo.ops.runtime import native, registry
 from tests import emulator
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from octavo import ops
-from octavo.ops.moe_tiles import TILES
+from octavo.ops.moe.tiles import TILES
 from tests import emulator
 from tests.ops import weights
 from tests.ops.harness import ints

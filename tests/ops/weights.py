@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from octavo import ops
-from octavo.ops.rotated import RotatedWeight
+from octavo.ops.quant.rotated import RotatedWeight
 
 
 def _scales(n, k, group_size, spread):

@@ -11,8 +11,10 @@ import torch
 import transformers
 
 from octavo import ops
-from octavo.runner import device, gpu_memory, runner, sampler
-from octavo.runner.masks import apply_masks
+from octavo.runner import device, runner
+from octavo.runner.memory import gpu as gpu_memory
+from octavo.runner.sampling import sampler
+from octavo.runner.sampling.masks import apply_masks
 from tests import tiny
 from tests.models import test_experts
 from tests.models.test_fallback import OTHERS
@@ -204,10 +206,10 @@ def test_quantised_weights_and_cache(on_gpu, tmp_path, mode, inputs, monkeypatch
         return torch.tensor([entries[token].logprob for entries, token in pairs])
 
     scores()  # The first start has products of its own, to check the kernels.
-    alone = mock.Mock(wraps=ops.scaled.quantize)
-    products = mock.Mock(wraps=ops.scaled.cutlass_scaled_mm)
-    monkeypatch.setattr(ops.scaled, "quantize", alone)
-    monkeypatch.setattr(ops.scaled, "cutlass_scaled_mm", products)
+    alone = mock.Mock(wraps=ops.gemm.w8a8.quantize)
+    products = mock.Mock(wraps=ops.gemm.w8a8.cutlass_scaled_mm)
+    monkeypatch.setattr(ops.gemm.w8a8, "quantize", alone)
+    monkeypatch.setattr(ops.gemm.w8a8, "cutlass_scaled_mm", products)
     ours = scores()
     # Of a block's four products, only the one after attention quantises its own inputs.
     assert products.called == bool(rounds) and products.call_count == 4 * alone.call_count

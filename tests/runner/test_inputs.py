@@ -6,7 +6,7 @@ import torch
 from octavo.core.step import CacheGroup, Limits, StepPlan
 from octavo.layers.base import Extent
 from octavo.runner.inputs import Inputs
-from octavo.runner.slots import Slots
+from octavo.runner.sequence_table import Slots
 
 CPU = torch.device("cpu")
 SIZES = {"max_length": 40, "max_sequences": 5, "max_step_tokens": 64, "pages": 99, "page_size": 16}

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import transformers
 
-from octavo.ops import fallbacks
-from octavo.ops.native import _C
+from octavo.ops.runtime import fallbacks
+from octavo.ops.runtime.native import _C
 from octavo.runner import kernel_check
 from tests import emulator, tiny
 from tests.models import test_experts

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from octavo import AsyncEngineArgs
 from octavo.core.messages import Abort, Request, Sampling
 from octavo.core.repeats import Repeats
-from octavo.frontend import engine_process
-from octavo.runner import slots
+from octavo.frontend.client import engine_process
+from octavo.runner import sequence_table as slots
 from tests import tiny
 
 RNG = random.Random(0)

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from octavo import LLM
-from octavo.runner.memory import free_host_memory
+from octavo.runner.memory.host import free_host_memory
 from tests import tiny
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from octavo.core import cgroups, processes
+from octavo.core.system import cgroups, processes
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 

@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from octavo.cli import main
-from octavo.cli.load import Trace
-from octavo.cli.load_report import figures_of
+from octavo.cli.bench.load import Trace
+from octavo.cli.bench.report import figures_of
 from tests.server.running import KEY
 
 

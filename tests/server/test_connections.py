@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import uvicorn
 
-from octavo.server.connections import Connection, Lobby
+from octavo.server.http.connections import Connection, Lobby
 
 GET = b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n"
 POST = b"POST /tokenize HTTP/1.1\r\nauthorization: Bearer other\r\ncontent-length: 9\r\n\r\n"
@@ -117,5 +117,5 @@ def test_unfinished_heads_share_a_limit(monkeypatch):
         assert await oldest.read() == b""
         assert not (silent.at_eof() or newest.at_eof())
 
-    monkeypatch.setattr("octavo.server.connections._MAX_WAITING_BYTES", 10_000)
+    monkeypatch.setattr("octavo.server.http.connections._MAX_WAITING_BYTES", 10_000)
     run(Lobby(capacity=100), scenario)

@@ -8,7 +8,7 @@ import torch
 
 from tests import tiny
 from tests.executor.test_processes import gone, ranks_of
-from tests.frontend.test_adapters import save_adapter
+from tests.frontend.inputs.test_lora import save_adapter
 from tests.server.running import Server, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore::DeprecationWarning")

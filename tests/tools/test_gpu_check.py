@@ -62,6 +62,6 @@ def test_the_summary_fits_its_limit_however_much_fails():
 
 def test_no_gpu_test_and_no_workload_is_left_out():
     chosen = {ROOT / file for of_ops in (True, False) for file in gpu_test_files(of_ops)}
-    users = {f for f in ROOT.glob("tests/*/test_*.py") if "GPU_BACKENDS[" in f.read_text()}
+    users = {f for f in ROOT.glob("tests/**/test_*.py") if "GPU_BACKENDS[" in f.read_text()}
     assert {file.name for file in users - chosen} == {"test_gpu_check.py", "test_gpu_text.py"}
     assert set(WORKLOADS) < set(SPEED_GROUPS)

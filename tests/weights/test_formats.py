@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from octavo import ops
 from octavo.core.options import ModelOptions
-from octavo.models.config import read_config
+from octavo.models.config.hf import read_config
 from octavo.ops import reference
-from octavo.ops.mixed import MixedLinear
+from octavo.ops.gemm.weight_only import MixedLinear
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import find_quantization
 from octavo.weights.loader import Loader

@@ -13,7 +13,7 @@ from octavo import LoRARequest
 from octavo.core.options import EngineOptions
 from octavo.frontend.pinning import pinned
 from tests import tiny, tiny_media
-from tests.frontend.test_adapters import LORA, error_with, save_adapter
+from tests.frontend.inputs.test_lora import LORA, error_with, save_adapter
 from tests.hub import serving
 from tests.server.running import Server
 

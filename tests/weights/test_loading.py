@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from octavo import ModelRegistry
 from octavo.core.options import ModelOptions
-from octavo.models.config import read_config
+from octavo.models.config.hf import read_config
 from octavo.weights.repository import Repository
 from tests import tiny
 

@@ -32,7 +32,9 @@ class Stage(NamedTuple):
 
 def gpu_test_files(of_ops: bool) -> list[Path]:
     """The longest first, so that the last to start ends soon."""
-    files = [f for f in ROOT.glob("tests/*/test_*.py") if (f.parent.name == "ops") == of_ops]
+    files = [
+        f for f in ROOT.glob("tests/**/test_*.py") if f.is_relative_to(ROOT / "tests/ops") == of_ops
+    ]
     signs = (_MARKED, _TAKES_A_DEVICE) if of_ops else (_MARKED,)
     found = [file for file in files if any(sign.search(file.read_text()) for sign in signs)]
     found.sort(key=lambda file: ("real_" not in file.name, -file.stat().st_size))

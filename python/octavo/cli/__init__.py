@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import octavo
-from octavo.cli.bench import Bench
+from octavo.cli.bench.offline import Bench
 from octavo.cli.config_file import flags_from
 from octavo.cli.doctor import Doctor
 from octavo.cli.flags import parse

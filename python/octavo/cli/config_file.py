@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from octavo.core.files import reading
+from octavo.core.system.files import reading
 from octavo.core.validation import InvalidValue
 
 

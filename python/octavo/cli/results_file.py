@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from octavo.core.files import FileError, json_lines, reading, writing
+from octavo.core.system.files import FileError, json_lines, reading, writing
 
 _OPENING = b'{"id":"batch_req_'
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import arg
 
 from octavo.cli.results_file import ResultsFile
-from octavo.core.files import check_writable, json_lines, reading
 from octavo.core.options import EngineOptions, option
+from octavo.core.system.files import check_writable, json_lines, reading
 from octavo.core.validation import InvalidValue
 from octavo.server.options import ApiOptions
 

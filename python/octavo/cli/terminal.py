@@ -3,7 +3,7 @@
 import os
 import sys
 
-from octavo.core.files import writing
+from octavo.core.system.files import writing
 
 
 def show(text: str = "", end: str = "\n") -> None:

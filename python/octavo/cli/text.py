@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from tyro.conf import Positional
 
 from octavo.cli.terminal import show
-from octavo.core.files import reading, without_nul
 from octavo.core.options import EngineOptions, option
 from octavo.core.prompts import Prompt, TextPrompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
+from octavo.core.system.files import reading, without_nul
 from octavo.core.validation import InvalidValue
 
 if TYPE_CHECKING:

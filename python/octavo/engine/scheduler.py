@@ -12,11 +12,11 @@ from itertools import count, islice
 
 from octavo.core.messages import Delta, Request
 from octavo.core.step import Admission, Limits, StepResult
-from octavo.engine.adapters import AdapterSlots
-from octavo.engine.cache import CacheManager
-from octavo.engine.drafts import Drafter
+from octavo.engine.batch import Grant, Step
+from octavo.engine.cache.manager import CacheManager
+from octavo.engine.features.drafts import Drafter
+from octavo.engine.features.lora_slots import AdapterSlots
 from octavo.engine.grammars import Constraint, Grammar
-from octavo.engine.grants import Grant, Step
 from octavo.engine.sequence import Residence, Sequence
 
 

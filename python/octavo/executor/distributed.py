@@ -16,10 +16,10 @@ from octavo.core.options import EngineOptions
 from octavo.core.step import ExecutorFailed, Masks, StepPlan, StepResult
 from octavo.core.validation import InvalidValue
 from octavo.executor import wire
-from octavo.executor.fleet import Fleet, Launcher
 from octavo.executor.processes import Processes
+from octavo.executor.worker_group import Fleet, Launcher
 from octavo.layers.collectives import Place
-from octavo.runner.share import Share
+from octavo.runner.model_shard import Share
 from octavo.weights.repository import LoadError
 
 _STEP_TIMEOUTS, _LOAD_TIMEOUTS = 5, 60

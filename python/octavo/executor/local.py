@@ -7,8 +7,8 @@ from octavo.core.options import EngineOptions
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.layers.collectives import ALONE
 from octavo.runner.device import resolve_device, working_on
+from octavo.runner.model_shard import save_share
 from octavo.runner.runner import Runner
-from octavo.runner.share import save_share
 
 
 class LocalExecutor:

@@ -5,7 +5,7 @@ import socket
 import torch
 
 from octavo.core.options import EngineOptions
-from octavo.core.processes import Child
+from octavo.core.system.processes import Child
 from octavo.core.validation import InvalidValue
 from octavo.executor.wire import Seat
 from octavo.runner.device import resolve_device

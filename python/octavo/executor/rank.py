@@ -5,11 +5,11 @@ from pathlib import Path
 
 from octavo import ops
 from octavo.executor import wire
-from octavo.executor.meeting import Meeting
+from octavo.executor.rendezvous import Meeting
 from octavo.executor.wire import Reply
 from octavo.runner.device import resolve_device
+from octavo.runner.model_shard import save_share
 from octavo.runner.runner import Runner
-from octavo.runner.share import save_share
 
 
 class Rank:

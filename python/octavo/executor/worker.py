@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
-from octavo.core.processes import join_parent
+from octavo.core.system.processes import join_parent
 from octavo.executor.wire import HEARTBEAT_SECONDS, Order, Reply
 
 _logger = logging.getLogger("octavo")

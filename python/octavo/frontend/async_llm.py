@@ -16,13 +16,13 @@ from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
-from octavo.frontend.adapters import Named
 from octavo.frontend.base import Frontend
-from octavo.frontend.engine_link import EngineLink
-from octavo.frontend.engine_thread import EngineThread
-from octavo.frontend.requests import Prepared, Settings
-from octavo.frontend.router import engine_processes
-from octavo.frontend.streams import Streams
+from octavo.frontend.client.engine_link import EngineLink
+from octavo.frontend.client.engine_thread import EngineThread
+from octavo.frontend.client.router import engine_processes
+from octavo.frontend.client.streams import Streams
+from octavo.frontend.inputs.lora import Named
+from octavo.frontend.inputs.requests import Prepared, Settings
 
 _STEP_TIMEOUT = 300
 

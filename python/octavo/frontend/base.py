@@ -7,16 +7,16 @@ from octavo.core.options import DEFAULT_MODEL, EngineOptions
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
-from octavo.frontend.adapters import Adapters
-from octavo.frontend.defaults import GenerationDefaults
-from octavo.frontend.embedding_texts import EmbeddingTexts
-from octavo.frontend.embeddings import Embedder
 from octavo.frontend.grammars.compiler import GrammarCompiler
+from octavo.frontend.inputs.defaults import GenerationDefaults
+from octavo.frontend.inputs.embedding_texts import EmbeddingTexts
+from octavo.frontend.inputs.embeddings import Embedder
+from octavo.frontend.inputs.lora import Adapters
+from octavo.frontend.inputs.processors import open_reader
+from octavo.frontend.inputs.requests import RequestFactory
 from octavo.frontend.pinning import pinned
-from octavo.frontend.readers import open_reader
-from octavo.frontend.requests import RequestFactory
-from octavo.frontend.tokenizer import Tokenizer
-from octavo.models.config import read_config
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.config.hf import read_config
 from octavo.models.model import Model
 from octavo.models.registry import build_model, is_registered
 from octavo.weights.repository import LoadError, Repository

@@ -25,10 +25,10 @@ from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue, checked
 from octavo.engine.engine import Engine
 from octavo.frontend.base import Frontend
-from octavo.frontend.chat import Message
-from octavo.frontend.launch import start_engine
-from octavo.frontend.outputs import OutputBuilder
-from octavo.frontend.requests import Prepared, Settings
+from octavo.frontend.client.launch import start_engine
+from octavo.frontend.inputs.chat import Message
+from octavo.frontend.inputs.requests import Prepared, Settings
+from octavo.frontend.outputs.builder import OutputBuilder
 from octavo.frontend.saving import save_sharded_state
 
 Params = SamplingParams | Sequence[SamplingParams] | None

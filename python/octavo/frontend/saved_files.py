@@ -4,11 +4,11 @@ import json
 from contextlib import suppress
 
 from octavo.core.options import EngineOptions
-from octavo.frontend import generation_config
+from octavo.frontend.inputs import generation_config
 from octavo.frontend.pinning import tokenizer_repository
-from octavo.frontend.tokenizer_files import tokenizer_files
-from octavo.models import sentence_transformers
-from octavo.models.config import read_config, resolve_dtype
+from octavo.frontend.tokenization.files import tokenizer_files
+from octavo.models.config import sentence_transformers
+from octavo.models.config.hf import read_config, resolve_dtype
 from octavo.weights.formats import SIDE_FILES
 from octavo.weights.repository import LoadError, Repository
 

@@ -11,7 +11,7 @@ from octavo.core.validation import InvalidValue
 from octavo.engine.engine import Executor
 from octavo.frontend.saved_files import saved_files
 from octavo.layers.collectives import Place
-from octavo.runner.share import Share
+from octavo.runner.model_shard import Share
 from octavo.weights.sharded import MANIFEST, Manifest, shard_name
 
 _RESERVED = "lost+found"  # An empty file system has it.

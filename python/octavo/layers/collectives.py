@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from octavo.layers.embedding import Embedding
 from octavo.layers.linear import Linear
-from octavo.ops.callbacks import callback
+from octavo.ops.runtime.callbacks import callback
 
 
 @dataclass(frozen=True)

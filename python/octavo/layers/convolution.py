@@ -4,8 +4,8 @@ import math
 
 from octavo import ops
 from octavo.layers.linear import Linear
-from octavo.weights.cuts import Cut
 from octavo.weights.loader import Loader
+from octavo.weights.shard_spec import Cut
 
 
 class Convolution(Linear):

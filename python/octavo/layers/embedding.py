@@ -6,10 +6,10 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
-from octavo.ops.devices import activation_dtype
-from octavo.ops.rotated import RotatedWeight
-from octavo.weights.cuts import Cut
+from octavo.ops.quant.rotated import RotatedWeight
+from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.loader import Loader
+from octavo.weights.shard_spec import Cut
 
 
 class Embedding(Linear):

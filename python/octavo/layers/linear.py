@@ -8,9 +8,9 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.ops.rowwise import activated
-from octavo.weights.cuts import WHOLE, Cut
 from octavo.weights.formats import Quantization, Role
 from octavo.weights.loader import Loader
+from octavo.weights.shard_spec import WHOLE, Cut
 
 
 class Linear(Layer):

@@ -10,10 +10,10 @@ from octavo.core.options import LoraOptions
 from octavo.layers.base import Layer
 from octavo.ops import lora
 from octavo.ops.rowwise import activated
-from octavo.weights.cuts import Cut
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.peft import Pair
+from octavo.weights.shard_spec import Cut
 
 
 class Adapted(Layer):

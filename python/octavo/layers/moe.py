@@ -7,10 +7,10 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.layers.base import Layer
-from octavo.weights.cuts import WHOLE
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
+from octavo.weights.shard_spec import WHOLE
 
 
 class Experts(Layer):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from octavo.ops.callbacks import callback
+from octavo.ops.runtime.callbacks import callback
 
 
 class Splice(nn.Module):

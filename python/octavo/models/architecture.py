@@ -7,8 +7,8 @@ from typing import Any
 from octavo import ops
 from octavo.layers.norm import NormSpec
 from octavo.layers.rotary import RotarySpec
-from octavo.models.config import HFConfig, head_size_of, refuse_settings, unsupported
-from octavo.models.rope import resolve_length
+from octavo.models.config.hf import HFConfig, head_size_of, refuse_settings, unsupported
+from octavo.models.config.rope import resolve_length
 
 
 @dataclass(frozen=True, kw_only=True)

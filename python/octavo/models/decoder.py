@@ -11,7 +11,7 @@ from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import make_rotary
 from octavo.models.architecture import Architecture, Names
-from octavo.models.blocks import MLP, Block, MakeMLP, Site, Stream
+from octavo.models.blocks.transformer import MLP, Block, MakeMLP, Site, Stream
 from octavo.models.model import Model
 from octavo.weights.repository import LoadError
 

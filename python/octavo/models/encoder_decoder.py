@@ -11,12 +11,12 @@ from octavo import ops
 from octavo.layers.attention import CrossAttention
 from octavo.layers.base import Batch
 from octavo.models.architecture import Architecture, Names
-from octavo.models.blocks import Block, MakeMLP, Site, Stream
-from octavo.models.config import HFConfig, activation_of
+from octavo.models.blocks.encoders import original_design
+from octavo.models.blocks.transformer import Block, MakeMLP, Site, Stream
+from octavo.models.config.hf import HFConfig, activation_of
+from octavo.models.config.rope import resolve_length
 from octavo.models.decoder import Decoder
-from octavo.models.encoders import original_design
 from octavo.models.model import InputEncoder, Model
-from octavo.models.rope import resolve_length
 from octavo.weights.repository import LoadError
 
 DECODER_NAMES = Names(

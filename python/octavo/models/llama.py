@@ -4,9 +4,9 @@ from typing import Any
 
 from octavo.layers.norm import NormSpec
 from octavo.models.architecture import Architecture, Names, biases
-from octavo.models.config import HFConfig, activation_of
+from octavo.models.config.hf import HFConfig, activation_of
+from octavo.models.config.rope import rotary_of
 from octavo.models.decoder import Decoder
-from octavo.models.rope import rotary_of
 
 
 def like_llama(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:

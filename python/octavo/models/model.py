@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 
 from octavo.layers.attention import CrossAttention, PagedAttention
 from octavo.layers.base import Batch, Layer
-from octavo.models.pooling import Pooling
-from octavo.ops.devices import activation_dtype
+from octavo.models.config.pooling import Pooling
+from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader

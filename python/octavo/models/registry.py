@@ -5,10 +5,10 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from octavo.core.options import ModelOptions
-from octavo.models.config import ENTRY_POINTS, HFConfig, unsupported
+from octavo.models.config.hf import ENTRY_POINTS, HFConfig, unsupported
+from octavo.models.config.pooling import Pooling
+from octavo.models.config.sentence_transformers import read_pooling
 from octavo.models.model import Model
-from octavo.models.pooling import Pooling
-from octavo.models.sentence_transformers import read_pooling
 from octavo.weights.formats import find_quantization
 from octavo.weights.repository import LoadError, Repository
 
@@ -16,37 +16,37 @@ Family = Callable[[HFConfig, int | None], Model]
 """Builds a model from its config and `max_model_len`, with no weights yet."""
 
 _FAMILIES = {
-    "BartForConditionalGeneration": "octavo.models.bart:bart",
-    "BartModel": "octavo.models.bart:bart",
-    "BertForMaskedLM": "octavo.models.bert:bert",
-    "FalconForCausalLM": "octavo.models.falcon:falcon",
-    "Gemma2ForCausalLM": "octavo.models.gemma:gemma2",
-    "Gemma3ForCausalLM": "octavo.models.gemma:gemma3",
-    "Gemma3ForConditionalGeneration": "octavo.models.gemma:gemma3",
-    "GemmaForCausalLM": "octavo.models.gemma:gemma",
-    "GPT2LMHeadModel": "octavo.models.gpt2:gpt2",
-    "GPTBigCodeForCausalLM": "octavo.models.gpt2:gpt_bigcode",
-    "GPTNeoXForCausalLM": "octavo.models.gpt_neox:gpt_neox",
-    "GraniteForCausalLM": "octavo.models.granite:granite",
-    "GraniteMoeForCausalLM": "octavo.models.granite_moe:granite_moe",
-    "Idefics3ForConditionalGeneration": "octavo.models.idefics3:idefics3",
+    "BartForConditionalGeneration": "octavo.models.families.bart:bart",
+    "BartModel": "octavo.models.families.bart:bart",
+    "BertForMaskedLM": "octavo.models.families.bert:bert",
+    "FalconForCausalLM": "octavo.models.families.falcon:falcon",
+    "Gemma2ForCausalLM": "octavo.models.families.gemma:gemma2",
+    "Gemma3ForCausalLM": "octavo.models.families.gemma:gemma3",
+    "Gemma3ForConditionalGeneration": "octavo.models.families.gemma:gemma3",
+    "GemmaForCausalLM": "octavo.models.families.gemma:gemma",
+    "GPT2LMHeadModel": "octavo.models.families.gpt2:gpt2",
+    "GPTBigCodeForCausalLM": "octavo.models.families.gpt2:gpt_bigcode",
+    "GPTNeoXForCausalLM": "octavo.models.families.gpt_neox:gpt_neox",
+    "GraniteForCausalLM": "octavo.models.families.granite:granite",
+    "GraniteMoeForCausalLM": "octavo.models.families.granite_moe:granite_moe",
+    "Idefics3ForConditionalGeneration": "octavo.models.families.idefics3:idefics3",
     "LlamaForCausalLM": "octavo.models.llama:llama",
-    "LlavaForConditionalGeneration": "octavo.models.llava:llava",
-    "MistralForCausalLM": "octavo.models.mistral:mistral",
-    "MixtralForCausalLM": "octavo.models.mixtral:mixtral",
-    "OPTForCausalLM": "octavo.models.opt:opt",
-    "Phi3ForCausalLM": "octavo.models.phi:phi3",
-    "PhiForCausalLM": "octavo.models.phi:phi",
-    "Qwen2ForCausalLM": "octavo.models.qwen:qwen2",
-    "Qwen2MoeForCausalLM": "octavo.models.qwen_moe:qwen2_moe",
-    "Qwen3ForCausalLM": "octavo.models.qwen:qwen3",
-    "Qwen3MoeForCausalLM": "octavo.models.qwen_moe:qwen3_moe",
-    "RobertaForMaskedLM": "octavo.models.bert:roberta",
-    "Starcoder2ForCausalLM": "octavo.models.starcoder2:starcoder2",
-    "WhisperForConditionalGeneration": "octavo.models.whisper:whisper",
-    "XLMRobertaForMaskedLM": "octavo.models.bert:roberta",
+    "LlavaForConditionalGeneration": "octavo.models.families.llava:llava",
+    "MistralForCausalLM": "octavo.models.families.mistral:mistral",
+    "MixtralForCausalLM": "octavo.models.families.mixtral:mixtral",
+    "OPTForCausalLM": "octavo.models.families.opt:opt",
+    "Phi3ForCausalLM": "octavo.models.families.phi:phi3",
+    "PhiForCausalLM": "octavo.models.families.phi:phi",
+    "Qwen2ForCausalLM": "octavo.models.families.qwen:qwen2",
+    "Qwen2MoeForCausalLM": "octavo.models.families.qwen_moe:qwen2_moe",
+    "Qwen3ForCausalLM": "octavo.models.families.qwen:qwen3",
+    "Qwen3MoeForCausalLM": "octavo.models.families.qwen_moe:qwen3_moe",
+    "RobertaForMaskedLM": "octavo.models.families.bert:roberta",
+    "Starcoder2ForCausalLM": "octavo.models.families.starcoder2:starcoder2",
+    "WhisperForConditionalGeneration": "octavo.models.families.whisper:whisper",
+    "XLMRobertaForMaskedLM": "octavo.models.families.bert:roberta",
 }
-_FALLBACK = "octavo.models.fallback:Fallback"
+_FALLBACK = "octavo.models.fallback.model:Fallback"
 _registered: dict[str, Family | str] = {}
 
 

@@ -14,9 +14,9 @@ from octavo.layers.convolution import Convolution
 from octavo.layers.linear import Linear
 from octavo.layers.splice import Splice
 from octavo.models.architecture import Architecture, Names
-from octavo.models.config import HFConfig, unsupported
+from octavo.models.blocks.encoders import original_design
+from octavo.models.config.hf import HFConfig, unsupported
 from octavo.models.decoder import Decoder
-from octavo.models.encoders import original_design
 from octavo.models.llama import llama
 from octavo.models.model import InputEncoder
 

@@ -19,12 +19,8 @@ from octavo.ops.compat.layers import (
     silu_and_mul,
 )
 from octavo.ops.compat.quantization import cutlass_scaled_mm, scaled_fp8_quant, scaled_int8_quant
-from octavo.ops.devices import build_backend, gpu_architectures, gpu_processors, is_gpu
 from octavo.ops.embedding import embed
-from octavo.ops.inputs import InputFormat, QuantizedRows, Rows, norm_and_quantize, quantize
-from octavo.ops.levels import cpu_level, cpu_levels, set_cpu_level
-from octavo.ops.lora import AdapterBank, Segments, lora_expand, lora_lookup, lora_shrink
-from octavo.ops.matmul import (
+from octavo.ops.gemm.matmul import (
     Packed,
     PackedLinear,
     input_format,
@@ -32,8 +28,12 @@ from octavo.ops.matmul import (
     linear_and_quantize,
     pack_linear,
 )
-from octavo.ops.moe import PackedExperts, fused_moe, pack_experts
-from octavo.ops.quantized import (
+from octavo.ops.gemm.w8a8 import has_scaled_mm
+from octavo.ops.lora import AdapterBank, Segments, lora_expand, lora_lookup, lora_shrink
+from octavo.ops.moe.experts import PackedExperts, fused_moe, pack_experts
+from octavo.ops.moe.routing import MAX_EXPERTS, Blocks, Routing
+from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows, norm_and_quantize, quantize
+from octavo.ops.quant.weights import (
     Fp8Weight,
     GroupedWeight,
     InputScaling,
@@ -44,10 +44,10 @@ from octavo.ops.quantized import (
     concatenate,
     dequantize,
 )
-from octavo.ops.routing import MAX_EXPERTS, Blocks, Routing
 from octavo.ops.rowwise import Activation, activate, copy, norm
+from octavo.ops.runtime.devices import build_backend, gpu_architectures, gpu_processors, is_gpu
+from octavo.ops.runtime.levels import cpu_level, cpu_levels, set_cpu_level
 from octavo.ops.sampling import Logprobs, logprobs, penalize, sample
-from octavo.ops.scaled import has_scaled_mm
 
 __all__ = [
     "MAX_EXPERTS",

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo.ops.devices import gpu_processors, is_gpu
-from octavo.ops.fallbacks import replaceable
-from octavo.ops.memory import lazy_zeros
-from octavo.ops.native import _C
 from octavo.ops.rowwise import new_rows
+from octavo.ops.runtime.devices import gpu_processors, is_gpu
+from octavo.ops.runtime.fallbacks import replaceable
+from octavo.ops.runtime.memory import lazy_zeros
+from octavo.ops.runtime.native import _C
 
 FP8_CACHES = {
     "fp8": torch.float8_e4m3fn,

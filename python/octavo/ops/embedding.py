@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from octavo.ops.fallbacks import replaceable
-from octavo.ops.matmul import Packed, PackedLinear
-from octavo.ops.native import _C
+from octavo.ops.gemm.matmul import Packed, PackedLinear
+from octavo.ops.runtime.fallbacks import replaceable
+from octavo.ops.runtime.native import _C
 
 
 @replaceable

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.ops.devices import is_gpu
-from octavo.ops.memory import lazy_zeros
-from octavo.ops.native import _C
+from octavo.ops.runtime.devices import is_gpu
+from octavo.ops.runtime.memory import lazy_zeros
+from octavo.ops.runtime.native import _C
 
 Pair = tuple[Tensor, Tensor]
 """An adapter's A, `[rank, in]`, and its B, `[out, rank]`, with the scale folded in."""

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.ops.attention import KVCache
+from octavo.ops.gemm.matmul import PackedLinear
 from octavo.ops.lora import Pair, Segments
-from octavo.ops.matmul import PackedLinear
-from octavo.ops.quantized import Weight, dequantize
-from octavo.ops.routing import Blocks, Routing
+from octavo.ops.moe.routing import Blocks, Routing
+from octavo.ops.quant.weights import Weight, dequantize
 from octavo.ops.rowwise import Activation
 from octavo.ops.sampling import Logprobs
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from octavo.ops.fallbacks import replaceable
-from octavo.ops.native import _C
+from octavo.ops.runtime.fallbacks import replaceable
+from octavo.ops.runtime.native import _C
 
 Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
 _ACTIVATIONS = dict(_C.Activation.__members__)  # torch 2.10 cannot compile a look-up in the enum.

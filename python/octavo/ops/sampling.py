@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.ops.fallbacks import replaceable
-from octavo.ops.native import _C
+from octavo.ops.runtime.fallbacks import replaceable
+from octavo.ops.runtime.native import _C
 
 
 class Logprobs(NamedTuple):

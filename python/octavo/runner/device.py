@@ -14,7 +14,7 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.core.validation import InvalidValue
-from octavo.ops.memory import lazy_zeros
+from octavo.ops.runtime.memory import lazy_zeros
 
 _DRIVERS = {"cuda": Path("/dev/nvidiactl"), "rocm": Path("/dev/kfd")}
 

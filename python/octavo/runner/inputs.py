@@ -6,9 +6,9 @@ import torch
 from octavo import ops
 from octavo.core.step import Limits, StepPlan
 from octavo.layers.base import Batch, Extent
-from octavo.ops.native import _C
+from octavo.ops.runtime.native import _C
 from octavo.runner.device import Mirrored
-from octavo.runner.slots import Slots
+from octavo.runner.sequence_table import Slots
 
 
 class Inputs:

@@ -8,21 +8,21 @@ from pathlib import Path
 import torch
 
 from octavo import _C, ops
-from octavo.core.disk_cache import CacheEntry
+from octavo.core.system.disk_cache import CacheEntry
 from octavo.layers.attention import PagedAttention
 from octavo.layers.attention_backends import has_kernels
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
 from octavo.layers.lora import Adapted
 from octavo.layers.moe import Experts
-from octavo.ops import fallbacks
 from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.kernels import Fallback, Kernel
 from octavo.ops.checks.trials import AttentionShape, Inputs
-from octavo.ops.devices import gpu_capability
-from octavo.ops.mixed import MixedLinear
-from octavo.ops.scaled import ScaledLinear
+from octavo.ops.gemm.w8a8 import ScaledLinear
+from octavo.ops.gemm.weight_only import MixedLinear
+from octavo.ops.runtime import fallbacks
+from octavo.ops.runtime.devices import gpu_capability
 from octavo.weights.repository import LoadError
 
 _VERSION = 1  # Raise it when the trials change.

@@ -11,25 +11,25 @@ from octavo import ops
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.layers.collectives import ALONE, Place
-from octavo.models.adapters import adapt
 from octavo.models.model import Model
-from octavo.runner.adapters import AdapterFeed
+from octavo.models.transforms.lora import adapt
 from octavo.runner.device import upload, working_on
-from octavo.runner.drafts import DraftModel
-from octavo.runner.embeddings import pool
-from octavo.runner.feed import Feed
-from octavo.runner.gpu_memory import GpuBudget
-from octavo.runner.hosted import Hosted
-from octavo.runner.kv_storage import count_pages
-from octavo.runner.media import MediaFeed
-from octavo.runner.memory import describe_bytes, free_host_memory
-from octavo.runner.pipeline import Relay
-from octavo.runner.rotary import RotaryFeed
-from octavo.runner.sampler import Sampler
-from octavo.runner.scoring import score_prompts
-from octavo.runner.share import Share
-from octavo.runner.slots import Slots
-from octavo.runner.sources import SourceFeed
+from octavo.runner.hooks.base import Feed
+from octavo.runner.hooks.drafts import DraftModel
+from octavo.runner.hooks.encoder import SourceFeed
+from octavo.runner.hooks.lora import AdapterFeed
+from octavo.runner.hooks.media import MediaFeed
+from octavo.runner.hooks.pipeline import Relay
+from octavo.runner.hooks.rotary import RotaryFeed
+from octavo.runner.memory.gpu import GpuBudget
+from octavo.runner.memory.host import describe_bytes, free_host_memory
+from octavo.runner.memory.kv_storage import count_pages
+from octavo.runner.model_instance import Hosted
+from octavo.runner.model_shard import Share
+from octavo.runner.sampling.logprobs import score_prompts
+from octavo.runner.sampling.pooling import pool
+from octavo.runner.sampling.sampler import Sampler
+from octavo.runner.sequence_table import Slots
 from octavo.runner.threads import follow_cpu_quota
 from octavo.weights.repository import LoadError
 

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from octavo.core import cgroups
+from octavo.core.system import cgroups
 
 
 def follow_cpu_quota() -> None:

@@ -10,13 +10,14 @@ from starlette.middleware.cors import CORSMiddleware
 
 import octavo
 from octavo.core.outputs import GenerationError
-from octavo.server.auth import RequireKey
 from octavo.server.errors import ApiError
-from octavo.server.exchange import Exchange, error_response, json_response
+from octavo.server.http import status
+from octavo.server.http.auth import RequireKey
+from octavo.server.http.exchange import Exchange, error_response, json_response
+from octavo.server.http.origins import RequireOrigin, is_loopback
 from octavo.server.metrics import Metrics
+from octavo.server.openai.routes import ENDPOINTS, lora, transcriptions
 from octavo.server.options import HttpOptions
-from octavo.server.origins import RequireOrigin, is_loopback
-from octavo.server.routes import ENDPOINTS, adapters, status, transcriptions
 from octavo.server.service import Endpoint, Service
 
 
@@ -31,7 +32,7 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
     )
     app.include_router(status.router(service, metrics))
     endpoints = [*ENDPOINTS, transcriptions.ENDPOINT]
-    endpoints += adapters.ENDPOINTS if service.options.enable_lora_routes else []
+    endpoints += lora.ENDPOINTS if service.options.enable_lora_routes else []
     schemas, components = msgspec.json.schema_components(
         [endpoint.body.described() for endpoint in endpoints],
         ref_template="#/components/schemas/{name}",

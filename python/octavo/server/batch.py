@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from octavo.core.validation import InvalidValue, checked
 from octavo.server.bodies import Json
 from octavo.server.errors import ApiError
-from octavo.server.routes import ENDPOINTS
+from octavo.server.openai.routes import ENDPOINTS
 from octavo.server.service import Call, Endpoint, Service
 
 _ENDPOINTS = {endpoint.path: endpoint for endpoint in ENDPOINTS}

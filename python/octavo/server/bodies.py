@@ -15,7 +15,7 @@ from msgspec import Struct
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.core.validation import InvalidValue
-from octavo.server.constraints import ResponseFormat, blaming
+from octavo.server.openai.constraints import ResponseFormat, blaming
 
 MAX_NESTING = 64
 MAX_OBJECTS = 1 << 19

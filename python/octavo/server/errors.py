@@ -5,7 +5,7 @@ from typing import Any
 
 from octavo.core.outputs import GenerationError
 from octavo.core.validation import InvalidValue, PromptTooLong
-from octavo.frontend.streams import EngineUnavailable
+from octavo.frontend.client.streams import EngineUnavailable
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

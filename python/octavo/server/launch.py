@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing
 
 from octavo.core.options import EngineOptions
 from octavo.core.validation import InvalidValue
+from octavo.frontend.client.router import engine_processes
 from octavo.frontend.pinning import pinned
-from octavo.frontend.router import engine_processes
 from octavo.server.options import ApiOptions, HttpOptions
 
 _UNREAD_SECONDS = 600
@@ -28,7 +28,7 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
         link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
         # These imports take seconds, which the engine spends on its own and on loading the model.
         from octavo.frontend.async_llm import AsyncLLM
-        from octavo.server.http_server import HttpServer
+        from octavo.server.http.http_server import HttpServer
         from octavo.server.service import Service
 
         with AsyncLLM.over(link, engine) as llm:

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from octavo.core.outputs import RequestOutput
-from octavo.frontend.streams import Streams
+from octavo.frontend.client.streams import Streams
 from octavo.server.process_metrics import ProcessTree
 
 _SECONDS = [float(f"{m}e{e}") for e in range(-3, 3) for m in (1, 1.5, 2, 3, 5, 7.5)]

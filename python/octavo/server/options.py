@@ -9,7 +9,7 @@ from msgspec import DecodeError, Meta, Struct, json
 
 from octavo.core.options import OptionGroup, option
 from octavo.core.validation import InvalidValue, Positive
-from octavo.frontend.replies.formats import ReasoningParserName, ToolParserName
+from octavo.frontend.parsers.formats import ReasoningParserName, ToolParserName
 
 _Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 # `--api-key $UNSET` must not leave the server open.

@@ -11,14 +11,14 @@ from typing import Any, Generic, TypeVar
 
 from jinja2 import TemplateSyntaxError
 
-from octavo.core.files import read_text
 from octavo.core.messages import Adapter
+from octavo.core.system.files import read_text
 from octavo.core.validation import InvalidValue
 from octavo.frontend.async_llm import AsyncLLM
-from octavo.frontend.readers.text import digest_of
+from octavo.frontend.inputs.processors.text import digest_of
 from octavo.server.bodies import B, Json, parse_object
 from octavo.server.errors import ApiError
-from octavo.server.forms import parse_form
+from octavo.server.http.forms import parse_form
 from octavo.server.options import ApiOptions
 
 T = TypeVar("T")

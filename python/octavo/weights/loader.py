@@ -8,12 +8,12 @@ from torch import Tensor
 
 from octavo.ops import Weight, concatenate, dequantize, is_gpu
 from octavo.weights.checkpoint import Checkpoint
-from octavo.weights.cuts import WHOLE, Cut
 from octavo.weights.formats import Quantization, Role
 from octavo.weights.formats.base import FLOATS, Module
 from octavo.weights.formats.kv_scales import read_kv_scales
 from octavo.weights.repository import LoadError
 from octavo.weights.rounding import quantize
+from octavo.weights.shard_spec import WHOLE, Cut
 from octavo.weights.unstacked import Unstacked
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo import ops
-from octavo.ops.rotated import RotatedWeight, before_rotation
+from octavo.ops.quant.rotated import RotatedWeight, before_rotation
 
 _WEIGHTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # On a CPU the temporaries stay in the cache.
 

@@ -18,13 +18,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo import ops
-from octavo.ops.rotated import RotatedWeight, span
+from octavo.ops.quant.rotated import RotatedWeight, span
 from octavo.weights.checkpoint import Files
-from octavo.weights.cuts import WHOLE, Cut
 from octavo.weights.formats.base import unpack
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import Scheme, quantize
+from octavo.weights.shard_spec import WHOLE, Cut
 
 MANIFEST = "sharded_state.json"
 FORMAT_VERSION = 2

@@ -9,7 +9,7 @@ from octavo import ops
 from octavo.cli.doctor.findings import Fact, Finding, Problem
 from octavo.ops.checks.compare import TOLERANCE, fault
 from octavo.ops.checks.trials import GPU_TRIALS, TRIALS, Inputs
-from octavo.ops.devices import gpu_capability
+from octavo.ops.runtime.devices import gpu_capability
 
 
 def check(device: torch.device) -> Iterator[Finding]:

@@ -13,10 +13,10 @@ import torch
 
 from octavo import ops
 from octavo.cli.doctor.findings import Fact, Finding, Problem
-from octavo.core.cgroups import cpu_quota
+from octavo.core.system.cgroups import cpu_quota
 from octavo.core.validation import InvalidValue
 from octavo.runner.device import resolve_device
-from octavo.runner.memory import describe_bytes, free_host_memory
+from octavo.runner.memory.host import describe_bytes, free_host_memory
 from octavo.runner.threads import follow_cpu_quota
 
 _LITTLE_MEMORY = 1 << 30

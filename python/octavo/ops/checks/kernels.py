@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from octavo import ops
-from octavo.ops import fallbacks, reference
+from octavo.ops import reference
 from octavo.ops.checks import trials
 from octavo.ops.checks.trials import TRIALS, AttentionShape, Prepare
-from octavo.ops.mixed import MOST_TOKENS
-from octavo.ops.moe_tiles import TILES
+from octavo.ops.gemm.weight_only import MOST_TOKENS
+from octavo.ops.moe.tiles import TILES
+from octavo.ops.runtime import fallbacks
 
 _WEIGHT_KINDS = {"uint4": "w4", "uint8": "w8", "e4m3": "wfp8", "plain": "dense"}
 _WEIGHT_KINDS |= {"sparse_uint4": "w4-sparse", "sparse_uint8": "w8-sparse"}

@@ -11,7 +11,7 @@ from torch import Tensor
 from octavo import ops
 from octavo.ops import reference
 from octavo.ops.checks.compare import Trial
-from octavo.ops.moe_tiles import Tile
+from octavo.ops.moe.tiles import Tile
 
 _FP8 = torch.float8_e4m3fn
 _EIGHT_BITS = 0.08  # What rounding a layer's inputs may cost.

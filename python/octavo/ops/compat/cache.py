@@ -8,9 +8,9 @@ from torch import Tensor
 
 from octavo.ops.attention import FP8_CACHES, KVCache, planes, rotate_and_cache, split_scratch
 from octavo.ops.compat.adapt import indices
-from octavo.ops.devices import is_gpu
-from octavo.ops.native import _C
-from octavo.ops.registry import registered
+from octavo.ops.runtime.devices import is_gpu
+from octavo.ops.runtime.native import _C
+from octavo.ops.runtime.registry import registered
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 

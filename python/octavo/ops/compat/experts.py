@@ -5,10 +5,10 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from octavo.ops import routing
 from octavo.ops.compat.adapt import expect_shape, indices
-from octavo.ops.native import _C
-from octavo.ops.registry import registered
+from octavo.ops.moe import routing
+from octavo.ops.runtime.native import _C
+from octavo.ops.runtime.registry import registered
 
 
 @registered("topk_weights", "topk_ids", "token_expert_indices", name="topk_softmax")

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from octavo.ops.attention import rotate_and_cache
 from octavo.ops.compat.adapt import expect_shape, indices, rows, write_back
-from octavo.ops.native import _C
-from octavo.ops.registry import registered
 from octavo.ops.rowwise import Activation, native_activation
+from octavo.ops.runtime.native import _C
+from octavo.ops.runtime.registry import registered
 
 
 @registered("out")

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.ops import scaled
 from octavo.ops.compat.adapt import expect_shape, rows
-from octavo.ops.devices import is_gpu
-from octavo.ops.inputs import SCALE_BLOCK, InputFormat, quantize
-from octavo.ops.registry import registered
+from octavo.ops.gemm import w8a8
+from octavo.ops.quant.inputs import SCALE_BLOCK, InputFormat, quantize
+from octavo.ops.runtime.devices import is_gpu
+from octavo.ops.runtime.registry import registered
 
 _FP8, _FP8_MAX = torch.float8_e4m3fn, 448
 _LEAST = 1e-30  # Stands in for the range of a row of zeros.
@@ -126,7 +126,7 @@ def cutlass_scaled_mm(
     or column of `b`. FP8 on Hopper or a CPU also takes blocks: `[M, K / 128]` and
     `[K / 128, N / 128]`.
     """
-    multiply = scaled.cutlass_scaled_mm if is_gpu(a.device) else _multiply_on_cpu
+    multiply = w8a8.cutlass_scaled_mm if is_gpu(a.device) else _multiply_on_cpu
     out = multiply(rows(a), b, scale_a, scale_b, out_dtype, bias)
     return out.view(*a.shape[:-1], out.shape[1])
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from octavo.layers.base import Extent
-from octavo.ops import fallbacks
+from octavo.ops.runtime import fallbacks
 from octavo.runner.graphs.base import Forward
 
 # Padding is nearly free while reading the weights takes longer than the arithmetic. Beyond the

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from octavo.layers.base import Extent
-from octavo.ops.callbacks import Callback, recorder
-from octavo.ops.memory import streamed_zeros
-from octavo.ops.native import _C
+from octavo.ops.runtime.callbacks import Callback, recorder
+from octavo.ops.runtime.memory import streamed_zeros
+from octavo.ops.runtime.native import _C
 from octavo.runner.graphs.base import Forward
 
 

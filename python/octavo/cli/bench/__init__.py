@@ -1,0 +1,1 @@
+"""`octavo bench`: measuring speed, offline or against a server."""

@@ -1,0 +1,133 @@
+"""`octavo bench serve`: throughput and latency of a running server, ours or another's."""
+
+import asyncio
+import json
+import math
+import os
+import random
+import sys
+from collections import Counter
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from octavo.cli.terminal import show
+from octavo.core.options import OptionGroup, option
+from octavo.core.system.files import check_writable, json_lines, reading, writing
+from octavo.core.validation import InvalidValue, Positive, Seed
+
+if TYPE_CHECKING:
+    from octavo.cli.bench.load import Job
+
+# After a space, each is a single token in the usual vocabularies, so no tokenizer is needed.
+_WORDS = (
+    "time year people way day man thing world life hand part child eye place work week case point "
+    "number group problem fact water room money story book word side kind head house service "
+    "power game line end law car city name team idea body back face level door art war result"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serve(OptionGroup):
+    """Load an OpenAI-compatible server, or TGI, with streamed requests at a set rate."""
+
+    backend: Literal["openai", "openai-chat", "tgi"] = option(
+        "openai", "Completions, chat completions, or TGI's /generate_stream."
+    )
+    base_url: str = option("http://127.0.0.1:8000", "The server.")
+    endpoint: str | None = option(None, "The route, if it is not the backend's usual one.")
+    model: str | None = option(None, "Default: the first that the server lists.")
+    api_key: str | None = option(None, "Default: $OPENAI_API_KEY.")
+    num_prompts: Positive | None = option(None, "How many requests. Default: 100, or the dataset.")
+    request_rate: Annotated[float, Meta(gt=0)] = option(
+        math.inf, "Requests a second, arriving at random (Poisson). inf sends all at once."
+    )
+    max_concurrency: Positive | None = option(None, "The most requests open at once.")
+    dataset_path: str | None = option(
+        None, "JSON lines, each with a prompt (text or token ids) and perhaps output_tokens."
+    )
+    random_input_len: Positive = option(128, "Words in each prompt, at about a token each.")
+    random_output_len: Positive = option(128, "Tokens to ask for.")
+    random_range_ratio: Annotated[float, Meta(ge=0, lt=1)] = option(
+        0.0, "Both lengths vary by up to this share."
+    )
+    ignore_eos: bool = option(True, "Ask for outputs of full length. TGI cannot do this.")
+    extra_body: dict[str, Any] | None = option(None, "More fields for each request.")
+    seed: Seed | None = option(None, "Default: new prompts each run, so that no cache helps.")
+    timeout: Annotated[float, Meta(gt=0)] = option(600.0, "Seconds of silence that fail a request.")
+    output_json: str | None = option(None, "Save the figures and each request's times here.")
+    plot: str | None = option(None, "Save a plot here, as .png, .svg or .pdf.")
+
+    def run(self) -> None:
+        from octavo.cli.bench.load import Target
+        from octavo.cli.bench.report import figures_of, save_plot, table_of
+
+        self._check_outputs()
+        rng = random.Random(self.seed)
+        jobs = self._read_jobs(self.dataset_path) if self.dataset_path else self._random_jobs(rng)
+        starts = [0.0, *accumulate(rng.expovariate(self.request_rate) for _ in jobs[1:])]
+        target = Target(
+            backend=self.backend,
+            base_url=self.base_url,
+            endpoint=self.endpoint,
+            model=self.model,
+            api_key=self.api_key or os.environ.get("OPENAI_API_KEY"),
+            ignore_eos=self.ignore_eos,
+            extra_body=self.extra_body or {},
+            timeout=self.timeout,
+        )
+        traces = asyncio.run(target.load(jobs, starts, self.max_concurrency or len(jobs)))
+        figures = figures_of(traces)
+        show(table_of(figures))
+        if self.output_json:
+            saved = figures | {"requests": [asdict(trace) for trace in traces]}
+            with writing(self.output_json):
+                Path(self.output_json).write_text(json.dumps(saved) + "\n")
+        if self.plot and figures["completed"]:
+            with writing(self.plot):
+                save_plot(traces, self.plot)
+        if errors := Counter(trace.error for trace in traces if trace.error):
+            sys.exit("\n".join(f"{n} failed: {error!r}" for error, n in errors.most_common(5)))
+
+    def _check_outputs(self) -> None:
+        """Before the run, which may be long."""
+        for path in filter(None, [self.output_json, self.plot]):
+            check_writable(path)
+        if self.plot and not find_spec("matplotlib"):
+            raise InvalidValue("--plot needs matplotlib: pip install 'octavo[plot]'")
+
+    def _random_jobs(self, rng: random.Random) -> "list[Job]":
+        from octavo.cli.bench.load import Job
+
+        def about(length: int) -> int:
+            spread = int(length * self.random_range_ratio)
+            return rng.randint(length - spread, length + spread)
+
+        words = _WORDS.split()
+        return [
+            Job(
+                " ".join(rng.choices(words, k=about(self.random_input_len))),
+                about(self.random_output_len),
+            )
+            for _ in range(self.num_prompts or 100)
+        ]
+
+    def _read_jobs(self, path: str) -> "list[Job]":
+        from octavo.cli.bench.load import Job
+
+        jobs: list[Job] = []
+        with reading(path), Path(path).open("rb") as file:
+            for number, line in islice(json_lines(file, path), self.num_prompts):
+                try:
+                    job = msgspec.json.decode(line, type=Job, strict=False)
+                except msgspec.DecodeError as error:
+                    raise InvalidValue(f"{path}, line {number}: {error}") from None
+                jobs.append(Job(job.prompt, job.output_tokens or self.random_output_len))
+        if len(jobs) < (self.num_prompts or 1):
+            raise InvalidValue(f"{path} has only {len(jobs)} prompts; add some, or ask for fewer")
+        return jobs

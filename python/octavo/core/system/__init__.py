@@ -1,0 +1,1 @@
+"""The operating system: control groups, files, a disk cache and child processes."""

@@ -1,0 +1,68 @@
+"""Child processes that need no main guard, and never outlive their parent."""
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import psutil
+
+from octavo.core.system import cgroups
+
+_EXIT_SECONDS = 5
+
+
+class Child:
+    """Runs a module's `main`, which shares a socket pair with this process.
+
+    `siblings` is how many such processes will compute on this machine's cores.
+    """
+
+    def __init__(self, module: str, siblings: int = 1) -> None:
+        # Without the working folder on its path, the child imports exactly what the parent would.
+        code = f"import sys; del sys.path[0]; from {module} import main; main()"
+        cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
+        cores = min(cores, cgroups.cpu_quota() or cores)
+        threads = {"OMP_NUM_THREADS": str(max(cores // siblings, 1))} if siblings > 1 else {}
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", code, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=threads | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+
+    def end(self, patience: float = _EXIT_SECONDS) -> str:
+        """Give it time to exit, then kill it. Returns how it ended."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        self._process.kill()
+        code = self._process.wait()
+        if self._process.stdin:
+            self._process.stdin.close()
+        if code >= 0:
+            return f"exited with status {code}"
+        hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+        return f"was ended by signal {-code}{hint}"
+
+
+def join_parent() -> Connection:
+    """The first call of a child's `main`.
+
+    Linux kills us when our stdin, a pipe that only the parent holds, closes. That needs nothing of
+    this process, which may be loading or stuck.
+    """
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+    # A terminal or a service manager signals every process. The parent drains, and then ends us.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: None)
+    channel = Connection(int(sys.argv[1]))
+    os.set_inheritable(channel.fileno(), False)
+    return channel

@@ -1,0 +1,156 @@
+"""Which pages each sequence holds: prefix hits, growth, publishing and release."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+from itertools import takewhile
+
+from octavo.core.step import CacheGroup, Limits
+from octavo.engine.cache.encoder import SourcePages
+from octavo.engine.cache.partial_pages import Tails
+from octavo.engine.cache.pool import PagePool
+from octavo.engine.prefixes import Claim, Prefix, PrefixIndex
+from octavo.engine.sequence import Residence, Sequence
+
+
+class CacheManager:
+    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+        self._limits = limits
+        self._size = limits.page_size
+        self._prefix_caching = prefix_caching
+        self.pool = PagePool(limits.pages)
+        self.index = PrefixIndex()
+        self.sources = SourcePages(limits, self.pool, self.index, self._namespace)
+        self.tails = Tails(self.pool, limits.page_size)
+
+    def find_hit(self, sequence: Sequence) -> int | None:
+        """How many of its leading pages are cached, or None if another sequence is about to add to
+        them: requests that arrive together compute their common prefix once.
+        """
+        if sequence.awaited and sequence.awaited.claim:
+            return None
+        prefixes = self._prefixes(sequence, len(sequence.tokens))
+        hit = self._longest_hit(sequence, prefixes)
+        coming = list(
+            takewhile(
+                lambda prefix: prefix.claim and prefix.claim.alternatives >= sequence.alternatives,
+                prefixes[hit:],
+            )
+        )
+        sequence.awaited = coming[-1] if coming else None
+        return None if coming else hit
+
+    def has_room(self, sequence: Sequence, hit: int) -> bool:
+        """Whether all its known tokens would fit. Starting on less would only end in preemption."""
+        shared = [page for pages in self._shared_pages(sequence, hit) for page in pages]
+        fresh = (self._limits.pages_for(len(sequence.tokens)) - hit) * len(self._limits.groups)
+        peak = min(len(shared) + fresh, self._limits.peak_pages(len(sequence.tokens)))
+        peak += self.sources.missing(sequence)
+        return peak - sum(map(self.pool.is_held, shared)) <= self.pool.available
+
+    def admit(self, sequence: Sequence, hit: int, slot: int) -> Residence:
+        """Share the pages of a hit, take over their scores, and claim the pages still to come."""
+        while (first := sequence.score_from) is not None and first < hit * self._size:
+            column, offset = divmod(first, self._size)
+            left = len(sequence.request.prompt) - first
+            sequence.prompt_scores += sequence.prefixes[column].scores[offset : offset + left]
+        claim = Claim(sequence.alternatives)
+        for prefix in sequence.prefixes[hit:]:
+            prefix.claim = claim
+        # The next token, and the next score, need the logits of the position before them.
+        computed = min(hit * self._size, (sequence.score_from or len(sequence.tokens)) - 1)
+        pages = [deque(map(self.pool.share, pages)) for pages in self._shared_pages(sequence, hit)]
+        return Residence(slot, pages, hit, computed, published=hit, claim=claim)
+
+    def grow(self, residence: Residence, tokens: int) -> bool:
+        """Get pages for the first `tokens` tokens, or none if there are too few."""
+        missing = self._limits.pages_for(tokens) - residence.columns
+        if missing * len(residence.pages) > self.pool.available:
+            return False
+        if missing > 0:
+            residence.columns += missing
+            for pages in residence.pages:
+                pages.extend(self.pool.allocate() for _ in range(missing))
+        return True
+
+    def commit(self, sequence: Sequence, residence: Residence, computed: int) -> None:
+        """Publish the pages that `computed` tokens fill, and free those behind a window."""
+        if computed >= (residence.published + 1) * self._size:
+            self._publish(sequence, residence, computed)
+        if sequence.forks and computed == len(sequence.request.prompt):
+            self.tails.keep(sequence, residence)
+        for group, pages in zip(self._limits.groups, residence.pages, strict=True):
+            keep = residence.columns - group.first_needed(computed) // self._size
+            while len(pages) > keep:
+                self.pool.release(pages.popleft())
+
+    def release(self, sequence: Sequence, residence: Residence) -> None:
+        for prefix in sequence.prefixes[residence.published :]:
+            if prefix.claim is residence.claim:
+                prefix.claim = None
+        # Last pages first: they are then evicted first, and what stays cached is still a prefix.
+        for pages in residence.borrowed, *residence.pages, residence.source_pages:
+            while pages:
+                self.pool.release(pages.pop())
+
+    def _namespace(self, sequence: Sequence) -> Hashable:
+        """All that its pages depend on, other than tokens and media."""
+        request = sequence.request
+        regime = self._limits.rotary.regime(sequence.rotary_length)
+        # Without prefix caching, a request's samples still share its prompt, and only they do.
+        if not self._prefix_caching:
+            return sequence.family, regime
+        digests = (each and each.digest for each in (request.adapter, request.source))
+        return request.cache_salt, regime, *digests
+
+    def _prefixes(self, sequence: Sequence, tokens: int) -> list[Prefix]:
+        """Extend the sequence's prefixes over the full pages among its first `tokens`."""
+        request, prefixes = sequence.request, sequence.prefixes
+        alone = len(request.seeds) == 1 and not sequence.forks
+        if request.indivisible or (alone and not self._prefix_caching):
+            return prefixes
+        namespace = self._namespace(sequence)
+        for start in range(len(prefixes) * self._size, tokens - self._size + 1, self._size):
+            page, parent = range(start, start + self._size), prefixes[-1] if prefixes else None
+            # Later pages of an image inherit it from the one in which it begins.
+            media = tuple(
+                (m.digest, m.positions[0]) for m in request.media if m.positions[0] in page
+            )
+            content = sequence.tokens[start : page.stop]
+            prefixes.append(self.index.get((namespace, media), parent, content))
+        return prefixes
+
+    def _longest_hit(self, sequence: Sequence, prefixes: list[Prefix]) -> int:
+        groups = self._limits.groups
+        unscored = (sequence.score_from or len(sequence.tokens)) // self._size
+        hit, unbroken_from = 0, [0] * len(groups)
+        for column, prefix in enumerate(prefixes):
+            if column >= unscored and prefix.alternatives < sequence.alternatives:
+                break
+            for g in range(len(groups)):
+                if g not in prefix.pages:
+                    unbroken_from[g] = column + 1
+            needed = (self._first_column(group, column + 1) for group in groups)
+            if all(have <= need for have, need in zip(unbroken_from, needed, strict=True)):
+                hit = column + 1
+        return hit
+
+    def _first_column(self, group: CacheGroup, hit: int) -> int:
+        """The oldest page that a group needs after a hit, whose last token may be recomputed."""
+        return group.first_needed(hit * self._size - 1) // self._size
+
+    def _shared_pages(self, sequence: Sequence, hit: int) -> Iterator[list[int]]:
+        for g, group in enumerate(self._limits.groups):
+            yield [p.pages[g] for p in sequence.prefixes[self._first_column(group, hit) : hit]]
+
+    def _publish(self, sequence: Sequence, residence: Residence, computed: int) -> None:
+        full = computed // self._size
+        prefixes = self._prefixes(sequence, computed)[residence.published : full]
+        for column, prefix in enumerate(prefixes, residence.published):
+            for group, pages in enumerate(residence.pages):
+                self.pool.publish(pages[column - residence.columns], prefix, group)
+            scores = sequence.prompt_scores[column * self._size : (column + 1) * self._size]
+            if len(scores) == self._size and sequence.alternatives > prefix.alternatives:
+                prefix.scores, prefix.alternatives = scores, sequence.alternatives
+            if prefix.claim is residence.claim:
+                prefix.claim = None
+        residence.published = full

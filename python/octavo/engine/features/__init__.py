@@ -1,0 +1,1 @@
+"""What the scheduler does only for the requests that ask for it."""

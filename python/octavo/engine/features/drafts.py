@@ -1,0 +1,98 @@
+"""Speculation: how many tokens to draft for a sequence, and n-gram drafts themselves.
+
+A draft is accepted when it equals the token that the model draws in its place. So nothing here can
+change an answer; it only decides whether checking one more draft is worth a row of the step.
+"""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from octavo.core.speculation import Speculation
+from octavo.core.step import Limits
+from octavo.engine.cache.manager import CacheManager
+from octavo.engine.sequence import Residence, Sequence
+
+_MEMORY = 0.75  # The weight that earlier drafts keep after each new one.
+_FIRST_PAUSE, _LONGEST_PAUSE = 4, 64
+
+
+@dataclass
+class _Record:
+    """A sequence's recent luck, which starts out good."""
+
+    accepted: float = 2.0
+    rejected: float = 0.125
+    pause: int = _FIRST_PAUSE
+    next_try: int = 0
+    """The length at which to try a draft even though it is unlikely to pay."""
+    text: str = ""
+    """A character for each token, for `str.rfind` to search."""
+
+
+class Drafter:
+    def __init__(self, speculation: Speculation, limits: Limits) -> None:
+        self._speculation = speculation
+        self._draft_cost = limits.draft_cost
+        self._crowd = speculation.disable_by_batch_size or limits.cheap_rows
+        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+        self.rounds = self.drafted = self.accepted = 0
+
+    def is_active(self, running: int) -> bool:
+        return running < self._crowd
+
+    def draft(
+        self, sequence: Sequence, residence: Residence, cache: CacheManager, most: int, running: int
+    ) -> list[int]:
+        """Set `residence.drafts` and get their pages. Nobody is preempted for a draft."""
+        if not self.is_active(running):
+            return []
+        room = min(most, sequence.request.max_tokens - sequence.generated - 1)
+        count, tokens = self._propose(sequence, running, room)
+        if not cache.grow(residence, len(sequence.tokens) + count):
+            return []
+        residence.drafts = count
+        return tokens
+
+    def settle(self, sequence: Sequence, residence: Residence, accepted: int) -> None:
+        """Take the rejected drafts back, and learn from them."""
+        drafted, residence.drafts = residence.drafts, 0
+        residence.computed -= drafted - accepted
+        self.rounds += 1
+        self.drafted += drafted
+        self.accepted += accepted
+        record = self._records[sequence]
+        record.accepted = _MEMORY * record.accepted + accepted
+        record.rejected = _MEMORY * record.rejected + (accepted < drafted)
+        record.next_try = len(sequence.tokens) + (record.pause if accepted < drafted else 0)
+        record.pause = _FIRST_PAUSE if accepted else min(2 * record.pause, _LONGEST_PAUSE)
+
+    def _propose(self, sequence: Sequence, running: int, room: int) -> tuple[int, list[int]]:
+        """How many tokens to draft, and which, unless the runner's draft model is to say."""
+        by_model = self._speculation.model is not None
+        # A callback would see tokens that never come, and a mask needs the draft before it.
+        if sequence.request.sampling.processors or (by_model and sequence.constraint):
+            return 0, []
+        record = self._records.setdefault(sequence, _Record())
+        count = min(self._worthwhile(record, running), room)
+        if not count and room and len(sequence.tokens) >= record.next_try:
+            count = 1
+        if by_model or not count:
+            return count, []
+        tokens = self._look_up(record, sequence.tokens, count)
+        return len(tokens), tokens
+
+    def _worthwhile(self, record: _Record, running: int) -> int:
+        """Draft `j` saves a step with a chance of `rate ** j`, and costs a share of one."""
+        rate = record.accepted / (record.accepted + record.rejected)
+        cost = self._draft_cost + running / self._crowd
+        most = self._speculation.num_speculative_tokens
+        return sum(rate**j > cost for j in range(1, most + 1))
+
+    def _look_up(self, record: _Record, tokens: list[int], count: int) -> list[int]:
+        """What followed the latest occurrence of the longest ending that has occurred before."""
+        record.text = text = record.text + "".join(map(chr, tokens[len(record.text) :]))
+        for size in self._speculation.ngram_sizes:
+            if (start := text.rfind(text[-size:], 0, -1)) >= 0:
+                following = tokens[start + size : start + size + count]
+                return (following * count)[:count]  # If they reach the end, they are a cycle.
+        return []

@@ -1,0 +1,119 @@
+"""Several engines behind one link. A request goes where its prefix is, unless that is crowded."""
+
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from msgspec.structs import astuple
+
+from octavo.core.messages import Abort, EngineStats, Report, Request
+from octavo.core.options import EngineOptions
+from octavo.core.step import Limits
+from octavo.frontend.client.engine_link import EngineLink, Listener
+from octavo.frontend.client.engine_process import EngineProcess
+
+_STRIDE = 64  # Tokens between the prefixes that are remembered.
+_REMEMBERED = 1 << 16
+# How many more sequences than the idlest a replica may have and still draw a prefix to it.
+_SLACK, _SLACK_SHARE = 4, 0.25
+
+
+def engine_processes(options: EngineOptions, step_timeout: float) -> EngineLink:
+    count = options.parallel.data_parallel_size
+    links = [EngineProcess(options, step_timeout, replica) for replica in range(count)]
+    return Router(links) if count > 1 else links[0]
+
+
+class Router:
+    def __init__(self, links: Sequence[EngineLink]) -> None:
+        self._links = links
+        self._lock = threading.Lock()
+        self._open: dict[str, tuple[int, set[int]]] = {}  # A request's replica and open samples.
+        self._loads = [0] * len(links)
+        self._stats = [EngineStats()] * len(links)
+        self._homes: OrderedDict[int, int] = OrderedDict()  # By hash: a collision costs only speed.
+
+    def open(self, listener: Listener) -> Limits:
+        self._listener = listener
+        try:
+            each = [link.open(_Replica(self, i)) for i, link in enumerate(self._links)]
+        except BaseException:
+            self.close()
+            raise
+        return min(each, key=lambda limits: limits.pages)
+
+    def send(self, message: Request | Abort) -> None:
+        with self._lock:
+            if isinstance(message, Request):
+                replica = self._choose(message)
+                self._open[message.id] = replica, set(range(len(message.seeds)))
+                self._loads[replica] += len(message.seeds)
+            elif message.request_id in self._open:
+                replica = self._open[message.request_id][0]
+                self._end(message.request_id, message.index)
+            else:
+                return
+        self._links[replica].send(message)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for link in self._links:
+                stack.callback(link.close)
+
+    def on_report(self, replica: int, report: Report) -> None:
+        with self._lock:
+            for delta in report.deltas:
+                if delta.finish_reason and delta.request_id in self._open:
+                    self._end(delta.request_id, delta.index)
+            self._stats[replica] = report.stats
+            total = EngineStats(*map(sum, zip(*map(astuple, self._stats), strict=True)))
+        self._listener.on_report(Report(report.deltas, total))
+
+    def on_failure(self, replica: int, reason: str) -> None:
+        self._listener.on_failure(f"replica {replica}: {reason}")
+
+    def _choose(self, request: Request) -> int:
+        keys = _prefix_keys(request)
+        least = min(self._loads)
+        homes = (self._homes[key] for key in reversed(keys) if key in self._homes)
+        roomy = (home for home in homes if self._loads[home] <= least * (1 + _SLACK_SHARE) + _SLACK)
+        replica = next(roomy, self._loads.index(least))
+        for key in reversed(keys):
+            self._homes[key] = replica
+            self._homes.move_to_end(key)
+        while len(self._homes) > _REMEMBERED:
+            self._homes.popitem(last=False)
+        return replica
+
+    def _end(self, request_id: str, index: int | None) -> None:
+        replica, samples = self._open[request_id]
+        ended = set(samples) if index is None else samples & {index}
+        samples -= ended
+        self._loads[replica] -= len(ended)
+        if not samples:
+            del self._open[request_id]
+
+
+class _Replica:
+    """Tells the router which replica is speaking."""
+
+    def __init__(self, router: Router, index: int) -> None:
+        self._router = router
+        self._index = index
+
+    def on_report(self, report: Report) -> None:
+        self._router.on_report(self._index, report)
+
+    def on_failure(self, reason: str) -> None:
+        self._router.on_failure(self._index, reason)
+
+
+def _prefix_keys(request: Request) -> list[int]:
+    """Shortest first."""
+    parts = request.adapter, request.source, *request.media[:1]
+    key = hash((request.cache_salt, *(part and part.digest for part in parts)))
+    starts = range(0, len(request.prompt) - _STRIDE + 1, _STRIDE)
+    pieces = (array("i", request.prompt[start : start + _STRIDE]).tobytes() for start in starts)
+    return [key := hash((key, piece)) for piece in pieces]

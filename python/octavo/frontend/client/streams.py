@@ -1,0 +1,189 @@
+"""The open requests of an `AsyncLLM`: reports come in on a thread, outputs leave on event loops."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, suppress
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from octavo.core.messages import Abort, Delta, EngineStats, Report, Request, Score
+from octavo.core.outputs import GenerationError, RequestOutput
+from octavo.core.sampling_params import RequestOutputKind
+from octavo.frontend.inputs.requests import Prepared
+from octavo.frontend.outputs.builder import OutputBuilder
+
+
+class EngineUnavailable(GenerationError):
+    """The engine has died, stalled or been closed, and will answer nothing more."""
+
+
+class Observer(Protocol):
+    """Hears of each request's progress, for metrics."""
+
+    def prompt_done(self, tokens: int, cached: int, seconds: float) -> None: ...
+
+    def generated(self, tokens: int, seconds_since_last: float | None) -> None: ...
+
+    def request_done(self, output: RequestOutput, tokens: int, seconds: float) -> None: ...
+
+
+class News(NamedTuple):
+    position: int
+    """Of its request in the batch."""
+    output: RequestOutput
+    unreturned_tokens: int = 0
+    """Of the samples that `best_of` drew and passed over."""
+
+
+class _Reader:
+    """One task's view of its requests: which of them have news."""
+
+    def __init__(self, arrival: float) -> None:
+        self.arrival = arrival
+        self.loop = asyncio.get_running_loop()
+        self.wake = asyncio.Event()
+        self.changed: dict[_Stream, None] = {}
+        self.error: GenerationError | None = None
+
+    def fail(self, error: GenerationError) -> None:
+        self.error = error
+        self.wake.set()
+
+
+class _Stream:
+    """An open request. Deltas merge in its builder, so a slow reader builds up no queue."""
+
+    def __init__(self, prepared: Prepared, position: int, reader: _Reader) -> None:
+        self.prepared = prepared
+        self.position = position
+        self.reader = reader
+        self.builder = OutputBuilder(prepared)
+        self.kind = (
+            RequestOutputKind.FINAL_ONLY if self.builder.chooses else prepared.params.output_kind
+        )
+        self.last_heard: dict[int, float] = {}
+        """By sample."""
+        self.prompt_scores: list[Score] | None = None
+        """Kept from the builder until the reader can hand them over, away from its event loop."""
+
+    @property
+    def has_output(self) -> bool:
+        # The first sample brings the prompt's scores, so no other's output may overtake it.
+        final_only = self.kind is RequestOutputKind.FINAL_ONLY
+        return self.builder.finished if final_only else 0 in self.last_heard
+
+    def news(self) -> News:
+        builder = self.builder
+        if self.kind is RequestOutputKind.DELTA:
+            return News(self.position, builder.news())
+        output = builder.whole()
+        returned = sum(len(sample.token_ids) for sample in output.outputs)
+        return News(self.position, output, builder.tokens_drawn() - returned)
+
+
+class Streams:
+    def __init__(self, send: Callable[[Request | Abort], None]) -> None:
+        self._send = send
+        self._open: dict[str, _Stream] = {}
+        self.observer: Observer | None = None
+        self.stats = EngineStats()
+        self.failure: str | None = None
+
+    def check_engine(self) -> None:
+        if self.failure:
+            raise EngineUnavailable(self.failure)
+
+    async def run(self, batch: Sequence[Prepared], arrival: float) -> AsyncGenerator[News, None]:
+        """Yield outputs as they come. Closing aborts what is left."""
+        reader = _Reader(arrival)
+        left = {each.request.id: _Stream(each, i, reader) for i, each in enumerate(batch)}
+        self._open.update(left)
+        try:
+            self.check_engine()  # Only now: a later failure will find these streams.
+            for each in batch:
+                self._send(each.request)
+            while left:
+                if not (reader.changed or reader.error):
+                    reader.wake.clear()
+                    await reader.wake.wait()
+                if reader.error:
+                    raise reader.error
+                stream = next(iter(reader.changed))
+                if (scores := stream.prompt_scores) is not None:
+                    stream.prompt_scores = None
+                    await asyncio.to_thread(stream.builder.add_prompt_scores, scores)
+                del reader.changed[stream]
+                if stream.builder.finished:
+                    del left[stream.prepared.request.id], self._open[stream.prepared.request.id]
+                yield stream.news()
+        finally:
+            for request_id in left:
+                self.abort(request_id)
+                del self._open[request_id]
+
+    async def finish(self, batch: Sequence[Prepared], arrival: float) -> list[RequestOutput]:
+        """The one output of each request, in the batch's order."""
+        async with aclosing(self.run(batch, arrival)) as stream:
+            outputs = {news.position: news.output async for news in stream}
+        return [outputs[position] for position in range(len(batch))]
+
+    def abort(self, request_id: str) -> None:
+        if stream := self._open.get(request_id):
+            self._send(Abort(request_id))
+            for index in range(len(stream.prepared.request.seeds)):
+                self._add(stream, Delta(request_id, index, finish_reason="abort"))
+
+    def on_report(self, report: Report) -> None:
+        """Wakes each event loop once for a whole step."""
+        self.stats = report.stats
+        by_loop = defaultdict(list)
+        for delta in report.deltas:
+            if stream := self._open.get(delta.request_id):
+                by_loop[stream.reader.loop].append((stream, delta))
+        for loop, received in by_loop.items():
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._dispatch, received)
+
+    def on_failure(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self.stats = replace(self.stats, running=0, waiting=0, pages_held=0)
+        for reader in {stream.reader for stream in list(self._open.values())}:
+            with suppress(RuntimeError):
+                reader.loop.call_soon_threadsafe(reader.fail, EngineUnavailable(self.failure))
+
+    def _dispatch(self, received: list[tuple[_Stream, Delta]]) -> None:
+        for stream, delta in received:
+            self._add(stream, delta)
+
+    def _add(self, stream: _Stream, delta: Delta) -> None:
+        if stream.builder.finished:
+            return
+        if delta.prompt_scores is not None:
+            stream.prompt_scores, delta.prompt_scores = delta.prompt_scores, None
+        try:
+            if abort := stream.builder.add(delta):
+                self._send(abort)
+        except GenerationError as error:
+            stream.reader.fail(error)
+            return
+        now = time.monotonic()
+        if self.observer:
+            _observe(self.observer, stream, delta, now)
+        stream.last_heard[delta.index] = now
+        if stream.has_output:
+            stream.reader.changed[stream] = None
+            stream.reader.wake.set()
+
+
+def _observe(observer: Observer, stream: _Stream, delta: Delta, now: float) -> None:
+    age = now - stream.reader.arrival
+    if delta.cached_tokens is not None:
+        observer.prompt_done(len(stream.prepared.request.prompt), delta.cached_tokens, age)
+    if delta.tokens:
+        last = stream.last_heard.get(delta.index)
+        observer.generated(len(delta.tokens), None if last is None else now - last)
+    if stream.builder.finished:
+        observer.request_done(stream.builder.whole(), stream.builder.tokens_drawn(), age)

@@ -1,0 +1,1 @@
+"""From what a user sends to validated requests for the engine."""

@@ -1,0 +1,146 @@
+"""A model's generation config, as the defaults of its requests."""
+
+from typing import Any
+
+from octavo.core.rules import Rules
+from octavo.core.sampling_params import SamplingParams, against_beams
+from octavo.core.validation import Count, checked
+from octavo.frontend.inputs.generation_config import (
+    blaming,
+    eos_tokens,
+    read_generation_config,
+    refuse_unimplemented,
+)
+from octavo.frontend.inputs.processors.text import Reader
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.weights.repository import Repository
+
+Keywords = dict[str, Any]
+"""Of `SamplingParams`."""
+
+_CUTS = "top_p", "top_k", "min_p"
+_DRAWING = "temperature", *_CUTS, "repetition_penalty", "presence_penalty", "frequency_penalty"
+_BANS = "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"
+
+
+class GenerationDefaults:
+    def __init__(
+        self, repository: Repository, tokenizer: Tokenizer | None, reader: Reader, generates: bool
+    ) -> None:
+        values = read_generation_config(repository) if generates else {}
+        cases = {
+            "no encoder": not reader.opening,
+            "no tokenizer": tokenizer is None,
+            "speech": reader.modality == "audio",
+        }
+        refuse_unimplemented(repository, values, *filter(cases.get, cases))
+        self.eos_tokens = eos_tokens(repository, tokenizer) if generates else frozenset()
+        with blaming(repository):
+            self.lengths, self._rules = _lengths(values, reader)
+            self._rules |= _rules(values, reader)
+            self._greedy = not checked("do_sample", values.get("do_sample", True), bool)
+            self._drawing = {name: values[name] for name in _DRAWING if name in values}
+            self._drawing |= _stops(values, tokenizer)
+            self._beams = _beams(values)
+            for name, value in self._rules.items():
+                reader.check_tokens(name, checked(name, {name: value}, Rules).tokens)
+            for searches in False, True:
+                SamplingParams(**self.under({"use_beam_search": searches, "temperature": 1}))
+            SamplingParams(**self.under({}))
+
+    def under(self, given: Keywords) -> Keywords:
+        """A request's keywords, and those of the model's that do not contradict them."""
+        searches = given.get("use_beam_search")
+        if searches is None:
+            searches = self._beams and not (given.get("temperature") or against_beams(given))
+        own = self.lengths | (self._beams if searches else self._drawing)
+        if "best_of" in own:
+            own["best_of"] = max(own["best_of"], given.get("n", 1))
+        if self._greedy and not searches and not _wants_samples(given):
+            own["temperature"] = 0
+        if given.get("detokenize") is False:
+            own.pop("stop", None)
+        most = (own | given).get("max_tokens", SamplingParams.max_tokens)
+        if "min_tokens" in own and most is not None:
+            own["min_tokens"] = min(own["min_tokens"], most)
+        if rules := self._rules_under(given):
+            own["rules"] = checked("rules", rules, Rules)
+        return own | given
+
+    def _rules_under(self, given: Keywords) -> dict[str, Any]:
+        dropped = set()
+        if given.get("structured_outputs") or given.get("allowed_token_ids"):
+            dropped |= {*_BANS, "min_length", "forced_eos_token_id"}
+        if given.get("ignore_eos"):
+            dropped.add("forced_eos_token_id")
+        if "min_tokens" in given:
+            dropped.add("min_length")
+        return {name: value for name, value in self._rules.items() if name not in dropped}
+
+
+def _wants_samples(given: Keywords) -> bool:
+    several = max(given.get("n") or 1, given.get("best_of") or 1) > 1
+    return several or against_beams({name: given.get(name) for name in _CUTS}) is not None
+
+
+def _lengths(values: dict[str, Any], reader: Reader) -> tuple[Keywords, dict[str, Any]]:
+    """The keywords for what is known without a prompt, and the rules for the rest."""
+    lengths: Keywords = {}
+    rules = {}
+    # transformers generates all of an opening but its first token, and counts those as new.
+    opening, forced = len(reader.opening), len(reader.opening[1:])
+    for end, least in ("min", 0), ("max", 1):
+        new, total = (
+            checked(name, values.get(name), Count | None)
+            for name in (f"{end}_new_tokens", f"{end}_length")
+        )
+        if reader.modality == "audio" and end == "max" and new is None:
+            new = total  # Whisper's leaves the prompt out.
+        if new is not None:
+            lengths[f"{end}_tokens"] = max(new - forced, least)
+        elif total and opening and reader.modality != "audio":
+            lengths[f"{end}_tokens"] = max(total - opening, least)
+        elif total:
+            rules[f"{end}_length"] = total
+    if "max_length" in rules:
+        lengths["max_tokens"] = None
+    return lengths, rules
+
+
+def _rules(values: dict[str, Any], reader: Reader) -> dict[str, Any]:
+    rules = {name: values[name] for name in (*_BANS, "early_stopping") if values.get(name)}
+    if "suppress_tokens" in rules:
+        # After a prompt that leaves the task open, Whisper must be able to name one.
+        tasks = checked("task_to_id", values.get("task_to_id", {}), dict[str, int]).values()
+        listed = checked("suppress_tokens", rules["suppress_tokens"], list[int])
+        rules["suppress_tokens"] = [token for token in listed if token >= 0 and token not in tasks]
+    if (forced := values.get("forced_eos_token_id")) is not None:
+        alone = isinstance(forced, list) and len(forced) == 1
+        rules["forced_eos_token_id"] = forced[0] if alone else forced
+    if reader.opening[1:]:
+        rules["forced_opening"] = len(reader.opening[1:])
+    return rules
+
+
+def _stops(values: dict[str, Any], tokenizer: Tokenizer | None) -> Keywords:
+    """A special token is left out of the text, so it is watched for as a token."""
+    given = checked("stop_strings", values.get("stop_strings", []), str | list[str])
+    strings = [given] if isinstance(given, str) else given
+    if not (strings and tokenizer):
+        return {}
+    special = {
+        text: token for token, text in tokenizer.added.items() if token in tokenizer.special_ids
+    }
+    stops = {
+        "stop": [each for each in strings if each not in special],
+        "stop_token_ids": [special[each] for each in strings if each in special],
+    }
+    return {name: listed for name, listed in stops.items() if listed}
+
+
+def _beams(values: dict[str, Any]) -> Keywords:
+    width = checked("num_beams", values.get("num_beams", 1), Count)
+    if width <= 1:
+        return {}
+    penalty = values.get("length_penalty", 1.0)
+    return {"use_beam_search": True, "best_of": width, "length_penalty": penalty}

@@ -1,0 +1,90 @@
+"""Texts to the tokens that sentence-transformers would embed for them."""
+
+from functools import cached_property
+from itertools import takewhile
+
+from jinja2 import TemplateError
+from tokenizers import normalizers
+
+from octavo.frontend.inputs.processors.text import encode_within
+from octavo.frontend.tokenization import long_texts
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.config.pooling import Pooling
+from octavo.weights.repository import LoadError
+
+_PROBES = "0", "1 2 3 4"
+
+
+class EmbeddingTexts:
+    def __init__(self, tokenizer: Tokenizer, pooling: Pooling, max_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._pooling = pooling
+        self._max_length = max_length
+        if pooling.lower_case:
+            _lower_case(tokenizer)
+        self._in_parts = False
+        if conversation := pooling.conversation:
+            if not tokenizer.hf.chat_template:
+                raise LoadError("this model embeds messages, but has no chat template; add it")
+            self._in_parts = conversation.format == "structured"
+            if conversation.format == "auto" and not self._renders():
+                self._in_parts = True
+            if not self._renders():
+                raise LoadError(
+                    "the chat template fails on the message that sentence_bert_config.json "
+                    "describes; mend one of them"
+                )
+
+    def encode(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
+        """`keep` is how many tokens to cut it to. Without it, too long a text is refused."""
+        special = add_special_tokens and not self._pooling.conversation
+        text = self._whole(text)
+        if keep is None:
+            return encode_within(self._tokenizer, text, special, self._max_length)
+        left = self._pooling.truncates_left
+        read = long_texts.last_tokens if left else long_texts.first_tokens
+        tokens = read(self._tokenizer, text, special, self._max_length)
+        if len(tokens) <= keep:
+            return tokens
+        # Pooling may depend on the tokens at either end, so the cut spares them.
+        opening, closing = long_texts.special_tokens(self._tokenizer, special)
+        if left:
+            return opening[:keep] + tokens[len(tokens) - max(keep - len(opening), 0) :]
+        closing = (closing or self._template_ending)[-keep:]
+        return tokens[: keep - len(closing)] + closing
+
+    @cached_property
+    def _template_ending(self) -> list[int]:
+        """What the template puts after any text."""
+        if not (self._pooling.conversation and self._pooling.conversation.keeps_ending):
+            return []
+        first, second = (self._tokenizer.encode(self._whole(each), False) for each in _PROBES)
+        pairs = zip(reversed(first), reversed(second), strict=False)
+        return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
+
+    def _whole(self, text: str) -> str:
+        prefix, conversation = self._pooling.prefix, self._pooling.conversation
+        if conversation is None:
+            return prefix + text
+        turns = [("system", prefix), ("user", text)] if prefix else [("user", text)]
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": said}] if self._in_parts else said}
+            for role, said in turns
+        ]
+        hf = self._tokenizer.hf
+        return hf.apply_chat_template(messages, **conversation.keywords | {"tokenize": False})
+
+    def _renders(self) -> bool:
+        try:
+            return _PROBES[1] in self._whole(_PROBES[1])
+        except (TemplateError, TypeError, ValueError):
+            return False
+
+
+def _lower_case(tokenizer: Tokenizer) -> None:
+    """In the tokenizer, which has set special tokens aside by then."""
+    if backend := getattr(tokenizer.hf, "backend_tokenizer", None):
+        own = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+    else:
+        getattr(tokenizer.hf, "basic_tokenizer", tokenizer.hf).do_lower_case = True

@@ -1,0 +1,93 @@
+"""The prompts of encoder-decoder models."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from octavo.core.messages import Source
+from octavo.core.options import EngineOptions
+from octavo.core.prompts import Prompt
+from octavo.core.validation import InvalidValue, PromptTooLong, checked
+from octavo.frontend.inputs.generation_config import eos_tokens, read_generation_config
+from octavo.frontend.inputs.processors.text import Content, Fields, Reader, digest_of, fields_of
+from octavo.frontend.tokenization import long_texts
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.model import Model
+from octavo.weights.repository import LoadError, Repository
+
+
+class SourceReader(Reader):
+    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+        super().__init__(model, options, tokenizer)
+        repository = Repository(options.model)
+        self._max_source_length = model.max_source_length
+        self._settings = read_generation_config(repository)
+        if not isinstance(start := self._settings.get("decoder_start_token_id"), int):
+            raise LoadError(f"{repository} has no decoder_start_token_id; add it to config.json")
+        self._start = start
+        self.opening = (start,)
+
+    def _halves(self, prompt: Prompt) -> tuple[Fields, Fields | None]:
+        """The encoder's fields, and the decoder's if the prompt names them apart."""
+        if not (isinstance(prompt, Mapping) and "encoder_prompt" in prompt):
+            return fields_of(prompt, self.modality), None
+        given: Fields = prompt
+        if unknown := given.keys() - {"encoder_prompt", "decoder_prompt", "cache_salt"}:
+            raise InvalidValue(
+                f"{min(unknown)} cannot stand beside encoder_prompt; move it inside", "prompt"
+            )
+        first = fields_of(given["encoder_prompt"], self.modality)
+        second = None if given.get("decoder_prompt") is None else fields_of(given["decoder_prompt"])
+        salts = (each.get("cache_salt") for each in (given, first, second or {}))
+        return {**first, "cache_salt": next((s for s in salts if s is not None), None)}, second
+
+    def _read_decoder(self, fields: Fields | None) -> Content:
+        content = self._read_text(fields or {"prompt_token_ids": []}, self._max_length, False)
+        self.check_tokens("prompt", content.tokens)
+        return content._replace(tokens=[*self._opening_for(content.tokens), *content.tokens])
+
+    def _opening_for(self, tokens: list[int]) -> list[int]:
+        """Nothing, if they have the start token already."""
+        return [] if tokens[:1] == [self._start] else list(self.opening)
+
+
+class TextSourceReader(SourceReader):
+    """A plain prompt is the encoder's."""
+
+    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+        super().__init__(model, options, tokenizer)
+        self._ends = eos_tokens(Repository(options.model), tokenizer)
+        if (forced := self._settings.get("forced_bos_token_id")) is not None:
+            self.opening += (checked("forced_bos_token_id", forced, int),)
+
+    def read(self, prompt: Prompt, keep: int | None = None) -> Content:
+        first, second = self._halves(prompt)
+        limit = self._max_source_length
+        encoder = self._read_text(first, limit if keep is None else None)
+        tokens = self._first_tokens(encoder.tokens, limit if keep == -1 else keep)
+        if not tokens:
+            raise InvalidValue("the prompt is empty; the encoder needs a token", "prompt")
+        if len(tokens) > limit:
+            raise PromptTooLong(
+                limit,
+                f"the prompt has {len(tokens)} tokens for the encoder; shorten it, or set "
+                f"truncate_prompt_tokens=-1",
+            )
+        self.check_tokens("prompt", tokens)
+        data = np.array(tokens, np.int32).tobytes()
+        return self._read_decoder(second)._replace(
+            cache_salt=encoder.cache_salt,
+            source=Source(digest_of(data), len(tokens), data),
+            source_tokens=tokens,
+            source_text=encoder.text,
+        )
+
+    def _encode_to_truncate(self, text: str, special: bool) -> list[int]:
+        return long_texts.first_tokens(self.tokenizer, text, special, self._max_source_length)
+
+    def _first_tokens(self, tokens: list[int], keep: int | None) -> list[int]:
+        """The model was trained on the beginnings of texts, each closed by its end token."""
+        if keep is None or len(tokens) <= keep:
+            return tokens
+        closing = tokens[-1:] if tokens[-1] in self._ends else []
+        return tokens[: keep - len(closing)] + closing

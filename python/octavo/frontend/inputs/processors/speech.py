@@ -1,0 +1,122 @@
+"""Whisper's prompts: a recording for the encoder, and for the decoder what to make of it."""
+
+from typing import Any
+
+import numpy as np
+from transformers import WhisperFeatureExtractor
+
+from octavo.core.messages import Source
+from octavo.core.options import EngineOptions
+from octavo.core.prompts import Prompt
+from octavo.core.validation import InvalidValue
+from octavo.frontend.inputs.generation_config import blaming
+from octavo.frontend.inputs.media.audio import Samples, decode_audio, resampled, split_at_pauses
+from octavo.frontend.inputs.processors.config import processor_settings
+from octavo.frontend.inputs.processors.encoder_decoder import SourceReader
+from octavo.frontend.inputs.processors.text import (
+    MAX_CHARACTERS_PER_TOKEN,
+    Content,
+    attached,
+    digest_of,
+)
+from octavo.frontend.inputs.processors.whisper_prompt import WhisperPrompt
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.model import Model
+from octavo.weights.repository import LoadError, Repository
+
+
+class SpeechReader(SourceReader):
+    """The text of a plain prompt is the decoder's."""
+
+    modality = "audio"
+
+    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+        super().__init__(model, options, tokenizer)
+        if (options.media.limit_mm_per_prompt or {}).get("audio") == 0:
+            raise LoadError("each prompt of this model has a recording; drop limit_mm_per_prompt")
+        settings = processor_settings(Repository(options.model), "feature_extractor")
+        self._extractor = extractor = WhisperFeatureExtractor.from_dict(settings)
+        if (extractor.feature_size, extractor.nb_max_frames) != model.encoder.input_shape:  # type: ignore[union-attr]
+            raise LoadError("preprocessor_config.json and config.json are of different models")
+        self._max_seconds = options.media.max_audio_seconds
+        self.rate: int = extractor.sampling_rate
+        with blaming(Repository(options.model)):
+            self.prompt = WhisperPrompt(self._settings)
+
+    def read(self, prompt: Prompt, keep: int | None = None) -> Content:
+        first, second = self._halves(prompt)
+        if len(recordings := attached(first, "audio")) != 1:
+            raise InvalidValue(
+                'this model needs one recording, as multi_modal_data={"audio": (samples, rate)} '
+                "or at /v1/audio/transcriptions",
+                "prompt",
+            )
+        if second is not None and (first.get("prompt") or first.get("prompt_token_ids")):
+            raise InvalidValue("this encoder reads no text; move it to decoder_prompt", "prompt")
+        if keep is not None:
+            raise InvalidValue("a recording cannot be truncated", "truncate_prompt_tokens")
+        salt = {"cache_salt": first.get("cache_salt")}
+        content = self._read_decoder({**(second or first), **salt})
+        spectrum = self._extractor(self._window(recordings[0]), sampling_rate=self.rate)
+        data = np.asarray(spectrum["input_features"], np.float32).tobytes()
+        return content._replace(source=Source(digest_of(data), self._max_source_length, data))
+
+    def windows(self, file: bytes) -> tuple[list[Samples], float]:
+        """A recording of any length in pieces that `read` takes, and its length in seconds."""
+        samples = decode_audio(file, self.rate, self._max_seconds)
+        pieces = split_at_pauses(samples, self._extractor.n_samples, self.rate)
+        return list(pieces), len(samples) / self.rate
+
+    def instruction(self, language: int | None, context: str) -> list[int]:
+        """The decoder's prompt for a transcript. `context` is taken as the text before it."""
+        earlier: list[int] = []
+        if context.strip():
+            room = self._max_length // 2 - 1
+            tail = context[-room * MAX_CHARACTERS_PER_TOKEN :].strip()
+            words = self.words(self.tokenizer.encode(" " + tail, add_special_tokens=False))
+            mark = self.prompt.start_of_previous or self._token("<|startofprev|>")
+            earlier = [mark, *words[-room:]]
+        task = (
+            []
+            if language is None
+            else [language, self.prompt.task or self._token("<|transcribe|>")]
+        )
+        untimed = self.prompt.no_timestamps or self._token("<|notimestamps|>")
+        return [*earlier, self._start, *task, untimed]
+
+    def words(self, tokens: list[int]) -> list[int]:
+        """Without the special tokens and timestamps, which all follow the end token."""
+        end = self._token("<|endoftext|>")
+        return [token for token in tokens if token < end]
+
+    def _opening_for(self, tokens: list[int]) -> list[int]:
+        """An empty prompt takes the saved language and task. With none, the model chooses them."""
+        if tokens:
+            return [] if self._start in tokens else [self._start]
+        if self.prompt.language is not None:
+            return self.instruction(self.prompt.language, "")
+        if self.prompt.translates:
+            raise InvalidValue(
+                "this model is saved with task='translate', which must follow a language; write "
+                "both in the prompt, or use /v1/audio/transcriptions",
+                "prompt",
+            )
+        return [self._start]
+
+    def _token(self, name: str) -> int:
+        return self.tokenizer.hf.convert_tokens_to_ids(name)
+
+    def _window(self, given: Any) -> Samples:
+        seconds = self._extractor.n_samples / self.rate
+        if isinstance(given, bytes):
+            samples = decode_audio(given, self.rate, self._max_seconds)
+        else:
+            pair = given if isinstance(given, tuple) and len(given) == 2 else (given, self.rate)
+            samples = resampled(pair[0], pair[1], self.rate, self._max_seconds)
+        if len(samples) > self._extractor.n_samples:
+            raise InvalidValue(
+                f"the recording lasts {len(samples) / self.rate:.2f} s, and a prompt takes "
+                f"{seconds:g} s; split it, or send it to /v1/audio/transcriptions",
+                "prompt",
+            )
+        return samples

@@ -1,0 +1,174 @@
+"""Prompts of text or token ids, which every other reader builds on."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from octavo.core.messages import Media, Source
+from octavo.core.options import EngineOptions
+from octavo.core.prompts import Prompt
+from octavo.core.validation import InvalidValue, PromptTooLong, checked
+from octavo.frontend.tokenization import long_texts
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.model import Model
+
+# No tokenizer packs more into a token, so a longer text is refused without tokenising it.
+MAX_CHARACTERS_PER_TOKEN = 256
+
+Fields = Mapping[str, Any]
+
+_TEXT_FIELDS = {"prompt", "prompt_token_ids", "cache_salt", "add_special_tokens"}
+
+
+class Content(NamedTuple):
+    """What a prompt comes to. With a source, `tokens` and `text` are the decoder's."""
+
+    tokens: list[int]
+    text: str | None
+    cache_salt: str | None
+    media: tuple[Media, ...] = ()
+    source: Source | None = None
+    source_tokens: list[int] | None = None
+    source_text: str | None = None
+
+
+class Reader:
+    modality: str | None = None
+    """The key of `multi_modal_data` that it takes."""
+    placeholder: int | None = None
+    """The token that stands for an image."""
+    opening: tuple[int, ...] = ()
+    """The tokens that the decoder of an encoder-decoder starts with."""
+
+    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = model.vocab_size
+        self._max_length = model.max_length
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InvalidValue("this needs a tokenizer; drop skip_tokenizer_init, or use token ids")
+        return self._tokenizer
+
+    def read(self, prompt: Prompt, keep: int | None = None) -> Content:
+        """`keep` is `truncate_prompt_tokens`."""
+        fields = fields_of(prompt, self.modality)
+        content = self._read_text(fields, self._max_length if keep is None else None)
+        if keep and content.text and len(content.text) > long_texts.PIECE:
+            places = sum(token == self.placeholder for token in content.tokens)
+            if places < len(attached(fields, "image")):  # The rest were not even tokenised.
+                raise _cuts_an_image(keep)
+        return self._last_tokens(self._with_media(content, fields), keep)
+
+    async def download(self, prompt: Prompt) -> Prompt:
+        """Fetch what `read` would otherwise hold a thread to wait for."""
+        return prompt
+
+    def check_tokens(self, name: str, tokens: Collection[int]) -> None:
+        size = self._vocab_size
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < size:
+                raise InvalidValue(
+                    f"{name} has token id {token}; this model's ids run from 0 to {size - 1}", name
+                )
+
+    def _read_text(self, fields: Fields, limit: int | None, special: bool = True) -> Content:
+        """`limit` is the most tokens that fit, or None if the caller will truncate."""
+        special = bool(fields.get("add_special_tokens", special))
+        text = checked("prompt", fields.get("prompt"), str | None)
+        if (given := fields.get("prompt_token_ids")) is not None or text is None:
+            tokens = checked("prompt_token_ids", given, list[int])
+        elif limit is None:
+            tokens = self._encode_to_truncate(text, special)
+        else:
+            tokens = encode_within(self.tokenizer, text, special, limit)
+        return Content(tokens, text, salt_of(fields))
+
+    def _encode_to_truncate(self, text: str, special: bool) -> list[int]:
+        """At least the part of a text that truncation may keep."""
+        return long_texts.last_tokens(self.tokenizer, text, special, self._max_length)
+
+    def _with_media(self, content: Content, fields: Fields) -> Content:
+        return content
+
+    def _last_tokens(self, content: Content, keep: int | None) -> Content:
+        keep = max(self._max_length - 1, 1) if keep == -1 else keep
+        if cut := max(len(content.tokens) - keep, 0) if keep else 0:
+            if content.media and content.media[0].positions[0] < cut:
+                raise _cuts_an_image(keep)
+            media = (Media(m.digest, [p - cut for p in m.positions], m.data) for m in content.media)
+            content = content._replace(tokens=content.tokens[cut:], media=tuple(media))
+        if not content.tokens:
+            raise InvalidValue("the prompt is empty; it needs at least one token", "prompt")
+        self.check_tokens("prompt", content.tokens)
+        return content
+
+
+def encode_within(tokenizer: Tokenizer, text: str, special: bool, limit: int) -> list[int]:
+    """A text's tokens. A long text is refused as soon as it is known to have over `limit`."""
+    if len(text) <= min(long_texts.PIECE, limit * MAX_CHARACTERS_PER_TOKEN):
+        return tokenizer.encode(text, special)
+    if len(text) <= limit * MAX_CHARACTERS_PER_TOKEN:
+        try:
+            tokens = long_texts.first_tokens(tokenizer, text, special, limit)
+        except long_texts.Unbroken as error:
+            raise PromptTooLong(limit, str(error)) from None
+        if len(tokens) <= limit:
+            return tokens
+    raise PromptTooLong(
+        limit,
+        f"the prompt's {len(text)} characters come to more; shorten it, or set "
+        f"truncate_prompt_tokens",
+    )
+
+
+def _cuts_an_image(keep: int | None) -> InvalidValue:
+    return InvalidValue(
+        f"keeping {keep} tokens would cut into an image; keep more, or send less",
+        "truncate_prompt_tokens",
+    )
+
+
+def fields_of(prompt: Any, modality: str | None = None) -> Fields:
+    """Any form of a prompt, as a dictionary. Its `multi_modal_data` has at most `modality`."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list | tuple):
+        return {"prompt_token_ids": prompt}
+    if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
+        raise InvalidValue("only encoder-decoder models take encoder_prompt; use prompt", "prompt")
+    if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
+        raise InvalidValue(
+            'a prompt must be a string, {"prompt": ...} or {"prompt_token_ids": [...]}', "prompt"
+        )
+    if unknown := prompt.keys() - _TEXT_FIELDS - {"multi_modal_data"}:
+        raise InvalidValue(f"a prompt cannot have {sorted(unknown)}; leave that out", "prompt")
+    data = prompt.get("multi_modal_data")
+    if data is not None and (not isinstance(data, Mapping) or data.keys() - {modality}):
+        cure = f'multi_modal_data={{"{modality}": ...}}' if modality else "no multi_modal_data"
+        raise InvalidValue(f"this model takes {cure}; docs/models.md lists the others", "prompt")
+    return prompt
+
+
+def salt_of(fields: Fields) -> str | None:
+    """A prompt's `cache_salt` as a digest, which is short however long the salt is."""
+    salt = checked("cache_salt", fields.get("cache_salt"), str | None)
+    return None if salt is None else digest_of(salt.encode(errors="surrogatepass"))
+
+
+def has_media(prompt: Any) -> bool:
+    return isinstance(prompt, Mapping) and any((prompt.get("multi_modal_data") or {}).values())
+
+
+def attached(fields: Fields, modality: str) -> list[Any]:
+    """The images or recordings of a prompt."""
+    given = (fields.get("multi_modal_data") or {}).get(modality)
+    several = list if modality == "audio" else list | tuple  # A recording is (samples, rate).
+    return list(given) if isinstance(given, several) else [] if given is None else [given]
+
+
+def digest_of(data: bytes, *about: object) -> str:
+    digest = hashlib.sha256(repr(about).encode())
+    digest.update(data)
+    return digest.hexdigest()

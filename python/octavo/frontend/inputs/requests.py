@@ -1,0 +1,238 @@
+"""Prompts to requests. Whatever can be refused is refused here, before any work starts."""
+
+import random
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from octavo.core.messages import Beams, Request, Sampling, Source
+from octavo.core.options import EngineOptions
+from octavo.core.prompts import Prompt
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.step import Limits
+from octavo.core.validation import InvalidValue, PromptTooLong
+from octavo.frontend.grammars.compiler import GrammarCompiler
+from octavo.frontend.grammars.lark import grammar_of
+from octavo.frontend.inputs.chat import Chat
+from octavo.frontend.inputs.defaults import GenerationDefaults
+from octavo.frontend.inputs.processors.text import Reader
+from octavo.frontend.outputs.stop_strings import StopStrings
+from octavo.frontend.parsers.parser import ReplySyntax
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+
+MAX_BAD_WORDS_CHARACTERS = 1 << 16
+
+
+class Settings(NamedTuple):
+    """A private copy of a user's parameters, and what the engine gets of them."""
+
+    params: SamplingParams
+    sampling: Sampling
+    grammar: str | None
+    stops: StopStrings
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request for the engine, and what the frontend keeps to build its outputs."""
+
+    request: Request
+    params: SamplingParams
+    prompt: str | None
+    tokenizer: Tokenizer | None
+    """None if no text is wanted."""
+    stops: StopStrings = field(default_factory=StopStrings)
+    markers: frozenset[int] = frozenset()
+    """Special tokens that stay in the text, for a parser to find."""
+    syntax: ReplySyntax | None = None
+    """Of a chat's reply, so that stop strings can spare its reasoning."""
+    encoder_prompt: str | None = None
+    encoder_tokens: list[int] | None = None
+
+
+class RequestFactory:
+    def __init__(
+        self,
+        options: EngineOptions,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        reader: Reader,
+        grammars: GrammarCompiler,
+        defaults: GenerationDefaults,
+    ) -> None:
+        self.limits = limits
+        self.reader = reader
+        self.chat = Chat(reader)
+        self._tokenizer = tokenizer
+        self._grammars = grammars
+        self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
+        self._random = random.Random(options.frontend.seed)
+        self.defaults = defaults
+        self._takes_callbacks = options.parallel.in_one_process
+        self._cache_tokens = self._tokens_in(limits.pages)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.reader.tokenizer
+
+    def text_of(self, tokens: list[int]) -> str | None:
+        return self._tokenizer.decode(tokens) if self._tokenizer else None
+
+    def default_params(self) -> SamplingParams:
+        return SamplingParams(**self.defaults.under({}))
+
+    def settle(self, params: SamplingParams | None, tenant: int = 0) -> Settings:
+        """Check and translate parameters once, for any number of prompts.
+
+        Tenants share no compiled grammar, or one could tell by the time which another has used.
+        """
+        if self.limits.embedding_size:
+            raise InvalidValue(
+                'this model embeds and does not generate; if it has a head, pass runner="generate"',
+                "model",
+            )
+        if not isinstance(params, SamplingParams | None):
+            raise InvalidValue(f"expected SamplingParams, not {type(params).__name__}")
+        params = params.clone() if params else self.default_params()
+        stops = StopStrings(params.stop or ())
+        return Settings(params, self._sampling(params), self._grammar(params, tenant), stops)
+
+    def prepare(
+        self, request_id: str, prompt: Prompt, given: Settings | SamplingParams | None
+    ) -> Prepared:
+        settings = given if isinstance(given, Settings) else self.settle(given)
+        params, sampling, grammar, stops = settings
+        content = self.reader.read(prompt, params.truncate_prompt_tokens)
+        request = Request(
+            id=request_id,
+            prompt=content.tokens,
+            max_tokens=self._max_tokens(len(content.tokens), content.source, params),
+            sampling=sampling,
+            seeds=self._seeds(params),
+            cache_salt=content.cache_salt,
+            media=content.media,
+            source=content.source,
+            grammar=grammar,
+            beams=Beams(params.candidates, params.length_penalty)
+            if params.use_beam_search
+            else None,
+        )
+        tokenizer = self.tokenizer if params.stop else self._tokenizer
+        return Prepared(
+            request,
+            params,
+            content.text,
+            tokenizer if params.detokenize else None,
+            stops,
+            encoder_prompt=content.source_text,
+            encoder_tokens=content.source_tokens,
+        )
+
+    def _tokens_in(self, pages: int) -> int:
+        """The most tokens of one sequence that so many pages can cache."""
+        lengths = range(1, self.limits.max_length + 1)
+        return bisect_right(lengths, pages, key=self.limits.peak_pages)
+
+    def _max_tokens(self, prompt: int, source: Source | None, params: SamplingParams) -> int:
+        """How many tokens to generate at most. The end of the context cuts an answer short."""
+        limit, cached = self.limits.max_length, self._cache_tokens
+        if source:
+            cached = self._tokens_in(self.limits.pages - self.limits.source_pages(source.length))
+        least = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
+        if prompt + least > limit:
+            raise PromptTooLong(
+                limit,
+                f"the prompt has {prompt} tokens and the output at least {least}, and "
+                f"max_model_len is {limit}; shorten the prompt, or set truncate_prompt_tokens",
+            )
+        # The last token is drawn but never cached.
+        wanted = max(cached + 1 - prompt, least) if params.max_tokens is None else params.max_tokens
+        if params.max_tokens is None and params.rules:
+            wanted = params.rules.room(prompt, wanted)
+        max_tokens = min(wanted, limit - prompt)
+        if prompt + max(max_tokens - 1, 0) > cached:
+            beside = f" beside the encoder's {source.length}" if source else ""
+            raise PromptTooLong(
+                cached + 1,
+                f"a prompt of {prompt} tokens with {max_tokens} more can never fit the KV cache, "
+                f"which holds {cached} tokens{beside}; ask for less, or raise "
+                f"kv_cache_memory_bytes",
+                "prompt" if prompt > cached else "max_tokens",
+            )
+        return max_tokens
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        for name in "logprobs", "prompt_logprobs":
+            if (getattr(params, name) or 0) > self._max_logprobs:
+                raise InvalidValue(
+                    f"{name}={getattr(params, name)} is over the limit of {self._max_logprobs}; "
+                    f"ask for fewer, or raise max_logprobs",
+                    name,
+                )
+        for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
+            self.reader.check_tokens(name, getattr(params, name) or ())
+        self.reader.check_tokens("rules", params.rules.tokens if params.rules else ())
+        if params.logits_processors and not self._takes_callbacks:
+            raise InvalidValue(
+                "logits_processors cannot reach a sampler in another process; use logit_bias, "
+                "allowed_token_ids, bad_words or structured_outputs",
+                "logits_processors",
+            )
+        eos = () if params.ignore_eos else self.defaults.eos_tokens
+        stop_tokens = [*(params.stop_token_ids or ()), *eos]
+        logprobs = params.logprobs
+        if params.use_beam_search:  # Enough to go on with, even if each stop token is among them.
+            enough = min(params.candidates + len(stop_tokens), self.limits.vocab_size)
+            logprobs = max(logprobs or 0, enough)
+        elif params.candidates > params.n:
+            logprobs = logprobs or 0
+        return Sampling(
+            temperature=params.temperature,
+            min_p=params.min_p,
+            top_k=min(max(params.top_k, 0), self.limits.vocab_size),
+            top_p=max(params.top_p, 1e-30),  # Smaller would round to zero, which keeps no token.
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logprobs=logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            min_tokens=params.min_tokens,
+            stop_tokens=frozenset(t for t in stop_tokens if 0 <= t < self.limits.vocab_size),
+            logit_bias=params.logit_bias or {},
+            allowed_tokens=params.allowed_token_ids,
+            bad_words=self._spellings(params.bad_words or []),
+            processors=params.logits_processors or [],
+            rules=params.rules,
+        )
+
+    def _grammar(self, params: SamplingParams, tenant: int) -> str | None:
+        if params.structured_outputs is None:
+            return None
+        if self._tokenizer is None:
+            raise InvalidValue(
+                "structured_outputs needs a tokenizer; drop skip_tokenizer_init",
+                "structured_outputs",
+            )
+        grammar = grammar_of(params.structured_outputs)
+        if tenant:  # Every cache of grammars goes by their text.
+            grammar += f"\n// tenant {tenant}"
+        self._grammars.check(grammar)
+        return grammar
+
+    def _spellings(self, words: list[str]) -> list[list[int]]:
+        """Each word's tokens, at the start of a text and after a space."""
+        if (size := sum(map(len, words))) > MAX_BAD_WORDS_CHARACTERS:
+            raise InvalidValue(
+                f"bad_words has {size} characters in all, over the limit of "
+                f"{MAX_BAD_WORDS_CHARACTERS}; send fewer",
+                "bad_words",
+            )
+        texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
+        spellings = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        self.reader.check_tokens("bad_words", [token for tokens in spellings for token in tokens])
+        return [tokens for tokens in spellings if tokens]
+
+    def _seeds(self, params: SamplingParams) -> tuple[int, ...]:
+        first = self._random.getrandbits(63) if params.seed in (None, -1) else params.seed
+        samples = params.n if params.use_beam_search else params.candidates
+        return tuple((first + index) % 2**63 for index in range(samples))

@@ -1,0 +1,155 @@
+"""Finds a template's dialect by rendering small conversations, and seeing what comes through.
+
+Whatever a probe says is a word that begins with "probe". A way of writing the conversation passes
+if the template raises nothing, shows each of those words, and prints no Python or escaped JSON.
+Each probe tries the plainest way first, and goes through the same rewriting as a real conversation.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from octavo.frontend.inputs.templates.dialect import REASONING_KEYS, Dialect, Json
+from octavo.frontend.parsers.formats import HERMES
+
+Render = Callable[..., str]
+"""Takes messages, `tools` and other variables, and gives "" if the template raises."""
+
+
+def _says(role: str, word: str = "") -> Json:
+    return {"role": role, "content": f"probe_{word or role}"}
+
+
+def _call(name: str, call_id: str, arguments: str = '{"key": "probe_value"}') -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _round(*calls: Json, **fields: str) -> list[Json]:
+    """A question, calls and their results."""
+    results = [
+        _says("tool", f"result{i}") | {"tool_call_id": call["id"]} for i, call in enumerate(calls)
+    ]
+    return [USER, {"role": "assistant", "content": "", "tool_calls": calls, **fields}, *results]
+
+
+USER, _AGAIN = _says("user"), _says("user", "again")
+_SYSTEM, _ANSWER = _says("system"), _says("assistant")
+_CALL = _call("probe_called", "call00001")
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"probe_parameter": {"type": "string", "description": "A word."}},
+    "required": ["probe_parameter"],
+}
+_FUNCTION = {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_BARE_TOOLS = [{"type": "function", "function": {"name": "probe_tool"}}]
+_GARBLED = re.compile(r"""'(text|key)': 'probe|\\"probe_value""")
+
+
+class Prober:
+    """`with_tools` says whether the conversations to come have tools, as a template may differ."""
+
+    def __init__(self, render: Render, with_tools: bool) -> None:
+        self._render = render
+        self._tools = _TOOLS if with_tools else None
+        self.dialect = Dialect()
+        self._probe_content()
+        self._probe_tools()
+        self._probe_roles()
+        self._probe_calls()
+        self._probe_reasoning()
+
+    def render(self, messages: Sequence[Json], **variables: Any) -> str:
+        return self._text(self.dialect, messages, self._tools, **variables)
+
+    def lesson(self) -> str:
+        """All that the template itself shows of how to write calls."""
+        messages = [USER] if self.dialect.calls == "text" else _round(_CALL)
+        return self._text(replace(self.dialect, tools="variable"), messages, _TOOLS)
+
+    def _probe_content(self) -> None:
+        if not self._shows([USER]) and self._shows([USER], strings=False):
+            self._set(strings=False)
+        text = {"type": "text", "text": USER["content"]}
+        pictured = [USER | {"content": [{"type": "image"}, text]}]
+        plain = [USER | {"content": [text]}]
+        self._set(images=self._shows(pictured) and self.render(pictured) != self.render(plain))
+
+    def _probe_roles(self) -> None:
+        self._set(system=self._shows([_SYSTEM, USER]))
+        self._set(repeats=self._shows([USER, _AGAIN, _ANSWER, _says("assistant", "more"), USER]))
+        self._set(empty_answers=self._shows([USER, _ANSWER | {"content": ""}, _AGAIN]))
+        self._set(later_system=self._shows(self._instructed("system")))
+        instructed = self._instructed("developer")
+        self._set(developer=self._shows(instructed) and self._knows("developer", instructed))
+
+    def _probe_tools(self) -> None:
+        places = (each for each in ("variable", "system") if self._lists(_TOOLS, tools=each))
+        self._set(tools=next(places, "text"))
+        self._set(bare_tools=self._lists(_BARE_TOOLS))
+
+    def _probe_calls(self) -> None:
+        called, native = _round(_CALL), self.dialect.tools == "variable"
+        # A model copies its earlier calls, so they must be in the format that we teach it.
+        ways = () if self._tools and not native else ("object", "string", "text")
+        for results in True, False:
+            for calls in ways:
+                if self._shows(called, calls=calls, results=results):
+                    self._set(calls=calls, results=results)
+                    self._set(results=results and (native or self._knows("tool", called)))
+                    self._probe_native_calls()
+                    return
+        self._set(calls="text", results=False)
+
+    def _probe_native_calls(self) -> None:
+        self._set(parallel_calls=self._shows(_round(_CALL, _call("probe_next", "call00002"))))
+        self._set(any_id=self._shows(_round(_call("probe_called", "call_1"))))
+        self._set(any_arguments=self._shows(_round(_call("probe_called", "call00001", "{probe_x"))))
+        self._set(content_with_calls=self._shows(_round(_CALL, content="Hm.")))
+        self._set(user_after_results=self._shows([*_round(_CALL), _AGAIN]))
+        self._set(system_before_results=self._shows([_SYSTEM, *_round(_CALL)]))
+
+    def _probe_reasoning(self) -> None:
+        # Most templates keep only the reasoning since the user's last turn.
+        called = _round(_CALL, reasoning="probe_reasoning")
+        keys = (key for key in REASONING_KEYS if self._shows(called, reasoning=key))
+        self._set(reasoning=next(keys, None))
+        if not self._shows(_round(_CALL, content="Hm.", reasoning="Well.")):
+            self._set(content_with_calls=False)
+
+    @staticmethod
+    def _instructed(role: str) -> list[Json]:
+        first, second, later = (_says(role, word) for word in ("first", "second", "later"))
+        return [first, second, USER, _ANSWER, later, _AGAIN]
+
+    def _set(self, **findings: Any) -> None:
+        self.dialect = replace(self.dialect, **findings)
+
+    def _shows(self, messages: Sequence[Json], **guess: Any) -> bool:
+        return _all_shown(
+            messages, self._text(replace(self.dialect, **guess), messages, self._tools)
+        )
+
+    def _lists(self, listed: list[Json], **guess: Any) -> bool:
+        return _all_shown(listed, self._text(replace(self.dialect, **guess), [USER], listed))
+
+    def _knows(self, role: str, messages: list[Json]) -> bool:
+        """Many templates print any role's name, though their models have met only three."""
+        written = self.dialect.messages(messages, self._tools, HERMES)
+        unheard_of = [m | {"role": "stranger"} if m["role"] == role else m for m in written]
+        tools = self.dialect.tools_variable(self._tools)
+        known, unknown = (self._render(each, tools=tools).lower() for each in (written, unheard_of))
+        return known != unknown.replace("stranger", role)
+
+    def _text(
+        self, dialect: Dialect, messages: Sequence[Json], tools: list[Json] | None, **variables: Any
+    ) -> str:
+        written = dialect.messages(messages, tools, HERMES)
+        return self._render(written, tools=dialect.tools_variable(tools), **variables)
+
+
+def _all_shown(probe: Sequence[Json], text: str) -> bool:
+    words = re.findall(r"probe_\w+", json.dumps(probe))
+    return all(word in text for word in words) and not _GARBLED.search(text)

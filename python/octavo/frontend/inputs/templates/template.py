@@ -1,0 +1,93 @@
+"""One chat template, and what probing it has shown."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from octavo.core.validation import InvalidValue
+from octavo.frontend.inputs.templates.dialect import Json
+from octavo.frontend.inputs.templates.probes import USER, Prober
+from octavo.frontend.inputs.templates.thinking import Thinking
+from octavo.frontend.parsers.formats import (
+    HERMES,
+    ThinkTags,
+    ToolFormat,
+    ToolParserName,
+    format_in_prompt,
+    format_of_vocabulary,
+    named_format,
+)
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+
+
+class ChatTemplate:
+    """For the conversations that have tools, or for those that have none."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, source: str, with_tools: bool, variables: Json | None = None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._source = source
+        self._with_tools = with_tools
+        prober = Prober(partial(self._attempt, **variables or {}), with_tools)
+        self._needs_variables = variables is None and not prober.render([USER])
+        self.dialect = prober.dialect
+        self._thinking = Thinking(prober)
+        self._lesson = prober.lesson()
+        self._format = (
+            format_in_prompt(self._lesson)
+            if self.dialect.tools == "variable"
+            else format_of_vocabulary(set(tokenizer.added.values()))
+        )
+
+    def given(self, variables: Json) -> "ChatTemplate":
+        """A template that renders nothing without a caller's variables is probed with them."""
+        if self._needs_variables and variables:
+            return ChatTemplate(self._tokenizer, self._source, self._with_tools, variables)
+        return self
+
+    def tool_format(self, name: ToolParserName | None = None) -> ToolFormat | None:
+        """The named format, or else the one that the model is taught. None if we do not know it."""
+        return named_format(name, self._lesson) if name else self._format
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None,
+        variables: Json,
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        calls_format: ToolFormat | None,
+        think_tags: ThinkTags | None,
+        image: str,
+    ) -> str:
+        """Without `calls_format` or `think_tags`, the template's own apply."""
+        form, tags = calls_format or self._format or HERMES, think_tags or self._thinking.tags
+        try:
+            prompt = self._apply(
+                self.dialect.messages(messages, tools, form, tags, image),
+                tools=self.dialect.tools_variable(tools),
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **self._thinking.variables(variables),
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InvalidValue(
+                f"the chat template refused these messages: {error}", "messages"
+            ) from None
+        if tags and add_generation_prompt and variables.get("reasoning_effort") == "none":
+            return self._thinking.ended(prompt, tags)
+        return prompt
+
+    def _apply(self, messages: list[Json], **options: Any) -> str:
+        hf = self._tokenizer.hf
+        return hf.apply_chat_template(
+            messages, chat_template=self._source, tokenize=False, **options
+        )
+
+    def _attempt(self, messages: list[Json], **variables: Any) -> str:
+        try:
+            return self._apply(messages, add_generation_prompt=True, **variables)
+        except Exception:
+            return ""

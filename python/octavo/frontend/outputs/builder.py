@@ -1,0 +1,170 @@
+"""Deltas to a user's outputs. There is one path: a whole answer is its stream, joined."""
+
+from dataclasses import replace
+
+from octavo.core.messages import Abort, Delta, Score
+from octavo.core.outputs import (
+    CompletionOutput,
+    GenerationError,
+    Logprob,
+    RequestOutput,
+    TokenLogprobs,
+)
+from octavo.frontend.inputs.requests import Prepared
+from octavo.frontend.outputs.detokenizer import TextStream
+
+
+class DeadEnd(GenerationError):
+    """This request could not go on, while others did."""
+
+
+class OutputBuilder:
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+        self._samples = [_Sample(prepared, index) for index in range(len(prepared.request.seeds))]
+        self._unfinished = len(self._samples)
+        self._prompt_logprobs: list[TokenLogprobs | None] | None = None
+        self._cached_tokens = 0
+        self._pooled: bytes | None = None
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def chooses(self) -> bool:
+        """Whether only its best samples are returned, so that nothing is known before the end."""
+        return len(self._samples) > self._prepared.params.n
+
+    def tokens_drawn(self) -> int:
+        """By all samples so far, even those that are not returned."""
+        return sum(len(sample.output.token_ids) for sample in self._samples)
+
+    def add(self, delta: Delta) -> Abort | None:
+        """Take in a delta. If a stop string ends its sample, return the news for the engine."""
+        if delta.error is not None:
+            kind = GenerationError if delta.blameless else DeadEnd
+            raise kind(f"the request failed: {delta.error}")
+        self._pooled = self._pooled or delta.pooled
+        if delta.cached_tokens is not None:
+            self._cached_tokens = delta.cached_tokens
+        if delta.prompt_scores is not None:
+            self.add_prompt_scores(delta.prompt_scores)
+        sample = self._samples[delta.index]
+        if sample.output.finished():
+            return None
+        sample.add(delta)
+        if not sample.output.finished():
+            return None
+        self._unfinished -= 1
+        return None if delta.finish_reason else Abort(delta.request_id, delta.index)
+
+    def add_prompt_scores(self, scores: list[Score]) -> None:
+        """Takes seconds for a long prompt with many alternatives."""
+        prepared, count = self._prepared, self._prepared.params.prompt_logprobs
+        scored = zip(prepared.request.prompt[1:], scores, strict=True)
+        self._prompt_logprobs = [None, *(_logprobs(prepared, *each, count) for each in scored)]
+
+    def whole(self) -> RequestOutput:
+        """Everything so far."""
+        samples = self._samples
+        if self.chooses:
+            samples = sorted(samples, key=lambda sample: -sample.total)[: self._prepared.params.n]
+        outputs = [replace(sample.since(0, 0), index=i) for i, sample in enumerate(samples)]
+        return self._output(outputs, self._prompt_logprobs)
+
+    def news(self) -> RequestOutput:
+        """What was added since the last call. Samples with nothing new are left out."""
+        outputs = [news for sample in self._samples if (news := sample.news())]
+        prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        return self._output(outputs, prompt_logprobs)
+
+    def _output(
+        self, outputs: list[CompletionOutput], prompt_logprobs: list[TokenLogprobs | None] | None
+    ) -> RequestOutput:
+        return RequestOutput(
+            request_id=self._prepared.request.id,
+            prompt=self._prepared.prompt,
+            prompt_token_ids=self._prepared.request.prompt,
+            prompt_logprobs=prompt_logprobs,
+            outputs=outputs,
+            finished=self.finished,
+            num_cached_tokens=self._cached_tokens,
+            encoder_prompt=self._prepared.encoder_prompt,
+            encoder_prompt_token_ids=self._prepared.encoder_tokens,
+            pooled=self._pooled,
+        )
+
+
+class _Sample:
+    def __init__(self, prepared: Prepared, index: int) -> None:
+        self._prepared = prepared
+        params, tokenizer = prepared.params, prepared.tokenizer
+        scored = params.logprobs is not None
+        self.output = CompletionOutput(
+            index, "", [], 0.0 if scored else None, [] if scored else None
+        )
+        self._stream = tokenizer and TextStream(
+            tokenizer,
+            prepared.request.prompt,
+            params,
+            prepared.stops,
+            prepared.markers,
+            prepared.syntax,
+        )
+        self.total = 0.0
+        self._pieces: list[str] = []
+        self._told = 0, 0, False  # Pieces, tokens, and the finish.
+
+    def add(self, delta: Delta) -> None:
+        output, stream = self.output, self._stream
+        for i, token in enumerate(delta.tokens):
+            self._add_token(token, delta.scores[i] if delta.scores else None)
+            output.num_accepted_draft_tokens += i < delta.accepted_drafts
+            if stream and stream.stopped_by:
+                output.finish_reason, output.stop_reason = "stop", stream.stopped_by
+                return
+        output.finish_reason = delta.finish_reason
+        if delta.finish_reason and stream:
+            self._pieces.append(stream.finish())
+
+    def since(self, piece: int, token: int) -> CompletionOutput:
+        output = self.output
+        return replace(
+            output,
+            text="".join(self._pieces[piece:]),
+            token_ids=output.token_ids[token:],
+            logprobs=None if output.logprobs is None else output.logprobs[token:],
+        )
+
+    def news(self) -> CompletionOutput | None:
+        before = self._told
+        self._told = len(self._pieces), len(self.output.token_ids), self.output.finished()
+        return self.since(*before[:2]) if self._told != before else None
+
+    def _add_token(self, token: int, score: Score | None) -> None:
+        output, params = self.output, self._prepared.params
+        output.token_ids.append(token)
+        self.total += score.logprob if score else 0
+        if score and output.logprobs is not None:
+            output.logprobs.append(_logprobs(self._prepared, token, score, params.logprobs))
+            output.cumulative_logprob = self.total
+        stops = token in self._prepared.request.sampling.stop_tokens
+        if stops and token in (params.stop_token_ids or ()):
+            output.stop_reason = token
+        if self._stream and (params.include_stop_str_in_output or not stops):
+            may_stop = len(output.token_ids) > params.min_tokens
+            self._pieces.append(self._stream.push(token, may_stop))
+
+
+def _logprobs(prepared: Prepared, token: int, score: Score, count: int | None) -> TokenLogprobs:
+    def entry(token: int, logprob: float, rank: int) -> Logprob:
+        spelled = prepared.tokenizer.token_bytes(token) if prepared.tokenizer else None
+        return Logprob(logprob, rank, None if spelled is None else spelled.decode(errors="replace"))
+
+    entries = {token: entry(token, score.logprob, score.rank)}
+    top = zip(score.top_tokens[:count], score.top_logprobs, strict=False)
+    for rank, (other, logprob) in enumerate(top, 1):
+        if other != token:
+            entries[other] = entry(other, logprob, rank)
+    return entries

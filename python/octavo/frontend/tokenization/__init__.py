@@ -1,0 +1,1 @@
+"""Loading a tokenizer, and turning text into token ids."""

@@ -1,0 +1,72 @@
+"""Text to token ids as `AutoTokenizer` gives them, and each token id to its bytes."""
+
+import re
+from typing import Any
+
+from octavo.core.options import FrontendOptions, ModelOptions
+from octavo.core.validation import InvalidValue
+from octavo.frontend.pinning import tokenizer_repository
+from octavo.frontend.tokenization.files import load_tokenizer
+
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+_LONG_TOKENS = 16 << 10
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)).difference(printable))
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_LEVEL = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        added = hf.added_tokens_decoder
+        self.added: dict[int, str] = {i: token.content for i, token in added.items()}
+        self.special_ids = {i for i, t in added.items() if t.special}.union(hf.all_special_ids)
+        self._byte_level = hf.convert_tokens_to_string(["a", "\u0120a"]) == "a a"
+        self._bytes: dict[int, bytes] = {}
+
+    @staticmethod
+    def load(model: ModelOptions, options: FrontendOptions) -> "Tokenizer":
+        repository = tokenizer_repository(model, options)
+        return Tokenizer(load_tokenizer(repository, slow=options.tokenizer_mode == "slow"))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidValue(
+                f"character {error.start} of the text is a lone surrogate; send valid Unicode",
+                "prompt",
+            ) from None
+        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def decode(self, tokens: list[int]) -> str:
+        if len(tokens) > _LONG_TOKENS and hasattr(self.hf, "backend_tokenizer"):
+            # Only this form lets other threads run meanwhile.
+            return self.hf.backend_tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
+        return self.hf.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text that has begun. It may be part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spell(token_id)
+        return self._bytes[token_id]
+
+    def _spell(self, token_id: int) -> bytes:
+        token = self.hf.convert_ids_to_tokens(token_id)
+        if token is None:  # Models pad their vocabulary.
+            return b""
+        if self._byte_level and token_id in self.added:
+            return token.encode()
+        if self._byte_level and all(symbol in _BYTE_LEVEL for symbol in token):
+            return bytes(_BYTE_LEVEL[symbol] for symbol in token)
+        if match := _BYTE_FALLBACK.fullmatch(token):
+            return bytes.fromhex(match[1])
+        # Decoders drop a leading space at the start of a text, so decode behind another token.
+        return self.hf.convert_tokens_to_string(["a", token]).removeprefix("a").encode()

@@ -1,0 +1,1 @@
+"""The transformer blocks that families are made of."""

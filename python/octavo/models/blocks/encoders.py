@@ -1,0 +1,91 @@
+"""The blocks of an encoder: a vision tower, or the first half of an encoder-decoder.
+
+It reads one input at a time, outside the step's graph, so it may use any torch op, and what it
+makes of an input cannot depend on the batch.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from octavo import ops
+from octavo.layers.norm import Norm, layer_norm
+from octavo.models.architecture import Architecture, Names, biases
+from octavo.models.blocks.transformer import MLP, Block, MakeMLP, Site
+
+_STRIP = 16  # The attention kernel takes page and head sizes in multiples of this.
+
+
+def original_design(
+    *, hidden_size: int, heads: int, eps: float, vocab_size: int = 0, **rest: Any
+) -> Architecture:
+    """LayerNorm, a plain MLP, biases everywhere, and a key and a value for each head."""
+    settings: dict[str, Any] = biases(attention=True, mlp=True) | rest
+    return Architecture(
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        heads=heads,
+        kv_heads=heads,
+        head_size=hidden_size // heads,
+        tied_head=True,
+        norm=layer_norm(eps),
+        **settings,
+    )
+
+
+class FullAttention(nn.Module):
+    """Every position attends to every other, and nothing is kept."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        width, names = site.architecture.hidden_size, site.names
+        self.heads = site.architecture.heads
+        self.qkv = site.linear(names.qkv, width, width, width, width, bias=True)
+        self.out = site.linear(names.attention_out, width, width, bias=True)
+
+    def forward(self, x: ops.Rows, batch: None) -> Tensor:
+        heads = self.qkv(x).unflatten(1, (3, self.heads, -1))
+        attend = _attend_in_torch if ops.is_gpu(heads.device) else _attend_natively
+        return self.out(attend(heads).flatten(1))
+
+
+class EncoderStack(nn.Module):
+    """From embeddings to states, both `[positions, hidden_size]`. It overwrites its input."""
+
+    def __init__(
+        self, a: Architecture, names: Names, block: type[Block] = Block, mlp: MakeMLP = MLP
+    ) -> None:
+        super().__init__()
+        sites = (Site(a, names, layer, 0, None) for layer in range(a.layers))
+        self.blocks = nn.ModuleList(block(site, mlp, FullAttention) for site in sites)
+        final = names.final_norm
+        self.norm = Norm(names.base + final, a.hidden_size, a.norm) if final else None
+
+    def forward(self, residual: Tensor) -> Tensor:
+        branch = None
+        for block in self.blocks:
+            residual, branch = block(residual, branch, None)
+        if self.norm:
+            return self.norm(residual, branch)
+        return residual if branch is None else residual.add_(branch)
+
+
+def _attend_in_torch(heads: Tensor) -> Tensor:
+    query, key, value = heads[None].permute(2, 0, 3, 1, 4)
+    return scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
+
+
+def _attend_natively(heads: Tensor) -> Tensor:
+    """Through a cache of its own. Unlike torch's, its sums have one order on any thread count."""
+    length, _, count, size = heads.shape
+    if size % _STRIP:
+        heads = pad(heads, (0, -size % _STRIP))
+    query, key, value = heads.unbind(1)
+    pages, slots = -(-length // _STRIP), torch.arange(length, dtype=torch.int32)
+    cache = ops.KVCache.allocate(pages, count, _STRIP, key.shape[2], heads.dtype)
+    ops.rotate_and_cache(None, key, value, cache=cache, slots=slots)
+    starts = torch.tensor([0, length], dtype=torch.int32)
+    sequence = slots[None, :pages], starts, starts[1:]
+    return ops.attention(query, cache, *sequence, scale=size**-0.5, causal=False)[..., :size]

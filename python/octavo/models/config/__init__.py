@@ -1,0 +1,1 @@
+"""Reading the settings that a model is saved with."""

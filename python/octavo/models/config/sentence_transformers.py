@@ -1,0 +1,223 @@
+"""Reading what sentence-transformers saves. Each setting is applied, idle or refused."""
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from octavo.core.validation import Positive
+from octavo.models.config.hf import unsupported
+from octavo.models.config.pooling import MODES, Conversation, Pooling
+from octavo.weights.repository import LoadError, Repository
+
+T = TypeVar("T")
+
+_MODULES = "Transformer", "Pooling", "Normalize"
+_FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
+_TEXT_FILES = [f"sentence_{family}_config.json" for family in _FAMILIES]
+_MODEL_FILE = "config_sentence_transformers.json"
+# Older files have a flag for each mode, and mean them in this order.
+_FLAGS = "cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens"
+_MODE_OF_FLAG = dict(zip((*_FLAGS, "lasttoken"), MODES, strict=True))
+
+
+class _Strict(Struct, forbid_unknown_fields=True):
+    """A key that is not declared is refused, as is a value outside its type. `Any` is idle."""
+
+
+class _Module(Struct):
+    type: str
+    path: str
+
+
+class _Modality(_Strict):
+    method: Literal["forward"] = "forward"
+    method_output_name: Literal["last_hidden_state"] = "last_hidden_state"
+    format: Literal["auto", "flat", "structured"] = "auto"
+
+
+class _Modalities(Struct):
+    """Octavo embeds no images or audio, whatever is said of them."""
+
+    text: _Modality | None = None
+    message: _Modality | None = None
+
+
+class _Tokenizing(_Strict):
+    max_length: Positive | None = None
+    padding: Any = None
+    truncation: Any = None
+
+
+class _Processing(_Strict):
+    text: _Tokenizing = field(default_factory=_Tokenizing)
+    common: _Tokenizing = field(default_factory=_Tokenizing)
+    chat_template: dict[str, Any] = {}
+    audio: Any = None
+    image: Any = None
+    video: Any = None
+
+
+class _TokenizerKeywords(_Strict):
+    model_max_length: Positive | None = None
+    padding_side: Any = None
+    trust_remote_code: Any = None
+
+
+class _ModelKeywords(_Strict):
+    attn_implementation: Any = None
+    dtype: Any = None
+    torch_dtype: Any = None
+    trust_remote_code: Any = None
+
+
+class TransformerSettings(_Strict):
+    max_seq_length: Positive | None = None
+    do_lower_case: bool = False
+    transformer_task: Literal["feature-extraction"] = "feature-extraction"
+    module_output_name: Literal["token_embeddings"] = "token_embeddings"
+    modality_config: _Modalities = field(default_factory=_Modalities)
+    processing_kwargs: _Processing | None = None
+    processor_kwargs: _TokenizerKeywords | None = None
+    tokenizer_args: _TokenizerKeywords | None = None
+    model_kwargs: _ModelKeywords | None = None
+    model_args: _ModelKeywords | None = None
+    config_kwargs: _ModelKeywords | None = None
+    config_args: _ModelKeywords | None = None
+    tokenizer_name_or_path: None = None
+    backend: Any = None
+    unpad_inputs: Any = None
+    # Only `encode_query` and `encode_document` read these.
+    query_length: Any = None
+    document_length: Any = None
+    query_expansion: Any = None
+
+
+class PoolingSettings(_Strict):
+    pooling_mode: str | list[str] | None = None
+    include_prompt: bool = True
+    embedding_dimension: Any = None
+    word_embedding_dimension: Any = None
+
+
+class NormalizeSettings(_Strict):
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
+
+
+class ModelSettings(Struct):
+    """sentence-transformers passes over the keys that it does not know here."""
+
+    model_type: Literal["SentenceTransformer"] = "SentenceTransformer"
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
+    truncate_dim: Positive | None = None
+    similarity_fn_name: Any = None
+
+
+def read_pooling(repository: Repository) -> Pooling | None:
+    """None if the model was not saved by sentence-transformers."""
+    if (folders := _module_folders(repository)) is None:
+        return None
+    name = f"{folders['Pooling']}/config.json"
+    if (values := repository.read_json(name)) is None:
+        raise LoadError(f"{repository} has a modules.json but no {name}; download it")
+    flagged = [
+        mode for flag, mode in _MODE_OF_FLAG.items() if values.pop(f"pooling_mode_{flag}", 0)
+    ]
+    pooling = _converted(repository, name, values, PoolingSettings)
+    named = pooling.pooling_mode or flagged or "mean"
+    modes = (named,) if isinstance(named, str) else tuple(named)
+    for mode in modes:
+        if mode not in MODES:
+            raise unsupported("pooling_mode", mode, ", ".join(MODES))
+    if "Normalize" in folders:
+        _read(repository, f"{folders['Normalize']}/config.json", NormalizeSettings)
+
+    text_file = next(filter(repository.has, _TEXT_FILES), _TEXT_FILES[0])
+    text = _read(repository, text_file, TransformerSettings)
+    model = _read(repository, _MODEL_FILE, ModelSettings)
+    tokenizer = repository.read_json("tokenizer_config.json") or {}
+    prompts, chosen = model.prompts or {}, model.default_prompt_name
+    if chosen not in (None, "query", "document", *prompts):
+        raise LoadError(f"{_MODEL_FILE} of {repository} has no prompt {chosen!r}; mend it")
+    prefix = prompts.get(chosen or "") or ""
+    conversation = _conversation(text)
+    if prefix and not pooling.include_prompt and not conversation:
+        raise unsupported("include_prompt", False, "true, where there is a default prompt")
+    return Pooling(
+        modes=modes,
+        normalize="Normalize" in folders,
+        dimensions=model.truncate_dim,
+        max_length=_max_length(text) or tokenizer.get("model_max_length"),
+        truncates_left=tokenizer.get("truncation_side") == "left",
+        lower_case=text.do_lower_case,
+        prefix=prefix,
+        conversation=conversation,
+    )
+
+
+def file_names(repository: Repository) -> list[str]:
+    """Those that `read_pooling` may read."""
+    listed = repository.read_json("modules.json", list) or []
+    paths = [each.path for each in _converted(repository, "modules.json", listed, list[_Module])]
+    own = [f"{path}/config.json" for path in paths if path and ".." not in path and path[0] != "/"]
+    return ["modules.json", _MODEL_FILE, *_TEXT_FILES, *own] if listed else []
+
+
+def _module_folders(repository: Repository) -> dict[str, str] | None:
+    if (listed := repository.read_json("modules.json", list)) is None:
+        return None
+    modules = _converted(repository, "modules.json", listed, list[_Module])
+    # A class from elsewhere is the model's own code, whatever it is called.
+    kinds = tuple(
+        each.type.rpartition(".")[2]
+        if each.type.startswith("sentence_transformers.")
+        else each.type
+        for each in modules
+    )
+    for kind in kinds:
+        if kind not in _MODULES:
+            raise unsupported("the modules.json type", kind, ", ".join(_MODULES))
+    if kinds not in (_MODULES, _MODULES[:2]):
+        raise unsupported("the modules.json order", kinds, ", ".join(_MODULES))
+    if modules[0].path not in ("", "."):
+        raise unsupported("the Transformer's path", modules[0].path, "the model's own folder")
+    return {kind: each.path for kind, each in zip(kinds, modules, strict=True)}
+
+
+def _max_length(text: TransformerSettings) -> int | None:
+    processing = text.processing_kwargs or _Processing()
+    keywords = text.tokenizer_args or text.processor_kwargs or _TokenizerKeywords()
+    return (
+        processing.chat_template.get("max_length")
+        or processing.common.max_length
+        or processing.text.max_length
+        or keywords.model_max_length
+        or text.max_seq_length
+    )
+
+
+def _conversation(text: TransformerSettings) -> Conversation | None:
+    if (message := text.modality_config.message) is None:
+        return None
+    given = (text.processing_kwargs or _Processing()).chat_template
+    keywords = {
+        key: value for key, value in given.items() if key not in _Tokenizing.__struct_fields__
+    }
+    restores = bool(keywords.pop("restore_suffix", True))
+    return Conversation(message.format, keywords, restores)
+
+
+def _read(repository: Repository, name: str, kind: type[T]) -> T:
+    return _converted(repository, name, repository.read_json(name) or {}, kind)
+
+
+def _converted(repository: Repository, name: str, values: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        raise LoadError(
+            f"{name} of {repository} has a setting that Octavo does not implement ({error}). To "
+            f"embed without it, remove it from a copy of the model."
+        ) from None

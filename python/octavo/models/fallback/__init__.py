@@ -1,0 +1,1 @@
+"""Running transformers' own definition of a model on our layers and cache."""

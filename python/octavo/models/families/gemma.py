@@ -1,0 +1,88 @@
+"""Gemma scales its embeddings. Gemma 2 adds norms after the branches, soft caps and windows, and
+Gemma 3 normalises each head and gives its windowed layers positions of their own.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from octavo.layers.base import Batch
+from octavo.layers.norm import NormSpec
+from octavo.models.architecture import Architecture, Names, biases
+from octavo.models.blocks.transformer import Block, MakeMLP, Site, Stream
+from octavo.models.config.hf import SLIDING, HFConfig, activation_of, refuse_settings, windows_of
+from octavo.models.config.rope import rotary_of
+from octavo.models.decoder import Decoder
+from octavo.models.llama import like_llama
+
+NAMES = Names(mlp_norm="pre_feedforward_layernorm")
+NAMES_BESIDE_VISION = replace(
+    NAMES,
+    base="language_model.model.",
+    head="language_model.lm_head",
+    ignored=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
+    respelled={
+        r"^model\.language_model\.": "language_model.model.",
+        r"^lm_head\.": "language_model.lm_head.",
+    },
+)
+
+
+class SandwichBlock(Block):
+    """Each branch has a norm behind it, too."""
+
+    def __init__(self, site: Site, mlp: MakeMLP) -> None:
+        super().__init__(site, mlp)
+        self.after_attention = site.norm("post_attention_layernorm")
+        self.after_mlp = site.norm("post_feedforward_layernorm")
+
+    def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
+        branch = self.after_attention(self.attend(residual, branch, batch))
+        return residual, self.after_mlp(self.feed_forward(residual, branch))
+
+
+def gemma(config: HFConfig, max_length: int | None) -> Decoder:
+    # The first releases say "gelu", and were trained with its approximation.
+    name = "gelu_pytorch_tanh" if config.hidden_act == "gelu" else config.hidden_act
+    return Decoder(_like_gemma(config, max_length, activation=activation_of(name)), Names())
+
+
+def gemma2(config: HFConfig, max_length: int | None) -> Decoder:
+    cap = config.attn_logit_softcapping or 0.0
+    return Decoder(_like_gemma2(config, max_length, attention_cap=cap), NAMES, block=SandwichBlock)
+
+
+def gemma3(config: HFConfig, max_length: int | None) -> Decoder:
+    """The language model alone, also of a checkpoint that has a vision tower."""
+    text = config.get_text_config()
+    refuse_settings(text, "attn_logit_softcapping")
+    architecture = _like_gemma2(
+        text, max_length, head_norms=True, window_rotary=rotary_of(text, max_length, SLIDING)
+    )
+    return Decoder(
+        architecture, NAMES if text is config else NAMES_BESIDE_VISION, block=SandwichBlock
+    )
+
+
+def _like_gemma(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
+    return like_llama(
+        config,
+        max_length,
+        norm=NormSpec(config.rms_norm_eps, weight_offset=1),
+        embedding_scale=config.hidden_size**0.5,
+        **biases(config.attention_bias, mlp=False),
+        **particular,
+    )
+
+
+def _like_gemma2(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
+    return _like_gemma(
+        config,
+        max_length,
+        activation=activation_of(config.hidden_activation),
+        windows=windows_of(config),
+        attention_scale=config.query_pre_attn_scalar**-0.5,
+        logit_cap=config.final_logit_softcapping or 0.0,
+        **particular,
+    )

@@ -1,0 +1,64 @@
+"""Idefics3 and SmolVLM: an image is cut into tiles, and each is shrunk by a pixel shuffle."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from octavo.layers.embedding import Positions
+from octavo.layers.linear import Linear
+from octavo.models.architecture import Names
+from octavo.models.blocks.encoders import EncoderStack
+from octavo.models.config.hf import HFConfig, activation_of
+from octavo.models.vision import BLOCK_NAMES, VisionLanguageModel, VisionTower, tower_architecture
+
+_BASE = "model.vision_model."
+_FENCE = "<fake_token_around_image>"
+
+
+class Idefics3Tower(VisionTower):
+    # Its tiles all have one size, so padding would only turn them into floats.
+    processing: ClassVar[Mapping[str, Any]] = {"return_row_col_info": True, "do_pad": False}
+
+    def __init__(self, config: HFConfig) -> None:
+        super().__init__(config, _BASE + "embeddings.patch_embedding", bias=True)
+        vision, self.shrink = config.vision_config, config.scale_factor
+        width, outputs = vision.hidden_size, config.text_config.hidden_size
+        a = tower_architecture(vision, vision.num_hidden_layers, activation_of(vision.hidden_act))
+        self.tile_tokens = (self.grid // self.shrink) ** 2
+        self.positions = Positions(_BASE + "embeddings.position_embedding", self.grid**2, width)
+        self.stack = EncoderStack(a, replace(BLOCK_NAMES, base=_BASE))
+        self.projection = Linear(
+            width * self.shrink**2, {"model.connector.modality_projection.proj": outputs}
+        )
+
+    def spell(self, processed: Any, encode: Callable[[str], list[int]]) -> list[int]:
+        tile = super().spell(processed, encode)
+        rows, columns = processed["rows"][0][0], processed["cols"][0][0]
+        tokens, ending = [], ""
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                tokens += encode(f"{ending}{_FENCE}<row_{row}_col_{column}>") + tile
+                ending = ""
+            ending = "\n\n" if row == rows else "\n"
+        return tokens + encode(f"{ending}{_FENCE}<global-img>") + tile + encode(_FENCE)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        self.positions.add_to(patches, self._position_ids().to(patches.device))
+        side, shrink = self.grid // self.shrink, self.shrink
+        blocks = self.stack(patches).view(side, shrink, side, shrink, -1).transpose(1, 2)
+        return self.projection(blocks.reshape(self.tile_tokens, -1))
+
+    def _position_ids(self) -> Tensor:
+        """They count from zero, but for the rounding in the fractions that transformers buckets."""
+        fractions = torch.arange(self.grid, dtype=torch.float32) * (1 / torch.tensor(self.grid))
+        edges = torch.arange(1 / self.grid, 1.0, 1 / self.grid, dtype=torch.float32)
+        along = torch.bucketize(fractions, edges, right=True, out_int32=True)
+        return (along[:, None] * self.grid + along).flatten()
+
+
+def idefics3(config: HFConfig, max_length: int | None) -> VisionLanguageModel:
+    names = Names(base="model.text_model.")
+    return VisionLanguageModel(config, max_length, names, Idefics3Tower(config))

@@ -1,0 +1,1 @@
+"""Parallelism and LoRA, applied to a model from outside."""

@@ -1,0 +1,80 @@
+"""LoRA, applied to a model from outside: which of its modules take adapters, and how."""
+
+import re
+
+from octavo.core.options import EngineOptions, LoraOptions, ModelOptions
+from octavo.layers.embedding import Embedding
+from octavo.layers.linear import Linear
+from octavo.layers.lora import Adapted, AdaptedEmbedding, AdaptedLinear
+from octavo.models.decoder import Decoder, native_decoder
+from octavo.models.model import Model
+from octavo.weights.peft import LoraWeights, Target, read_adapter
+from octavo.weights.repository import LoadError, Repository
+from octavo.weights.shard_spec import WHOLE
+
+
+class AdapterReader:
+    """Made from a whole model, so that every rank judges an adapter alike."""
+
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        decoder = native_decoder(model, "enable_lora")
+        self._max_rank = options.lora.max_lora_rank
+        self._download_dir = options.model.download_dir
+        self._respelled, self._prefix = decoder.respelled, decoder.base_prefix
+        self._targets = {
+            name: Target(size, layer.in_features)
+            for _, layer in _linear_layers(decoder)
+            for name, size in layer.parts.items()
+        }
+        self._targets[_embedding_name(decoder)] = Target(decoder.hidden_size, decoder.vocab_size)
+        if decoder.pooling is None:
+            self._targets[decoder.names.head] = Target(decoder.vocab_size, decoder.hidden_size)
+
+    def read(self, path: str, revision: str | None = None) -> LoraWeights:
+        repository = Repository(ModelOptions(path, revision, download_dir=self._download_dir))
+        try:
+            return read_adapter(repository, self._find, self._max_rank)
+        except OSError as error:
+            raise LoadError(f"cannot read the adapter {path} ({error}); check its files") from None
+
+    def respell(self, tensor: str) -> str:
+        for pattern, spelling in self._respelled.items():
+            tensor = re.sub(pattern, spelling, tensor)
+        return tensor
+
+    def _find(self, module: str) -> tuple[str, Target] | None:
+        name = self.respell(f"{module}.weight").removesuffix(".weight")
+        name = name if name in self._targets else self._prefix + name
+        return (name, self._targets[name]) if name in self._targets else None
+
+
+def adapt(model: Model, options: LoraOptions) -> list[Adapted]:
+    """Wrap every linear layer, the embedding and the head, as far as this rank has them."""
+    decoder = native_decoder(model, "enable_lora")
+    vocabulary, width = decoder.vocab_size, decoder.hidden_size
+    for path, layer in _linear_layers(decoder):
+        ends = isinstance(layer, Embedding) or path.partition(".")[0] == "head"
+        if not ends:
+            decoder.set_submodule(path, AdaptedLinear(layer, options))
+    # These two may be one layer, or split over ranks. Their adapters are separate, and whole.
+    if hasattr(decoder, "embedding"):
+        parts = {_embedding_name(decoder): width}
+        table = AdaptedEmbedding(decoder.embedding, vocabulary, parts, WHOLE, options)
+        decoder.set_submodule("embedding", table)
+    if hasattr(decoder, "head"):
+        parts = {decoder.names.head: vocabulary}
+        decoder.set_submodule("head", Adapted(decoder.head, width, parts, WHOLE, options))
+    return [layer for layer in decoder.modules() if isinstance(layer, Adapted)]
+
+
+def _linear_layers(decoder: Decoder) -> list[tuple[str, Linear]]:
+    """Not a vision tower's: what it makes of an image is shared among all requests."""
+    return [
+        (path, layer)
+        for path, layer in decoder.named_modules()
+        if isinstance(layer, Linear) and not path.startswith("tower.")
+    ]
+
+
+def _embedding_name(decoder: Decoder) -> str:
+    return decoder.names.base + decoder.names.embedding

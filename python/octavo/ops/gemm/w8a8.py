@@ -1,0 +1,114 @@
+"""8-bit weights times 8-bit inputs, by CUTLASS."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.ops.quant.inputs import SCALE_BLOCK, InputFormat, Rows, empty_scales, quantize
+from octavo.ops.quant.weights import Fp8Weight, Int8Weight, QuantizedWeight
+from octavo.ops.rowwise import Activation, activated
+from octavo.ops.runtime import fallbacks
+from octavo.ops.runtime.devices import gpu_processors
+from octavo.ops.runtime.native import _C
+
+# Stream-K parks the accumulators of the blocks in flight: at most a processor's registers, and
+# a few flags.
+_WORKSPACE_PER_PROCESSOR = 260 << 10
+
+
+def has_scaled_mm(device: torch.device, dtype: torch.dtype, *, block_scales: bool = False) -> bool:
+    """Whether this build has a CUTLASS kernel for int8 or float8_e4m3fn on `device`."""
+    return _C.has_scaled_matmul(device.index or 0, dtype == torch.int8, block_scales)
+
+
+def cutlass_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    out_dtype: torch.dtype,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`(scale_a * a) @ (scale_b * b) + bias`, in float16 or bfloat16.
+
+    `a` is `[M, K]` and `b` is a column-major `[K, N]`, both int8 or both float8_e4m3fn. 16 divides
+    K, and 8 divides N. Scales are float32: one for the tensor, or one for each row of `a` or column
+    of `b`. FP8 on Hopper also takes blocks: `[M, K / 128]` and `[K / 128, N / 128]`.
+    """
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError(f"a and b must be matrices, not {list(a.shape)} and {list(b.shape)}")
+    if scale_a.ndim == 2 and scale_a.shape[1] > 1:
+        if scale_a.stride(0) != 1 or scale_a.stride(1) % 4:
+            scale_a = empty_scales(scale_a, scale_a.shape[1]).copy_(scale_a)
+        scale_b = scale_b.contiguous().T
+    else:
+        scale_a, scale_b = _one_each(scale_a, len(a)), _one_each(scale_b, b.shape[1])
+    out = a.new_empty(len(a), b.shape[1], dtype=out_dtype)
+    workspace = a.new_empty(_WORKSPACE_PER_PROCESSOR * gpu_processors(a.device), dtype=torch.uint8)
+    bias = None if bias is None else bias.float()
+    _C.scaled_matmul(out, a, b.T, scale_a, scale_b, bias, workspace)
+    return out
+
+
+@dataclass(frozen=True)
+class ScaledLinear:
+    weight: Tensor
+    scales: Tensor
+    """As `cutlass_scaled_mm` takes them."""
+    bias: Tensor | None
+    in_features: int
+    out_features: int
+    gated: bool
+    inputs: InputFormat
+
+    @staticmethod
+    def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "ScaledLinear | None":
+        """None if no kernel takes this weight with the inputs that it asks for."""
+        inputs = _input_format(weight)
+        rows, depth = weight.shape
+        outputs = rows // (2 if gated else 1)
+        if inputs is None or depth % 16 or outputs % 16 or fallbacks.is_withdrawn("scaled_matmul"):
+            return None
+        if not has_scaled_mm(weight.device, inputs.dtype, block_scales=inputs.by_block):
+            return None
+        if bias is not None:
+            bias = bias.to(weight.device, torch.float32)
+        if inputs.scale and inputs.zero_point:  # It adds the same to every token's result.
+            sums = weight.values.sum(1, dtype=torch.int32) * weight.scales[:, 0]
+            bias = (0 if bias is None else bias) - inputs.scale * inputs.zero_point * sums
+        scales = weight.scales[:: SCALE_BLOCK if inputs.by_block else 1].T.contiguous()
+        return ScaledLinear(weight.values.contiguous(), scales, bias, depth, outputs, gated, inputs)
+
+    def __call__(self, x: Rows, activation: Activation) -> Tensor:
+        return activated(self.product(x), activation, self.gated)
+
+    def product(self, x: Rows) -> Tensor:
+        """Before the activation."""
+        if isinstance(x, Tensor):
+            x = quantize(x, self.inputs)
+        elif x.format != self.inputs:
+            raise ValueError(f"x is quantised as {x.format}, but the layer takes {self.inputs}")
+        narrow = torch.bfloat16 if x.dtype == torch.float32 else x.dtype
+        out = cutlass_scaled_mm(x.values, self.weight.T, x.scales, self.scales, narrow, self.bias)
+        return out.to(x.dtype)
+
+
+def _input_format(weight: QuantizedWeight) -> InputFormat | None:
+    if not isinstance(weight, Int8Weight | Fp8Weight) or weight.inputs is None:
+        return None
+    inputs, dtype = weight.inputs, weight.values.dtype
+    if inputs.scale is None and not inputs.symmetric:
+        return None  # The epilogue has no zero point for each token.
+    if weight.scales.shape[1] == 1:
+        return InputFormat(dtype, inputs.scale, inputs.zero_point)
+    square = weight.scales[::SCALE_BLOCK].repeat_interleave(SCALE_BLOCK, 0)
+    whole = weight.group_size == SCALE_BLOCK and weight.shape[1] % SCALE_BLOCK == 0
+    if whole and inputs.scale is None and torch.equal(square, weight.scales):
+        return InputFormat(dtype, by_block=True)
+    return None
+
+
+def _one_each(scales: Tensor, count: int) -> Tensor:
+    scales = scales.reshape(-1, 1)
+    return (scales.expand(count, 1) if len(scales) == 1 else scales).contiguous()

@@ -1,0 +1,61 @@
+"""From a router's logits to each token's experts, and from those to blocks of one expert each."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.ops.runtime.fallbacks import replaceable
+from octavo.ops.runtime.native import _C
+
+MAX_EXPERTS: int = _C.MAX_EXPERTS
+
+
+class Routing(NamedTuple):
+    weights: Tensor
+    """`[tokens, top_k]` float32."""
+    ids: Tensor
+    """`[tokens, top_k]` int32."""
+
+
+class Blocks(NamedTuple):
+    """int32 tensors, long enough for any routing. Pair `p` is `ids.flatten()[p]`."""
+
+    pairs: Tensor
+    """Sorted by expert, and then by number. Padding holds `ids.numel()`."""
+    experts: Tensor
+    """Of each block, and -1 after the last."""
+    length: Tensor
+    """One element: where in `pairs` the last block ends."""
+
+
+@replaceable
+def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Routing:
+    """The `top_k` largest of `softmax(logits)` for `[tokens, experts]` logits, largest first.
+
+    Of equals, the lower expert wins. If `renormalize`, each token's weights add up to one.
+    """
+    if top_k < 1:
+        raise ValueError(f"top_k must be at least 1, not {top_k}")
+    shape, device = (*logits.shape[:1], top_k), logits.device
+    weights = torch.empty(shape, dtype=torch.float32, device=device)
+    ids = torch.empty(shape, dtype=torch.int32, device=device)
+    _C.topk_softmax(weights, ids, logits, renormalize)
+    return Routing(weights, ids)
+
+
+@replaceable
+def moe_align_block_size(
+    ids: Tensor, block_size: int, experts: int, *, num_tokens: Tensor | None = None
+) -> Blocks:
+    """Group the pairs of `[tokens, top_k]` int32 `ids` into blocks that each have one expert.
+
+    A GPU takes `num_tokens`, one int32 in its memory, and leaves out the rows from there on.
+    """
+    # The most that any routing can fill. The kernel refuses sizes that make no sense.
+    padding = min(ids.numel(), max(experts, 0)) * max(block_size - 1, 0)
+    blocks = (ids.numel() + padding) // max(block_size, 1)
+    sizes = blocks * max(block_size, 0), blocks, 1
+    result = Blocks(*(torch.empty(size, dtype=torch.int32, device=ids.device) for size in sizes))
+    _C.moe_align_block_size(*result, ids, experts, block_size, num_tokens)
+    return result

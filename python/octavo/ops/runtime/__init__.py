@@ -1,0 +1,1 @@
+"""The native module, and the devices and memory that its kernels use."""

@@ -1,0 +1,94 @@
+"""Loads the native module, and lets torch compile calls to its kernels.
+
+`_C` here is that module, except that while torch is compiling, a kernel is called as
+`torch.ops.octavo.NAME.native`. So every wrapper compiles, and none has to know.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+# First, so that the module shares torch's OpenMP runtime and so its threads.
+from torch.compiler import is_compiling
+
+from octavo import _C as _module
+from octavo.ops.runtime.registry import define
+
+_NORM = "Tensor x, Tensor(r!)? residual, Tensor weight, Tensor? bias, float eps, bool center, "
+_NORM += "float branch_scale"
+_QUANTIZED = "Tensor(v!) values, Tensor(s!) scales, float static_scale, int zero_point"
+_ROW_SCALES = "Tensor slabs, Tensor? scales, Tensor? row_scales, Codes codes, int group_shift"
+_SEGMENTS = "Tensor parts, Tensor rows, Tensor starts"
+_SHARED = "Tensor? shared, Tensor? shared_gate"
+
+KERNELS = {
+    "embed": "Tensor(o!) out, Tensor table, Tensor ids, float scale, bool accumulate, "
+    "Encoding encoding",
+    "copy": "Tensor(o!) out, Tensor x, bool accumulate",
+    "norm": f"Tensor(o!) out, {_NORM}",
+    "activate": "Tensor(o!) out, Tensor x, Activation activation, bool gated",
+    "linear": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Activation activation, "
+    "bool gated, Encoding encoding, Tensor? order",
+    "rotate_and_cache": "Tensor(q!)? query, Tensor(k!) key, Tensor? value, Tensor? query_weight, "
+    "Tensor? key_weight, float eps, Tensor? positions, Tensor? cos_sin, bool interleaved, "
+    "Tensor(a!)? key_cache, Tensor(b!)? value_cache, Tensor? cache_scales, Tensor? slots",
+    "attention": "Tensor(o!) out, Tensor query, Tensor key_cache, Tensor value_cache, "
+    "Tensor? cache_scales, Tensor page_table, Tensor query_starts, Tensor lengths, float scale, "
+    "bool causal, SymInt window, float soft_cap, Tensor? alibi_slopes, SymInt max_queries, "
+    "Tensor(w!)? workspace, Tensor(t!)? tickets",
+    "copy_pages": "Tensor(t!) target, Tensor source, Tensor pairs",
+    "mixed_matmul": f"Tensor(o!) out, Tensor x, {_ROW_SCALES}, Tensor? bias, "
+    "Activation activation, bool gated, Tensor(w!) workspace, Tensor(t!) tickets",
+    "unpack": f"Tensor(o!) out, {_ROW_SCALES}, bool gated",
+    "activate_and_quantize": f"{_QUANTIZED}, Tensor x, Activation activation, bool gated",
+    "norm_and_quantize": f"{_QUANTIZED}, {_NORM}",
+    "scaled_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor x_scales, "
+    "Tensor weight_scales, Tensor? bias, Tensor(w!) workspace",
+    "topk_softmax": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, bool renormalize",
+    "moe_align_block_size": "Tensor(p!) pairs, Tensor(b!) block_experts, Tensor(l!) length, "
+    "Tensor ids, int experts, int block_size, Tensor? num_tokens",
+    "fused_moe": "Tensor(o!) out, Tensor x, Tensor weights, Tensor ids, Tensor up, "
+    "Encoding up_encoding, Tensor? up_order, Tensor down, Encoding down_encoding, "
+    f"Tensor? down_order, Activation activation, {_SHARED}, Tensor(h!) hidden",
+    "expert_matmul": f"Tensor(p!) products, Tensor x, {_ROW_SCALES}, Tensor pairs, "
+    "Tensor block_experts, int tile_tokens, int tile_rows, Tensor(t!) tickets, "
+    f"Activation activation, Tensor(o!)? out, Tensor? weights, {_SHARED}",
+    "lora_shrink": f"Tensor(l!) low, Tensor x, Tensor a, {_SEGMENTS}",
+    "lora_lookup": f"Tensor(l!) low, Tensor ids, SymInt entries, Tensor a, {_SEGMENTS}",
+    "lora_expand": f"Tensor(o!) out, Tensor low, Tensor b, {_SEGMENTS}",
+    "penalize": "Tensor(l!) logits, Tensor history, Tensor slots, Tensor prompt_lengths, "
+    "Tensor lengths, Tensor repetition, Tensor presence, Tensor frequency, Tensor(c!) counts",
+    "sample": "Tensor(t!) tokens, Tensor logits, Tensor temperature, Tensor min_p, Tensor top_k, "
+    "Tensor top_p, Tensor seeds, Tensor positions, Tensor(h!)? history, Tensor? slots",
+    "logprobs": "Tensor(l!) logprobs, Tensor(r!) ranks, Tensor(t!) top_tokens, "
+    "Tensor(p!) top_logprobs, Tensor logits, Tensor targets",
+}
+"""The arguments of each, in torch's schema language. An enum of `_C` travels as its name."""
+
+_ENUMS = {name: getattr(_module, name) for name in ("Activation", "Codes", "Encoding")}
+
+
+def _compilable(name: str, arguments: str) -> Callable[..., None]:
+    kernel = getattr(_module, name)
+    declared = [argument.split() for argument in arguments.split(",")]
+    enums = [_ENUMS.get(kind) for kind, _ in declared]
+    schema = ", ".join(f"{'str' if kind in _ENUMS else kind} {label}" for kind, label in declared)
+
+    def body(*args: Any) -> None:
+        kernel(*[arg if enum is None else enum[arg] for enum, arg in zip(enums, args, strict=True)])
+
+    op = define(f"{name}.native", f"({schema}) -> ()", body)
+    named = tuple(i for i, enum in enumerate(enums) if enum is not None)
+
+    def call(*args: Any) -> None:
+        if is_compiling():
+            op(*[arg.name if i in named else arg for i, arg in enumerate(args)])
+        else:
+            kernel(*args)
+
+    return call
+
+
+_C: Any = ModuleType(f"{__name__}._C")
+vars(_C).update({name: value for name, value in vars(_module).items() if name[0] != "_"})
+vars(_C).update({name: _compilable(name, arguments) for name, arguments in KERNELS.items()})

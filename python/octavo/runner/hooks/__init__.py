@@ -1,0 +1,1 @@
+"""Features that take part in a step before or after its forward pass."""

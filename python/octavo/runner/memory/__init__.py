@@ -1,0 +1,1 @@
+"""Measuring free memory, and allocating the KV cache in it."""

@@ -1,0 +1,89 @@
+"""A model on a device, with its cache, its input buffers and its graphs."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import add
+
+import torch
+from torch import Tensor
+
+from octavo import ops
+from octavo.core.options import EngineOptions
+from octavo.core.step import CacheGroup, Limits, StepPlan
+from octavo.layers.base import Batch, Extent
+from octavo.layers.moe import Experts
+from octavo.models.model import Model
+from octavo.runner.graphs import Captured, Eager, GraphPool, Graphs, Recorded
+from octavo.runner.inputs import Inputs
+from octavo.runner.kernel_check import KernelCheck
+from octavo.runner.memory.kv_storage import KVStorage
+from octavo.runner.sequence_table import Slots
+from octavo.weights.repository import Repository
+
+
+class Hosted:
+    """It takes no memory until `load`, and is ready to run after `connect`."""
+
+    def __init__(
+        self,
+        model: Model,
+        groups: tuple[CacheGroup, ...],
+        repository: Repository,
+        options: EngineOptions,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.model = model
+        self.storage = KVStorage(model, groups, options.cache, dtype, device)
+        self.weight_bytes = model.weight_bytes(dtype, device)
+        backend = self.storage.choose_backend(options.device.attention_backend)
+        self._eager = options.device.enforce_eager or not (backend.replayable and model.recordable)
+        self._longest_captured = options.device.max_seq_len_to_capture
+        self._source = repository, dtype, device
+        self._device = device
+        self._check_kernels = KernelCheck(
+            device, dtype, self.storage.dtype, options.cache.block_size
+        )
+
+    def load(self, rank: int) -> None:
+        """Load the weights. On a GPU, also check the kernels that they will meet."""
+        self.model.load(self.model.open_weights(*self._source, rank))
+        if ops.is_gpu(self._device):
+            while self._check_kernels(self.model.layers()):
+                self.model.load(self.model.open_weights(*self._source, rank))
+
+    def connect(
+        self, limits: Limits, slots: Slots, run: Callable[[Batch], Tensor] | None = None
+    ) -> None:
+        """`run` stands in for the model's own forward pass."""
+        inputs, run = Inputs(limits, slots, self._device), run or self.model
+        largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
+
+        def forward(extent: Extent = largest) -> Tensor:
+            return run(inputs.batch(extent))
+
+        self._inputs, self.rehearse = inputs, forward
+        self._graphs: Graphs
+        if self._eager:
+            self._graphs = Eager(forward)
+        elif ops.is_gpu(self._device):
+            captured = largest._replace(length=self._longest_captured or largest.length)
+            self._graphs = Captured(forward, captured, partial(GraphPool, self._device))
+            for layer in self.model.layers():
+                if isinstance(layer, Experts):
+                    layer.num_tokens = inputs.num_tokens
+        else:
+            self._graphs = Recorded(forward, largest)
+
+    def padded(self, plan: StepPlan) -> int:
+        return self._graphs.padded(_extent(plan))
+
+    def run(self, plan: StepPlan) -> Tensor:
+        """The hidden state of each of its tokens. They last until the next run."""
+        extent = _extent(plan)
+        self._inputs.fill(plan, self._graphs.padded(extent))
+        return self._graphs.run(extent)[: extent.tokens]
+
+
+def _extent(plan: StepPlan) -> Extent:
+    return Extent(sum(plan.counts), max(plan.counts), max(map(add, plan.starts, plan.counts)))

@@ -1,0 +1,80 @@
+"""One rank's share of a model, as the options describe it, before any weight is read."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from octavo.core.options import EngineOptions
+from octavo.layers.collectives import Place
+from octavo.models.config.hf import read_config, resolve_dtype
+from octavo.models.decoder import Decoder, native_decoder
+from octavo.models.registry import build_model
+from octavo.models.transforms.lora import AdapterReader
+from octavo.models.transforms.pipeline_parallel import Stage, plan_stages
+from octavo.models.transforms.tensor_parallel import check_shards, keep_shard
+from octavo.runner.hooks.rotary import rotary_regimes
+from octavo.runner.memory.kv_storage import cache_groups
+from octavo.weights.repository import LoadError, Repository
+from octavo.weights.sharded import Manifest, Saving, ShardWriter, read_manifest
+
+
+class Share:
+    """Making one refuses every split that cannot work, whichever rank it is for."""
+
+    def __init__(self, options: EngineOptions, place: Place) -> None:
+        self.repository = Repository(options.model)
+        self.quantization, manifest = options.model.quantization, None
+        if options.model.load_format == "sharded_state":
+            manifest = self._saved_for(place)
+            self.quantization = manifest.quantization
+        config = read_config(self.repository)
+        self.dtype = resolve_dtype(config, options.model.dtype)
+        model = build_model(config, replace(options.model, quantization=self.quantization))
+        self.model = model
+        # These must be the same on every rank, so they come from the whole.
+        self.groups, self.rotary = cache_groups(model), rotary_regimes(model)
+        self.adapters = AdapterReader(model, options) if options.lora.enable_lora else None
+        self.stage: Stage | None = None
+        self.blocks_by_stage = [len(model.blocks) if isinstance(model, Decoder) else 0]
+        if place.shards > 1:
+            check_shards(native_decoder(model, "tensor_parallel_size"), place.shards)
+        if place.stages > 1:
+            decoder = native_decoder(model, "pipeline_parallel_size")
+            self.blocks_by_stage = (
+                manifest.stages if manifest else plan_stages(decoder, place.stages)
+            )
+            self.stage = Stage(decoder, self.blocks_by_stage, place.stage)
+        if place.shards > 1:
+            keep_shard(native_decoder(model, "tensor_parallel_size"), place)
+
+    def _saved_for(self, place: Place) -> Manifest:
+        manifest = read_manifest(self.repository)
+        shards, stages = manifest.tensor_parallel_size, len(manifest.stages)
+        if (shards, stages) != (place.shards, place.stages):
+            raise LoadError(
+                f"{self.repository} was saved with tensor_parallel_size={shards} and "
+                f"pipeline_parallel_size={stages}, not {place.shards} and {place.stages}; pass "
+                f"those, or save it again from the original model"
+            )
+        if self.quantization not in (None, manifest.quantization):
+            raise LoadError(
+                f"{self.repository} was saved with quantization={manifest.quantization!r}, and "
+                f"cannot be quantised anew; leave the option out"
+            )
+        return manifest
+
+
+@torch.inference_mode()
+def save_share(
+    options: EngineOptions, place: Place, device: torch.device, folder: Path, part_bytes: int
+) -> None:
+    """Read the weights again, a layer at a time, since a packed one cannot be unpacked."""
+    share, writer = Share(options, place), ShardWriter(folder, place.rank, part_bytes)
+    loader = share.model.open_weights(share.repository, share.dtype, device)
+    saving = Saving(**vars(loader), keep=writer.add)
+    for layer in share.model.layers():
+        unloaded = dict(vars(layer))
+        layer.load(saving)
+        layer.__dict__ = unloaded
+    writer.flush()

@@ -1,0 +1,68 @@
+"""Logprobs: of drawn tokens, and of prompts in bounded memory."""
+
+from collections.abc import Callable
+from math import isnan
+
+import torch
+from torch import Tensor
+
+from octavo import ops
+from octavo.core.messages import Score
+from octavo.core.step import StepPlan, StepResult
+from octavo.runner.device import download
+from octavo.runner.sequence_table import Slots
+
+NOT_FINITE = (
+    "the model's logits are not finite, so they have no logprobs; check its weights, and if dtype "
+    "is float16, try bfloat16"
+)
+
+_LOGITS_AT_ONCE = 8 << 20
+
+LogitsOf = Callable[[list[int]], Tensor]
+"""Runs the head on some rows of a step."""
+
+
+def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], list[Score]]:
+    fetch = download(*ops.logprobs(logits, targets, alternatives))
+    return lambda: list(map(Score, *(each.tolist() for each in fetch())))
+
+
+def score_prompts(
+    plan: StepPlan, logits_of: LogitsOf, vocab_size: int, slots: Slots
+) -> Callable[[], StepResult]:
+    """Score the prompt tokens that this step's positions predict."""
+    rows: list[int] = []
+    targets, counts = [], {}
+    row = alternatives = 0
+    for i, (slot, start, count) in enumerate(
+        zip(plan.slots, plan.starts, plan.counts, strict=True)
+    ):
+        admission = slots.admissions[slot]
+        if admission.score_from is not None:
+            first = max(start + 1, admission.score_from)
+            end = min(start + count + 1, admission.prompt_length)
+            if first < end:
+                rows += range(row + first - 1 - start, row + end - 1 - start)
+                targets.append(slots.tokens[slot, first:end])
+                counts[i] = end - first
+                alternatives = max(alternatives, admission.sampling.prompt_logprobs or 0)
+        row += count
+    if not counts:
+        return StepResult
+
+    size = max(_LOGITS_AT_ONCE // vocab_size, 1)
+    pending = [
+        score(logits_of(rows[chunk * size : (chunk + 1) * size]), target, alternatives)
+        for chunk, target in enumerate(torch.cat(targets).split(size))
+    ]
+
+    def collect() -> StepResult:
+        result, scores = StepResult(), (each for fetch in pending for each in fetch())
+        for i, count in counts.items():
+            result.prompt_scores[i] = [next(scores) for _ in range(count)]
+            if any(isnan(each.logprob) for each in result.prompt_scores[i]):
+                result.errors[i] = NOT_FINITE
+        return result
+
+    return collect

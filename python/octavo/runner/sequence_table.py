@@ -1,0 +1,51 @@
+"""What the runner remembers of each running sequence, so that a plan need only say what changed."""
+
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from octavo.core.messages import Sampling
+from octavo.core.step import Admission, Limits, StepPlan
+from octavo.ops.runtime.memory import lazy_zeros
+from octavo.runner.device import upload
+from octavo.runner.sampling.logit_edits import LogitEdits, has_edits
+
+
+class Slots:
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        count, groups = limits.max_sequences, len(limits.groups) + limits.cross_groups
+        columns = limits.pages_for(max(limits.max_length, limits.max_source_length))
+        self.admissions: dict[int, Admission] = {}
+        self.edits: dict[int, LogitEdits | None] = {}
+        # By the id of a `Sampling`, which its edits keep alive.
+        self._made_edits: WeakValueDictionary[int, LogitEdits] = WeakValueDictionary()
+        self.shared = np.zeros(count, np.int32)
+        self.source_lengths = np.zeros(count, np.int32)
+        self.page_tables = np.zeros((groups, count, columns), np.int32)
+        self.tokens = lazy_zeros((count, limits.max_length), torch.int32, device)
+        """On the device, so that one step's draw feeds the next with no trip to the host."""
+
+    def update(self, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            self.admissions[admission.slot] = admission
+            self.edits[admission.slot] = self._edits_for(admission.sampling)
+            self.shared[admission.slot] = admission.shared
+            self.source_lengths[admission.slot] = admission.source_length
+            tokens = upload(admission.tokens, self.tokens.device)
+            self.tokens[admission.slot, : len(tokens)] = tokens
+        if plan.new_tokens:
+            slots, positions, ids = upload(
+                np.reshape(plan.new_tokens, (-1, 3)).T, self.tokens.device
+            )
+            self.tokens[slots, positions] = ids
+        if plan.new_pages:
+            group, slot, column, page = np.reshape(plan.new_pages, (-1, 4)).T
+            self.page_tables[group, slot, column] = page
+
+    def _edits_for(self, sampling: Sampling) -> LogitEdits | None:
+        edits = self._made_edits.get(id(sampling))
+        if edits is None and has_edits(sampling):
+            edits = LogitEdits(sampling, self.tokens.device)
+            self._made_edits[id(sampling)] = edits
+        return edits

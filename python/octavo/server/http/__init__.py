@@ -1,0 +1,1 @@
+"""HTTP, whatever the API: connections, keys, origins, bodies and status routes."""

@@ -1,0 +1,62 @@
+"""uvicorn, with what we add to its start and its end."""
+
+import asyncio
+import gc
+import logging
+import math
+import socket
+import sys
+from functools import partial
+
+import uvicorn
+
+from octavo.server.app import build_app
+from octavo.server.http.connections import IDLE_SECONDS, Connection, Lobby, room_for_connections
+from octavo.server.metrics import Metrics
+from octavo.server.options import HttpOptions
+from octavo.server.service import Service
+
+_logger = logging.getLogger("octavo")
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service, options: HttpOptions) -> None:
+        self._service = service
+        self._options = options
+        self._metrics = Metrics(service.llm.streams, service.names[0])
+        config = uvicorn.Config(
+            build_app(service, self._metrics, options),
+            http=partial(Connection, lobby=Lobby(room_for_connections())),  # type: ignore[arg-type]
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level=options.log_level,
+            ssl_keyfile=options.ssl_keyfile,
+            ssl_certfile=options.ssl_certfile,
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(options.shutdown_timeout) + 2,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # A full collection would walk all of torch and transformers, and stall every stream.
+        gc.freeze()
+        sys.setswitchinterval(0.001)  # How long a thread that checks a large body keeps the GIL.
+        await super().startup(sockets)
+        options = self._options
+        if options.log_stats_interval:
+            self._logging = asyncio.create_task(self._metrics.log_every(options.log_stats_interval))
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            scheme = "https" if options.ssl_certfile else "http"
+            address = f"[{host}]" if ":" in host else host
+            _logger.info("serving %s at %s://%s:%d", self._service.names[0], scheme, address, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain get an error, just before uvicorn would cut them off."""
+        asyncio.get_running_loop().call_later(
+            self._options.shutdown_timeout,
+            self._service.llm.streams.on_failure,
+            "the server is shutting down; send the request again",
+        )
+        await super().shutdown(sockets)

@@ -1,0 +1,85 @@
+"""Which web pages may call the server. Any page that its user opens can reach localhost."""
+
+import ipaddress
+import reprlib
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from octavo.server.errors import ApiError
+from octavo.server.http.auth import is_health_check
+from octavo.server.http.exchange import error_response
+
+_PRIVATE_DOMAINS = ".localhost", ".local", ".internal"
+
+
+class RequireOrigin:
+    """Refuses foreign pages. CORS alone would hide the answer from them, but do the work.
+
+    A page whose owner points its name at this machine (DNS rebinding) is of the server's own origin
+    to the browser. It names that origin on a POST, but on a GET only `Host` gives it away, which is
+    looked at if the server is `private`: on loopback, with no key and no proxy that it knows of.
+    """
+
+    def __init__(self, app: ASGIApp, allowed: Collection[str], private: bool) -> None:
+        self._app = app
+        self._allowed = allowed
+        self._allowed_hosts = set(map(_host_of, allowed))
+        self._private = private
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (origin := self._foreign(scope)) is not None:
+            message = (
+                f"pages of {reprlib.repr(origin)} may not call this server; "
+                f"start it with their origin in --allowed-origins"
+            )
+            refusal = error_response(ApiError(403, message, code="origin_not_allowed"))
+            await refusal(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _foreign(self, scope: Scope) -> str | None:
+        """The origin of a request that must be refused."""
+        if "*" in self._allowed:
+            return None
+        headers = Headers(scope=scope)
+        if (origin := headers.get("origin")) is not None:
+            return None if origin in self._allowed or _is_own(origin, headers) else origin
+        if self._private and scope["method"] in ("GET", "HEAD") and not is_health_check(scope):
+            origin = f"{scope['scheme']}://{headers.get('host', 'localhost')}"
+            if not (_is_local(host := _host_of(origin)) or host in self._allowed_hosts):
+                return origin
+        return None
+
+
+def _is_own(origin: str, headers: Headers) -> bool:
+    """Whether a page came from the address that it calls, and its name cannot have been rebound."""
+    scheme, _, address = origin.partition("://")
+    # A proxy may have rewritten Host, but no page can forge Sec-Fetch-Site.
+    is_same = address == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
+    return is_same and (scheme == "https" or _is_local(_host_of(origin)))
+
+
+def _host_of(origin: str) -> str:
+    try:
+        return urlsplit(origin).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_local(host: str) -> bool:
+    """Whether it is an address, or a name that no public DNS server answers for."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return bool(host) and ("." not in host or host.endswith(_PRIVATE_DOMAINS))
+    return True
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,105 @@
+"""Logprobs in the shapes of the two APIs."""
+
+import codecs
+from collections.abc import Sequence
+
+from octavo.core.outputs import Logprob, TokenLogprobs
+from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.server.bodies import Json
+
+_IMPOSSIBLE = -9999.0
+
+
+class Speller:
+    """Names tokens. Without a tokenizer, or on request, a token's name is its id."""
+
+    def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids or tokenizer is None
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
+
+    def name(self, token: int) -> str:
+        if self._as_ids:
+            return f"token_id:{token}"
+        try:
+            return self.bytes_of(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
+
+
+class CompletionLogprobs:
+    """The `logprobs` of one choice of a completion, piece by piece."""
+
+    def __init__(self, speller: Speller, count: int) -> None:
+        self._speller = speller
+        self._count = count
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
+
+    def add(self, tokens: Sequence[int], scores: Sequence[TokenLogprobs | None]) -> Json:
+        scored = list(zip(tokens, scores, strict=True))
+        return {
+            "tokens": [self._speller.name(token) for token in tokens],
+            "token_logprobs": [_finite(each[token]) if each else None for token, each in scored],
+            "top_logprobs": [self._top(token, each) if each else None for token, each in scored],
+            "text_offset": [self._advance(token) for token in tokens],
+        }
+
+    def _top(self, actual: int, scores: TokenLogprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token in _kept(actual, scores, self._count):
+            name = self._speller.name(token)
+            # Two tokens may be spelled alike, and neither may hide the other.
+            top[f"token_id:{token}" if name in top else name] = _finite(scores[token])
+        return top
+
+    def _advance(self, token: int) -> int:
+        start = self._offset
+        self._offset += len(self._decoder.decode(self._speller.bytes_of(token)))
+        return start
+
+
+def chat_logprobs(
+    speller: Speller, tokens: Sequence[int], scores: Sequence[TokenLogprobs], count: int
+) -> Json:
+    def item(token: int, among: TokenLogprobs) -> Json:
+        return {
+            "token": speller.name(token),
+            "logprob": _finite(among[token]),
+            "bytes": list(speller.bytes_of(token)),
+        }
+
+    content = [
+        item(token, each) | {"top_logprobs": [item(top, each) for top in _likeliest(each, count)]}
+        for token, each in zip(tokens, scores, strict=True)
+    ]
+    return {"content": content, "refusal": None}
+
+
+def prompt_logprobs(
+    tokens: Sequence[int], scores: Sequence[TokenLogprobs | None], count: int
+) -> list[dict[int, Logprob] | None]:
+    """vLLM's extra field: the offline API's structure, as JSON."""
+
+    def entry(logprob: Logprob) -> Logprob:
+        return Logprob(_finite(logprob), logprob.rank, logprob.decoded_token)
+
+    return [
+        {kept: entry(each[kept]) for kept in _kept(token, each, count)} if each else None
+        for token, each in zip(tokens, scores, strict=True)
+    ]
+
+
+def _likeliest(scores: TokenLogprobs, count: int) -> list[int]:
+    return sorted(scores, key=lambda token: -_finite(scores[token]))[:count]
+
+
+def _kept(actual: int, scores: TokenLogprobs, count: int) -> list[int]:
+    return list(dict.fromkeys([actual, *_likeliest(scores, count)]))
+
+
+def _finite(entry: Logprob) -> float:
+    """JSON has no infinity and no NaN. The comparison is false for both."""
+    return entry.logprob if entry.logprob > _IMPOSSIBLE else _IMPOSSIBLE

@@ -1,0 +1,115 @@
+"""/v1/completions, and scoring through `echo`."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+from octavo.core.outputs import CompletionOutput, RequestOutput
+from octavo.core.prompts import Prompt
+from octavo.core.validation import Count, InvalidValue
+from octavo.frontend.inputs.requests import Prepared
+from octavo.server.bodies import GenerationBody, Json
+from octavo.server.openai.generation import Generation, ending, prepare
+from octavo.server.openai.logprobs import CompletionLogprobs, Speller, prompt_logprobs
+from octavo.server.service import Call, Endpoint, Events
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    echo: bool = False
+    logprobs: Count | None = None
+    add_special_tokens: bool = True
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **GenerationBody.unsupported,
+        "prompt_embeds": (),
+        "suffix": ("",),
+    }
+
+
+async def complete(call: Call, body: CompletionBody) -> Json | Events:
+    if body.echo and call.service.llm.requests.limits.max_source_length:
+        raise InvalidValue("an encoder's prompt is not continued or scored; drop echo", "echo")
+    limit = call.service.options.max_prompts
+    prompts = await call.offload(
+        listed_prompts, "prompt", body.prompt, body.add_special_tokens, limit
+    )
+    batch = await prepare(call, body, prompts, logprobs=body.logprobs, **_scoring(body))
+    choices = [_Choices(body, prepared, position) for position, prepared in enumerate(batch)]
+    generation = Generation(call, body, batch, choices)
+    if body.stream:
+        return generation.stream("cmpl", "text_completion")
+    return await generation.whole("cmpl", "text_completion")
+
+
+def listed_prompts(field: str, given: Any, add_special_tokens: bool, limit: int) -> list[Prompt]:
+    kinds = {str} if isinstance(given, str) else set(map(type, given))
+    if len(kinds) != 1:
+        raise InvalidValue(
+            f"{field} must be a text, a list of token ids, or a list of either; none may be empty",
+            field,
+        )
+    listed = [given] if isinstance(given, str) or kinds == {int} else given
+    if len(listed) > limit:
+        raise InvalidValue(
+            f"{len(listed)} prompts are over the limit of {limit} (max_prompts); split the request",
+            field,
+        )
+    if kinds == {str}:
+        return [{"prompt": text, "add_special_tokens": add_special_tokens} for text in listed]
+    return [{"prompt_token_ids": tokens} for tokens in listed]
+
+
+def _scoring(body: CompletionBody) -> Json:
+    """How the prompt must be scored for `echo`, beyond what `prompt_logprobs` asks."""
+    only_prompt = body.sampling.get("max_tokens") == 0
+    if only_prompt and not (body.echo or "prompt_logprobs" in body.sampling):
+        raise InvalidValue("max_tokens=0 generates nothing; raise it, or set echo", "max_tokens")
+    if body.echo and (body.logprobs is not None or only_prompt):
+        return {"prompt_logprobs": max(body.logprobs or 0, body.sampling.get("prompt_logprobs", 0))}
+    return {}
+
+
+class _Choices:
+    """The choices of one prompt. What concerns the prompt goes into the first piece of each."""
+
+    def __init__(self, body: CompletionBody, prepared: Prepared, position: int) -> None:
+        self._body = body
+        self._prepared = prepared
+        self._first_index = position * prepared.params.n
+        self._speller = Speller(prepared.tokenizer, body.return_tokens_as_token_ids)
+        self._begun: dict[int, CompletionLogprobs] = {}
+        self._prompt_scores: Any = None
+
+    def __call__(self, output: RequestOutput) -> Iterator[Json]:
+        self._prompt_scores = self._prompt_scores or output.prompt_logprobs
+        yield from map(self._choice, output.outputs)
+        if len(self._begun) == self._prepared.params.n:
+            self._prompt_scores = None  # Or those of all prompts would pile up.
+
+    def _choice(self, sample: CompletionOutput) -> Json:
+        body, prompt = self._body, self._prepared.request.prompt
+        choice = {"index": self._first_index + sample.index, "text": sample.text, "logprobs": None}
+        tokens, scores = sample.token_ids, sample.logprobs or []
+        if sample.index not in self._begun:
+            self._begun[sample.index] = CompletionLogprobs(self._speller, body.logprobs or 0)
+            if body.echo:
+                choice["text"] = self._prompt_text + sample.text
+                tokens, scores = prompt + tokens, [*(self._prompt_scores or ()), *scores]
+            if (count := body.sampling.get("prompt_logprobs")) is not None:
+                choice["prompt_logprobs"] = prompt_logprobs(prompt, self._prompt_scores, count)
+            if body.return_token_ids:
+                choice["prompt_token_ids"] = prompt
+        if body.logprobs is not None:
+            choice["logprobs"] = self._begun[sample.index].add(tokens, scores)
+        return choice | ending(sample, body)
+
+    @cached_property
+    def _prompt_text(self) -> str:
+        prepared = self._prepared
+        if prepared.prompt is not None and prepared.params.truncate_prompt_tokens is None:
+            return prepared.prompt
+        return prepared.tokenizer.decode(prepared.request.prompt) if prepared.tokenizer else ""
+
+
+ENDPOINT = Endpoint("/v1/completions", CompletionBody, complete)

@@ -1,0 +1,92 @@
+"""/v1/embeddings."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal
+
+from octavo.core.outputs import RequestOutput
+from octavo.core.pooling_params import PoolingParams
+from octavo.core.prompts import Prompt
+from octavo.core.validation import InvalidValue
+from octavo.frontend.inputs.requests import Prepared
+from octavo.server.bodies import Body, Json
+from octavo.server.openai.routes.completions import listed_prompts
+from octavo.server.service import Call, Endpoint
+
+
+class EmbeddingBody(Body, kw_only=True):
+    input: str | list[int | str | list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    normalize: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool = True
+    cache_salt: str | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "messages": (),
+        "priority": (0,),
+        "truncation_side": ("right",),
+        "use_activation": (),
+    }
+
+
+async def embed(call: Call, body: EmbeddingBody) -> Json:
+    service = call.service
+    params = PoolingParams(
+        dimensions=body.dimensions,
+        normalize=body.normalize,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
+    )
+    limit = service.options.max_prompts
+    prompts = await call.offload(
+        listed_prompts, "input", body.input, body.add_special_tokens, limit
+    )
+    call.reserve(len(prompts))
+    batch = await call.lane.collect(_prepare(call, body, prompts, params))
+    outputs = await service.llm.streams.finish(batch, call.arrival)
+    tokens = sum(len(each.request.prompt) for each in batch)
+    return {
+        "id": f"embd-{call.id}",
+        "object": "list",
+        "model": body.model or service.names[0],
+        "data": await call.offload(_data, call, body, outputs, params),
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+
+
+def _prepare(
+    call: Call, body: EmbeddingBody, prompts: list[Prompt], params: PoolingParams
+) -> Iterator[Prepared]:
+    tokens, limit = 0, call.service.options.max_request_tokens
+    for prompt in call.salted(prompts, body.cache_salt):
+        try:
+            prepared = call.service.llm.prepare_embedding(prompt, params, call.adapter)
+        except InvalidValue as error:
+            error.field = "input" if error.field == "prompt" else error.field
+            raise
+        if (tokens := tokens + len(prepared.request.prompt)) > limit:
+            raise InvalidValue(
+                f"input has over {limit} tokens (max_request_tokens); split it", "input"
+            )
+        yield prepared
+
+
+def _data(
+    call: Call, body: EmbeddingBody, outputs: list[RequestOutput], params: PoolingParams
+) -> list[Json]:
+    def encoded(output: RequestOutput) -> Any:
+        vector = call.service.llm.embedder.vector(output, params)
+        if body.encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
+
+    return [
+        {"object": "embedding", "index": index, "embedding": encoded(output)}
+        for index, output in enumerate(outputs)
+    ]
+
+
+ENDPOINT = Endpoint("/v1/embeddings", EmbeddingBody, embed)

@@ -1,0 +1,101 @@
+"""/tokenize and /detokenize."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+
+from octavo.core.prompts import TextPrompt
+from octavo.core.validation import Count, InvalidValue
+from octavo.frontend.inputs.processors.text import has_media
+from octavo.frontend.tokenization.long_texts import pieces
+from octavo.server.bodies import Body, Json
+from octavo.server.openai.templates import render
+from octavo.server.openai.tools import Tools
+from octavo.server.service import Call, Endpoint, Service
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    messages: list[Json] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json | None = None
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
+    tools: list[Json] | None = None
+    return_token_strs: bool = False
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"chat_template": ()}
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[Count]
+
+
+async def tokenize(call: Call, body: TokenizeBody) -> Json:
+    service, requests = call.service, call.service.llm.requests
+    prompt = await call.offload(_prompt, service, body)
+    runs: Iterable[list[int]]
+    if has_media(prompt):
+        (fetched,) = call.salted([await requests.reader.download(prompt)])
+        runs = [(await service.media_lane.run(requests.reader.read, fetched)).tokens]
+    else:
+        runs = pieces(requests.tokenizer, prompt["prompt"], prompt["add_special_tokens"])
+    written = await call.lane.collect(_written(service, body, runs))
+    names = (each.names for each in written)
+    return {
+        "count": sum(each.length for each in written),
+        "max_model_len": requests.limits.max_length,
+        "tokens": await call.offload(_joined, (each.tokens for each in written)),
+        "token_strs": await call.offload(_joined, names) if body.return_token_strs else None,
+    }
+
+
+class _Run(NamedTuple):
+    """Tokens as JSON arrays. As Python's objects, a long text's would take far more memory."""
+
+    length: int
+    tokens: bytes
+    names: bytes
+
+
+def _written(service: Service, body: TokenizeBody, runs: Iterable[list[int]]) -> Iterator[_Run]:
+    tokenizer, limit = service.llm.requests.tokenizer, service.options.max_request_tokens
+    count = 0
+    for run in filter(None, runs):
+        if (count := count + len(run)) > limit:
+            raise InvalidValue(
+                f"the text has over {limit} tokens (max_request_tokens); split it",
+                "prompt" if body.messages is None else "messages",
+            )
+        names = tokenizer.hf.convert_ids_to_tokens(run) if body.return_token_strs else []
+        yield _Run(len(run), msgspec.json.encode(run), msgspec.json.encode(names))
+
+
+def _joined(arrays: Iterable[bytes]) -> msgspec.Raw:
+    """JSON arrays as one."""
+    return msgspec.Raw(b"[%b]" % b",".join(memoryview(array)[1:-1] for array in arrays))
+
+
+async def detokenize(call: Call, body: DetokenizeBody) -> Json:
+    requests = call.service.llm.requests
+    await call.offload(requests.reader.check_tokens, "tokens", body.tokens)
+    return {"prompt": await call.offload(requests.tokenizer.decode, body.tokens)}
+
+
+def _prompt(service: Service, body: TokenizeBody) -> TextPrompt:
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidValue("give either prompt or messages", "prompt")
+    prompt: TextPrompt = {"prompt": body.prompt or "", "add_special_tokens": True}
+    if body.messages is not None:
+        tools = Tools(service, body.tools or [], "none", parallel=True)
+        prompt = render(service, body.messages, body, tools.format)
+    if body.add_special_tokens is not None:
+        prompt["add_special_tokens"] = body.add_special_tokens
+    return prompt
+
+
+TOKENIZE = Endpoint("/tokenize", TokenizeBody, tokenize)
+DETOKENIZE = Endpoint("/detokenize", DetokenizeBody, detokenize)

@@ -1,0 +1,35 @@
+from unittest.mock import Mock
+
+from octavo.core.messages import Abort, Delta, EngineStats, Report, Request
+from octavo.frontend.client.router import Router
+
+
+def make_router():
+    links, listener = [Mock(), Mock()], Mock()
+    for link in links:
+        link.open.return_value.pages = 1
+    router = Router(links)
+    router.open(listener)
+
+    def route(name, token):
+        router.send(request := Request(id=name, prompt=[token] * 100, max_tokens=1))
+        return next(i for i, link in enumerate(links) if link.send.call_args == ((request,),))
+
+    return router, route, links, listener
+
+
+def test_a_prefix_keeps_its_replica_until_that_is_crowded():
+    _, route, _, _ = make_router()
+    assert [route(str(i), 7) for i in range(7)] == [0, 0, 0, 0, 0, 1, 1]
+
+
+def test_others_go_to_the_idlest_and_both_ends_and_aborts_count():
+    router, route, links, listener = make_router()
+    assert [route(name, i) for i, name in enumerate("abcd")] == [0, 1, 0, 1]
+    router.send(Abort("b"))
+    assert links[1].send.call_args == ((Abort("b"),),)
+    assert route("e", 8) == 1
+    router.on_report(0, Report([], EngineStats(running=2)))
+    router.on_report(1, Report([Delta("d", 0, finish_reason="stop")], EngineStats(running=1)))
+    assert route("f", 9) == 1
+    assert listener.on_report.call_args.args[0].stats.running == 3
