@@ -4,7 +4,7 @@ A cache entry is a hash of the salt and all tokens up to its own. So a page that
 shared wrongly or overwritten shows at once, and tokens and scores have a right answer.
 """
 
-from octavo.core.messages import Score
+from octavo.core.messages import TokenLogprobs
 from octavo.core.step import RotaryRegimes, StepResult
 
 VOCABULARY = 5
@@ -32,15 +32,17 @@ def draw(state, seed):
     return hash((state, seed)) % VOCABULARY
 
 
-def score(state, alternatives):
-    return Score(float(state % 1000), 1, list(range(alternatives)), [0.0] * alternatives)
+def score(state, num_top_logprobs):
+    return TokenLogprobs(
+        float(state % 1000), 1, list(range(num_top_logprobs)), [0.0] * num_top_logprobs
+    )
 
 
 def ranking(state):
     """Every token's logprob after a state."""
     logprobs = {token: -(hash((state, token)) % 9973) / 4000 for token in range(VOCABULARY)}
     best = sorted(logprobs, key=logprobs.get, reverse=True)
-    return Score(0.0, 1, best, [logprobs[token] for token in best])
+    return TokenLogprobs(0.0, 1, best, [logprobs[token] for token in best])
 
 
 def expected_beams(request, rotary):
@@ -94,18 +96,18 @@ class SimulatedExecutor:
 
     def forward(self, plan):
         assert 0 < sum(plan.counts) <= self.limits.max_step_tokens
-        assert len(set(plan.slots)) == len(plan.slots) <= self.limits.max_sequences
+        assert len(set(plan.seq_indices)) == len(plan.seq_indices) <= self.limits.max_sequences
         self.computed += sum(plan.counts)
         for admission in plan.admissions:
-            self._admissions[admission.slot] = admission
-            self._tokens[admission.slot] = list(admission.tokens)
+            self._admissions[admission.seq_index] = admission
+            self._tokens[admission.seq_index] = list(admission.tokens)
         for i in range(0, len(plan.new_pages), 4):
             *entry, page = plan.new_pages[i : i + 4]
             assert 0 <= page < self.limits.pages
             self._tables[tuple(entry)] = page
         for i in range(0, len(plan.new_tokens), 3):
-            slot, position, token = plan.new_tokens[i : i + 3]
-            self._tokens[slot][position:] = [token]
+            seq_index, position, token = plan.new_tokens[i : i + 3]
+            self._tokens[seq_index][position:] = [token]
         sources, targets = plan.copies[::2], plan.copies[1::2]
         assert not set(sources) & set(targets)
         for source, target in zip(sources, targets, strict=True):
@@ -113,55 +115,55 @@ class SimulatedExecutor:
                 self._cache[target, offset] = self._cache.get((source, offset))
         for admission in plan.admissions:
             if admission.adapter:
-                assert admission.adapter_slot < self.limits.adapter_slots
-                self._adapters[admission.adapter_slot] = admission.adapter
+                assert admission.lora_index < self.limits.lora_slots
+                self._adapters[admission.lora_index] = admission.adapter
             for address, content in self._cross(admission) if admission.source else ():
                 self._cache[address] = content
 
         self._plan, self._states = plan, {}
-        runs = list(zip(plan.slots, plan.starts, plan.counts, strict=True))
-        for slot, start, count in runs:
-            admission = self._admissions[slot]
+        runs = list(zip(plan.seq_indices, plan.starts, plan.counts, strict=True))
+        for seq_index, start, count in runs:
+            admission = self._admissions[seq_index]
             turning = self.limits.rotary, admission.rotary_length
-            own = self._states[slot] = states(
-                self._tokens[slot], admission.sampling.top_k, *turning
+            own = self._states[seq_index] = states(
+                self._tokens[seq_index], admission.sampling.top_k, *turning
             )
             for group in range(len(self.limits.groups)):
                 for position in range(max(start, admission.shared), start + count):
-                    self._cache[self._address(group, slot, position)] = group, own[position]
-        for slot, start, count in runs:
-            admission = self._admissions[slot]
-            assert self._adapters.get(admission.adapter_slot) == admission.adapter
+                    self._cache[self._address(group, seq_index, position)] = group, own[position]
+        for seq_index, start, count in runs:
+            admission = self._admissions[seq_index]
+            assert self._adapters.get(admission.lora_index) == admission.adapter
             assert all(self._cache[address] == own for address, own in self._cross(admission))
             for group, kind in enumerate(self.limits.groups):
                 for position in range(kind.first_needed(start), start + count):
-                    found = self._cache[self._address(group, slot, position)]
-                    assert found == (group, self._states[slot][position])
+                    found = self._cache[self._address(group, seq_index, position)]
+                    assert found == (group, self._states[seq_index][position])
 
     def sample(self, masks):
         plan, result = self._plan, StepResult()
-        for i, slot in enumerate(plan.slots):
-            admission, own = self._admissions[slot], self._states[slot]
+        for i, seq_index in enumerate(plan.seq_indices):
+            admission, own = self._admissions[seq_index], self._states[seq_index]
             start, end = plan.starts[i], plan.starts[i] + plan.counts[i]
             if admission.score_from is not None:
                 first = max(start + 1, admission.score_from)
                 scored = own[first : min(end + 1, admission.prompt_length)]
-                alternatives = admission.sampling.prompt_logprobs
-                result.prompt_scores[i] = [score(state, alternatives) for state in scored]
+                num_top_logprobs = admission.sampling.prompt_logprobs
+                result.prompt_scores[i] = [score(state, num_top_logprobs) for state in scored]
             if self.limits.embedding_size and end == len(own):
                 result.embeddings[i] = pooled(own)
-                if self.limits.indivisible:
+                if self.limits.no_chunking:
                     assert start == admission.shared == 0
             if i in plan.sampled:
                 assert end == len(own)
                 known = end - plan.drafts[plan.sampled.index(i)]
                 drawn = result.tokens[i] = [draw(own[known - 1], admission.seed)]
-                while drawn == self._tokens[slot][known : known + len(drawn)]:
+                while drawn == self._tokens[seq_index][known : known + len(drawn)]:
                     drawn.append(draw(own[known + len(drawn) - 1], admission.seed))
                 if admission.sampling.logprobs is not None:
                     result.scores[i] = [ranking(own[-1])]
                 if self.limits.stages == 1:  # Or else only the last stage knows of them.
-                    self._tokens[slot][known:] = drawn
+                    self._tokens[seq_index][known:] = drawn
         return lambda: result
 
     def check(self):
@@ -174,9 +176,11 @@ class SimulatedExecutor:
         """Where its source lies, and what must be there."""
         for group in range(self.limits.cross_groups):
             for position in range(admission.source_length):
-                address = self._address(len(self.limits.groups) + group, admission.slot, position)
+                address = self._address(
+                    len(self.limits.groups) + group, admission.seq_index, position
+                )
                 yield address, (admission.sampling.top_k, group, position)
 
-    def _address(self, group, slot, position):
+    def _address(self, group, seq_index, position):
         column, offset = divmod(position, self.limits.page_size)
-        return self._tables[group, slot, column], offset
+        return self._tables[group, seq_index, column], offset

@@ -5,7 +5,15 @@ from collections import defaultdict
 import pytest
 from msgspec.structs import replace
 
-from octavo.core.messages import Abort, Adapter, Beams, Media, Request, Sampling, Source
+from octavo.core.messages import (
+    Abort,
+    Adapter,
+    Beams,
+    EncoderInput,
+    MultiModalItem,
+    Request,
+    Sampling,
+)
 from octavo.core.speculation import Speculation
 from octavo.core.step import CacheGroup, Limits, RotaryRegimes
 from octavo.engine.engine import Engine
@@ -53,11 +61,11 @@ def random_request(rng, name, stems, limits):
         )
         scores = rng.choice([None, None, 0, 2])
         max_tokens = rng.randint(1 if scores is None else 0, 14)
-        if limits.indivisible:
+        if limits.no_chunking:
             prompt = prompt[: limits.max_step_tokens]
         if limits.embedding_size:
             if limits.peak_pages(len(prompt)) <= limits.pages:
-                return replace(request(name, prompt, 0), indivisible=limits.indivisible)
+                return replace(request(name, prompt, 0), no_chunking=limits.no_chunking)
         elif limits.peak_pages(len(prompt) + max(max_tokens - 1, 0)) <= room:
             stops = frozenset(rng.sample(range(VOCABULARY), rng.randint(0, 1)))
             n, salt = rng.choice([1, 1, 3]), rng.choice([0, 0, 0, 1])
@@ -69,12 +77,12 @@ def random_request(rng, name, stems, limits):
 def with_features(rng, plain, limits):
     """Each changes the states, as a salt does, but only the request's own field says so."""
     kind, changes = rng.randrange(3), {}
-    if limits.adapter_slots and kind:
+    if limits.lora_slots and kind:
         changes = {"adapter": Adapter(str(kind), "")}
     elif limits.cross_groups:
-        changes = {"source": Source(str(kind), limits.max_source_length - 3 * kind, b"")}
+        changes = {"source": EncoderInput(str(kind), limits.max_source_length - 3 * kind, b"")}
     elif kind:
-        changes = {"media": (Media(str(kind), [0], b""),)}
+        changes = {"media": (MultiModalItem(str(kind), [0], b""),)}
     sampling = replace(plain.sampling, top_k=plain.sampling.top_k + 2 * kind)
     if plain.max_tokens and sampling.prompt_logprobs is None and rng.random() < 0.4:
         changes["beams"] = Beams(3, rng.choice([0.0, 1.0, 2.0]))
@@ -141,7 +149,7 @@ def test_every_request_gets_its_answer_and_no_page_leaks():
 
 @pytest.mark.parametrize(
     "limits",
-    [{}, {"stages": 3}, {"adapter_slots": 1}, {"cross_groups": 1, "max_source_length": 7}],
+    [{}, {"stages": 3}, {"lora_slots": 1}, {"cross_groups": 1, "max_source_length": 7}],
     ids=str,
 )
 def test_so_it_is_with_drafts_beams_pipelines_adapters_media_sources_and_rotary_regimes(limits):
@@ -178,7 +186,7 @@ def test_samples_and_beams_share_one_encoding_of_their_source():
     engine.executor.forward = count
     searching = replace(request("b", [1], 9, logprobs=VOCABULARY), beams=Beams(3, 1.0))
     both = request("a", [1], 9, n=4), searching
-    run(engine, *(replace(each, source=Source(each.id, 30, b"")) for each in both))
+    run(engine, *(replace(each, source=EncoderInput(each.id, 30, b"")) for each in both))
     assert encoded == ["a", "b"]
 
 
@@ -188,12 +196,12 @@ def test_a_pipeline_has_a_step_in_flight_for_each_stage():
         engine.submit(request(i, [i % 5], 20))
     for _ in range(20):
         engine.step()
-        sizes += [len(step.grants) for step, _ in engine._in_flight]
+        sizes += [len(step.seqs) for step, _ in engine._in_flight]
     assert sizes[-10:] == [4] * 10
 
 
 def test_a_request_that_waits_for_an_adapter_slot_is_not_passed_for_ever():
-    engine = make_engine(adapter_slots=1)
+    engine = make_engine(lora_slots=1)
     for step in range(60):
         engine.submit(replace(request(step, [1], 4), adapter=Adapter("busy", "")))
         if step == 5:
@@ -207,9 +215,9 @@ def test_a_request_that_waits_for_an_adapter_slot_is_not_passed_for_ever():
 
 
 @pytest.mark.parametrize("indivisible", [False, True])
-def test_every_input_is_embedded_and_an_indivisible_one_in_one_step(indivisible):
+def test_every_input_is_embedded_and_an_indivisible_one_in_one_step(no_chunking):
     for seed in range(60):
-        simulate(seed, embedding_size=1, indivisible=indivisible)
+        simulate(seed, embedding_size=1, no_chunking=no_chunking)
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])

@@ -49,7 +49,7 @@ class Checking(SimulatedExecutor):
     def sample(self, masks):
         result, plan, row = super().sample(masks)(), self._plan, 0
         for i, drafts in zip(plan.sampled, plan.drafts, strict=True):
-            admission = self._admissions[plan.slots[i]]
+            admission = self._admissions[plan.seq_indices[i]]
             generated = plan.starts[i] + plan.counts[i] - drafts - admission.prompt_length
             for j in range(len(result.tokens[i]) if admission.sampling.prompt_logprobs == 0 else 0):
                 if masks.get(row + j) != bytes([generated + j]):

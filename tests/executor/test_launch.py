@@ -18,12 +18,12 @@ from octavo.models import registry
 def test_ranks_are_told_where_relative_folders_are(tiny_llama, make_llm, monkeypatch):
     monkeypatch.chdir(tiny_llama.parent)
     monkeypatch.setattr(distributed, "_launch", Mock())
-    monkeypatch.setattr(distributed, "Fleet", fleet := Mock())
-    fleet().replies.side_effect = InterruptedError
+    monkeypatch.setattr(distributed, "WorkerGroup", workers := Mock())
+    workers().replies.side_effect = InterruptedError
     name = tiny_llama.name
     with pytest.raises(InterruptedError):
         make_llm(name, tensor_parallel_size=2, speculative_config={"model": name})
-    told = fleet().order.call_args.args[0].options
+    told = workers().command.call_args.args[0].options
     assert told.model.model == told.drafting.speculation.model == str(tiny_llama)
 
 

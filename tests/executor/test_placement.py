@@ -17,8 +17,8 @@ def test_sixteen_ranks_on_four_nodes_of_four():
 
 @given(st.lists(st.sampled_from("abcde"), min_size=1), st.integers(1, 5))
 def test_as_many_stages_as_can_lie_within_a_node_do(places, shards):
-    order = order_ranks(places, shards)
-    assert sorted(order) == list(range(len(places)))
-    stages = [order[i : i + shards] for i in range(0, len(order) - shards + 1, shards)]
+    command = order_ranks(places, shards)
+    assert sorted(command) == list(range(len(places)))
+    stages = [command[i : i + shards] for i in range(0, len(command) - shards + 1, shards)]
     within = sum(len({places[place] for place in stage}) == 1 for stage in stages)
     assert within == sum(count // shards for count in Counter(places).values())

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from octavo.core.step import ExecutorFailed
 from octavo.executor import rendezvous
-from octavo.executor.worker_group import Fleet
-from octavo.layers.collectives import Place
+from octavo.executor.worker_group import WorkerGroup
+from octavo.layers.collectives import ParallelState
 from tests import tiny
 from tests.server.running import wait_until
 
@@ -42,7 +42,9 @@ def test_the_life_and_death_of_four_ranks(tiny_llama, make_llm, tmp_path, monkey
     with pytest.raises(ValueError, match="logits_processors cannot reach"):
         tiny.generate(llm, PROMPT, logits_processors=[lambda _, logits: logits])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Fleet, "replies", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        patch.setattr(
+            WorkerGroup, "replies", lambda *_: signal.default_int_handler(signal.SIGINT, None)
+        )
         tiny.generate(llm, [PROMPT] * 3)
     tiny.assert_matches_transformers(llm, model, PROMPT)
     llm.save_sharded_state(tmp_path / "saved")
@@ -58,7 +60,7 @@ def test_the_life_and_death_of_four_ranks(tiny_llama, make_llm, tmp_path, monkey
 
 
 def test_a_rank_that_freezes_while_loading_is_named(make_llm, monkeypatch):
-    start = Fleet.__init__
+    start = WorkerGroup.__init__
 
     def freeze_one(*arguments):
         start(*arguments)
@@ -66,7 +68,7 @@ def test_a_rank_that_freezes_while_loading_is_named(make_llm, monkeypatch):
         ranks[1].suspend()
 
     ranks = []
-    monkeypatch.setattr(Fleet, "__init__", freeze_one)
+    monkeypatch.setattr(WorkerGroup, "__init__", freeze_one)
     with pytest.raises(ValueError, match=r"rank 1 on \S+: silent for 2 s"):
         make_llm(pipeline_parallel_size=2, distributed_timeout_seconds=2)
     assert gone(ranks)
@@ -90,4 +92,4 @@ def test_killing_a_script_that_has_no_main_guard_leaves_no_rank(tiny_llama, tmp_
 def test_an_all_reduce_that_delivers_other_data_is_caught(monkeypatch):
     monkeypatch.setattr(rendezvous.distributed, "all_reduce", lambda _: None)
     with pytest.raises(RuntimeError, match="wrong data"):
-        rendezvous._prove(Place(0, 2), torch.device("cpu"))
+        rendezvous._prove(ParallelState(0, 2), torch.device("cpu"))

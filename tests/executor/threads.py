@@ -7,15 +7,15 @@ from queue import SimpleQueue
 
 import torch
 
-from octavo.layers.collectives import Place
-from octavo.runner.model_shard import save_share
+from octavo.layers.collectives import ParallelState
+from octavo.runner.model_shard import save_shard
 from octavo.runner.runner import Runner
 
 CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class ThreadPlace(Place):
+class ThreadPlace(ParallelState):
     """`group` has a queue for each sender and receiver."""
 
     def gather(self, x):
@@ -60,7 +60,7 @@ class ThreadExecutor:
 
     def save(self, folder, part_bytes):
         for place in self._places:
-            save_share(self._options, place, CPU, Path(folder), part_bytes)
+            save_shard(self._options, place, CPU, Path(folder), part_bytes)
 
     def close(self):
         for thread in self._threads:

@@ -9,7 +9,7 @@ from torch import distributed
 
 from octavo import ops
 from octavo.layers.base import Extent
-from octavo.layers.collectives import Place
+from octavo.layers.collectives import ParallelState
 from octavo.runner.device import Mirrored, download, upload
 from octavo.runner.graphs import Captured, GraphPool
 from octavo.runner.runner import Runner
@@ -89,7 +89,7 @@ def test_a_capture_that_cuda_invalidates_leaves_the_gpu_usable():
 @on_hardware
 def test_nccl_collectives_replay_from_a_graph():
     distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
-    place, x = Place(group=distributed.new_group([0])), torch.zeros(8, 64, device=DEVICE)
+    place, x = ParallelState(group=distributed.new_group([0])), torch.zeros(8, 64, device=DEVICE)
 
     def forward(extent):
         out = ops.activate(x[: extent.tokens], "relu")

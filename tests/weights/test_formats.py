@@ -13,7 +13,7 @@ from octavo import ops
 from octavo.core.options import ModelOptions
 from octavo.models.config.hf import read_config
 from octavo.ops import reference
-from octavo.ops.gemm.weight_only import MixedLinear
+from octavo.ops.gemm.weight_only import WeightOnlyLinear
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import find_quantization
 from octavo.weights.loader import Loader
@@ -289,5 +289,5 @@ def test_every_format_packs_for_a_gpu(case, name):
     with GPU_BACKENDS[0].selected() as gpu:
         for weight in weights[0], weights[-1]:
             x = torch.randn(2, weight.shape[1]).half() / 4
-            packed = MixedLinear.pack(weight.to(gpu.device), None, False)
+            packed = WeightOnlyLinear.pack(weight.to(gpu.device), None, False)
             assert_close(ops.linear(x.to(gpu.device), packed), reference.linear(x, weight))

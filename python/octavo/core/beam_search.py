@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from octavo.core.outputs import RequestOutput, TokenLogprobs
+from octavo.core.outputs import LogprobsByToken, RequestOutput
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.validation import Positive, check_fields
 
@@ -29,7 +29,7 @@ class BeamSearchParams:
 class BeamSearchSequence:
     tokens: list[int]
     """The prompt's and the beam's own, as `text` is."""
-    logprobs: list[TokenLogprobs]
+    logprobs: list[LogprobsByToken]
     cum_logprob: float
     text: str | None
     finish_reason: str | None

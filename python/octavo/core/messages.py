@@ -39,7 +39,7 @@ class Adapter(Struct, frozen=True):
     """The commit, of one from the Hub."""
 
 
-class Media(Struct, frozen=True):
+class MultiModalItem(Struct, frozen=True):
     """An image or the like, whose embeddings take the place of some of the prompt's."""
 
     digest: str
@@ -49,7 +49,7 @@ class Media(Struct, frozen=True):
     """In a form that the model's family chooses."""
 
 
-class Source(Struct, frozen=True):
+class EncoderInput(Struct, frozen=True):
     """What an encoder reads, and the decoder attends to."""
 
     digest: str
@@ -76,11 +76,11 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     cache_salt: str | None = None
     grammar: str | None = None
     """What the output must match, in Lark."""
-    indivisible: bool = False
+    no_chunking: bool = False
     """The prompt is computed in one step or not at all, and shares no page with another."""
     adapter: Adapter | None = None
-    media: tuple[Media, ...] = ()
-    source: Source | None = None
+    media: tuple[MultiModalItem, ...] = ()
+    source: EncoderInput | None = None
     beams: Beams | None = None
     """The samples are then the best beams, chosen among the alternatives of `sampling.logprobs`."""
 
@@ -91,7 +91,7 @@ class Abort(Struct, frozen=True, tag=True):
     """One sample, or None for all."""
 
 
-class Score(Struct, frozen=True, array_like=True, gc=False):
+class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
     """A token's logprob and rank, and the likeliest tokens in its place."""
 
     logprob: float
@@ -106,14 +106,14 @@ class Delta(Struct, omit_defaults=True):
     request_id: str
     index: int
     tokens: list[int] = []
-    scores: list[Score] = []
+    scores: list[TokenLogprobs] = []
     finish_reason: FinishReason | None = None
     error: str | None = None
     blameless: bool = False
     """The error ended a whole step, so it says nothing about this request."""
     cached_tokens: int | None = None
     """Only in the first delta of the first sample."""
-    prompt_scores: list[Score] | None = None
+    prompt_scores: list[TokenLogprobs] | None = None
     """Likewise; for each token of the prompt but its first."""
     pooled: bytes | None = None
     """From a model that embeds: the prompt's pooled state, in float32."""

@@ -12,7 +12,7 @@ class Logprob:
     decoded_token: str | None = None
 
 
-TokenLogprobs = dict[int, Logprob]
+LogprobsByToken = dict[int, Logprob]
 """One position: the actual token first, then the likeliest ones."""
 
 
@@ -24,7 +24,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[TokenLogprobs] | None
+    logprobs: list[LogprobsByToken] | None
     finish_reason: str | None = None
     """"stop", "length" or "abort"."""
     stop_reason: int | str | None = None
@@ -41,7 +41,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[TokenLogprobs | None] | None
+    prompt_logprobs: list[LogprobsByToken | None] | None
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0

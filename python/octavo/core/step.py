@@ -4,7 +4,7 @@ import sys
 
 from msgspec import Struct
 
-from octavo.core.messages import Adapter, Media, Sampling, Score, Source
+from octavo.core.messages import Adapter, EncoderInput, MultiModalItem, Sampling, TokenLogprobs
 
 
 class ExecutorFailed(RuntimeError):
@@ -56,12 +56,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     rotary: RotaryRegimes = RotaryRegimes()
     embedding_size: int = 0
     """0 if the model generates."""
-    indivisible: bool = False
+    no_chunking: bool = False
     """Whether its requests must be so. A step then has room for the longest."""
     cross_groups: int = 0
     """Groups of cross-attention layers. Their page tables follow those of `groups`."""
     max_source_length: int = 0
-    adapter_slots: int = 0
+    lora_slots: int = 0
     stages: int = 1
     """Of a pipeline. With several, plans carry each drawn token back to the first."""
     cheap_rows: int = 8
@@ -87,7 +87,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 class Admission(Struct, frozen=True, kw_only=True):
     """A sequence that takes over one of the runner's slots."""
 
-    slot: int
+    seq_index: int
     tokens: list[int]
     """The prompt, and after a preemption the output so far."""
     prompt_length: int
@@ -100,21 +100,21 @@ class Admission(Struct, frozen=True, kw_only=True):
     sampling: Sampling
     seed: int
     adapter: Adapter | None = None
-    adapter_slot: int | None = None
-    media: tuple[Media, ...] = ()
+    lora_index: int | None = None
+    media: tuple[MultiModalItem, ...] = ()
     """Those with a position that is still to be computed."""
     source_length: int = 0
-    source: Source | None = None
+    source: EncoderInput | None = None
     """None if its pages are written already. If not, they must be before this step runs."""
 
 
 class StepPlan(Struct):
-    """Sequence `i` lives in `slots[i]` and computes `counts[i]` tokens from `starts[i]` on.
+    """Sequence `i` lives in row `seq_indices[i]` and computes `counts[i]` tokens from `starts[i]` on.
 
     The runner has the token ids, including those that the scheduler has not heard of yet.
     """
 
-    slots: list[int] = []
+    seq_indices: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
     sampled: list[int] = []
@@ -139,8 +139,8 @@ class StepResult(Struct):
 
     tokens: dict[int, list[int]] = {}
     """The drafts that were accepted, and one more."""
-    scores: dict[int, list[Score]] = {}
-    prompt_scores: dict[int, list[Score]] = {}
+    scores: dict[int, list[TokenLogprobs]] = {}
+    prompt_scores: dict[int, list[TokenLogprobs]] = {}
     embeddings: dict[int, bytes] = {}
     errors: dict[int, str] = {}
     """Failures that end one sequence and harm no other."""

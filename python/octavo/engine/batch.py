@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from octavo.core.step import StepPlan
 from octavo.engine.grammars import SLOW_SECONDS
-from octavo.engine.sequence import Residence, Sequence
+from octavo.engine.sequence import RunningState, Sequence
 
 
-class Grant(NamedTuple):
+class ScheduledSeq(NamedTuple):
     sequence: Sequence
-    residence: Residence
+    state: RunningState
     end: int
     """Of the tokens that it knows. Drafts follow."""
     drafts: list[int]
@@ -18,16 +18,16 @@ class Grant(NamedTuple):
 
 
 @dataclass
-class Step:
+class ScheduledBatch:
     """A plan for the runner, and the grants behind it, kept until its result is committed."""
 
     budget: int
-    seats: int
+    max_running: int
     """How many running sequences it may take."""
     lockstep: bool
     """Whether a sequence's last token must have been committed before it goes on."""
     plan: StepPlan = field(default_factory=StepPlan)
-    grants: list[Grant] = field(default_factory=list)
+    seqs: list[ScheduledSeq] = field(default_factory=list)
     parsing: float = 0.0
     """About how many seconds its commit will spend in slow grammars."""
 

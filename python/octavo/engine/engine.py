@@ -8,7 +8,7 @@ from typing import Protocol
 from octavo.core.messages import Abort, Delta, EngineStats, Request
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
-from octavo.engine.batch import Step
+from octavo.engine.batch import ScheduledBatch
 from octavo.engine.features.beams import BeamSearches
 from octavo.engine.features.drafts import Drafter
 from octavo.engine.features.masks import masks_for
@@ -62,7 +62,7 @@ class Engine:
         """
         self.scheduler = Scheduler(self.limits, self._prefix_caching, self._drafter)
         self._beams = BeamSearches(self.scheduler)
-        self._in_flight: deque[tuple[Step, Callable[[], StepResult]]] = deque()
+        self._in_flight: deque[tuple[ScheduledBatch, Callable[[], StepResult]]] = deque()
         self._deltas: list[Delta] = []  # Committed and not yet returned: an exception loses none.
 
     @property
@@ -122,7 +122,7 @@ class Engine:
         self.reset()
         self.executor.close()
 
-    def _start(self, step: Step) -> None:
+    def _start(self, step: ScheduledBatch) -> None:
         self.executor.forward(step.plan)
         masks = masks_for(step, self.scheduler, self._commit)
         self._in_flight.append((step, self.executor.sample(masks)))

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from octavo.core.messages import Score
+from octavo.core.messages import TokenLogprobs
 
 
 @dataclass(eq=False)
@@ -15,8 +15,8 @@ class Prefix:
     parent: "Prefix | None"
     pages: dict[int, int] = field(default_factory=dict)
     """By cache group."""
-    scores: list[Score | None] = field(default_factory=list)
-    alternatives: int = -1
+    scores: list[TokenLogprobs | None] = field(default_factory=list)
+    num_top_logprobs: int = -1
     """How many top tokens each score keeps; -1 without scores."""
     claim: "Claim | None" = None
 
@@ -25,7 +25,7 @@ class Prefix:
 class Claim:
     """A running sequence's promise to compute some prefixes, which others may wait for."""
 
-    alternatives: int
+    num_top_logprobs: int
 
 
 class PrefixIndex:

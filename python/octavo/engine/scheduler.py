@@ -12,12 +12,12 @@ from itertools import count, islice
 
 from octavo.core.messages import Delta, Request
 from octavo.core.step import Admission, Limits, StepResult
-from octavo.engine.batch import Grant, Step
+from octavo.engine.batch import ScheduledBatch, ScheduledSeq
 from octavo.engine.cache.manager import CacheManager
 from octavo.engine.features.drafts import Drafter
-from octavo.engine.features.lora_slots import AdapterSlots
+from octavo.engine.features.lora_slots import LoraSlots
 from octavo.engine.grammars import Constraint, Grammar
-from octavo.engine.sequence import Residence, Sequence
+from octavo.engine.sequence import RunningState, Sequence
 
 
 class Scheduler:
@@ -25,13 +25,13 @@ class Scheduler:
         self._limits = limits
         self._drafter = drafter
         self.vocab_size = limits.vocab_size
-        self._free_slots = list(reversed(range(limits.max_sequences)))
-        self._adapters = AdapterSlots(limits.adapter_slots, patience=limits.max_sequences)
+        self._free_indices = list(reversed(range(limits.max_sequences)))
+        self._adapters = LoraSlots(limits.lora_slots, patience=limits.max_sequences)
         self._arrivals = count()
         self.requests: dict[str, dict[int, Sequence]] = {}
         self.cache = CacheManager(limits, prefix_caching)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, Residence] = {}  # Oldest first.
+        self.running: dict[Sequence, RunningState] = {}  # Oldest first.
         self.preemptions = 0
 
     def add(self, request: Request, grammar: Future[Grammar] | None = None) -> list[Sequence]:
@@ -72,21 +72,23 @@ class Scheduler:
             if each in samples:
                 self._finish(samples[each])
 
-    def plan(self) -> Step | None:
+    def plan(self) -> ScheduledBatch | None:
         """The next step, planned as if every step in flight will succeed."""
         stages, running = self._limits.stages, len(self.running)
         # Each stage of a pipeline should have a step to work on, so they share the sequences out.
-        seats = -(-running // stages)
+        max_running = -(-running // stages)
         drafting = self._drafter is not None and self._drafter.is_active(running)
-        step = Step(self._limits.max_step_tokens, seats, lockstep=stages > 1 or drafting)
+        step = ScheduledBatch(
+            self._limits.max_step_tokens, max_running, lockstep=stages > 1 or drafting
+        )
         if self._continue_running(step):
             self._admit_waiting(step)
-        return step if step.grants else None
+        return step if step.seqs else None
 
-    def commit(self, step: Step, result: StepResult) -> list[Delta]:
+    def commit(self, step: ScheduledBatch, result: StepResult) -> list[Delta]:
         deltas = []
-        for i, (sequence, residence, end, _) in enumerate(step.grants):
-            if self.running.get(sequence) is not residence:
+        for i, (sequence, state, end, _) in enumerate(step.seqs):
+            if self.running.get(sequence) is not state:
                 continue  # Finished, aborted or preempted since. A lost token is drawn again.
             if i in result.errors:
                 delta = Delta(*sequence.key, finish_reason="error", error=result.errors[i])
@@ -96,21 +98,21 @@ class Scheduler:
             else:
                 sequence.prompt_scores += result.prompt_scores.get(i, ())
                 if end < len(sequence.tokens):
-                    self.cache.commit(sequence, residence, end)
+                    self.cache.commit(sequence, state, end)
                     continue
-                residence.unseen -= i in result.tokens
+                state.unseen -= i in result.tokens
                 delta = sequence.advance(result.tokens.get(i, []), result.scores.get(i, []))
                 delta.pooled = result.embeddings.get(i)
-                self.cache.commit(sequence, residence, end + delta.accepted_drafts)
-                if self._drafter and residence.drafts:
-                    self._drafter.settle(sequence, residence, delta.accepted_drafts)
+                self.cache.commit(sequence, state, end + delta.accepted_drafts)
+                if self._drafter and state.drafts:
+                    self._drafter.settle(sequence, state, delta.accepted_drafts)
             deltas.append(delta)
             if delta.finish_reason:
                 self._finish(sequence)
             elif self._room(sequence) < 0:
                 self._evict(sequence)
                 self.resume([sequence])
-        for sequence, *_ in step.grants:  # Only now, or the others could not have advanced.
+        for sequence, *_ in step.seqs:  # Only now, or the others could not have advanced.
             if sequence.constraint and sequence.constraint.slow and sequence in self.running:
                 sequence.constraint.masks([])
         return deltas
@@ -119,20 +121,20 @@ class Scheduler:
         """How many more tokens its rotary regime takes. Beyond that, all are computed again."""
         return self._limits.rotary.room(sequence.rotary_length, len(sequence.tokens))
 
-    def _continue_running(self, step: Step) -> bool:
+    def _continue_running(self, step: ScheduledBatch) -> bool:
         """Grant tokens to the running sequences. False if pages ran short."""
         preemptions = self.preemptions
-        for sequence, residence in list(self.running.items()):
-            if sequence not in self.running or len(step.grants) == step.seats:
+        for sequence, state in list(self.running.items()):
+            if sequence not in self.running or len(step.seqs) == step.max_running:
                 break
-            while not self._grant(step, sequence, residence):
+            while not self._schedule(step, sequence, state):
                 youngest = next(reversed(self.running))
                 if youngest is sequence:
                     return False
                 self.preempt(youngest)
         return self.preemptions == preemptions
 
-    def _admit_waiting(self, step: Step) -> None:
+    def _admit_waiting(self, step: ScheduledBatch) -> None:
         """Start sequences in order of arrival.
 
         One that waits for a prefix or an adapter keeps its place and a slot, so that those behind
@@ -140,9 +142,9 @@ class Scheduler:
         """
         admitted = []
         ready = filter(step.can_take, self.waiting)
-        for sequence in self._adapters.admissible(islice(ready, len(self._free_slots))):
+        for sequence in self._adapters.admissible(islice(ready, len(self._free_indices))):
             request = sequence.request
-            if step.budget < (len(request.prompt) if request.indivisible else 1):
+            if step.budget < (len(request.prompt) if request.no_chunking else 1):
                 break
             hit = self.cache.find_hit(sequence)
             if hit is None:
@@ -150,22 +152,22 @@ class Scheduler:
             if not self.cache.has_room(sequence, hit):
                 break
             admitted.append(sequence)
-            if not self._grant(step, sequence, self._admit(step, sequence, hit)):
+            if not self._schedule(step, sequence, self._admit(step, sequence, hit)):
                 break
             if source := step.plan.admissions[-1].source:
                 step.budget = max(step.budget - source.length, 0)
         for sequence in admitted:
             del self.waiting[sequence]
 
-    def _admit(self, step: Step, sequence: Sequence, hit: int) -> Residence:
+    def _admit(self, step: ScheduledBatch, sequence: Sequence, hit: int) -> RunningState:
         request, plan = sequence.request, step.plan
-        residence = self.running[sequence] = self.cache.admit(sequence, hit, self._free_slots.pop())
-        source = self.cache.sources.admit(sequence, residence, plan)
-        self.cache.tails.copy(sequence, residence, plan)
+        state = self.running[sequence] = self.cache.admit(sequence, hit, self._free_indices.pop())
+        source = self.cache.sources.admit(sequence, state, plan)
+        self.cache.partial_pages.copy(sequence, state, plan)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = residence.computed
+            sequence.cached_tokens = state.computed
         admission = Admission(
-            slot=residence.slot,
+            seq_index=state.seq_index,
             tokens=list(sequence.tokens),
             prompt_length=len(request.prompt),
             rotary_length=sequence.rotary_length,
@@ -174,52 +176,52 @@ class Scheduler:
             sampling=request.sampling,
             seed=request.seeds[sequence.index],
             adapter=request.adapter,
-            adapter_slot=self._adapters.acquire(request.adapter),
-            media=tuple(m for m in request.media if m.positions[-1] >= residence.computed),
+            lora_index=self._adapters.acquire(request.adapter),
+            media=tuple(m for m in request.media if m.positions[-1] >= state.computed),
             source_length=request.source.length if request.source else 0,
             source=source,
         )
         plan.admissions.append(admission)
-        plan.new_pages += residence.table_entries(0)
-        return residence
+        plan.new_pages += state.table_entries(0)
+        return state
 
-    def _grant(self, step: Step, sequence: Sequence, residence: Residence) -> bool:
+    def _schedule(self, step: ScheduledBatch, sequence: Sequence, state: RunningState) -> bool:
         """Add what the sequence can compute to the step. False if it lacks the pages."""
         max_tokens, plan = sequence.request.max_tokens, step.plan
-        if max_tokens and sequence.generated + residence.unseen == max_tokens:
+        if max_tokens and sequence.generated + state.unseen == max_tokens:
             return True
         # How far it can run ahead of its committed tokens, by steps in flight or by drafts.
         room = 0 if sequence.constraint and sequence.constraint.slow else self._room(sequence)
-        if not step.can_take(sequence) or residence.unseen > room:
+        if not step.can_take(sequence) or state.unseen > room:
             return True
-        if residence.unseen and (step.lockstep or residence.drafts):
+        if state.unseen and (step.lockstep or state.drafts):
             return True
-        known = len(sequence.tokens) + residence.unseen
-        start, columns = residence.computed, residence.columns
+        known = len(sequence.tokens) + state.unseen
+        start, columns = state.computed, state.columns
         end = min(known, start + step.budget)
         if end == start:
             return True
-        if not self.cache.grow(residence, end):
+        if not self.cache.grow(state, end):
             return False
         drafts: list[int] = []
         if max_tokens and end == known:
             if step.lockstep and sequence.generated:
                 if self._drafter:
                     spare, running = min(step.budget - (end - start), room), len(self.running)
-                    drafts = self._drafter.draft(sequence, residence, self.cache, spare, running)
+                    drafts = self._drafter.draft(sequence, state, self.cache, spare, running)
                 for position, token in enumerate([sequence.tokens[-1], *drafts], known - 1):
-                    plan.new_tokens += residence.slot, position, token
-            plan.sampled.append(len(plan.slots))
-            plan.drafts.append(residence.drafts)
-            residence.unseen += 1
-        if residence.columns > columns:
-            plan.new_pages += residence.table_entries(columns)
-        residence.computed = end + residence.drafts
-        plan.slots.append(residence.slot)
+                    plan.new_tokens += state.seq_index, position, token
+            plan.sampled.append(len(plan.seq_indices))
+            plan.drafts.append(state.drafts)
+            state.unseen += 1
+        if state.columns > columns:
+            plan.new_pages += state.table_entries(columns)
+        state.computed = end + state.drafts
+        plan.seq_indices.append(state.seq_index)
         plan.starts.append(start)
-        plan.counts.append(residence.computed - start)
-        step.grants.append(Grant(sequence, residence, end, drafts))
-        step.budget -= residence.computed - start
+        plan.counts.append(state.computed - start)
+        step.seqs.append(ScheduledSeq(sequence, state, end, drafts))
+        step.budget -= state.computed - start
         step.parsing += sequence.constraint.cost if sequence.constraint else 0
         return True
 
@@ -236,7 +238,7 @@ class Scheduler:
             del self.requests[sequence.request.id]
 
     def _evict(self, sequence: Sequence) -> None:
-        residence = self.running.pop(sequence)
-        self.cache.release(sequence, residence)
+        state = self.running.pop(sequence)
+        self.cache.release(sequence, state)
         self._adapters.release(sequence.request.adapter)
-        self._free_slots.append(residence.slot)
+        self._free_indices.append(state.seq_index)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from octavo.core.messages import Delta, FinishReason, Request, Score
+from octavo.core.messages import Delta, FinishReason, Request, TokenLogprobs
 from octavo.engine.grammars import Constraint, GrammarError
 from octavo.engine.prefixes import Claim, Prefix
 
 
 @dataclass(eq=False, slots=True)
-class Residence:
+class RunningState:
     """What a sequence holds while it runs. Preemption discards it, and its steps in flight."""
 
-    slot: int
+    seq_index: int
     pages: list[deque[int]]
     """By cache group: the pages up to column `columns`, less those behind the group's window."""
     columns: int
@@ -37,7 +37,7 @@ class Residence:
         for group, pages in enumerate(self.pages):
             columns = reversed(range(first_column, self.columns))
             for column, page in zip(columns, reversed(pages), strict=False):
-                yield from (group, self.slot, column, page)
+                yield from (group, self.seq_index, column, page)
 
 
 @dataclass(eq=False)
@@ -51,14 +51,14 @@ class Sequence:
     rotary_length: int
     """That of its prompt, or of its first beam's, until it outgrows their rotary regime."""
     constraint: Constraint | None = None
-    prompt_scores: list[Score | None] = field(default_factory=lambda: [None])
+    prompt_scores: list[TokenLogprobs | None] = field(default_factory=lambda: [None])
     prefixes: list[Prefix] = field(default_factory=list)
     awaited: Prefix | None = None
     """The end of a shared prefix that another sequence is computing."""
     cached_tokens: int | None = None
     forks: bool = False
     """Others will go on from the end of its prompt, so even a page that is not full is kept."""
-    tail: Prefix | None = None
+    partial_page: Prefix | None = None
     """That page: its parent's until it has run, and then its own."""
 
     @property
@@ -70,7 +70,7 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def alternatives(self) -> int:
+    def num_top_logprobs(self) -> int:
         """How many top tokens to keep with each score of the prompt; -1 not to score it."""
         wanted = self.request.sampling.prompt_logprobs
         # The scores of one regime must not be cached with the pages of another.
@@ -81,7 +81,7 @@ class Sequence:
     def score_from(self) -> int | None:
         """The first token of the prompt that still needs a score."""
         done = len(self.prompt_scores)
-        return done if self.alternatives >= 0 and done < len(self.request.prompt) else None
+        return done if self.num_top_logprobs >= 0 and done < len(self.request.prompt) else None
 
     def fork(self, index: int, token: int) -> "Sequence":
         """A sequence whose prompt is this one's and one more token."""
@@ -90,20 +90,20 @@ class Sequence:
         child = Sequence(
             request, index, self.family, self.arrival, list(prompt), self.rotary_length, forks=True
         )
-        child.prefixes, child.tail = list(self.prefixes), self.tail
+        child.prefixes, child.partial_page = list(self.prefixes), self.partial_page
         return child
 
     def enter_regime(self) -> None:
         """Take the rotary regime of its present length, in which none of its old pages count."""
         self.rotary_length, self.prefixes = len(self.tokens), []
-        self.tail = self.awaited = None
+        self.partial_page = self.awaited = None
 
-    def advance(self, tokens: list[int], scores: list[Score]) -> Delta:
+    def advance(self, tokens: list[int], scores: list[TokenLogprobs]) -> Delta:
         """Take what a step drew, up to where it ends. A request that only scores draws nothing."""
         delta = Delta(self.request.id, self.index, finish_reason=None if tokens else "length")
         if self.index == 0 and self.generated == 0:
             delta.cached_tokens = self.cached_tokens
-            if self.alternatives >= 0:
+            if self.num_top_logprobs >= 0:
                 delta.prompt_scores = [s for s in self.prompt_scores if s is not None]
         for token in tokens:
             try:

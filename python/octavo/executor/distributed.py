@@ -17,9 +17,9 @@ from octavo.core.step import ExecutorFailed, Masks, StepPlan, StepResult
 from octavo.core.validation import InvalidValue
 from octavo.executor import wire
 from octavo.executor.processes import Processes
-from octavo.executor.worker_group import Fleet, Launcher
-from octavo.layers.collectives import Place
-from octavo.runner.model_shard import Share
+from octavo.executor.worker_group import Launcher, WorkerGroup
+from octavo.layers.collectives import ParallelState
+from octavo.runner.model_shard import ModelShard
 from octavo.weights.repository import LoadError
 
 _STEP_TIMEOUTS, _LOAD_TIMEOUTS = 5, 60
@@ -34,15 +34,18 @@ class DistributedExecutor:
     def __init__(self, options: EngineOptions, replica: int = 0) -> None:
         parallel = options.parallel
         # Refuse what the ranks would, before starting any.
-        Share(options, Place(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size))
+        ModelShard(
+            options,
+            ParallelState(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
+        )
         launcher = _launch(options, replica)
         self._timeout = parallel.distributed_timeout_seconds
-        self._fleet = Fleet(launcher, self._timeout)
-        self.close: Callable[[], None] = weakref.finalize(self, self._fleet.close)
+        self._workers = WorkerGroup(launcher, self._timeout)
+        self.close: Callable[[], None] = weakref.finalize(self, self._workers.close)
         self._repeats = wire.admission_repeats()
         self._leader = parallel.world_size - parallel.tensor_parallel_size
         try:
-            loaded = self._start(_with_absolute_paths(options), launcher.seats)
+            loaded = self._start(_with_absolute_paths(options), launcher.placements)
         except BaseException as error:
             self.close()
             raise LoadError(error) if isinstance(error, ExecutorFailed) else error from None
@@ -52,13 +55,13 @@ class DistributedExecutor:
 
     def forward(self, plan: StepPlan) -> None:
         with self._repeats.shorten(plan.admissions) as admissions:
-            self._fleet.order(wire.Forward(structs.replace(plan, admissions=[]), admissions))
+            self._workers.command(wire.Forward(structs.replace(plan, admissions=[]), admissions))
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
-        ticket = self._fleet.order(wire.Sample(masks))
+        ticket = self._workers.command(wire.Sample(masks))
 
         def collect() -> StepResult:
-            replies = self._fleet.replies(ticket, _STEP_TIMEOUTS * self._timeout, "finish a step")
+            replies = self._workers.replies(ticket, _STEP_TIMEOUTS * self._timeout, "finish a step")
             results = [reply.result or StepResult() for reply in replies]
             for each in results:
                 results[self._leader].errors |= each.errors
@@ -67,24 +70,24 @@ class DistributedExecutor:
         return collect
 
     def check(self) -> None:
-        self._fleet.check()
+        self._workers.check()
 
     def save(self, folder: str, part_bytes: int) -> None:
         replies = self._ask(wire.Save(folder, part_bytes), _LOAD_TIMEOUTS, "save its weights")
         for rank, reply in enumerate(replies):
             if reply.error:
-                raise OSError(f"{self._fleet.name(rank)}: {reply.error}")
+                raise OSError(f"{self._workers.name(rank)}: {reply.error}")
 
-    def _start(self, options: EngineOptions, seats: list[wire.Seat]) -> list[wire.Reply]:
-        port = self._ask(wire.Start(options, seats), _LOAD_TIMEOUTS, "start")[0].port
+    def _start(self, options: EngineOptions, placements: list[wire.Placement]) -> list[wire.Reply]:
+        port = self._ask(wire.Start(options, placements), _LOAD_TIMEOUTS, "start")[0].port
         try:
             self._ask(wire.Join(port), 1, "finish a test all-reduce")
         except ExecutorFailed as error:
             raise ExecutorFailed(f"{error}. {_ADVICE}") from None
         return self._ask(wire.Load(), _LOAD_TIMEOUTS, "load the model")
 
-    def _ask(self, order: wire.Order, timeouts: int, task: str) -> list[wire.Reply]:
-        return self._fleet.replies(self._fleet.order(order), timeouts * self._timeout, task)
+    def _ask(self, command: wire.Command, timeouts: int, task: str) -> list[wire.Reply]:
+        return self._workers.replies(self._workers.command(command), timeouts * self._timeout, task)
 
 
 def _with_absolute_paths(options: EngineOptions) -> EngineOptions:

@@ -7,7 +7,7 @@ import torch
 from octavo.core.options import EngineOptions
 from octavo.core.system.processes import Child
 from octavo.core.validation import InvalidValue
-from octavo.executor.wire import Seat
+from octavo.executor.wire import Placement
 from octavo.runner.device import resolve_device
 
 
@@ -27,8 +27,8 @@ class Processes:
                 f"docs/distributed.md",
                 "tensor_parallel_size",
             )
-        self.seats = [
-            Seat(host, "127.0.0.1", str(device), replica * ranks + r) for r in range(ranks)
+        self.placements = [
+            Placement(host, "127.0.0.1", str(device), replica * ranks + r) for r in range(ranks)
         ]
         self._children = [Child("octavo.executor.worker", everyone) for _ in range(ranks)]
         self.sockets = [child.socket for child in self._children]

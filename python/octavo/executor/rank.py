@@ -5,10 +5,10 @@ from pathlib import Path
 
 from octavo import ops
 from octavo.executor import wire
-from octavo.executor.rendezvous import Meeting
+from octavo.executor.rendezvous import Rendezvous
 from octavo.executor.wire import Reply
 from octavo.runner.device import resolve_device
-from octavo.runner.model_shard import save_share
+from octavo.runner.model_shard import save_shard
 from octavo.runner.runner import Runner
 
 
@@ -19,9 +19,9 @@ class Rank:
         self._rank = rank
         self._repeats = wire.admission_repeats()
 
-    def obey(self, order: wire.Order) -> Callable[[], Reply] | None:
+    def execute(self, command: wire.Command) -> Callable[[], Reply] | None:
         """Calling the result waits for the reply."""
-        match order:
+        match command:
             case wire.Forward(plan, admissions):
                 plan.admissions = [self._repeats.restore(*each) for each in admissions]
                 self._runner.forward(plan)
@@ -29,19 +29,21 @@ class Rank:
             case wire.Sample(masks):
                 collect = self._runner.sample(masks)
                 return lambda: Reply(result=collect())
-            case wire.Start(options, seats):
-                seat, self._options = seats[self._rank], options
-                self._device = resolve_device(seat.device, seat.device_offset)
-                self._meeting = Meeting(options.parallel, seats, self._rank)
-                reply = Reply(port=self._meeting.port)
+            case wire.Start(options, placements):
+                placement, self._options = placements[self._rank], options
+                self._device = resolve_device(placement.device, placement.device_offset)
+                self._rendezvous = Rendezvous(options.parallel, placements, self._rank)
+                reply = Reply(port=self._rendezvous.port)
             case wire.Join(port):
-                self._place, reply = self._meeting.join(port, self._device), Reply()
+                self._parallel, reply = self._rendezvous.join(port, self._device), Reply()
             case wire.Load():
-                self._runner = Runner(self._options, self._device, self._place)
+                self._runner = Runner(self._options, self._device, self._parallel)
                 reply = Reply(limits=self._runner.limits, on_gpu=ops.is_gpu(self._device))
             case wire.Save(folder, part_bytes):
                 try:
-                    save_share(self._options, self._place, self._device, Path(folder), part_bytes)
+                    save_shard(
+                        self._options, self._parallel, self._device, Path(folder), part_bytes
+                    )
                     reply = Reply()
                 except (OSError, ValueError) as error:
                     reply = Reply(error=str(error))

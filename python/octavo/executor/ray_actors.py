@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from octavo.core.options import EngineOptions
 from octavo.executor.placement import Node, describe_shortage, order_ranks, plan_bundles
 from octavo.executor.remote import RemoteWorker, tuned
-from octavo.executor.wire import Seat
+from octavo.executor.wire import Placement
 from octavo.weights.repository import LoadError
 
 _KEY_BYTES = 32
@@ -66,16 +66,18 @@ class RayActors:
             raise self._no_room()
         bundles = self._bundles(group)
         nodes, homes = _nodes(), ray.util.placement_group_table(group)["bundles_to_node_id"]
-        order = order_ranks([homes[bundle] for bundle in bundles], parallel.tensor_parallel_size)
-        bundles = [bundles[place] for place in order]
+        command = order_ranks([homes[bundle] for bundle in bundles], parallel.tensor_parallel_size)
+        bundles = [bundles[place] for place in command]
         device = "cuda" if self._resource == "GPU" else "cpu"
-        self.seats = [
-            Seat(f"{node.host} ({node.address})", node.address, device)
+        self.placements = [
+            Placement(f"{node.host} ({node.address})", node.address, device)
             for node in (nodes[homes[bundle]] for bundle in bundles)
         ]
         actors = [self._actor(group, bundle) for bundle in bundles]
         try:
-            asked = [a.listen.remote(s.address) for a, s in zip(actors, self.seats, strict=True)]
+            asked = [
+                a.listen.remote(s.address) for a, s in zip(actors, self.placements, strict=True)
+            ]
             ports = ray.get(asked, timeout=parallel.distributed_timeout_seconds)
         except GetTimeoutError:
             raise self._no_room() from None
@@ -108,15 +110,15 @@ class RayActors:
         return actor
 
     def _call(self, rank: int, port: int, key: bytes) -> socket.socket:
-        seat, timeout = self.seats[rank], self._parallel.distributed_timeout_seconds
+        placement, timeout = self.placements[rank], self._parallel.distributed_timeout_seconds
         try:
             line = self._cleanup.enter_context(
-                socket.create_connection((seat.address, port), timeout)
+                socket.create_connection((placement.address, port), timeout)
             )
             line.sendall(key)
         except OSError as error:
             raise LoadError(
-                f"cannot reach rank {rank} on {seat.host}, port {port} ({error}); the nodes must "
+                f"cannot reach rank {rank} on {placement.host}, port {port} ({error}); the nodes must "
                 f"accept connections from each other on every port"
             ) from None
         return tuned(line)

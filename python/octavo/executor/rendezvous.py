@@ -12,20 +12,20 @@ from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from octavo.core.options import ParallelOptions
-from octavo.executor.wire import Seat
-from octavo.layers.collectives import Place
+from octavo.executor.wire import Placement
+from octavo.layers.collectives import ParallelState
 
 _PROBE = 1 << 16  # Large enough to take the path that real tensors do.
 
 
-class Meeting:
+class Rendezvous:
     """Rank 0 listens from the start, and on its own address only."""
 
-    def __init__(self, options: ParallelOptions, seats: list[Seat], rank: int) -> None:
+    def __init__(self, options: ParallelOptions, placements: list[Placement], rank: int) -> None:
         self._options = options
         self._rank = rank
-        self._own = seats[rank].address
-        self._master = options.master_addr or seats[0].address
+        self._own = placements[rank].address
+        self._master = options.master_addr or placements[0].address
         self._listener, self.port = None, 0
         if rank == 0:
             try:
@@ -38,13 +38,13 @@ class Meeting:
                 ) from None
             self.port, self._listener = listener.getsockname()[1], listener.detach()
 
-    def join(self, port: int, device: torch.device) -> Place:
+    def join(self, port: int, device: torch.device) -> ParallelState:
         options, on_gpu = self._options, device.type == "cuda"
         shards, stages = options.tensor_parallel_size, options.pipeline_parallel_size
         if on_gpu:
             torch.cuda.set_device(device)
         if options.world_size == 1:
-            return Place()
+            return ParallelState()
         # Left alone, both libraries guess an interface, often from a host name that is loopback.
         for name, addresses in psutil.net_if_addrs().items():
             if any(each.address == self._own for each in addresses):
@@ -70,9 +70,9 @@ class Meeting:
             )
             members = [list(range(stage * shards, (stage + 1) * shards)) for stage in range(stages)]
             groups = [distributed.new_group(ranks, timeout=patience) for ranks in members]
-        place = Place(self._rank, shards, stages, groups[self._rank // shards])
-        _prove(place, device)
-        return place
+        parallel = ParallelState(self._rank, shards, stages, groups[self._rank // shards])
+        _prove(parallel, device)
+        return parallel
 
 
 @contextmanager
@@ -91,7 +91,7 @@ def _patient_threads() -> Iterator[None]:
             os.sched_setscheduler(0, policy, parameters)
 
 
-def _prove(place: Place, device: torch.device) -> None:
+def _prove(parallel: ParallelState, device: torch.device) -> None:
     """A driver may claim peer-to-peer access, and then hang or deliver other data."""
     ramp = torch.arange(_PROBE, device=device) % 8 + 1
 
@@ -99,15 +99,19 @@ def _prove(place: Place, device: torch.device) -> None:
         if not torch.equal(found, ramp.float() * factor):
             raise RuntimeError(f"{what} delivered wrong data")
 
-    own = ramp.float() * (place.rank + 1)
-    everyone, first = own.clone(), place.rank - place.shard
+    own = ramp.float() * (parallel.rank + 1)
+    everyone, first = own.clone(), parallel.rank - parallel.shard
     distributed.all_reduce(everyone)
-    expect(everyone, sum(range(place.shards * place.stages + 1)), "an all-reduce of all ranks")
-    if place.stage > 0:
-        place.receive(everyone)
-        expect(everyone, place.rank - place.shards + 1, "the stage before this one")
-    if place.stage < place.stages - 1:
-        place.send_on(own)
-    if place.shards > 1:
-        place.add_up(own)
-        expect(own, sum(range(first + 1, first + place.shards + 1)), "an all-reduce of this stage")
+    expect(
+        everyone, sum(range(parallel.shards * parallel.stages + 1)), "an all-reduce of all ranks"
+    )
+    if parallel.stage > 0:
+        parallel.receive(everyone)
+        expect(everyone, parallel.rank - parallel.shards + 1, "the stage before this one")
+    if parallel.stage < parallel.stages - 1:
+        parallel.send_on(own)
+    if parallel.shards > 1:
+        parallel.add_up(own)
+        expect(
+            own, sum(range(first + 1, first + parallel.shards + 1)), "an all-reduce of this stage"
+        )

@@ -13,7 +13,7 @@ from octavo.core.step import Admission, Limits, Masks, StepPlan, StepResult
 HEARTBEAT_SECONDS = 0.25
 
 
-class Seat(Struct, frozen=True):
+class Placement(Struct, frozen=True):
     """Where a launcher has put a rank."""
 
     host: str
@@ -28,7 +28,7 @@ class Start(Struct, tag=True):
     """Rank 0 replies with the port at which the ranks are to meet."""
 
     options: EngineOptions
-    seats: list[Seat]
+    placements: list[Placement]
 
 
 class Join(Struct, tag=True):
@@ -58,7 +58,7 @@ class Save(Struct, tag=True):
     part_bytes: int
 
 
-Order = Start | Join | Load | Forward | Sample | Save
+Command = Start | Join | Load | Forward | Sample | Save
 
 
 class Reply(Struct, omit_defaults=True):

@@ -16,7 +16,7 @@ from typing import NoReturn
 from msgspec import msgpack
 
 from octavo.core.system.processes import join_parent
-from octavo.executor.wire import HEARTBEAT_SECONDS, Order, Reply
+from octavo.executor.wire import HEARTBEAT_SECONDS, Command, Reply
 
 _logger = logging.getLogger("octavo")
 
@@ -27,7 +27,7 @@ class _Line:
     def __init__(self, channel: Connection) -> None:
         self._channel = channel
         self._lock = threading.Lock()
-        self.orders: SimpleQueue[bytes] = SimpleQueue()
+        self.commands: SimpleQueue[bytes] = SimpleQueue()
         self.replies: SimpleQueue[tuple[int, Callable[[], Reply]]] = SimpleQueue()
         for loop in self._read, self._reply, self._beat:
             threading.Thread(target=loop, daemon=True).start()
@@ -43,7 +43,7 @@ class _Line:
     def _read(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self.orders.put(self._channel.recv_bytes())
+                self.commands.put(self._channel.recv_bytes())
         os._exit(0)  # Even from inside a collective that will never end.
 
     def _reply(self) -> None:
@@ -71,11 +71,11 @@ def serve(channel: Connection) -> NoReturn:
     try:
         from octavo.executor.rank import Rank
 
-        rank = Rank(msgpack.decode(line.orders.get(), type=int))
-        decoder = msgpack.Decoder(tuple[int, Order])
+        rank = Rank(msgpack.decode(line.commands.get(), type=int))
+        decoder = msgpack.Decoder(tuple[int, Command])
         while True:
-            ticket, order = decoder.decode(line.orders.get())
-            if collect := rank.obey(order):
+            ticket, command = decoder.decode(line.commands.get())
+            if collect := rank.execute(command):
                 line.replies.put((ticket, collect))
     except BaseException as error:
         line.fail(error)

@@ -13,7 +13,7 @@ from typing import Protocol
 from msgspec import msgpack
 
 from octavo.core.step import ExecutorFailed
-from octavo.executor.wire import HEARTBEAT_SECONDS, Order, Reply, Seat
+from octavo.executor.wire import HEARTBEAT_SECONDS, Command, Placement, Reply
 
 _WITNESS_SECONDS = 0.5  # A rank's peers notice its death too, and may speak first.
 
@@ -21,7 +21,7 @@ _WITNESS_SECONDS = 0.5  # A rank's peers notice its death too, and may speak fir
 class Launcher(Protocol):
     """Has started `worker.serve` for each rank."""
 
-    seats: list[Seat]
+    placements: list[Placement]
     sockets: list[socket.socket]
 
     def cause_of_death(self, rank: int) -> str: ...
@@ -30,7 +30,7 @@ class Launcher(Protocol):
         """End every rank, whatever state it is in."""
 
 
-class Fleet:
+class WorkerGroup:
     """Threads do all the reading and writing, so that Ctrl-C can never cut a frame in two.
 
     Deadlines count their own naps, not the clock, so that a suspended driver sees no stall.
@@ -55,10 +55,10 @@ class Fleet:
         threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._watch, args=[silence_limit], daemon=True).start()
 
-    def order(self, order: Order) -> int:
+    def command(self, command: Command) -> int:
         self.check()
         ticket = next(self._tickets)
-        self._outbox.put(msgpack.encode((ticket, order)))
+        self._outbox.put(msgpack.encode((ticket, command)))
         return ticket
 
     def replies(self, ticket: int, seconds: float, task: str) -> list[Reply]:
@@ -97,7 +97,7 @@ class Fleet:
         self._launcher.close()
 
     def name(self, rank: int) -> str:
-        return f"rank {rank} on {self._launcher.seats[rank].host}"
+        return f"rank {rank} on {self._launcher.placements[rank].host}"
 
     def _fail(self, causes: dict[int, str]) -> ExecutorFailed:
         names: dict[str, list[str]] = {}

@@ -12,7 +12,7 @@ from octavo.frontend.inputs.defaults import GenerationDefaults
 from octavo.frontend.inputs.embedding_texts import EmbeddingTexts
 from octavo.frontend.inputs.embeddings import Embedder
 from octavo.frontend.inputs.lora import Adapters
-from octavo.frontend.inputs.processors import open_reader
+from octavo.frontend.inputs.processors import create_processor
 from octavo.frontend.inputs.requests import RequestFactory
 from octavo.frontend.pinning import pinned
 from octavo.frontend.tokenization.tokenizer import Tokenizer
@@ -43,16 +43,18 @@ class Frontend(ABC):
         tokenizer = None
         if not options.frontend.skip_tokenizer_init:
             tokenizer = Tokenizer.load(options.model, options.frontend)
-        reader = open_reader(model, options, tokenizer)
+        processor = create_processor(model, options, tokenizer)
         generates = model.pooling is None
-        defaults = GenerationDefaults(Repository(options.model), tokenizer, reader, generates)
+        defaults = GenerationDefaults(Repository(options.model), tokenizer, processor, generates)
         texts = None
         if model.pooling and tokenizer:
             texts = EmbeddingTexts(tokenizer, model.pooling, model.max_length)
         self.adapters = Adapters(model, options)
         self._grammars = GrammarCompiler(options, tokenizer)
         limits = self._start_engine(options)
-        self.requests = RequestFactory(options, limits, tokenizer, reader, self._grammars, defaults)
+        self.requests = RequestFactory(
+            options, limits, tokenizer, processor, self._grammars, defaults
+        )
         self._embedder = Embedder(self.requests, model.pooling, texts) if model.pooling else None
 
     @property

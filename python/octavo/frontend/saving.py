@@ -10,8 +10,8 @@ from octavo.core.options import EngineOptions
 from octavo.core.validation import InvalidValue
 from octavo.engine.engine import Executor
 from octavo.frontend.saved_files import saved_files
-from octavo.layers.collectives import Place
-from octavo.runner.model_shard import Share
+from octavo.layers.collectives import ParallelState
+from octavo.runner.model_shard import ModelShard
 from octavo.weights.sharded import MANIFEST, Manifest, shard_name
 
 _RESERVED = "lost+found"  # An empty file system has it.
@@ -28,7 +28,9 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
             f"{to} is not an empty folder: it has {min(held)}; choose another", "path"
         )
     parallel = options.parallel
-    share = Share(options, Place(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size))
+    shard = ModelShard(
+        options, ParallelState(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+    )
     # A folder that exists is filled, not replaced: it may be a mount point, or a working folder.
     fills = to.exists()
     draft = (to if fills else to.parent) / f".{uuid.uuid4().hex}.partial"
@@ -42,8 +44,8 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
             raise OSError(f"rank {files.index([])} cannot write to {to}; use a shared file system")
         manifest = Manifest(
             tensor_parallel_size=parallel.tensor_parallel_size,
-            stages=share.blocks_by_stage,
-            quantization=share.quantization,
+            stages=shard.blocks_by_stage,
+            quantization=shard.quantization,
             files=files,
         )
         _write(draft, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)), to)

@@ -99,7 +99,7 @@ class PagedAttention(Layer):
             positions=self.rotary.rows(batch) if self.rotary else None,
             cos_sin=self.rotary.cos_sin if self.rotary else None,
             cache=self.cache,
-            slots=batch.cache_slots[self.group],
+            slots=batch.slot_mapping[self.group],
         )
         return self.backend.attend(
             query,

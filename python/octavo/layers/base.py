@@ -33,7 +33,7 @@ class Batch:
     query_starts: Tensor
     lengths: Tensor
     source_lengths: Tensor
-    cache_slots: Sequence[Tensor]
+    slot_mapping: Sequence[Tensor]
     """By cache group."""
     page_tables: Sequence[Tensor]
     """By cache group, and then by group of cross-attention layers."""

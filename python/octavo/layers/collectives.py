@@ -13,7 +13,7 @@ from octavo.ops.runtime.callbacks import callback
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelState:
     """Ranks count through each stage's tensor-parallel group in turn."""
 
     rank: int = 0
@@ -77,17 +77,17 @@ class Place:
         distributed.recv(x, self.rank - self.shards)
 
 
-ALONE = Place()
+ALONE = ParallelState()
 
 
 class SplitEmbedding(nn.Module):
     """Each shard has some of the rows, and gives zeros for the others."""
 
-    def __init__(self, table: Embedding, held: range, place: Place) -> None:
+    def __init__(self, table: Embedding, held: range, parallel: ParallelState) -> None:
         super().__init__()
         self.table = table
         self._held = held
-        self._place = place
+        self._parallel = parallel
 
     @property
     def scale(self) -> float:
@@ -104,19 +104,19 @@ class SplitEmbedding(nn.Module):
         torch.clamp(ids - self._held.start, 0, len(self._held) - 1, out=own)
 
     def _combine(self, out: Tensor, own: Tensor, ids: Tensor) -> None:
-        self._place.add_up(out.masked_fill_((own != ids - self._held.start)[:, None], 0))
+        self._parallel.add_up(out.masked_fill_((own != ids - self._held.start)[:, None], 0))
 
 
 class SplitHead(nn.Module):
     """Each shard computes some of the logits, and gets them all. So each draws the same token."""
 
-    def __init__(self, head: Linear, widths: list[int], place: Place) -> None:
+    def __init__(self, head: Linear, widths: list[int], parallel: ParallelState) -> None:
         super().__init__()
         self.head = head
         self._widths = widths
-        self._place = place
+        self._parallel = parallel
 
     def forward(self, x: Tensor) -> Tensor:
         own = self.head(x)
-        pieces = self._place.gather(pad(own, (0, max(self._widths) - own.shape[1])))
+        pieces = self._parallel.gather(pad(own, (0, max(self._widths) - own.shape[1])))
         return torch.cat([p[:, :width] for p, width in zip(pieces, self._widths, strict=True)], 1)

@@ -5,7 +5,7 @@ import math
 from octavo import ops
 from octavo.layers.linear import Linear
 from octavo.weights.loader import Loader
-from octavo.weights.shard_spec import Cut
+from octavo.weights.shard_spec import ShardSpec
 
 
 class Convolution(Linear):
@@ -25,6 +25,6 @@ class Convolution(Linear):
         )
         self._window = window
 
-    def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:
+    def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
         kernel = loader.tensor(f"{name}.weight", self.parts[name], *self._window)
         return kernel.flatten(1).to(loader.device, loader.dtype)

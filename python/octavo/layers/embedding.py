@@ -9,7 +9,7 @@ from octavo.layers.linear import Linear
 from octavo.ops.quant.rotated import RotatedWeight
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.loader import Loader
-from octavo.weights.shard_spec import Cut
+from octavo.weights.shard_spec import ShardSpec
 
 
 class Embedding(Linear):
@@ -30,8 +30,8 @@ class Embedding(Linear):
         ops.embed(out, self.packed, ids, scale=self.scale)
         return out
 
-    def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:
-        table = super()._matrix(loader, name, cut)
+    def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
+        table = super()._matrix(loader, name, shard)
         readable = isinstance(table, ops.Int8Weight | RotatedWeight)
         if isinstance(table, Tensor) or (readable and not ops.is_gpu(loader.device)):
             return table

@@ -10,14 +10,14 @@ from octavo.layers.base import Layer
 from octavo.ops.rowwise import activated
 from octavo.weights.formats import Quantization, Role
 from octavo.weights.loader import Loader
-from octavo.weights.shard_spec import WHOLE, Cut
+from octavo.weights.shard_spec import WHOLE, ShardSpec
 
 
 class Linear(Layer):
     """`parts` maps each module of the checkpoint to its number of outputs; they are concatenated.
 
     If `gated`, the first half of the outputs goes through the activation and scales the second.
-    `transposed` weights are stored `[in, out]`, as GPT-2's are. A rank holds only its `cut`.
+    `transposed` weights are stored `[in, out]`, as GPT-2's are. A rank holds only its `shard`.
     Parts whose names end in one of `unbiased` have no bias, though the others do.
     """
 
@@ -42,7 +42,7 @@ class Linear(Layer):
         self.gated = gated
         self.transposed = transposed
         self.role = role
-        self.cut = WHOLE
+        self.shard = WHOLE
         self._unfused: list[ops.Packed] = []
 
     @property
@@ -51,25 +51,25 @@ class Linear(Layer):
 
     @property
     def weight_count(self) -> int:
-        return math.prod(self.cut.shape(sum(self.parts.values()), self.in_features))
+        return math.prod(self.shard.shape(sum(self.parts.values()), self.in_features))
 
     def weight_bytes(
         self, dtype: torch.dtype, device: torch.device, quantization: Quantization
     ) -> int:
-        def part_bytes(name: str, cut: Cut) -> int:
+        def part_bytes(name: str, shard: ShardSpec) -> int:
             scheme = quantization.scheme(name, self.role, device)
-            shape = cut.shape(self.parts[name], self.in_features)
+            shape = shard.shape(self.parts[name], self.in_features)
             return scheme.bytes_of(*shape) if scheme else math.prod(shape) * dtype.itemsize
 
-        return sum(part_bytes(*each) for each in self.cut.by_part(self.parts).items())
+        return sum(part_bytes(*each) for each in self.shard.by_part(self.parts).items())
 
     def load(self, loader: Loader) -> None:
-        cuts = self.cut.by_part(self.parts)
-        weights = [self._matrix(loader, name, cut) for name, cut in cuts.items()]
+        shards = self.shard.by_part(self.parts)
+        weights = [self._matrix(loader, name, shard) for name, shard in shards.items()]
         bias = None
         if self.has_bias:
             whole = [self._bias(loader, name) for name in self.parts]
-            bias = self.cut.of_bias(torch.cat(whole))
+            bias = self.shard.of_bias(torch.cat(whole))
         if ops.can_concatenate(weights):
             self.packed = ops.pack_linear(ops.concatenate(weights), bias, gated=self.gated)
             return
@@ -107,6 +107,6 @@ class Linear(Layer):
             return torch.zeros(self.parts[name], dtype=torch.float32, device=loader.device)
         return loader.vector(f"{name}.bias", self.parts[name])
 
-    def _matrix(self, loader: Loader, name: str, cut: Cut) -> ops.Weight:
+    def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
         shape = self.parts[name], self.in_features
-        return loader.linear(name, *shape, cut=cut, transposed=self.transposed, role=self.role)
+        return loader.linear(name, *shape, shard=shard, transposed=self.transposed, role=self.role)

@@ -13,11 +13,11 @@ from octavo.ops.rowwise import activated
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.peft import Pair
-from octavo.weights.shard_spec import Cut
+from octavo.weights.shard_spec import ShardSpec
 
 
 class Adapted(Layer):
-    """`parts` maps the modules that `base` fuses to their outputs, and `cut` is of all of them.
+    """`parts` maps the modules that `base` fuses to their outputs, and `shard` is of all of them.
 
     The runner gives it `segments`, which it refills for each step.
     """
@@ -28,13 +28,18 @@ class Adapted(Layer):
     looks_up = False
 
     def __init__(
-        self, base: Any, inputs: int, parts: Mapping[str, int], cut: Cut, options: LoraOptions
+        self,
+        base: Any,
+        inputs: int,
+        parts: Mapping[str, int],
+        shard: ShardSpec,
+        options: LoraOptions,
     ) -> None:
         super().__init__()
         self.base = base
-        self._cuts = cut.by_part(parts)
-        widths = [self._cuts[name].shape(size, inputs)[0] for name, size in parts.items()]
-        self._sizes = options.max_loras, options.max_lora_rank, cut.shape(1, inputs)[1], widths
+        self._shards = shard.by_part(parts)
+        widths = [self._shards[name].shape(size, inputs)[0] for name, size in parts.items()]
+        self._sizes = options.max_loras, options.max_lora_rank, shard.shape(1, inputs)[1], widths
 
     def weight_bytes(
         self, dtype: torch.dtype, device: torch.device, quantization: Quantization
@@ -48,8 +53,8 @@ class Adapted(Layer):
 
     def write(self, slot: int, pairs: Mapping[str, Pair]) -> None:
         held = [
-            self._held(pairs[name], cut) if name in pairs else None
-            for name, cut in self._cuts.items()
+            self._held(pairs[name], shard) if name in pairs else None
+            for name, shard in self._shards.items()
         ]
         self._bank.write(slot, held)
 
@@ -59,15 +64,15 @@ class Adapted(Layer):
         lora.lora_expand(out, low, self._bank, self.segments)
         return out
 
-    def _held(self, pair: Pair, cut: Cut) -> tuple[Any, Any]:
-        return cut.columns_of(pair.a), cut.rows_of(pair.b)
+    def _held(self, pair: Pair, shard: ShardSpec) -> tuple[Any, Any]:
+        return shard.columns_of(pair.a), shard.rows_of(pair.b)
 
 
 class AdaptedLinear(Adapted):
     """Takes over its base's activation, which must follow the update."""
 
     def __init__(self, base: Any, options: LoraOptions) -> None:
-        super().__init__(base, base.in_features, base.parts, base.cut, options)
+        super().__init__(base, base.in_features, base.parts, base.shard, options)
         self._activation, self._gated = base.activation, base.gated
         base.activation, base.gated = "identity", False
 
@@ -84,5 +89,5 @@ class AdaptedEmbedding(Adapted):
         lora.lora_expand(out, low, self._bank, self.segments)
         return out
 
-    def _held(self, pair: Pair, cut: Cut) -> tuple[Any, Any]:
+    def _held(self, pair: Pair, shard: ShardSpec) -> tuple[Any, Any]:
         return pair.a, pair.b * self.base.scale

@@ -28,7 +28,7 @@ class Experts(Layer):
         self.width = width
         self.inner = inner
         self.activation = activation
-        self.cuts = WHOLE, WHOLE
+        self.shards = WHOLE, WHOLE
         """Of each expert's first matrix and its second."""
 
     @property
@@ -45,12 +45,12 @@ class Experts(Layer):
 
     def load(self, loader: Loader) -> None:
         name, count, width, inner = self.name, self.count, self.width, self.inner
-        up, down = self.cuts
+        up, down = self.shards
         try:
             self.packed = ops.pack_experts(
                 count,
-                lambda i: loader.expert(name, i, "gate_up_proj", count, 2 * inner, width, cut=up),
-                lambda i: loader.expert(name, i, "down_proj", count, width, inner, cut=down),
+                lambda i: loader.expert(name, i, "gate_up_proj", count, 2 * inner, width, shard=up),
+                lambda i: loader.expert(name, i, "down_proj", count, width, inner, shard=down),
             )
         except LoadError:
             raise
@@ -78,5 +78,5 @@ class Experts(Layer):
         )
 
     def _held_shapes(self) -> list[tuple[int, int]]:
-        up, down = self.cuts
+        up, down = self.shards
         return [up.shape(2 * self.inner, self.width), down.shape(self.width, self.inner)]

@@ -12,7 +12,7 @@ from octavo.layers.attention import CrossAttention
 from octavo.layers.base import Batch
 from octavo.models.architecture import Architecture, Names
 from octavo.models.blocks.encoders import original_design
-from octavo.models.blocks.transformer import Block, MakeMLP, Site, Stream
+from octavo.models.blocks.transformer import Block, BlockBuilder, MakeMLP, Stream
 from octavo.models.config.hf import HFConfig, activation_of
 from octavo.models.config.rope import resolve_length
 from octavo.models.decoder import Decoder
@@ -39,14 +39,14 @@ class SourceEncoder(InputEncoder):
 class SourceAttention(nn.Module):
     """A block's branch that attends to the source."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, builder: BlockBuilder) -> None:
         super().__init__()
-        a, width = site.architecture, site.architecture.hidden_size
+        a, width = builder.architecture, builder.architecture.hidden_size
         key_value = "encoder_attn.k_proj", "encoder_attn.v_proj"
-        self.query = site.linear("encoder_attn.q_proj", width, width, bias=True)
-        self.key_value = site.linear(key_value, width, width, width, bias=True)
-        self.paged = CrossAttention(a.heads, a.head_size, name=site.prefix + "encoder_attn")
-        self.out = site.linear("encoder_attn.out_proj", width, width, bias=True)
+        self.query = builder.linear("encoder_attn.q_proj", width, width, bias=True)
+        self.key_value = builder.linear(key_value, width, width, width, bias=True)
+        self.paged = CrossAttention(a.heads, a.head_size, name=builder.prefix + "encoder_attn")
+        self.out = builder.linear("encoder_attn.out_proj", width, width, bias=True)
 
     def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
         return self.out(self.paged(self.query(x), batch))
@@ -55,10 +55,10 @@ class SourceAttention(nn.Module):
 class CrossBlock(Block):
     """Attention, attention to the source, then the MLP, each behind a norm."""
 
-    def __init__(self, site: Site, mlp: MakeMLP) -> None:
-        super().__init__(site, mlp)
-        self.cross_norm = site.norm("encoder_attn_layer_norm")
-        self.cross = SourceAttention(site)
+    def __init__(self, builder: BlockBuilder, mlp: MakeMLP) -> None:
+        super().__init__(builder, mlp)
+        self.cross_norm = builder.norm("encoder_attn_layer_norm")
+        self.cross = SourceAttention(builder)
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
         x = self.cross_norm(residual, self.attend(residual, branch, batch))

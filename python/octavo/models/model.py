@@ -35,7 +35,7 @@ class InputEncoder(Layer):
         self.dtype = activation_dtype(loader.dtype, loader.device)
 
     def encode(self, data: bytes) -> Tensor:
-        """`[positions, hidden_size]`, from the `data` of a request's `Media` or `Source`."""
+        """`[positions, hidden_size]`, from the `data` of a request's `MultiModalItem` or `EncoderInput`."""
         raise NotImplementedError
 
     def largest_input(self) -> bytes:
@@ -94,7 +94,7 @@ class Model(nn.Module):
         return all(layer.causal or isinstance(layer, CrossAttention) for layer in layers)
 
     @property
-    def indivisible(self) -> bool:
+    def no_chunking(self) -> bool:
         """Whether a prompt must go through in one step, with nothing taken from the cache."""
         reads_all = self.pooling is not None and self.pooling.modes != ("lasttoken",)
         return reads_all or not self.causal

@@ -8,7 +8,7 @@ from octavo.core.step import Limits, StepPlan
 from octavo.layers.base import Batch, Extent
 from octavo.ops.runtime.native import _C
 from octavo.runner.device import Mirrored
-from octavo.runner.sequence_table import Slots
+from octavo.runner.sequence_table import SequenceTable
 
 
 class Inputs:
@@ -17,20 +17,20 @@ class Inputs:
     `csrc/core/layout.h` says what their rows hold.
     """
 
-    def __init__(self, limits: Limits, slots: Slots, device: torch.device) -> None:
+    def __init__(self, limits: Limits, table: SequenceTable, device: torch.device) -> None:
         self._limits = limits
-        self._slots = slots
+        self._table = table
         self._on_gpu = ops.is_gpu(device)
         self._by_token = Mirrored((2 + len(limits.groups), limits.max_step_tokens), device)
         self._by_sequence = Mirrored((3, limits.max_sequences + 1), device)
-        self._page_tables = Mirrored(slots.page_tables.shape, device)
+        self._page_tables = Mirrored(table.page_tables.shape, device)
         self.num_tokens = self._by_sequence.tensor[0, -1:]
         """The step's tokens, without the padding."""
         ids = self._by_token.tensor[0]
         self._token_ids = torch.zeros_like(ids) if self._on_gpu else ids
         self._layout = _C.Layout(
-            None if self._on_gpu else slots.tokens,
-            *map(torch.from_numpy, (slots.page_tables, slots.shared, slots.source_lengths)),
+            None if self._on_gpu else table.tokens,
+            *map(torch.from_numpy, (table.page_tables, table.shared, table.source_lengths)),
             *(each.host for each in (self._by_token, self._by_sequence, self._page_tables)),
             limits.page_size,
             limits.max_length,
@@ -40,7 +40,7 @@ class Inputs:
         """Views for any step within `extent`."""
         tokens = extent.tokens
         sequences = min(tokens, self._limits.max_sequences)
-        _, positions, *cache_slots = self._by_token.tensor[:, :tokens]
+        _, positions, *slot_mapping = self._by_token.tensor[:, :tokens]
         query_starts, lengths, source_lengths = self._by_sequence.tensor
         return Batch(
             extent=extent,
@@ -49,16 +49,16 @@ class Inputs:
             query_starts=query_starts[: sequences + 1],
             lengths=lengths[:sequences],
             source_lengths=source_lengths[:sequences],
-            cache_slots=cache_slots,
+            slot_mapping=slot_mapping,
             page_tables=self._page_tables.tensor[:, :sequences].unbind(),
         )
 
     def fill(self, plan: StepPlan, padded: int) -> None:
         """Write a plan into the buffers, with padding up to `padded` tokens."""
-        columns = self._layout.fill(plan.slots, plan.starts, plan.counts, padded)
+        columns = self._layout.fill(plan.seq_indices, plan.starts, plan.counts, padded)
         if self._on_gpu:
             self._by_token.send(np.s_[:, :padded])
             self._by_sequence.send(...)
-            self._page_tables.send(np.s_[:, : len(plan.slots), :columns])
-            known, places = self._slots.tokens.view(-1), self._by_token.tensor[0, :padded]
+            self._page_tables.send(np.s_[:, : len(plan.seq_indices), :columns])
+            known, places = self._table.tokens.view(-1), self._by_token.tensor[0, :padded]
             torch.index_select(known, 0, places, out=self._token_ids[:padded])

@@ -19,8 +19,8 @@ from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.kernels import Fallback, Kernel
 from octavo.ops.checks.trials import AttentionShape, Inputs
-from octavo.ops.gemm.w8a8 import ScaledLinear
-from octavo.ops.gemm.weight_only import MixedLinear
+from octavo.ops.gemm.w8a8 import W8A8Linear
+from octavo.ops.gemm.weight_only import WeightOnlyLinear
 from octavo.ops.runtime import fallbacks
 from octavo.ops.runtime.devices import gpu_capability
 from octavo.weights.repository import LoadError
@@ -63,9 +63,9 @@ class KernelCheck:
         match layer:
             case Linear():
                 for packed in layer.packings:
-                    if isinstance(packed, MixedLinear):
+                    if isinstance(packed, WeightOnlyLinear):
                         yield from kernels.weight_only(packed.weight.codes.name)
-                    elif isinstance(packed, ScaledLinear):
+                    elif isinstance(packed, W8A8Linear):
                         yield from kernels.w8a8(packed.inputs.dtype, packed.inputs.by_block)
             case PagedAttention() if has_kernels(layer.head_size):
                 group = layer.heads // layer.kv_heads

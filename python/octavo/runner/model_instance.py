@@ -17,11 +17,11 @@ from octavo.runner.graphs import Captured, Eager, GraphPool, Graphs, Recorded
 from octavo.runner.inputs import Inputs
 from octavo.runner.kernel_check import KernelCheck
 from octavo.runner.memory.kv_storage import KVStorage
-from octavo.runner.sequence_table import Slots
+from octavo.runner.sequence_table import SequenceTable
 from octavo.weights.repository import Repository
 
 
-class Hosted:
+class ModelInstance:
     """It takes no memory until `load`, and is ready to run after `connect`."""
 
     def __init__(
@@ -53,16 +53,16 @@ class Hosted:
                 self.model.load(self.model.open_weights(*self._source, rank))
 
     def connect(
-        self, limits: Limits, slots: Slots, run: Callable[[Batch], Tensor] | None = None
+        self, limits: Limits, table: SequenceTable, run: Callable[[Batch], Tensor] | None = None
     ) -> None:
         """`run` stands in for the model's own forward pass."""
-        inputs, run = Inputs(limits, slots, self._device), run or self.model
+        inputs, run = Inputs(limits, table, self._device), run or self.model
         largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
 
         def forward(extent: Extent = largest) -> Tensor:
             return run(inputs.batch(extent))
 
-        self._inputs, self.rehearse = inputs, forward
+        self._inputs, self.profile_run = inputs, forward
         self._graphs: Graphs
         if self._eager:
             self._graphs = Eager(forward)

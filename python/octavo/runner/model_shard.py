@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from octavo.core.options import EngineOptions
-from octavo.layers.collectives import Place
+from octavo.layers.collectives import ParallelState
 from octavo.models.config.hf import read_config, resolve_dtype
 from octavo.models.decoder import Decoder, native_decoder
 from octavo.models.registry import build_model
@@ -19,14 +19,14 @@ from octavo.weights.repository import LoadError, Repository
 from octavo.weights.sharded import Manifest, Saving, ShardWriter, read_manifest
 
 
-class Share:
+class ModelShard:
     """Making one refuses every split that cannot work, whichever rank it is for."""
 
-    def __init__(self, options: EngineOptions, place: Place) -> None:
+    def __init__(self, options: EngineOptions, parallel: ParallelState) -> None:
         self.repository = Repository(options.model)
         self.quantization, manifest = options.model.quantization, None
         if options.model.load_format == "sharded_state":
-            manifest = self._saved_for(place)
+            manifest = self._saved_for(parallel)
             self.quantization = manifest.quantization
         config = read_config(self.repository)
         self.dtype = resolve_dtype(config, options.model.dtype)
@@ -37,24 +37,24 @@ class Share:
         self.adapters = AdapterReader(model, options) if options.lora.enable_lora else None
         self.stage: Stage | None = None
         self.blocks_by_stage = [len(model.blocks) if isinstance(model, Decoder) else 0]
-        if place.shards > 1:
-            check_shards(native_decoder(model, "tensor_parallel_size"), place.shards)
-        if place.stages > 1:
+        if parallel.shards > 1:
+            check_shards(native_decoder(model, "tensor_parallel_size"), parallel.shards)
+        if parallel.stages > 1:
             decoder = native_decoder(model, "pipeline_parallel_size")
             self.blocks_by_stage = (
-                manifest.stages if manifest else plan_stages(decoder, place.stages)
+                manifest.stages if manifest else plan_stages(decoder, parallel.stages)
             )
-            self.stage = Stage(decoder, self.blocks_by_stage, place.stage)
-        if place.shards > 1:
-            keep_shard(native_decoder(model, "tensor_parallel_size"), place)
+            self.stage = Stage(decoder, self.blocks_by_stage, parallel.stage)
+        if parallel.shards > 1:
+            keep_shard(native_decoder(model, "tensor_parallel_size"), parallel)
 
-    def _saved_for(self, place: Place) -> Manifest:
+    def _saved_for(self, parallel: ParallelState) -> Manifest:
         manifest = read_manifest(self.repository)
         shards, stages = manifest.tensor_parallel_size, len(manifest.stages)
-        if (shards, stages) != (place.shards, place.stages):
+        if (shards, stages) != (parallel.shards, parallel.stages):
             raise LoadError(
                 f"{self.repository} was saved with tensor_parallel_size={shards} and "
-                f"pipeline_parallel_size={stages}, not {place.shards} and {place.stages}; pass "
+                f"pipeline_parallel_size={stages}, not {parallel.shards} and {parallel.stages}; pass "
                 f"those, or save it again from the original model"
             )
         if self.quantization not in (None, manifest.quantization):
@@ -66,11 +66,15 @@ class Share:
 
 
 @torch.inference_mode()
-def save_share(
-    options: EngineOptions, place: Place, device: torch.device, folder: Path, part_bytes: int
+def save_shard(
+    options: EngineOptions,
+    parallel: ParallelState,
+    device: torch.device,
+    folder: Path,
+    part_bytes: int,
 ) -> None:
     """Read the weights again, a layer at a time, since a packed one cannot be unpacked."""
-    share, writer = Share(options, place), ShardWriter(folder, place.rank, part_bytes)
+    share, writer = ModelShard(options, parallel), ShardWriter(folder, parallel.rank, part_bytes)
     loader = share.model.open_weights(share.repository, share.dtype, device)
     saving = Saving(**vars(loader), keep=writer.add)
     for layer in share.model.layers():

@@ -10,54 +10,56 @@ from torch import Tensor
 from octavo import ops
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
-from octavo.layers.collectives import ALONE, Place
+from octavo.layers.collectives import ALONE, ParallelState
 from octavo.models.model import Model
 from octavo.models.transforms.lora import adapt
 from octavo.runner.device import upload, working_on
-from octavo.runner.hooks.base import Feed
+from octavo.runner.hooks.base import StepHook
 from octavo.runner.hooks.drafts import DraftModel
-from octavo.runner.hooks.encoder import SourceFeed
-from octavo.runner.hooks.lora import AdapterFeed
-from octavo.runner.hooks.media import MediaFeed
-from octavo.runner.hooks.pipeline import Relay
-from octavo.runner.hooks.rotary import RotaryFeed
+from octavo.runner.hooks.encoder import EncoderHook
+from octavo.runner.hooks.lora import LoraHook
+from octavo.runner.hooks.media import MediaHook
+from octavo.runner.hooks.pipeline import PipelineHook
+from octavo.runner.hooks.rotary import RotaryHook
 from octavo.runner.memory.gpu import GpuBudget
 from octavo.runner.memory.host import describe_bytes, free_host_memory
 from octavo.runner.memory.kv_storage import count_pages
-from octavo.runner.model_instance import Hosted
-from octavo.runner.model_shard import Share
+from octavo.runner.model_instance import ModelInstance
+from octavo.runner.model_shard import ModelShard
 from octavo.runner.sampling.logprobs import score_prompts
 from octavo.runner.sampling.pooling import pool
 from octavo.runner.sampling.sampler import Sampler
-from octavo.runner.sequence_table import Slots
+from octavo.runner.sequence_table import SequenceTable
 from octavo.runner.threads import follow_cpu_quota
 from octavo.weights.repository import LoadError
 
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, options: EngineOptions, device: torch.device, place: Place = ALONE) -> None:
+    def __init__(
+        self, options: EngineOptions, device: torch.device, parallel: ParallelState = ALONE
+    ) -> None:
         follow_cpu_quota()
-        share, speculation = Share(options, place), options.drafting.speculation
-        self.device, self.model = device, share.model
-        self._ends_model = place.stage == place.stages - 1
-        adapted = adapt(self.model, options.lora) if share.adapters else []
-        self._target = Hosted(
-            self.model, share.groups, share.repository, options, share.dtype, device
+        shard, speculation = ModelShard(options, parallel), options.drafting.speculation
+        self.device, self.model = device, shard.model
+        self._ends_model = parallel.stage == parallel.stages - 1
+        adapted = adapt(self.model, options.lora) if shard.adapters else []
+        self._target = ModelInstance(
+            self.model, shard.groups, shard.repository, options, shard.dtype, device
         )
         draft = None
         if speculation and speculation.model:
-            draft = DraftModel(self.model, share.groups, speculation, options, device)
-        self._hosted = [self._target, *([draft.hosted] if draft else [])]
+            draft = DraftModel(self.model, shard.groups, speculation, options, device)
+        self._instances = [self._target, *([draft.instance] if draft else [])]
 
         budget = None
         if ops.is_gpu(device):
             budget = GpuBudget(device, options.cache.gpu_memory_utilization)
         free = self._free_after_weights(budget.free_at_start if budget else free_host_memory())
-        page_bytes = sum(hosted.storage.page_bytes for hosted in self._hosted)
+        page_bytes = sum(instance.storage.page_bytes for instance in self._instances)
         cross_groups = self._target.storage.cross_groups
-        pages_in = partial(count_pages, options.cache, page_bytes, len(share.groups) + cross_groups)
-        gpu_bytes = place.least(budget.total, device) if budget else 0
+        pages_in = partial(count_pages, options.cache, page_bytes, len(shard.groups) + cross_groups)
+        gpu_bytes = parallel.least(budget.total, device) if budget else 0
         self.limits = limits = Limits(
             vocab_size=self.model.vocab_size,
             max_length=self.model.max_length,
@@ -65,52 +67,54 @@ class Runner:
             max_step_tokens=_step_tokens(options.batch.max_num_batched_tokens, self.model, device),
             pages=1 if budget else pages_in(free),  # Until a rehearsal has shown what is left.
             page_size=options.cache.block_size,
-            groups=share.groups,
-            rotary=share.rotary,
+            groups=shard.groups,
+            rotary=shard.rotary,
             embedding_size=self.model.embedding_size,
-            indivisible=self.model.indivisible,
+            no_chunking=self.model.no_chunking,
             cross_groups=cross_groups,
             max_source_length=self.model.max_source_length,
-            adapter_slots=options.lora.max_loras if share.adapters else 0,
-            stages=place.stages,
+            lora_slots=options.lora.max_loras if shard.adapters else 0,
+            stages=parallel.stages,
             cheap_rows=128 if budget else 8,
-            draft_cost=draft.hosted.weight_bytes / self._target.weight_bytes if draft else 0,
+            draft_cost=draft.instance.weight_bytes / self._target.weight_bytes if draft else 0,
         )
-        for hosted in self._hosted:
-            hosted.load(place.rank)
-            hosted.storage.allocate(limits.pages)
+        for instance in self._instances:
+            instance.load(parallel.rank)
+            instance.storage.allocate(limits.pages)
 
-        self._slots = Slots(limits, device)
-        self._sampler = Sampler(self._slots)
-        self._target.connect(limits, self._slots, share.stage)
-        self._feeds: list[Feed] = [*MediaFeed.of(self.model, limits, self._slots)]
-        self._feeds += RotaryFeed.of(self.model, limits, self._slots)
+        self._table = SequenceTable(limits, device)
+        self._sampler = Sampler(self._table)
+        self._target.connect(limits, self._table, shard.stage)
+        self._hooks: list[StepHook] = [*MediaHook.of(self.model, limits, self._table)]
+        self._hooks += RotaryHook.of(self.model, limits, self._table)
         if cross_groups:
-            self._feeds.append(SourceFeed(self.model, limits, self._slots, device))
+            self._hooks.append(EncoderHook(self.model, limits, self._table, device))
         if draft:
-            draft.connect(limits, self._slots)
-            self._feeds.append(draft)
-        if share.adapters:
-            self._feeds.append(AdapterFeed(adapted, share.adapters, options.lora, limits, device))
-        if share.stage:
-            self._feeds.append(Relay(share.stage, place, limits, share.dtype, device))
+            draft.connect(limits, self._table)
+            self._hooks.append(draft)
+        if shard.adapters:
+            self._hooks.append(LoraHook(adapted, shard.adapters, options.lora, limits, device))
+        if shard.stage:
+            self._hooks.append(PipelineHook(shard.stage, parallel, limits, shard.dtype, device))
         if budget:
-            self._rehearse()
+            self._profile_run()
             self.limits = replace(limits, pages=pages_in(*budget.left()))
-            for hosted in self._hosted:
-                hosted.storage.allocate(self.limits.pages)
+            for instance in self._instances:
+                instance.storage.allocate(self.limits.pages)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
-        self._slots.update(plan)
+        self._table.update(plan)
         self._target.storage.copy_pages(plan.copies)
         failed: dict[int, str] = {}
-        for feed in self._feeds:
-            failed |= feed.fill(plan, self._target.padded(plan))
-        self._errors = {plan.slots.index(slot): error for slot, error in failed.items()}
+        for hook in self._hooks:
+            failed |= hook.before_forward(plan, self._target.padded(plan))
+        self._errors = {
+            plan.seq_indices.index(seq_index): error for seq_index, error in failed.items()
+        }
         self._plan, self._hidden = plan, self._target.run(plan)
-        for feed in self._feeds:
-            feed.drain(self._hidden)
+        for hook in self._hooks:
+            hook.after_forward(self._hidden)
 
     @torch.inference_mode()
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
@@ -119,9 +123,9 @@ class Runner:
         prompts: Callable[[], StepResult] = StepResult
         main: Callable[[], StepResult] = StepResult
         if self._ends_model and self.model.pooling:
-            main = pool(plan, self._hidden, self.model.pooling, self._slots)
+            main = pool(plan, self._hidden, self.model.pooling, self._table)
         elif self._ends_model:
-            prompts = score_prompts(plan, self._logits, self.model.vocab_size, self._slots)
+            prompts = score_prompts(plan, self._logits, self.model.vocab_size, self._table)
             main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main
 
         def collect() -> StepResult:
@@ -134,24 +138,24 @@ class Runner:
         return collect
 
     def _logits(self, rows: list[int]) -> Tensor:
-        for feed in self._feeds:
-            feed.select(rows)
+        for hook in self._hooks:
+            hook.select(rows)
         if len(rows) == len(self._hidden):
             return self.model.logits(self._hidden)
         return self.model.logits(self._hidden.index_select(0, upload(rows, self.device)))
 
-    def _rehearse(self) -> None:
+    def _profile_run(self) -> None:
         """Leave torch holding the memory of the largest step, and none from loading."""
         torch.cuda.empty_cache()
-        kept = [feed.rehearse() for feed in self._feeds]
-        hidden = self._target.rehearse()
+        kept = [hook.profile_run() for hook in self._hooks]
+        hidden = self._target.profile_run()
         if self._ends_model and not self.model.pooling:
             logits = self.model.logits(hidden[: self.limits.max_sequences])
             logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.
         del kept
 
     def _free_after_weights(self, free: int) -> int:
-        needed = sum(hosted.weight_bytes for hosted in self._hosted)
+        needed = sum(instance.weight_bytes for instance in self._instances)
         if needed > free:
             raise LoadError(
                 f"the model's weights need {describe_bytes(needed)}, and {describe_bytes(free)} is "
@@ -173,7 +177,7 @@ def _sequences(asked: int | None, model: Model, gpu_bytes: int) -> int:
 
 
 def _step_tokens(asked: int | None, model: Model, device: torch.device) -> int:
-    least = model.max_length if model.indivisible else 1
+    least = model.max_length if model.no_chunking else 1
     if asked and asked < least:
         raise LoadError(
             f"this model takes each input in one step, so max_num_batched_tokens={asked} must be "

@@ -12,7 +12,7 @@ from octavo.runner.device import upload
 from octavo.runner.sampling.logit_edits import LogitEdits, has_edits
 
 
-class Slots:
+class SequenceTable:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         count, groups = limits.max_sequences, len(limits.groups) + limits.cross_groups
         columns = limits.pages_for(max(limits.max_length, limits.max_source_length))
@@ -28,20 +28,20 @@ class Slots:
 
     def update(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
-            self.admissions[admission.slot] = admission
-            self.edits[admission.slot] = self._edits_for(admission.sampling)
-            self.shared[admission.slot] = admission.shared
-            self.source_lengths[admission.slot] = admission.source_length
+            self.admissions[admission.seq_index] = admission
+            self.edits[admission.seq_index] = self._edits_for(admission.sampling)
+            self.shared[admission.seq_index] = admission.shared
+            self.source_lengths[admission.seq_index] = admission.source_length
             tokens = upload(admission.tokens, self.tokens.device)
-            self.tokens[admission.slot, : len(tokens)] = tokens
+            self.tokens[admission.seq_index, : len(tokens)] = tokens
         if plan.new_tokens:
-            slots, positions, ids = upload(
+            rows, positions, ids = upload(
                 np.reshape(plan.new_tokens, (-1, 3)).T, self.tokens.device
             )
-            self.tokens[slots, positions] = ids
+            self.tokens[rows, positions] = ids
         if plan.new_pages:
-            group, slot, column, page = np.reshape(plan.new_pages, (-1, 4)).T
-            self.page_tables[group, slot, column] = page
+            group, seq_index, column, page = np.reshape(plan.new_pages, (-1, 4)).T
+            self.page_tables[group, seq_index, column] = page
 
     def _edits_for(self, sampling: Sampling) -> LogitEdits | None:
         edits = self._made_edits.get(id(sampling))

@@ -11,7 +11,7 @@ from octavo.core.validation import InvalidValue, checked
 from octavo.server.bodies import Json
 from octavo.server.errors import ApiError
 from octavo.server.openai.routes import ENDPOINTS
-from octavo.server.service import Call, Endpoint, Service
+from octavo.server.service import Endpoint, RequestContext, Service
 
 _ENDPOINTS = {endpoint.path: endpoint for endpoint in ENDPOINTS}
 
@@ -50,17 +50,17 @@ class BatchRun:
 
     async def _work(self, lines: Iterator[tuple[int, bytes]]) -> None:
         for number, line in lines:
-            with Call(self._service) as call:
-                result = await self._result(call, number, line)
+            with RequestContext(self._service) as context:
+                result = await self._result(context, number, line)
             if result is not None:
-                self._write({"id": f"batch_req_{call.id}"} | result)
+                self._write({"id": f"batch_req_{context.id}"} | result)
                 self._progress.update()
 
-    async def _result(self, call: Call, number: int, line: bytes) -> Json | None:
+    async def _result(self, context: RequestContext, number: int, line: bytes) -> Json | None:
         custom_id = None
         try:
             async with self._parsing:  # In order, so that of two equal ids the later one fails.
-                request = await call.parse(line)
+                request = await context.parse(line)
             custom_id = checked("custom_id", request.get("custom_id"), str)
             if custom_id in self._seen:
                 raise InvalidValue("an earlier line has this custom_id; change one", "custom_id")
@@ -79,12 +79,12 @@ class BatchRun:
             }
             return {"custom_id": custom_id, "response": None, "error": error}
         try:
-            status, answer = 200, await _answer(call, endpoint, body)
+            status, answer = 200, await _answer(context, endpoint, body)
             self._tally.succeeded += 1
         except Exception as cause:
             failure = self._failure(number, cause)
             status, answer = failure.status, failure.body()
-        response = {"status_code": status, "request_id": call.id, "body": answer}
+        response = {"status_code": status, "request_id": context.id, "body": answer}
         return {"custom_id": custom_id, "response": response, "error": None}
 
     def _failure(self, number: int, cause: Exception) -> ApiError:
@@ -104,9 +104,9 @@ def _endpoint_of(request: Json) -> Endpoint[Any]:
     return endpoint
 
 
-async def _answer(call: Call, endpoint: Endpoint[Any], body: Json) -> Json:
+async def _answer(context: RequestContext, endpoint: Endpoint[Any], body: Json) -> Json:
     if body.get("stream"):
         raise InvalidValue("a batch cannot stream; leave stream out", "stream")
-    answer = await endpoint(call, body)
+    answer = await endpoint(context, body)
     assert isinstance(answer, dict)
     return answer

@@ -31,7 +31,7 @@ _LARGE_OUTPUT_ENTRIES = 16 << 10
 _TURN_SECONDS = 0.05
 
 
-class Lane(ThreadPoolExecutor):
+class ThreadPool(ThreadPoolExecutor):
     """Threads for one kind of work that must not hold up the event loop, or another kind."""
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -64,17 +64,17 @@ class Service:
         self.capacity = capacity
         self.open_sequences = 0
         # Large bodies and outputs queue among themselves, so that no small one waits behind them.
-        self.usual_lane = Lane(4, "octavo-prepare")
-        self.slow_lane = Lane(1, "octavo-prepare-large")
+        self.usual_lane = ThreadPool(4, "octavo-prepare")
+        self.slow_lane = ThreadPool(1, "octavo-prepare-large")
         # A new grammar may take seconds, and so would hold up either of those.
-        self.grammar_lane = Lane(4, "octavo-prepare-grammar")
+        self.grammar_lane = ThreadPool(4, "octavo-prepare-grammar")
         # So may decoding a photograph or a recording.
-        self.media_lane = Lane(4, "octavo-prepare-media")
+        self.media_lane = ThreadPool(4, "octavo-prepare-media")
         if options.chat_template is not None:
             _set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
         llm.requests.chat.probe()
         self.adapters: dict[str, Adapter] = {}
-        if options.enable_lora_routes and not llm.requests.limits.adapter_slots:
+        if options.enable_lora_routes and not llm.requests.limits.lora_slots:
             raise InvalidValue("--enable-lora-routes needs --enable-lora")
         for each in options.adapters():
             self.add_adapter(each.name, llm.adapters.find(each.path))
@@ -87,7 +87,7 @@ class Service:
         self.adapters[name] = adapter
 
 
-class Call:
+class RequestContext:
     """One request, from its arrival to its last byte. It holds places in the queue while open."""
 
     def __init__(self, service: Service, tenant: int = 0) -> None:
@@ -100,7 +100,7 @@ class Call:
         self.lane = service.usual_lane
         self._places = 0
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> "RequestContext":
         self.reserve(1)
         return self
 
@@ -161,21 +161,21 @@ class Endpoint(Generic[B]):
 
     path: str
     body: type[B]
-    answer: Callable[[Call, B], Awaitable[Json | Events | str]]
+    answer: Callable[[RequestContext, B], Awaitable[Json | Events | str]]
     form: bool = False
 
-    async def __call__(self, call: Call, fields: Json) -> Json | Events | str:
-        body = await call.offload(self.body.read, fields)
-        names = call.service.names
-        call.adapter = call.service.adapters.get(body.model or "")
-        if body.model and body.model not in names and not call.adapter:
+    async def __call__(self, context: RequestContext, fields: Json) -> Json | Events | str:
+        body = await context.offload(self.body.read, fields)
+        names = context.service.names
+        context.adapter = context.service.adapters.get(body.model or "")
+        if body.model and body.model not in names and not context.adapter:
             raise ApiError(
                 404,
                 f"the model {reprlib.repr(body.model)} is not served here; use {names[0]!r}",
                 "model",
                 "model_not_found",
             )
-        return await self.answer(call, body)
+        return await self.answer(context, body)
 
 
 def _set_chat_template(tokenizer: Any, given: str) -> None:

@@ -13,7 +13,7 @@ from octavo.weights.formats.base import FLOATS, Module
 from octavo.weights.formats.kv_scales import read_kv_scales
 from octavo.weights.repository import LoadError
 from octavo.weights.rounding import quantize
-from octavo.weights.shard_spec import WHOLE, Cut
+from octavo.weights.shard_spec import WHOLE, ShardSpec
 from octavo.weights.unstacked import Unstacked
 
 
@@ -41,7 +41,7 @@ class Loader:
     def linear(self, module: str, rows: int, columns: int, **options: Any) -> Weight:
         """A linear layer's `[rows, columns]` weight, dense or quantised, for the caller to pack.
 
-        The options are `cut`, `transposed` and `role`.
+        The options are `shard`, `transposed` and `role`.
         """
         return self._linear(self.checkpoint, module, rows, columns, **options)
 
@@ -54,19 +54,19 @@ class Loader:
         rows: int,
         columns: int,
         *,
-        cut: Cut,
+        shard: ShardSpec,
     ) -> Weight:
         """Like `linear`. Files have a module for each of `count` experts, or stack them all."""
         probes = (f"{name}.down_proj.{suffix}" for suffix in ("weight", "weight_packed"))
         if any(self.checkpoint.peek(probe) is not None for probe in probes):
             view = Unstacked(self.checkpoint, count, index)
-            return self._linear(view, f"{name}.{matrix}", rows, columns, cut)
+            return self._linear(view, f"{name}.{matrix}", rows, columns, shard)
         modules = [matrix] if matrix == "down_proj" else ["gate_proj", "up_proj"]
         parts = {f"{name}.{index}.{module}": rows // len(modules) for module in modules}
         return concatenate(
             [
                 self._linear(self.checkpoint, module, parts[module], columns, own)
-                for module, own in cut.by_part(parts).items()
+                for module, own in shard.by_part(parts).items()
             ]
         )
 
@@ -81,7 +81,7 @@ class Loader:
         module: str,
         rows: int,
         columns: int,
-        cut: Cut = WHOLE,
+        shard: ShardSpec = WHOLE,
         transposed: bool = False,
         role: Role = "block",
     ) -> Weight:
@@ -90,15 +90,15 @@ class Loader:
         if format and not made_up:
             weight, scheme = format.read(Module(checkpoint, module, rows, columns)), None
             if weight is not None:
-                return self._placed(cut.of(weight))
+                return self._placed(shard.of(weight))
         shape = (columns, rows) if transposed else (rows, columns)
         stored = _read_floats(checkpoint, f"{module}.weight", *shape)
         # The tensor is mapped, so what is cut away is never read.
-        matrix = dequantize(cut.rows_of(stored.T if transposed else stored))
+        matrix = dequantize(shard.rows_of(stored.T if transposed else stored))
         if scheme is None:
-            return self._placed(cut.columns_of(matrix))
+            return self._placed(shard.columns_of(matrix))
         # A scale may cover a whole row, and must not depend on how many ranks there are.
-        return cut.columns_of(quantize(matrix.to(self.device), scheme, search=not made_up))
+        return shard.columns_of(quantize(matrix.to(self.device), scheme, search=not made_up))
 
     def _placed(self, matrix: Any) -> Any:
         if not isinstance(matrix, Tensor):

@@ -9,7 +9,7 @@ from octavo import ops
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardSpec:
     """Some runs of rows, joined, and one run of columns. `None` keeps all."""
 
     rows: tuple[range, ...] | None = None
@@ -40,16 +40,16 @@ class Cut:
         held = ops.dequantize(self.rows_of(bias))
         return held * 0 if self.columns and self.columns.start else held
 
-    def by_part(self, parts: Mapping[str, int]) -> dict[str, "Cut"]:
+    def by_part(self, parts: Mapping[str, int]) -> dict[str, "ShardSpec"]:
         """The same cut, of each of the matrices whose rows were joined to make this one."""
-        cuts, first = {}, 0
+        shards, first = {}, 0
         for name, count in parts.items():
             runs = (
                 range(max(r.start - first, 0), min(r.stop - first, count)) for r in self.rows or ()
             )
-            cuts[name] = Cut(self.rows and tuple(filter(None, runs)), self.columns)
+            shards[name] = ShardSpec(self.rows and tuple(filter(None, runs)), self.columns)
             first += count
-        return cuts
+        return shards
 
 
-WHOLE = Cut()
+WHOLE = ShardSpec()

@@ -24,7 +24,7 @@ from octavo.weights.formats.base import unpack
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import Scheme, quantize
-from octavo.weights.shard_spec import WHOLE, Cut
+from octavo.weights.shard_spec import WHOLE, ShardSpec
 
 MANIFEST = "sharded_state.json"
 FORMAT_VERSION = 2
@@ -128,8 +128,10 @@ class Saving(Loader):
     def linear(self, module: str, rows: int, columns: int, **options: Any) -> ops.Weight:
         return self._kept(module, super().linear(module, rows, columns, **options))
 
-    def expert(self, name: str, index: int, matrix: Any, *shape: Any, cut: Cut) -> ops.Weight:
-        weight = super().expert(name, index, matrix, *shape, cut=cut)
+    def expert(
+        self, name: str, index: int, matrix: Any, *shape: Any, shard: ShardSpec
+    ) -> ops.Weight:
+        weight = super().expert(name, index, matrix, *shape, shard=shard)
         return self._kept(f"{name}.{index}.{matrix}", weight)
 
     def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
@@ -164,14 +166,14 @@ class Saved(Loader):
         return Saved(files, dtype, device, metadata=metadata)
 
     def linear(
-        self, module: str, rows: int, columns: int, *, cut: Cut = WHOLE, **options: Any
+        self, module: str, rows: int, columns: int, *, shard: ShardSpec = WHOLE, **options: Any
     ) -> ops.Weight:
-        rows, columns = cut.shape(rows, columns)
+        rows, columns = shard.shape(rows, columns)
         if self.checkpoint.peek(f"{module}:values") is None:
             return self.matrix(module, rows, columns)
         try:
             weight = self._quantized(module, columns)
-            _check(weight, (rows, columns), cut.columns.start if cut.columns else 0)
+            _check(weight, (rows, columns), shard.columns.start if shard.columns else 0)
         except (KeyError, ValueError) as error:
             raise LoadError(
                 f"{module} in the sharded checkpoint is damaged, or config.json has changed "
@@ -205,9 +207,9 @@ class Saved(Loader):
         rows: int,
         columns: int,
         *,
-        cut: Cut,
+        shard: ShardSpec,
     ) -> ops.Weight:
-        return self.linear(f"{name}.{index}.{matrix}", rows, columns, cut=cut)
+        return self.linear(f"{name}.{index}.{matrix}", rows, columns, shard=shard)
 
     def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
         name = f"{attention}:kv_scales"

@@ -163,7 +163,7 @@ def test_whisper_takes_the_language_and_task_that_it_was_saved_with(saved_with, 
         ({"forced_decoder_ids": [[1, None], [2, 13]], "num_beams": 3}, None),
     ]:
         llm = saved_with(source, WHISPER | settings, skip_tokenizer_init=True)
-        work = Transcription(llm.requests.reader, file, language, "")
+        work = Transcription(llm.requests.processor, file, language, "")
         detected = [llm.generate(*job, use_tqdm=False)[0] for job in work.detection()]
         (job,) = work.jobs(detected, llm.requests.defaults, temperature=0)
         model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(tmp_path / "model")

@@ -90,7 +90,7 @@ def test_pixels_are_counted_before_they_are_decoded(format):
 def test_a_file_is_decoded_once_for_each_salt(make_llm, tiny_llava, monkeypatch, room, decodes):
     monkeypatch.setattr(images, "_CACHE_BYTES", room)
     monkeypatch.setattr(images, "open_picture", spy := mock.Mock(wraps=open_picture))
-    reader = make_llm(tiny_llava, skip_tokenizer_init=False).requests.reader
+    reader = make_llm(tiny_llava, skip_tokenizer_init=False).requests.processor
     file, other = saved(PICTURE), saved(picture(1))
     given = [(file, "a"), (data_url(file), "a"), (other, "a"), (file, "b"), (file, "a")]
     media = [reader.read(with_images("<image>", i) | {"cache_salt": s}).media for i, s in given]

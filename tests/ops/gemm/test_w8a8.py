@@ -7,8 +7,8 @@ import torch
 
 from octavo import ops
 from octavo.ops import reference
-from octavo.ops.gemm.w8a8 import ScaledLinear
-from octavo.ops.gemm.weight_only import MixedLinear
+from octavo.ops.gemm.w8a8 import W8A8Linear
+from octavo.ops.gemm.weight_only import WeightOnlyLinear
 from tests import emulator
 from tests.ops import harness, weights
 from tests.ops.harness import EMULATED, assert_close, moved, strided
@@ -176,7 +176,7 @@ def test_layers(nvidia, kind):
     needs(nvidia, into.dtype, into.by_block)
     weight, bias = LAYERS[kind](512, 256), torch.randn(512) / 2
     packed = ops.pack_linear(weight.to(nvidia.device), bias, gated=True)
-    assert isinstance(packed, ScaledLinear) and ops.input_format(packed) == into
+    assert isinstance(packed, W8A8Linear) and ops.input_format(packed) == into
     x = (torch.randn(3, 256, device=nvidia.device) / 2).bfloat16()
     out, rows = nvidia.call(ops.linear, x, packed, "silu"), ops.quantize(x, into)
     assert_close(out, reference.linear(restored(rows), weight, bias, "silu", gated=True).bfloat16())
@@ -189,15 +189,19 @@ def test_what_cutlass_cannot_take_keeps_16_bit_inputs():
         return type(ops.pack_linear(weight))
 
     with emulator.SM_90.selected():
-        assert packed_as(weights.int8(16, 40)) is MixedLinear
-        assert packed_as(weights.int8(16, 32, ops.InputScaling(symmetric=False))) is MixedLinear
-        assert packed_as(replace(weights.fp8(16, 32), inputs=None)) is MixedLinear
-        assert packed_as(weights.fp8(128, 256, 128)) is MixedLinear  # Each row has its own scales.
+        assert packed_as(weights.int8(16, 40)) is WeightOnlyLinear
+        assert (
+            packed_as(weights.int8(16, 32, ops.InputScaling(symmetric=False))) is WeightOnlyLinear
+        )
+        assert packed_as(replace(weights.fp8(16, 32), inputs=None)) is WeightOnlyLinear
+        assert (
+            packed_as(weights.fp8(128, 256, 128)) is WeightOnlyLinear
+        )  # Each row has its own scales.
     with replace(emulator.SM_89, capability=80).selected():
-        assert packed_as(weights.int8(16, 32)) is ScaledLinear
-        assert packed_as(weights.fp8(16, 32)) is MixedLinear
+        assert packed_as(weights.int8(16, 32)) is W8A8Linear
+        assert packed_as(weights.fp8(16, 32)) is WeightOnlyLinear
     with emulator.GFX90A.selected():
-        assert packed_as(weights.int8(16, 32)) is MixedLinear
+        assert packed_as(weights.int8(16, 32)) is WeightOnlyLinear
 
 
 def test_refusals(nvidia):

@@ -7,7 +7,7 @@ import torch
 
 from octavo import ops
 from octavo.ops import reference
-from octavo.ops.gemm.weight_only import MixedLinear
+from octavo.ops.gemm.weight_only import WeightOnlyLinear
 from tests import emulator
 from tests.ops import weights
 from tests.ops.harness import assert_close, moved, strided
@@ -21,7 +21,7 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 def multiply(gpu, x, weight, bias=None, activation="identity", gated=False):
-    packed = MixedLinear.pack(weight.to(gpu.device), bias, gated)
+    packed = WeightOnlyLinear.pack(weight.to(gpu.device), bias, gated)
     out = gpu.call(ops.linear, moved(x, gpu.device), packed, activation)
     assert not packed.tickets.any()
     return out.cpu()

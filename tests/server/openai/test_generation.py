@@ -12,7 +12,7 @@ from octavo.engine.engine import Engine
 from octavo.server.errors import ApiError
 from octavo.server.openai.routes import ENDPOINTS
 from octavo.server.options import ApiOptions
-from octavo.server.service import Call, Lane, Service
+from octavo.server.service import RequestContext, Service, ThreadPool
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def service(talker):
 def ask(service, path, tenant=0, **fields):
     async def run():
         (endpoint,) = (each for each in ENDPOINTS if each.path == path)
-        with Call(service, tenant) as call:
+        with RequestContext(service, tenant) as call:
             answer = await endpoint(call, fields)
             return [answer] if isinstance(answer, dict) else [event async for event in answer]
 
@@ -113,6 +113,6 @@ def test_long_work_takes_turns_in_its_lane(monkeypatch):
             yield order.append(step) or step
 
     monkeypatch.setattr("octavo.server.service._TURN_SECONDS", -1)
-    lane, order = Lane(1), []
+    lane, order = ThreadPool(1), []
     assert asyncio.run(both()) == [["a", "b"], ["x", "y"]]
     assert order == ["a", "x", "b", "y"]

@@ -13,7 +13,7 @@ from octavo import ops
 BLOCK_SIZE = 16
 
 
-class Step(NamedTuple):
+class ScheduledBatch(NamedTuple):
     """The new tokens of several sequences, end to end. All are int32."""
 
     tokens: Tensor
@@ -52,7 +52,7 @@ class Llama:
         angles = torch.outer(torch.arange(config["max_position_embeddings"]), rates)
         self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1).to(device)
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: ScheduledBatch) -> Tensor:
         """The logits after each sequence's last token."""
         x = self.table[step.tokens]
         residual = torch.zeros_like(x)
@@ -67,7 +67,7 @@ class Llama:
         ops.rms_norm(last, last, self.norm, self.eps)
         return ops.linear(last, self.head)
 
-    def _attend(self, layer: "_Layer", qkv: Tensor, step: Step) -> Tensor:
+    def _attend(self, layer: "_Layer", qkv: Tensor, step: ScheduledBatch) -> Tensor:
         heads = qkv.unflatten(1, (-1, self.head_size))
         query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
         ops.rotary_embedding(step.positions, query, key, self.head_size, self.cos_sin, True)

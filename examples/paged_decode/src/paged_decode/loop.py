@@ -11,11 +11,15 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from paged_decode.llama import BLOCK_SIZE, Llama, Step
+from paged_decode.llama import BLOCK_SIZE, Llama, ScheduledBatch
 
 
 def generate(
-    model: Callable[[Step], Tensor], prompts: list[list[int]], count: int, blocks: int, device: str
+    model: Callable[[ScheduledBatch], Tensor],
+    prompts: list[list[int]],
+    count: int,
+    blocks: int,
+    device: str,
 ) -> list[list[int]]:
     """`count` more tokens for each prompt."""
     free = list(range(blocks))
@@ -34,7 +38,9 @@ def generate(
         starts, lengths = [0, *accumulate(counts)], [len(sequence) for sequence in sequences]
         padded = [table + [0] * (blocks - len(table)) for table in tables]
         arrays = tokens, positions, slots, starts, lengths, padded
-        logits = model(Step(*(torch.tensor(a, dtype=torch.int32, device=device) for a in arrays)))
+        logits = model(
+            ScheduledBatch(*(torch.tensor(a, dtype=torch.int32, device=device) for a in arrays))
+        )
         for sequence, token in zip(sequences, logits.argmax(1).tolist(), strict=True):
             sequence.append(token)
     return [sequence[len(prompt) :] for sequence, prompt in zip(sequences, prompts, strict=True)]
@@ -57,7 +63,7 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompts = [tokenizer.encode(prompt).ids for prompt in args.prompts]
     blocks = sum((len(prompt) + args.tokens) // BLOCK_SIZE + 1 for prompt in prompts)
-    model: Callable[[Step], Tensor] = Llama(folder, blocks, args.device)
+    model: Callable[[ScheduledBatch], Tensor] = Llama(folder, blocks, args.device)
     if args.compile:
         model = torch.compile(model, fullgraph=True)
     for answer in generate(model, prompts, args.tokens, blocks, args.device):

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable
 
-from octavo.core.messages import Source
+from octavo.core.messages import EncoderInput
 from octavo.core.step import Limits, StepPlan
 from octavo.engine.cache.pool import PagePool
 from octavo.engine.prefixes import Prefix, PrefixIndex
-from octavo.engine.sequence import Residence, Sequence
+from octavo.engine.sequence import RunningState, Sequence
 
 
-class SourcePages:
+class EncoderCache:
     """They enter the index as they are allocated: the runner encodes a source first thing in the
     step that admits it, so no reader can come too early.
     """
@@ -35,7 +35,7 @@ class SourcePages:
             return count
         return count - sum(map(self._pool.is_held, cached))
 
-    def admit(self, sequence: Sequence, residence: Residence, plan: StepPlan) -> Source | None:
+    def admit(self, sequence: Sequence, state: RunningState, plan: StepPlan) -> EncoderInput | None:
         """Give it the pages of each cross group in turn. Returns its source if they are blank."""
         if (source := sequence.request.source) is None:
             return None
@@ -45,9 +45,9 @@ class SourcePages:
         for i in range(count):
             page = self._pool.allocate() if blank else self._pool.share(entry.pages[i])
             self._pool.publish(page, entry, i)
-            residence.source_pages.append(page)
+            state.source_pages.append(page)
             group, column = divmod(i, self._limits.pages_for(source.length))
-            plan.new_pages += len(self._limits.groups) + group, residence.slot, column, page
+            plan.new_pages += len(self._limits.groups) + group, state.seq_index, column, page
         return source if blank else None
 
     def _entry(self, sequence: Sequence) -> Prefix:

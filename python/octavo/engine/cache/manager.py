@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator
 from itertools import takewhile
 
 from octavo.core.step import CacheGroup, Limits
-from octavo.engine.cache.encoder import SourcePages
-from octavo.engine.cache.partial_pages import Tails
+from octavo.engine.cache.encoder import EncoderCache
+from octavo.engine.cache.partial_pages import PartialPageCache
 from octavo.engine.cache.pool import PagePool
 from octavo.engine.prefixes import Claim, Prefix, PrefixIndex
-from octavo.engine.sequence import Residence, Sequence
+from octavo.engine.sequence import RunningState, Sequence
 
 
 class CacheManager:
@@ -19,8 +19,8 @@ class CacheManager:
         self._prefix_caching = prefix_caching
         self.pool = PagePool(limits.pages)
         self.index = PrefixIndex()
-        self.sources = SourcePages(limits, self.pool, self.index, self._namespace)
-        self.tails = Tails(self.pool, limits.page_size)
+        self.sources = EncoderCache(limits, self.pool, self.index, self._namespace)
+        self.partial_pages = PartialPageCache(self.pool, limits.page_size)
 
     def find_hit(self, sequence: Sequence) -> int | None:
         """How many of its leading pages are cached, or None if another sequence is about to add to
@@ -32,7 +32,9 @@ class CacheManager:
         hit = self._longest_hit(sequence, prefixes)
         coming = list(
             takewhile(
-                lambda prefix: prefix.claim and prefix.claim.alternatives >= sequence.alternatives,
+                lambda prefix: (
+                    prefix.claim and prefix.claim.num_top_logprobs >= sequence.num_top_logprobs
+                ),
                 prefixes[hit:],
             )
         )
@@ -47,48 +49,48 @@ class CacheManager:
         peak += self.sources.missing(sequence)
         return peak - sum(map(self.pool.is_held, shared)) <= self.pool.available
 
-    def admit(self, sequence: Sequence, hit: int, slot: int) -> Residence:
+    def admit(self, sequence: Sequence, hit: int, seq_index: int) -> RunningState:
         """Share the pages of a hit, take over their scores, and claim the pages still to come."""
         while (first := sequence.score_from) is not None and first < hit * self._size:
             column, offset = divmod(first, self._size)
             left = len(sequence.request.prompt) - first
             sequence.prompt_scores += sequence.prefixes[column].scores[offset : offset + left]
-        claim = Claim(sequence.alternatives)
+        claim = Claim(sequence.num_top_logprobs)
         for prefix in sequence.prefixes[hit:]:
             prefix.claim = claim
         # The next token, and the next score, need the logits of the position before them.
         computed = min(hit * self._size, (sequence.score_from or len(sequence.tokens)) - 1)
         pages = [deque(map(self.pool.share, pages)) for pages in self._shared_pages(sequence, hit)]
-        return Residence(slot, pages, hit, computed, published=hit, claim=claim)
+        return RunningState(seq_index, pages, hit, computed, published=hit, claim=claim)
 
-    def grow(self, residence: Residence, tokens: int) -> bool:
+    def grow(self, state: RunningState, tokens: int) -> bool:
         """Get pages for the first `tokens` tokens, or none if there are too few."""
-        missing = self._limits.pages_for(tokens) - residence.columns
-        if missing * len(residence.pages) > self.pool.available:
+        missing = self._limits.pages_for(tokens) - state.columns
+        if missing * len(state.pages) > self.pool.available:
             return False
         if missing > 0:
-            residence.columns += missing
-            for pages in residence.pages:
+            state.columns += missing
+            for pages in state.pages:
                 pages.extend(self.pool.allocate() for _ in range(missing))
         return True
 
-    def commit(self, sequence: Sequence, residence: Residence, computed: int) -> None:
+    def commit(self, sequence: Sequence, state: RunningState, computed: int) -> None:
         """Publish the pages that `computed` tokens fill, and free those behind a window."""
-        if computed >= (residence.published + 1) * self._size:
-            self._publish(sequence, residence, computed)
+        if computed >= (state.published + 1) * self._size:
+            self._publish(sequence, state, computed)
         if sequence.forks and computed == len(sequence.request.prompt):
-            self.tails.keep(sequence, residence)
-        for group, pages in zip(self._limits.groups, residence.pages, strict=True):
-            keep = residence.columns - group.first_needed(computed) // self._size
+            self.partial_pages.keep(sequence, state)
+        for group, pages in zip(self._limits.groups, state.pages, strict=True):
+            keep = state.columns - group.first_needed(computed) // self._size
             while len(pages) > keep:
                 self.pool.release(pages.popleft())
 
-    def release(self, sequence: Sequence, residence: Residence) -> None:
-        for prefix in sequence.prefixes[residence.published :]:
-            if prefix.claim is residence.claim:
+    def release(self, sequence: Sequence, state: RunningState) -> None:
+        for prefix in sequence.prefixes[state.published :]:
+            if prefix.claim is state.claim:
                 prefix.claim = None
         # Last pages first: they are then evicted first, and what stays cached is still a prefix.
-        for pages in residence.borrowed, *residence.pages, residence.source_pages:
+        for pages in state.borrowed, *state.pages, state.source_pages:
             while pages:
                 self.pool.release(pages.pop())
 
@@ -106,7 +108,7 @@ class CacheManager:
         """Extend the sequence's prefixes over the full pages among its first `tokens`."""
         request, prefixes = sequence.request, sequence.prefixes
         alone = len(request.seeds) == 1 and not sequence.forks
-        if request.indivisible or (alone and not self._prefix_caching):
+        if request.no_chunking or (alone and not self._prefix_caching):
             return prefixes
         namespace = self._namespace(sequence)
         for start in range(len(prefixes) * self._size, tokens - self._size + 1, self._size):
@@ -124,7 +126,7 @@ class CacheManager:
         unscored = (sequence.score_from or len(sequence.tokens)) // self._size
         hit, unbroken_from = 0, [0] * len(groups)
         for column, prefix in enumerate(prefixes):
-            if column >= unscored and prefix.alternatives < sequence.alternatives:
+            if column >= unscored and prefix.num_top_logprobs < sequence.num_top_logprobs:
                 break
             for g in range(len(groups)):
                 if g not in prefix.pages:
@@ -142,15 +144,15 @@ class CacheManager:
         for g, group in enumerate(self._limits.groups):
             yield [p.pages[g] for p in sequence.prefixes[self._first_column(group, hit) : hit]]
 
-    def _publish(self, sequence: Sequence, residence: Residence, computed: int) -> None:
+    def _publish(self, sequence: Sequence, state: RunningState, computed: int) -> None:
         full = computed // self._size
-        prefixes = self._prefixes(sequence, computed)[residence.published : full]
-        for column, prefix in enumerate(prefixes, residence.published):
-            for group, pages in enumerate(residence.pages):
-                self.pool.publish(pages[column - residence.columns], prefix, group)
+        prefixes = self._prefixes(sequence, computed)[state.published : full]
+        for column, prefix in enumerate(prefixes, state.published):
+            for group, pages in enumerate(state.pages):
+                self.pool.publish(pages[column - state.columns], prefix, group)
             scores = sequence.prompt_scores[column * self._size : (column + 1) * self._size]
-            if len(scores) == self._size and sequence.alternatives > prefix.alternatives:
-                prefix.scores, prefix.alternatives = scores, sequence.alternatives
-            if prefix.claim is residence.claim:
+            if len(scores) == self._size and sequence.num_top_logprobs > prefix.num_top_logprobs:
+                prefix.scores, prefix.num_top_logprobs = scores, sequence.num_top_logprobs
+            if prefix.claim is state.claim:
                 prefix.claim = None
-        residence.published = full
+        state.published = full

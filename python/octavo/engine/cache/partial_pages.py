@@ -5,38 +5,48 @@ from collections.abc import Iterable
 from octavo.core.step import StepPlan
 from octavo.engine.cache.pool import PagePool
 from octavo.engine.prefixes import Prefix
-from octavo.engine.sequence import Residence, Sequence
+from octavo.engine.sequence import RunningState, Sequence
 
 
-class Tails:
+class PartialPageCache:
     """They wait in the pool like any cached page, but no index lists them."""
 
     def __init__(self, pool: PagePool, page_size: int) -> None:
         self._pool = pool
         self._size = page_size
 
-    def keep(self, sequence: Sequence, residence: Residence) -> None:
+    def keep(self, sequence: Sequence, state: RunningState) -> None:
         """Once its whole prompt is computed."""
-        sequence.tail = None
+        sequence.partial_page = None
         if len(sequence.request.prompt) % self._size:
-            sequence.tail = Prefix(None)
-            for group, pages in enumerate(residence.pages):
-                self._pool.publish(pages[-1], sequence.tail, group)
+            sequence.partial_page = Prefix(None)
+            for group, pages in enumerate(state.pages):
+                self._pool.publish(pages[-1], sequence.partial_page, group)
 
-    def copy(self, sequence: Sequence, residence: Residence, plan: StepPlan) -> None:
+    def copy(self, sequence: Sequence, state: RunningState, plan: StepPlan) -> None:
         """Start a fork from a copy of its parent's last pages, if they and all before are there."""
-        tail, groups, known = sequence.tail, len(residence.pages), len(sequence.tokens) - 1
-        if tail is None or len(tail.pages) < groups or residence.columns != known // self._size:
+        partial_page, groups, known = (
+            sequence.partial_page,
+            len(state.pages),
+            len(sequence.tokens) - 1,
+        )
+        if (
+            partial_page is None
+            or len(partial_page.pages) < groups
+            or state.columns != known // self._size
+        ):
             return
         if self._pool.available >= 2 * groups:
-            residence.borrowed = [self._pool.share(tail.pages[group]) for group in range(groups)]
-            residence.columns += 1
-            residence.computed = known
-            for source, pages in zip(residence.borrowed, residence.pages, strict=True):
+            state.borrowed = [
+                self._pool.share(partial_page.pages[group]) for group in range(groups)
+            ]
+            state.columns += 1
+            state.computed = known
+            for source, pages in zip(state.borrowed, state.pages, strict=True):
                 pages.append(self._pool.allocate())
                 plan.copies += source, pages[-1]
 
     def forget(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
-            if sequence.tail:
-                self._pool.withdraw(sequence.tail)
+            if sequence.partial_page:
+                self._pool.withdraw(sequence.partial_page)

@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from octavo.core.messages import Beams, Delta, Request, Score
+from octavo.core.messages import Beams, Delta, Request, TokenLogprobs
 from octavo.core.rules import Rules
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
@@ -23,7 +23,7 @@ class _Beam:
 
     parent: "_Beam | None"
     token: int
-    score: Score
+    score: TokenLogprobs
     total: float
     length: int
 
@@ -42,7 +42,7 @@ class _Search:
     vocab_size: int
     round: list[tuple[Sequence, _Beam | None]] = field(default_factory=list)
     parents: list[Sequence] = field(default_factory=list)
-    scores: dict[int, Score] = field(default_factory=dict)
+    scores: dict[int, TokenLogprobs] = field(default_factory=dict)
     finished: list[_Beam] = field(default_factory=list)
     """The best so far, best first."""
     cached_tokens: int | None = None
@@ -112,7 +112,7 @@ class _Search:
             top, tokens = self.scores[index], sequence.request.prompt
             total, length = (parent.total, parent.length) if parent else (0.0, 0)
             if (forced := self.rules.forced(len(tokens), length)) is not None:
-                certain = Score(0.0, 1, [forced], [0.0])
+                certain = TokenLogprobs(0.0, 1, [forced], [0.0])
                 yield sequence, _Beam(parent, forced, certain, total, length + 1)
                 continue
             banned = self._banned(tokens)
@@ -139,7 +139,9 @@ class BeamSearches:
     def abort(self, request_id: str) -> None:
         if search := self._searches.pop(request_id, None):
             self._scheduler.abort(request_id)
-            self._scheduler.cache.tails.forget(search.parents + [s for s, _ in search.round])
+            self._scheduler.cache.partial_pages.forget(
+                search.parents + [s for s, _ in search.round]
+            )
 
     def filter(self, deltas: Iterable[Delta]) -> Iterator[Delta]:
         """Take the deltas of beams out, and put those of searches that have ended in."""
@@ -167,7 +169,7 @@ class BeamSearches:
             self.abort(delta.request_id)
             yield from search.answers()
             return
-        self._scheduler.cache.tails.forget(search.parents)
+        self._scheduler.cache.partial_pages.forget(search.parents)
         search.parents, search.scores = [sequence for sequence, _ in search.round], {}
         search.round = [
             (parent.fork(index, beam.token), beam) for index, (parent, beam) in enumerate(going)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits
 from octavo.engine.cache.manager import CacheManager
-from octavo.engine.sequence import Residence, Sequence
+from octavo.engine.sequence import RunningState, Sequence
 
 _MEMORY = 0.75  # The weight that earlier drafts keep after each new one.
 _FIRST_PAUSE, _LONGEST_PAUSE = 4, 64
@@ -41,22 +41,22 @@ class Drafter:
         return running < self._crowd
 
     def draft(
-        self, sequence: Sequence, residence: Residence, cache: CacheManager, most: int, running: int
+        self, sequence: Sequence, state: RunningState, cache: CacheManager, most: int, running: int
     ) -> list[int]:
-        """Set `residence.drafts` and get their pages. Nobody is preempted for a draft."""
+        """Set `state.drafts` and get their pages. Nobody is preempted for a draft."""
         if not self.is_active(running):
             return []
         room = min(most, sequence.request.max_tokens - sequence.generated - 1)
         count, tokens = self._propose(sequence, running, room)
-        if not cache.grow(residence, len(sequence.tokens) + count):
+        if not cache.grow(state, len(sequence.tokens) + count):
             return []
-        residence.drafts = count
+        state.drafts = count
         return tokens
 
-    def settle(self, sequence: Sequence, residence: Residence, accepted: int) -> None:
+    def settle(self, sequence: Sequence, state: RunningState, accepted: int) -> None:
         """Take the rejected drafts back, and learn from them."""
-        drafted, residence.drafts = residence.drafts, 0
-        residence.computed -= drafted - accepted
+        drafted, state.drafts = state.drafts, 0
+        state.computed -= drafted - accepted
         self.rounds += 1
         self.drafted += drafted
         self.accepted += accepted

@@ -8,7 +8,7 @@ from octavo.core.messages import Adapter
 from octavo.engine.sequence import Sequence
 
 
-class AdapterSlots:
+class LoraSlots:
     """An adapter keeps its slot while a sequence runs with it, and then until another needs one."""
 
     def __init__(self, count: int, patience: int) -> None:

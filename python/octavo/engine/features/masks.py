@@ -5,26 +5,28 @@ from concurrent.futures import wait
 from itertools import accumulate
 
 from octavo.core.step import Masks
-from octavo.engine.batch import Step
+from octavo.engine.batch import ScheduledBatch
 from octavo.engine.scheduler import Scheduler
 
 PATIENCE_SECONDS = 0.25
 
 
-def masks_for(step: Step, scheduler: Scheduler, commit_earlier: Callable[[], None]) -> Masks:
+def masks_for(
+    step: ScheduledBatch, scheduler: Scheduler, commit_earlier: Callable[[], None]
+) -> Masks:
     """Call it once the forward pass has started, which keeps the device busy meanwhile.
 
     A sequence whose masks are late is preempted, so what it draws without them is dropped.
     """
     plan = step.plan
     first_rows = accumulate((1 + drafts for drafts in plan.drafts), initial=0)
-    rows = [(row, step.grants[i]) for row, i in zip(first_rows, plan.sampled, strict=False)]
-    if any(grant.sequence.constraint and grant.residence.unseen > 1 for _, grant in rows):
+    rows = [(row, step.seqs[i]) for row, i in zip(first_rows, plan.sampled, strict=False)]
+    if any(scheduled.sequence.constraint and scheduled.state.unseen > 1 for _, scheduled in rows):
         commit_earlier()  # A mask depends on the token before it.
     building = {
         sequence.constraint.masks(drafts): (sequence, row, 1 + len(drafts))
-        for row, (sequence, residence, _, drafts) in rows
-        if sequence.constraint and scheduler.running.get(sequence) is residence
+        for row, (sequence, state, _, drafts) in rows
+        if sequence.constraint and scheduler.running.get(sequence) is state
     }
     masks: Masks = {}
     built = wait(building, PATIENCE_SECONDS).done if building else set()

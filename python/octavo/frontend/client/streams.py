@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from octavo.core.messages import Abort, Delta, EngineStats, Report, Request, Score
+from octavo.core.messages import Abort, Delta, EngineStats, Report, Request, TokenLogprobs
 from octavo.core.outputs import GenerationError, RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
 from octavo.frontend.inputs.requests import Prepared
@@ -66,7 +66,7 @@ class _Stream:
         )
         self.last_heard: dict[int, float] = {}
         """By sample."""
-        self.prompt_scores: list[Score] | None = None
+        self.prompt_scores: list[TokenLogprobs] | None = None
         """Kept from the builder until the reader can hand them over, away from its event loop."""
 
     @property

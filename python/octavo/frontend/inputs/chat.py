@@ -10,7 +10,7 @@ from transformers.utils import get_json_schema
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
-from octavo.frontend.inputs.processors.text import Reader
+from octavo.frontend.inputs.processors.text import InputProcessor
 from octavo.frontend.inputs.templates.template import ChatTemplate
 from octavo.frontend.parsers.formats import ThinkTags, ToolFormat
 
@@ -23,8 +23,8 @@ _CACHED_TEMPLATES = 16
 class Chat:
     """Each template is probed once, be it the model's or one that a caller gives."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, processor: InputProcessor) -> None:
+        self._processor = processor
         self._probed = lru_cache(_CACHED_TEMPLATES)(ChatTemplate)
 
     def probe(self) -> None:
@@ -35,7 +35,7 @@ class Chat:
 
     def template(self, with_tools: bool, given: str | None = None) -> ChatTemplate:
         """The given one, or else the model's, which may have another for tools."""
-        tokenizer = self._reader.tokenizer
+        tokenizer = self._processor.tokenizer
         if not (given or tokenizer.hf.chat_template):
             raise InvalidValue(
                 "this model has no chat template; give one as chat_template, or use a plain prompt",
@@ -69,7 +69,7 @@ class Chat:
             raise InvalidValue("a conversation needs at least one message", "messages")
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
-        tokenizer, placeholder = self._reader.tokenizer, self._reader.placeholder
+        tokenizer, placeholder = self._processor.tokenizer, self._processor.placeholder
         images: list[Any] = []
         text = template.render(
             [_checked(message, None if placeholder is None else images) for message in messages],

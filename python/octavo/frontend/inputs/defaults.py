@@ -11,7 +11,7 @@ from octavo.frontend.inputs.generation_config import (
     read_generation_config,
     refuse_unimplemented,
 )
-from octavo.frontend.inputs.processors.text import Reader
+from octavo.frontend.inputs.processors.text import InputProcessor
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.weights.repository import Repository
 
@@ -25,25 +25,29 @@ _BANS = "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppr
 
 class GenerationDefaults:
     def __init__(
-        self, repository: Repository, tokenizer: Tokenizer | None, reader: Reader, generates: bool
+        self,
+        repository: Repository,
+        tokenizer: Tokenizer | None,
+        processor: InputProcessor,
+        generates: bool,
     ) -> None:
         values = read_generation_config(repository) if generates else {}
         cases = {
-            "no encoder": not reader.opening,
+            "no encoder": not processor.opening,
             "no tokenizer": tokenizer is None,
-            "speech": reader.modality == "audio",
+            "speech": processor.modality == "audio",
         }
         refuse_unimplemented(repository, values, *filter(cases.get, cases))
         self.eos_tokens = eos_tokens(repository, tokenizer) if generates else frozenset()
         with blaming(repository):
-            self.lengths, self._rules = _lengths(values, reader)
-            self._rules |= _rules(values, reader)
+            self.lengths, self._rules = _lengths(values, processor)
+            self._rules |= _rules(values, processor)
             self._greedy = not checked("do_sample", values.get("do_sample", True), bool)
             self._drawing = {name: values[name] for name in _DRAWING if name in values}
             self._drawing |= _stops(values, tokenizer)
             self._beams = _beams(values)
             for name, value in self._rules.items():
-                reader.check_tokens(name, checked(name, {name: value}, Rules).tokens)
+                processor.check_tokens(name, checked(name, {name: value}, Rules).tokens)
             for searches in False, True:
                 SamplingParams(**self.under({"use_beam_search": searches, "temperature": 1}))
             SamplingParams(**self.under({}))
@@ -83,22 +87,22 @@ def _wants_samples(given: Keywords) -> bool:
     return several or against_beams({name: given.get(name) for name in _CUTS}) is not None
 
 
-def _lengths(values: dict[str, Any], reader: Reader) -> tuple[Keywords, dict[str, Any]]:
+def _lengths(values: dict[str, Any], processor: InputProcessor) -> tuple[Keywords, dict[str, Any]]:
     """The keywords for what is known without a prompt, and the rules for the rest."""
     lengths: Keywords = {}
     rules = {}
     # transformers generates all of an opening but its first token, and counts those as new.
-    opening, forced = len(reader.opening), len(reader.opening[1:])
+    opening, forced = len(processor.opening), len(processor.opening[1:])
     for end, least in ("min", 0), ("max", 1):
         new, total = (
             checked(name, values.get(name), Count | None)
             for name in (f"{end}_new_tokens", f"{end}_length")
         )
-        if reader.modality == "audio" and end == "max" and new is None:
+        if processor.modality == "audio" and end == "max" and new is None:
             new = total  # Whisper's leaves the prompt out.
         if new is not None:
             lengths[f"{end}_tokens"] = max(new - forced, least)
-        elif total and opening and reader.modality != "audio":
+        elif total and opening and processor.modality != "audio":
             lengths[f"{end}_tokens"] = max(total - opening, least)
         elif total:
             rules[f"{end}_length"] = total
@@ -107,7 +111,7 @@ def _lengths(values: dict[str, Any], reader: Reader) -> tuple[Keywords, dict[str
     return lengths, rules
 
 
-def _rules(values: dict[str, Any], reader: Reader) -> dict[str, Any]:
+def _rules(values: dict[str, Any], processor: InputProcessor) -> dict[str, Any]:
     rules = {name: values[name] for name in (*_BANS, "early_stopping") if values.get(name)}
     if "suppress_tokens" in rules:
         # After a prompt that leaves the task open, Whisper must be able to name one.
@@ -117,8 +121,8 @@ def _rules(values: dict[str, Any], reader: Reader) -> dict[str, Any]:
     if (forced := values.get("forced_eos_token_id")) is not None:
         alone = isinstance(forced, list) and len(forced) == 1
         rules["forced_eos_token_id"] = forced[0] if alone else forced
-    if reader.opening[1:]:
-        rules["forced_opening"] = len(reader.opening[1:])
+    if processor.opening[1:]:
+        rules["forced_opening"] = len(processor.opening[1:])
     return rules
 
 

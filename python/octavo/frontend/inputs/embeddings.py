@@ -54,7 +54,7 @@ class Embedder:
             prompt=self._checked(tokens[:keep]),
             max_tokens=0,
             cache_salt=salt_of(fields),
-            indivisible=limits.indivisible,
+            no_chunking=limits.no_chunking,
         )
         return Prepared(request, _ONE_OUTPUT, text, None)
 
@@ -90,7 +90,7 @@ class Embedder:
                 f"an input of {len(tokens)} tokens can never fit the KV cache; shorten it, or "
                 f"raise kv_cache_memory_bytes",
             )
-        self._requests.reader.check_tokens("prompt", tokens)
+        self._requests.processor.check_tokens("prompt", tokens)
         return tokens
 
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from octavo.core.messages import Beams, Request, Sampling, Source
+from octavo.core.messages import Beams, EncoderInput, Request, Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
@@ -15,7 +15,7 @@ from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.grammars.lark import grammar_of
 from octavo.frontend.inputs.chat import Chat
 from octavo.frontend.inputs.defaults import GenerationDefaults
-from octavo.frontend.inputs.processors.text import Reader
+from octavo.frontend.inputs.processors.text import InputProcessor
 from octavo.frontend.outputs.stop_strings import StopStrings
 from octavo.frontend.parsers.parser import ReplySyntax
 from octavo.frontend.tokenization.tokenizer import Tokenizer
@@ -56,13 +56,13 @@ class RequestFactory:
         options: EngineOptions,
         limits: Limits,
         tokenizer: Tokenizer | None,
-        reader: Reader,
+        processor: InputProcessor,
         grammars: GrammarCompiler,
         defaults: GenerationDefaults,
     ) -> None:
         self.limits = limits
-        self.reader = reader
-        self.chat = Chat(reader)
+        self.processor = processor
+        self.chat = Chat(processor)
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
@@ -73,7 +73,7 @@ class RequestFactory:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.reader.tokenizer
+        return self.processor.tokenizer
 
     def text_of(self, tokens: list[int]) -> str | None:
         return self._tokenizer.decode(tokens) if self._tokenizer else None
@@ -102,7 +102,7 @@ class RequestFactory:
     ) -> Prepared:
         settings = given if isinstance(given, Settings) else self.settle(given)
         params, sampling, grammar, stops = settings
-        content = self.reader.read(prompt, params.truncate_prompt_tokens)
+        content = self.processor.read(prompt, params.truncate_prompt_tokens)
         request = Request(
             id=request_id,
             prompt=content.tokens,
@@ -133,7 +133,7 @@ class RequestFactory:
         lengths = range(1, self.limits.max_length + 1)
         return bisect_right(lengths, pages, key=self.limits.peak_pages)
 
-    def _max_tokens(self, prompt: int, source: Source | None, params: SamplingParams) -> int:
+    def _max_tokens(self, prompt: int, source: EncoderInput | None, params: SamplingParams) -> int:
         """How many tokens to generate at most. The end of the context cuts an answer short."""
         limit, cached = self.limits.max_length, self._cache_tokens
         if source:
@@ -170,8 +170,8 @@ class RequestFactory:
                     name,
                 )
         for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
-            self.reader.check_tokens(name, getattr(params, name) or ())
-        self.reader.check_tokens("rules", params.rules.tokens if params.rules else ())
+            self.processor.check_tokens(name, getattr(params, name) or ())
+        self.processor.check_tokens("rules", params.rules.tokens if params.rules else ())
         if params.logits_processors and not self._takes_callbacks:
             raise InvalidValue(
                 "logits_processors cannot reach a sampler in another process; use logit_bias, "
@@ -229,7 +229,9 @@ class RequestFactory:
             )
         texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
         spellings = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        self.reader.check_tokens("bad_words", [token for tokens in spellings for token in tokens])
+        self.processor.check_tokens(
+            "bad_words", [token for tokens in spellings for token in tokens]
+        )
         return [tokens for tokens in spellings if tokens]
 
     def _seeds(self, params: SamplingParams) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from octavo.core.prompts import TokensPrompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.frontend.inputs.defaults import GenerationDefaults
 from octavo.frontend.inputs.media.audio import Samples, audible, is_silent
-from octavo.frontend.inputs.processors.speech import SpeechReader
+from octavo.frontend.inputs.processors.speech import SpeechProcessor
 
 Job = tuple[TokensPrompt, SamplingParams]
 
@@ -16,17 +16,17 @@ _UNSPACED = "ja", "km", "lo", "my", "th", "yue", "zh"
 
 class Transcription:
     def __init__(
-        self, reader: SpeechReader, file: bytes, language: str | None, context: str
+        self, processor: SpeechProcessor, file: bytes, language: str | None, context: str
     ) -> None:
-        self._reader = reader
+        self._processor = processor
         self._context = context
-        self._languages = reader.prompt.languages
+        self._languages = processor.prompt.languages
         self._language = (
-            reader.prompt.language_token(language) if language else reader.prompt.language
+            processor.prompt.language_token(language) if language else processor.prompt.language
         )
-        windows, self.seconds = reader.windows(file)
+        windows, self.seconds = processor.windows(file)
         # Whisper would make words up for silence.
-        self.windows = [audible(each) for each in windows if not is_silent(each, reader.rate)]
+        self.windows = [audible(each) for each in windows if not is_silent(each, processor.rate)]
 
     def detection(self) -> list[Job]:
         """What to run first, if the language is open. The first window's encoding is reused."""
@@ -35,7 +35,7 @@ class Transcription:
         params = self._params(
             temperature=0, max_tokens=1, allowed_token_ids=list(self._languages.values())
         )
-        start = list(self._reader.opening)
+        start = list(self._processor.opening)
         return [(self._prompt(window, start), params) for window in self.windows[:1]]
 
     def jobs(
@@ -44,17 +44,19 @@ class Transcription:
         """`sampling` has keywords of `SamplingParams`, or None for the model's own."""
         for output in detected:
             (self._language,) = output.outputs[0].token_ids
-        instruction = self._reader.instruction(self._language, self._context)
+        instruction = self._processor.instruction(self._language, self._context)
         given = {name: value for name, value in sampling.items() if value is not None}
         unbounded = {} if "max_tokens" in defaults.lengths else {"max_tokens": None}
         params = self._params(**defaults.under(given | unbounded))
         return [(self._prompt(window, instruction), params) for window in self.windows]
 
     def text(self, outputs: list[RequestOutput]) -> str:
-        reader = self._reader
-        pieces = (reader.tokenizer.decode(reader.words(o.outputs[0].token_ids)) for o in outputs)
+        processor = self._processor
+        pieces = (
+            processor.tokenizer.decode(processor.words(o.outputs[0].token_ids)) for o in outputs
+        )
         unspaced = [self._languages.get(code, -1) for code in _UNSPACED]
-        spaced = reader.prompt.translates or self._language not in unspaced
+        spaced = processor.prompt.translates or self._language not in unspaced
         return (" " if spaced else "").join(filter(None, map(str.strip, pieces)))
 
     @staticmethod

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from octavo.core.messages import Abort, Delta, Score
+from octavo.core.messages import Abort, Delta, TokenLogprobs
 from octavo.core.outputs import (
     CompletionOutput,
     GenerationError,
     Logprob,
+    LogprobsByToken,
     RequestOutput,
-    TokenLogprobs,
 )
 from octavo.frontend.inputs.requests import Prepared
 from octavo.frontend.outputs.detokenizer import TextStream
@@ -23,7 +23,7 @@ class OutputBuilder:
         self._prepared = prepared
         self._samples = [_Sample(prepared, index) for index in range(len(prepared.request.seeds))]
         self._unfinished = len(self._samples)
-        self._prompt_logprobs: list[TokenLogprobs | None] | None = None
+        self._prompt_logprobs: list[LogprobsByToken | None] | None = None
         self._cached_tokens = 0
         self._pooled: bytes | None = None
 
@@ -59,7 +59,7 @@ class OutputBuilder:
         self._unfinished -= 1
         return None if delta.finish_reason else Abort(delta.request_id, delta.index)
 
-    def add_prompt_scores(self, scores: list[Score]) -> None:
+    def add_prompt_scores(self, scores: list[TokenLogprobs]) -> None:
         """Takes seconds for a long prompt with many alternatives."""
         prepared, count = self._prepared, self._prepared.params.prompt_logprobs
         scored = zip(prepared.request.prompt[1:], scores, strict=True)
@@ -80,7 +80,7 @@ class OutputBuilder:
         return self._output(outputs, prompt_logprobs)
 
     def _output(
-        self, outputs: list[CompletionOutput], prompt_logprobs: list[TokenLogprobs | None] | None
+        self, outputs: list[CompletionOutput], prompt_logprobs: list[LogprobsByToken | None] | None
     ) -> RequestOutput:
         return RequestOutput(
             request_id=self._prepared.request.id,
@@ -142,7 +142,7 @@ class _Sample:
         self._told = len(self._pieces), len(self.output.token_ids), self.output.finished()
         return self.since(*before[:2]) if self._told != before else None
 
-    def _add_token(self, token: int, score: Score | None) -> None:
+    def _add_token(self, token: int, score: TokenLogprobs | None) -> None:
         output, params = self.output, self._prepared.params
         output.token_ids.append(token)
         self.total += score.logprob if score else 0
@@ -157,7 +157,9 @@ class _Sample:
             self._pieces.append(self._stream.push(token, may_stop))
 
 
-def _logprobs(prepared: Prepared, token: int, score: Score, count: int | None) -> TokenLogprobs:
+def _logprobs(
+    prepared: Prepared, token: int, score: TokenLogprobs, count: int | None
+) -> LogprobsByToken:
     def entry(token: int, logprob: float, rank: int) -> Logprob:
         spelled = prepared.tokenizer.token_bytes(token) if prepared.tokenizer else None
         return Logprob(logprob, rank, None if spelled is None else spelled.decode(errors="replace"))

@@ -13,7 +13,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from octavo import ops
 from octavo.layers.norm import Norm, layer_norm
 from octavo.models.architecture import Architecture, Names, biases
-from octavo.models.blocks.transformer import MLP, Block, MakeMLP, Site
+from octavo.models.blocks.transformer import MLP, Block, BlockBuilder, MakeMLP
 
 _STRIP = 16  # The attention kernel takes page and head sizes in multiples of this.
 
@@ -38,12 +38,12 @@ def original_design(
 class FullAttention(nn.Module):
     """Every position attends to every other, and nothing is kept."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, builder: BlockBuilder) -> None:
         super().__init__()
-        width, names = site.architecture.hidden_size, site.names
-        self.heads = site.architecture.heads
-        self.qkv = site.linear(names.qkv, width, width, width, width, bias=True)
-        self.out = site.linear(names.attention_out, width, width, bias=True)
+        width, names = builder.architecture.hidden_size, builder.names
+        self.heads = builder.architecture.heads
+        self.qkv = builder.linear(names.qkv, width, width, width, width, bias=True)
+        self.out = builder.linear(names.attention_out, width, width, bias=True)
 
     def forward(self, x: ops.Rows, batch: None) -> Tensor:
         heads = self.qkv(x).unflatten(1, (3, self.heads, -1))
@@ -58,8 +58,8 @@ class EncoderStack(nn.Module):
         self, a: Architecture, names: Names, block: type[Block] = Block, mlp: MakeMLP = MLP
     ) -> None:
         super().__init__()
-        sites = (Site(a, names, layer, 0, None) for layer in range(a.layers))
-        self.blocks = nn.ModuleList(block(site, mlp, FullAttention) for site in sites)
+        sites = (BlockBuilder(a, names, layer, 0, None) for layer in range(a.layers))
+        self.blocks = nn.ModuleList(block(builder, mlp, FullAttention) for builder in sites)
         final = names.final_norm
         self.norm = Norm(names.base + final, a.hidden_size, a.norm) if final else None
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from octavo import ops
 from octavo.layers.moe import Experts
-from octavo.models.blocks.transformer import Site
+from octavo.models.blocks.transformer import BlockBuilder
 from octavo.models.config.hf import unsupported
 
 RESPELLED = {r"\.experts\.(gate_up_proj|down_proj)(_scale|_scale_inv)?$": r".experts.\1.weight\2"}
@@ -34,13 +34,13 @@ class Mixture:
 
 
 class SparseMLP(nn.Module):
-    def __init__(self, site: Site, mixture: Mixture) -> None:
+    def __init__(self, builder: BlockBuilder, mixture: Mixture) -> None:
         super().__init__()
-        a = site.architecture
+        a = builder.architecture
         self.mixture = mixture
-        self.router = site.linear("mlp.gate", a.hidden_size, mixture.experts, role="exact")
+        self.router = builder.linear("mlp.gate", a.hidden_size, mixture.experts, role="exact")
         self.experts = Experts(
-            site.prefix + "mlp.experts",
+            builder.prefix + "mlp.experts",
             mixture.experts,
             a.hidden_size,
             mixture.intermediate_size,

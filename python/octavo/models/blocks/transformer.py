@@ -19,7 +19,7 @@ Stream = tuple[Tensor, Tensor | None]
 
 
 @dataclass(frozen=True)
-class Site:
+class BlockBuilder:
     """Where in a model a block stands. It makes layers under that block's name."""
 
     architecture: Architecture
@@ -50,38 +50,42 @@ class Site:
 
 
 class Attention(nn.Module):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, builder: BlockBuilder) -> None:
         super().__init__()
-        a, names = site.architecture, site.names
+        a, names = builder.architecture, builder.names
         query, key = a.heads * a.head_size, a.kv_heads * a.head_size
         scale = a.head_size**-0.5 if a.attention_scale is None else a.attention_scale
-        self.qkv = site.linear(names.qkv, a.hidden_size, query, key, key, bias=a.qkv_bias)
+        self.qkv = builder.linear(names.qkv, a.hidden_size, query, key, key, bias=a.qkv_bias)
         self.paged = PagedAttention(
             a.heads,
             a.kv_heads,
             a.head_size,
-            scale=scale(site.layer) if callable(scale) else scale,
-            rotary=site.rotary,
+            scale=scale(builder.layer) if callable(scale) else scale,
+            rotary=builder.rotary,
             causal=a.causal,
-            window=site.window,
+            window=builder.window,
             soft_cap=a.attention_cap,
             alibi_slopes=a.alibi_slopes,
-            head_norms=tuple(site.norm(n, a.head_size) for n in names.head_norms if a.head_norms),
+            head_norms=tuple(
+                builder.norm(n, a.head_size) for n in names.head_norms if a.head_norms
+            ),
             interleaved=names.interleaved_qkv,
-            name=(site.prefix + names.qkv[0]).rpartition(".")[0],
+            name=(builder.prefix + names.qkv[0]).rpartition(".")[0],
         )
-        self.out = site.linear(names.attention_out, query, a.hidden_size, bias=a.attention_out_bias)
+        self.out = builder.linear(
+            names.attention_out, query, a.hidden_size, bias=a.attention_out_bias
+        )
 
     def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
         return self.out(self.paged(self.qkv(x), batch))
 
 
 class MLP(nn.Module):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, builder: BlockBuilder) -> None:
         super().__init__()
-        a, names = site.architecture, site.names
+        a, names = builder.architecture, builder.names
         halves = [a.intermediate_size] * (2 if a.gated else 1)
-        self.up = site.linear(
+        self.up = builder.linear(
             names.up,
             a.hidden_size,
             *halves,
@@ -89,13 +93,13 @@ class MLP(nn.Module):
             activation=a.activation,
             gated=a.gated,
         )
-        self.down = site.linear(names.down, a.intermediate_size, a.hidden_size, bias=a.mlp_bias)
+        self.down = builder.linear(names.down, a.intermediate_size, a.hidden_size, bias=a.mlp_bias)
 
     def forward(self, x: ops.Rows) -> Tensor:
         return self.down(self.up(x, self.down.inputs))
 
 
-MakeMLP = Callable[[Site], nn.Module]
+MakeMLP = Callable[[BlockBuilder], nn.Module]
 """Makes a block's second branch, a module from `[tokens, hidden_size]` to the same."""
 
 
@@ -103,13 +107,18 @@ class Block(nn.Module):
     """Attention, then the MLP, each behind a norm."""
 
     def __init__(
-        self, site: Site, mlp: MakeMLP, attention: Callable[[Site], Any] = Attention
+        self,
+        builder: BlockBuilder,
+        mlp: MakeMLP,
+        attention: Callable[[BlockBuilder], Any] = Attention,
     ) -> None:
         super().__init__()
-        self.attention_norm = site.norm(site.names.attention_norm)
-        self.attention = attention(site)
-        self.mlp_norm: Any = site.norm(site.names.mlp_norm) if site.names.mlp_norm else None
-        self.mlp = mlp(site)
+        self.attention_norm = builder.norm(builder.names.attention_norm)
+        self.attention = attention(builder)
+        self.mlp_norm: Any = (
+            builder.norm(builder.names.mlp_norm) if builder.names.mlp_norm else None
+        )
+        self.mlp = mlp(builder)
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
         return residual, self.feed_forward(residual, self.attend(residual, branch, batch))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from octavo.models.architecture import Architecture, Names
 from octavo.models.blocks.experts import RESPELLED, Mixture, SparseMLP
-from octavo.models.blocks.transformer import MLP, Site
+from octavo.models.blocks.transformer import MLP, BlockBuilder
 from octavo.models.config.hf import HFConfig, windows_of
 from octavo.models.decoder import Decoder
 from octavo.models.families.qwen import like_qwen3
@@ -16,13 +16,13 @@ from octavo.models.llama import like_llama
 
 
 class _WithSharedExpert(SparseMLP):
-    def __init__(self, site: Site, mixture: Mixture, shared_size: int) -> None:
-        super().__init__(site, mixture)
-        a, module = site.architecture, "mlp.shared_expert"
+    def __init__(self, builder: BlockBuilder, mixture: Mixture, shared_size: int) -> None:
+        super().__init__(builder, mixture)
+        a, module = builder.architecture, "mlp.shared_expert"
         names = Names(up=(f"{module}.gate_proj", f"{module}.up_proj"), down=f"{module}.down_proj")
         sizes = replace(a, intermediate_size=shared_size)
-        self.shared = MLP(replace(site, architecture=sizes, names=names))
-        self.shared_gate = site.linear(f"{module}_gate", a.hidden_size, 1, role="exact")
+        self.shared = MLP(replace(builder, architecture=sizes, names=names))
+        self.shared_gate = builder.linear(f"{module}_gate", a.hidden_size, 1, role="exact")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.experts(x, self.route(x), self.shared(x), self.shared_gate(x))
@@ -39,13 +39,13 @@ def qwen3_moe(config: HFConfig, max_length: int | None) -> Decoder:
 
 
 def _decoder(
-    config: HFConfig, a: Architecture, sparse: Callable[[Site, Mixture], nn.Module]
+    config: HFConfig, a: Architecture, sparse: Callable[[BlockBuilder, Mixture], nn.Module]
 ) -> Decoder:
-    def mlp(site: Site) -> nn.Module:
-        skipped = (site.layer + 1) % config.decoder_sparse_step
-        if skipped or site.layer in config.mlp_only_layers or not config.num_experts:
-            return MLP(site)
+    def mlp(builder: BlockBuilder) -> nn.Module:
+        skipped = (builder.layer + 1) % config.decoder_sparse_step
+        if skipped or builder.layer in config.mlp_only_layers or not config.num_experts:
+            return MLP(builder)
         sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-        return sparse(site, Mixture(*sizes, renormalize=config.norm_topk_prob))
+        return sparse(builder, Mixture(*sizes, renormalize=config.norm_topk_prob))
 
     return Decoder(a, Names(respelled=RESPELLED), mlp=mlp)

@@ -11,14 +11,14 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from octavo.layers.collectives import Place, SplitEmbedding, SplitHead
+from octavo.layers.collectives import ParallelState, SplitEmbedding, SplitHead
 from octavo.layers.moe import Experts
 from octavo.models.blocks.experts import SparseMLP
 from octavo.models.blocks.transformer import MLP, Attention
 from octavo.models.decoder import Decoder
 from octavo.ops.runtime.callbacks import callback
 from octavo.weights.repository import LoadError
-from octavo.weights.shard_spec import Cut
+from octavo.weights.shard_spec import ShardSpec
 
 # Kernels round a quantised layer's inputs in blocks of this many, so cuts between them are exact.
 _BLOCK = 32
@@ -34,23 +34,25 @@ def check_shards(model: Decoder, shards: int) -> None:
         )
 
 
-def keep_shard(model: Decoder, place: Place) -> None:
+def keep_shard(model: Decoder, parallel: ParallelState) -> None:
     for branch in _branches(model):
         for module in branch.modules():
             if isinstance(module, Attention):
-                _cut_attention(module, place)
+                _cut_attention(module, parallel)
             elif isinstance(module, MLP | Experts):
-                _cut_mlp(module, place.share(*_inner(model, module, place.shards)))
-        branch.register_forward_hook(lambda _, __, out: callback(place.add_up, out))
+                _cut_mlp(module, parallel.share(*_inner(model, module, parallel.shards)))
+        branch.register_forward_hook(lambda _, __, out: callback(parallel.add_up, out))
 
-    held = place.share(model.vocab_size)
+    held = parallel.share(model.vocab_size)
     if hasattr(model, "head"):
-        model.head.cut = Cut(rows=(held,))
-        widths = [len(replace(place, rank=r).share(model.vocab_size)) for r in range(place.shards)]
-        model.set_submodule("head", SplitHead(model.head, widths, place))
+        model.head.shard = ShardSpec(rows=(held,))
+        widths = [
+            len(replace(parallel, rank=r).share(model.vocab_size)) for r in range(parallel.shards)
+        ]
+        model.set_submodule("head", SplitHead(model.head, widths, parallel))
     if hasattr(model, "embedding"):
-        model.embedding.cut = Cut(rows=(held,))
-        model.set_submodule("embedding", SplitEmbedding(model.embedding, held, place))
+        model.embedding.shard = ShardSpec(rows=(held,))
+        model.set_submodule("embedding", SplitEmbedding(model.embedding, held, parallel))
 
 
 def _branches(model: Decoder) -> Iterator[nn.Module]:
@@ -92,10 +94,10 @@ def _group(model: Decoder, module: str) -> int:
     return (scheme and scheme.group_size) or 1
 
 
-def _cut_attention(attention: Attention, place: Place) -> None:
+def _cut_attention(attention: Attention, parallel: ParallelState) -> None:
     paged = attention.paged
     size, per_kv_head = paged.head_size, paged.heads // paged.kv_heads
-    heads = place.share(paged.heads)
+    heads = parallel.share(paged.heads)
     # With more ranks than KV heads, neighbours hold the same one.
     kv_heads = range(heads.start // per_kv_head, -(-heads.stop // per_kv_head))
     if paged.interleaved:
@@ -106,17 +108,21 @@ def _cut_attention(attention: Attention, place: Place) -> None:
     else:
         firsts = paged.heads, paged.heads + paged.kv_heads
         runs = [heads, *(range(kv_heads.start + first, kv_heads.stop + first) for first in firsts)]
-    attention.qkv.cut = Cut(rows=tuple(range(run.start * size, run.stop * size) for run in runs))
-    attention.out.cut = Cut(columns=range(heads.start * size, heads.stop * size))
+    attention.qkv.shard = ShardSpec(
+        rows=tuple(range(run.start * size, run.stop * size) for run in runs)
+    )
+    attention.out.shard = ShardSpec(columns=range(heads.start * size, heads.stop * size))
     paged.keep_heads(heads, kv_heads)
 
 
 def _cut_mlp(mlp: MLP | Experts, held: range) -> None:
-    def both_halves(inner: int) -> Cut:
-        return Cut(rows=(held, range(held.start + inner, held.stop + inner)))
+    def both_halves(inner: int) -> ShardSpec:
+        return ShardSpec(rows=(held, range(held.start + inner, held.stop + inner)))
 
     if isinstance(mlp, Experts):
-        mlp.cuts = both_halves(mlp.inner), Cut(columns=held)
+        mlp.shards = both_halves(mlp.inner), ShardSpec(columns=held)
     else:
-        mlp.up.cut = both_halves(mlp.down.in_features) if mlp.up.gated else Cut(rows=(held,))
-        mlp.down.cut = Cut(columns=held)
+        mlp.up.shard = (
+            both_halves(mlp.down.in_features) if mlp.up.gated else ShardSpec(rows=(held,))
+        )
+        mlp.down.shard = ShardSpec(columns=held)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from octavo.ops.gemm import panels
-from octavo.ops.gemm.w8a8 import ScaledLinear
-from octavo.ops.gemm.weight_only import MixedLinear
+from octavo.ops.gemm.w8a8 import W8A8Linear
+from octavo.ops.gemm.weight_only import WeightOnlyLinear
 from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows, quantize
 from octavo.ops.quant.weights import Weight
 from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
@@ -31,7 +31,7 @@ class PackedLinear:
     order: Tensor | None = None
 
 
-Packed = PackedLinear | MixedLinear | ScaledLinear
+Packed = PackedLinear | WeightOnlyLinear | W8A8Linear
 
 
 def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
@@ -50,7 +50,9 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
     sizes = weight.shape[1], len(weight) // halves
     if is_gpu(weight.device):
         if not isinstance(weight, Tensor):
-            return ScaledLinear.pack(weight, bias, gated) or MixedLinear.pack(weight, bias, gated)
+            return W8A8Linear.pack(weight, bias, gated) or WeightOnlyLinear.pack(
+                weight, bias, gated
+            )
         weight = weight.contiguous()
         return PackedLinear(weight, None if bias is None else bias.to(weight), *sizes, gated)
     if bias is not None:
@@ -63,7 +65,7 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
 
 def input_format(packed: Packed) -> InputFormat | None:
     """How `linear` quantises this layer's inputs, unless they come so already."""
-    return packed.inputs if isinstance(packed, ScaledLinear) else None
+    return packed.inputs if isinstance(packed, W8A8Linear) else None
 
 
 def linear(x: Rows, packed: Packed, activation: Activation = "identity") -> Tensor:
@@ -74,11 +76,11 @@ def linear(x: Rows, packed: Packed, activation: Activation = "identity") -> Tens
     """
     if x.shape[1:] != (packed.in_features,):
         raise ValueError(f"x must have shape [*, {packed.in_features}], not {list(x.shape)}")
-    if isinstance(packed, ScaledLinear):
+    if isinstance(packed, W8A8Linear):
         return packed(x, activation)
     if isinstance(x, QuantizedRows):
         raise ValueError("this layer does not take quantised inputs")
-    if isinstance(packed, MixedLinear):
+    if isinstance(packed, WeightOnlyLinear):
         return packed(x, activation)
     if is_gpu(x.device):
         out = torch.nn.functional.linear(x, packed.weight, packed.bias)
@@ -97,6 +99,6 @@ def linear_and_quantize(
     into: InputFormat,
 ) -> QuantizedRows:
     """`linear`, with its result in the next layer's `input_format`."""
-    if isinstance(packed, ScaledLinear):
+    if isinstance(packed, W8A8Linear):
         return quantize(packed.product(x), into, activation, gated=packed.gated)
     return quantize(linear(x, packed, activation), into)

@@ -52,7 +52,7 @@ def cutlass_scaled_mm(
 
 
 @dataclass(frozen=True)
-class ScaledLinear:
+class W8A8Linear:
     weight: Tensor
     scales: Tensor
     """As `cutlass_scaled_mm` takes them."""
@@ -63,7 +63,7 @@ class ScaledLinear:
     inputs: InputFormat
 
     @staticmethod
-    def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "ScaledLinear | None":
+    def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "W8A8Linear | None":
         """None if no kernel takes this weight with the inputs that it asks for."""
         inputs = _input_format(weight)
         rows, depth = weight.shape
@@ -78,7 +78,7 @@ class ScaledLinear:
             sums = weight.values.sum(1, dtype=torch.int32) * weight.scales[:, 0]
             bias = (0 if bias is None else bias) - inputs.scale * inputs.zero_point * sums
         scales = weight.scales[:: SCALE_BLOCK if inputs.by_block else 1].T.contiguous()
-        return ScaledLinear(weight.values.contiguous(), scales, bias, depth, outputs, gated, inputs)
+        return W8A8Linear(weight.values.contiguous(), scales, bias, depth, outputs, gated, inputs)
 
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
         return activated(self.product(x), activation, self.gated)

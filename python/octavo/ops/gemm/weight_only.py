@@ -42,7 +42,7 @@ class FragmentWeight:
 
 
 @dataclass(frozen=True)
-class MixedLinear:
+class WeightOnlyLinear:
     """It has its own tickets, so it must not run on two streams at once."""
 
     weight: FragmentWeight
@@ -53,14 +53,14 @@ class MixedLinear:
     tickets: Tensor
 
     @staticmethod
-    def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "MixedLinear":
+    def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "WeightOnlyLinear":
         packed = to_fragments(weight, gated=gated)
         if bias is not None:
             bias = bias.to(weight.device, torch.float32)[_row_order(weight, gated)]
         blocks = _BLOCKS_PER_PROCESSOR * gpu_processors(weight.device)
         outputs = len(weight) // (2 if gated else 1)
         tickets = packed.slabs.new_zeros(blocks)
-        return MixedLinear(packed, bias, weight.shape[1], outputs, gated, tickets)
+        return WeightOnlyLinear(packed, bias, weight.shape[1], outputs, gated, tickets)
 
     def __call__(self, x: Tensor, activation: Activation) -> Tensor:
         if self.weight.order is not None:

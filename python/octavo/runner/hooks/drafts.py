@@ -15,17 +15,17 @@ from octavo.models.config.hf import read_config, resolve_dtype
 from octavo.models.model import Model
 from octavo.models.registry import build_model
 from octavo.runner.device import upload
-from octavo.runner.hooks.base import Feed
-from octavo.runner.hooks.rotary import RotaryFeed
-from octavo.runner.model_instance import Hosted
-from octavo.runner.sampling.sampler import Draws
-from octavo.runner.sequence_table import Slots
+from octavo.runner.hooks.base import StepHook
+from octavo.runner.hooks.rotary import RotaryHook
+from octavo.runner.model_instance import ModelInstance
+from octavo.runner.sampling.sampler import SamplingBatch
+from octavo.runner.sequence_table import SequenceTable
 from octavo.weights.repository import LoadError, Repository
 
 _FULL = CacheGroup()
 
 
-class DraftModel(Feed):
+class DraftModel(StepHook):
     """Its cache has a page for each of the pool's, and follows a sequence's own page table. It is
     filled only when the sequence drafts, so one that does not costs nothing.
 
@@ -75,29 +75,31 @@ class DraftModel(Feed):
         self._group = groups.index(_FULL)
         self._device = device
         dtype = resolve_dtype(config, own.dtype)
-        self.hosted = Hosted(model, (_FULL,), repository, options, dtype, device)
+        self.instance = ModelInstance(model, (_FULL,), repository, options, dtype, device)
 
-    def connect(self, limits: Limits, slots: Slots) -> None:
-        self._slots = own = copy(slots)
-        own.page_tables = slots.page_tables[self._group : self._group + 1]
-        own.shared = np.zeros_like(slots.shared)  # The model may have filled those pages alone.
+    def connect(self, limits: Limits, table: SequenceTable) -> None:
+        self._table = own = copy(table)
+        own.page_tables = table.page_tables[self._group : self._group + 1]
+        own.shared = np.zeros_like(table.shared)  # The model may have filled those pages alone.
         self._budget = limits.max_step_tokens
         self._computed: dict[int, int] = {}
-        self._feeds = RotaryFeed.of(self.hosted.model, limits, own)
-        self.hosted.connect(msgspec.structs.replace(limits, groups=(_FULL,)), own)
+        self._hooks = RotaryHook.of(self.instance.model, limits, own)
+        self.instance.connect(msgspec.structs.replace(limits, groups=(_FULL,)), own)
 
-    def fill(self, plan: StepPlan, padded: int) -> dict[int, str]:
+    def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
         computed = self._computed
-        computed |= {admission.slot: 0 for admission in plan.admissions}
-        for slot, start in zip(plan.slots, plan.starts, strict=True):
-            computed[slot] = min(computed[slot], start)
+        computed |= {admission.seq_index: 0 for admission in plan.admissions}
+        for seq_index, start in zip(plan.seq_indices, plan.starts, strict=True):
+            computed[seq_index] = min(computed[seq_index], start)
         drafting = [
-            (plan.slots[i], plan.starts[i] + plan.counts[i] - count, count)
+            (plan.seq_indices[i], plan.starts[i] + plan.counts[i] - count, count)
             for i, count in zip(plan.sampled, plan.drafts, strict=True)
             if count
         ]
         for ahead in range(max(plan.drafts, default=0)):
-            known = {slot: length + ahead for slot, length, count in drafting if ahead < count}
+            known = {
+                seq_index: length + ahead for seq_index, length, count in drafting if ahead < count
+            }
             while known:
                 self._step(known)
         return {}
@@ -105,18 +107,24 @@ class DraftModel(Feed):
     def _step(self, known: dict[int, int]) -> None:
         """Compute what the budget allows. Those that catch up draw a token and leave `known`."""
         plan, budget = StepPlan(), self._budget
-        for slot, length in known.items():
-            if count := min(length - self._computed[slot], budget):
-                plan.slots.append(slot)
-                plan.starts.append(self._computed[slot])
+        for seq_index, length in known.items():
+            if count := min(length - self._computed[seq_index], budget):
+                plan.seq_indices.append(seq_index)
+                plan.starts.append(self._computed[seq_index])
                 plan.counts.append(count)
-                self._computed[slot] += count
+                self._computed[seq_index] += count
                 budget -= count
-        for feed in self._feeds:
-            feed.fill(plan, self.hosted.padded(plan))
-        hidden = self.hosted.run(plan)
-        ends = dict(zip(plan.slots, accumulate(plan.counts), strict=True))
-        if done := [slot for slot in plan.slots if self._computed[slot] == known[slot]]:
-            rows = upload([ends[slot] - 1 for slot in done], self._device)
-            draws = Draws(self._slots, done).aim([known.pop(slot) for slot in done])
-            draws.draw(self.hosted.model.logits(hidden.index_select(0, rows)))
+        for hook in self._hooks:
+            hook.before_forward(plan, self.instance.padded(plan))
+        hidden = self.instance.run(plan)
+        ends = dict(zip(plan.seq_indices, accumulate(plan.counts), strict=True))
+        if done := [
+            seq_index
+            for seq_index in plan.seq_indices
+            if self._computed[seq_index] == known[seq_index]
+        ]:
+            rows = upload([ends[seq_index] - 1 for seq_index in done], self._device)
+            batch = SamplingBatch(self._table, done).aim(
+                [known.pop(seq_index) for seq_index in done]
+            )
+            batch.sample(self.instance.model.logits(hidden.index_select(0, rows)))

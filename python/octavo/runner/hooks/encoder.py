@@ -6,27 +6,29 @@ import torch
 from octavo.core.step import Limits, StepPlan
 from octavo.models.model import InputEncoder, Model
 from octavo.runner.device import upload
-from octavo.runner.hooks.base import Feed
-from octavo.runner.sequence_table import Slots
+from octavo.runner.hooks.base import StepHook
+from octavo.runner.sequence_table import SequenceTable
 
 
-class SourceFeed(Feed):
-    def __init__(self, model: Model, limits: Limits, slots: Slots, device: torch.device) -> None:
+class EncoderHook(StepHook):
+    def __init__(
+        self, model: Model, limits: Limits, table: SequenceTable, device: torch.device
+    ) -> None:
         self._model = model
         self._page_size = limits.page_size
-        self._slots = slots
+        self._table = table
         self._device = device
 
-    def fill(self, plan: StepPlan, padded: int) -> dict[int, str]:
+    def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
         for admission in plan.admissions:
             if source := admission.source:
                 columns, offsets = np.divmod(np.arange(source.length), self._page_size)
-                pages = self._slots.page_tables[:, admission.slot, columns]
-                cache_slots = upload(pages * self._page_size + offsets, self._device)
-                self._model.write_source(source.data, cache_slots)
+                pages = self._table.page_tables[:, admission.seq_index, columns]
+                slot_mapping = upload(pages * self._page_size + offsets, self._device)
+                self._model.write_source(source.data, slot_mapping)
         return {}
 
-    def rehearse(self) -> None:
+    def profile_run(self) -> None:
         for encoder in self._model.modules():
             if isinstance(encoder, InputEncoder):
                 encoder.encode(encoder.largest_input())

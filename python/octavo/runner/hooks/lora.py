@@ -13,12 +13,12 @@ from octavo.layers.lora import Adapted
 from octavo.models.transforms.lora import AdapterReader
 from octavo.ops.lora import Segments
 from octavo.runner.device import upload
-from octavo.runner.hooks.base import Feed
+from octavo.runner.hooks.base import StepHook
 from octavo.weights.peft import LoraWeights
 from octavo.weights.repository import LoadError
 
 
-class AdapterFeed(Feed):
+class LoraHook(StepHook):
     def __init__(
         self,
         layers: list[Adapted],
@@ -42,17 +42,17 @@ class AdapterFeed(Feed):
         for layer in layers:
             layer.segments = self._segments
 
-    def fill(self, plan: StepPlan, padded: int) -> dict[int, str]:
+    def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
         errors = {}
         for admission in plan.admissions:
-            self._by_sequence[admission.slot] = self._none
-            if admission.adapter and admission.adapter_slot is not None:
+            self._by_sequence[admission.seq_index] = self._none
+            if admission.adapter and admission.lora_index is not None:
                 try:
-                    self._page_in(admission.adapter, admission.adapter_slot)
-                    self._by_sequence[admission.slot] = admission.adapter_slot
+                    self._page_in(admission.adapter, admission.lora_index)
+                    self._by_sequence[admission.seq_index] = admission.lora_index
                 except LoadError as error:
-                    errors[admission.slot] = str(error)
-        self._by_row = self._by_sequence[plan.slots].repeat(plan.counts)
+                    errors[admission.seq_index] = str(error)
+        self._by_row = self._by_sequence[plan.seq_indices].repeat(plan.counts)
         self._group(self._by_row)
         return errors
 

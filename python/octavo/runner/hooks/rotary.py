@@ -6,8 +6,8 @@ from octavo.core.step import Limits, RotaryRegimes, StepPlan
 from octavo.layers.rotary import StepRotary
 from octavo.models.model import Model
 from octavo.runner.device import upload
-from octavo.runner.hooks.base import Feed
-from octavo.runner.sequence_table import Slots
+from octavo.runner.hooks.base import StepHook
+from octavo.runner.sequence_table import SequenceTable
 from octavo.weights.repository import LoadError
 
 
@@ -21,23 +21,25 @@ def rotary_regimes(model: Model) -> RotaryRegimes:
     return found.pop() if found else RotaryRegimes()
 
 
-class RotaryFeed(Feed):
+class RotaryHook(StepHook):
     """Writes the cosines and sines of each token of a step."""
 
-    def __init__(self, rotary: StepRotary, limits: Limits, slots: Slots) -> None:
+    def __init__(self, rotary: StepRotary, limits: Limits, table: SequenceTable) -> None:
         self._rotary = rotary
-        self._admissions, self._device = slots.admissions, slots.tokens.device
+        self._admissions, self._device = table.admissions, table.tokens.device
         rotary.allocate(limits.max_step_tokens, self._device)
 
     @classmethod
-    def of(cls, model: Model, limits: Limits, slots: Slots) -> list["RotaryFeed"]:
-        return [cls(rotary, limits, slots) for rotary in _rotaries(model)]
+    def of(cls, model: Model, limits: Limits, table: SequenceTable) -> list["RotaryHook"]:
+        return [cls(rotary, limits, table) for rotary in _rotaries(model)]
 
-    def fill(self, plan: StepPlan, padded: int) -> dict[int, str]:
+    def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
         counts, rotary = np.array(plan.counts), self._rotary
         first_rows = counts.cumsum() - counts
         positions = np.arange(counts.sum()) + np.repeat(plan.starts - first_rows, counts)
-        least = np.repeat([self._admissions[slot].rotary_length for slot in plan.slots], counts)
+        least = np.repeat(
+            [self._admissions[seq_index].rotary_length for seq_index in plan.seq_indices], counts
+        )
         lengths, rows = np.unique(np.maximum(positions + 1, least), return_inverse=True)
         frequencies = rotary.scaling.frequencies(rotary.spec.frequencies, lengths)[rows]
         rotary.write(*(upload(each, self._device, np.float32) for each in (positions, frequencies)))

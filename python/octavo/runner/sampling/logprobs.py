@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from octavo import ops
-from octavo.core.messages import Score
+from octavo.core.messages import TokenLogprobs
 from octavo.core.step import StepPlan, StepResult
 from octavo.runner.device import download
-from octavo.runner.sequence_table import Slots
+from octavo.runner.sequence_table import SequenceTable
 
 NOT_FINITE = (
     "the model's logits are not finite, so they have no logprobs; check its weights, and if dtype "
@@ -23,28 +23,28 @@ LogitsOf = Callable[[list[int]], Tensor]
 """Runs the head on some rows of a step."""
 
 
-def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], list[Score]]:
+def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], list[TokenLogprobs]]:
     fetch = download(*ops.logprobs(logits, targets, alternatives))
-    return lambda: list(map(Score, *(each.tolist() for each in fetch())))
+    return lambda: list(map(TokenLogprobs, *(each.tolist() for each in fetch())))
 
 
 def score_prompts(
-    plan: StepPlan, logits_of: LogitsOf, vocab_size: int, slots: Slots
+    plan: StepPlan, logits_of: LogitsOf, vocab_size: int, table: SequenceTable
 ) -> Callable[[], StepResult]:
     """Score the prompt tokens that this step's positions predict."""
     rows: list[int] = []
     targets, counts = [], {}
     row = alternatives = 0
-    for i, (slot, start, count) in enumerate(
-        zip(plan.slots, plan.starts, plan.counts, strict=True)
+    for i, (seq_index, start, count) in enumerate(
+        zip(plan.seq_indices, plan.starts, plan.counts, strict=True)
     ):
-        admission = slots.admissions[slot]
+        admission = table.admissions[seq_index]
         if admission.score_from is not None:
             first = max(start + 1, admission.score_from)
             end = min(start + count + 1, admission.prompt_length)
             if first < end:
                 rows += range(row + first - 1 - start, row + end - 1 - start)
-                targets.append(slots.tokens[slot, first:end])
+                targets.append(table.tokens[seq_index, first:end])
                 counts[i] = end - first
                 alternatives = max(alternatives, admission.sampling.prompt_logprobs or 0)
         row += count

@@ -9,18 +9,18 @@ from torch import Tensor
 from octavo.core.step import StepPlan, StepResult
 from octavo.models.config.pooling import Pooling
 from octavo.runner.device import download
-from octavo.runner.sequence_table import Slots
+from octavo.runner.sequence_table import SequenceTable
 
 
 def pool(
-    plan: StepPlan, hidden: Tensor, pooling: Pooling, slots: Slots
+    plan: StepPlan, hidden: Tensor, pooling: Pooling, table: SequenceTable
 ) -> Callable[[], StepResult]:
-    """A pooling that reads all tokens has them in one step: see `Model.indivisible`."""
-    steps = zip(plan.slots, plan.starts, plan.counts, accumulate(plan.counts), strict=True)
+    """A pooling that reads all tokens has them in one step: see `Model.no_chunking`."""
+    steps = zip(plan.seq_indices, plan.starts, plan.counts, accumulate(plan.counts), strict=True)
     pooled = {
         i: pooling(hidden[end - count : end])
-        for i, (slot, start, count, end) in enumerate(steps)
-        if start + count == slots.admissions[slot].prompt_length
+        for i, (seq_index, start, count, end) in enumerate(steps)
+        if start + count == table.admissions[seq_index].prompt_length
     }
     if not pooled:
         return StepResult

@@ -13,7 +13,7 @@ from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.runner.device import download, upload
 from octavo.runner.sampling.logprobs import NOT_FINITE, LogitsOf, score
 from octavo.runner.sampling.masks import apply_masks
-from octavo.runner.sequence_table import Slots
+from octavo.runner.sequence_table import SequenceTable
 
 _NO_TOKEN = (
     "no token can be drawn: the request's constraints exclude them all, or the logits are not "
@@ -21,23 +21,23 @@ _NO_TOKEN = (
 )
 
 
-class Draws:
-    """Row `r` of some logits draws for slot `slot_ids[r]`, at the position given to `aim`."""
+class SamplingBatch:
+    """Row `r` of some logits draws for slot `seq_indices[r]`, at the position given to `aim`."""
 
-    def __init__(self, slots: Slots, slot_ids: list[int]) -> None:
-        self._history, self._device = slots.tokens, slots.tokens.device
-        self.admissions = [slots.admissions[slot] for slot in slot_ids]
+    def __init__(self, table: SequenceTable, seq_indices: list[int]) -> None:
+        self._history, self._device = table.tokens, table.tokens.device
+        self.admissions = [table.admissions[seq_index] for seq_index in seq_indices]
         self.settings = settings = [admission.sampling for admission in self.admissions]
-        self._edits = [slots.edits[slot] for slot in slot_ids]
+        self._edits = [table.edits[seq_index] for seq_index in seq_indices]
         self.edited = any(self._edits) or any(map(_has_penalties, settings))
         self.alternatives = [s.logprobs for s in settings if s.logprobs is not None]
-        self._slots, top_k = upload([slot_ids, [s.top_k for s in settings]], self._device)
+        self._seq_indices, top_k = upload([seq_indices, [s.top_k for s in settings]], self._device)
         shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in settings])
         temperature, min_p, top_p = upload(shaping, self._device, np.float32)
         seeds = upload([admission.seed for admission in self.admissions], self._device, np.int64)
         self._shaping = temperature, min_p, top_k, top_p, seeds
 
-    def aim(self, lengths: list[int]) -> "Draws":
+    def aim(self, lengths: list[int]) -> "SamplingBatch":
         self._lengths = lengths
         self._positions = upload(lengths, self._device)
         return self
@@ -51,31 +51,33 @@ class Draws:
             ]
             penalties = upload(np.transpose(rows), self._device, np.float32)
             prompts = upload([a.prompt_length for a in self.admissions], self._device)
-            ops.penalize(logits, self._history, self._slots, prompts, self._positions, *penalties)
+            ops.penalize(
+                logits, self._history, self._seq_indices, prompts, self._positions, *penalties
+            )
         errors = {}
         for row, (edits, admission) in enumerate(zip(self._edits, self.admissions, strict=True)):
             if edits is None:
                 continue
-            tokens = self._history[admission.slot, : self._lengths[row]]
+            tokens = self._history[admission.seq_index, : self._lengths[row]]
             try:
                 edits.apply(logits[row], admission, tokens)
             except Exception as error:  # A user's callback fails its own request alone.
                 errors[row] = f"a logits processor raised {error!r}"
         return errors
 
-    def draw(self, logits: Tensor) -> Tensor:
+    def sample(self, logits: Tensor) -> Tensor:
         """Draw, and put the tokens in their places. -1 where no token can be drawn."""
-        return ops.sample(logits, *self._shaping, self._positions, self._history, self._slots)
+        return ops.sample(logits, *self._shaping, self._positions, self._history, self._seq_indices)
 
     def present(self) -> Tensor:
         """What those places hold now."""
-        return self._history[self._slots, self._positions]
+        return self._history[self._seq_indices, self._positions]
 
 
 class Sampler:
-    def __init__(self, slots: Slots) -> None:
-        self._slots = slots
-        self._last: Draws | None = None
+    def __init__(self, table: SequenceTable) -> None:
+        self._table = table
+        self._last: SamplingBatch | None = None
 
     def sample(self, plan: StepPlan, logits_of: LogitsOf, masks: Masks) -> Callable[[], StepResult]:
         """Draw for each of `plan.sampled`, and append the token to its sequence on the device.
@@ -89,18 +91,18 @@ class Sampler:
             for back in range(drafts, -1, -1)
         ]
         lengths = [plan.starts[i] + plan.counts[i] - back for i, back in rows]
-        draws = self._draws_for([plan.slots[i] for i, _ in rows]).aim(lengths)
+        batch = self._batch_for([plan.seq_indices[i] for i, _ in rows]).aim(lengths)
         # Logprobs are the model's own, from before any penalty or mask.
         raw = logits = logits_of([ends[i] - 1 - back for i, back in rows])
-        alternatives, edited = draws.alternatives, draws.edited
+        alternatives, edited = batch.alternatives, batch.edited
         if alternatives and (edited or masks):
             logits = logits.clone()
-        errors = draws.edit(logits) if edited else {}
+        errors = batch.edit(logits) if edited else {}
         if masks:
             apply_masks(logits, masks)
-        guesses = [draws.present()] if any(plan.drafts) else []
-        fetch = download(draws.draw(logits), *guesses)
-        fetch_scores = score(raw, draws.present(), max(alternatives)) if alternatives else list
+        guesses = [batch.present()] if any(plan.drafts) else []
+        fetch = download(batch.sample(logits), *guesses)
+        fetch_scores = score(raw, batch.present(), max(alternatives)) if alternatives else list
 
         def collect() -> StepResult:
             result, scores, first = StepResult(), fetch_scores(), 0
@@ -108,7 +110,7 @@ class Sampler:
             own, drafted = fetched[0], fetched[-1]
             failures = {row: _NO_TOKEN for row, token in enumerate(own) if token < 0} | errors
             for row, each in enumerate(scores):
-                if draws.settings[row].logprobs is not None and isnan(each.logprob):
+                if batch.settings[row].logprobs is not None and isnan(each.logprob):
                     failures[row] = NOT_FINITE
             for i, drafts in zip(plan.sampled, plan.drafts, strict=True):
                 end = first + 1
@@ -120,7 +122,7 @@ class Sampler:
                 ):
                     end += 1
                 result.tokens[i] = own[first:end]
-                if draws.settings[first].logprobs is not None:
+                if batch.settings[first].logprobs is not None:
                     result.scores[i] = scores[first:end]
                 if first in failures:
                     result.errors[i] = failures[first]
@@ -129,11 +131,11 @@ class Sampler:
 
         return collect
 
-    def _draws_for(self, slot_ids: list[int]) -> Draws:
+    def _batch_for(self, seq_indices: list[int]) -> SamplingBatch:
         """Most steps draw for the same sequences as the one before."""
-        admissions = [id(self._slots.admissions[slot]) for slot in slot_ids]
+        admissions = [id(self._table.admissions[seq_index]) for seq_index in seq_indices]
         if self._last is None or list(map(id, self._last.admissions)) != admissions:
-            self._last = Draws(self._slots, slot_ids)
+            self._last = SamplingBatch(self._table, seq_indices)
         return self._last
 
 

@@ -12,7 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from octavo.server.errors import ApiError
-from octavo.server.service import Call, Endpoint, Events, Service
+from octavo.server.service import Endpoint, Events, RequestContext, Service
 
 _UPLOAD_SECONDS = 120
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -40,12 +40,14 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            call = Call(self._service, scope.get("auth", 0))
-            raw = await _body(call, request)
-            with call:  # Only now, or bodies that never come could take every place in the queue.
+            context = RequestContext(self._service, scope.get("auth", 0))
+            raw = await _body(context, request)
+            with (
+                context
+            ):  # Only now, or bodies that never come could take every place in the queue.
                 if _REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
-                    call.id = given
-                answer = asyncio.create_task(self._answer(call, raw, request, send))
+                    context.id = given
+                answer = asyncio.create_task(self._answer(context, raw, request, send))
                 hang_up = asyncio.ensure_future(receive())  # After the body, nothing else comes.
                 hang_up.add_done_callback(lambda _: answer.cancel())
                 try:
@@ -59,24 +61,26 @@ class Exchange(Response):
         except Exception as error:
             await error_response(error)(scope, receive, send)
 
-    async def _answer(self, call: Call, raw: bytes, request: Request, send: Send) -> None:
+    async def _answer(
+        self, context: RequestContext, raw: bytes, request: Request, send: Send
+    ) -> None:
         form_type = request.headers.get("content-type", "") if self._endpoint.form else None
-        answer = await self._endpoint(call, await call.parse(raw, form_type))
+        answer = await self._endpoint(context, await context.parse(raw, form_type))
         if isinstance(answer, dict | str):
             kind = PlainTextResponse if isinstance(answer, str) else json_response
-            response = kind(answer, headers={"x-request-id": call.id})
+            response = kind(answer, headers={"x-request-id": context.id})
             await response(request.scope, request.receive, send)
         else:
-            await _send_events(answer, call.id, send)
+            await _send_events(answer, context.id, send)
 
 
-async def _body(call: Call, request: Request) -> bytes:
+async def _body(context: RequestContext, request: Request) -> bytes:
     async def read() -> bytes:
-        call.check_size(int(request.headers.get("content-length", 0)))
+        context.check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
-            call.check_size(len(body))
+            context.check_size(len(body))
         return bytes(body)
 
     try:

@@ -21,7 +21,7 @@ from octavo.frontend.inputs.requests import Prepared, Settings
 from octavo.frontend.outputs.builder import DeadEnd
 from octavo.server.bodies import GenerationBody, Json, StreamOptions
 from octavo.server.openai.constraints import blaming
-from octavo.server.service import Call, Events
+from octavo.server.service import Events, RequestContext
 
 Choices = Callable[[RequestOutput], Iterable[Json]]
 """Turns the successive outputs of one prompt into choices."""
@@ -31,14 +31,14 @@ _Encoded = list[tuple[int, msgspec.Raw]]
 
 
 async def prepare(
-    call: Call, body: GenerationBody, prompts: Sequence[Prompt], **settings: Any
+    context: RequestContext, body: GenerationBody, prompts: Sequence[Prompt], **settings: Any
 ) -> list[Prepared]:
     """Check and tokenise all prompts before any starts.
 
     `settings` are keywords of `SamplingParams`. They override the body's, which override the
     model's defaults.
     """
-    service = call.service
+    service = context.service
     service.llm.streams.check_engine()
     if body.stream_options and not body.stream:
         raise InvalidValue("stream_options needs stream=true", "stream_options")
@@ -55,35 +55,35 @@ async def prepare(
         raise InvalidValue(f"stop has over {limit} strings (max_stop_strings); send fewer", "stop")
     settings.setdefault("structured_outputs", body.constraint())
     settings = service.llm.requests.defaults.under(body.sampling | settings)
-    call.reserve(len(prompts) * max(n, settings.get("best_of", n)))
-    prompts = [await service.llm.requests.reader.download(prompt) for prompt in prompts]
+    context.reserve(len(prompts) * max(n, settings.get("best_of", n)))
+    prompts = [await service.llm.requests.processor.download(prompt) for prompt in prompts]
     if settings["structured_outputs"] is None:
-        lane = service.media_lane if any(map(has_media, prompts)) else call.lane
-        return await lane.collect(_prepare(call, body, prompts, settings))
+        lane = service.media_lane if any(map(has_media, prompts)) else context.lane
+        return await lane.collect(_prepare(context, body, prompts, settings))
     with blaming(body.constraint_field or "tools"):
-        return await service.grammar_lane.collect(_prepare(call, body, prompts, settings))
+        return await service.grammar_lane.collect(_prepare(context, body, prompts, settings))
 
 
 def _prepare(
-    call: Call, body: GenerationBody, prompts: Sequence[Prompt], settings: Json
+    context: RequestContext, body: GenerationBody, prompts: Sequence[Prompt], settings: Json
 ) -> Iterator[Prepared]:
-    llm = call.service.llm
-    context = llm.requests.limits.max_length
+    llm = context.service.llm
+    longest = llm.requests.limits.max_length
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     params = SamplingParams(**settings, output_kind=kind)
     # Offline, the end of the context cuts an answer short. Clients expect a refusal.
     asked = body.sampling.get("max_tokens", 0)
     shares_context = not llm.requests.limits.max_source_length  # An encoder has its own.
-    if params.truncate_prompt_tokens == -1 and 0 < asked < context and shares_context:
-        params.truncate_prompt_tokens = context - asked
-    settled = llm.requests.settle(params, call.tenant)
+    if params.truncate_prompt_tokens == -1 and 0 < asked < longest and shares_context:
+        params.truncate_prompt_tokens = longest - asked
+    settled = llm.requests.settle(params, context.tenant)
     listed = _listed(settled)
-    room = call.service.options.max_request_tokens
-    for prompt in call.salted(prompts, body.cache_salt):
-        prepared = llm.prepare(prompt, settled, call.adapter)
-        if (length := len(prepared.request.prompt)) + asked > context:
+    room = context.service.options.max_request_tokens
+    for prompt in context.salted(prompts, body.cache_salt):
+        prepared = llm.prepare(prompt, settled, context.adapter)
+        if (length := len(prepared.request.prompt)) + asked > longest:
             raise PromptTooLong(
-                context,
+                longest,
                 f"the prompt has {length} and max_tokens asks for {asked} more; shorten either",
                 "max_tokens",
             )
@@ -93,7 +93,7 @@ def _prepare(
         if room < 0:
             raise InvalidValue(
                 "prompt tokens times logprobs, with the lists of tokens, times n are over "
-                f"{call.service.options.max_request_tokens} (max_request_tokens); ask for less",
+                f"{context.service.options.max_request_tokens} (max_request_tokens); ask for less",
                 "prompt",
             )
         yield prepared
@@ -126,9 +126,13 @@ class Generation:
     """Prepared requests, as one response. Nothing starts until it is read."""
 
     def __init__(
-        self, call: Call, body: GenerationBody, batch: list[Prepared], choices: Sequence[Choices]
+        self,
+        context: RequestContext,
+        body: GenerationBody,
+        batch: list[Prepared],
+        choices: Sequence[Choices],
     ) -> None:
-        self._call = call
+        self._context = context
         self._body = body
         self._batch = batch
         self._choices = choices
@@ -159,8 +163,10 @@ class Generation:
             yield envelope | {"choices": [], "usage": self._usage()}
 
     async def _run(self) -> AsyncGenerator[_Encoded, None]:
-        call = self._call
-        async with aclosing(call.service.llm.streams.run(self._batch, call.arrival)) as outputs:
+        context = self._context
+        async with aclosing(
+            context.service.llm.streams.run(self._batch, context.arrival)
+        ) as outputs:
             try:
                 async for position, output, unreturned in outputs:
                     samples = output.outputs
@@ -168,7 +174,7 @@ class Generation:
                     # OpenAI counts every sample that `best_of` draws.
                     self._completion_tokens += unreturned + sum(len(s.token_ids) for s in samples)
                     entries = sum(self._entries(position, sample) for sample in samples)
-                    yield await call.write(entries, _written, self._choices[position], output)
+                    yield await context.write(entries, _written, self._choices[position], output)
             except DeadEnd as error:
                 if field := self._restriction():  # Clients would try a 500 again, in vain.
                     raise InvalidValue(f"{field}: {error}", field) from None
@@ -193,10 +199,10 @@ class Generation:
 
     def _envelope(self, id_prefix: str, kind: str) -> Json:
         return {
-            "id": f"{id_prefix}-{self._call.id}",
+            "id": f"{id_prefix}-{self._context.id}",
             "object": kind,
             "created": int(time.time()),
-            "model": self._body.model or self._call.service.names[0],
+            "model": self._body.model or self._context.service.names[0],
         }
 
     def _usage(self) -> Json:

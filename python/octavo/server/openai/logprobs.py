@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from octavo.core.outputs import Logprob, TokenLogprobs
+from octavo.core.outputs import Logprob, LogprobsByToken
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.server.bodies import Json
 
@@ -38,7 +38,7 @@ class CompletionLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def add(self, tokens: Sequence[int], scores: Sequence[TokenLogprobs | None]) -> Json:
+    def add(self, tokens: Sequence[int], scores: Sequence[LogprobsByToken | None]) -> Json:
         scored = list(zip(tokens, scores, strict=True))
         return {
             "tokens": [self._speller.name(token) for token in tokens],
@@ -47,7 +47,7 @@ class CompletionLogprobs:
             "text_offset": [self._advance(token) for token in tokens],
         }
 
-    def _top(self, actual: int, scores: TokenLogprobs) -> dict[str, float]:
+    def _top(self, actual: int, scores: LogprobsByToken) -> dict[str, float]:
         top: dict[str, float] = {}
         for token in _kept(actual, scores, self._count):
             name = self._speller.name(token)
@@ -62,9 +62,9 @@ class CompletionLogprobs:
 
 
 def chat_logprobs(
-    speller: Speller, tokens: Sequence[int], scores: Sequence[TokenLogprobs], count: int
+    speller: Speller, tokens: Sequence[int], scores: Sequence[LogprobsByToken], count: int
 ) -> Json:
-    def item(token: int, among: TokenLogprobs) -> Json:
+    def item(token: int, among: LogprobsByToken) -> Json:
         return {
             "token": speller.name(token),
             "logprob": _finite(among[token]),
@@ -79,7 +79,7 @@ def chat_logprobs(
 
 
 def prompt_logprobs(
-    tokens: Sequence[int], scores: Sequence[TokenLogprobs | None], count: int
+    tokens: Sequence[int], scores: Sequence[LogprobsByToken | None], count: int
 ) -> list[dict[int, Logprob] | None]:
     """vLLM's extra field: the offline API's structure, as JSON."""
 
@@ -92,11 +92,11 @@ def prompt_logprobs(
     ]
 
 
-def _likeliest(scores: TokenLogprobs, count: int) -> list[int]:
+def _likeliest(scores: LogprobsByToken, count: int) -> list[int]:
     return sorted(scores, key=lambda token: -_finite(scores[token]))[:count]
 
 
-def _kept(actual: int, scores: TokenLogprobs, count: int) -> list[int]:
+def _kept(actual: int, scores: LogprobsByToken, count: int) -> list[int]:
     return list(dict.fromkeys([actual, *_likeliest(scores, count)]))
 
 

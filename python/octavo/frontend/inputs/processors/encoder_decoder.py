@@ -4,19 +4,25 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from octavo.core.messages import Source
+from octavo.core.messages import EncoderInput
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
 from octavo.frontend.inputs.generation_config import eos_tokens, read_generation_config
-from octavo.frontend.inputs.processors.text import Content, Fields, Reader, digest_of, fields_of
+from octavo.frontend.inputs.processors.text import (
+    Content,
+    Fields,
+    InputProcessor,
+    digest_of,
+    fields_of,
+)
 from octavo.frontend.tokenization import long_texts
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.model import Model
 from octavo.weights.repository import LoadError, Repository
 
 
-class SourceReader(Reader):
+class EncoderDecoderProcessor(InputProcessor):
     def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
         super().__init__(model, options, tokenizer)
         repository = Repository(options.model)
@@ -51,7 +57,7 @@ class SourceReader(Reader):
         return [] if tokens[:1] == [self._start] else list(self.opening)
 
 
-class TextSourceReader(SourceReader):
+class TextPairProcessor(EncoderDecoderProcessor):
     """A plain prompt is the encoder's."""
 
     def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
@@ -77,7 +83,7 @@ class TextSourceReader(SourceReader):
         data = np.array(tokens, np.int32).tobytes()
         return self._read_decoder(second)._replace(
             cache_salt=encoder.cache_salt,
-            source=Source(digest_of(data), len(tokens), data),
+            source=EncoderInput(digest_of(data), len(tokens), data),
             source_tokens=tokens,
             source_text=encoder.text,
         )

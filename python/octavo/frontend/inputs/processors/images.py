@@ -10,14 +10,20 @@ import transformers
 from PIL import Image
 
 from octavo.core.bounded_cache import BoundedCache
-from octavo.core.messages import Media
+from octavo.core.messages import MultiModalItem
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.inputs.media.images import open_picture
 from octavo.frontend.inputs.media.urls import MediaUrls
 from octavo.frontend.inputs.processors.config import processor_settings
-from octavo.frontend.inputs.processors.text import Content, Fields, Reader, attached, digest_of
+from octavo.frontend.inputs.processors.text import (
+    Content,
+    Fields,
+    InputProcessor,
+    attached,
+    digest_of,
+)
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.model import Model
 from octavo.models.vision import Tiles, VisionLanguageModel
@@ -32,7 +38,7 @@ class _Processed(NamedTuple):
     data: bytes
 
 
-class ImageReader(Reader):
+class ImageProcessor(InputProcessor):
     modality = "image"
 
     def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
@@ -85,7 +91,7 @@ class ImageReader(Reader):
                 raise InvalidValue(f"image {number}: {error}", "prompt") from None
             tokens += content.tokens[done:place]
             positions = [i for i, t in enumerate(spelled, len(tokens)) if t == self.placeholder]
-            media.append(Media(digest, positions, data))
+            media.append(MultiModalItem(digest, positions, data))
             tokens += spelled
             done = place + 1
             if len(tokens) - media[0].positions[0] > self._max_length:

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from transformers import WhisperFeatureExtractor
 
-from octavo.core.messages import Source
+from octavo.core.messages import EncoderInput
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.generation_config import blaming
 from octavo.frontend.inputs.media.audio import Samples, decode_audio, resampled, split_at_pauses
 from octavo.frontend.inputs.processors.config import processor_settings
-from octavo.frontend.inputs.processors.encoder_decoder import SourceReader
+from octavo.frontend.inputs.processors.encoder_decoder import EncoderDecoderProcessor
 from octavo.frontend.inputs.processors.text import (
     MAX_CHARACTERS_PER_TOKEN,
     Content,
@@ -25,7 +25,7 @@ from octavo.models.model import Model
 from octavo.weights.repository import LoadError, Repository
 
 
-class SpeechReader(SourceReader):
+class SpeechProcessor(EncoderDecoderProcessor):
     """The text of a plain prompt is the decoder's."""
 
     modality = "audio"
@@ -59,7 +59,7 @@ class SpeechReader(SourceReader):
         content = self._read_decoder({**(second or first), **salt})
         spectrum = self._extractor(self._window(recordings[0]), sampling_rate=self.rate)
         data = np.asarray(spectrum["input_features"], np.float32).tobytes()
-        return content._replace(source=Source(digest_of(data), self._max_source_length, data))
+        return content._replace(source=EncoderInput(digest_of(data), self._max_source_length, data))
 
     def windows(self, file: bytes) -> tuple[list[Samples], float]:
         """A recording of any length in pieces that `read` takes, and its length in seconds."""

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from octavo.core.messages import Media, Source
+from octavo.core.messages import EncoderInput, MultiModalItem
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
@@ -26,13 +26,13 @@ class Content(NamedTuple):
     tokens: list[int]
     text: str | None
     cache_salt: str | None
-    media: tuple[Media, ...] = ()
-    source: Source | None = None
+    media: tuple[MultiModalItem, ...] = ()
+    source: EncoderInput | None = None
     source_tokens: list[int] | None = None
     source_text: str | None = None
 
 
-class Reader:
+class InputProcessor:
     modality: str | None = None
     """The key of `multi_modal_data` that it takes."""
     placeholder: int | None = None
@@ -97,7 +97,10 @@ class Reader:
         if cut := max(len(content.tokens) - keep, 0) if keep else 0:
             if content.media and content.media[0].positions[0] < cut:
                 raise _cuts_an_image(keep)
-            media = (Media(m.digest, [p - cut for p in m.positions], m.data) for m in content.media)
+            media = (
+                MultiModalItem(m.digest, [p - cut for p in m.positions], m.data)
+                for m in content.media
+            )
             content = content._replace(tokens=content.tokens[cut:], media=tuple(media))
         if not content.tokens:
             raise InvalidValue("the prompt is empty; it needs at least one token", "prompt")

@@ -17,7 +17,7 @@ from octavo.server.openai.logprobs import Speller, chat_logprobs, prompt_logprob
 from octavo.server.openai.replies import MessageWriter, Reply
 from octavo.server.openai.templates import render
 from octavo.server.openai.tools import ToolChoice, Tools
-from octavo.server.service import Call, Endpoint, Events
+from octavo.server.service import Endpoint, Events, RequestContext
 
 _MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}
 _OPENING: Json = {"delta": _MESSAGE | {"content": ""}, "logprobs": None, "finish_reason": None}
@@ -55,18 +55,18 @@ class ChatBody(GenerationBody, kw_only=True):
     }
 
 
-async def chat(call: Call, body: ChatBody) -> Json | Events:
+async def chat(context: RequestContext, body: ChatBody) -> Json | Events:
     if body.top_logprobs and not body.logprobs:
         raise InvalidValue("top_logprobs needs logprobs=true", "top_logprobs")
     if body.max_completion_tokens is not None:
         body.sampling["max_tokens"] = body.max_completion_tokens
     settings: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
-    if "max_tokens" not in body.sampling | call.service.llm.requests.defaults.lengths:
+    if "max_tokens" not in body.sampling | context.service.llm.requests.defaults.lengths:
         settings["max_tokens"] = None  # The room that is left.
-    prompt, reply = await call.offload(_plan, call, body)
+    prompt, reply = await context.offload(_plan, context, body)
     settings["structured_outputs"] = reply.constraint
     try:
-        (prepared,) = await prepare(call, body, [prompt], **settings)
+        (prepared,) = await prepare(context, body, [prompt], **settings)
     except InvalidValue as error:
         error.field = _own_name(error.field, body)
         raise
@@ -76,14 +76,14 @@ async def chat(call: Call, body: ChatBody) -> Json | Events:
         MessageWriter(reply, body.stream, body.include_reasoning) for _ in range(prepared.params.n)
     ]
     choices = _Choices(body, prepared, writers)
-    generation = Generation(call, body, [prepared], [choices])
+    generation = Generation(context, body, [prepared], [choices])
     if body.stream:
         return generation.stream("chatcmpl", "chat.completion.chunk")
     return await generation.whole("chatcmpl", "chat.completion") | choices.about_prompt
 
 
-def _plan(call: Call, body: ChatBody) -> tuple[TextPrompt, Reply]:
-    service = call.service
+def _plan(context: RequestContext, body: ChatBody) -> tuple[TextPrompt, Reply]:
+    service = context.service
     tools = Tools(service, body.tools or [], body.tool_choice, body.parallel_tool_calls)
     prompt = render(service, body.messages, body, tools.format)
     if body.add_special_tokens is not None:

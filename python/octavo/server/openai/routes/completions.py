@@ -11,7 +11,7 @@ from octavo.frontend.inputs.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json
 from octavo.server.openai.generation import Generation, ending, prepare
 from octavo.server.openai.logprobs import CompletionLogprobs, Speller, prompt_logprobs
-from octavo.server.service import Call, Endpoint, Events
+from octavo.server.service import Endpoint, Events, RequestContext
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -27,16 +27,16 @@ class CompletionBody(GenerationBody, kw_only=True):
     }
 
 
-async def complete(call: Call, body: CompletionBody) -> Json | Events:
-    if body.echo and call.service.llm.requests.limits.max_source_length:
+async def complete(context: RequestContext, body: CompletionBody) -> Json | Events:
+    if body.echo and context.service.llm.requests.limits.max_source_length:
         raise InvalidValue("an encoder's prompt is not continued or scored; drop echo", "echo")
-    limit = call.service.options.max_prompts
-    prompts = await call.offload(
+    limit = context.service.options.max_prompts
+    prompts = await context.offload(
         listed_prompts, "prompt", body.prompt, body.add_special_tokens, limit
     )
-    batch = await prepare(call, body, prompts, logprobs=body.logprobs, **_scoring(body))
+    batch = await prepare(context, body, prompts, logprobs=body.logprobs, **_scoring(body))
     choices = [_Choices(body, prepared, position) for position, prepared in enumerate(batch)]
-    generation = Generation(call, body, batch, choices)
+    generation = Generation(context, body, batch, choices)
     if body.stream:
         return generation.stream("cmpl", "text_completion")
     return await generation.whole("cmpl", "text_completion")

@@ -11,7 +11,7 @@ from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.requests import Prepared
 from octavo.server.bodies import Body, Json
 from octavo.server.openai.routes.completions import listed_prompts
-from octavo.server.service import Call, Endpoint
+from octavo.server.service import Endpoint, RequestContext
 
 
 class EmbeddingBody(Body, kw_only=True):
@@ -33,37 +33,37 @@ class EmbeddingBody(Body, kw_only=True):
     }
 
 
-async def embed(call: Call, body: EmbeddingBody) -> Json:
-    service = call.service
+async def embed(context: RequestContext, body: EmbeddingBody) -> Json:
+    service = context.service
     params = PoolingParams(
         dimensions=body.dimensions,
         normalize=body.normalize,
         truncate_prompt_tokens=body.truncate_prompt_tokens,
     )
     limit = service.options.max_prompts
-    prompts = await call.offload(
+    prompts = await context.offload(
         listed_prompts, "input", body.input, body.add_special_tokens, limit
     )
-    call.reserve(len(prompts))
-    batch = await call.lane.collect(_prepare(call, body, prompts, params))
-    outputs = await service.llm.streams.finish(batch, call.arrival)
+    context.reserve(len(prompts))
+    batch = await context.lane.collect(_prepare(context, body, prompts, params))
+    outputs = await service.llm.streams.finish(batch, context.arrival)
     tokens = sum(len(each.request.prompt) for each in batch)
     return {
-        "id": f"embd-{call.id}",
+        "id": f"embd-{context.id}",
         "object": "list",
         "model": body.model or service.names[0],
-        "data": await call.offload(_data, call, body, outputs, params),
+        "data": await context.offload(_data, context, body, outputs, params),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
 
 
 def _prepare(
-    call: Call, body: EmbeddingBody, prompts: list[Prompt], params: PoolingParams
+    context: RequestContext, body: EmbeddingBody, prompts: list[Prompt], params: PoolingParams
 ) -> Iterator[Prepared]:
-    tokens, limit = 0, call.service.options.max_request_tokens
-    for prompt in call.salted(prompts, body.cache_salt):
+    tokens, limit = 0, context.service.options.max_request_tokens
+    for prompt in context.salted(prompts, body.cache_salt):
         try:
-            prepared = call.service.llm.prepare_embedding(prompt, params, call.adapter)
+            prepared = context.service.llm.prepare_embedding(prompt, params, context.adapter)
         except InvalidValue as error:
             error.field = "input" if error.field == "prompt" else error.field
             raise
@@ -75,10 +75,13 @@ def _prepare(
 
 
 def _data(
-    call: Call, body: EmbeddingBody, outputs: list[RequestOutput], params: PoolingParams
+    context: RequestContext,
+    body: EmbeddingBody,
+    outputs: list[RequestOutput],
+    params: PoolingParams,
 ) -> list[Json]:
     def encoded(output: RequestOutput) -> Any:
-        vector = call.service.llm.embedder.vector(output, params)
+        vector = context.service.llm.embedder.vector(output, params)
         if body.encoding_format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()

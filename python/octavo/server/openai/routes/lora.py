@@ -8,7 +8,7 @@ from msgspec import Meta
 from octavo.core.validation import InvalidValue
 from octavo.server.bodies import Body, Json
 from octavo.server.errors import ApiError
-from octavo.server.service import Call, Endpoint
+from octavo.server.service import Endpoint, RequestContext
 
 
 class UnloadBody(Body, kw_only=True):
@@ -20,8 +20,8 @@ class LoadBody(UnloadBody, kw_only=True):
     load_inplace: bool = False
 
 
-async def load_adapter(call: Call, body: LoadBody) -> Json:
-    service = call.service
+async def load_adapter(context: RequestContext, body: LoadBody) -> Json:
+    service = context.service
     try:
         adapter = await service.slow_lane.run(service.llm.adapters.find, body.lora_path)
     except InvalidValue as error:
@@ -30,9 +30,9 @@ async def load_adapter(call: Call, body: LoadBody) -> Json:
     return {"lora_name": body.lora_name, "status": "loaded"}
 
 
-async def unload_adapter(call: Call, body: UnloadBody) -> Json:
+async def unload_adapter(context: RequestContext, body: UnloadBody) -> Json:
     """Requests that have begun go on with it."""
-    if call.service.adapters.pop(body.lora_name, None) is None:
+    if context.service.adapters.pop(body.lora_name, None) is None:
         message = f"no adapter is named {reprlib.repr(body.lora_name)}; /v1/models lists them"
         raise ApiError(404, message, "lora_name", "model_not_found")
     return {"lora_name": body.lora_name, "status": "unloaded"}

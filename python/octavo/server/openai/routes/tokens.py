@@ -12,7 +12,7 @@ from octavo.frontend.tokenization.long_texts import pieces
 from octavo.server.bodies import Body, Json
 from octavo.server.openai.templates import render
 from octavo.server.openai.tools import Tools
-from octavo.server.service import Call, Endpoint, Service
+from octavo.server.service import Endpoint, RequestContext, Service
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -34,22 +34,22 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[Count]
 
 
-async def tokenize(call: Call, body: TokenizeBody) -> Json:
-    service, requests = call.service, call.service.llm.requests
-    prompt = await call.offload(_prompt, service, body)
+async def tokenize(context: RequestContext, body: TokenizeBody) -> Json:
+    service, requests = context.service, context.service.llm.requests
+    prompt = await context.offload(_prompt, service, body)
     runs: Iterable[list[int]]
     if has_media(prompt):
-        (fetched,) = call.salted([await requests.reader.download(prompt)])
-        runs = [(await service.media_lane.run(requests.reader.read, fetched)).tokens]
+        (fetched,) = context.salted([await requests.processor.download(prompt)])
+        runs = [(await service.media_lane.run(requests.processor.read, fetched)).tokens]
     else:
         runs = pieces(requests.tokenizer, prompt["prompt"], prompt["add_special_tokens"])
-    written = await call.lane.collect(_written(service, body, runs))
+    written = await context.lane.collect(_written(service, body, runs))
     names = (each.names for each in written)
     return {
         "count": sum(each.length for each in written),
         "max_model_len": requests.limits.max_length,
-        "tokens": await call.offload(_joined, (each.tokens for each in written)),
-        "token_strs": await call.offload(_joined, names) if body.return_token_strs else None,
+        "tokens": await context.offload(_joined, (each.tokens for each in written)),
+        "token_strs": await context.offload(_joined, names) if body.return_token_strs else None,
     }
 
 
@@ -79,10 +79,10 @@ def _joined(arrays: Iterable[bytes]) -> msgspec.Raw:
     return msgspec.Raw(b"[%b]" % b",".join(memoryview(array)[1:-1] for array in arrays))
 
 
-async def detokenize(call: Call, body: DetokenizeBody) -> Json:
-    requests = call.service.llm.requests
-    await call.offload(requests.reader.check_tokens, "tokens", body.tokens)
-    return {"prompt": await call.offload(requests.tokenizer.decode, body.tokens)}
+async def detokenize(context: RequestContext, body: DetokenizeBody) -> Json:
+    requests = context.service.llm.requests
+    await context.offload(requests.processor.check_tokens, "tokens", body.tokens)
+    return {"prompt": await context.offload(requests.tokenizer.decode, body.tokens)}
 
 
 def _prompt(service: Service, body: TokenizeBody) -> TextPrompt:

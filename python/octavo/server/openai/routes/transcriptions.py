@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from octavo.core.outputs import RequestOutput
 from octavo.core.validation import InvalidValue
-from octavo.frontend.inputs.processors.text import Reader
+from octavo.frontend.inputs.processors.text import InputProcessor
 from octavo.server.bodies import Body, Json
-from octavo.server.service import Call, Endpoint
+from octavo.server.service import Endpoint, RequestContext
 
 if TYPE_CHECKING:
     from octavo.frontend.inputs.transcription import Job, Transcription
@@ -54,42 +54,44 @@ class TranscriptionBody(Body, kw_only=True):
         return {name: getattr(self, name) for name in self.__struct_fields__[first:]}
 
 
-async def transcribe(call: Call, body: TranscriptionBody) -> Json | str:
+async def transcribe(context: RequestContext, body: TranscriptionBody) -> Json | str:
     try:
-        work = await call.service.media_lane.run(_open, call.service.llm.requests.reader, body)
-        call.reserve(max(len(work.windows), 1))
-        detected = await _run(call, work.detection())
-        defaults = call.service.llm.requests.defaults
-        jobs = await call.offload(lambda: work.jobs(detected, defaults, **body.sampling()))
-        call.reserve(max(sum(params.candidates for _, params in jobs), 1))
-        outputs = await _run(call, jobs)
+        work = await context.service.media_lane.run(
+            _open, context.service.llm.requests.processor, body
+        )
+        context.reserve(max(len(work.windows), 1))
+        detected = await _run(context, work.detection())
+        defaults = context.service.llm.requests.defaults
+        jobs = await context.offload(lambda: work.jobs(detected, defaults, **body.sampling()))
+        context.reserve(max(sum(params.candidates for _, params in jobs), 1))
+        outputs = await _run(context, jobs)
     except InvalidValue as error:
         error.field = "file" if error.field == "prompt" else error.field
         raise
-    text = await call.offload(work.text, outputs)
+    text = await context.offload(work.text, outputs)
     if body.response_format == "text":
         return text + "\n"
     return {"text": text, "usage": {"type": "duration", "seconds": math.ceil(work.seconds)}}
 
 
-def _open(reader: Reader, body: TranscriptionBody) -> "Transcription":
-    if reader.modality != "audio":
+def _open(processor: InputProcessor, body: TranscriptionBody) -> "Transcription":
+    if processor.modality != "audio":
         raise InvalidValue("this model takes no audio; serve one of Whisper's", "model")
-    from octavo.frontend.inputs.processors.speech import SpeechReader
+    from octavo.frontend.inputs.processors.speech import SpeechProcessor
     from octavo.frontend.inputs.transcription import Transcription
 
-    assert isinstance(reader, SpeechReader)
-    return Transcription(reader, body.file, body.language, body.prompt)
+    assert isinstance(processor, SpeechProcessor)
+    return Transcription(processor, body.file, body.language, body.prompt)
 
 
-async def _run(call: Call, jobs: "list[Job]") -> list[RequestOutput]:
-    llm = call.service.llm
-    prompts = call.salted(prompt for prompt, _ in jobs)
+async def _run(context: RequestContext, jobs: "list[Job]") -> list[RequestOutput]:
+    llm = context.service.llm
+    prompts = context.salted(prompt for prompt, _ in jobs)
     batch = [
-        await call.service.media_lane.run(llm.prepare, prompt, params)
+        await context.service.media_lane.run(llm.prepare, prompt, params)
         for prompt, (_, params) in zip(prompts, jobs, strict=True)
     ]
-    return await llm.streams.finish(batch, call.arrival)
+    return await llm.streams.finish(batch, context.arrival)
 
 
 ENDPOINT = Endpoint("/v1/audio/transcriptions", TranscriptionBody, transcribe, form=True)
