@@ -73,6 +73,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     sampling: Sampling = Sampling()
     seeds: tuple[int, ...] = (0,)
     """One for each sample."""
+    token_types: list[int] | None = None
+    """For a pair of sentences, which one each token of the prompt belongs to. None means type 0 throughout."""
     cache_salt: str | None = None
     grammar: str | None = None
     """What the output must match, in Lark."""
