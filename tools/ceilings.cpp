@@ -1,4 +1,4 @@
-// The machine's limits, against which docs/performance.md states its figures:
+// The machine's limits, against which docs/guide/performance.md states its figures:
 //   g++ -O2 -march=native -fopenmp tools/ceilings.cpp -o ceilings && ./ceilings
 #include <omp.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-"""The workloads of docs/performance.md, for any engine."""
+"""The workloads of docs/guide/performance.md, for any engine."""
 
 import random
 import statistics

@@ -1,4 +1,4 @@
-"""Every engine option, once. Keywords, command-line flags and docs/options.md come from here."""
+"""Every engine option, once. Keywords, flags and docs/reference/options.md come from here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -322,7 +322,11 @@ class EngineOptions:
                 continue
             if keyword not in homes:
                 close = get_close_matches(keyword, homes, 1, cutoff=0.8)
-                cure = f"did you mean {close[0]}?" if close else "docs/options.md lists them all"
+                cure = (
+                    f"did you mean {close[0]}?"
+                    if close
+                    else "docs/reference/options.md lists them all"
+                )
                 raise InvalidValue(f"Octavo has no option {keyword}; {cure}", keyword)
             if keyword in ("dtype", "device"):  # Either may come as torch's own object.
                 value = str(value).removeprefix("torch.")

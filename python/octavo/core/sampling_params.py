@@ -50,7 +50,7 @@ class RequestOutputKind(Enum):
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """How to generate for a prompt. The names and meanings are vLLM's; see docs/api.md."""
+    """How to generate for a prompt. The names and meanings are vLLM's: docs/reference/api.md."""
 
     n: Annotated[int, Meta(ge=1, le=16384)] = 1
     best_of: Annotated[int, Meta(ge=1, le=16384)] | None = None

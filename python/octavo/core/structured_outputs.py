@@ -12,7 +12,7 @@ _KINDS = "json", "json_object", "regex", "choice", "grammar"
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """One kind of constraint. The names are vLLM's; see docs/structured-output.md."""
+    """One kind of constraint. The names are vLLM's; see docs/guide/structured-output.md."""
 
     json: dict[str, Any] | str | None = None
     json_object: bool | None = None

@@ -24,7 +24,7 @@ class Processes:
             raise InvalidValue(
                 f"{everyone} ranks need as many GPUs, and this machine has {found}. For several "
                 f"nodes, pip install 'octavo[ray]' and run `ray start` on each: see "
-                f"docs/distributed.md",
+                f"docs/guide/distributed.md",
                 "tensor_parallel_size",
             )
         self.placements = [

@@ -25,7 +25,7 @@ Self = TypeVar("Self", bound="Frontend")
 
 
 class Frontend(ABC):
-    """The keywords are the options of docs/options.md."""
+    """The keywords are the options of docs/reference/options.md."""
 
     def __init__(self, model: str = DEFAULT_MODEL, **options: Any) -> None:
         self._open(EngineOptions.from_keywords(model=model, **options))
@@ -89,7 +89,7 @@ def _checked_model(options: EngineOptions) -> Model:
     if is_registered(config) and not options.parallel.in_one_process:
         raise LoadError(
             "register_model does not reach other processes; give the family an entry point, as "
-            "docs/adding-a-model.md shows"
+            "docs/guide/adding-a-model.md shows"
         )
     model = build_model(config, options.model)
     if model.pooling and options.drafting.speculation:

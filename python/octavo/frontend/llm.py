@@ -39,7 +39,7 @@ _SHARD_BYTES = 2 << 30
 
 
 class LLM(Frontend):
-    """A model in this process. The keywords are the options of docs/options.md."""
+    """A model in this process. The keywords are the options of docs/reference/options.md."""
 
     _engine: Engine | None
 

@@ -101,7 +101,7 @@ def native_decoder(model: Model, option: str) -> Decoder:
     if not isinstance(model, Decoder):
         raise LoadError(
             f"{option} needs one of Octavo's own decoder-only or encoder-only families, which "
-            f"docs/models.md lists; leave it out"
+            f"docs/reference/models.md lists; leave it out"
         )
     return model
 

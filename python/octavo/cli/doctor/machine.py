@@ -107,10 +107,12 @@ def _allowed_processors() -> int:
 def _unusable(reason: str) -> Problem:
     if "driver version is insufficient" in reason:
         return Problem(reason, "Update the driver, or install the wheel for an older CUDA.")
-    cure = "torch and Octavo must both be built for this GPU: see docs/install.md."
+    cure = "torch and Octavo must both be built for this GPU: see docs/guide/install.md."
     if torch.version.cuda and ops.build_backend() != "cuda":
         major = torch.version.cuda.partition(".")[0]
-        cure = f"Or, with no compiler, install the wheel for CUDA {major}: see docs/install.md."
+        cure = (
+            f"Or, with no compiler, install the wheel for CUDA {major}: see docs/guide/install.md."
+        )
     return Problem(reason, cure)
 
 

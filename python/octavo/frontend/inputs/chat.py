@@ -107,7 +107,7 @@ def _checked(message: Message, images: list[Any] | None) -> dict[str, Any]:
         return {**message, "content": "\n".join(map(_text_of, parts))}
     if images is None:
         raise InvalidValue(
-            "this model takes no images; docs/images.md lists those that do", "messages"
+            "this model takes no images; docs/guide/images.md lists those that do", "messages"
         )
     if message["role"] != "user" or calls:
         raise InvalidValue("only a user's message may have images; move them to one", "messages")

@@ -238,5 +238,5 @@ class Fallback(Model):
             )
             raise LoadError(
                 f"the architecture {self._name} cannot run through the transformers fallback: "
-                f"{str(reason).rstrip('.')}. docs/models.md lists the families that Octavo has."
+                f"{str(reason).rstrip('.')}. docs/reference/models.md lists Octavo's families."
             ) from None

@@ -137,7 +137,7 @@ def parse(values: Any, schema: type[T]) -> T:
 
 def refused(what: str) -> LoadError:
     return LoadError(
-        f"{what} is not a scheme that Octavo reads; docs/quantization.md lists those that it does. "
+        f"{what} is not a scheme that Octavo reads; docs/guide/quantization.md lists those. "
         f'Use one of them, or the 16-bit checkpoint with quantization="int8", "int4" or "fp8".'
     )
 

@@ -150,7 +150,9 @@ def fields_of(prompt: Any, modality: str | None = None) -> Fields:
     data = prompt.get("multi_modal_data")
     if data is not None and (not isinstance(data, Mapping) or data.keys() - {modality}):
         cure = f'multi_modal_data={{"{modality}": ...}}' if modality else "no multi_modal_data"
-        raise InvalidValue(f"this model takes {cure}; docs/models.md lists the others", "prompt")
+        raise InvalidValue(
+            f"this model takes {cure}; docs/reference/models.md lists the others", "prompt"
+        )
     return prompt
 
 
