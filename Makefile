@@ -27,7 +27,7 @@ ifneq ($(shell command -v micromamba),)
 	tools/build-wheel cpu --out build/checked
 else
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/checked .
-	tools/check-wheel-size build/checked/*.whl
+	tools/release/check_wheel_size.py build/checked/*.whl
 endif
 	OCTAVO_WHEEL=$$(ls build/checked/*.whl) $(BIN)/python -m pytest tests/packaging/test_wheel.py
 

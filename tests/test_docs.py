@@ -102,7 +102,7 @@ def test_the_tools_exist_and_have_their_flags():
 
 
 def test_the_options_page_is_current():
-    subprocess.run([sys.executable, ROOT / "tools/write-options-page", "--check"], check=True)
+    subprocess.run([sys.executable, ROOT / "tools/docs/write_options.py", "--check"], check=True)
 
 
 def test_links_lead_somewhere():

@@ -46,7 +46,7 @@ jobs:
         run: |
           read -ra pythons <<< "$PYTHONS"
           pip install uv
-          tools/install-matrix '${{ matrix.rows }}' "${pythons[@]}" | tee -a "$GITHUB_STEP_SUMMARY"
+          tools/release/install_matrix.py '${{ matrix.rows }}' "${pythons[@]}" | tee -a "$GITHUB_STEP_SUMMARY"
         shell: bash
       - uses: actions/upload-artifact@v4
         with:

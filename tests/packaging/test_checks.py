@@ -71,7 +71,7 @@ def test_the_size_check_names_the_largest_part(tmp_path):
     with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("zeros", bytes(5_000_000))
         archive.writestr("noise", random.randbytes(1_500_000))
-    command = [sys.executable, ROOT / "tools/check-wheel-size", wheel]
+    command = [sys.executable, ROOT / "tools/release/check_wheel_size.py", wheel]
     assert subprocess.run(command, capture_output=True).returncode == 0
     over = subprocess.run([*command, "--limit", "1"], capture_output=True, text=True)
     assert over.returncode and "over 1 MB: a.whl" in over.stderr

@@ -1,1 +1,1 @@
-"""The parts of `tools/gpu-check`."""
+"""The parts of `tools/gpu-check`, and the check of the GPU builds that needs no GPU."""

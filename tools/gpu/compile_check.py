@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks the GPU builds without a GPU. Usage: gpu-compile-check [layouts] [cuda] [rocm]
+"""Checks the GPU builds without a GPU. Usage: compile_check.py [layouts] [cuda] [rocm]
 
 layouts  the emulator's fragment layouts are CuTe's
 cuda     `_C` builds for sm_80 and sm_90a and imports, and so do the sm_89 CUTLASS kernels;
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pybind11
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = Path(sysconfig.get_path("purelib"))
 
 # What the machine code of each kind of kernel must have, by a pattern of `file:function`.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-DOCS = Path(__file__).resolve().parents[1] / "docs/guide"
+DOCS = Path(__file__).resolve().parents[2] / "docs/guide"
 ROW = re.compile(r"^\| (.+?) \| (decode|prefill|batch) \|.* ([\d.]+) \|$", re.M)
 
 argparse.ArgumentParser(description=__doc__).parse_args()

@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--flops", type=float, required=True, help="GFLOP/s in float32")
     parser.add_argument("--integer-gain", type=float, default=4, help="over that: 4 with VNNI")
     a = parser.parse_args()
-    (symbols,) = Path(__file__).parents[1].glob("build/dev/_C*.so")
+    (symbols,) = Path(__file__).parents[2].glob("build/dev/_C*.so")
     subprocess.run(["perf", "buildid-cache", "--add", symbols], check=True)
     generate = on_octavo(LLM(quantization=a.quantization))
     seconds(generate, [(128, 4)])

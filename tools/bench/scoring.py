@@ -19,7 +19,7 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from octavo.core.options import DEFAULT_MODEL
 from octavo.evaluation import OctavoLM
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.server.running import Server
 
 

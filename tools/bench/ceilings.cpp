@@ -1,5 +1,5 @@
 // The machine's limits, against which docs/guide/performance.md states its figures:
-//   g++ -O2 -march=native -fopenmp tools/ceilings.cpp -o ceilings && ./ceilings
+//   g++ -O2 -march=native -fopenmp tools/bench/ceilings.cpp -o ceilings && ./ceilings
 #include <omp.h>
 #include <sys/mman.h>
 

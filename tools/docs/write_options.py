@@ -10,13 +10,14 @@ from typing import get_type_hints
 from octavo.core.options import EngineOptions
 from octavo.server.options import ApiOptions, HttpOptions
 
-PAGE = Path(__file__).parents[1] / "docs/reference/options.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/options.md"
 INTRODUCTION = """\
 # Options
 
 Each is a keyword of `LLM` and `AsyncLLM`, where `None` means the default, and a flag with dashes
 for underscores. A boolean flag has a `--no-` form. The last two groups are flags of `octavo serve`
-only, and the first of them of `octavo run-batch` too. `tools/write-options-page` writes this page.
+only, and the first of them of `octavo run-batch` too.
+`tools/docs/write_options.py` writes this page.
 """
 
 
@@ -38,4 +39,4 @@ if __name__ == "__main__":
     if not parser.parse_args().check:
         PAGE.write_text(render())
     elif PAGE.read_text() != render():
-        sys.exit("docs/reference/options.md is out of date; run tools/write-options-page")
+        sys.exit("docs/reference/options.md is out of date; run tools/docs/write_options.py")

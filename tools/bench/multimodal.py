@@ -24,7 +24,7 @@ from PIL import Image, ImageDraw
 
 from octavo import LLM, SamplingParams
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests import tiny_media
 from tests.server.running import Server
 

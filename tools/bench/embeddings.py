@@ -17,7 +17,7 @@ ROUNDS = 3
 
 def sentences(count: int) -> list[str]:
     """Runs of 3 to 100 words from the manual, most of them short."""
-    page = Path(__file__).parent.parent / "docs/internals/architecture.md"
+    page = Path(__file__).parents[2] / "docs/internals/architecture.md"
     words = [word for word in page.read_text().split() if word.isalpha()]
     rng = random.Random(0)
     lengths = [min(max(int(rng.lognormvariate(2.7, 0.7)), 3), 100) for _ in range(count)]
