@@ -74,7 +74,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     seeds: tuple[int, ...] = (0,)
     """One for each sample."""
     token_types: list[int] | None = None
-    """For a pair of sentences, which one each token of the prompt belongs to. None means type 0 throughout."""
+    """For a pair of sentences, which one each token of the prompt is from. None means all 0."""
     cache_salt: str | None = None
     grammar: str | None = None
     """What the output must match, in Lark."""

@@ -1,7 +1,7 @@
 """Which pages each sequence holds: prefix hits, growth, publishing and release."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import takewhile
 
 from octavo.core.step import CacheGroup, Limits
@@ -93,6 +93,16 @@ class CacheManager:
         for pages in state.borrowed, *state.pages, state.source_pages:
             while pages:
                 self.pool.release(pages.pop())
+
+    def reset_prefix_cache(self, waiting: Iterable[Sequence]) -> None:
+        """Forget every cached page and logprob. No sequence may be running."""
+        # Allocating a page evicts what it cached. Low pages are then reused first, as at the start.
+        pages = [self.pool.allocate() for _ in range(self.pool.available)]
+        for page in sorted(pages, reverse=True):
+            self.pool.release(page)
+        for sequence in waiting:  # Only these keep prefixes alive now.
+            for prefix in sequence.prefixes:
+                prefix.scores, prefix.num_top_logprobs = [], -1
 
     def _namespace(self, sequence: Sequence) -> Hashable:
         """All that its pages depend on, other than tokens and media."""
