@@ -17,7 +17,7 @@ from octavo.core.validation import InvalidValue
 from octavo.server.options import ApiOptions
 
 if TYPE_CHECKING:
-    from octavo.server.batch import Tally
+    from octavo.server.openai.batch import Tally
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class RunBatch:
         done = results.successes() if self.resume else set()
 
         from octavo.frontend.async_llm import AsyncLLM
-        from octavo.server.batch import BatchRun
+        from octavo.server.openai.batch import BatchRun
         from octavo.server.service import Service
 
         with AsyncLLM.from_engine_args(self.engine) as llm:

@@ -28,7 +28,7 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
         link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
         # These imports take seconds, which the engine spends on its own and on loading the model.
         from octavo.frontend.async_llm import AsyncLLM
-        from octavo.server.http.http_server import HttpServer
+        from octavo.server.http.server import HttpServer
         from octavo.server.service import Service
 
         with AsyncLLM.over(link, engine) as llm:

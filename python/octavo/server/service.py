@@ -18,7 +18,7 @@ from octavo.frontend.async_llm import AsyncLLM
 from octavo.frontend.inputs.processors.text import digest_of
 from octavo.server.bodies import B, Json, parse_object
 from octavo.server.errors import ApiError
-from octavo.server.http.forms import parse_form
+from octavo.server.forms import parse_form
 from octavo.server.options import ApiOptions
 
 T = TypeVar("T")

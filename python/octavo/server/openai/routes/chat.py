@@ -11,12 +11,12 @@ from octavo.core.prompts import TextPrompt
 from octavo.core.validation import Count, InvalidValue, Positive
 from octavo.frontend.inputs.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json
+from octavo.server.chat.conversation import render
+from octavo.server.chat.replies import MessageWriter, Reply
+from octavo.server.chat.tools import ToolChoice, Tools
+from octavo.server.generation import Generation, encoded, ending, prepare
 from octavo.server.openai.constraints import blaming
-from octavo.server.openai.generation import Generation, encoded, ending, prepare
 from octavo.server.openai.logprobs import Speller, chat_logprobs, prompt_logprobs
-from octavo.server.openai.replies import MessageWriter, Reply
-from octavo.server.openai.templates import render
-from octavo.server.openai.tools import ToolChoice, Tools
 from octavo.server.service import Endpoint, Events, RequestContext
 
 _MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}

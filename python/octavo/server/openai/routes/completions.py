@@ -9,7 +9,7 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import Count, InvalidValue
 from octavo.frontend.inputs.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json
-from octavo.server.openai.generation import Generation, ending, prepare
+from octavo.server.generation import Generation, ending, prepare
 from octavo.server.openai.logprobs import CompletionLogprobs, Speller, prompt_logprobs
 from octavo.server.service import Endpoint, Events, RequestContext
 

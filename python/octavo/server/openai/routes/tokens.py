@@ -10,8 +10,8 @@ from octavo.core.validation import Count, InvalidValue
 from octavo.frontend.inputs.processors.text import has_media
 from octavo.frontend.tokenization.long_texts import pieces
 from octavo.server.bodies import Body, Json
-from octavo.server.openai.templates import render
-from octavo.server.openai.tools import Tools
+from octavo.server.chat.conversation import render
+from octavo.server.chat.tools import Tools
 from octavo.server.service import Endpoint, RequestContext, Service
 
 

@@ -8,8 +8,8 @@ from octavo.frontend.grammars.lark import grammar_of, nested
 from octavo.frontend.parsers.grammar import ANY_ARGUMENTS, Arguments, ReplyGrammar
 from octavo.frontend.parsers.parser import CallPart, ReplyParser, ReplySyntax
 from octavo.server.bodies import Json
-from octavo.server.openai.templates import think_tags
-from octavo.server.openai.tools import Tools
+from octavo.server.chat.conversation import think_tags
+from octavo.server.chat.tools import Tools
 from octavo.server.service import Service
 
 
