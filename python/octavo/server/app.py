@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 import octavo
 from octavo.core.outputs import GenerationError
+from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
 from octavo.server.http import status
 from octavo.server.http.auth import RequireKey
@@ -18,7 +19,7 @@ from octavo.server.http.origins import RequireOrigin, is_loopback
 from octavo.server.metrics import Metrics
 from octavo.server.openai.routes import ENDPOINTS, lora, transcriptions
 from octavo.server.options import HttpOptions
-from octavo.server.service import Endpoint, Service
+from octavo.server.service import Service
 
 
 def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastAPI:

@@ -20,8 +20,9 @@ from octavo.frontend.inputs.processors.text import has_media
 from octavo.frontend.inputs.requests import Prepared, Settings
 from octavo.frontend.outputs.builder import DeadEnd
 from octavo.server.bodies import GenerationBody, Json, StreamOptions
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Events
 from octavo.server.openai.constraints import blaming
-from octavo.server.service import Events, RequestContext
 
 Choices = Callable[[RequestOutput], Iterable[Json]]
 """Turns the successive outputs of one prompt into choices."""
@@ -58,10 +59,10 @@ async def prepare(
     context.reserve(len(prompts) * max(n, settings.get("best_of", n)))
     prompts = [await service.llm.requests.processor.download(prompt) for prompt in prompts]
     if settings["structured_outputs"] is None:
-        lane = service.media_lane if any(map(has_media, prompts)) else context.lane
-        return await lane.collect(_prepare(context, body, prompts, settings))
+        pool = service.media_pool if any(map(has_media, prompts)) else context.pool
+        return await pool.collect(_prepare(context, body, prompts, settings))
     with blaming(body.constraint_field or "tools"):
-        return await service.grammar_lane.collect(_prepare(context, body, prompts, settings))
+        return await service.grammar_pool.collect(_prepare(context, body, prompts, settings))
 
 
 def _prepare(
@@ -174,7 +175,11 @@ class Generation:
                     # OpenAI counts every sample that `best_of` draws.
                     self._completion_tokens += unreturned + sum(len(s.token_ids) for s in samples)
                     entries = sum(self._entries(position, sample) for sample in samples)
-                    yield await context.write(entries, _written, self._choices[position], output)
+                    choices = self._choices[position]
+                    if pool := context.pool_for_output(entries):
+                        yield await pool.run(_written, choices, output)
+                    else:
+                        yield _written(choices, output)
             except DeadEnd as error:
                 if field := self._restriction():  # Clients would try a 500 again, in vain.
                     raise InvalidValue(f"{field}: {error}", field) from None

@@ -9,10 +9,12 @@ import pytest
 
 from octavo import AsyncLLM
 from octavo.engine.engine import Engine
+from octavo.server.context import RequestContext
 from octavo.server.errors import ApiError
 from octavo.server.openai.routes import ENDPOINTS
 from octavo.server.options import ApiOptions
-from octavo.server.service import RequestContext, Service, ThreadPool
+from octavo.server.service import Service
+from octavo.server.threads import ThreadPool
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +26,8 @@ def service(talker):
 def ask(service, path, tenant=0, **fields):
     async def run():
         (endpoint,) = (each for each in ENDPOINTS if each.path == path)
-        with RequestContext(service, tenant) as call:
-            answer = await endpoint(call, fields)
+        with RequestContext(service, tenant) as context:
+            answer = await endpoint(context, fields)
             return [answer] if isinstance(answer, dict) else [event async for event in answer]
 
     return json.loads(msgspec.json.encode(asyncio.run(run())))
@@ -104,15 +106,15 @@ def test_tenants_share_no_compiled_grammar(service, monkeypatch):
         assert (answer["choices"][0]["text"], len(tried)) == ("secret", compiled)
 
 
-def test_long_work_takes_turns_in_its_lane(monkeypatch):
+def test_long_work_takes_turns_in_its_pool(monkeypatch):
     async def both():
-        return await asyncio.gather(lane.collect(work("ab")), lane.collect(work("xy")))
+        return await asyncio.gather(pool.collect(work("ab")), pool.collect(work("xy")))
 
     def work(steps):
         for step in steps:
             yield order.append(step) or step
 
-    monkeypatch.setattr("octavo.server.service._TURN_SECONDS", -1)
-    lane, order = ThreadPool(1), []
+    monkeypatch.setattr("octavo.server.threads._TIME_SLICE_SECONDS", -1)
+    pool, order = ThreadPool(1), []
     assert asyncio.run(both()) == [["a", "b"], ["x", "y"]]
     assert order == ["a", "x", "b", "y"]

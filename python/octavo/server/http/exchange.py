@@ -11,8 +11,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint, Events
 from octavo.server.errors import ApiError
-from octavo.server.service import Endpoint, Events, RequestContext, Service
+from octavo.server.service import Service
 
 _UPLOAD_SECONDS = 120
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)

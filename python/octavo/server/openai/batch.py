@@ -9,9 +9,11 @@ from tqdm.auto import tqdm
 
 from octavo.core.validation import InvalidValue, checked
 from octavo.server.bodies import Json
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
 from octavo.server.openai.routes import ENDPOINTS
-from octavo.server.service import Endpoint, RequestContext, Service
+from octavo.server.service import Service
 
 _ENDPOINTS = {endpoint.path: endpoint for endpoint in ENDPOINTS}
 

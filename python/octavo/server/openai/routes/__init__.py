@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from octavo.server.endpoint import Endpoint
 from octavo.server.openai.routes import chat, completions, embeddings, tokens
-from octavo.server.service import Endpoint
 
 ENDPOINTS: list[Endpoint[Any]] = [
     completions.ENDPOINT,

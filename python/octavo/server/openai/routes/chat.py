@@ -14,10 +14,11 @@ from octavo.server.bodies import GenerationBody, Json
 from octavo.server.chat.conversation import render
 from octavo.server.chat.replies import MessageWriter, Reply
 from octavo.server.chat.tools import ToolChoice, Tools
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint, Events
 from octavo.server.generation import Generation, encoded, ending, prepare
 from octavo.server.openai.constraints import blaming
 from octavo.server.openai.logprobs import Speller, chat_logprobs, prompt_logprobs
-from octavo.server.service import Endpoint, Events, RequestContext
 
 _MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}
 _OPENING: Json = {"delta": _MESSAGE | {"content": ""}, "logprobs": None, "finish_reason": None}

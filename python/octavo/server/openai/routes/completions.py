@@ -9,9 +9,10 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import Count, InvalidValue
 from octavo.frontend.inputs.requests import Prepared
 from octavo.server.bodies import GenerationBody, Json
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint, Events
 from octavo.server.generation import Generation, ending, prepare
 from octavo.server.openai.logprobs import CompletionLogprobs, Speller, prompt_logprobs
-from octavo.server.service import Endpoint, Events, RequestContext
 
 
 class CompletionBody(GenerationBody, kw_only=True):

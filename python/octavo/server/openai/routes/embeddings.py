@@ -10,8 +10,9 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.requests import Prepared
 from octavo.server.bodies import Body, Json
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint
 from octavo.server.openai.routes.completions import listed_prompts
-from octavo.server.service import Endpoint, RequestContext
 
 
 class EmbeddingBody(Body, kw_only=True):
@@ -45,7 +46,7 @@ async def embed(context: RequestContext, body: EmbeddingBody) -> Json:
         listed_prompts, "input", body.input, body.add_special_tokens, limit
     )
     context.reserve(len(prompts))
-    batch = await context.lane.collect(_prepare(context, body, prompts, params))
+    batch = await context.pool.collect(_prepare(context, body, prompts, params))
     outputs = await service.llm.streams.finish(batch, context.arrival)
     tokens = sum(len(each.request.prompt) for each in batch)
     return {

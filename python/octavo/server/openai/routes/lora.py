@@ -7,8 +7,9 @@ from msgspec import Meta
 
 from octavo.core.validation import InvalidValue
 from octavo.server.bodies import Body, Json
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
-from octavo.server.service import Endpoint, RequestContext
 
 
 class UnloadBody(Body, kw_only=True):
@@ -23,7 +24,7 @@ class LoadBody(UnloadBody, kw_only=True):
 async def load_adapter(context: RequestContext, body: LoadBody) -> Json:
     service = context.service
     try:
-        adapter = await service.slow_lane.run(service.llm.adapters.find, body.lora_path)
+        adapter = await service.large_pool.run(service.llm.adapters.find, body.lora_path)
     except InvalidValue as error:
         raise InvalidValue(str(error), "lora_path") from None
     service.add_adapter(body.lora_name, adapter, replace=body.load_inplace)

@@ -12,7 +12,9 @@ from octavo.frontend.tokenization.long_texts import pieces
 from octavo.server.bodies import Body, Json
 from octavo.server.chat.conversation import render
 from octavo.server.chat.tools import Tools
-from octavo.server.service import Endpoint, RequestContext, Service
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint
+from octavo.server.service import Service
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -40,10 +42,10 @@ async def tokenize(context: RequestContext, body: TokenizeBody) -> Json:
     runs: Iterable[list[int]]
     if has_media(prompt):
         (fetched,) = context.salted([await requests.processor.download(prompt)])
-        runs = [(await service.media_lane.run(requests.processor.read, fetched)).tokens]
+        runs = [(await service.media_pool.run(requests.processor.read, fetched)).tokens]
     else:
         runs = pieces(requests.tokenizer, prompt["prompt"], prompt["add_special_tokens"])
-    written = await context.lane.collect(_written(service, body, runs))
+    written = await context.pool.collect(_written(service, body, runs))
     names = (each.names for each in written)
     return {
         "count": sum(each.length for each in written),

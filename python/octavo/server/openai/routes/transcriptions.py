@@ -8,7 +8,8 @@ from octavo.core.outputs import RequestOutput
 from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.processors.text import InputProcessor
 from octavo.server.bodies import Body, Json
-from octavo.server.service import Endpoint, RequestContext
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint
 
 if TYPE_CHECKING:
     from octavo.frontend.inputs.transcription import Job, Transcription
@@ -56,7 +57,7 @@ class TranscriptionBody(Body, kw_only=True):
 
 async def transcribe(context: RequestContext, body: TranscriptionBody) -> Json | str:
     try:
-        work = await context.service.media_lane.run(
+        work = await context.service.media_pool.run(
             _open, context.service.llm.requests.processor, body
         )
         context.reserve(max(len(work.windows), 1))
@@ -88,7 +89,7 @@ async def _run(context: RequestContext, jobs: "list[Job]") -> list[RequestOutput
     llm = context.service.llm
     prompts = context.salted(prompt for prompt, _ in jobs)
     batch = [
-        await context.service.media_lane.run(llm.prepare, prompt, params)
+        await context.service.media_pool.run(llm.prepare, prompt, params)
         for prompt, (_, params) in zip(prompts, jobs, strict=True)
     ]
     return await llm.streams.finish(batch, context.arrival)

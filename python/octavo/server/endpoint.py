@@ -1,0 +1,36 @@
+"""Routes that take a body, apart from how the body reaches them."""
+
+import reprlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Generic
+
+from octavo.server.bodies import B, Json
+from octavo.server.context import RequestContext
+from octavo.server.errors import ApiError
+
+Events = AsyncGenerator[Json, None]
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[B]):
+    """A route that takes JSON or a `form`, and gives JSON, a stream of it, or plain text."""
+
+    path: str
+    body: type[B]
+    answer: Callable[[RequestContext, B], Awaitable[Json | Events | str]]
+    form: bool = False
+
+    async def __call__(self, context: RequestContext, fields: Json) -> Json | Events | str:
+        """Check the body, find the model or adapter that it names, and answer."""
+        body = await context.offload(self.body.read, fields)
+        names = context.service.names
+        context.adapter = context.service.adapters.get(body.model or "")
+        if body.model and body.model not in names and not context.adapter:
+            raise ApiError(
+                404,
+                f"the model {reprlib.repr(body.model)} is not served here; use {names[0]!r}",
+                "model",
+                "model_not_found",
+            )
+        return await self.answer(context, body)
