@@ -16,10 +16,9 @@ from octavo.frontend.inputs.processors import create_processor
 from octavo.frontend.inputs.requests import RequestFactory
 from octavo.frontend.pinning import pinned
 from octavo.frontend.tokenization.tokenizer import Tokenizer
-from octavo.models.config.hf import read_config
-from octavo.models.model import Model
-from octavo.models.registry import build_model, is_registered
-from octavo.weights.repository import LoadError, Repository
+from octavo.models.inspection import inspect_model
+from octavo.models.transforms.lora_check import AdapterChecker
+from octavo.weights.repository import Repository
 
 Self = TypeVar("Self", bound="Frontend")
 
@@ -39,17 +38,17 @@ class Frontend(ABC):
     def _open(self, options: EngineOptions) -> None:
         options = pinned(options)
         # Cheapest failure first: the config, then the other small files, and only then the weights.
-        model = _checked_model(options)
+        model = inspect_model(options)
         tokenizer = None
         if not options.frontend.skip_tokenizer_init:
             tokenizer = Tokenizer.load(options.model, options.frontend)
         processor = create_processor(model, options, tokenizer)
-        generates = model.pooling is None
-        defaults = GenerationDefaults(Repository(options.model), tokenizer, processor, generates)
+        defaults = GenerationDefaults(model, Repository(options.model), tokenizer, processor)
         texts = None
         if model.pooling and tokenizer:
             texts = EmbeddingTexts(tokenizer, model.pooling, model.max_length)
-        self.adapters = Adapters(model, options)
+        check_adapter = AdapterChecker(options).check if options.lora.enable_lora else None
+        self.adapters = Adapters(check_adapter, options.model.download_dir)
         self._grammars = GrammarCompiler(options, tokenizer)
         limits = self._start_engine(options)
         self.requests = RequestFactory(
@@ -81,17 +80,3 @@ class Frontend(ABC):
 
     def __exit__(self, *exception: Any) -> None:
         self.close()
-
-
-def _checked_model(options: EngineOptions) -> Model:
-    """Without its weights."""
-    config = read_config(Repository(options.model))
-    if is_registered(config) and not options.parallel.in_one_process:
-        raise LoadError(
-            "register_model does not reach other processes; give the family an entry point, as "
-            "docs/guide/adding-a-model.md shows"
-        )
-    model = build_model(config, options.model)
-    if model.pooling and options.drafting.speculation:
-        raise LoadError("this model embeds, so there is nothing to draft; drop speculative_config")
-    return model

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from octavo.layers.attention import CrossAttention, PagedAttention
 from octavo.layers.base import Batch, Layer
 from octavo.models.config.pooling import Pooling
+from octavo.models.info import EncoderInfo
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import Quantization
@@ -23,8 +24,9 @@ from octavo.weights.sharded import Saved
 class InputEncoder(Layer):
     """The part of a model that reads an image or a source. It runs apart from the steps."""
 
-    reads: Literal["images", "text", "audio"]
-    """The `data` of a text is its int32 tokens, and that of audio its float32 log-mel spectrum."""
+    def describe(self) -> EncoderInfo:
+        """What the frontend needs in order to make this encoder's `data`."""
+        raise NotImplementedError
 
     @property
     def weight_count(self) -> int:

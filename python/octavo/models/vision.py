@@ -1,6 +1,6 @@
 """Vision-language models: a decoder, and a tower that turns an image into its embeddings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -17,8 +17,10 @@ from octavo.models.architecture import Architecture, Names
 from octavo.models.blocks.encoders import original_design
 from octavo.models.config.hf import HFConfig, unsupported
 from octavo.models.decoder import Decoder
+from octavo.models.info import Encode, ImageEncoderInfo
 from octavo.models.llama import llama
 from octavo.models.model import InputEncoder
+from octavo.models.tiles import Tiles
 
 BLOCK_NAMES = Names(
     block="encoder.layers",
@@ -32,20 +34,9 @@ BLOCK_NAMES = Names(
 """CLIP's, which SigLIP and others have kept."""
 
 
-class Tiles(msgspec.Struct):
-    """The `data` of an image. It is normalised on arrival, so it travels in a quarter the size."""
-
-    pixels: bytes
-    """`[tiles, 3, side, side]`."""
-    scale: float = 1.0
-    mean: tuple[float, ...] = (0.0,)
-    deviation: tuple[float, ...] = (1.0,)
-
-
 class VisionTower(InputEncoder):
     """A family adds the layers after `patches`, and says how a prompt spells an image."""
 
-    reads = "images"
     tile_tokens: int
     """How many embeddings it makes of a tile."""
     processing: ClassVar[Mapping[str, Any]] = {}
@@ -62,9 +53,19 @@ class VisionTower(InputEncoder):
         window = 3, self.patch, self.patch
         self.patches = Convolution(patches, window, vision.hidden_size, bias=bias)
 
-    def spell(self, processed: Any, encode: Callable[[str], list[int]]) -> list[int]:
+    def describe(self) -> ImageEncoderInfo:
+        return ImageEncoderInfo(
+            placeholder=self.placeholder,
+            tile_side=self.side,
+            tile_tokens=self.tile_tokens,
+            processor_kwargs=self.processing,
+            expand_placeholder=self.expand_placeholder,
+        )
+
+    @staticmethod
+    def expand_placeholder(tile: list[int], processed: Any, encode: Encode) -> list[int]:
         """The tokens that replace an image's placeholder, given the image processor's output."""
-        return [self.placeholder] * self.tile_tokens
+        return tile
 
     def forward(self, patches: Tensor) -> Tensor:
         """From a tile's embedded patches, row by row, to its embeddings."""

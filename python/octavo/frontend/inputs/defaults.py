@@ -13,6 +13,7 @@ from octavo.frontend.inputs.generation_config import (
 )
 from octavo.frontend.inputs.processors.text import InputProcessor
 from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.info import ModelInfo
 from octavo.weights.repository import Repository
 
 Keywords = dict[str, Any]
@@ -26,11 +27,12 @@ _BANS = "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppr
 class GenerationDefaults:
     def __init__(
         self,
+        model: ModelInfo,
         repository: Repository,
         tokenizer: Tokenizer | None,
         processor: InputProcessor,
-        generates: bool,
     ) -> None:
+        generates = model.pooling is None
         values = read_generation_config(repository) if generates else {}
         cases = {
             "no encoder": not processor.opening,

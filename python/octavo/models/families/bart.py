@@ -21,6 +21,7 @@ from octavo.models.encoder_decoder import (
     SourceEncoder,
     halves,
 )
+from octavo.models.info import TextEncoderInfo
 from octavo.weights.loader import Loader
 
 NAMES = replace(
@@ -52,8 +53,6 @@ class LogitBias(Layer):
 
 
 class BartEncoder(SourceEncoder):
-    reads = "text"
-
     def __init__(self, a: Architecture, embedding: Embedding) -> None:
         super().__init__()
         base, width = "model.encoder.", a.hidden_size
@@ -64,6 +63,9 @@ class BartEncoder(SourceEncoder):
         )
         self.norm = Norm(base + "layernorm_embedding", width, a.norm)
         self.stack = EncoderStack(a, replace(NAMES, base=base), PostNormBlock)
+
+    def describe(self) -> TextEncoderInfo:
+        return TextEncoderInfo()
 
     def encode(self, data: bytes) -> Tensor:
         tokens = torch.tensor(np.frombuffer(data, np.int32), device=self.device)

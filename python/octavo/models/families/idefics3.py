@@ -1,6 +1,6 @@
 """Idefics3 and SmolVLM: an image is cut into tiles, and each is shrunk by a pixel shuffle."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from octavo.layers.linear import Linear
 from octavo.models.architecture import Names
 from octavo.models.blocks.encoders import EncoderStack
 from octavo.models.config.hf import HFConfig, activation_of
+from octavo.models.info import Encode
 from octavo.models.vision import BLOCK_NAMES, VisionLanguageModel, VisionTower, tower_architecture
 
 _BASE = "model.vision_model."
@@ -34,8 +35,8 @@ class Idefics3Tower(VisionTower):
             width * self.shrink**2, {"model.connector.modality_projection.proj": outputs}
         )
 
-    def spell(self, processed: Any, encode: Callable[[str], list[int]]) -> list[int]:
-        tile = super().spell(processed, encode)
+    @staticmethod
+    def expand_placeholder(tile: list[int], processed: Any, encode: Encode) -> list[int]:
         rows, columns = processed["rows"][0][0], processed["cols"][0][0]
         tokens, ending = [], ""
         for row in range(1, rows + 1):

@@ -20,14 +20,13 @@ from octavo.models.encoder_decoder import (
     SourceEncoder,
     halves,
 )
+from octavo.models.info import AudioEncoderInfo
 
 NAMES = replace(DECODER_NAMES, head="proj_out", unbiased=("k_proj",))
 
 
 class WhisperEncoder(SourceEncoder):
     """Its input always has two frames for each position, however short the recording."""
-
-    reads = "audio"
 
     def __init__(self, a: Architecture, bands: int, positions: int) -> None:
         super().__init__()
@@ -38,6 +37,9 @@ class WhisperEncoder(SourceEncoder):
         self.second = Convolution(base + "conv2", (width, 3), width, activation="gelu")
         self.positions = Positions(base + NAMES.positions, positions, width)
         self.stack = EncoderStack(a, replace(NAMES, base=base))
+
+    def describe(self) -> AudioEncoderInfo:
+        return AudioEncoderInfo(self.input_shape)
 
     def encode(self, data: bytes) -> Tensor:
         frames = self.placed(np.frombuffer(data, np.float32).reshape(self.input_shape).T)

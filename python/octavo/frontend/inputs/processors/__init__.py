@@ -1,29 +1,27 @@
-"""Readers turn a prompt into what one kind of model takes: tokens, images, a source."""
+"""Input processors: each turns a prompt into the tokens and media that one kind of model takes."""
 
 from octavo.core.options import EngineOptions
 from octavo.frontend.inputs.processors.text import InputProcessor
 from octavo.frontend.tokenization.tokenizer import Tokenizer
-from octavo.models.model import InputEncoder, Model
+from octavo.models.info import AudioEncoderInfo, ImageEncoderInfo, ModelInfo, TextEncoderInfo
 from octavo.weights.repository import LoadError
 
 
 def create_processor(
-    model: Model, options: EngineOptions, tokenizer: Tokenizer | None
+    model: ModelInfo, options: EngineOptions, tokenizer: Tokenizer | None
 ) -> InputProcessor:
-    """It imports only what this model needs."""
-    encoder = next((each for each in model.modules() if isinstance(each, InputEncoder)), None)
-    reads = encoder.reads if encoder else None
-    if reads == "images":
+    """The processor for a model. The libraries for other kinds of media are not imported."""
+    if isinstance(model.encoder, ImageEncoderInfo):
         from octavo.frontend.inputs.processors.images import ImageProcessor
 
         return ImageProcessor(model, options, tokenizer)
     if options.media.mm_processor_kwargs:
         raise LoadError("mm_processor_kwargs is for models that take images; leave it out")
-    if reads == "text":
-        from octavo.frontend.inputs.processors.encoder_decoder import TextPairProcessor
+    if isinstance(model.encoder, TextEncoderInfo):
+        from octavo.frontend.inputs.processors.encoder_decoder import TextToTextProcessor
 
-        return TextPairProcessor(model, options, tokenizer)
-    if reads == "audio":
+        return TextToTextProcessor(model, options, tokenizer)
+    if isinstance(model.encoder, AudioEncoderInfo):
         from octavo.frontend.inputs.processors.speech import SpeechProcessor
 
         return SpeechProcessor(model, options, tokenizer)

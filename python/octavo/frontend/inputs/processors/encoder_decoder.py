@@ -18,12 +18,14 @@ from octavo.frontend.inputs.processors.text import (
 )
 from octavo.frontend.tokenization import long_texts
 from octavo.frontend.tokenization.tokenizer import Tokenizer
-from octavo.models.model import Model
+from octavo.models.info import ModelInfo
 from octavo.weights.repository import LoadError, Repository
 
 
 class EncoderDecoderProcessor(InputProcessor):
-    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, model: ModelInfo, options: EngineOptions, tokenizer: Tokenizer | None
+    ) -> None:
         super().__init__(model, options, tokenizer)
         repository = Repository(options.model)
         self._max_source_length = model.max_source_length
@@ -57,10 +59,12 @@ class EncoderDecoderProcessor(InputProcessor):
         return [] if tokens[:1] == [self._start] else list(self.opening)
 
 
-class TextPairProcessor(EncoderDecoderProcessor):
+class TextToTextProcessor(EncoderDecoderProcessor):
     """A plain prompt is the encoder's."""
 
-    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, model: ModelInfo, options: EngineOptions, tokenizer: Tokenizer | None
+    ) -> None:
         super().__init__(model, options, tokenizer)
         self._ends = eos_tokens(Repository(options.model), tokenizer)
         if (forced := self._settings.get("forced_bos_token_id")) is not None:

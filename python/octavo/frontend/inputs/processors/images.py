@@ -25,8 +25,8 @@ from octavo.frontend.inputs.processors.text import (
     digest_of,
 )
 from octavo.frontend.tokenization.tokenizer import Tokenizer
-from octavo.models.model import Model
-from octavo.models.vision import Tiles, VisionLanguageModel
+from octavo.models.info import ImageEncoderInfo, ModelInfo
+from octavo.models.tiles import Tiles
 from octavo.weights.repository import LoadError, Repository
 
 _CACHE_BYTES = 128 << 20
@@ -41,11 +41,13 @@ class _Processed(NamedTuple):
 class ImageProcessor(InputProcessor):
     modality = "image"
 
-    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, model: ModelInfo, options: EngineOptions, tokenizer: Tokenizer | None
+    ) -> None:
         super().__init__(model, options, tokenizer)
-        assert isinstance(model, VisionLanguageModel)
+        assert isinstance(model.encoder, ImageEncoderInfo)
         repository = Repository(options.model)
-        self._tower, self.placeholder = model.tower, model.tower.placeholder
+        self._tower, self.placeholder = model.encoder, model.encoder.placeholder
         self._options = options.media
         self._urls = MediaUrls(options.media)
         self._cache = BoundedCache[_Processed](_CACHE_BYTES, lambda each: len(each.data))
@@ -127,13 +129,16 @@ class ImageProcessor(InputProcessor):
 
     def _process(self, picture: Image.Image) -> _Processed:
         processed, tiles = self._cut(picture)
-        tokens = self._tower.spell(processed, lambda text: self.tokenizer.encode(text, False))
+        tile = [self._tower.placeholder] * self._tower.tile_tokens
+        tokens = self._tower.expand_placeholder(
+            tile, processed, lambda text: self.tokenizer.encode(text, False)
+        )
         return _Processed(tokens, msgspec.msgpack.encode(tiles))
 
     def _cut(self, picture: Image.Image) -> tuple[Any, Tiles]:
-        processor, side = self._processor, self._tower.side
+        processor, side = self._processor, self._tower.tile_side
         processed = processor(
-            [picture], do_rescale=False, do_normalize=False, **self._tower.processing
+            [picture], do_rescale=False, do_normalize=False, **self._tower.processor_kwargs
         )
         pixels = np.asarray(processed["pixel_values"])
         if pixels.shape[-3:] != (3, side, side):

@@ -21,7 +21,7 @@ from octavo.frontend.inputs.processors.text import (
 )
 from octavo.frontend.inputs.processors.whisper_prompt import WhisperPrompt
 from octavo.frontend.tokenization.tokenizer import Tokenizer
-from octavo.models.model import Model
+from octavo.models.info import AudioEncoderInfo, ModelInfo
 from octavo.weights.repository import LoadError, Repository
 
 
@@ -30,13 +30,16 @@ class SpeechProcessor(EncoderDecoderProcessor):
 
     modality = "audio"
 
-    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, model: ModelInfo, options: EngineOptions, tokenizer: Tokenizer | None
+    ) -> None:
         super().__init__(model, options, tokenizer)
+        assert isinstance(model.encoder, AudioEncoderInfo)
         if (options.media.limit_mm_per_prompt or {}).get("audio") == 0:
             raise LoadError("each prompt of this model has a recording; drop limit_mm_per_prompt")
         settings = processor_settings(Repository(options.model), "feature_extractor")
         self._extractor = extractor = WhisperFeatureExtractor.from_dict(settings)
-        if (extractor.feature_size, extractor.nb_max_frames) != model.encoder.input_shape:  # type: ignore[union-attr]
+        if (extractor.feature_size, extractor.nb_max_frames) != model.encoder.spectrum_shape:
             raise LoadError("preprocessor_config.json and config.json are of different models")
         self._max_seconds = options.media.max_audio_seconds
         self.rate: int = extractor.sampling_rate

@@ -10,7 +10,7 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
 from octavo.frontend.tokenization import long_texts
 from octavo.frontend.tokenization.tokenizer import Tokenizer
-from octavo.models.model import Model
+from octavo.models.info import ModelInfo
 
 # No tokenizer packs more into a token, so a longer text is refused without tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 256
@@ -40,7 +40,9 @@ class InputProcessor:
     opening: tuple[int, ...] = ()
     """The tokens that the decoder of an encoder-decoder starts with."""
 
-    def __init__(self, model: Model, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, model: ModelInfo, options: EngineOptions, tokenizer: Tokenizer | None
+    ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = model.vocab_size
         self._max_length = model.max_length

@@ -1,0 +1,29 @@
+"""Checking a model against the options, and describing it, before any weight is downloaded."""
+
+from octavo.core.options import EngineOptions
+from octavo.models.config.hf import read_config
+from octavo.models.info import ModelInfo
+from octavo.models.model import InputEncoder
+from octavo.models.registry import build_model, is_registered
+from octavo.weights.repository import LoadError, Repository
+
+
+def inspect_model(options: EngineOptions) -> ModelInfo:
+    """Build the model without its weights and describe it. Raises `LoadError` if it cannot run."""
+    config = read_config(Repository(options.model))
+    if is_registered(config) and not options.parallel.in_one_process:
+        raise LoadError(
+            "register_model does not reach other processes; give the family an entry point, as "
+            "docs/guide/adding-a-model.md shows"
+        )
+    model = build_model(config, options.model)
+    if model.pooling and options.drafting.speculation:
+        raise LoadError("this model embeds, so there is nothing to draft; drop speculative_config")
+    encoders = (each for each in model.modules() if isinstance(each, InputEncoder))
+    return ModelInfo(
+        vocab_size=model.vocab_size,
+        max_length=model.max_length,
+        max_source_length=model.max_source_length,
+        encoder=next((each.describe() for each in encoders), None),
+        pooling=model.pooling,
+    )
