@@ -128,14 +128,14 @@ class SimulatedExecutor:
             own = self._states[seq_index] = states(
                 self._tokens[seq_index], admission.sampling.top_k, *turning
             )
-            for group in range(len(self.limits.groups)):
+            for group in range(len(self.limits.token_groups)):
                 for position in range(max(start, admission.shared), start + count):
                     self._cache[self._address(group, seq_index, position)] = group, own[position]
         for seq_index, start, count in runs:
             admission = self._admissions[seq_index]
             assert self._adapters.get(admission.lora_index) == admission.adapter
             assert all(self._cache[address] == own for address, own in self._cross(admission))
-            for group, kind in enumerate(self.limits.groups):
+            for group, kind in enumerate(self.limits.token_groups):
                 for position in range(kind.first_needed(start), start + count):
                     found = self._cache[self._address(group, seq_index, position)]
                     assert found == (group, self._states[seq_index][position])
@@ -174,11 +174,9 @@ class SimulatedExecutor:
 
     def _cross(self, admission):
         """Where its source lies, and what must be there."""
-        for group in range(self.limits.cross_groups):
+        for group in self.limits.cross_groups:
             for position in range(admission.source_length):
-                address = self._address(
-                    len(self.limits.groups) + group, admission.seq_index, position
-                )
+                address = self._address(group, admission.seq_index, position)
                 yield address, (admission.sampling.top_k, group, position)
 
     def _address(self, group, seq_index, position):

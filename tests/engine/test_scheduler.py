@@ -5,6 +5,7 @@ from collections import defaultdict
 import pytest
 from msgspec.structs import replace
 
+from octavo.core.cache_spec import CrossCache, FullCache, WindowCache
 from octavo.core.messages import (
     Abort,
     Adapter,
@@ -15,7 +16,7 @@ from octavo.core.messages import (
     Sampling,
 )
 from octavo.core.speculation import Speculation
-from octavo.core.step import CacheGroup, Limits, RotaryRegimes
+from octavo.core.step import Limits, RotaryRegimes
 from octavo.engine.engine import Engine
 from tests.engine.simulation import (
     VOCABULARY,
@@ -90,13 +91,16 @@ def with_features(rng, plain, limits):
     return replace(plain, sampling=sampling, **changes)
 
 
-def simulate(seed, features=False, **limits):
+def simulate(seed, features=False, cross_groups=0, **limits):
     rng = random.Random(seed)
     windows = rng.choice([[0], [0], [0, 6], [5], [0, 3, 9]])
     engine = make_engine(
         steps_in_flight=rng.choice([0, 1]) + limits.get("stages", 1),
         prefix_caching=rng.random() < 0.8,
-        groups=tuple(map(CacheGroup, windows)),
+        groups=(
+            *(WindowCache(w) if w else FullCache() for w in windows),
+            *[CrossCache()] * cross_groups,
+        ),
         pages=rng.choice([6, 14, 60]) * len(windows),
         max_sequences=rng.choice([1, 3, 8]),
         max_step_tokens=rng.choice([2, 7, 64]),
@@ -176,7 +180,10 @@ def test_a_beam_computes_one_token_a_round():
 
 
 def test_samples_and_beams_share_one_encoding_of_their_source():
-    engine, encoded = make_engine(prefix_caching=False, cross_groups=2), []
+    engine, encoded = (
+        make_engine(prefix_caching=False, groups=(FullCache(), CrossCache(), CrossCache())),
+        [],
+    )
     forward = engine.executor.forward
 
     def count(plan):
@@ -214,8 +221,8 @@ def test_a_request_that_waits_for_an_adapter_slot_is_not_passed_for_ever():
     pytest.fail("the request with the other adapter never finished")
 
 
-@pytest.mark.parametrize("indivisible", [False, True])
-def test_every_input_is_embedded_and_an_indivisible_one_in_one_step(no_chunking):
+@pytest.mark.parametrize("no_chunking", [False, True])
+def test_every_input_is_embedded_and_an_unchunked_one_in_one_step(no_chunking):
     for seed in range(60):
         simulate(seed, embedding_size=1, no_chunking=no_chunking)
 
@@ -258,7 +265,7 @@ def test_samples_share_their_prompt_even_without_prefix_caching():
 
 
 def test_a_window_holds_only_the_pages_that_it_needs():
-    engine = make_engine(groups=(CacheGroup(8),), pages=5, max_step_tokens=8)
+    engine = make_engine(groups=(WindowCache(8),), pages=5, max_step_tokens=8)
     assert len(run(engine, request("a", [1, 2] * 100, 100))) == 100
 
 

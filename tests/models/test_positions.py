@@ -6,6 +6,7 @@ import random
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from octavo.core.cache_spec import FullCache, WindowCache
 from tests import tiny
 from tests.models.test_families import CHUNKED, FAMILIES, GEMMA3, LLAMA, WIDE
 from tests.runner.test_rotary import assert_generates_as_transformers
@@ -88,7 +89,7 @@ def test_windows_free_their_pages_and_still_hit_the_prefix_cache(tmp_path, make_
     model = tiny.save_model(tmp_path, AutoConfig.for_model("gemma3_text", **GEMMA3 | pattern))
     llm = make_llm(tmp_path, num_gpu_blocks_override=52, **CHUNKED)
     # Seven windowed layers go two to a group. Kept whole, 410 tokens would take 5 * 26 pages.
-    assert [group.window for group in llm.requests.limits.groups] == [21, 21, 21, 21, 0]
+    assert llm.requests.limits.groups == (WindowCache(21),) * 4 + (FullCache(),)
     prompt = tiny.random_prompt(random.Random(0), 400)
     scoring = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 3, "ignore_eos": True}
     first, again = (tiny.generate(llm, prompt, max_tokens=10, **scoring)[0] for _ in range(2))

@@ -3,14 +3,15 @@ import random
 import pytest
 import torch
 
-from octavo.core.step import CacheGroup, Limits, StepPlan
+from octavo.core.cache_spec import FullCache, WindowCache
+from octavo.core.step import Limits, StepPlan
 from octavo.layers.base import Extent
 from octavo.runner.inputs import Inputs
 from octavo.runner.sequence_table import SequenceTable
 
 CPU = torch.device("cpu")
 SIZES = {"max_length": 40, "max_sequences": 5, "max_step_tokens": 64, "pages": 99, "page_size": 16}
-LIMITS = Limits(vocab_size=1000, groups=(CacheGroup(), CacheGroup(8)), **SIZES)
+LIMITS = Limits(vocab_size=1000, groups=(FullCache(), WindowCache(8)), **SIZES)
 
 
 def test_each_token_finds_its_id_position_and_place_in_the_cache():

@@ -4,22 +4,12 @@ import sys
 
 from msgspec import Struct
 
+from octavo.core.cache_spec import AnyCacheSpec, CrossCache, FullCache
 from octavo.core.messages import Adapter, EncoderInput, MultiModalItem, Sampling, TokenLogprobs
 
 
 class ExecutorFailed(RuntimeError):
     """A runner is gone, so no step can ever be run again."""
-
-
-class CacheGroup(Struct, frozen=True):
-    """Layers that cache the same tokens, and so share a page table."""
-
-    window: int = 0
-    """0 for full attention."""
-
-    def first_needed(self, position: int) -> int:
-        """The oldest token that the one at `position` attends to."""
-        return max(position - self.window + 1, 0) if self.window else 0
 
 
 class RotaryRegimes(Struct, frozen=True):
@@ -52,14 +42,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_step_tokens: int
     pages: int
     page_size: int
-    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    groups: tuple[AnyCacheSpec, ...] = (FullCache(),)
+    """The kind of each cache group. Those of cross-attention come last."""
     rotary: RotaryRegimes = RotaryRegimes()
     embedding_size: int = 0
     """0 if the model generates."""
     no_chunking: bool = False
     """Whether its requests must be so. A step then has room for the longest."""
-    cross_groups: int = 0
-    """Groups of cross-attention layers. Their page tables follow those of `groups`."""
     max_source_length: int = 0
     lora_slots: int = 0
     stages: int = 1
@@ -69,19 +58,25 @@ class Limits(Struct, frozen=True, kw_only=True):
     draft_cost: float = 0.0
     """A step of the draft model, as a share of one of the model's."""
 
+    @property
+    def token_groups(self) -> tuple[AnyCacheSpec, ...]:
+        """The groups that cache a sequence's own tokens."""
+        return tuple(group for group in self.groups if not isinstance(group, CrossCache))
+
+    @property
+    def cross_groups(self) -> range:
+        """The numbers of the groups that cache the encoder's states."""
+        return range(len(self.token_groups), len(self.groups))
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def source_pages(self, length: int) -> int:
-        return self.cross_groups * self.pages_for(length)
+        return len(self.cross_groups) * self.pages_for(length)
 
     def peak_pages(self, tokens: int) -> int:
         """The most pages that a sequence needs at once on its way to caching `tokens`."""
-        whole = self.pages_for(tokens)
-        return sum(
-            min(whole, self.pages_for(g.window + self.max_step_tokens) + 1) if g.window else whole
-            for g in self.groups
-        )
+        return sum(g.peak_pages(tokens, self.max_step_tokens, self.page_size) for g in self.groups)
 
 
 class Admission(Struct, frozen=True, kw_only=True):
@@ -109,9 +104,10 @@ class Admission(Struct, frozen=True, kw_only=True):
 
 
 class StepPlan(Struct):
-    """Sequence `i` lives in row `seq_indices[i]` and computes `counts[i]` tokens from `starts[i]` on.
+    """The work of one step, from the scheduler to the runner.
 
-    The runner has the token ids, including those that the scheduler has not heard of yet.
+    Sequence `i` has row `seq_indices[i]` and computes `counts[i]` tokens from `starts[i]` on. The
+    runner has the token ids, including those that the scheduler has not heard of yet.
     """
 
     seq_indices: list[int] = []

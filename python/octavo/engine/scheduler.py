@@ -105,6 +105,7 @@ class Scheduler:
                 delta.pooled = result.embeddings.get(i)
                 self.cache.commit(sequence, state, end + delta.accepted_drafts)
                 if self._drafter and state.drafts:
+                    self.cache.rewind(state, end + delta.accepted_drafts)
                     self._drafter.settle(sequence, state, delta.accepted_drafts)
             deltas.append(delta)
             if delta.finish_reason:

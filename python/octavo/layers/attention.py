@@ -1,24 +1,23 @@
 """Attention over the paged KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from octavo import ops
-from octavo.core.step import CacheGroup
+from octavo.core.cache_spec import AnyCacheSpec, CachePart, CrossCache, FullCache, WindowCache
 from octavo.layers.attention_backends import Native
-from octavo.layers.base import Batch, Layer
+from octavo.layers.base import Batch, CachingLayer
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
 
 
-class PagedAttention(Layer):
-    """From the fused QKV projection to the input of the output projection.
-
-    It states what it caches; the runner then gives it a `cache`, its `group` and a `backend`.
+class PagedAttention(CachingLayer):
+    """Self-attention, from the fused QKV projection to the input of the output projection.
 
     A projection holds all queries, then all keys, then all values; or, if `interleaved`, each KV
     head's queries, key and value in turn. That order is undone here and not in the weights, so
@@ -56,7 +55,7 @@ class PagedAttention(Layer):
         self.scale = scale
         self.rotary = rotary
         self.causal = causal
-        self.caches = CacheGroup(window)
+        self.window = window
         self.soft_cap = soft_cap
         self.alibi_slopes = alibi_slopes
         self.query_norm = head_norms[0] if head_norms else None
@@ -68,6 +67,21 @@ class PagedAttention(Layer):
     @property
     def weight_count(self) -> int:
         return 0
+
+    @property
+    def cache_spec(self) -> AnyCacheSpec:
+        parts = (CachePart(self.kv_heads, self.head_size),) * 2  # Keys and values.
+        return WindowCache(self.window, parts=parts) if self.window else FullCache(parts=parts)
+
+    def bind_cache(self, parts: Sequence[Tensor], group: int) -> None:
+        keys, values = parts
+        if not ops.is_gpu(keys.device):  # The CPU's kernels keep a page's keys channel by channel.
+            keys = keys.view(keys.mT.shape).mT
+        scales = self.kv_scales if keys.itemsize == 1 else None
+        self.cache, self.group = ops.KVCache(keys, values, scales), group
+
+    def copy_pages(self, pairs: Tensor) -> None:
+        ops.copy_pages(self.cache, self.cache, pairs)
 
     def keep_heads(self, heads: range, kv_heads: range) -> None:
         """Become one rank's part. Its projection then gives queries, keys and values in turn."""
@@ -108,7 +122,7 @@ class PagedAttention(Layer):
             self.group,
             scale=self.scale,
             causal=self.causal,
-            window=self.caches.window,
+            window=self.window,
             soft_cap=self.soft_cap,
             alibi_slopes=self._slopes,
         )
@@ -132,6 +146,10 @@ class CrossAttention(PagedAttention):
 
     def __init__(self, heads: int, head_size: int, name: str) -> None:
         super().__init__(heads, heads, head_size, scale=head_size**-0.5, causal=False, name=name)
+
+    @property
+    def cache_spec(self) -> AnyCacheSpec:
+        return CrossCache(parts=super().cache_spec.parts)
 
     def write(self, keys_and_values: Tensor, slots: Tensor) -> None:
         key, value = keys_and_values.unflatten(1, (2, self.heads, -1)).unbind(1)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from octavo.core.cache_spec import AnyCacheSpec
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 
@@ -59,4 +60,24 @@ class Layer(nn.Module):
         return self.weight_count * dtype.itemsize
 
     def load(self, loader: Loader) -> None:
+        raise NotImplementedError
+
+
+class CachingLayer(Layer):
+    """A layer that keeps something of each sequence from one step to the next.
+
+    The layer states what it keeps, and the runner gives it the memory and a cache group. The group
+    picks the layer's slots and page table out of a `Batch`.
+    """
+
+    @property
+    def cache_spec(self) -> AnyCacheSpec:
+        raise NotImplementedError
+
+    def bind_cache(self, parts: Sequence[Tensor], group: int) -> None:
+        """Take a `[pages, heads, page_size, head_size]` tensor for each part of the spec."""
+        raise NotImplementedError
+
+    def copy_pages(self, pairs: Tensor) -> None:
+        """For each int32 row `(s, t)` of `pairs`, copy page `s` of the cache to page `t`."""
         raise NotImplementedError

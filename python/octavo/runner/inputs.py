@@ -21,7 +21,7 @@ class Inputs:
         self._limits = limits
         self._table = table
         self._on_gpu = ops.is_gpu(device)
-        self._by_token = Mirrored((2 + len(limits.groups), limits.max_step_tokens), device)
+        self._by_token = Mirrored((2 + len(limits.token_groups), limits.max_step_tokens), device)
         self._by_sequence = Mirrored((3, limits.max_sequences + 1), device)
         self._page_tables = Mirrored(table.page_tables.shape, device)
         self.num_tokens = self._by_sequence.tensor[0, -1:]

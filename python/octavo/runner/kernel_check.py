@@ -75,7 +75,7 @@ class KernelCheck:
                     yield kernels.attention(
                         shape._replace(
                             causal=layer.causal,
-                            window=bool(layer.caches.window),
+                            window=bool(layer.window),
                             soft_cap=layer.soft_cap,
                             alibi=bool(layer.alibi_slopes),
                         )

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from octavo import ops
+from octavo.core.cache_spec import AnyCacheSpec
 from octavo.core.options import EngineOptions
-from octavo.core.step import CacheGroup, Limits, StepPlan
+from octavo.core.step import Limits, StepPlan
+from octavo.layers.attention import PagedAttention
+from octavo.layers.attention_backends import Needs, choose_backend
 from octavo.layers.base import Batch, Extent
 from octavo.layers.moe import Experts
 from octavo.models.model import Model
@@ -27,7 +30,7 @@ class ModelInstance:
     def __init__(
         self,
         model: Model,
-        groups: tuple[CacheGroup, ...],
+        groups: tuple[AnyCacheSpec, ...],
         repository: Repository,
         options: EngineOptions,
         dtype: torch.dtype,
@@ -36,7 +39,12 @@ class ModelInstance:
         self.model = model
         self.storage = KVStorage(model, groups, options.cache, dtype, device)
         self.weight_bytes = model.weight_bytes(dtype, device)
-        backend = self.storage.choose_backend(options.device.attention_backend)
+        attention = [layer for layer in model.layers() if isinstance(layer, PagedAttention)]
+        cache = self.storage.dtype, options.cache.block_size, device
+        needs = (Needs(layer.head_size, *cache) for layer in attention)
+        backend = choose_backend(options.device.attention_backend, needs)
+        for layer in attention:
+            layer.backend = backend
         self._eager = options.device.enforce_eager or not (backend.replayable and model.recordable)
         self._longest_captured = options.device.max_seq_len_to_capture
         self._source = repository, dtype, device

@@ -14,7 +14,7 @@ from octavo.models.transforms.lora import AdapterReader
 from octavo.models.transforms.pipeline_parallel import Stage, plan_stages
 from octavo.models.transforms.tensor_parallel import check_shards, keep_shard
 from octavo.runner.hooks.rotary import rotary_regimes
-from octavo.runner.memory.kv_storage import cache_groups
+from octavo.runner.memory.cache_groups import plan_groups
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.sharded import Manifest, Saving, ShardWriter, read_manifest
 
@@ -33,7 +33,7 @@ class ModelShard:
         model = build_model(config, replace(options.model, quantization=self.quantization))
         self.model = model
         # These must be the same on every rank, so they come from the whole.
-        self.groups, self.rotary = cache_groups(model), rotary_regimes(model)
+        self.groups, self.rotary = plan_groups(model), rotary_regimes(model)
         self.adapters = AdapterReader(model, options) if options.lora.enable_lora else None
         self.stage: Stage | None = None
         self.blocks_by_stage = [len(model.blocks) if isinstance(model, Decoder) else 0]
@@ -54,8 +54,8 @@ class ModelShard:
         if (shards, stages) != (parallel.shards, parallel.stages):
             raise LoadError(
                 f"{self.repository} was saved with tensor_parallel_size={shards} and "
-                f"pipeline_parallel_size={stages}, not {parallel.shards} and {parallel.stages}; pass "
-                f"those, or save it again from the original model"
+                f"pipeline_parallel_size={stages}, not {parallel.shards} and {parallel.stages}; "
+                f"pass those, or save it again from the original model"
             )
         if self.quantization not in (None, manifest.quantization):
             raise LoadError(

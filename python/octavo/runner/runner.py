@@ -57,8 +57,7 @@ class Runner:
             budget = GpuBudget(device, options.cache.gpu_memory_utilization)
         free = self._free_after_weights(budget.free_at_start if budget else free_host_memory())
         page_bytes = sum(instance.storage.page_bytes for instance in self._instances)
-        cross_groups = self._target.storage.cross_groups
-        pages_in = partial(count_pages, options.cache, page_bytes, len(shard.groups) + cross_groups)
+        pages_in = partial(count_pages, options.cache, page_bytes, len(shard.groups))
         gpu_bytes = parallel.least(budget.total, device) if budget else 0
         self.limits = limits = Limits(
             vocab_size=self.model.vocab_size,
@@ -71,7 +70,6 @@ class Runner:
             rotary=shard.rotary,
             embedding_size=self.model.embedding_size,
             no_chunking=self.model.no_chunking,
-            cross_groups=cross_groups,
             max_source_length=self.model.max_source_length,
             lora_slots=options.lora.max_loras if shard.adapters else 0,
             stages=parallel.stages,
@@ -87,7 +85,7 @@ class Runner:
         self._target.connect(limits, self._table, shard.stage)
         self._hooks: list[StepHook] = [*MediaHook.of(self.model, limits, self._table)]
         self._hooks += RotaryHook.of(self.model, limits, self._table)
-        if cross_groups:
+        if limits.cross_groups:
             self._hooks.append(EncoderHook(self.model, limits, self._table, device))
         if draft:
             draft.connect(limits, self._table)

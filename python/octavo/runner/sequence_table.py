@@ -14,7 +14,7 @@ from octavo.runner.sampling.logit_edits import LogitEdits, has_edits
 
 class SequenceTable:
     def __init__(self, limits: Limits, device: torch.device) -> None:
-        count, groups = limits.max_sequences, len(limits.groups) + limits.cross_groups
+        count, groups = limits.max_sequences, len(limits.groups)
         columns = limits.pages_for(max(limits.max_length, limits.max_source_length))
         self.admissions: dict[int, Admission] = {}
         self.edits: dict[int, LogitEdits | None] = {}

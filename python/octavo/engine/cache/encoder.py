@@ -42,12 +42,13 @@ class EncoderCache:
         entry, count = self._entry(sequence), self._limits.source_pages(source.length)
         if blank := len(entry.pages) < count:
             self._pool.withdraw(entry)  # An encoder cannot make a part.
+        groups = self._limits.cross_groups
         for i in range(count):
             page = self._pool.allocate() if blank else self._pool.share(entry.pages[i])
             self._pool.publish(page, entry, i)
             state.source_pages.append(page)
             group, column = divmod(i, self._limits.pages_for(source.length))
-            plan.new_pages += len(self._limits.groups) + group, state.seq_index, column, page
+            plan.new_pages += groups[group], state.seq_index, column, page
         return source if blank else None
 
     def _entry(self, sequence: Sequence) -> Prefix:

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import takewhile
 
-from octavo.core.step import CacheGroup, Limits
+from octavo.core.cache_spec import CacheSpec
+from octavo.core.step import Limits
 from octavo.engine.cache.encoder import EncoderCache
 from octavo.engine.cache.partial_pages import PartialPageCache
 from octavo.engine.cache.pool import PagePool
@@ -15,6 +16,7 @@ from octavo.engine.sequence import RunningState, Sequence
 class CacheManager:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self._limits = limits
+        self._groups = limits.token_groups
         self._size = limits.page_size
         self._prefix_caching = prefix_caching
         self.pool = PagePool(limits.pages)
@@ -44,7 +46,7 @@ class CacheManager:
     def has_room(self, sequence: Sequence, hit: int) -> bool:
         """Whether all its known tokens would fit. Starting on less would only end in preemption."""
         shared = [page for pages in self._shared_pages(sequence, hit) for page in pages]
-        fresh = (self._limits.pages_for(len(sequence.tokens)) - hit) * len(self._limits.groups)
+        fresh = (self._limits.pages_for(len(sequence.tokens)) - hit) * len(self._groups)
         peak = min(len(shared) + fresh, self._limits.peak_pages(len(sequence.tokens)))
         peak += self.sources.missing(sequence)
         return peak - sum(map(self.pool.is_held, shared)) <= self.pool.available
@@ -58,10 +60,15 @@ class CacheManager:
         claim = Claim(sequence.num_top_logprobs)
         for prefix in sequence.prefixes[hit:]:
             prefix.claim = claim
-        # The next token, and the next score, need the logits of the position before them.
-        computed = min(hit * self._size, (sequence.score_from or len(sequence.tokens)) - 1)
         pages = [deque(map(self.pool.share, pages)) for pages in self._shared_pages(sequence, hit)]
-        return RunningState(seq_index, pages, hit, computed, published=hit, claim=claim)
+        state = RunningState(seq_index, pages, hit, hit * self._size, published=hit, claim=claim)
+        # The next token, and the next score, need the logits of the position before them.
+        self.rewind(state, (sequence.score_from or len(sequence.tokens)) - 1)
+        return state
+
+    def rewind(self, state: RunningState, position: int) -> None:
+        """Lower `state.computed` to `position` at most. Nothing else ever lowers it."""
+        state.computed = min(group.rewind(state.computed, position) for group in self._groups)
 
     def grow(self, state: RunningState, tokens: int) -> bool:
         """Get pages for the first `tokens` tokens, or none if there are too few."""
@@ -80,7 +87,7 @@ class CacheManager:
             self._publish(sequence, state, computed)
         if sequence.forks and computed == len(sequence.request.prompt):
             self.partial_pages.keep(sequence, state)
-        for group, pages in zip(self._limits.groups, state.pages, strict=True):
+        for group, pages in zip(self._groups, state.pages, strict=True):
             keep = state.columns - group.first_needed(computed) // self._size
             while len(pages) > keep:
                 self.pool.release(pages.popleft())
@@ -132,7 +139,7 @@ class CacheManager:
         return prefixes
 
     def _longest_hit(self, sequence: Sequence, prefixes: list[Prefix]) -> int:
-        groups = self._limits.groups
+        groups = self._groups
         unscored = (sequence.score_from or len(sequence.tokens)) // self._size
         hit, unbroken_from = 0, [0] * len(groups)
         for column, prefix in enumerate(prefixes):
@@ -146,12 +153,13 @@ class CacheManager:
                 hit = column + 1
         return hit
 
-    def _first_column(self, group: CacheGroup, hit: int) -> int:
+    def _first_column(self, group: CacheSpec, hit: int) -> int:
         """The oldest page that a group needs after a hit, whose last token may be recomputed."""
-        return group.first_needed(hit * self._size - 1) // self._size
+        cached = hit * self._size
+        return group.first_needed(group.rewind(cached, cached - 1)) // self._size
 
     def _shared_pages(self, sequence: Sequence, hit: int) -> Iterator[list[int]]:
-        for g, group in enumerate(self._limits.groups):
+        for g, group in enumerate(self._groups):
             yield [p.pages[g] for p in sequence.prefixes[self._first_column(group, hit) : hit]]
 
     def _publish(self, sequence: Sequence, state: RunningState, computed: int) -> None:

@@ -54,9 +54,8 @@ class Drafter:
         return tokens
 
     def settle(self, sequence: Sequence, state: RunningState, accepted: int) -> None:
-        """Take the rejected drafts back, and learn from them."""
+        """Count the drafts that a step has verified, and learn from them."""
         drafted, state.drafts = state.drafts, 0
-        state.computed -= drafted - accepted
         self.rounds += 1
         self.drafted += drafted
         self.accepted += accepted

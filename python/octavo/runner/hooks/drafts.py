@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 import torch
 
+from octavo.core.cache_spec import AnyCacheSpec, FullCache
 from octavo.core.options import EngineOptions
 from octavo.core.speculation import Speculation
-from octavo.core.step import CacheGroup, Limits, StepPlan
+from octavo.core.step import Limits, StepPlan
 from octavo.models.config.hf import read_config, resolve_dtype
 from octavo.models.model import Model
 from octavo.models.registry import build_model
@@ -22,7 +23,7 @@ from octavo.runner.sampling.sampler import SamplingBatch
 from octavo.runner.sequence_table import SequenceTable
 from octavo.weights.repository import LoadError, Repository
 
-_FULL = CacheGroup()
+_FULL = FullCache()
 
 
 class DraftModel(StepHook):
@@ -35,7 +36,7 @@ class DraftModel(StepHook):
     def __init__(
         self,
         target: Model,
-        groups: tuple[CacheGroup, ...],
+        groups: tuple[AnyCacheSpec, ...],
         speculation: Speculation,
         options: EngineOptions,
         device: torch.device,

@@ -1,19 +1,18 @@
-"""The memory behind the page pool, and which layers share which part of it."""
+"""The memory behind the page pool."""
 
-from collections import Counter
-from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 import torch
 
-from octavo import ops
+from octavo.core.cache_spec import AnyCacheSpec
 from octavo.core.options import CacheOptions
-from octavo.core.step import CacheGroup
-from octavo.layers.attention import CrossAttention, PagedAttention
-from octavo.layers.attention_backends import Native, Needs, choose_backend
+from octavo.layers.base import CachingLayer
 from octavo.models.model import Model
 from octavo.ops.attention import FP8_CACHES
+from octavo.ops.runtime.memory import lazy_zeros
 from octavo.runner.device import upload
+from octavo.runner.memory.cache_groups import assign_layers
 from octavo.runner.memory.host import describe_bytes
 from octavo.weights.repository import LoadError
 
@@ -22,77 +21,80 @@ DEFAULT_CPU_BYTES = 4 << 30
 _MOST_DEFAULT_PAGES = 1 << 20
 
 
-def cache_groups(model: Model) -> tuple[CacheGroup, ...]:
-    """Each kind of attention layer makes groups of equal size, give or take a layer."""
-    return tuple(kind for kind in _all_groups(model) if kind is not None)
-
-
-def _all_groups(model: Model) -> list[CacheGroup | None]:
-    counts = Counter(map(_kind, _attention_layers(model)))
-    size = _group_size(list(counts.values()))
-    return [kind for kind, count in counts.items() for _ in range(0, count, size)]
-
-
-def _kind(layer: PagedAttention) -> CacheGroup | None:
-    """None for cross-attention, which caches none of the sequence's own tokens."""
-    return None if isinstance(layer, CrossAttention) else layer.caches
-
-
 class KVStorage:
-    """Deals a model's attention layers out to the groups of their kind, or else to a full one.
+    """The cache tensors of one model on one device.
 
-    The i-th layers of all groups share one tensor. A page therefore has the same size in every
-    group, and can pass from one to another through the one pool.
+    All groups lie over the same memory, so that a page can pass from one to another through the
+    pool. Keys only ever lie over keys: a stale key may be NaN, which a stale value must never be.
     """
 
     def __init__(
         self,
         model: Model,
-        groups: tuple[CacheGroup, ...],
+        groups: tuple[AnyCacheSpec, ...],
         options: CacheOptions,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.cross_groups = _all_groups(model).count(None)
-        kinds = [*groups, *[None] * self.cross_groups]
-        self._members: list[list[PagedAttention]] = [[] for _ in kinds]
-        for layer in _attention_layers(model):
-            kind = _kind(layer) if _kind(layer) in kinds else CacheGroup()
-            own = (self._members[i] for i, group in enumerate(kinds) if group == kind)
-            min(own, key=len).append(layer)
-        self._caches: list[ops.KVCache] = []
-        self._options = options
+        self._groups = assign_layers(model, groups)
+        # For each part (keys, values), the group that needs the most of it, and so sizes a page.
+        parts = max(len(layer.cache_spec.parts) for layers in self._groups for layer in layers)
+        widest = [max(self._groups, key=partial(_width, part)) for part in range(parts)]
+        self._widths = [_width(part, layers) for part, layers in enumerate(widest)]
+        self._covering = list(dict.fromkeys(layer for layers in widest for layer in layers))
+        self._page_size = options.block_size
         self._device = device
         self.dtype = FP8_CACHES.get(options.kv_cache_dtype, dtype)
-        channels = sum(layer.kv_heads * layer.head_size for layer in max(self._members, key=len))
-        self.page_bytes = 2 * channels * options.block_size * self.dtype.itemsize
-
-    def choose_backend(self, asked: str) -> Native:
-        """Give each layer the attention backend that all of them can use."""
-        layers = [layer for members in self._members for layer in members]
-        shared = self.dtype, self._options.block_size, self._device
-        backend = choose_backend(asked, (Needs(layer.head_size, *shared) for layer in layers))
-        for layer in layers:
-            layer.backend = backend
-        return backend
+        self.page_bytes = sum(self._widths) * self._page_size * self.dtype.itemsize
 
     def allocate(self, pages: int) -> None:
-        """Give each layer its cache."""
-        self._caches = []
-        for layers in zip_longest(*self._members):
-            first = next(filter(None, layers))
-            shape = pages, first.kv_heads, self._options.block_size, first.head_size
-            self._caches.append(cache := ops.KVCache.allocate(*shape, self.dtype, self._device))
-            for group, layer in enumerate(layers):
-                if layer is not None:
-                    scales = layer.kv_scales if self.dtype.itemsize == 1 else None
-                    layer.cache, layer.group = replace(cache, scales=scales), group
+        """Give each layer a zeroed cache, in place of any that it has."""
+        shapes = ([layer.cache_spec.parts for layer in layers] for layers in self._groups)
+        if all(len(set(filter(None, ith))) == 1 for ith in zip_longest(*shapes)):
+            self._allocate_by_head(pages)
+        else:
+            self._allocate_by_page(pages)
 
     def copy_pages(self, pairs: list[int]) -> None:
+        """Copy pages, listed as in `StepPlan.copies`."""
         if pairs:
             listed = upload(pairs, self._device).view(-1, 2)
-            for cache in self._caches:
-                ops.copy_pages(cache, cache, listed)
+            for layer in self._covering:
+                layer.copy_pages(listed)
+
+    def _allocate_by_head(self, pages: int) -> None:
+        """The i-th layers of all groups have one shape, and share a tensor. A head's pages lie
+        side by side in it, so that consecutive pages read as one stream.
+        """
+        for layers in zip_longest(*self._groups):
+            parts = next(filter(None, layers)).cache_spec.parts
+            sizes = [part.elements * pages * self._page_size for part in parts]
+            pieces = lazy_zeros([sum(sizes)], self.dtype, self._device).split(sizes)
+            tensors = [
+                piece.view(part.heads, pages, self._page_size, -1).transpose(0, 1)
+                for piece, part in zip(pieces, parts, strict=True)
+            ]
+            for group, layer in enumerate(layers):
+                if layer is not None:
+                    layer.bind_cache(tensors, group)
+
+    def _allocate_by_page(self, pages: int) -> None:
+        """Each page is one run of memory for each part, which each group divides in its own way."""
+        size = self._page_size
+        memory = [lazy_zeros((pages, n, size), self.dtype, self._device) for n in self._widths]
+        for group, layers in enumerate(self._groups):
+            for count, layer in enumerate(layers):
+                tensors = []
+                for i, part in enumerate(layer.cache_spec.parts):
+                    own = memory[i].narrow(1, _width(i, layers[:count]), part.elements)
+                    tensors.append(own.view(pages, part.heads, size, part.head_size))
+                layer.bind_cache(tensors, group)
+
+
+def _width(part: int, layers: list[CachingLayer]) -> int:
+    """How many numbers these layers cache for one token in the part with that index."""
+    shapes = (layer.cache_spec.parts for layer in layers)
+    return sum(parts[part].elements for parts in shapes if part < len(parts))
 
 
 def count_pages(
@@ -116,17 +118,3 @@ def count_pages(
             f"{pages * page_bytes}; raise kv_cache_memory_bytes, or free some memory"
         )
     return pages
-
-
-def _attention_layers(model: Model) -> list[PagedAttention]:
-    return [module for module in model.modules() if isinstance(module, PagedAttention)]
-
-
-def _group_size(counts: list[int]) -> int:
-    """The most layers to a group that leave at most an eighth of the cache unused.
-
-    Each group costs the scheduler a page table, and exact groups can be many: Gemma 3's 29 windowed
-    and 5 full layers would make 34.
-    """
-    sizes = range(1, min(counts) + 1)
-    return max(size for size in sizes if 8 * sum(-n % size for n in counts) <= sum(counts))

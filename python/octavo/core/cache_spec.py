@@ -1,0 +1,83 @@
+"""The kinds of cache that a layer can keep. The runner sizes memory by them, and the scheduler
+learns from them which pages a sequence needs.
+"""
+
+from typing import NamedTuple, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+
+class CachePart(NamedTuple):
+    """The shape of one tensor that a layer caches for each token, such as its keys."""
+
+    heads: int
+    head_size: int
+
+    @property
+    def elements(self) -> int:
+        return self.heads * self.head_size
+
+
+class CacheSpec(Struct, frozen=True, kw_only=True, tag=True):
+    """What a layer caches, and the rules for reusing it. Each kind of cache is a subclass."""
+
+    parts: tuple[CachePart, ...] = ()
+
+    @property
+    def kind(self) -> Self:
+        """The spec without its shapes. Layers of one kind can share a page table."""
+        return replace(self, parts=())
+
+    @property
+    def elements(self) -> int:
+        """How many numbers the layer caches for each token."""
+        return sum(part.elements for part in self.parts)
+
+    def first_needed(self, position: int) -> int:
+        """The oldest token whose entry is read to compute `position`."""
+        return 0
+
+    def rewind(self, cached: int, position: int) -> int:
+        """Where a sequence with `cached` tokens must resume, so that `position` is still computed.
+
+        A cache with an entry for each token can resume anywhere. The scheduler asks whenever it
+        steps back: for the logits at the end of a prefix hit, and after a rejected draft.
+        """
+        return min(cached, position)
+
+    def peak_pages(self, tokens: int, step_tokens: int, page_size: int) -> int:
+        """The most pages held at once for the sequence's own `tokens`, in steps of that size."""
+        return -(-tokens // page_size)
+
+
+class FullCache(CacheSpec, frozen=True):
+    """The cache of full attention: an entry for every token so far."""
+
+
+class WindowCache(CacheSpec, frozen=True):
+    """The cache of sliding-window attention. Pages behind the window are freed, and a prefix hit
+    does not need them.
+    """
+
+    window: int
+
+    def first_needed(self, position: int) -> int:
+        return max(position - self.window + 1, 0)
+
+    def peak_pages(self, tokens: int, step_tokens: int, page_size: int) -> int:
+        # One more, because the window need not start where a page does.
+        return -(-min(tokens, self.window + step_tokens + page_size) // page_size)
+
+
+class CrossCache(CacheSpec, frozen=True):
+    """The cache of cross-attention: an entry for each of the encoder's states, and none for the
+    sequence's own tokens. Its pages are written once, and hit all together or not at all.
+    """
+
+    def peak_pages(self, tokens: int, step_tokens: int, page_size: int) -> int:
+        return 0
+
+
+AnyCacheSpec = FullCache | WindowCache | CrossCache
+"""Every kind, listed so that a message can carry one."""
