@@ -22,7 +22,7 @@ random, size = BENCH.random, BENCH.size
 
 
 def matrix(rows, columns, weights):
-    """Only the width of a weight's codes bears on the tile."""
+    """A random weight of this kind. Only the width of its codes affects the tile."""
     dense, scales = random(rows, columns) / columns**0.5, random(rows, 1, dtype=torch.float32)
     if weights == "16-bit":
         return dense

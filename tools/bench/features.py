@@ -108,7 +108,7 @@ def ngram(repeats: int) -> None:
         greedy = SamplingParams(temperature=0, max_tokens=128)
         compare_drafting("copy and edit", engines, edit, greedy, repeats)
 
-        # The worst case: so few tokens that there often is a draft, drawn so that it is wrong.
+        # The worst case: so few tokens that there often is a draft, sampled so that it is wrong.
         few = list(range(1000, 1032))
         noise = SamplingParams(temperature=100, seed=0, allowed_token_ids=few, max_tokens=256)
         prompt = {"prompt_token_ids": random.Random(0).choices(few, k=512)}

@@ -36,6 +36,8 @@ PROMPTS = [str(number) for number in range(1024)]
 
 
 class Target(NamedTuple):
+    """The server that a case is sent to, and what cases need to know of its model."""
+
     url: str
     session: aiohttp.ClientSession
     vocabulary: int
@@ -49,7 +51,7 @@ Send = Callable[[], Awaitable[str]]
 
 
 def post(target: Target, path: str = COMPLETIONS, **fields: Any) -> Send:
-    """The body is written beforehand, or the time that takes would count as a pause."""
+    """A case that posts a body. It is encoded beforehand, or that would count as a pause."""
     body = json.dumps({"prompt": "Hi", "max_tokens": 8} | fields, separators=(",", ":")).encode()
 
     async def send() -> str:
@@ -84,7 +86,7 @@ def header(target: Target) -> Send:
 
 
 def crowd(target: Target, sent: bytes = b"") -> Send:
-    """10,000 connections that send this and no more. The outcome is a newcomer's."""
+    """A case of 10,000 connections that send only this. Its outcome is a new client's."""
 
     async def send() -> str:
         writers = []
@@ -173,6 +175,8 @@ CASES: dict[str, Callable[[Target], Send]] = {
 
 
 class Measurement(NamedTuple):
+    """What one case cost the server, and how it ended."""
+
     pause: float
     growth: float
     seconds: float

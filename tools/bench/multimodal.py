@@ -126,7 +126,7 @@ def speech(arguments: argparse.Namespace) -> Iterator[tuple[Run, Run]]:
 
 
 def compare(runs: tuple[Run, Run], count: int, rounds: int) -> None:
-    """Each warms up on one input, and then counts with its best round."""
+    """Print each engine's best round, after a warm-up on one input."""
     best, texts = [float("inf")] * 2, [run(1) for run in runs]
     for _ in range(rounds):
         for i, run in enumerate(runs):

@@ -58,7 +58,7 @@ print(f"{after[0] - before[0]:.2f} s, and {after[1] - before[1]:.0f} MB more", f
 
 
 def fresh_process(code: str) -> tuple[float, float]:
-    """Seconds from its start to the end of `code`, and its peak memory in MB."""
+    """The seconds that a new Python takes to start and run `code`, and its peak memory in MB."""
     program = f"import os\nmodel = {DEFAULT_MODEL!r}\n{code}\nos._exit(0)"
     start = time.perf_counter()
     command = sys.executable, "-c", program

@@ -30,7 +30,7 @@ BITS = {None: (16, 16), "int8": (8.2, 8.2), "int4": (5, 8.2)}  # Of the layers, 
 
 
 def milliseconds_by_part(run: Callable[[], float], repeats: int = 5) -> Counter[str]:
-    """`run` returns how many seconds it took."""
+    """The time in each of `PARTS`, sampled with perf. `run` returns the seconds that it took."""
     with tempfile.NamedTemporaryFile() as data:
         record = ["perf", "record", "-q", "-o", data.name, "-p", str(os.getpid())]
         with subprocess.Popen(record) as perf:

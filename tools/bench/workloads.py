@@ -32,7 +32,7 @@ def _time(generate: Generate, requests: Requests) -> float:
 
 
 def seconds(generate: Generate, shapes: list[tuple[int, int]]) -> float:
-    """With new ids each time, so that no prefix cache helps."""
+    """The time for requests of these (in, out) lengths. New ids keep the prefix cache out of it."""
     return _time(generate, [(random_prompt(size), new) for size, new in shapes])
 
 
@@ -45,7 +45,7 @@ def prefill(generate: Generate, length: int = 1024) -> float:
 
 
 def long_decode(generate: Generate) -> float:
-    """After a prompt that the engine has cached: computing it would drown the difference."""
+    """The decode rate after a long prompt, cached first so that its time adds no noise."""
     prompt = random_prompt(_LONG)
     generate([(prompt, 1)])
     return 127 / (_time(generate, [(prompt, 128)]) - _time(generate, [(prompt, 1)]))
@@ -69,13 +69,13 @@ WORKLOADS: dict[str, Callable[[Generate], float]] = {
 def in_turn(
     engines: Mapping[str, Engine], workload: Callable[[Engine], float], repeats: int
 ) -> dict[str, float]:
-    """The median rate of each. They take turns, so that the machine's moods touch all alike."""
+    """Each engine's median rate. They take turns, so that the machine's noise affects all alike."""
     rounds = [[workload(engine) for engine in engines.values()] for _ in range(repeats)]
     return dict(zip(engines, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
 def on_octavo(llm: Any, adapters: tuple[Any, ...] = (None,)) -> Generate:
-    """Requests take the adapters in turn."""
+    """A `Generate` for this `LLM`. Requests take the adapters in turn."""
     from octavo import SamplingParams
 
     def generate(requests: Requests) -> list[int]:

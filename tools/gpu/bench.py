@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass
 class Bench:
-    """Makes tensors on the device, and runs and times functions there."""
+    """A GPU or the emulator, with methods that make tensors and time functions there."""
 
     rehearsal: bool
 

@@ -77,7 +77,7 @@ def jobs(options: Namespace) -> Iterator[Job]:
 
 
 def _make_environment() -> None:
-    """One that sees this Python's packages, but not the import hook of an editable Octavo."""
+    """Make a venv that sees this Python's packages, but not an editable Octavo's import hook."""
     venv.create(HOME, clear=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": HOME}, scheme="posix_prefix"))
     outer = [folder for folder in sys.path if folder.endswith("-packages")] + site.getsitepackages()

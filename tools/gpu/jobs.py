@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 ROOT = Path(__file__).resolve().parents[2]
-_MOST_OUTPUT = 400_000  # Of a job: its start, and its end.
+_MOST_OUTPUT = 400_000  # Characters logged for a job: half from its start, half from its end.
 
 
 class Job(NamedTuple):
@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
     name: str
     ending: str
-    """Empty for success."""
+    """Why the job failed. Empty for success."""
     output: str = ""
 
 
@@ -47,7 +47,7 @@ class _Running:
         )
 
     def end(self, log: TextIO) -> Result:
-        """End it and all that it started, and add its output to the log."""
+        """End the job and all that it started, and add its output to the log."""
         status = self.process.poll()
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)

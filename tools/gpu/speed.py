@@ -73,7 +73,7 @@ def generate(llm: Any, requests: int, length: int) -> None:
 
 
 def tokens_per_second(llm: Any, requests: int, length: int) -> float:
-    """Of the second of two like runs, with other prompts. The first captures the graphs."""
+    """The rate of a second run, with new prompts. The first run captures the graphs."""
     run = partial(generate, llm, requests, length)
     run()
     return requests * length / wall_seconds(run)
@@ -111,7 +111,7 @@ def qwen_moe(bench: Bench) -> None:
 
 
 def main(group: str, *flags: str) -> bool:
-    """Whether anything failed. Time on a GPU is scarce, so the other rows still run."""
+    """Print the rows, and return whether any failed. A failure does not stop the others."""
     bench, failed = Bench("--rehearse" in flags), False
     if group in WORKLOADS:
         parts = {name: partial(kernel, name, prepare) for name, prepare in WORKLOADS[group].items()}

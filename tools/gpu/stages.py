@@ -31,7 +31,7 @@ class Stage(NamedTuple):
 
 
 def gpu_test_files(of_ops: bool) -> list[Path]:
-    """The longest first, so that the last to start ends soon."""
+    """The test files with GPU tests, longest first, so that the last to start ends soon."""
     files = [
         f for f in ROOT.glob("tests/**/test_*.py") if f.is_relative_to(ROOT / "tests/ops") == of_ops
     ]
@@ -68,7 +68,7 @@ def _speed(options: Namespace) -> Iterator[Job]:
 
 
 def _sanitizer(options: Namespace) -> Iterator[Job]:
-    """The emulator has its own checks, and AMD has no such program."""
+    """Jobs under compute-sanitizer. The emulator has its own checks, and AMD lacks the tool."""
     if options.rehearse or not (program := shutil.which("compute-sanitizer", path=PATH)):
         return
     ours = program, "--error-exitcode=1", "--kernel-name", "kns=octavo"

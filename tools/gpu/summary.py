@@ -19,7 +19,7 @@ _CAUSE = re.compile(
 
 
 class Outcome(NamedTuple):
-    """What came of a stage."""
+    """A stage's time, and the results of its jobs."""
 
     stage: str
     seconds: float

@@ -42,7 +42,7 @@ class Workload:
 
 
 def fault(workload: Workload, bench: Bench) -> str | None:
-    """What is wrong with its values, or with their bits when a graph of it is replayed."""
+    """What is wrong with a workload's values, or with their bits when its graph is replayed."""
     replay = bench.graph(workload.run)
     first = replay()
     for found, right in zip(_values(first), workload.expected(), strict=True):
@@ -74,7 +74,7 @@ def attention(
     stored: torch.dtype = torch.bfloat16,
     goal: Goal | None = None,
 ) -> Workload:
-    """Ours is over shuffled pages, and torch's over contiguous keys."""
+    """Attention over shuffled pages. torch's is over contiguous keys."""
     heads, size, page = 32, 128, 16
     if bench.rehearsal:
         heads, kv_heads, sequences = heads // kv_heads, 1, min(sequences, 2)
@@ -210,7 +210,7 @@ def _grouped(bench: Bench, n: int, k: int, bits: int, sparse: bool = False) -> o
 
 
 def weight_only(bits: int, tokens: int, bench: Bench, sparse: bool = False) -> Workload:
-    """torch's figure is for bfloat16 weights."""
+    """A block's products with quantised weights. torch's figure is for bfloat16 weights."""
     calls, goal = [], (3, "torch") if bits == 4 and tokens <= 16 else None
     for n, k in _projections(bench):
         x, weight = bench.random(tokens, k), _grouped(bench, n, k, bits, sparse)
@@ -220,7 +220,7 @@ def weight_only(bits: int, tokens: int, bench: Bench, sparse: bool = False) -> W
 
 
 def adapters(tokens: int, bench: Bench) -> Workload:
-    """Eight of rank 16, beside their base. torch's figure is for the base alone."""
+    """Eight adapters of rank 16 with their base layers. torch's figure is for the base alone."""
     tokens, slots, rank = bench.size(tokens, min(tokens, 9)), 8, 16
     starts = torch.arange(slots + 1) * tokens // slots
     segments = ops.Segments(bench.ints(torch.randperm(tokens)), bench.ints(starts))

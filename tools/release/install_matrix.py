@@ -24,6 +24,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True)
 class Row:
+    """One way to install Octavo."""
+
     source: str
     """wheel, sdist, git, or a local version such as cu130."""
     installer: str
@@ -40,7 +42,7 @@ class Row:
 
 
 class Failure(Exception):
-    pass
+    """The reason why a row failed."""
 
 
 def run(*command: str | Path, cwd: Path | None = None) -> str:
@@ -84,7 +86,7 @@ def requirement(row: Row, dist: Path) -> str:
 
 
 def attempt(row: Row, dist: Path, home: Path) -> list[str]:
-    """The versions of torch and transformers that it worked with."""
+    """Install and run one row. Returns the versions of torch and transformers that it used."""
     python, target = home / "bin/python", requirement(row, dist)
     uv = "uv", "pip", "install", "--python", python
     run("uv", "venv", "--python", row.python, *["--seed"] * (row.installer == "pip"), home)
