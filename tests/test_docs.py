@@ -69,7 +69,9 @@ def test_python_blocks_run(code, capsys):
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("code", examples("python", pages={"ops"}))
+@pytest.mark.parametrize(
+    "code", examples("python", pages={"ops"}, matching=r"(?s).*paged_attention")
+)
 def test_the_example_of_ops_prints_the_shape_of_its_output(code, capsys):
     exec(code, {})
     assert "[1, 4, 64]" in capsys.readouterr().out
@@ -93,7 +95,7 @@ def test_the_tools_exist_and_have_their_flags():
     of_the_server = {f"--{name}" for name in re.findall(r"^\| `(\S+)`", options, re.M)}
     for page in PAGES.values():
         text = page.read_text().replace("\\\n", "")
-        for tool, rest in re.findall(r"\b(tools/[\w.-]*\w)([^`\n]*)", text):
+        for tool, rest in re.findall(r"\b(tools/[\w./-]*\w)([^`\n]*)", text):
             source = (ROOT / tool).read_text()
             known = set(re.findall(r'"(--[\w-]+)"', source))
             if "parse_known_args" in source:
@@ -106,7 +108,7 @@ def test_the_options_page_is_current():
 
 
 def test_links_lead_somewhere():
-    for page in PAGES.values():
+    for page in ROOT / "CHANGELOG.md", *PAGES.values():
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
@@ -114,6 +116,19 @@ def test_links_lead_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert anchor in anchors, f"{page.name} links to {name}#{anchor}"
+
+
+def test_the_paths_that_pages_name_exist():
+    for page in PAGES.values():
+        named = re.findall(r"`((?:octavo|csrc|cmake|tests|docker)/[\w./-]*)`", page.read_text())
+        for path in named:
+            assert (ROOT / path).exists() or (ROOT / "python" / path).exists(), f"{page}: {path}"
+
+
+def test_the_pages_that_messages_name_exist():
+    for source in ROOT.glob("python/**/*.py"):
+        for path in re.findall(r"\bdocs/[\w/-]+\.md", source.read_text()):
+            assert (ROOT / path).exists(), f"{source} names {path}"
 
 
 def runnable(page):
