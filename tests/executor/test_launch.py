@@ -96,6 +96,6 @@ def test_the_cores_of_a_servers_machine_do_not_size_its_ranks(tiny_llama, monkey
 @pytest.mark.parametrize("option", ["tensor_parallel_size", "data_parallel_size"])
 def test_a_registered_family_is_not_lost_on_the_way_to_a_process(tiny_llama, option, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
-    ModelRegistry.register_model("LlamaForCausalLM", "octavo.models.llama:llama")
+    ModelRegistry.register_model("LlamaForCausalLM", "octavo.models.families.llama:llama")
     with pytest.raises(ValueError, match="register_model does not reach"):
         AsyncLLM(tiny_llama, skip_tokenizer_init=True, **{option: 2})

@@ -1,15 +1,12 @@
-"""Families that Octavo does not have: through transformers' modules, or from another package."""
+"""Families that Octavo does not have, run through transformers' modules."""
 
 import random
-import sys
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
-from octavo import ModelRegistry
-from octavo.models import registry
 from tests import tiny
 from tests.models.test_experts import FAMILIES as WITH_EXPERTS
 from tests.models.test_families import CHUNKED, FAMILIES, LLAMA, UNGROUPED, WIDE, scored
@@ -126,36 +123,3 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused(tiny_llama, make
     )
     with pytest.raises(ValueError, match="mixes tokens outside attention"):
         make_llm(tiny_llama, model_impl="transformers")
-
-
-PLUGIN = """
-from octavo.models.architecture import Names, biases
-from octavo.models.decoder import Decoder
-from octavo.models.llama import like_llama
-
-
-def acme(config, max_length):
-    return Decoder(like_llama(config, max_length, **biases(False, False)), Names())
-"""
-
-
-@pytest.mark.parametrize("way", ["call", "entry point"])
-def test_another_package_adds_a_family(way, tmp_path, make_llm, monkeypatch):
-    model = tiny.save_model(tmp_path / "model", AutoConfig.for_model("llama", **LLAMA))
-    options = {"hf_overrides": {"architectures": ["AcmeForCausalLM"]}, "model_impl": "octavo"}
-    with pytest.raises(ValueError, match="architecture 'AcmeForCausalLM' is not implemented"):
-        make_llm(tmp_path / "model", **options)
-
-    (tmp_path / "acme.py").write_text(PLUGIN)
-    monkeypatch.setattr(registry, "_registered", {})
-    monkeypatch.delitem(sys.modules, "acme", raising=False)
-    if way == "call":
-        ModelRegistry.register_model("AcmeForCausalLM", "acme:acme")
-    else:
-        (info := tmp_path / "acme-1.dist-info").mkdir()
-        (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
-        (info / "entry_points.txt").write_text("[octavo.models]\nAcmeForCausalLM = acme:acme\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert "AcmeForCausalLM" in ModelRegistry.get_supported_archs()
-    llm = make_llm(tmp_path / "model", **options, **CHUNKED)
-    tiny.assert_matches_transformers(llm, model, tiny.random_prompt(random.Random(0), 30))

@@ -1,12 +1,11 @@
-"""Llama, whose names are the defaults and whose design most later families vary."""
+"""Llama's design, as the starting point for the families that vary it."""
 
 from typing import Any
 
 from octavo.layers.norm import NormSpec
-from octavo.models.architecture import Architecture, Names, biases
+from octavo.models.architecture import Architecture
 from octavo.models.config.hf import HFConfig, activation_of
 from octavo.models.config.rope import rotary_of
-from octavo.models.decoder import Decoder
 
 
 def like_llama(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
@@ -17,8 +16,3 @@ def like_llama(config: HFConfig, max_length: int | None, **particular: Any) -> A
         particular["activation"] = activation_of(config.hidden_act)
     particular.setdefault("norm", NormSpec(config.rms_norm_eps))
     return Architecture.of(config, max_length, gated=True, **particular)
-
-
-def llama(config: HFConfig, max_length: int | None) -> Decoder:
-    architecture = like_llama(config, max_length, **biases(config.attention_bias, config.mlp_bias))
-    return Decoder(architecture, Names())

@@ -37,7 +37,7 @@ class InputEncoder(Layer):
         self.dtype = activation_dtype(loader.dtype, loader.device)
 
     def encode(self, data: bytes) -> Tensor:
-        """`[positions, hidden_size]`, from the `data` of a request's `MultiModalItem` or `EncoderInput`."""
+        """`[positions, hidden_size]` from the `data` of a `MultiModalItem` or `EncoderInput`."""
         raise NotImplementedError
 
     def largest_input(self) -> bytes:

@@ -1,7 +1,9 @@
 """From the architecture that config.json names to the function that builds it."""
 
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import entry_points
+from pathlib import Path
 from pkgutil import resolve_name
 
 from octavo.core.options import ModelOptions
@@ -15,37 +17,7 @@ from octavo.weights.repository import LoadError, Repository
 Family = Callable[[HFConfig, int | None], Model]
 """Builds a model from its config and `max_model_len`, with no weights yet."""
 
-_FAMILIES = {
-    "BartForConditionalGeneration": "octavo.models.families.bart:bart",
-    "BartModel": "octavo.models.families.bart:bart",
-    "BertForMaskedLM": "octavo.models.families.bert:bert",
-    "FalconForCausalLM": "octavo.models.families.falcon:falcon",
-    "Gemma2ForCausalLM": "octavo.models.families.gemma:gemma2",
-    "Gemma3ForCausalLM": "octavo.models.families.gemma:gemma3",
-    "Gemma3ForConditionalGeneration": "octavo.models.families.gemma:gemma3",
-    "GemmaForCausalLM": "octavo.models.families.gemma:gemma",
-    "GPT2LMHeadModel": "octavo.models.families.gpt2:gpt2",
-    "GPTBigCodeForCausalLM": "octavo.models.families.gpt2:gpt_bigcode",
-    "GPTNeoXForCausalLM": "octavo.models.families.gpt_neox:gpt_neox",
-    "GraniteForCausalLM": "octavo.models.families.granite:granite",
-    "GraniteMoeForCausalLM": "octavo.models.families.granite_moe:granite_moe",
-    "Idefics3ForConditionalGeneration": "octavo.models.families.idefics3:idefics3",
-    "LlamaForCausalLM": "octavo.models.llama:llama",
-    "LlavaForConditionalGeneration": "octavo.models.families.llava:llava",
-    "MistralForCausalLM": "octavo.models.families.mistral:mistral",
-    "MixtralForCausalLM": "octavo.models.families.mixtral:mixtral",
-    "OPTForCausalLM": "octavo.models.families.opt:opt",
-    "Phi3ForCausalLM": "octavo.models.families.phi:phi3",
-    "PhiForCausalLM": "octavo.models.families.phi:phi",
-    "Qwen2ForCausalLM": "octavo.models.families.qwen:qwen2",
-    "Qwen2MoeForCausalLM": "octavo.models.families.qwen_moe:qwen2_moe",
-    "Qwen3ForCausalLM": "octavo.models.families.qwen:qwen3",
-    "Qwen3MoeForCausalLM": "octavo.models.families.qwen_moe:qwen3_moe",
-    "RobertaForMaskedLM": "octavo.models.families.bert:roberta",
-    "Starcoder2ForCausalLM": "octavo.models.families.starcoder2:starcoder2",
-    "WhisperForConditionalGeneration": "octavo.models.families.whisper:whisper",
-    "XLMRobertaForMaskedLM": "octavo.models.families.bert:roberta",
-}
+_FAMILY_FOLDER = Path(__file__).with_name("families")
 _FALLBACK = "octavo.models.fallback.model:Fallback"
 _registered: dict[str, Family | str] = {}
 
@@ -62,7 +34,7 @@ class ModelRegistry:
 
     @staticmethod
     def get_supported_archs() -> list[str]:
-        return sorted(_families())
+        return sorted(_built_in() | _plugins())
 
 
 def build_model(config: HFConfig, options: ModelOptions) -> Model:
@@ -107,21 +79,36 @@ def _for_task(config: HFConfig, options: ModelOptions) -> Model:
     return model
 
 
-def _families() -> dict[str, Family | str]:
+def _built_in(names: list[str] | None = None) -> dict[str, Family | str]:
+    """Octavo's families by architecture: all, or those of the files that mention one of `names`.
+
+    Searching the files costs far less than importing them, so a start pays only for its own family.
+    """
+    families: dict[str, Family | str] = {}
+    for path in sorted(_FAMILY_FOLDER.glob("[a-z]*.py")):
+        source = path.read_text("utf-8")
+        if names is None or any(f'"{name}"' in source for name in names):
+            families |= import_module(f"octavo.models.families.{path.stem}").ARCHITECTURES
+    return families
+
+
+def _plugins() -> dict[str, Family | str]:
+    """Other packages' families by architecture."""
     installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
-    return {**_FAMILIES, **installed, **_registered}
+    return {**installed, **_registered}
 
 
 def _choose(config: HFConfig, names: list[str], implementation: str) -> Family:
-    families = {} if implementation == "transformers" else _families()
-    spellings = [*names, *(each for name in names for each in _with_heads(name))]
-    family = next((families[name] for name in spellings if name in families), None)
+    candidates = [*names, *(each for name in names for each in _with_heads(name))]
+    families = {} if implementation == "transformers" else _built_in(candidates) | _plugins()
+    family = next((families[name] for name in candidates if name in families), None)
     if family is None:
         # The fallback builds a decoder with its usual head, whatever the checkpoint was made for.
         if implementation == "octavo" or not names[0].endswith(
             ("ForCausalLM", "Model", config.model_type)
         ):
-            raise unsupported("the architecture", names[0], ", ".join(sorted(_families())))
+            supported = ", ".join(ModelRegistry.get_supported_archs())
+            raise unsupported("the architecture", names[0], supported)
         family = _FALLBACK
     try:
         return resolve_name(family) if isinstance(family, str) else family

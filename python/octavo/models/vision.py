@@ -1,7 +1,6 @@
 """Vision-language models: a decoder, and a tower that turns an image into its embeddings."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
@@ -13,12 +12,12 @@ from octavo.layers.base import Batch
 from octavo.layers.convolution import Convolution
 from octavo.layers.linear import Linear
 from octavo.layers.splice import Splice
-from octavo.models.architecture import Architecture, Names
+from octavo.models.architecture import Architecture, Names, biases
 from octavo.models.blocks.encoders import original_design
 from octavo.models.config.hf import HFConfig, unsupported
 from octavo.models.decoder import Decoder
 from octavo.models.info import Encode, ImageEncoderInfo
-from octavo.models.llama import llama
+from octavo.models.llama import like_llama
 from octavo.models.model import InputEncoder
 from octavo.models.tiles import Tiles
 
@@ -91,10 +90,16 @@ class VisionLanguageModel(Decoder):
     def __init__(
         self, config: HFConfig, max_length: int | None, names: Names, tower: VisionTower
     ) -> None:
-        if config.text_config.model_type != "llama":
-            raise unsupported("the language model", config.text_config.model_type, "llama")
-        text = llama(config.text_config, max_length).architecture
-        super().__init__(replace(text, tied_head=config.tie_word_embeddings), names)
+        text = config.text_config
+        if text.model_type != "llama":
+            raise unsupported("the language model", text.model_type, "llama")
+        architecture = like_llama(
+            text,
+            max_length,
+            tied_head=config.tie_word_embeddings,
+            **biases(text.attention_bias, text.mlp_bias),
+        )
+        super().__init__(architecture, names)
         self.tower = tower
         self.splice = Splice()
         for layer in tower.modules():

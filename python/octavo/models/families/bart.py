@@ -103,3 +103,6 @@ def bart(config: HFConfig, max_length: int | None) -> EncoderDecoder:
     )
     decoder = BartDecoder(second)
     return EncoderDecoder(BartEncoder(first, decoder.embedding), decoder)
+
+
+ARCHITECTURES = {"BartForConditionalGeneration": bart, "BartModel": bart}

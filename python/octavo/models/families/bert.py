@@ -74,3 +74,10 @@ def bert(config: HFConfig, max_length: int | None) -> Encoder:
 
 def roberta(config: HFConfig, max_length: int | None) -> Encoder:
     return Encoder(config, max_length, "roberta.", offset=config.pad_token_id + 1)
+
+
+ARCHITECTURES = {
+    "BertForMaskedLM": bert,
+    "RobertaForMaskedLM": roberta,
+    "XLMRobertaForMaskedLM": roberta,
+}

@@ -61,3 +61,6 @@ def _slopes(heads: int, head_size: int) -> tuple[float, ...]:
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
     slopes = torch.tensor([2 ** (-4 * step / whole) for step in steps], dtype=torch.bfloat16)
     return tuple(slope * head_size**-0.5 for slope in slopes.tolist())
+
+
+ARCHITECTURES = {"FalconForCausalLM": falcon}

@@ -86,3 +86,11 @@ def _like_gemma2(config: HFConfig, max_length: int | None, **particular: Any) ->
         logit_cap=config.final_logit_softcapping or 0.0,
         **particular,
     )
+
+
+ARCHITECTURES = {
+    "GemmaForCausalLM": gemma,
+    "Gemma2ForCausalLM": gemma2,
+    "Gemma3ForCausalLM": gemma3,
+    "Gemma3ForConditionalGeneration": gemma3,
+}

@@ -55,3 +55,6 @@ def _like_gpt2(config: HFConfig, max_length: int | None, **particular: Any) -> A
 
 def _scale(config: HFConfig) -> float:
     return head_size_of(config) ** -0.5 if config.scale_attn_weights else 1.0
+
+
+ARCHITECTURES = {"GPT2LMHeadModel": gpt2, "GPTBigCodeForCausalLM": gpt_bigcode}

@@ -33,3 +33,6 @@ def gpt_neox(config: HFConfig, max_length: int | None) -> Decoder:
     )
     block = ParallelBlock if config.use_parallel_residual else Block
     return Decoder(architecture, NAMES, block=block)
+
+
+ARCHITECTURES = {"GPTNeoXForCausalLM": gpt_neox}

@@ -21,3 +21,6 @@ def like_granite(config: HFConfig, max_length: int | None) -> Architecture:
 
 def granite(config: HFConfig, max_length: int | None) -> Decoder:
     return Decoder(like_granite(config, max_length), Names())
+
+
+ARCHITECTURES = {"GraniteForCausalLM": granite}

@@ -21,3 +21,6 @@ def granite_moe(config: HFConfig, max_length: int | None) -> Decoder:
     # Its softmax of the top k equals the top k of a softmax, renormalised.
     mixture = Mixture(config.num_local_experts, config.num_experts_per_tok, a.intermediate_size)
     return Decoder(a, Names(respelled=_RESPELLED), mlp=partial(SparseMLP, mixture=mixture))
+
+
+ARCHITECTURES = {"GraniteMoeForCausalLM": granite_moe}

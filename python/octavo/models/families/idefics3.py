@@ -63,3 +63,6 @@ class Idefics3Tower(VisionTower):
 def idefics3(config: HFConfig, max_length: int | None) -> VisionLanguageModel:
     names = Names(base="model.text_model.")
     return VisionLanguageModel(config, max_length, names, Idefics3Tower(config))
+
+
+ARCHITECTURES = {"Idefics3ForConditionalGeneration": idefics3}

@@ -87,3 +87,6 @@ def llava(config: HFConfig, max_length: int | None) -> VisionLanguageModel:
         respelled=_RESPELLED,
     )
     return VisionLanguageModel(config, max_length, names, tower)
+
+
+ARCHITECTURES = {"LlavaForConditionalGeneration": llava}

@@ -8,3 +8,6 @@ from octavo.models.llama import like_llama
 
 def mistral(config: HFConfig, max_length: int | None) -> Decoder:
     return Decoder(like_llama(config, max_length, windows=windows_of(config)), Names())
+
+
+ARCHITECTURES = {"MistralForCausalLM": mistral}

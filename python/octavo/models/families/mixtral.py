@@ -15,3 +15,6 @@ def mixtral(config: HFConfig, max_length: int | None) -> Decoder:
     a = like_llama(config, max_length, windows=windows_of(config))
     mixture = Mixture(config.num_local_experts, config.num_experts_per_tok, a.intermediate_size)
     return Decoder(a, Names(respelled=_RESPELLED), mlp=partial(SparseMLP, mixture=mixture))
+
+
+ARCHITECTURES = {"MixtralForCausalLM": mixtral}

@@ -60,3 +60,6 @@ def opt(config: HFConfig, max_length: int | None) -> Decoder:
     if config.word_embed_proj_dim != config.hidden_size:
         return ProjectedDecoder(architecture, names, block, config.word_embed_proj_dim)
     return Decoder(architecture, names, block=block)
+
+
+ARCHITECTURES = {"OPTForCausalLM": opt}

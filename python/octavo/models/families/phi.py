@@ -35,3 +35,6 @@ def phi(config: HFConfig, max_length: int | None) -> Decoder:
 def phi3(config: HFConfig, max_length: int | None) -> Decoder:
     rotary = rotary_of(config, max_length, partial=True)
     return Decoder(like_llama(config, max_length, rotary=rotary, windows=windows_of(config)), PHI3)
+
+
+ARCHITECTURES = {"PhiForCausalLM": phi, "Phi3ForCausalLM": phi3}

@@ -23,3 +23,6 @@ def like_qwen3(config: HFConfig, max_length: int | None) -> Architecture:
 
 def qwen3(config: HFConfig, max_length: int | None) -> Decoder:
     return Decoder(like_qwen3(config, max_length), Names())
+
+
+ARCHITECTURES = {"Qwen2ForCausalLM": qwen2, "Qwen3ForCausalLM": qwen3}

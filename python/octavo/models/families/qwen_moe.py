@@ -49,3 +49,6 @@ def _decoder(
         return sparse(builder, Mixture(*sizes, renormalize=config.norm_topk_prob))
 
     return Decoder(a, Names(respelled=RESPELLED), mlp=mlp)
+
+
+ARCHITECTURES = {"Qwen2MoeForCausalLM": qwen2_moe, "Qwen3MoeForCausalLM": qwen3_moe}

@@ -20,3 +20,6 @@ def starcoder2(config: HFConfig, max_length: int | None) -> Decoder:
         **biases(config.use_bias, config.use_bias),
     )
     return Decoder(architecture, NAMES)
+
+
+ARCHITECTURES = {"Starcoder2ForCausalLM": starcoder2}

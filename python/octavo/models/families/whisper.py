@@ -60,3 +60,6 @@ def whisper(config: HFConfig, max_length: int | None) -> EncoderDecoder:
     first, second = halves(config, config.max_target_positions, max_length)
     encoder = WhisperEncoder(first, config.num_mel_bins, config.max_source_positions)
     return EncoderDecoder(encoder, Decoder(second, NAMES, block=CrossBlock))
+
+
+ARCHITECTURES = {"WhisperForConditionalGeneration": whisper}
