@@ -64,6 +64,7 @@ def examples(*kinds, pages=PAGES, matching=""):
 
 
 @pytest.mark.parametrize("code", examples("python", pages=PAGES.keys() - ONLY_SLOW))
+@pytest.mark.extended
 def test_python_blocks_run(code, capsys):
     exec(code, {"__name__": "__main__"})
     assert capsys.readouterr().out.strip()
@@ -78,6 +79,7 @@ def test_the_example_of_ops_prints_the_shape_of_its_output(code, capsys):
 
 
 @pytest.mark.parametrize("command", examples("console"))
+@pytest.mark.extended
 def test_console_commands_run(command, capsys):
     cli.main(words(command)[1:])
     assert capsys.readouterr().out.strip()

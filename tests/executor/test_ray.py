@@ -20,6 +20,8 @@ from octavo import LLM
 from tests import tiny
 from tests.server.running import wait_until
 
+pytestmark = pytest.mark.extended
+
 PROMPT = tiny.random_prompt(random.Random(0), 40)
 ON_RAY = {"distributed_executor_backend": "ray", "dtype": "float32"}
 LOOPBACK = "127.0.0.1"

@@ -8,6 +8,8 @@ import transformers
 from tests import tiny
 from tests.server.running import Server
 
+pytestmark = pytest.mark.extended
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WEATHER = {
     "name": "get_weather",

@@ -12,6 +12,7 @@ TEXT = (
 
 
 @pytest.mark.parametrize("name", [tiny.SMOL, "openai-community/gpt2"])
+@pytest.mark.extended
 def test_logprobs_against_transformers(name):
     exact = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with LLM(name, dtype="float32", max_num_batched_tokens=50) as llm:

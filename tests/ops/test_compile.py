@@ -93,6 +93,7 @@ def prepared(prepare):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.extended
 def test_opcheck(case):
     prepare, on_gpu = CASES[case]
     with device_for(on_gpu):

@@ -49,6 +49,7 @@ def test_our_dlpack_structs_match_the_header_that_torch_ships():
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a cross compiler")
+@pytest.mark.extended
 def test_the_portable_level_compiles_for_aarch64():
     sources = sorted((CSRC / "cpu").rglob("*.cpp"))
     compiles("aarch64-linux-gnu-g++", "-fopenmp", "-DOCTAVO_LEVEL=portable", *sources)

@@ -65,6 +65,7 @@ def test_int8_weights_that_a_cpu_saved_load(on_gpu, make_llm, tiny_llama, tmp_pa
 
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("on_gpu", GPU_BACKENDS[:1], ids=str, indirect=True)
+@pytest.mark.extended
 def test_every_family_and_the_fallback(on_gpu, tmp_path, name):
     tiny.save_model(tmp_path, transformers.AutoConfig.for_model(name.split()[0], **CONFIGS[name]))
     assert errors(on_gpu(tmp_path, dtype="float32"), tmp_path).max() < 2e-3

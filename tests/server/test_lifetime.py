@@ -58,6 +58,7 @@ def test_sigterm_drains(talker, tmp_path, tokenizer):
         assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.extended
 def test_a_stalled_engine_fails_requests_and_health(talker, tmp_path):
     with Server(tmp_path / "log", talker, "--step-timeout", 3) as server:
         chunks = stream(server, 32000)

@@ -13,6 +13,8 @@ from octavo import cli
 from octavo.evaluation import OctavoLM
 from tests.server.running import KEY
 
+pytestmark = pytest.mark.extended
+
 KINDS = {
     "choose": {"output_type": "multiple_choice", "doc_to_choice": "options", "num_fewshot": 2},
     "read": {"output_type": "loglikelihood_rolling", "doc_to_target": "question"},

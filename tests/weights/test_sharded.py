@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from octavo import LLM, SamplingParams
+from octavo import LLM, ops, SamplingParams
 from tests import tiny, tiny_media
 from tests.models.test_families import FAMILIES
 from tests.ops.harness import Cpu
@@ -17,7 +18,10 @@ MODULE, SHARD = "model.layers.0.mlp.down_proj", "model-rank-0-part-0.safetensors
 PROMPT = tiny.random_prompt(random.Random(0), 30)
 
 
-def test_format_version_1_gives_the_answer_that_it_gave_its_writer(make_llm):
+def test_format_version_1_gives_the_answer_that_it_gave_its_writer(make_llm, monkeypatch):
+    """That kept a bfloat16 model's keys and values in float16, and so does this test."""
+    allocate = ops.KVCache.allocate
+    monkeypatch.setattr(ops.KVCache, "allocate", lambda *a: allocate(*a[:4], torch.half, *a[5:]))
     prompt = {"prompt_token_ids": [3, 14, 15, 9]}
     with Cpu("portable").selected():
         folder = Path(__file__).parent / "fixtures/sharded-v1"
