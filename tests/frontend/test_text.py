@@ -7,9 +7,9 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaTokenizer
 
 from octavo import SamplingParams
 from octavo.frontend.outputs.detokenizer import TextStream
-from octavo.frontend.outputs.stop_strings import StopStrings
 from octavo.frontend.parsers.formats import THINK_TAGS
 from octavo.frontend.parsers.parser import ReplySyntax
+from octavo.frontend.parsers.stop_strings import StopStrings
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from tests import tiny
 

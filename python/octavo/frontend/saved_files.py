@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 from octavo.core.options import EngineOptions
-from octavo.frontend.inputs import generation_config
+from octavo.frontend import generation_config
 from octavo.frontend.pinning import tokenizer_repository
 from octavo.frontend.tokenization.files import tokenizer_files
 from octavo.models.config import sentence_transformers

@@ -13,7 +13,7 @@ import transformers
 from transformers.models.whisper import generation_whisper
 
 from octavo import SamplingParams
-from octavo.frontend.inputs import generation_config
+from octavo.frontend import generation_config
 from octavo.frontend.inputs.transcription import Transcription
 from tests import tiny, tiny_media
 

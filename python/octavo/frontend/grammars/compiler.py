@@ -13,10 +13,10 @@ from llguidance.hf import from_tokenizer
 
 from octavo.core.options import EngineOptions
 from octavo.engine.grammars import Grammar, GrammarError
+from octavo.frontend.generation_config import eos_tokens
 from octavo.frontend.grammars import trial
 from octavo.frontend.grammars.lark import check_text, refusal
 from octavo.frontend.grammars.matchers import CompiledGrammar
-from octavo.frontend.inputs.generation_config import eos_tokens
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.weights.repository import LoadError, Repository
 

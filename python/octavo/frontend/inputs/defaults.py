@@ -5,7 +5,7 @@ from typing import Any
 from octavo.core.rules import Rules
 from octavo.core.sampling_params import SamplingParams, against_beams
 from octavo.core.validation import Count, checked
-from octavo.frontend.inputs.generation_config import (
+from octavo.frontend.generation_config import (
     blaming,
     eos_tokens,
     read_generation_config,

@@ -16,8 +16,8 @@ from octavo.frontend.grammars.lark import grammar_of
 from octavo.frontend.inputs.chat import Chat
 from octavo.frontend.inputs.defaults import GenerationDefaults
 from octavo.frontend.inputs.processors.text import InputProcessor
-from octavo.frontend.outputs.stop_strings import StopStrings
 from octavo.frontend.parsers.parser import ReplySyntax
+from octavo.frontend.parsers.stop_strings import StopStrings
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 
 MAX_BAD_WORDS_CHARACTERS = 1 << 16

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Collection, Sequence
 
 from octavo.core.sampling_params import SamplingParams
-from octavo.frontend.outputs.stop_strings import StopStrings
 from octavo.frontend.parsers.parser import ReasoningSplitter, ReplySyntax
+from octavo.frontend.parsers.stop_strings import StopStrings
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")

@@ -8,7 +8,7 @@ from octavo.core.messages import EncoderInput
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
-from octavo.frontend.inputs.generation_config import eos_tokens, read_generation_config
+from octavo.frontend.generation_config import eos_tokens, read_generation_config
 from octavo.frontend.inputs.processors.text import (
     Content,
     Fields,

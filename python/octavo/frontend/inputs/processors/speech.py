@@ -9,7 +9,7 @@ from octavo.core.messages import EncoderInput
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue
-from octavo.frontend.inputs.generation_config import blaming
+from octavo.frontend.generation_config import blaming
 from octavo.frontend.inputs.media.audio import Samples, decode_audio, resampled, split_at_pauses
 from octavo.frontend.inputs.processors.config import processor_settings
 from octavo.frontend.inputs.processors.encoder_decoder import EncoderDecoderProcessor
