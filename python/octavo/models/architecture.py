@@ -1,6 +1,6 @@
 """How a family describes itself: its mathematics, and the names in its checkpoints."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,8 +36,8 @@ class Architecture:
     causal: bool = True
     windows: Sequence[int] = ()
     """By layer; 0 for full attention."""
-    attention_scale: float | Callable[[int], float] | None = None
-    """For all layers, or by layer. Default: 1 / sqrt(head_size)."""
+    attention_scale: float | None = None
+    """Default: 1 / sqrt(head_size)."""
     attention_cap: float = 0.0
     head_norms: bool = False
     """An RMSNorm of each query and key head."""

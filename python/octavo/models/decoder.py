@@ -9,9 +9,11 @@ from octavo.layers.base import Batch
 from octavo.layers.embedding import Embedding, Positions
 from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm
-from octavo.layers.rotary import make_rotary
 from octavo.models.architecture import Architecture, Names
-from octavo.models.blocks.transformer import MLP, Block, BlockBuilder, MakeMLP, Stream
+from octavo.models.blocks.attention import Attention
+from octavo.models.blocks.builder import block_builders
+from octavo.models.blocks.mlp import MLP
+from octavo.models.blocks.transformer import Block, MakeMixer, MakeMLP, Stream
 from octavo.models.model import Model
 from octavo.weights.repository import LoadError
 
@@ -26,6 +28,7 @@ class Decoder(Model):
         names: Names,
         *,
         block: type[Block] = Block,
+        mixer: MakeMixer = Attention,
         mlp: MakeMLP = MLP,
         embedding_size: int | None = None,
     ) -> None:
@@ -47,7 +50,7 @@ class Decoder(Model):
             self.positions = Positions(
                 base + names.positions, a.learned_positions, a.hidden_size, a.position_offset
             )
-        self.blocks = nn.ModuleList(block(builder, mlp) for builder in _sites(a, names))
+        self.blocks = nn.ModuleList(block(each, mixer, mlp) for each in block_builders(a, names))
         self.norm = (
             Norm(base + names.final_norm, a.hidden_size, a.norm) if names.final_norm else None
         )
@@ -104,15 +107,3 @@ def native_decoder(model: Model, option: str) -> Decoder:
             f"docs/reference/models.md lists; leave it out"
         )
     return model
-
-
-def _sites(a: Architecture, names: Names) -> list[BlockBuilder]:
-    full = make_rotary(a.rotary, a.max_length) if a.rotary else None
-    windowed = make_rotary(a.window_rotary, a.max_length) if a.window_rotary else full
-    return [
-        # A window that no sequence can outgrow is full attention, and shares its pages.
-        BlockBuilder(
-            a, names, layer, window if window < a.max_length else 0, windowed if window else full
-        )
-        for layer, window in enumerate(a.windows or [0] * a.layers)
-    ]

@@ -5,14 +5,16 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from octavo import ops
 from octavo.layers.attention import CrossAttention
 from octavo.layers.base import Batch
 from octavo.models.architecture import Architecture, Names
+from octavo.models.blocks.branch import Mixer
+from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.encoders import original_design
-from octavo.models.blocks.transformer import Block, BlockBuilder, MakeMLP, Stream
+from octavo.models.blocks.transformer import Block, MakeMixer, MakeMLP, Stream
 from octavo.models.config.hf import HFConfig, activation_of
 from octavo.models.config.rope import resolve_length
 from octavo.models.decoder import Decoder
@@ -36,7 +38,7 @@ class SourceEncoder(InputEncoder):
     """The most states that it makes."""
 
 
-class SourceAttention(nn.Module):
+class SourceAttention(Mixer):
     """A block's branch that attends to the source."""
 
     def __init__(self, builder: BlockBuilder) -> None:
@@ -55,19 +57,19 @@ class SourceAttention(nn.Module):
 class CrossBlock(Block):
     """Attention, attention to the source, then the MLP, each behind a norm."""
 
-    def __init__(self, builder: BlockBuilder, mlp: MakeMLP) -> None:
-        super().__init__(builder, mlp)
+    def __init__(self, builder: BlockBuilder, mixer: MakeMixer, mlp: MakeMLP) -> None:
+        super().__init__(builder, mixer, mlp)
         self.cross_norm = builder.norm("encoder_attn_layer_norm")
         self.cross = SourceAttention(builder)
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
-        x = self.cross_norm(residual, self.attend(residual, branch, batch))
+        x = self.cross_norm(residual, self.mix(residual, branch, batch))
         return residual, self.feed_forward(residual, self.cross(x, batch))
 
 
 class PostNormCrossBlock(CrossBlock):
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
-        x = self.attention_norm(residual, self.attention(residual, batch))
+        x = self.mixer_norm(residual, self.mixer(residual, batch))
         x = self.cross_norm(x, self.cross(x, batch))
         return self.mlp_norm(x, self.mlp(x)), None
 

@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from octavo import ops
+from octavo.layers.base import Batch
 from octavo.layers.norm import Norm, layer_norm
 from octavo.models.architecture import Architecture, Names, biases
-from octavo.models.blocks.transformer import MLP, Block, BlockBuilder, MakeMLP
+from octavo.models.blocks.branch import Mixer
+from octavo.models.blocks.builder import BlockBuilder, block_builders
+from octavo.models.blocks.mlp import MLP
+from octavo.models.blocks.transformer import Block, MakeMLP
 
 _STRIP = 16  # The attention kernel takes page and head sizes in multiples of this.
 
@@ -35,7 +39,7 @@ def original_design(
     )
 
 
-class FullAttention(nn.Module):
+class FullAttention(Mixer):
     """Every position attends to every other, and nothing is kept."""
 
     def __init__(self, builder: BlockBuilder) -> None:
@@ -45,7 +49,11 @@ class FullAttention(nn.Module):
         self.qkv = builder.linear(names.qkv, width, width, width, width, bias=True)
         self.out = builder.linear(names.attention_out, width, width, bias=True)
 
-    def forward(self, x: ops.Rows, batch: None) -> Tensor:
+    @property
+    def input_format(self) -> ops.InputFormat | None:
+        return self.qkv.inputs
+
+    def forward(self, x: ops.Rows, batch: Batch | None) -> Tensor:
         heads = self.qkv(x).unflatten(1, (3, self.heads, -1))
         attend = _attend_in_torch if ops.is_gpu(heads.device) else _attend_natively
         return self.out(attend(heads).flatten(1))
@@ -58,8 +66,8 @@ class EncoderStack(nn.Module):
         self, a: Architecture, names: Names, block: type[Block] = Block, mlp: MakeMLP = MLP
     ) -> None:
         super().__init__()
-        sites = (BlockBuilder(a, names, layer, 0, None) for layer in range(a.layers))
-        self.blocks = nn.ModuleList(block(builder, mlp, FullAttention) for builder in sites)
+        builders = block_builders(a, names)
+        self.blocks = nn.ModuleList(block(builder, FullAttention, mlp) for builder in builders)
         final = names.final_norm
         self.norm = Norm(names.base + final, a.hidden_size, a.norm) if final else None
 

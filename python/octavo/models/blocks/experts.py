@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from octavo import ops
+from octavo.layers.collectives import ParallelState
 from octavo.layers.moe import Experts
-from octavo.models.blocks.transformer import BlockBuilder
+from octavo.models.blocks.branch import Branch, group_size
+from octavo.models.blocks.builder import BlockBuilder
+from octavo.models.blocks.mlp import MLPSplit
 from octavo.models.config.hf import unsupported
+from octavo.weights.formats import Quantization
 
 RESPELLED = {r"\.experts\.(gate_up_proj|down_proj)(_scale|_scale_inv)?$": r".experts.\1.weight\2"}
 """transformers keeps stacked experts as bare parameters. This names them as modules."""
@@ -33,7 +37,9 @@ class Mixture:
             raise unsupported("num_experts_per_tok", self.top_k, f"1 to all {self.experts} experts")
 
 
-class SparseMLP(nn.Module):
+class SparseMLP(Branch):
+    """A router and its experts. Every rank holds the whole router, and a part of each expert."""
+
     def __init__(self, builder: BlockBuilder, mixture: Mixture) -> None:
         super().__init__()
         a = builder.architecture
@@ -53,3 +59,13 @@ class SparseMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.experts(x, self.route(x))
+
+    def shard_obstacle(self, shards: int, quantization: Quantization) -> str | None:
+        return self._split(quantization).obstacle(shards)
+
+    def keep_shard(self, parallel: ParallelState, quantization: Quantization) -> None:
+        self.experts.shards = self._split(quantization).shard_specs(parallel)
+
+    def _split(self, quantization: Quantization) -> MLPSplit:
+        group = group_size(quantization, f"{self.experts.name}.0.down_proj")
+        return MLPSplit(self.experts.inner, group, gated=True)

@@ -10,7 +10,8 @@ from torch import Tensor
 from octavo.layers.base import Batch
 from octavo.layers.norm import NormSpec
 from octavo.models.architecture import Architecture, Names, biases
-from octavo.models.blocks.transformer import Block, BlockBuilder, MakeMLP, Stream
+from octavo.models.blocks.builder import BlockBuilder
+from octavo.models.blocks.transformer import Block, MakeMixer, MakeMLP, Stream
 from octavo.models.config.hf import SLIDING, HFConfig, activation_of, refuse_settings, windows_of
 from octavo.models.config.rope import rotary_of
 from octavo.models.decoder import Decoder
@@ -32,13 +33,13 @@ NAMES_BESIDE_VISION = replace(
 class SandwichBlock(Block):
     """Each branch has a norm behind it, too."""
 
-    def __init__(self, builder: BlockBuilder, mlp: MakeMLP) -> None:
-        super().__init__(builder, mlp)
-        self.after_attention = builder.norm("post_attention_layernorm")
+    def __init__(self, builder: BlockBuilder, mixer: MakeMixer, mlp: MakeMLP) -> None:
+        super().__init__(builder, mixer, mlp)
+        self.after_mixer = builder.norm("post_attention_layernorm")
         self.after_mlp = builder.norm("post_feedforward_layernorm")
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
-        branch = self.after_attention(self.attend(residual, branch, batch))
+        branch = self.after_mixer(self.mix(residual, branch, batch))
         return residual, self.after_mlp(self.feed_forward(residual, branch))
 
 

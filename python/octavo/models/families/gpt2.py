@@ -7,6 +7,8 @@ from typing import Any
 
 from octavo.layers.norm import layer_norm
 from octavo.models.architecture import Architecture, Names, biases
+from octavo.models.blocks.attention import Attention
+from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.config.hf import HFConfig, activation_of, head_size_of
 from octavo.models.decoder import Decoder
 
@@ -27,11 +29,11 @@ NAMES = Names(
 
 
 def gpt2(config: HFConfig, max_length: int | None) -> Decoder:
-    def attention_scale(layer: int) -> float:
-        return _scale(config) / (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1)
+    def attention(builder: BlockBuilder) -> Attention:
+        divisor = builder.layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
+        return Attention(builder.with_architecture(attention_scale=_scale(config) / divisor))
 
-    architecture = _like_gpt2(config, max_length, attention_scale=attention_scale)
-    return Decoder(architecture, replace(NAMES, transposed=True))
+    return Decoder(_like_gpt2(config, max_length), replace(NAMES, transposed=True), mixer=attention)
 
 
 def gpt_bigcode(config: HFConfig, max_length: int | None) -> Decoder:

@@ -11,7 +11,7 @@ from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm
 from octavo.models.architecture import Names
 from octavo.models.blocks.encoders import EncoderStack
-from octavo.models.blocks.transformer import MLP
+from octavo.models.blocks.mlp import MLP
 from octavo.models.config.hf import HFConfig, activation_of, unsupported
 from octavo.models.vision import BLOCK_NAMES, VisionLanguageModel, VisionTower, tower_architecture
 from octavo.weights.loader import Loader

@@ -7,8 +7,9 @@ from functools import partial
 from torch import Tensor, nn
 
 from octavo.models.architecture import Architecture, Names
+from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.experts import RESPELLED, Mixture, SparseMLP
-from octavo.models.blocks.transformer import MLP, BlockBuilder
+from octavo.models.blocks.mlp import MLP
 from octavo.models.config.hf import HFConfig, windows_of
 from octavo.models.decoder import Decoder
 from octavo.models.families.qwen import like_qwen3
@@ -20,8 +21,8 @@ class _WithSharedExpert(SparseMLP):
         super().__init__(builder, mixture)
         a, module = builder.architecture, "mlp.shared_expert"
         names = Names(up=(f"{module}.gate_proj", f"{module}.up_proj"), down=f"{module}.down_proj")
-        sizes = replace(a, intermediate_size=shared_size)
-        self.shared = MLP(replace(builder, architecture=sizes, names=names))
+        sized = builder.with_architecture(intermediate_size=shared_size)
+        self.shared = MLP(replace(sized, names=names))
         self.shared_gate = builder.linear(f"{module}_gate", a.hidden_size, 1, role="exact")
 
     def forward(self, x: Tensor) -> Tensor:

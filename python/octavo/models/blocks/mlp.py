@@ -1,0 +1,76 @@
+"""A block's dense MLP, and how an MLP is split over ranks."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from octavo import ops
+from octavo.layers.collectives import ParallelState
+from octavo.models.blocks.branch import Branch, group_size
+from octavo.models.blocks.builder import BlockBuilder
+from octavo.weights.formats import Quantization
+from octavo.weights.shard_spec import ShardSpec
+
+# Kernels round a quantised layer's inputs in blocks of this many, so splits between them are exact.
+_INPUT_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class MLPSplit:
+    """The sharding of an MLP along its intermediate size: `up` by rows and `down` by columns."""
+
+    intermediate_size: int
+    group_size: int
+    """How many columns of `down` share a scale. No group is split."""
+    gated: bool
+
+    def obstacle(self, shards: int) -> str | None:
+        size, group = self.intermediate_size, self.group_size
+        if -(-size // group) < shards:
+            return f"an MLP of {size} has too few quantised groups of {group}"
+        return None
+
+    def shard_specs(self, parallel: ParallelState) -> tuple[ShardSpec, ShardSpec]:
+        """This rank's parts of `up` and `down`."""
+        size, unit = self.intermediate_size, math.lcm(self.group_size, _INPUT_BLOCK)
+        held = parallel.share(
+            size, unit if -(-size // unit) >= parallel.shards else self.group_size
+        )
+        rows = (held, range(held.start + size, held.stop + size)) if self.gated else (held,)
+        return ShardSpec(rows=rows), ShardSpec(columns=held)
+
+
+class MLP(Branch):
+    """Two linear layers with an activation between them, gated or not."""
+
+    def __init__(self, builder: BlockBuilder) -> None:
+        super().__init__()
+        a, names = builder.architecture, builder.names
+        halves = [a.intermediate_size] * (2 if a.gated else 1)
+        self.up = builder.linear(
+            names.up,
+            a.hidden_size,
+            *halves,
+            bias=a.mlp_bias,
+            activation=a.activation,
+            gated=a.gated,
+        )
+        self.down = builder.linear(names.down, a.intermediate_size, a.hidden_size, bias=a.mlp_bias)
+
+    @property
+    def input_format(self) -> ops.InputFormat | None:
+        return self.up.inputs
+
+    def forward(self, x: ops.Rows) -> Tensor:
+        return self.down(self.up(x, self.down.inputs))
+
+    def shard_obstacle(self, shards: int, quantization: Quantization) -> str | None:
+        return self._split(quantization).obstacle(shards)
+
+    def keep_shard(self, parallel: ParallelState, quantization: Quantization) -> None:
+        self.up.shard, self.down.shard = self._split(quantization).shard_specs(parallel)
+
+    def _split(self, quantization: Quantization) -> MLPSplit:
+        group = group_size(quantization, *self.down.parts)
+        return MLPSplit(self.down.in_features, group, self.up.gated)
