@@ -75,7 +75,7 @@ def test_every_key_that_transformers_reads_is_classified():
     keys |= set(re.findall(r'generation_config(?:\.|, ")([a-z]\w+)', source)) - {"json"}
     assert keys > {"top_h", "language", "no_speech_threshold"}
     assert keys - generation_config.KNOWN == set()
-    assert not generation_config.IDLE & generation_config.APPLIED
+    assert not generation_config.INERT & generation_config.APPLIED
 
 
 def test_each_setting_of_a_decoder_gives_transformers_answer(llama, saved_with):

@@ -16,10 +16,14 @@ class _TextExtras(_Extras, total=False):
 
 
 class TextPrompt(_TextExtras):
+    """A prompt as text, which the model's tokenizer encodes."""
+
     prompt: str
 
 
 class TokensPrompt(_Extras):
+    """A prompt as token ids, which are used as they are."""
+
     prompt_token_ids: list[int]
 
 
@@ -29,6 +33,8 @@ class _PairExtras(TypedDict, total=False):
 
 
 class ExplicitEncoderDecoderPrompt(_PairExtras):
+    """Separate prompts for the encoder and the decoder of a model like BART or Whisper."""
+
     encoder_prompt: str | TextPrompt | TokensPrompt
 
 

@@ -24,13 +24,17 @@ Self = TypeVar("Self", bound="Frontend")
 
 
 class Frontend(ABC):
-    """The keywords are the options of docs/reference/options.md."""
+    """The base of `LLM` and `AsyncLLM`: it checks a model, and makes requests for its engine.
+
+    The keywords are the options of docs/reference/options.md.
+    """
 
     def __init__(self, model: str = DEFAULT_MODEL, **options: Any) -> None:
         self._open(EngineOptions.from_keywords(model=model, **options))
 
     @classmethod
     def from_engine_args(cls: type[Self], engine_args: EngineOptions) -> Self:
+        """The same as the constructor, with the options in one object."""
         frontend = cls.__new__(cls)
         frontend._open(engine_args)
         return frontend
@@ -58,6 +62,7 @@ class Frontend(ABC):
 
     @property
     def embedder(self) -> Embedder:
+        """The maker of embedding requests. Raises `InvalidValue` if the model generates."""
         if self._embedder is None:
             raise InvalidValue(
                 'this model generates; to embed with it, pass runner="pooling"', "model"
@@ -65,14 +70,15 @@ class Frontend(ABC):
         return self._embedder
 
     @abstractmethod
-    def _start_engine(self, options: EngineOptions) -> Limits: ...
+    def _start_engine(self, options: EngineOptions) -> Limits:
+        """Start the engine, and wait until it has loaded the model."""
 
     @abstractmethod
     def close(self) -> None:
         """Stop the engine and free its memory."""
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What the model's generation_config.json asks for. It applies when you pass none."""
+        """The parameters in the model's generation_config.json, which apply if you pass none."""
         return self.requests.default_params()
 
     def __enter__(self: Self) -> Self:

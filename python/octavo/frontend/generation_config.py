@@ -1,4 +1,4 @@
-"""Reading generation_config.json. Each key that transformers reads is applied, idle or refused."""
+"""Reading generation_config.json. Each key that transformers reads is applied, inert or refused."""
 
 import json
 import reprlib
@@ -28,27 +28,27 @@ APPLIED = {
     *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
     *("language", "task", "forced_decoder_ids"),
 }
-IDLE = {
+INERT = {
     # How transformers computes, and what else it returns.
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
     *("compile_config", "disable_compile", "continuous_batching_config", "low_memory"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "return_token_timestamps", "alignment_heads", "num_frames"),
     *("pad_token_id", "bos_token_id", "transformers_version", "_from_model_config"),
-    # Its speculation.
+    # transformers' speculative decoding.
     *("use_mtp", "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
     *("assistant_confidence_threshold", "assistant_early_exit", "assistant_ensemble_weight"),
     *("assistant_lookbehind", "target_lookbehind", "speculation_type"),
     *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
-    # They act only with a setting that is refused, or with an argument of `generate`.
+    # These act only with a setting that is refused, or with an argument of `generate`.
     *("diversity_penalty", "max_initial_timestamp_index", "prompt_condition_type"),
     *("compression_ratio_threshold", "logprob_threshold", "force_unique_generate_call"),
     # Here, logits that are not finite are an error.
     "remove_invalid_values",
 }
-"""What cannot change the text of an answer."""
+"""The settings that cannot change the text of an answer."""
 
-# These are refused in the case that they are listed under. Each has the value that does nothing.
+# Settings that are refused in the case that they are listed under, each with its neutral value.
 REFUSED: dict[str, dict[str, Any]] = {
     "always": {
         **dict.fromkeys(["encoder_repetition_penalty", "guidance_scale"], 1),
@@ -72,7 +72,7 @@ REFUSED: dict[str, dict[str, Any]] = {
         "no_speech_threshold": None,
     },
 }
-KNOWN = APPLIED.union(IDLE, *REFUSED.values())
+KNOWN = APPLIED.union(INERT, *REFUSED.values())
 
 # transformers 4 wrote its own defaults into many a config.json.
 _NOT_CHOSEN = ("max_length", 20), ("do_sample", False), ("top_k", 50)
@@ -80,7 +80,7 @@ _ALSO_IN_CONFIG = "decoder_start_token_id", "forced_decoder_ids"
 
 
 def read_generation_config(repository: Repository) -> dict[str, Any]:
-    """The settings that are not null, as the options leave them."""
+    """A model's generation settings with the options' overrides applied, and without nulls."""
     options = repository.options
     config = (repository.read_json("config.json") or {}) | (options.hf_overrides or {})
     if (saved := repository.read_json(FILE)) is None:  # Many models are older than that file.
@@ -100,6 +100,7 @@ def read_generation_config(repository: Repository) -> dict[str, Any]:
 
 
 def eos_tokens(repository: Repository, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """The tokens that end an answer: those in the model's configs, and the tokenizer's."""
     eos = read_generation_config(repository).get("eos_token_id")
     if eos is None:
         eos = getattr(read_config(repository), "eos_token_id", None)
@@ -111,7 +112,10 @@ def eos_tokens(repository: Repository, tokenizer: Tokenizer | None) -> frozenset
 
 
 def refuse_unimplemented(repository: Repository, values: dict[str, Any], *cases: str) -> None:
-    """`cases` are those of `REFUSED` that the model is in, besides what `values` tell."""
+    """Raise `LoadError` if a setting would change answers in a way that is not implemented.
+
+    `cases` are the keys of `REFUSED` that apply to the model, beyond those that `values` imply.
+    """
     holds = {
         "always": True,
         "sampling": values.get("do_sample") is not False,
@@ -136,7 +140,7 @@ def refuse_unimplemented(repository: Repository, values: dict[str, Any], *cases:
 
 @contextmanager
 def blaming(repository: Repository) -> Iterator[None]:
-    """A bad value within is the fault of the model's file."""
+    """Turn an `InvalidValue` into a `LoadError` that names the model's generation config."""
     try:
         yield
     except InvalidValue as error:

@@ -7,19 +7,16 @@ from octavo.weights.repository import LoadError, Repository
 
 
 def pinned(options: EngineOptions) -> EngineOptions:
-    """With a commit for each branch or tag on the Hub, which might move while ranks load."""
-    model, frontend, drafting = (
-        Repository(options.model).pinned(),
-        options.frontend,
-        options.drafting,
-    )
-    is_apart = frontend.tokenizer not in (None, model.model) or frontend.tokenizer_revision
-    if is_apart and not frontend.skip_tokenizer_init:
+    """The options with each Hub revision as a commit: a branch might move while ranks load."""
+    model = Repository(options.model).pinned()
+    frontend, drafting = options.frontend, options.drafting
+    is_separate = frontend.tokenizer not in (None, model.model) or frontend.tokenizer_revision
+    if is_separate and not frontend.skip_tokenizer_init:
         tokenizer = tokenizer_repository(model, frontend)
         frontend = replace(frontend, tokenizer_revision=tokenizer.pinned().revision)
     if (draft := drafting.speculation) and draft.model:
         try:
-            revision = _beside(model, draft.model, draft.revision).pinned().revision
+            revision = _other_repository(model, draft.model, draft.revision).pinned().revision
         except LoadError as error:
             raise LoadError(f"the draft model {draft.model}: {error}") from None
         drafting = DraftingOptions({**(drafting.speculative_config or {}), "revision": revision})
@@ -27,12 +24,14 @@ def pinned(options: EngineOptions) -> EngineOptions:
 
 
 def tokenizer_repository(model: ModelOptions, frontend: FrontendOptions) -> Repository:
+    """The repository that holds the tokenizer: the model's, unless the options name another."""
     if frontend.tokenizer and frontend.tokenizer != model.model:
-        return _beside(model, frontend.tokenizer, frontend.tokenizer_revision)
+        return _other_repository(model, frontend.tokenizer, frontend.tokenizer_revision)
     return Repository(replace(model, revision=frontend.tokenizer_revision or model.revision))
 
 
-def _beside(model: ModelOptions, name: str, revision: str | None) -> Repository:
+def _other_repository(model: ModelOptions, name: str, revision: str | None) -> Repository:
+    """Another repository, with the model's download folder and its trust in remote code."""
     return Repository(
         ModelOptions(name, revision, model.trust_remote_code, download_dir=model.download_dir)
     )

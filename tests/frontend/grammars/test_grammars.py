@@ -224,7 +224,7 @@ def test_a_grammar_that_outgrows_a_steps_limits_is_an_error_not_free_text(llm):
 def test_a_regex_that_fills_its_lexer_fails_no_later_request(llm):
     ambiguous = {"regex": "123([a-z ]*[a-m][a-z ]{6}){2}[a-z ]{5000}"}
     with pytest.raises(GenerationError, match="ambiguous"):
-        samples(llm, ambiguous, n=2, min_tokens=200)  # Not even the end token can be drawn.
+        samples(llm, ambiguous, n=2, min_tokens=200)  # Not even the end token can be sampled.
     assert samples(llm, ambiguous, n=1, max_tokens=3)[0].text == "123"
 
 

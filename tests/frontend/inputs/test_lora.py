@@ -175,7 +175,9 @@ def test_tensors_that_do_not_suit_are_refused(base, tmp_path, make_llm):
         make_llm(max_loras=2)
 
 
-def test_one_that_vanishes_before_it_runs_fails_only_its_own_request(base, tmp_path, make_llm):
+def test_an_adapter_that_vanishes_before_it_runs_fails_only_its_own_request(
+    base, tmp_path, make_llm
+):
     llm, (_, adapter) = make_llm(**LORA), save_adapter(tmp_path / "a", base)
     checked = llm.adapters.find(adapter.lora_path)
     (tmp_path / "a/adapter_model.safetensors").unlink()
@@ -184,7 +186,9 @@ def test_one_that_vanishes_before_it_runs_fails_only_its_own_request(base, tmp_p
     assert tiny.logprob_errors(caught.value.outputs[1], base).max() < 2e-3
 
 
-def test_one_that_cannot_be_read_when_it_runs_fails_alone(base, tmp_path, make_llm, monkeypatch):
+def test_an_adapter_that_cannot_be_read_when_it_runs_fails_alone(
+    base, tmp_path, make_llm, monkeypatch
+):
     llm, (_, adapter) = make_llm(**LORA), save_adapter(tmp_path, base)
     llm.adapters.find(adapter.lora_path)
     monkeypatch.setattr("octavo.weights.peft.list_tensors", Mock(side_effect=PermissionError))

@@ -90,10 +90,10 @@ def test_pixels_are_counted_before_they_are_decoded(format):
 def test_a_file_is_decoded_once_for_each_salt(make_llm, tiny_llava, monkeypatch, room, decodes):
     monkeypatch.setattr(images, "_CACHE_BYTES", room)
     monkeypatch.setattr(images, "open_picture", spy := mock.Mock(wraps=open_picture))
-    reader = make_llm(tiny_llava, skip_tokenizer_init=False).requests.processor
+    processor = make_llm(tiny_llava, skip_tokenizer_init=False).requests.processor
     file, other = saved(PICTURE), saved(picture(1))
     given = [(file, "a"), (data_url(file), "a"), (other, "a"), (file, "b"), (file, "a")]
-    media = [reader.read(with_images("<image>", i) | {"cache_salt": s}).media for i, s in given]
+    media = [processor.read(with_images("<image>", i) | {"cache_salt": s}).media for i, s in given]
     assert [media.index(each) for each in media] == [0, 0, 2, 3, 0]
     assert spy.call_count == decodes
 
@@ -130,31 +130,31 @@ def serving(file=b"x" * 600):
 
 
 @pytest.fixture
-def site():
+def server():
     with serving() as server:
         yield server
 
 
-def fetch(site, *paths, **options):
-    usual = {"allowed_media_domains": (site.host,), "max_media_bytes": 1000}
+def fetch(server, *paths, **options):
+    usual = {"allowed_media_domains": (server.host,), "max_media_bytes": 1000}
     urls = MediaUrls(MediaOptions(**usual | options))
-    return urls.download_now([f"http://{site.host}/{path}" for path in paths])
+    return urls.download_now([f"http://{server.host}/{path}" for path in paths])
 
 
-def test_an_allowed_host_is_fetched_through_its_redirects(site):
-    assert fetch(site, "to/%2Fimage") == [b"x" * 600]
-    assert fetch(site, "image", allowed_media_domains=("127.0.0.1",)) == [b"x" * 600]
+def test_an_allowed_host_is_fetched_through_its_redirects(server):
+    assert fetch(server, "to/%2Fimage") == [b"x" * 600]
+    assert fetch(server, "image", allowed_media_domains=("127.0.0.1",)) == [b"x" * 600]
 
 
-def test_no_other_host_is_even_asked(site):
+def test_no_other_host_is_even_asked(server):
     with serving() as other:
-        for allowed in (), (site.host,):
+        for allowed in (), (server.host,):
             with pytest.raises(ValueError, match="not in allowed_media_domains"):
                 fetch(other, "image", allowed_media_domains=allowed)
-        for target in other.host, f"{site.host}@{other.host}":
+        for target in other.host, f"{server.host}@{other.host}":
             with pytest.raises(ValueError, match="not in allowed_media_domains"):
-                fetch(site, f"to/http:%2F%2F{target}")
-        assert len(site.asked) == 2 and not other.asked
+                fetch(server, f"to/http:%2F%2F{target}")
+        assert len(server.asked) == 2 and not other.asked
 
 
 @pytest.mark.parametrize(
@@ -168,14 +168,14 @@ def test_no_other_host_is_even_asked(site):
         (["image", "image"], "image 2 .*max_media_bytes"),
     ],
 )
-def test_fetches_that_fail(site, paths, message):
+def test_fetches_that_fail(server, paths, message):
     with pytest.raises(ValueError, match=message):
-        fetch(site, *paths)
+        fetch(server, *paths)
 
 
-def test_a_trickle_meets_the_deadline(site):
+def test_a_trickle_meets_the_deadline(server):
     with pytest.raises(ValueError, match="media_fetch_timeout"):
-        fetch(site, "slow", media_fetch_timeout=0.1)
+        fetch(server, "slow", media_fetch_timeout=0.1)
 
 
 def test_data_urls():

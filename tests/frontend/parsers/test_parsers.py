@@ -111,7 +111,7 @@ FRAGMENTS += ['{"name": "f"', ', "arguments": ', "<tool", "null"]
 
 
 @given(st.sampled_from(FORMATS), st.lists(st.sampled_from(FRAGMENTS), max_size=14))
-def test_any_text_parses_the_same_however_it_is_cut(form, fragments):
+def test_any_text_parses_the_same_however_it_is_split(form, fragments):
     syntax, text = ReplySyntax(THINK, False, form, {"f"}), "".join(fragments)
     _, content, calls = parse_at_every_cut(replace(syntax, think_tags=None), text)
     assert calls or content == text

@@ -23,18 +23,18 @@ def sentencepiece_like():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
 
 
-def drawn(parts, count):
+def random_text(parts, count):
     return "".join(random.Random(0).choices(parts, k=count))
 
 
 TEXTS = {
-    "words": drawn(
+    "words": random_text(
         ["the", " ", " ", "  ", "née", "'s", "\n", ".", "12", "<|im_end|>", "[SEP]"], 6000
     ),
-    "unspaced": drawn("東京大学の😀\u0301", 9000),
-    "letters": drawn("ACGT", 9000),
-    "digits": drawn("0123456789", 9000),
-    "runs": drawn(["a" * 901, "=" * 333, " " * 77, "b "], 40),
+    "unspaced": random_text("東京大学の😀\u0301", 9000),
+    "letters": random_text("ACGT", 9000),
+    "digits": random_text("0123456789", 9000),
+    "runs": random_text(["a" * 901, "=" * 333, " " * 77, "b "], 40),
 }
 
 

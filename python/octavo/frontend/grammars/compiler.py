@@ -29,7 +29,10 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 
 class GrammarCompiler:
-    """It reads the vocabulary at the first grammar, and loads the tokenizer if it has none."""
+    """Checks, compiles and caches grammars for one model.
+
+    The vocabulary is read at the first grammar, and the tokenizer loaded then if none was given.
+    """
 
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None = None) -> None:
         vocabulary = _Vocabulary(options, tokenizer)
@@ -59,7 +62,7 @@ class GrammarCompiler:
 
 
 class _Cache:
-    """The grammars that are in use, and the last few, since each may have grown large."""
+    """The grammars in use, and only the last few others, since each may have grown large."""
 
     def __init__(self, submit: Callable[[str], Future[CompiledGrammar]]) -> None:
         self._submit = submit
@@ -72,17 +75,19 @@ class _Cache:
             future = self._alive.get(source)
             if future and future in self._recent:
                 self._recent.remove(future)
-            if future is None or _is_spent(future):
+            if future is None or _is_exhausted(future):
                 future = self._alive[source] = self._submit(source)
             self._recent.append(future)
             return future
 
 
-def _is_spent(future: Future[CompiledGrammar]) -> bool:
-    return future.done() and not future.exception() and future.result().spent
+def _is_exhausted(future: Future[CompiledGrammar]) -> bool:
+    return future.done() and not future.exception() and future.result().exhausted
 
 
 class _Vocabulary:
+    """The tokenizer in llguidance's form, which is made on first use."""
+
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
         self._options = options
         self._tokenizer = tokenizer

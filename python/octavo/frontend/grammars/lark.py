@@ -13,10 +13,11 @@ from octavo.frontend.grammars import schemas
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 
 WHITESPACE = r"[ \t]{1,2}|[ \t]?\r?\n\n?[ \t]{0,20}"
-"""Between the tokens of JSON: room to indent, but not for a model to pad until `max_tokens`."""
+"""The space allowed within JSON: enough to indent, but not to pad until `max_tokens`."""
 
 
 def grammar_of(params: StructuredOutputsParams) -> str:
+    """The Lark grammar for a regex, a choice, a grammar or a JSON schema."""
     if params.regex is not None:
         check_text(params.regex)
         return f"start: /{regex_to_lark(params.regex, 'dw')}/" if params.regex else 'start: ""'

@@ -68,11 +68,12 @@ _DURATION = rf"^P(\d+W|{_DAYS}|{_DAYS}?T{_HOURS})$"
 
 
 def format_pattern(name: str) -> str | None:
+    """The regex for a `format`, or None if the format is unknown."""
     return f"^({_FORMATS[name]})$" if name in _FORMATS else None
 
 
 def is_supported(pattern: str) -> bool:
-    """False if it seems to look around, or to refer back."""
+    """Whether llguidance can follow a regex: not if it seems to look around, or to refer back."""
     return not _UNSUPPORTED.search(pattern)
 
 

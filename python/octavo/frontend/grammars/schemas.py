@@ -121,7 +121,7 @@ class _References:
             yield schema
 
     def exact_alternatives(self, schema: Any) -> list[Schema] | None:
-        """The same, if nothing beside a `$ref` or an `anyOf` narrows them."""
+        """Like `alternatives`, but None if a keyword beside a `$ref` or `anyOf` narrows them."""
         self.count(1)
         if not isinstance(schema, dict):
             return [{}] if schema else []
@@ -165,17 +165,17 @@ def _listed(schema: Schema) -> list[Any] | None:
 
 
 def _size(schema: Schema) -> int:
-    """Of what may be copied out of it."""
+    """The steps to count for the values or the pattern that may be copied out of a schema."""
     return len(str(_listed(schema) or schema.get("pattern"))) // 8
 
 
 def _identity(value: Any) -> str:
-    """The same for two values that JSON Schema takes for equal."""
+    """A key that is the same for two values that JSON Schema takes for equal."""
     return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
 
 
 def _also(schema: Schema, other: Schema | bool) -> None:
-    """What is there stays where it is, since a `$ref` may point at it."""
+    """Add a constraint to a schema. Nothing in it moves, since a `$ref` may point there."""
     schema["allOf"] = [*schema.get("allOf", ()), other]
 
 
@@ -186,7 +186,7 @@ def _rewrite_not(schema: Schema) -> None:
 
 
 def _rewrite_bounds(schema: Schema) -> None:
-    """Those of a whole type, such as zod's float32."""
+    """Clamp bounds beyond 64 bits, which only state a type's range, as in zod's float32."""
     for sign, keywords in (
         (-1, ("minimum", "exclusiveMinimum")),
         (1, ("maximum", "exclusiveMaximum")),
@@ -197,7 +197,7 @@ def _rewrite_bounds(schema: Schema) -> None:
 
 
 def _rewrite_decimal(schema: Schema) -> None:
-    """pydantic's Decimal is a number, or a string that spells one. The number will do."""
+    """Allow only a number for pydantic's Decimal, which may also be a string that spells one."""
     match schema.get("anyOf"):
         case [{"type": "number"}, {"type": "string", "pattern": str(pattern)}, *_] if (
             pattern.startswith("^(?!^[-+.]*$)")
@@ -238,7 +238,7 @@ def _rewrite_property_names(schema: Schema, references: _References) -> None:
 
 
 def _key_names(schema: Schema) -> list[str]:
-    """pydantic gives the numbers of an `IntEnum`, and reads their digits."""
+    """The listed keys as strings. pydantic lists an `IntEnum`'s numbers, and reads their digits."""
     return [each if isinstance(each, str) else json.dumps(each) for each in _listed(schema) or ()]
 
 
@@ -265,7 +265,7 @@ def _escaped(text: str) -> str:
 
 
 def _rewrite_unique_items(schema: Schema, references: _References, lenient: bool) -> None:
-    """A grammar cannot remember items, so a set must be small enough to spell out."""
+    """List every value of a small set, since a grammar cannot remember which items it has had."""
     if not schema.pop("uniqueItems", False) or schema.get("maxItems", 2) < 2:
         return
     values = None if "prefixItems" in schema else references.values(schema.get("items", True))
@@ -280,7 +280,7 @@ def _rewrite_unique_items(schema: Schema, references: _References, lenient: bool
 
 
 def _rewrite_one_of(schema: Schema, references: _References) -> None:
-    """It is `anyOf` if no value can fit two branches, as in a union with a tag."""
+    """Turn `oneOf` into `anyOf` if no value can fit two branches, as in a union with a tag."""
     if "oneOf" not in schema or "anyOf" in schema:
         return
     by_type = defaultdict(list)

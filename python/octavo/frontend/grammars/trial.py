@@ -1,8 +1,8 @@
 """A grammar's first compilation, in a process that may crash or be killed.
 
 llguidance bounds most of its work, but not all: a long chain of rules or of `$ref`s overflows its
-stack, or takes it many minutes, and a thread can be neither stopped nor spared. This file is that
-process's script, so it imports nothing of ours and starts quickly.
+stack, or takes it many minutes, and a thread can neither be stopped nor crash alone. This file is
+that process's script, so it imports nothing of ours and starts quickly.
 """
 
 import json
@@ -20,7 +20,7 @@ _STACK_BYTES = 1 << 20  # Less than the thread that compiles it afterwards has.
 
 
 def survives(grammar: str, vocab_size: int, special_tokens: list[str]) -> bool:
-    """Whether compiling ends in time, be it with an error."""
+    """Whether compiling ends in time and without a crash, even if with an error."""
     job = json.dumps([grammar, vocab_size, special_tokens])
     command = [sys.executable, __file__, str(CPU_SECONDS)]
     process = subprocess.run(command, input=job, text=True, capture_output=True)

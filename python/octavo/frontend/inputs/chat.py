@@ -21,20 +21,20 @@ _CACHED_TEMPLATES = 16
 
 
 class Chat:
-    """Each template is probed once, be it the model's or one that a caller gives."""
+    """Renders conversations. Each template, the model's or a caller's, is probed only once."""
 
     def __init__(self, processor: InputProcessor) -> None:
         self._processor = processor
         self._probed = lru_cache(_CACHED_TEMPLATES)(ChatTemplate)
 
     def probe(self) -> None:
-        """The model's template, if it has one, so that no request has to wait for that."""
+        """Probe the model's template now, if it has one, so that no request waits for that."""
         for with_tools in False, True:
             with suppress(InvalidValue):
                 self.template(with_tools)
 
     def template(self, with_tools: bool, given: str | None = None) -> ChatTemplate:
-        """The given one, or else the model's, which may have another for tools."""
+        """The given template, or else the model's. A model may have another one for tools."""
         tokenizer = self._processor.tokenizer
         if not (given or tokenizer.hf.chat_template):
             raise InvalidValue(
@@ -47,7 +47,7 @@ class Chat:
             )
         try:
             source = given or tokenizer.hf.get_chat_template(tools=[] if with_tools else None)
-        except ValueError as error:  # It has several, and no default.
+        except ValueError as error:  # The model has several templates, and no default.
             raise InvalidValue(str(error), "messages") from None
         return self._probed(tokenizer, source.removeprefix("\ufeff"), with_tools)
 
@@ -63,6 +63,7 @@ class Chat:
         think_tags: ThinkTags | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> TextPrompt:
+        """A conversation as a prompt, with the images of its messages attached."""
         variables = dict(chat_template_kwargs or {})
         template = self.template(bool(tools), chat_template).given(variables)
         if not messages:
@@ -90,8 +91,9 @@ class Chat:
 
 
 def _checked(message: Message, images: list[Any] | None) -> dict[str, Any]:
-    """Its images go to `images`. Without any, its content becomes one string, which is all that
-    most templates can take.
+    """A checked copy of a message. Its images go to `images`, which is None for a text model.
+
+    Content without images becomes one string, which is all that most templates can take.
     """
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidValue('each message must be a dict with a "role" and a "content"', "messages")

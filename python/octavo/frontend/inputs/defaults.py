@@ -17,14 +17,16 @@ from octavo.models.info import ModelInfo
 from octavo.weights.repository import Repository
 
 Keywords = dict[str, Any]
-"""Of `SamplingParams`."""
+"""Keyword arguments of `SamplingParams`."""
 
-_CUTS = "top_p", "top_k", "min_p"
-_DRAWING = "temperature", *_CUTS, "repetition_penalty", "presence_penalty", "frequency_penalty"
+_FILTERS = "top_p", "top_k", "min_p"
+_SAMPLING = "temperature", *_FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty"
 _BANS = "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"
 
 
 class GenerationDefaults:
+    """The sampling parameters that a model's generation config sets, checked at start-up."""
+
     def __init__(
         self,
         model: ModelInfo,
@@ -35,7 +37,7 @@ class GenerationDefaults:
         generates = model.pooling is None
         values = read_generation_config(repository) if generates else {}
         cases = {
-            "no encoder": not processor.opening,
+            "no encoder": not processor.start_tokens,
             "no tokenizer": tokenizer is None,
             "speech": processor.modality == "audio",
         }
@@ -45,35 +47,36 @@ class GenerationDefaults:
             self.lengths, self._rules = _lengths(values, processor)
             self._rules |= _rules(values, processor)
             self._greedy = not checked("do_sample", values.get("do_sample", True), bool)
-            self._drawing = {name: values[name] for name in _DRAWING if name in values}
-            self._drawing |= _stops(values, tokenizer)
+            self._sampling = {name: values[name] for name in _SAMPLING if name in values}
+            self._sampling |= _stops(values, tokenizer)
             self._beams = _beams(values)
             for name, value in self._rules.items():
                 processor.check_tokens(name, checked(name, {name: value}, Rules).tokens)
-            for searches in False, True:
-                SamplingParams(**self.under({"use_beam_search": searches, "temperature": 1}))
+            for use_beams in False, True:
+                SamplingParams(**self.under({"use_beam_search": use_beams, "temperature": 1}))
             SamplingParams(**self.under({}))
 
     def under(self, given: Keywords) -> Keywords:
-        """A request's keywords, and those of the model's that do not contradict them."""
-        searches = given.get("use_beam_search")
-        if searches is None:
-            searches = self._beams and not (given.get("temperature") or against_beams(given))
-        own = self.lengths | (self._beams if searches else self._drawing)
+        """A request's keywords, with the model's defaults that do not contradict them."""
+        use_beams = given.get("use_beam_search")
+        if use_beams is None:
+            use_beams = self._beams and not (given.get("temperature") or against_beams(given))
+        own = self.lengths | (self._beams if use_beams else self._sampling)
         if "best_of" in own:
             own["best_of"] = max(own["best_of"], given.get("n", 1))
-        if self._greedy and not searches and not _wants_samples(given):
+        if self._greedy and not use_beams and not _wants_samples(given):
             own["temperature"] = 0
         if given.get("detokenize") is False:
             own.pop("stop", None)
         most = (own | given).get("max_tokens", SamplingParams.max_tokens)
         if "min_tokens" in own and most is not None:
             own["min_tokens"] = min(own["min_tokens"], most)
-        if rules := self._rules_under(given):
+        if rules := self._rules_for(given):
             own["rules"] = checked("rules", rules, Rules)
         return own | given
 
-    def _rules_under(self, given: Keywords) -> dict[str, Any]:
+    def _rules_for(self, given: Keywords) -> dict[str, Any]:
+        """The model's `Rules`, less those that the request's own keywords replace."""
         dropped = set()
         if given.get("structured_outputs") or given.get("allowed_token_ids"):
             dropped |= {*_BANS, "min_length", "forced_eos_token_id"}
@@ -86,26 +89,26 @@ class GenerationDefaults:
 
 def _wants_samples(given: Keywords) -> bool:
     several = max(given.get("n") or 1, given.get("best_of") or 1) > 1
-    return several or against_beams({name: given.get(name) for name in _CUTS}) is not None
+    return several or against_beams({name: given.get(name) for name in _FILTERS}) is not None
 
 
 def _lengths(values: dict[str, Any], processor: InputProcessor) -> tuple[Keywords, dict[str, Any]]:
-    """The keywords for what is known without a prompt, and the rules for the rest."""
+    """The length limits: as keywords, or as rules where they depend on a prompt's length."""
     lengths: Keywords = {}
     rules = {}
-    # transformers generates all of an opening but its first token, and counts those as new.
-    opening, forced = len(processor.opening), len(processor.opening[1:])
+    # transformers generates the decoder's start tokens after the first, and counts those as new.
+    start, forced = len(processor.start_tokens), len(processor.start_tokens[1:])
     for end, least in ("min", 0), ("max", 1):
         new, total = (
             checked(name, values.get(name), Count | None)
             for name in (f"{end}_new_tokens", f"{end}_length")
         )
         if processor.modality == "audio" and end == "max" and new is None:
-            new = total  # Whisper's leaves the prompt out.
+            new = total  # Whisper's max_length does not count the prompt.
         if new is not None:
             lengths[f"{end}_tokens"] = max(new - forced, least)
-        elif total and opening and processor.modality != "audio":
-            lengths[f"{end}_tokens"] = max(total - opening, least)
+        elif total and start and processor.modality != "audio":
+            lengths[f"{end}_tokens"] = max(total - start, least)
         elif total:
             rules[f"{end}_length"] = total
     if "max_length" in rules:
@@ -123,13 +126,13 @@ def _rules(values: dict[str, Any], processor: InputProcessor) -> dict[str, Any]:
     if (forced := values.get("forced_eos_token_id")) is not None:
         alone = isinstance(forced, list) and len(forced) == 1
         rules["forced_eos_token_id"] = forced[0] if alone else forced
-    if processor.opening[1:]:
-        rules["forced_opening"] = len(processor.opening[1:])
+    if processor.start_tokens[1:]:
+        rules["forced_opening"] = len(processor.start_tokens[1:])
     return rules
 
 
 def _stops(values: dict[str, Any], tokenizer: Tokenizer | None) -> Keywords:
-    """A special token is left out of the text, so it is watched for as a token."""
+    """The stop strings. A special token never shows in the text, so it becomes a stop token."""
     given = checked("stop_strings", values.get("stop_strings", []), str | list[str])
     strings = [given] if isinstance(given, str) else given
     if not (strings and tokenizer):

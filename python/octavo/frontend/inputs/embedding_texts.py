@@ -16,6 +16,8 @@ _PROBES = "0", "1 2 3 4"
 
 
 class EmbeddingTexts:
+    """Tokenises texts with an embedding model's prefix, chat template and way of truncating."""
+
     def __init__(self, tokenizer: Tokenizer, pooling: Pooling, max_length: int) -> None:
         self._tokenizer = tokenizer
         self._pooling = pooling
@@ -36,9 +38,9 @@ class EmbeddingTexts:
                 )
 
     def encode(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
-        """`keep` is how many tokens to cut it to. Without it, too long a text is refused."""
+        """A text's tokens, truncated to `keep`. Without `keep`, too long a text is refused."""
         special = add_special_tokens and not self._pooling.conversation
-        text = self._whole(text)
+        text = self._rendered(text)
         if keep is None:
             return encode_within(self._tokenizer, text, special, self._max_length)
         left = self._pooling.truncates_left
@@ -46,7 +48,7 @@ class EmbeddingTexts:
         tokens = read(self._tokenizer, text, special, self._max_length)
         if len(tokens) <= keep:
             return tokens
-        # Pooling may depend on the tokens at either end, so the cut spares them.
+        # Pooling may depend on the tokens at either end, so truncation keeps them.
         opening, closing = long_texts.special_tokens(self._tokenizer, special)
         if left:
             return opening[:keep] + tokens[len(tokens) - max(keep - len(opening), 0) :]
@@ -55,14 +57,15 @@ class EmbeddingTexts:
 
     @cached_property
     def _template_ending(self) -> list[int]:
-        """What the template puts after any text."""
+        """The tokens that the chat template puts after any text."""
         if not (self._pooling.conversation and self._pooling.conversation.keeps_ending):
             return []
-        first, second = (self._tokenizer.encode(self._whole(each), False) for each in _PROBES)
+        first, second = (self._tokenizer.encode(self._rendered(each), False) for each in _PROBES)
         pairs = zip(reversed(first), reversed(second), strict=False)
         return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
 
-    def _whole(self, text: str) -> str:
+    def _rendered(self, text: str) -> str:
+        """The text with its prefix, or as a rendered conversation."""
         prefix, conversation = self._pooling.prefix, self._pooling.conversation
         if conversation is None:
             return prefix + text
@@ -76,13 +79,13 @@ class EmbeddingTexts:
 
     def _renders(self) -> bool:
         try:
-            return _PROBES[1] in self._whole(_PROBES[1])
+            return _PROBES[1] in self._rendered(_PROBES[1])
         except (TemplateError, TypeError, ValueError):
             return False
 
 
 def _lower_case(tokenizer: Tokenizer) -> None:
-    """In the tokenizer, which has set special tokens aside by then."""
+    """Make the tokenizer lower-case texts. It does so after it has found the special tokens."""
     if backend := getattr(tokenizer.hf, "backend_tokenizer", None):
         own = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])

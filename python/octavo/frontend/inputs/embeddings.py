@@ -18,7 +18,10 @@ _ONE_OUTPUT = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FIN
 
 
 class Embedder:
-    """An embedding request generates no token, and its one output carries the pooled state."""
+    """Makes embedding requests, and turns their outputs into vectors.
+
+    Such a request generates no token, and its one output carries the pooled state.
+    """
 
     def __init__(
         self, requests: RequestFactory, pooling: Pooling, texts: EmbeddingTexts | None
@@ -29,6 +32,7 @@ class Embedder:
         self._texts = texts
 
     def prepare(self, request_id: str, prompt: Prompt, params: PoolingParams) -> Prepared:
+        """Tokenise and check a prompt. Raises `InvalidValue` if the engine could not run it."""
         limits = self._limits
         if not isinstance(params, PoolingParams):
             raise InvalidValue(f"expected PoolingParams, not {type(params).__name__}")
@@ -59,11 +63,12 @@ class Embedder:
         return Prepared(request, _ONE_OUTPUT, text, None)
 
     def vector(self, output: RequestOutput, params: PoolingParams) -> NDArray[np.float32]:
+        """A request's pooled state, shortened and normalised as `params` or the model asks."""
         if output.pooled is None:
             raise RuntimeError(f"request {output.request_id} was aborted")
         vector, own = np.frombuffer(output.pooled, np.float32), self._pooling
         if params.dimensions is None and params.normalize is None:
-            # sentence-transformers does not normalise again after its own cut.
+            # sentence-transformers does not normalise again after its own truncation.
             return (_unit(vector) if own.normalize else vector)[: own.dimensions]
         vector = vector[: params.dimensions or own.dimensions]
         normalize = own.normalize if params.normalize is None else params.normalize

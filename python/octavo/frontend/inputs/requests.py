@@ -24,7 +24,7 @@ MAX_BAD_WORDS_CHARACTERS = 1 << 16
 
 
 class Settings(NamedTuple):
-    """A private copy of a user's parameters, and what the engine gets of them."""
+    """A checked copy of a user's `SamplingParams`, and what is derived from them."""
 
     params: SamplingParams
     sampling: Sampling
@@ -45,12 +45,14 @@ class Prepared:
     markers: frozenset[int] = frozenset()
     """Special tokens that stay in the text, for a parser to find."""
     syntax: ReplySyntax | None = None
-    """Of a chat's reply, so that stop strings can spare its reasoning."""
+    """The syntax of a chat's reply, so that stop strings do not match in its reasoning."""
     encoder_prompt: str | None = None
     encoder_tokens: list[int] | None = None
 
 
 class RequestFactory:
+    """Makes generation requests that fit one model and its engine's limits."""
+
     def __init__(
         self,
         options: EngineOptions,
@@ -76,6 +78,7 @@ class RequestFactory:
         return self.processor.tokenizer
 
     def text_of(self, tokens: list[int]) -> str | None:
+        """The decoded tokens, or None if there is no tokenizer."""
         return self._tokenizer.decode(tokens) if self._tokenizer else None
 
     def default_params(self) -> SamplingParams:
@@ -100,9 +103,11 @@ class RequestFactory:
     def prepare(
         self, request_id: str, prompt: Prompt, given: Settings | SamplingParams | None
     ) -> Prepared:
+        """Tokenise and check a prompt. Raises `InvalidValue` if the engine could not run it."""
         settings = given if isinstance(given, Settings) else self.settle(given)
         params, sampling, grammar, stops = settings
         content = self.processor.read(prompt, params.truncate_prompt_tokens)
+        beams = Beams(params.candidates, params.length_penalty) if params.use_beam_search else None
         request = Request(
             id=request_id,
             prompt=content.tokens,
@@ -113,9 +118,7 @@ class RequestFactory:
             media=content.media,
             source=content.source,
             grammar=grammar,
-            beams=Beams(params.candidates, params.length_penalty)
-            if params.use_beam_search
-            else None,
+            beams=beams,
         )
         tokenizer = self.tokenizer if params.stop else self._tokenizer
         return Prepared(
@@ -145,7 +148,7 @@ class RequestFactory:
                 f"the prompt has {prompt} tokens and the output at least {least}, and "
                 f"max_model_len is {limit}; shorten the prompt, or set truncate_prompt_tokens",
             )
-        # The last token is drawn but never cached.
+        # The last token is sampled but never cached.
         wanted = max(cached + 1 - prompt, least) if params.max_tokens is None else params.max_tokens
         if params.max_tokens is None and params.rules:
             wanted = params.rules.room(prompt, wanted)
@@ -181,7 +184,7 @@ class RequestFactory:
         eos = () if params.ignore_eos else self.defaults.eos_tokens
         stop_tokens = [*(params.stop_token_ids or ()), *eos]
         logprobs = params.logprobs
-        if params.use_beam_search:  # Enough to go on with, even if each stop token is among them.
+        if params.use_beam_search:  # Enough to fill every beam, even if each stop token is there.
             enough = min(params.candidates + len(stop_tokens), self.limits.vocab_size)
             logprobs = max(logprobs or 0, enough)
         elif params.candidates > params.n:
@@ -200,7 +203,7 @@ class RequestFactory:
             stop_tokens=frozenset(t for t in stop_tokens if 0 <= t < self.limits.vocab_size),
             logit_bias=params.logit_bias or {},
             allowed_tokens=params.allowed_token_ids,
-            bad_words=self._spellings(params.bad_words or []),
+            bad_words=self._bad_word_tokens(params.bad_words or []),
             processors=params.logits_processors or [],
             rules=params.rules,
         )
@@ -214,12 +217,12 @@ class RequestFactory:
                 "structured_outputs",
             )
         grammar = grammar_of(params.structured_outputs)
-        if tenant:  # Every cache of grammars goes by their text.
+        if tenant:  # Every cache of grammars is keyed by their text.
             grammar += f"\n// tenant {tenant}"
         self._grammars.check(grammar)
         return grammar
 
-    def _spellings(self, words: list[str]) -> list[list[int]]:
+    def _bad_word_tokens(self, words: list[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""
         if (size := sum(map(len, words))) > MAX_BAD_WORDS_CHARACTERS:
             raise InvalidValue(
@@ -228,11 +231,9 @@ class RequestFactory:
                 "bad_words",
             )
         texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
-        spellings = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        self.processor.check_tokens(
-            "bad_words", [token for tokens in spellings for token in tokens]
-        )
-        return [tokens for tokens in spellings if tokens]
+        encoded = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        self.processor.check_tokens("bad_words", [token for each in encoded for token in each])
+        return [each for each in encoded if each]
 
     def _seeds(self, params: SamplingParams) -> tuple[int, ...]:
         first = self._random.getrandbits(63) if params.seed in (None, -1) else params.seed

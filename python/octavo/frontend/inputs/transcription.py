@@ -15,6 +15,8 @@ _UNSPACED = "ja", "km", "lo", "my", "th", "yue", "zh"
 
 
 class Transcription:
+    """The transcription of one file: run `detection`, then `jobs`, then join with `text`."""
+
     def __init__(
         self, processor: SpeechProcessor, file: bytes, language: str | None, context: str
     ) -> None:
@@ -29,19 +31,19 @@ class Transcription:
         self.windows = [audible(each) for each in windows if not is_silent(each, processor.rate)]
 
     def detection(self) -> list[Job]:
-        """What to run first, if the language is open. The first window's encoding is reused."""
+        """The request that detects the language, if unknown. `jobs` reuses its encoder pass."""
         if self._language is not None or not self._languages:
             return []
         params = self._params(
             temperature=0, max_tokens=1, allowed_token_ids=list(self._languages.values())
         )
-        start = list(self._processor.opening)
+        start = list(self._processor.start_tokens)
         return [(self._prompt(window, start), params) for window in self.windows[:1]]
 
     def jobs(
         self, detected: list[RequestOutput], defaults: GenerationDefaults, **sampling: Any
     ) -> list[Job]:
-        """`sampling` has keywords of `SamplingParams`, or None for the model's own."""
+        """A request for each window. In `sampling`, None stands for the model's default."""
         for output in detected:
             (self._language,) = output.outputs[0].token_ids
         instruction = self._processor.instruction(self._language, self._context)
@@ -51,6 +53,7 @@ class Transcription:
         return [(self._prompt(window, instruction), params) for window in self.windows]
 
     def text(self, outputs: list[RequestOutput]) -> str:
+        """The windows' texts, joined with spaces if the language has them."""
         processor = self._processor
         pieces = (
             processor.tokenizer.decode(processor.words(o.outputs[0].token_ids)) for o in outputs

@@ -15,10 +15,12 @@ from octavo.frontend.outputs.detokenizer import TextStream
 
 
 class DeadEnd(GenerationError):
-    """This request could not go on, while others did."""
+    """The failure of one request through its own doing, while the others went on."""
 
 
 class OutputBuilder:
+    """Collects one request's deltas, and gives its `RequestOutput` whole or piece by piece."""
+
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
         self._samples = [_Sample(prepared, index) for index in range(len(prepared.request.seeds))]
@@ -37,11 +39,11 @@ class OutputBuilder:
         return len(self._samples) > self._prepared.params.n
 
     def tokens_drawn(self) -> int:
-        """By all samples so far, even those that are not returned."""
+        """How many tokens all samples have so far, even the samples that are not returned."""
         return sum(len(sample.output.token_ids) for sample in self._samples)
 
     def add(self, delta: Delta) -> Abort | None:
-        """Take in a delta. If a stop string ends its sample, return the news for the engine."""
+        """Take in a delta. If a stop string ends its sample, return an abort for the engine."""
         if delta.error is not None:
             kind = GenerationError if delta.blameless else DeadEnd
             raise kind(f"the request failed: {delta.error}")
@@ -60,13 +62,13 @@ class OutputBuilder:
         return None if delta.finish_reason else Abort(delta.request_id, delta.index)
 
     def add_prompt_scores(self, scores: list[TokenLogprobs]) -> None:
-        """Takes seconds for a long prompt with many alternatives."""
+        """Take in the prompt's logprobs. That takes seconds with many tokens and top logprobs."""
         prepared, count = self._prepared, self._prepared.params.prompt_logprobs
         scored = zip(prepared.request.prompt[1:], scores, strict=True)
         self._prompt_logprobs = [None, *(_logprobs(prepared, *each, count) for each in scored)]
 
     def whole(self) -> RequestOutput:
-        """Everything so far."""
+        """The output with everything so far."""
         samples = self._samples
         if self.chooses:
             samples = sorted(samples, key=lambda sample: -sample.total)[: self._prepared.params.n]
@@ -74,7 +76,7 @@ class OutputBuilder:
         return self._output(outputs, self._prompt_logprobs)
 
     def news(self) -> RequestOutput:
-        """What was added since the last call. Samples with nothing new are left out."""
+        """The output since the last call. Samples with nothing new are left out."""
         outputs = [news for sample in self._samples if (news := sample.news())]
         prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         return self._output(outputs, prompt_logprobs)
@@ -97,6 +99,8 @@ class OutputBuilder:
 
 
 class _Sample:
+    """One of a request's `n` completions, as it grows."""
+
     def __init__(self, prepared: Prepared, index: int) -> None:
         self._prepared = prepared
         params, tokenizer = prepared.params, prepared.tokenizer
@@ -114,7 +118,7 @@ class _Sample:
         )
         self.total = 0.0
         self._pieces: list[str] = []
-        self._told = 0, 0, False  # Pieces, tokens, and the finish.
+        self._reported = 0, 0, False  # How many pieces and tokens, and whether the end.
 
     def add(self, delta: Delta) -> None:
         output, stream = self.output, self._stream
@@ -138,9 +142,9 @@ class _Sample:
         )
 
     def news(self) -> CompletionOutput | None:
-        before = self._told
-        self._told = len(self._pieces), len(self.output.token_ids), self.output.finished()
-        return self.since(*before[:2]) if self._told != before else None
+        before = self._reported
+        self._reported = len(self._pieces), len(self.output.token_ids), self.output.finished()
+        return self.since(*before[:2]) if self._reported != before else None
 
     def _add_token(self, token: int, score: TokenLogprobs | None) -> None:
         output, params = self.output, self._prepared.params
@@ -161,8 +165,8 @@ def _logprobs(
     prepared: Prepared, token: int, score: TokenLogprobs, count: int | None
 ) -> LogprobsByToken:
     def entry(token: int, logprob: float, rank: int) -> Logprob:
-        spelled = prepared.tokenizer.token_bytes(token) if prepared.tokenizer else None
-        return Logprob(logprob, rank, None if spelled is None else spelled.decode(errors="replace"))
+        piece = prepared.tokenizer.token_bytes(token) if prepared.tokenizer else None
+        return Logprob(logprob, rank, None if piece is None else piece.decode(errors="replace"))
 
     entries = {token: entry(token, score.logprob, score.rank)}
     top = zip(score.top_tokens[:count], score.top_logprobs, strict=False)

@@ -12,9 +12,10 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
-    """Releases text once it is final: whole characters that cannot be part of a stop string.
+    """The incremental detokenizer of one sample.
 
-    If `syntax` has think tags, stop strings count only after the reasoning.
+    Text is released once it is final: whole characters that cannot be part of a stop string. If
+    `syntax` has think tags, stop strings count only after the reasoning.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class TextStream:
         return reasoning + self._before_stop(answer, may_stop)
 
     def finish(self) -> str:
-        """Whatever was held back."""
+        """The text that was still held back when the sample ended."""
         if self.stopped_by:
             return ""
         undecided = "".join(self._splitter.feed("", True)) if self._splitter else ""

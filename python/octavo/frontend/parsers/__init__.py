@@ -1,1 +1,1 @@
-"""What a chat reply holds beside its text: reasoning, and calls of tools."""
+"""Finding things in generated text as it arrives: stop strings, reasoning and tool calls."""

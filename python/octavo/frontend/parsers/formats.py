@@ -10,6 +10,8 @@ ReasoningParserName = Literal["deepseek_r1", "qwen3", "mistral"]
 
 
 class ThinkTags(NamedTuple):
+    """The markers that a model writes before and after its reasoning."""
+
     opening: str
     closing: str
 
@@ -27,9 +29,10 @@ THINK_TAGS: dict[ReasoningParserName, ThinkTags] = {
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """A run of calls is `opening call (between call)* closing`, and a call `head arguments tail`.
+    """How a family of models writes tool calls.
 
-    That is how we write calls, into a prompt or a grammar. Reading them is more forgiving.
+    A run of calls is `opening call (between call)* closing`, and a call `head arguments tail`.
+    Prompts and grammars follow that exactly; the parser is more forgiving.
     """
 
     name: ToolParserName
@@ -52,6 +55,7 @@ class ToolFormat:
         return self.head.replace("NAME", function)
 
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
+        """The text of some calls, each given as a function's name and its arguments."""
         written = (
             self.head_of(name) + json.dumps(arguments, ensure_ascii=False) + self.tail
             for name, arguments in calls
@@ -100,7 +104,7 @@ MISTRAL_V11 = replace(
 
 
 def named_format(name: ToolParserName, prompt: str) -> ToolFormat:
-    """In the version that a prompt with a call shows."""
+    """The format of this name, in the version that a prompt with a call shows."""
     mistral = MISTRAL_V11 if "[ARGS]" in prompt else MISTRAL
     return next(each for each in (HERMES, LLAMA, GRANITE, mistral) if each.name == name)
 

@@ -11,15 +11,17 @@ from octavo.frontend.parsers.scanner import Reading, Scanner, Sink
 
 @dataclass
 class CallPart:
+    """A piece of a tool call. Joined, the `arguments` of one `index` are that call's JSON."""
+
     index: int
     name: str | None = None
-    """Only in a call's first part."""
+    """The function's name, which only a call's first part has."""
     arguments: str = ""
 
 
 @dataclass
 class Parts:
-    """What some text added to a reply."""
+    """The reasoning, content and pieces of tool calls that some text added to a reply."""
 
     reasoning: str = ""
     content: str = ""
@@ -28,14 +30,14 @@ class Parts:
 
 @dataclass(frozen=True)
 class ReplySyntax:
-    """What to look for in a reply."""
+    """The markers of reasoning and of tool calls to look for in a reply."""
 
     think_tags: ThinkTags | None = None
     thinking: bool = False
     """Whether the prompt has opened the reasoning."""
     tools: ToolFormat | None = None
     functions: Collection[str] = ()
-    """JSON with no marker before it is a call only if it names one of these."""
+    """The functions' names. JSON with no marker before it is a call only if it names one."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -43,10 +45,10 @@ class ReplySyntax:
 
 
 class ReplyParser:
-    """A call begins once its name is known and its arguments open; they then stream as written.
+    """The streaming parser of one reply's reasoning, content and tool calls.
 
-    What fails to get that far is content, marker and all. Space around reasoning and calls is
-    dropped.
+    A call begins once its name is known and its arguments open; they then stream as written. What
+    fails to get that far is content, marker and all. Space around reasoning and calls is dropped.
     """
 
     def __init__(self, syntax: ReplySyntax) -> None:
@@ -58,6 +60,7 @@ class ReplyParser:
         self._reading = self._reply()
 
     def feed(self, text: str, last: bool) -> Parts:
+        """Take in more text, and return what is now certain. `last` ends the reply."""
         self._text.feed(text, last)
         next(self._reading, None)
         new, self._new_calls = self._new_calls, []
@@ -76,7 +79,7 @@ class ReplyParser:
             self._content.add(text.drain())
 
     def _calls(self, form: ToolFormat, marked: bool) -> Reading[None]:
-        """One call, or several in a list or in a row. What it leaves undrained is content."""
+        """Read one call, or several in a list or in a row. Text left undrained is content."""
         text = self._text
         first = yield from text.skip_space()
         if form.name == MISTRAL.name and first not in "[{":
@@ -98,7 +101,7 @@ class ReplyParser:
                 text.drain()
 
     def _named_call(self) -> Reading[None]:
-        """`name[CALL_ID]id[ARGS]{...}`, where either marker may be missing."""
+        """Read `name[CALL_ID]id[ARGS]{...}`, where either marker may be missing."""
         text = self._text
         name = yield from text.take_while(lambda c: c.isalnum() or c in "_-.")
         if (yield from text.accept("[CALL_ID]")):
@@ -110,7 +113,7 @@ class ReplyParser:
             text.drain()
 
     def _object_call(self, marked: bool) -> Reading[bool]:
-        """`{"name": ..., "arguments": {...}}`, in any order. Whether it was a call."""
+        """Read `{"name": ..., "arguments": {...}}`, in any order. True if it was a call."""
         text, calls = self._text, self.calls
         name, arguments = None, None
         text.take()
@@ -156,7 +159,7 @@ class ReplyParser:
 
 
 class ReasoningSplitter:
-    """Cuts a reply where `ReplyParser` ends its reasoning, but drops nothing."""
+    """Splits a reply where `ReplyParser` ends its reasoning, but drops nothing."""
 
     def __init__(self, syntax: ReplySyntax) -> None:
         self._text = Scanner()
@@ -164,7 +167,7 @@ class ReasoningSplitter:
         self._reading = _reasoning(self._text, syntax, self._read.append, self._read.append)
 
     def feed(self, text: str, last: bool) -> tuple[str, str]:
-        """More of the reasoning, with its tags, and more of the rest. It may hold some back."""
+        """More of the reasoning, with its tags, and of the rest. Some text may be held back."""
         self._text.feed(text, last)
         over = next(self._reading, True)
         reasoning = "".join(self._read)
@@ -173,7 +176,7 @@ class ReasoningSplitter:
 
 
 def _reasoning(text: Scanner, syntax: ReplySyntax, inside: Sink, around: Sink) -> Reading[None]:
-    """The reasoning that opens a reply, if any. Its tags and the space by them go to `around`."""
+    """Read the reasoning that opens a reply, if any. Its tags and their spaces go to `around`."""
     tags = syntax.think_tags
     yield from text.skip_space()
     if tags and ((yield from text.accept(tags.opening)) or syntax.thinking):

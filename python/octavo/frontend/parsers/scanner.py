@@ -1,7 +1,7 @@
 """Reads text that is still arriving, as if it were all there.
 
 Each method is a generator that pauses until enough has come. A parser written with them never
-learns where the text was cut, so it cannot read a stream differently from the whole.
+learns where the text was split, so it cannot read a stream differently from the whole.
 """
 
 from collections import deque
@@ -14,6 +14,8 @@ Sink = Callable[[str], None]
 
 
 class Scanner:
+    """A cursor in a growing text. What it takes stays until `drain`, in case it is plain text."""
+
     def __init__(self) -> None:
         self._ahead: deque[str] = deque()
         self._ended = False
@@ -32,7 +34,7 @@ class Scanner:
         return self._ahead[offset]
 
     def take(self) -> str:
-        """The character that `peek` has just seen."""
+        """Consume the character that `peek` has just seen."""
         self._taken.append(self._ahead.popleft())
         return self._taken[-1]
 
@@ -64,7 +66,7 @@ class Scanner:
         return "".join(run)
 
     def skip_space(self) -> Reading[str]:
-        """Returns the character after it."""
+        """Take any whitespace, and return the character after it."""
         yield from self.take_while(str.isspace)
         return (yield from self.peek())
 

@@ -16,17 +16,17 @@ class Match:
 
     length: int
     candidates: range
-    """Those stop strings, by their places in sorted order."""
+    """The stop strings that begin so, by their indices in sorted order."""
     shorter: "Match | None" = None
     """The next longest such ending."""
     stop: str | None = None
     """The longest stop string that is complete here."""
     longer: dict[str, "Match"] = field(default_factory=dict)
-    """By the next character."""
+    """The match after one more character, by that character."""
 
 
 class StopStrings:
-    """All the samples of a request share one, and each keeps its own `Match`."""
+    """A request's stop strings. Its samples share this, and each keeps its own `Match`."""
 
     def __init__(self, stops: Iterable[str] = ()) -> None:
         self._stops = sorted(set(stops))

@@ -24,13 +24,8 @@ _DECISIVE = _WHOLE, _SETTINGS, "special_tokens_map.json", "added_tokens.json", "
 _MORE = "additional_chat_templates/*.jinja", "tokenizer.*.json"
 _VOCABULARIES = (
     *("vocab.json", "vocab.txt", "merges.txt", "normalizer.json", "tekken.json", "emoji.json"),
-    *(
-        "tokenizer.model",
-        "tokenizer.model.v*",
-        "spiece.model",
-        "sentencepiece*.model",
-        "spm*.model",
-    ),
+    *("tokenizer.model", "tokenizer.model.v*"),
+    *("spiece.model", "sentencepiece*.model", "spm*.model"),
     *("tiktoken.model", "*.tiktoken", "*.spm", "bpe.codes", "dict.txt", "entity_vocab.json"),
     *("vocab-*.json", "target_vocab.json", "word_*.json", "byte_maps.json", "*.tokenizer"),
 )
@@ -70,7 +65,7 @@ def load_tokenizer(repository: Repository, slow: bool) -> Any:
 
 
 def tokenizer_files(repository: Repository, with_code: bool) -> dict[str, Path]:
-    """By name, downloaded if need be."""
+    """The paths of a tokenizer's files by name, downloaded if need be."""
     names = [*_DECISIVE, *repository.matching(*_MORE)]
     files = {name: path for name in names if (path := repository.find(name))}
     modules = _own_modules(repository) if with_code else []
@@ -99,7 +94,7 @@ def _own_modules(repository: Repository) -> list[str]:
 
 
 def _config(repository: Repository) -> Any:
-    """It helps to choose the class, and so does the name, for models that state a wrong one."""
+    """The config for `AutoTokenizer`, which uses it and its name to correct a wrong class."""
     config = PreTrainedConfig()
     if repository.find("config.json"):
         with suppress(LoadError):  # A tokenizer may come from a model that is unknown here.
@@ -120,7 +115,7 @@ def _slow_class(repository: Repository, fast: Any, folder: Path) -> Any:
 
 @contextmanager
 def _without_marks(repository: Repository, files: dict[str, Path]) -> Iterator[Path]:
-    """Its folder, or a copy: transformers would take a byte order mark for part of the text."""
+    """The folder, or a copy without byte order marks, which transformers would take for text."""
     texts = {name: read_text(path) for name, path in files.items() if path.suffix in _TEXT}
     config = repository.folder / "config.json"
     if config.is_file() and _is_marked(config):

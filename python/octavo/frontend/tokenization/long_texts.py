@@ -1,7 +1,7 @@
 """Tokenising a long text a piece at a time, and only as much of it as is needed.
 
-A tokenizer takes some hundred bytes of memory for each byte that it reads. So a text is cut where
-its tokens break whatever came before, and the tokens of the pieces are those of the whole.
+A tokenizer takes some hundred bytes of memory for each byte that it reads. So a text is split
+where a token ends whatever came before, and the tokens of the pieces are those of the whole.
 """
 
 import re
@@ -16,14 +16,14 @@ PIECE = 1 << 18
 
 _CONTEXT = 512
 # In "aaaa..." or a row of digits, tokens are counted off from the start of the run. Contexts of
-# different lengths then disagree about a cut.
+# different lengths then disagree about where a token ends.
 _SHIFTS = 0, 1, 2, 4, 8, 16, 32, 64
 _ATTEMPTS = 32
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 
 class Unbroken(InvalidValue):
-    """A long text has a stretch with no place to cut it."""
+    """A long text that cannot be split, because a stretch of it has no certain token boundary."""
 
 
 def pieces(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
@@ -73,7 +73,7 @@ def _forward(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
     start = 0
     while start < len(text):
         is_last = len(text) - start <= PIECE
-        end = len(text) if is_last else _cut(tokenizer, text, start + PIECE // 2)
+        end = len(text) if is_last else _split_point(tokenizer, text, start + PIECE // 2)
         yield _tokens_between(tokenizer, text, start, end)
         start = end
 
@@ -81,19 +81,19 @@ def _forward(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
 def _backward(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
     end = len(text)
     while end:
-        start = 0 if end <= PIECE else _cut(tokenizer, text, end - PIECE)
+        start = 0 if end <= PIECE else _split_point(tokenizer, text, end - PIECE)
         yield _tokens_between(tokenizer, text, start, end)
         end = start
 
 
 def _tokens_between(tokenizer: Tokenizer, text: str, start: int, end: int) -> list[int]:
-    """They are read behind their context, since tokenizers treat the start of a text apart."""
+    """A piece's tokens. Some text goes before it, as tokenizers treat a text's start specially."""
     context = text[max(start - _CONTEXT, 0) : start]
     skipped = len(tokenizer.encode(context, False))
     return tokenizer.encode(context + text[start:end], False)[skipped:]
 
 
-def _cut(tokenizer: Tokenizer, text: str, first: int) -> int:
+def _split_point(tokenizer: Tokenizer, text: str, first: int) -> int:
     """A break between tokens, within half a piece from `first`. The end of a word is likeliest."""
     last = first + PIECE // 2
     word_ends = (match.start() for match in _WORD_END.finditer(text, first, last))

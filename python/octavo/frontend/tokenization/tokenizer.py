@@ -23,6 +23,8 @@ _BYTE_LEVEL = _byte_level_alphabet()
 
 
 class Tokenizer:
+    """A transformers tokenizer, `hf`, with what streaming needs: the bytes of each token."""
+
     def __init__(self, hf: Any) -> None:
         self.hf = hf
         added = hf.added_tokens_decoder
@@ -53,12 +55,12 @@ class Tokenizer:
         return self.hf.decode(tokens, clean_up_tokenization_spaces=False)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token adds to a text that has begun. It may be part of a character."""
+        """The bytes that a token adds in the middle of a text. They may be part of a character."""
         if token_id not in self._bytes:
-            self._bytes[token_id] = self._spell(token_id)
+            self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
 
-    def _spell(self, token_id: int) -> bytes:
+    def _find_bytes(self, token_id: int) -> bytes:
         token = self.hf.convert_ids_to_tokens(token_id)
         if token is None:  # Models pad their vocabulary.
             return b""

@@ -17,7 +17,7 @@ HFConfig = Any
 ENTRY_POINTS = "octavo.models"
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-"""The layer types."""
+"""The values of `layer_types` that Octavo implements."""
 
 _ROPE_KEYS = "rope_parameters", "rope_scaling", "rope_theta"
 # Octavo or transformers reads these from a config whose class does not declare them.
@@ -39,6 +39,7 @@ _ACTIVATIONS: dict[str, ops.Activation] = {
 
 
 def read_config(repository: Repository) -> HFConfig:
+    """A model's config.json as transformers reads it, with the options' overrides applied."""
     values = repository.read_json("config.json")
     if values is None and repository.has("adapter_config.json"):
         raise LoadError(
@@ -74,12 +75,14 @@ def read_config(repository: Repository) -> HFConfig:
 
 
 def resolve_dtype(config: HFConfig, asked: str) -> torch.dtype:
+    """The weights' dtype. "auto" is float16 for a model saved in it, and otherwise bfloat16."""
     if asked != "auto":
         return getattr(torch, asked)
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
 
 
 def activation_of(name: str) -> ops.Activation:
+    """The kernels' name for the activation that a config names."""
     if name not in _ACTIVATIONS:
         raise unsupported("the activation", name, ", ".join(_ACTIVATIONS))
     return _ACTIVATIONS[name]
@@ -90,13 +93,16 @@ def head_size_of(config: HFConfig) -> int:
 
 
 def rope_parameters_of(config: HFConfig, layer_type: str = FULL) -> dict[str, Any]:
-    """Empty if the model has no rotary positions."""
+    """The rotary settings of one layer type. Empty if the model has no rotary positions."""
     parameters = getattr(config, "rope_parameters", None) or {}
     return parameters.get(layer_type, parameters) or {}
 
 
 def states_scaled_length(config: HFConfig) -> bool:
-    """With settings by layer type, `max_position_embeddings` includes a linear scaling's factor."""
+    """Whether `max_position_embeddings` already includes the factor of a linear rotary scaling.
+
+    That is so in configs that have rotary settings for each layer type.
+    """
     return FULL in config.rope_parameters
 
 
@@ -120,14 +126,15 @@ def refuse_settings(config: HFConfig, *names: str) -> None:
 
 
 def unsupported(setting: str, value: object, supported: str) -> LoadError:
+    """The error for a setting whose value Octavo does not implement."""
     return LoadError(f"{setting} {value!r} is not implemented. Octavo supports: {supported}.")
 
 
 def _architectures(values: dict[str, Any]) -> list[str] | None:
-    """Without the prefix that FSDP's wrapper adds. If none is named, the usual one of its type."""
+    """The architectures named, less the prefix that FSDP adds, or else the model type's usual."""
     if named := values.get("architectures"):
         return [name.removeprefix("FSDP") for name in named]
-    from transformers.models.auto import modeling_auto  # It takes a while.
+    from transformers.models.auto import modeling_auto  # This import is slow.
 
     for task in "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM":
         names = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
@@ -137,7 +144,7 @@ def _architectures(values: dict[str, Any]) -> list[str] | None:
 
 
 def _check_overrides(config: HFConfig, stored: dict[str, Any], overrides: dict[str, Any]) -> None:
-    """transformers keeps a key that it does not know as an attribute, which nothing reads."""
+    """Refuse unknown keys, which transformers would keep as attributes that nothing reads."""
     kind = type(config)
     known = {*stored, *dir(kind), *inspect.signature(kind).parameters, *_UNDECLARED}
     for key, value in overrides.items():
@@ -152,9 +159,9 @@ def _check_overrides(config: HFConfig, stored: dict[str, Any], overrides: dict[s
 
 
 def _override_rope(config: HFConfig, overrides: dict[str, Any]) -> None:
-    """Change rotary settings once transformers has brought the file's spelling to its own.
+    """Change rotary settings after transformers has converted the file's to its own form.
 
-    Merged into the file instead, a `rope_scaling` would drop the base that `rope_parameters` holds.
+    Merged into the file instead, a `rope_scaling` would drop the theta in `rope_parameters`.
     """
     if not rope_parameters_of(config):
         raise LoadError(f"{config.model_type} has no rotary positions; drop {', '.join(overrides)}")

@@ -21,7 +21,10 @@ _SCALINGS = "default", "linear", "dynamic", "yarn", "llama3", "longrope", "propo
 
 
 def resolve_length(config: HFConfig, asked: int | None, unused: int = 0) -> int:
-    """`max_model_len`: what the user asked for, or all that the model's positions reach."""
+    """The `max_model_len` to use: the one asked for, or else all the model's positions.
+
+    `unused` counts the positions that no token can have, such as RoBERTa's first two.
+    """
     reach = _reach(config) - unused
     if asked is not None and asked > reach:
         stretch = ", or stretch them with rope_scaling" if rope_parameters_of(config) else ""
@@ -35,13 +38,13 @@ def resolve_length(config: HFConfig, asked: int | None, unused: int = 0) -> int:
 def rotary_of(
     config: HFConfig, max_length: int | None, layer_type: str = FULL, *, partial: bool = False
 ) -> RotarySpec:
-    """`partial` says that the family can turn just a part of each head."""
+    """A layer type's rotary embedding. `partial`: the family can rotate only part of a head."""
     parameters = _checked(rope_parameters_of(config, layer_type))
-    kind, share = parameters["rope_type"], parameters.get("partial_rotary_factor", 1.0)
-    if share != 1 and not partial and kind != "proportional":
-        raise unsupported("partial_rotary_factor", share, f"1.0, for {config.model_type}")
+    kind, fraction = parameters["rope_type"], parameters.get("partial_rotary_factor", 1.0)
+    if fraction != 1 and not partial and kind != "proportional":
+        raise unsupported("partial_rotary_factor", fraction, f"1.0, for {config.model_type}")
     if kind == "default":
-        size = int(head_size_of(config) * share)
+        size = int(head_size_of(config) * fraction)
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
         return RotarySpec(tuple((1 / parameters["rope_theta"] ** exponents).tolist()))
     longest = resolve_length(config, max_length)
@@ -56,7 +59,7 @@ def rotary_of(
 
 
 def _scaled(config: HFConfig, layer_type: str, length: int) -> tuple[tuple[float, ...], float]:
-    """transformers' frequencies and amplitude for a pass over so many tokens."""
+    """transformers' frequencies and amplitude for a forward pass over `length` tokens."""
     parameters = rope_parameters_of(config, layer_type)
     kind = parameters["rope_type"]
     nested = layer_type if layer_type in config.rope_parameters else None
@@ -70,6 +73,7 @@ def _scaled(config: HFConfig, layer_type: str, length: int) -> tuple[tuple[float
 
 
 def _reach(config: HFConfig) -> int:
+    """How many positions the model has, once its rotary scaling is applied."""
     stated = getattr(config, "max_position_embeddings", None)
     if not stated or stated < 0:
         raise LoadError(
@@ -88,7 +92,7 @@ def _reach(config: HFConfig) -> int:
 
 
 def _checked(parameters: dict[str, Any]) -> dict[str, Any]:
-    """transformers only warns of these."""
+    """Refuse rotary settings that cannot be run, of which transformers only warns."""
     if parameters.get("rope_type") not in _SCALINGS:
         raise unsupported("rope_type", parameters.get("rope_type"), ", ".join(_SCALINGS))
     for name in "mrope_section", "short_mscale", "long_mscale":

@@ -31,7 +31,7 @@ _CLICK_SPANS = 2  # Of 50 ms each. A syllable takes more.
 
 
 def decode_audio(file: bytes, rate: int, max_seconds: float) -> Samples:
-    """Block by block, since a small file may hold hours."""
+    """A file's samples at `rate`. It is decoded in blocks, since a small file may hold hours."""
     stream, pieces, frames = None, [np.zeros(0, np.float32)], 0
     try:
         for block, given_rate in _read_blocks(file, max_seconds):
@@ -51,7 +51,7 @@ def decode_audio(file: bytes, rate: int, max_seconds: float) -> Samples:
 
 
 def resampled(samples: Any, given_rate: Any, rate: int, max_seconds: float) -> Samples:
-    """From floats, with the channels, if any, along either axis."""
+    """One channel at `rate`, from an array of floats with any channels along either axis."""
     array = np.asarray(samples) if hasattr(samples, "__array__") else np.empty(0, object)
     mono = array.ndim == 1 or (array.ndim == 2 and 0 < min(array.shape) <= _MAX_CHANNELS)
     hertz = float(given_rate) if isinstance(given_rate, Real) else 0.0
@@ -67,7 +67,7 @@ def resampled(samples: Any, given_rate: Any, rate: int, max_seconds: float) -> S
 
 
 def split_at_pauses(samples: Samples, longest: int, rate: int) -> Iterator[Samples]:
-    """Each piece ends amid the quietest fifth of a second in its last third."""
+    """Pieces of up to `longest` samples. Each ends in the quietest 0.2 s of its last third."""
     span, search = rate // 5, longest // 3
     while len(samples) > longest:
         energy = np.square(samples[longest - search : longest], dtype=np.float64).cumsum()
@@ -78,7 +78,7 @@ def split_at_pauses(samples: Samples, longest: int, rate: int) -> Iterator[Sampl
 
 
 def is_silent(samples: Samples, rate: int) -> bool:
-    """Whether it is both faint and steady. Speech swells and fades, however low it was recorded."""
+    """Whether a recording is both faint and steady. Even faint speech swells and fades."""
     if np.abs(samples).max() > _FAINT:
         return False
     span = rate // 20
@@ -89,7 +89,7 @@ def is_silent(samples: Samples, rate: int) -> bool:
 
 
 def audible(samples: Samples) -> Samples:
-    """A faint recording is raised to an ordinary level, which is what models were trained on."""
+    """The recording, raised if it is faint to the ordinary level that models were trained on."""
     peak = float(np.abs(samples).max())
     return samples if peak > _FAINT else (samples / np.float64(peak) * 0.25).astype(np.float32)
 

@@ -18,7 +18,7 @@ _BLOCK = 1 << 15  # Samples of each channel.
 
 
 class Undecodable(Exception):
-    """The message is FFmpeg's reason, or the like."""
+    """A file whose sound cannot be decoded. The message gives the reason, usually FFmpeg's."""
 
 
 def read_blocks(file: bytes) -> Iterator[tuple[NDArray[np.float32], int]]:

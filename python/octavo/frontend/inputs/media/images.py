@@ -9,12 +9,12 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from octavo.core.validation import InvalidValue
 
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF"
-# Processors that scale the short side up would make gigabytes of a thinner one.
+# Processors that scale the short side up would make gigabytes of a thinner image.
 _MAX_ASPECT = 200
 
 
 def open_picture(given: Any, max_pixels: int) -> Image.Image:
-    """From the bytes of a file, a Pillow image, or an array of `uint8`."""
+    """An upright RGB image, from the bytes of a file, a Pillow image, or an array of `uint8`."""
     try:
         image = _opened(given)
         _check_size(*image.size, max_pixels)  # Only the header has been read.
@@ -54,6 +54,6 @@ def _check_size(width: int, height: int, max_pixels: int) -> None:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white.
         image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-    if image.has_transparency_data:  # As on a page. What lies under the alpha is often black.
+    if image.has_transparency_data:  # Shown on white, as the hidden pixels are often black.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

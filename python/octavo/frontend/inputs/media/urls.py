@@ -22,6 +22,8 @@ _REMOTE = re.compile(r"https?:", re.IGNORECASE)
 
 
 class MediaUrls:
+    """Reads the URLs in prompts, within the options' limits on hosts, folders, size and time."""
+
     def __init__(self, options: MediaOptions) -> None:
         self._options = options
         self._hosts = {host.lower() for host in options.allowed_media_domains}
@@ -33,7 +35,7 @@ class MediaUrls:
                 raise InvalidValue(f"{name} must be a folder, and {given} is none", name)
 
     def read(self, url: str) -> bytes:
-        """A `data:` or `file:` URL."""
+        """The bytes of a `data:` or `file:` URL."""
         scheme, _, rest = url.partition(":")
         if scheme.lower() == "data":
             return _decoded(rest)
@@ -42,7 +44,7 @@ class MediaUrls:
         raise InvalidValue(f"{reprlib.repr(url)} is not a data:, http:, https: or file: URL")
 
     async def download(self, items: list[Any]) -> list[Any]:
-        """The items, with bytes for each http(s) URL. They share one deadline and one size."""
+        """The items, with bytes for each http(s) URL. One deadline and size limit cover all."""
         if not any(map(_is_remote, items)):
             return items
         seconds = self._options.media_fetch_timeout
@@ -56,9 +58,10 @@ class MediaUrls:
             ) from None
 
     def download_now(self, items: list[Any]) -> list[Any]:
+        """The blocking form of `download`."""
         if not any(map(_is_remote, items)):
             return items
-        with ThreadPoolExecutor(1) as thread:  # This one may be running a notebook's event loop.
+        with ThreadPoolExecutor(1) as thread:  # The caller's may be running an event loop.
             return thread.submit(asyncio.run, self.download(items)).result()
 
     async def _download(self, items: list[Any]) -> list[Any]:
@@ -94,7 +97,7 @@ class MediaUrls:
         raise InvalidValue(f"it redirects more than {_MAX_REDIRECTS} times; give the final URL")
 
     def _check_host(self, url: URL) -> None:
-        """On the very object that is then requested, so no two parsers can disagree."""
+        """Check the very `URL` that is then requested, so that no two parsers can disagree."""
         if url.scheme not in ("http", "https"):
             raise InvalidValue("it redirects to a URL that is not http or https")
         if not self._hosts & {url.host, url.raw_host, f"{url.raw_host}:{url.port}"}:

@@ -6,7 +6,7 @@ from octavo.weights.repository import LoadError, Repository
 
 
 def processor_settings(repository: Repository, part: str) -> dict[str, Any]:
-    """That `part` of the combined file, or else the whole of the older, separate one."""
+    """One `part` of processor_config.json, or else all of the older preprocessor_config.json."""
     combined = repository.read_json("processor_config.json") or {}
     values = combined.get(part) or repository.read_json("preprocessor_config.json")
     if not values:

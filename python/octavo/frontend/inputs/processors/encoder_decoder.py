@@ -10,9 +10,9 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
 from octavo.frontend.generation_config import eos_tokens, read_generation_config
 from octavo.frontend.inputs.processors.text import (
-    Content,
     Fields,
     InputProcessor,
+    ProcessedPrompt,
     digest_of,
     fields_of,
 )
@@ -23,6 +23,8 @@ from octavo.weights.repository import LoadError, Repository
 
 
 class EncoderDecoderProcessor(InputProcessor):
+    """The base for encoder-decoder models: it splits a prompt, and makes the decoder's part."""
+
     def __init__(
         self, model: ModelInfo, options: EngineOptions, tokenizer: Tokenizer | None
     ) -> None:
@@ -33,10 +35,10 @@ class EncoderDecoderProcessor(InputProcessor):
         if not isinstance(start := self._settings.get("decoder_start_token_id"), int):
             raise LoadError(f"{repository} has no decoder_start_token_id; add it to config.json")
         self._start = start
-        self.opening = (start,)
+        self.start_tokens = (start,)
 
-    def _halves(self, prompt: Prompt) -> tuple[Fields, Fields | None]:
-        """The encoder's fields, and the decoder's if the prompt names them apart."""
+    def _split(self, prompt: Prompt) -> tuple[Fields, Fields | None]:
+        """The encoder's fields, and the decoder's if the prompt gives them separately."""
         if not (isinstance(prompt, Mapping) and "encoder_prompt" in prompt):
             return fields_of(prompt, self.modality), None
         given: Fields = prompt
@@ -49,18 +51,18 @@ class EncoderDecoderProcessor(InputProcessor):
         salts = (each.get("cache_salt") for each in (given, first, second or {}))
         return {**first, "cache_salt": next((s for s in salts if s is not None), None)}, second
 
-    def _read_decoder(self, fields: Fields | None) -> Content:
-        content = self._read_text(fields or {"prompt_token_ids": []}, self._max_length, False)
+    def _process_decoder(self, fields: Fields | None) -> ProcessedPrompt:
+        content = self._tokenize(fields or {"prompt_token_ids": []}, self._max_length, False)
         self.check_tokens("prompt", content.tokens)
-        return content._replace(tokens=[*self._opening_for(content.tokens), *content.tokens])
+        return content._replace(tokens=[*self._start_tokens_for(content.tokens), *content.tokens])
 
-    def _opening_for(self, tokens: list[int]) -> list[int]:
-        """Nothing, if they have the start token already."""
-        return [] if tokens[:1] == [self._start] else list(self.opening)
+    def _start_tokens_for(self, tokens: list[int]) -> list[int]:
+        """The start tokens to put before a decoder's prompt: none if it has its own."""
+        return [] if tokens[:1] == [self._start] else list(self.start_tokens)
 
 
 class TextToTextProcessor(EncoderDecoderProcessor):
-    """A plain prompt is the encoder's."""
+    """The processor for models like BART, where a plain prompt goes to the encoder."""
 
     def __init__(
         self, model: ModelInfo, options: EngineOptions, tokenizer: Tokenizer | None
@@ -68,12 +70,12 @@ class TextToTextProcessor(EncoderDecoderProcessor):
         super().__init__(model, options, tokenizer)
         self._ends = eos_tokens(Repository(options.model), tokenizer)
         if (forced := self._settings.get("forced_bos_token_id")) is not None:
-            self.opening += (checked("forced_bos_token_id", forced, int),)
+            self.start_tokens += (checked("forced_bos_token_id", forced, int),)
 
-    def read(self, prompt: Prompt, keep: int | None = None) -> Content:
-        first, second = self._halves(prompt)
+    def read(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
+        first, second = self._split(prompt)
         limit = self._max_source_length
-        encoder = self._read_text(first, limit if keep is None else None)
+        encoder = self._tokenize(first, limit if keep is None else None)
         tokens = self._first_tokens(encoder.tokens, limit if keep == -1 else keep)
         if not tokens:
             raise InvalidValue("the prompt is empty; the encoder needs a token", "prompt")
@@ -85,7 +87,7 @@ class TextToTextProcessor(EncoderDecoderProcessor):
             )
         self.check_tokens("prompt", tokens)
         data = np.array(tokens, np.int32).tobytes()
-        return self._read_decoder(second)._replace(
+        return self._process_decoder(second)._replace(
             cache_salt=encoder.cache_salt,
             source=EncoderInput(digest_of(data), len(tokens), data),
             source_tokens=tokens,
@@ -96,7 +98,7 @@ class TextToTextProcessor(EncoderDecoderProcessor):
         return long_texts.first_tokens(self.tokenizer, text, special, self._max_source_length)
 
     def _first_tokens(self, tokens: list[int], keep: int | None) -> list[int]:
-        """The model was trained on the beginnings of texts, each closed by its end token."""
+        """Truncate as in training: keep the beginning of the text, and its end token."""
         if keep is None or len(tokens) <= keep:
             return tokens
         closing = tokens[-1:] if tokens[-1] in self._ends else []

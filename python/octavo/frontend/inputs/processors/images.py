@@ -18,9 +18,9 @@ from octavo.frontend.inputs.media.images import open_picture
 from octavo.frontend.inputs.media.urls import MediaUrls
 from octavo.frontend.inputs.processors.config import processor_settings
 from octavo.frontend.inputs.processors.text import (
-    Content,
     Fields,
     InputProcessor,
+    ProcessedPrompt,
     attached,
     digest_of,
 )
@@ -30,15 +30,19 @@ from octavo.models.tiles import Tiles
 from octavo.weights.repository import LoadError, Repository
 
 _CACHE_BYTES = 128 << 20
-_REMEMBERED_FILES = 4096
+_CACHED_DIGESTS = 4096
 
 
 class _Processed(NamedTuple):
+    """An image's tokens in a prompt, and its encoded `Tiles`."""
+
     tokens: list[int]
     data: bytes
 
 
 class ImageProcessor(InputProcessor):
+    """The processor for vision-language models. It tiles images, and caches the recent ones."""
+
     modality = "image"
 
     def __init__(
@@ -51,10 +55,10 @@ class ImageProcessor(InputProcessor):
         self._options = options.media
         self._urls = MediaUrls(options.media)
         self._cache = BoundedCache[_Processed](_CACHE_BYTES, lambda each: len(each.data))
-        self._digests = BoundedCache[str](_REMEMBERED_FILES, lambda _: 1)
+        self._digests = BoundedCache[str](_CACHED_DIGESTS, lambda _: 1)
         self._processor = _image_processor(repository, options.media.mm_processor_kwargs or {})
         try:
-            self._cut(Image.new("RGB", (48, 16)))
+            self._tile(Image.new("RGB", (48, 16)))
         except Exception as error:  # transformers checks its settings only as it uses them.
             raise LoadError(
                 f"the image processor does not suit the model: {error}. Check "
@@ -71,8 +75,8 @@ class ImageProcessor(InputProcessor):
         fetched: Any = {**prompt, "multi_modal_data": {"image": await self._urls.download(images)}}
         return fetched
 
-    def _with_media(self, content: Content, fields: Fields) -> Content:
-        """Each placeholder gives way to its image's tokens."""
+    def _with_media(self, content: ProcessedPrompt, fields: Fields) -> ProcessedPrompt:
+        """Replace each placeholder with its image's tokens, and attach the images."""
         images = self._images(fields)
         places = [i for i, token in enumerate(content.tokens) if token == self.placeholder]
         if len(places) != len(images):
@@ -88,19 +92,19 @@ class ImageProcessor(InputProcessor):
             zip(places, self._urls.download_now(images), strict=True), 1
         ):
             try:
-                digest, (spelled, data) = self._load(image, content.cache_salt)
+                digest, (expanded, data) = self._load(image, content.cache_salt)
             except InvalidValue as error:
                 raise InvalidValue(f"image {number}: {error}", "prompt") from None
             tokens += content.tokens[done:place]
-            positions = [i for i, t in enumerate(spelled, len(tokens)) if t == self.placeholder]
+            positions = [i for i, t in enumerate(expanded, len(tokens)) if t == self.placeholder]
             media.append(MultiModalItem(digest, positions, data))
-            tokens += spelled
+            tokens += expanded
             done = place + 1
             if len(tokens) - media[0].positions[0] > self._max_length:
                 raise PromptTooLong(
                     self._max_length,
                     f"with image {number} the prompt passes max_model_len={self._max_length}, of "
-                    f"which that image takes {len(spelled)}; send fewer images",
+                    f"which that image takes {len(expanded)}; send fewer images",
                 )
         return content._replace(tokens=tokens + content.tokens[done:], media=tuple(media))
 
@@ -115,7 +119,10 @@ class ImageProcessor(InputProcessor):
         return images
 
     def _load(self, image: Any, salt: str | None) -> tuple[str, _Processed]:
-        """The salt is in the digest, or the speed of an answer would tell what others had sent."""
+        """An image's digest, and its tokens and tiles.
+
+        The salt is in the digest, or the speed of an answer would tell what others had sent.
+        """
         given = self._urls.read(image) if isinstance(image, str) else image
         picture = cache(lambda: open_picture(given, self._options.max_image_pixels))
 
@@ -125,17 +132,18 @@ class ImageProcessor(InputProcessor):
         # A file that has been seen is not decoded. Pixels in memory may have changed since.
         is_file = isinstance(given, bytes)
         digest = self._digests.get(digest_of(given, salt), identify) if is_file else identify()
-        return digest, self._cache.get(digest, lambda: self._process(picture()))
+        return digest, self._cache.get(digest, lambda: self._process_image(picture()))
 
-    def _process(self, picture: Image.Image) -> _Processed:
-        processed, tiles = self._cut(picture)
+    def _process_image(self, picture: Image.Image) -> _Processed:
+        processed, tiles = self._tile(picture)
         tile = [self._tower.placeholder] * self._tower.tile_tokens
         tokens = self._tower.expand_placeholder(
             tile, processed, lambda text: self.tokenizer.encode(text, False)
         )
         return _Processed(tokens, msgspec.msgpack.encode(tiles))
 
-    def _cut(self, picture: Image.Image) -> tuple[Any, Tiles]:
+    def _tile(self, picture: Image.Image) -> tuple[Any, Tiles]:
+        """The output of transformers' image processor, and the tiles in it."""
         processor, side = self._processor, self._tower.tile_side
         processed = processor(
             [picture], do_rescale=False, do_normalize=False, **self._tower.processor_kwargs
@@ -153,7 +161,7 @@ class ImageProcessor(InputProcessor):
 
 
 def _image_processor(repository: Repository, overrides: dict[str, Any]) -> Any:
-    """The kind that works with Pillow, which needs no torchvision and rounds alike everywhere."""
+    """transformers' processor for Pillow: it needs no torchvision, and rounds alike everywhere."""
     values = processor_settings(repository, "image_processor")
     name = str(values.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil") + "Pil"
     if (kind := getattr(transformers, name, None)) is None:

@@ -15,7 +15,7 @@ from octavo.frontend.inputs.processors.config import processor_settings
 from octavo.frontend.inputs.processors.encoder_decoder import EncoderDecoderProcessor
 from octavo.frontend.inputs.processors.text import (
     MAX_CHARACTERS_PER_TOKEN,
-    Content,
+    ProcessedPrompt,
     attached,
     digest_of,
 )
@@ -26,7 +26,7 @@ from octavo.weights.repository import LoadError, Repository
 
 
 class SpeechProcessor(EncoderDecoderProcessor):
-    """The text of a plain prompt is the decoder's."""
+    """The processor for Whisper, where the text of a plain prompt goes to the decoder."""
 
     modality = "audio"
 
@@ -46,8 +46,8 @@ class SpeechProcessor(EncoderDecoderProcessor):
         with blaming(Repository(options.model)):
             self.prompt = WhisperPrompt(self._settings)
 
-    def read(self, prompt: Prompt, keep: int | None = None) -> Content:
-        first, second = self._halves(prompt)
+    def read(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
+        first, second = self._split(prompt)
         if len(recordings := attached(first, "audio")) != 1:
             raise InvalidValue(
                 'this model needs one recording, as multi_modal_data={"audio": (samples, rate)} '
@@ -59,13 +59,13 @@ class SpeechProcessor(EncoderDecoderProcessor):
         if keep is not None:
             raise InvalidValue("a recording cannot be truncated", "truncate_prompt_tokens")
         salt = {"cache_salt": first.get("cache_salt")}
-        content = self._read_decoder({**(second or first), **salt})
+        content = self._process_decoder({**(second or first), **salt})
         spectrum = self._extractor(self._window(recordings[0]), sampling_rate=self.rate)
         data = np.asarray(spectrum["input_features"], np.float32).tobytes()
         return content._replace(source=EncoderInput(digest_of(data), self._max_source_length, data))
 
     def windows(self, file: bytes) -> tuple[list[Samples], float]:
-        """A recording of any length in pieces that `read` takes, and its length in seconds."""
+        """A recording of any length as pieces that fit a prompt, and its length in seconds."""
         samples = decode_audio(file, self.rate, self._max_seconds)
         pieces = split_at_pauses(samples, self._extractor.n_samples, self.rate)
         return list(pieces), len(samples) / self.rate
@@ -79,21 +79,19 @@ class SpeechProcessor(EncoderDecoderProcessor):
             words = self.words(self.tokenizer.encode(" " + tail, add_special_tokens=False))
             mark = self.prompt.start_of_previous or self._token("<|startofprev|>")
             earlier = [mark, *words[-room:]]
-        task = (
-            []
-            if language is None
-            else [language, self.prompt.task or self._token("<|transcribe|>")]
-        )
+        task = []
+        if language is not None:
+            task = [language, self.prompt.task or self._token("<|transcribe|>")]
         untimed = self.prompt.no_timestamps or self._token("<|notimestamps|>")
         return [*earlier, self._start, *task, untimed]
 
     def words(self, tokens: list[int]) -> list[int]:
-        """Without the special tokens and timestamps, which all follow the end token."""
+        """The tokens of text. The ids of special tokens and timestamps follow the end token's."""
         end = self._token("<|endoftext|>")
         return [token for token in tokens if token < end]
 
-    def _opening_for(self, tokens: list[int]) -> list[int]:
-        """An empty prompt takes the saved language and task. With none, the model chooses them."""
+    def _start_tokens_for(self, tokens: list[int]) -> list[int]:
+        """The start tokens. An empty prompt gets the saved language and task, if there are any."""
         if tokens:
             return [] if self._start in tokens else [self._start]
         if self.prompt.language is not None:

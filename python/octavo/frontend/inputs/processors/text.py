@@ -1,4 +1,4 @@
-"""Prompts of text or token ids, which every other reader builds on."""
+"""The processor for prompts of text or token ids, which the other processors build on."""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -16,12 +16,13 @@ from octavo.models.info import ModelInfo
 MAX_CHARACTERS_PER_TOKEN = 256
 
 Fields = Mapping[str, Any]
+"""A prompt as a dictionary."""
 
 _TEXT_FIELDS = {"prompt", "prompt_token_ids", "cache_salt", "add_special_tokens"}
 
 
-class Content(NamedTuple):
-    """What a prompt comes to. With a source, `tokens` and `text` are the decoder's."""
+class ProcessedPrompt(NamedTuple):
+    """A prompt's tokens and media. With an encoder input, `tokens` and `text` are the decoder's."""
 
     tokens: list[int]
     text: str | None
@@ -33,11 +34,13 @@ class Content(NamedTuple):
 
 
 class InputProcessor:
+    """Checks, tokenises and truncates prompts. Subclasses add images or an encoder's input."""
+
     modality: str | None = None
-    """The key of `multi_modal_data` that it takes."""
+    """The key of `multi_modal_data` that the model takes, if any."""
     placeholder: int | None = None
     """The token that stands for an image."""
-    opening: tuple[int, ...] = ()
+    start_tokens: tuple[int, ...] = ()
     """The tokens that the decoder of an encoder-decoder starts with."""
 
     def __init__(
@@ -53,10 +56,10 @@ class InputProcessor:
             raise InvalidValue("this needs a tokenizer; drop skip_tokenizer_init, or use token ids")
         return self._tokenizer
 
-    def read(self, prompt: Prompt, keep: int | None = None) -> Content:
-        """`keep` is `truncate_prompt_tokens`."""
+    def read(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
+        """A prompt's tokens and media. `keep` is `truncate_prompt_tokens`."""
         fields = fields_of(prompt, self.modality)
-        content = self._read_text(fields, self._max_length if keep is None else None)
+        content = self._tokenize(fields, self._max_length if keep is None else None)
         if keep and content.text and len(content.text) > long_texts.PIECE:
             places = sum(token == self.placeholder for token in content.tokens)
             if places < len(attached(fields, "image")):  # The rest were not even tokenised.
@@ -64,10 +67,11 @@ class InputProcessor:
         return self._last_tokens(self._with_media(content, fields), keep)
 
     async def download(self, prompt: Prompt) -> Prompt:
-        """Fetch what `read` would otherwise hold a thread to wait for."""
+        """The prompt with its URLs fetched, so that no thread has to wait for the network."""
         return prompt
 
     def check_tokens(self, name: str, tokens: Collection[int]) -> None:
+        """Refuse ids outside the vocabulary. `name` is the field to blame."""
         size = self._vocab_size
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < size:
@@ -75,8 +79,8 @@ class InputProcessor:
                     f"{name} has token id {token}; this model's ids run from 0 to {size - 1}", name
                 )
 
-    def _read_text(self, fields: Fields, limit: int | None, special: bool = True) -> Content:
-        """`limit` is the most tokens that fit, or None if the caller will truncate."""
+    def _tokenize(self, fields: Fields, limit: int | None, special: bool = True) -> ProcessedPrompt:
+        """Tokenise a prompt. `limit` is the most tokens that fit; None if the caller truncates."""
         special = bool(fields.get("add_special_tokens", special))
         text = checked("prompt", fields.get("prompt"), str | None)
         if (given := fields.get("prompt_token_ids")) is not None or text is None:
@@ -85,25 +89,25 @@ class InputProcessor:
             tokens = self._encode_to_truncate(text, special)
         else:
             tokens = encode_within(self.tokenizer, text, special, limit)
-        return Content(tokens, text, salt_of(fields))
+        return ProcessedPrompt(tokens, text, salt_of(fields))
 
     def _encode_to_truncate(self, text: str, special: bool) -> list[int]:
-        """At least the part of a text that truncation may keep."""
+        """The tokens of at least the part of a text that truncation may keep."""
         return long_texts.last_tokens(self.tokenizer, text, special, self._max_length)
 
-    def _with_media(self, content: Content, fields: Fields) -> Content:
+    def _with_media(self, content: ProcessedPrompt, fields: Fields) -> ProcessedPrompt:
         return content
 
-    def _last_tokens(self, content: Content, keep: int | None) -> Content:
+    def _last_tokens(self, content: ProcessedPrompt, keep: int | None) -> ProcessedPrompt:
         keep = max(self._max_length - 1, 1) if keep == -1 else keep
-        if cut := max(len(content.tokens) - keep, 0) if keep else 0:
-            if content.media and content.media[0].positions[0] < cut:
+        if dropped := max(len(content.tokens) - keep, 0) if keep else 0:
+            if content.media and content.media[0].positions[0] < dropped:
                 raise _cuts_an_image(keep)
             media = (
-                MultiModalItem(m.digest, [p - cut for p in m.positions], m.data)
+                MultiModalItem(m.digest, [p - dropped for p in m.positions], m.data)
                 for m in content.media
             )
-            content = content._replace(tokens=content.tokens[cut:], media=tuple(media))
+            content = content._replace(tokens=content.tokens[dropped:], media=tuple(media))
         if not content.tokens:
             raise InvalidValue("the prompt is empty; it needs at least one token", "prompt")
         self.check_tokens("prompt", content.tokens)

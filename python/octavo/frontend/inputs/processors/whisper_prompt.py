@@ -23,17 +23,17 @@ class _Saved(Struct):
 
 
 class WhisperPrompt:
-    """A token that the config does not name is None."""
+    """Whisper's language, task and control tokens. One that the config does not name is None."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         saved = checked("Whisper's settings", settings, _Saved)
         names = saved.lang_to_id if saved.is_multilingual else {}
         self.languages: dict[str, int] = {k.strip("<|>"): v for k, v in names.items()}
-        """The token of each, by its code. Empty if the model knows only English."""
+        """Each language's token, by its code. Empty if the model knows only English."""
         self.no_timestamps: int | None = saved.no_timestamps_token_id
         self.start_of_previous: int | None = saved.prev_sot_token_id
 
-        # The older spelling counts only where the newer is not used.
+        # The older `forced_decoder_ids` counts only if `language` and `task` are not set.
         forced = {} if saved.language or saved.task else dict(saved.forced_decoder_ids)
         forced = forced if len(forced) > 1 or names else {}  # For English, it bans timestamps.
         forced = {place: token for place, token in forced.items() if token != self.no_timestamps}
@@ -44,7 +44,7 @@ class WhisperPrompt:
         self.translates = self.task is not None and self.task == saved.task_to_id.get("translate")
 
     def language_token(self, language: str) -> int | None:
-        """From a code, a name in English, or the token's own text."""
+        """A language's token, from its code, its name in English, or the token's own text."""
         name = language.lower().strip("<|>")
         code = TO_LANGUAGE_CODE.get(name, name)
         if code not in (known := list(self.languages) or ["en"]):

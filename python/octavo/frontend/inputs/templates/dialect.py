@@ -14,7 +14,7 @@ from octavo.frontend.parsers.formats import ThinkTags, ToolFormat
 
 Json = dict[str, Any]
 Content = str | list[dict[str, str]]
-"""A list only if there are images in it."""
+"""A message's content: a list of parts only if there are images in it."""
 
 REASONING_KEYS = "reasoning_content", "reasoning", "thinking", "thought"
 
@@ -24,12 +24,12 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """The defaults describe a template that takes all that OpenAI's API does."""
+    """What a chat template accepts. The defaults are all that OpenAI's API accepts."""
 
     strings: bool = True
     """Whether content may be a string. If not, it must be a list of parts."""
     images: bool = True
-    """Whether it writes the token for an image's part."""
+    """Whether the template writes the token for an image's part."""
     repeats: bool = True
     """Whether two turns in a row may have the same role."""
     empty_answers: bool = True
@@ -47,10 +47,10 @@ class Dialect:
     calls: Literal["object", "string", "text"] = "object"
     """The type of an earlier call's arguments, or else that the call goes in the content."""
     results: bool = True
-    """Whether it takes the role `tool`."""
+    """Whether the template takes the role `tool`."""
     parallel_calls: bool = True
     any_id: bool = True
-    """If not, a call's id must be nine letters and digits."""
+    """Whether a call may have any id. If not, the id must be nine letters and digits."""
     any_arguments: bool = True
     """Whether arguments that are no JSON object may stay the string that they are."""
     content_with_calls: bool = True
@@ -77,6 +77,7 @@ class Dialect:
         return [turn | {"content": self._content(turn["content"], image)} for turn in turns]
 
     def tools_variable(self, tools: Sequence[Json] | None) -> list[Json] | None:
+        """The value for the template's variable `tools`."""
         if not tools or self.tools != "variable":
             return None
         return list(tools) if self.bare_tools else list(map(_described, tools))
@@ -88,7 +89,7 @@ class Dialect:
             return plain
         if self.reasoning:
             return plain | {self.reasoning: reasoning}
-        # Back where the model wrote it. A model that does not reason has no place for it.
+        # The reasoning goes back into the content. A model without think tags has no place for it.
         return plain | {"content": tags.around(reasoning) + plain["content"]} if tags else plain
 
     def _with_calls(self, message: Json, form: ToolFormat) -> Json:
@@ -142,16 +143,16 @@ class Dialect:
         example = form.write([("function_name", {"argument_name": "value"})])
         if self.tools == "system":
             listing = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False)
-            lesson = {"content": f"To call a function, write:\n{example}", "tools": listing}
+            instruction = {"content": f"To call a function, write:\n{example}", "tools": listing}
         else:
             listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             text = f"These functions are available:\n{listing}\nTo call one, write:\n{example}"
-            lesson = {"content": text}
+            instruction = {"content": text}
         own = [turn for turn in turns[:1] if turn["role"] in _INSTRUCTIONS]
-        return [_merged([*own, {"role": "system", **lesson}]), *turns[len(own) :]]
+        return [_merged([*own, {"role": "system", **instruction}]), *turns[len(own) :]]
 
     def _with_instructions(self, turns: list[Json]) -> list[Json]:
-        """What the system or the developer says becomes the user's where it has no other place."""
+        """Turn system and developer messages into the user's, where the template takes none."""
         if not self.developer:
             turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
         system = self.system and (self.system_before_results or turns[-1]["role"] != "tool")
@@ -218,7 +219,7 @@ def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
 
 
 def _alternating(turns: list[Json]) -> list[Json]:
-    """With each run of the user's turns, or of the assistant's, as one."""
+    """The turns, with each run of the user's, or of the assistant's, merged into one."""
     merged: list[Json] = []
     for role, run in groupby(turns, lambda turn: None if "tool_calls" in turn else turn["role"]):
         alike = list(run)

@@ -1,6 +1,6 @@
 """Finds a template's dialect by rendering small conversations, and seeing what comes through.
 
-Whatever a probe says is a word that begins with "probe". A way of writing the conversation passes
+Each text in a probe is a word that begins with "probe". A way of writing the conversation passes
 if the template raises nothing, shows each of those words, and prints no Python or escaped JSON.
 Each probe tries the plainest way first, and goes through the same rewriting as a real conversation.
 """
@@ -49,7 +49,10 @@ _GARBLED = re.compile(r"""'(text|key)': 'probe|\\"probe_value""")
 
 
 class Prober:
-    """`with_tools` says whether the conversations to come have tools, as a template may differ."""
+    """Probes one template as it is made, and keeps the result in `dialect`.
+
+    `with_tools` says whether the conversations to come have tools, as a template may then differ.
+    """
 
     def __init__(self, render: Render, with_tools: bool) -> None:
         self._render = render
@@ -64,8 +67,8 @@ class Prober:
     def render(self, messages: Sequence[Json], **variables: Any) -> str:
         return self._text(self.dialect, messages, self._tools, **variables)
 
-    def lesson(self) -> str:
-        """All that the template itself shows of how to write calls."""
+    def tool_example(self) -> str:
+        """A prompt with all that the template itself shows of how to write tool calls."""
         messages = [USER] if self.dialect.calls == "text" else _round(_CALL)
         return self._text(replace(self.dialect, tools="variable"), messages, _TOOLS)
 
@@ -136,7 +139,7 @@ class Prober:
         return _all_shown(listed, self._text(replace(self.dialect, **guess), [USER], listed))
 
     def _knows(self, role: str, messages: list[Json]) -> bool:
-        """Many templates print any role's name, though their models have met only three."""
+        """Whether a role has its own handling. Many templates print any name; models know three."""
         written = self.dialect.messages(messages, self._tools, HERMES)
         unheard_of = [m | {"role": "stranger"} if m["role"] == role else m for m in written]
         tools = self.dialect.tools_variable(self._tools)

@@ -21,7 +21,7 @@ from octavo.frontend.tokenization.tokenizer import Tokenizer
 
 
 class ChatTemplate:
-    """For the conversations that have tools, or for those that have none."""
+    """A probed chat template, either for conversations with tools or for those without."""
 
     def __init__(
         self, tokenizer: Tokenizer, source: str, with_tools: bool, variables: Json | None = None
@@ -33,22 +33,22 @@ class ChatTemplate:
         self._needs_variables = variables is None and not prober.render([USER])
         self.dialect = prober.dialect
         self._thinking = Thinking(prober)
-        self._lesson = prober.lesson()
+        self._tool_example = prober.tool_example()
         self._format = (
-            format_in_prompt(self._lesson)
+            format_in_prompt(self._tool_example)
             if self.dialect.tools == "variable"
             else format_of_vocabulary(set(tokenizer.added.values()))
         )
 
     def given(self, variables: Json) -> "ChatTemplate":
-        """A template that renders nothing without a caller's variables is probed with them."""
+        """This template, probed again with a caller's variables if it renders nothing without."""
         if self._needs_variables and variables:
             return ChatTemplate(self._tokenizer, self._source, self._with_tools, variables)
         return self
 
     def tool_format(self, name: ToolParserName | None = None) -> ToolFormat | None:
         """The named format, or else the one that the model is taught. None if we do not know it."""
-        return named_format(name, self._lesson) if name else self._format
+        return named_format(name, self._tool_example) if name else self._format
 
     def render(
         self,
@@ -62,7 +62,7 @@ class ChatTemplate:
         think_tags: ThinkTags | None,
         image: str,
     ) -> str:
-        """Without `calls_format` or `think_tags`, the template's own apply."""
+        """The prompt's text. Without `calls_format` or `think_tags`, the template's own apply."""
         form, tags = calls_format or self._format or HERMES, think_tags or self._thinking.tags
         try:
             prompt = self._apply(

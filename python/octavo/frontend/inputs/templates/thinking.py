@@ -37,7 +37,7 @@ class Thinking:
         self.tags = next(known, None)
 
     def variables(self, given: Json) -> Json:
-        """With the template's own switch set, unless it is among them."""
+        """The given variables, and the template's own switch if they do not set it."""
         effort, switch = given.get("reasoning_effort"), self._switch
         if effort is None or switch is None:
             return given
@@ -48,7 +48,7 @@ class Thinking:
         return {switch.variable: switch.off} | others
 
     def ended(self, prompt: str, tags: ThinkTags) -> str:
-        """A prompt for an answer, with the reasoning over before it begins."""
+        """The prompt with its reasoning closed, so that the model answers at once."""
         ending = prompt.rstrip()
         if ending.endswith(tags.opening):
             return ending.removesuffix(tags.opening) + tags.around("")
