@@ -17,7 +17,7 @@ from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
 from octavo.frontend.base import Frontend
-from octavo.frontend.client.engine_link import EngineLink
+from octavo.frontend.client.base import EngineClient
 from octavo.frontend.client.engine_thread import EngineThread
 from octavo.frontend.client.router import engine_processes
 from octavo.frontend.client.streams import Streams
@@ -30,13 +30,13 @@ _STEP_TIMEOUT = 300
 class AsyncLLM(Frontend):
     """Like `LLM`, but requests come and go at any time, and are batched as they do."""
 
-    _link: EngineLink | None = None
+    _client: EngineClient | None = None
 
     @classmethod
-    def over(cls, link: EngineLink, options: EngineOptions) -> "AsyncLLM":
+    def over(cls, client: EngineClient, options: EngineOptions) -> "AsyncLLM":
         """In front of an engine that lives elsewhere than on a thread of this process."""
         llm = cls.__new__(cls)
-        llm._link = link
+        llm._client = client
         llm._open(options)
         return llm
 
@@ -112,10 +112,10 @@ class AsyncLLM(Frontend):
         return self.requests.tokenizer.hf
 
     def close(self) -> None:
-        link, self._link = self._link, None
-        if link:
+        client, self._client = self._client, None
+        if client:
             self.streams.on_failure("this AsyncLLM is closed; make a new one")
-            link.close()
+            client.close()
             gc.collect()
 
     shutdown = close
@@ -124,8 +124,8 @@ class AsyncLLM(Frontend):
         self._ids = map("octavo-{}".format, itertools.count())
         self._own_ids: dict[str, str] = {}
         self._aborted: set[str] = set()
-        if self._link is None and options.parallel.data_parallel_size > 1:
-            self._link = engine_processes(options, _STEP_TIMEOUT)
-        self._link = self._link or EngineThread(options, self._grammars)
-        self.streams = Streams(self._link.send)
-        return self._link.open(self.streams)
+        if self._client is None and options.parallel.data_parallel_size > 1:
+            self._client = engine_processes(options, _STEP_TIMEOUT)
+        self._client = self._client or EngineThread(options, self._grammars)
+        self.streams = Streams(self._client.send)
+        return self._client.open(self.streams)

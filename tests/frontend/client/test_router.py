@@ -5,17 +5,17 @@ from octavo.frontend.client.router import Router
 
 
 def make_router():
-    links, listener = [Mock(), Mock()], Mock()
-    for link in links:
-        link.open.return_value.pages = 1
-    router = Router(links)
+    clients, listener = [Mock(), Mock()], Mock()
+    for client in clients:
+        client.open.return_value.pages = 1
+    router = Router(clients)
     router.open(listener)
 
     def route(name, token):
         router.send(request := Request(id=name, prompt=[token] * 100, max_tokens=1))
-        return next(i for i, link in enumerate(links) if link.send.call_args == ((request,),))
+        return next(i for i, client in enumerate(clients) if client.send.call_args == ((request,),))
 
-    return router, route, links, listener
+    return router, route, clients, listener
 
 
 def test_a_prefix_keeps_its_replica_until_that_is_crowded():
@@ -24,10 +24,10 @@ def test_a_prefix_keeps_its_replica_until_that_is_crowded():
 
 
 def test_others_go_to_the_idlest_and_both_ends_and_aborts_count():
-    router, route, links, listener = make_router()
+    router, route, clients, listener = make_router()
     assert [route(name, i) for i, name in enumerate("abcd")] == [0, 1, 0, 1]
     router.send(Abort("b"))
-    assert links[1].send.call_args == ((Abort("b"),),)
+    assert clients[1].send.call_args == ((Abort("b"),),)
     assert route("e", 8) == 1
     router.on_report(0, Report([], EngineStats(running=2)))
     router.on_report(1, Report([Delta("d", 0, finish_reason="stop")], EngineStats(running=1)))

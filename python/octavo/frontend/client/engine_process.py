@@ -21,7 +21,8 @@ from octavo.core.options import EngineOptions
 from octavo.core.repeats import Repeats, Shortened
 from octavo.core.step import ExecutorFailed, Limits
 from octavo.core.system.processes import Child, join_parent
-from octavo.frontend.client.engine_link import HEARTBEAT_SECONDS, Inbox, Listener, run_engine
+from octavo.frontend.client.base import Listener
+from octavo.frontend.client.engine_loop import IDLE_REPORT_SECONDS, Inbox, run_engine
 
 _logger = logging.getLogger("octavo")
 
@@ -100,9 +101,9 @@ class EngineProcess:
 
     def _watch(self) -> None:
         # Counts its own naps, not the clock, so that Ctrl-Z or a suspended machine is no stall.
-        while not self._ended.wait(HEARTBEAT_SECONDS):
-            self._silence += HEARTBEAT_SECONDS
-            if self._silence > self._step_timeout + HEARTBEAT_SECONDS:
+        while not self._ended.wait(IDLE_REPORT_SECONDS):
+            self._silence += IDLE_REPORT_SECONDS
+            if self._silence > self._step_timeout + IDLE_REPORT_SECONDS:
                 self._last_words = (
                     f"the engine finished no step in {self._step_timeout:g} s (step_timeout)"
                 )

@@ -8,7 +8,8 @@ from octavo.core.messages import Abort, Request
 from octavo.core.options import EngineOptions
 from octavo.core.step import ExecutorFailed, Limits
 from octavo.engine.engine import Engine
-from octavo.frontend.client.engine_link import Inbox, Listener, run_engine
+from octavo.frontend.client.base import Listener
+from octavo.frontend.client.engine_loop import Inbox, run_engine
 from octavo.frontend.client.launch import start_engine
 from octavo.frontend.grammars.compiler import GrammarCompiler
 

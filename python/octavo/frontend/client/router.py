@@ -1,4 +1,4 @@
-"""Several engines behind one link. A request goes where its prefix is, unless that is crowded."""
+"""Several engines behind one client. A request goes where its prefix is, unless that is crowded."""
 
 import threading
 from array import array
@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 from octavo.core.messages import Abort, EngineStats, Report, Request
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits
-from octavo.frontend.client.engine_link import EngineLink, Listener
+from octavo.frontend.client.base import EngineClient, Listener
 from octavo.frontend.client.engine_process import EngineProcess
 
 _STRIDE = 64  # Tokens between the prefixes that are remembered.
@@ -20,25 +20,25 @@ _REMEMBERED = 1 << 16
 _SLACK, _SLACK_SHARE = 4, 0.25
 
 
-def engine_processes(options: EngineOptions, step_timeout: float) -> EngineLink:
+def engine_processes(options: EngineOptions, step_timeout: float) -> EngineClient:
     count = options.parallel.data_parallel_size
-    links = [EngineProcess(options, step_timeout, replica) for replica in range(count)]
-    return Router(links) if count > 1 else links[0]
+    clients = [EngineProcess(options, step_timeout, replica) for replica in range(count)]
+    return Router(clients) if count > 1 else clients[0]
 
 
 class Router:
-    def __init__(self, links: Sequence[EngineLink]) -> None:
-        self._links = links
+    def __init__(self, clients: Sequence[EngineClient]) -> None:
+        self._clients = clients
         self._lock = threading.Lock()
         self._open: dict[str, tuple[int, set[int]]] = {}  # A request's replica and open samples.
-        self._loads = [0] * len(links)
-        self._stats = [EngineStats()] * len(links)
+        self._loads = [0] * len(clients)
+        self._stats = [EngineStats()] * len(clients)
         self._homes: OrderedDict[int, int] = OrderedDict()  # By hash: a collision costs only speed.
 
     def open(self, listener: Listener) -> Limits:
         self._listener = listener
         try:
-            each = [link.open(_Replica(self, i)) for i, link in enumerate(self._links)]
+            each = [client.open(_Replica(self, i)) for i, client in enumerate(self._clients)]
         except BaseException:
             self.close()
             raise
@@ -55,12 +55,12 @@ class Router:
                 self._end(message.request_id, message.index)
             else:
                 return
-        self._links[replica].send(message)
+        self._clients[replica].send(message)
 
     def close(self) -> None:
         with ExitStack() as stack:
-            for link in self._links:
-                stack.callback(link.close)
+            for client in self._clients:
+                stack.callback(client.close)
 
     def on_report(self, replica: int, report: Report) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
 from octavo.core.messages import Abort, Request
 from octavo.core.options import EngineOptions
-from octavo.frontend.client.engine_link import Inbox, run_engine
+from octavo.frontend.client.engine_loop import Inbox, run_engine
 from octavo.frontend.client.launch import start_engine
 
 
