@@ -1,8 +1,8 @@
 """Lists as long as the vocabulary are sent and prepared once, for any number of sequences."""
 
 import random
+import socket
 from contextlib import closing
-from queue import SimpleQueue
 from unittest.mock import Mock
 
 import pytest
@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from octavo import AsyncEngineArgs
 from octavo.core.messages import Abort, Request, Sampling
 from octavo.core.repeats import Repeats
-from octavo.frontend.client import engine_process
+from octavo.core.system.channel import Channel
+from octavo.frontend.client import engine_main, engine_process
 from octavo.runner import sequence_table as slots
 from tests import tiny
 
@@ -56,19 +57,18 @@ def test_a_long_salt_reaches_the_engine_as_a_digest(make_llm):
 
 
 def test_an_engines_process_hears_once_what_requests_share(monkeypatch):
-    frames = SimpleQueue()
-    channel = Mock(send_bytes=frames.put, recv_bytes=frames.get)
-    monkeypatch.setattr(engine_process, "Child", Mock())
-    monkeypatch.setattr(engine_process, "Connection", lambda _: channel)
+    ours, theirs = socket.socketpair()
+    monkeypatch.setattr(engine_process, "Child", lambda *_: Mock(socket=ours))
     shared = {"sampling": Sampling(logit_bias=BIAS), "grammar": "start: " + '"a" ' * 500}
     sent = [Request(id=str(i), prompt=[i], max_tokens=1, **shared) for i in range(50)]
     sent[20:20] = Abort("3"), Request(id="other", prompt=[1], max_tokens=1)
-    with closing(engine_process.EngineProcess(AsyncEngineArgs(), 60)) as link:
+    client = engine_process.EngineProcess(AsyncEngineArgs(), 60)
+    with closing(client), closing(Channel(theirs)) as channel:
         for message in sent:
-            link.send(message)
-    frames.get()  # The options.
-    engine_process._fill(inbox := SimpleQueue(), channel)
-    heard = list(iter(inbox.get, None))
+            client.send(message)
+        channel.receive()  # The options.
+        inbox = engine_main._inbox(channel)
+        heard = [inbox.get(timeout=30) for _ in sent]
     assert heard == sent
     assert len({id(each.sampling) for each in heard if isinstance(each, Request)}) == 3
 

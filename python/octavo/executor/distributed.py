@@ -58,10 +58,12 @@ class DistributedExecutor:
             self._workers.command(wire.Forward(structs.replace(plan, admissions=[]), admissions))
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
-        ticket = self._workers.command(wire.Sample(masks))
+        command_id = self._workers.command(wire.Sample(masks))
 
         def collect() -> StepResult:
-            replies = self._workers.replies(ticket, _STEP_TIMEOUTS * self._timeout, "finish a step")
+            replies = self._workers.replies(
+                command_id, _STEP_TIMEOUTS * self._timeout, "finish a step"
+            )
             results = [reply.result or StepResult() for reply in replies]
             for each in results:
                 results[self._leader].errors |= each.errors

@@ -118,8 +118,8 @@ class RayActors:
             line.sendall(key)
         except OSError as error:
             raise LoadError(
-                f"cannot reach rank {rank} on {placement.host}, port {port} ({error}); the nodes must "
-                f"accept connections from each other on every port"
+                f"cannot reach rank {rank} on {placement.host}, port {port} ({error}); the nodes "
+                f"must accept connections from each other on every port"
             ) from None
         return tuned(line)
 

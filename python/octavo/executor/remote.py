@@ -8,8 +8,8 @@ import hmac
 import os
 import socket
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
+from octavo.core.system.channel import Channel
 from octavo.executor import worker
 
 _KEY_SECONDS = 5
@@ -31,7 +31,7 @@ class RemoteWorker:
                 caller.close()
         # A node that is cut off hears no goodbye. Its heartbeats going unacknowledged ends it.
         caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * timeout))
-        worker.serve(Connection(tuned(caller).detach()))
+        worker.serve(Channel(tuned(caller)))
 
 
 def tuned(line: socket.socket) -> socket.socket:

@@ -1,6 +1,6 @@
-"""What the driver and its ranks say to each other: frames of MessagePack, never pickles.
+"""What the driver and its ranks say to each other: MessagePack, never pickles.
 
-Every order but `Forward` gets one reply with its ticket. An empty frame is a heartbeat.
+Every command but `Forward` gets one reply, which carries the command's id.
 """
 
 from msgspec import Struct
@@ -9,8 +9,6 @@ from octavo.core.messages import Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.repeats import Repeats, Shortened
 from octavo.core.step import Admission, Limits, Masks, StepPlan, StepResult
-
-HEARTBEAT_SECONDS = 0.25
 
 
 class Placement(Struct, frozen=True):
@@ -62,7 +60,7 @@ Command = Start | Join | Load | Forward | Sample | Save
 
 
 class Reply(Struct, omit_defaults=True):
-    ticket: int = 0
+    command_id: int = 0
     port: int = 0
     limits: Limits | None = None
     on_gpu: bool = False

@@ -1,4 +1,4 @@
-"""One rank: it carries out the driver's orders until the channel closes.
+"""The main loop of a rank's process, which runs the driver's commands until the channel closes.
 
 Nothing here imports torch at the top, so that heartbeats begin at once.
 """
@@ -6,80 +6,62 @@ Nothing here imports torch at the top, so that heartbeats begin at once.
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NoReturn
 
 from msgspec import msgpack
 
+from octavo.core.system.channel import Channel
 from octavo.core.system.processes import join_parent
-from octavo.executor.wire import HEARTBEAT_SECONDS, Command, Reply
+from octavo.executor.wire import Command, Reply
 
 _logger = logging.getLogger("octavo")
 
-
-class _Line:
-    """Threads do all the waiting, so that a GPU's next step starts before the last is fetched."""
-
-    def __init__(self, channel: Connection) -> None:
-        self._channel = channel
-        self._lock = threading.Lock()
-        self.commands: SimpleQueue[bytes] = SimpleQueue()
-        self.replies: SimpleQueue[tuple[int, Callable[[], Reply]]] = SimpleQueue()
-        for loop in self._read, self._reply, self._beat:
-            threading.Thread(target=loop, daemon=True).start()
-
-    def fail(self, error: BaseException) -> NoReturn:
-        """The ranks are out of step now, so there is no going on."""
-        if not isinstance(error, ValueError):
-            _logger.error("this rank failed", exc_info=error)
-        text = str(error) if isinstance(error, ValueError) else f"raised {error!r}"
-        self._send(msgpack.encode(Reply(error=text, fatal=True)))
-        os._exit(1)
-
-    def _read(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                self.commands.put(self._channel.recv_bytes())
-        os._exit(0)  # Even from inside a collective that will never end.
-
-    def _reply(self) -> None:
-        try:
-            for ticket, collect in iter(self.replies.get, None):
-                reply = collect()
-                reply.ticket = ticket
-                self._send(msgpack.encode(reply))
-        except Exception as error:
-            self.fail(error)
-
-    def _beat(self) -> None:
-        while True:
-            self._send(b"")
-            time.sleep(HEARTBEAT_SECONDS)
-
-    def _send(self, frame: bytes) -> None:
-        with self._lock, suppress(OSError):  # The reader ends the process.
-            self._channel.send_bytes(frame)
+_Pending = SimpleQueue[tuple[int, Callable[[], Reply]]]
+"""The commands that have been started: each one's id, and a function that waits for its reply."""
 
 
-def serve(channel: Connection) -> NoReturn:
-    """The first frame is this rank's number, and each of the others a ticket and an order."""
-    line = _Line(channel)
+def serve(channel: Channel) -> NoReturn:
+    """The first message is this rank's number, and each of the others an id and a command."""
+    commands: SimpleQueue[bytes] = SimpleQueue()
+    # The exit works even while the main thread is in a collective that will never end.
+    channel.listen(commands.put, on_lost=lambda _: os._exit(0))
+    pending = _Pending()
+    threading.Thread(target=_send_replies, args=(channel, pending), daemon=True).start()
     try:
         from octavo.executor.rank import Rank
 
-        rank = Rank(msgpack.decode(line.commands.get(), type=int))
+        rank = Rank(msgpack.decode(commands.get(), type=int))
         decoder = msgpack.Decoder(tuple[int, Command])
         while True:
-            ticket, command = decoder.decode(line.commands.get())
+            command_id, command = decoder.decode(commands.get())
             if collect := rank.execute(command):
-                line.replies.put((ticket, collect))
+                pending.put((command_id, collect))
     except BaseException as error:
-        line.fail(error)
+        _fail(channel, error)
 
 
 def main() -> None:
     serve(join_parent())
+
+
+def _send_replies(channel: Channel, pending: _Pending) -> None:
+    """Wait for results on a thread, so that a GPU's next step starts before the last is fetched."""
+    try:
+        while True:
+            command_id, collect = pending.get()
+            reply = collect()
+            reply.command_id = command_id
+            channel.send(msgpack.encode(reply))
+    except Exception as error:
+        _fail(channel, error)
+
+
+def _fail(channel: Channel, error: BaseException) -> NoReturn:
+    """Report the error and exit: the ranks are out of step now, so there is no going on."""
+    if not isinstance(error, ValueError):
+        _logger.error("this rank failed", exc_info=error)
+    text = str(error) if isinstance(error, ValueError) else f"raised {error!r}"
+    channel.send(msgpack.encode(Reply(error=text, fatal=True)))
+    os._exit(1)

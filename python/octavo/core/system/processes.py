@@ -7,11 +7,11 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 import psutil
 
 from octavo.core.system import cgroups
+from octavo.core.system.channel import Channel
 
 _EXIT_SECONDS = 5
 
@@ -51,7 +51,7 @@ class Child:
         return f"was ended by signal {-code}{hint}"
 
 
-def join_parent() -> Connection:
+def join_parent() -> Channel:
     """The first call of a child's `main`.
 
     Linux kills us when our stdin, a pipe that only the parent holds, closes. That needs nothing of
@@ -63,6 +63,6 @@ def join_parent() -> Connection:
     # A terminal or a service manager signals every process. The parent drains, and then ends us.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: None)
-    channel = Connection(int(sys.argv[1]))
-    os.set_inheritable(channel.fileno(), False)
-    return channel
+    stream = socket.socket(fileno=int(sys.argv[1]))
+    stream.set_inheritable(False)
+    return Channel(stream)
