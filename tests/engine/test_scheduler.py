@@ -173,6 +173,12 @@ def test_so_it_is_with_drafts_beams_pipelines_adapters_media_sources_and_rotary_
     assert sum(s.preemptions for s in stats) > 10
 
 
+def test_a_prefix_hit_ends_where_token_types_differ():
+    engine, plain = make_engine(), request("a", [1] * 13)
+    typed = [replace(plain, token_types=[0] * first + [1] * (13 - first)) for first in (9, 5, 9)]
+    assert [run(engine, each)[0].cached_tokens for each in typed] == [0, 4, 12]
+
+
 def test_a_beam_computes_one_token_a_round():
     engine, sampling = make_engine(prefix_caching=False), {"logprobs": VOCABULARY}
     run(engine, replace(request("a", [1] * 9, 20, **sampling), beams=Beams(3, 1.0)))

@@ -94,6 +94,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     """The first token of the prompt that still needs a score."""
     sampling: Sampling
     seed: int
+    token_types: list[int] | None = None
     adapter: Adapter | None = None
     lora_index: int | None = None
     media: tuple[MultiModalItem, ...] = ()

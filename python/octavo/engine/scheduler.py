@@ -176,6 +176,7 @@ class Scheduler:
             score_from=sequence.score_from,
             sampling=request.sampling,
             seed=request.seeds[sequence.index],
+            token_types=request.token_types,
             adapter=request.adapter,
             lora_index=self._adapters.acquire(request.adapter),
             media=tuple(m for m in request.media if m.positions[-1] >= state.computed),

@@ -21,6 +21,7 @@ from octavo.runner.hooks.lora import LoraHook
 from octavo.runner.hooks.media import MediaHook
 from octavo.runner.hooks.pipeline import PipelineHook
 from octavo.runner.hooks.rotary import RotaryHook
+from octavo.runner.hooks.token_types import TokenTypeHook
 from octavo.runner.memory.gpu import GpuBudget
 from octavo.runner.memory.host import describe_bytes, free_host_memory
 from octavo.runner.memory.kv_storage import count_pages
@@ -85,6 +86,7 @@ class Runner:
         self._target.connect(limits, self._table, shard.stage)
         self._hooks: list[StepHook] = [*MediaHook.of(self.model, limits, self._table)]
         self._hooks += RotaryHook.of(self.model, limits, self._table)
+        self._hooks += TokenTypeHook.of(self.model, limits, self._table)
         if limits.cross_groups:
             self._hooks.append(EncoderHook(self.model, limits, self._table, device))
         if draft:

@@ -112,7 +112,7 @@ class CacheManager:
                 prefix.scores, prefix.num_top_logprobs = [], -1
 
     def _namespace(self, sequence: Sequence) -> Hashable:
-        """All that its pages depend on, other than tokens and media."""
+        """All that its pages depend on, other than tokens, their types and media."""
         request = sequence.request
         regime = self._limits.rotary.regime(sequence.rotary_length)
         # Without prefix caching, a request's samples still share its prompt, and only they do.
@@ -135,7 +135,8 @@ class CacheManager:
                 (m.digest, m.positions[0]) for m in request.media if m.positions[0] in page
             )
             content = sequence.tokens[start : page.stop]
-            prefixes.append(self.index.get((namespace, media), parent, content))
+            types = tuple(request.token_types[start : page.stop]) if request.token_types else ()
+            prefixes.append(self.index.get((namespace, media, types), parent, content))
         return prefixes
 
     def _longest_hit(self, sequence: Sequence, prefixes: list[Prefix]) -> int:

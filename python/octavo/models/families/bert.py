@@ -5,14 +5,13 @@ from dataclasses import replace
 from torch import Tensor
 
 from octavo.layers.base import Batch
-from octavo.layers.embedding import Positions
 from octavo.layers.norm import Norm, layer_norm
+from octavo.layers.token_types import TypedPositions
 from octavo.models.architecture import Architecture, Names, biases
 from octavo.models.blocks.transformer import PostNormBlock
 from octavo.models.config.hf import HFConfig, activation_of, refuse_settings, unsupported
 from octavo.models.config.rope import resolve_length
 from octavo.models.decoder import Decoder
-from octavo.weights.loader import Loader
 
 NAMES = Names(
     base="bert.",
@@ -30,24 +29,9 @@ NAMES = Names(
 )
 
 
-class TypedPositions(Positions):
-    """Every token is of the first type, so that type's embedding is added to the table, once."""
-
-    def __init__(self, prefix: str, config: HFConfig, offset: int) -> None:
-        positions = config.max_position_embeddings - offset
-        super().__init__(prefix + "position_embeddings", positions, config.hidden_size, offset)
-        self._types = f"{prefix}token_type_embeddings.weight", config.type_vocab_size
-
-    @property
-    def names(self) -> list[str]:
-        return [self.name, self._types[0].removesuffix(".weight")]
-
-    def load(self, loader: Loader) -> None:
-        super().load(loader)
-        self.table = self.table.float() + loader.matrix(*self._types, self.shape[1])[0]
-
-
 class Encoder(Decoder):
+    """A BERT-like model. Its positions start at row `offset` of their table."""
+
     def __init__(self, config: HFConfig, max_length: int | None, base: str, offset: int) -> None:
         refuse_settings(config, "is_decoder")
         if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
@@ -61,7 +45,14 @@ class Encoder(Decoder):
             **biases(attention=True, mlp=True),
         )
         super().__init__(a, replace(NAMES, base=base), block=PostNormBlock)
-        self.positions = TypedPositions(f"{base}embeddings.", config, offset)
+        self.positions = TypedPositions(
+            f"{base}embeddings.position_embeddings",
+            f"{base}embeddings.token_type_embeddings",
+            config.max_position_embeddings - offset,
+            config.type_vocab_size,
+            a.hidden_size,
+            offset,
+        )
         self.embedding_norm = Norm(f"{base}embeddings.LayerNorm", a.hidden_size, a.norm)
 
     def embed(self, batch: Batch) -> Tensor:
