@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits
-from octavo.engine import grammars
+from octavo.engine import grammars, masks
 from octavo.engine.engine import Engine
-from octavo.engine.features import masks
 from tests.engine.simulation import VOCABULARY, SimulatedExecutor, expected_tokens
 from tests.engine.test_scheduler import request, run
 

@@ -9,10 +9,10 @@ from octavo.core.messages import Abort, Delta, EngineStats, Request
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.engine.batch import ScheduledBatch
-from octavo.engine.features.beams import BeamSearches
+from octavo.engine.beams import BeamSearches
 from octavo.engine.features.drafts import Drafter
-from octavo.engine.features.masks import masks_for
 from octavo.engine.grammars import Compiler
+from octavo.engine.masks import masks_for
 from octavo.engine.scheduler import Scheduler
 
 

@@ -15,7 +15,6 @@ from octavo.models.model import Model
 from octavo.models.transforms.lora import adapt
 from octavo.runner.device import upload, working_on
 from octavo.runner.hooks.base import StepHook
-from octavo.runner.hooks.drafts import DraftModel
 from octavo.runner.hooks.encoder import EncoderHook
 from octavo.runner.hooks.lora import LoraHook
 from octavo.runner.hooks.media import MediaHook
@@ -31,6 +30,7 @@ from octavo.runner.sampling.logprobs import score_prompts
 from octavo.runner.sampling.pooling import pool
 from octavo.runner.sampling.sampler import Sampler
 from octavo.runner.sequence_table import SequenceTable
+from octavo.runner.speculation.draft_model import DraftModel
 from octavo.runner.threads import follow_cpu_quota
 from octavo.weights.repository import LoadError
 
