@@ -150,7 +150,7 @@ def test_every_pooling_as_sentence_transformers_saves_it(tmp_path, minilm):
             assert abs(ours - library.encode(TEXTS)).max() < 2e-3
 
     listed = json.loads((folder / "modules.json").read_text())
-    dense = {"path": "2_Dense", "type": "sentence_transformers.models.Dense"}
-    (folder / "modules.json").write_text(json.dumps([*listed, dense]))
-    with pytest.raises(ValueError, match="'Dense' is not implemented"):
+    lstm = {"path": "2_LSTM", "type": "sentence_transformers.models.LSTM"}
+    (folder / "modules.json").write_text(json.dumps([*listed, lstm]))
+    with pytest.raises(ValueError, match="'LSTM' is not implemented"):
         LLM(folder)

@@ -19,7 +19,7 @@ from octavo.weights.repository import LoadError
 
 
 class Decoder(Model):
-    closing: tuple[str, ...] = ("norm", "head")
+    closing: tuple[str, ...] = ("norm", "head", "pooler")
     """The modules that `finish` and `logits` use. Others outside the blocks belong to `embed`."""
 
     def __init__(

@@ -13,12 +13,14 @@ from octavo.layers.attention import CrossAttention, PagedAttention
 from octavo.layers.base import Batch, Layer
 from octavo.models.config.pooling import Pooling
 from octavo.models.info import EncoderInfo
+from octavo.models.pooler import Pooler
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.sharded import Saved
+from octavo.weights.subfolders import WithSubfolders
 
 
 class InputEncoder(Layer):
@@ -59,7 +61,10 @@ class Model(nn.Module):
     quantization = Quantization()
     hidden_size: int
     pooling: Pooling | None = None
-    """Set if the model embeds; it then does not generate."""
+    """The settings of a model that embeds; None if the model generates."""
+    pooler: Pooler
+    """Present only if the model embeds."""
+    embedding_size = 0
     recordable = True
     """Whether `forward` uses only `octavo.ops`, views and `torch.empty`, as a graph needs."""
     base_prefix = ""
@@ -101,9 +106,11 @@ class Model(nn.Module):
         reads_all = self.pooling is not None and self.pooling.modes != ("lasttoken",)
         return reads_all or not self.causal
 
-    @property
-    def embedding_size(self) -> int:
-        return self.hidden_size * len(self.pooling.modes) if self.pooling else 0
+    def use_pooling(self, pooling: Pooling) -> None:
+        """Replace the language-model head with a pooler, so that the model embeds."""
+        self.drop_head()
+        self.pooling, self.pooler = pooling, Pooler(pooling, self.hidden_size)
+        self.embedding_size = self.pooler.size
 
     def weight_bytes(self, dtype: torch.dtype, device: torch.device) -> int:
         return sum(layer.weight_bytes(dtype, device, self.quantization) for layer in self.layers())
@@ -121,6 +128,8 @@ class Model(nn.Module):
                 f"config.json of {repository} ties {' and '.join(self.tied)}, but they differ. To "
                 f"use both, pass hf_overrides={{'tie_word_embeddings': False}}."
             )
+        if self.pooling and self.pooling.head and not checkpoint.made_up:
+            checkpoint = WithSubfolders(checkpoint, repository)
         return Loader(checkpoint, dtype, device, self.quantization)
 
     def load(self, loader: Loader) -> None:

@@ -74,8 +74,7 @@ def _for_task(config: HFConfig, options: ModelOptions) -> Model:
     pooling = pooling or Pooling(modes=("lasttoken" if model.causal else "cls",))
     if not options.max_model_len and 0 < (pooling.max_length or 0) < model.max_length:
         model = family(config, pooling.max_length)
-    model.pooling = pooling
-    model.drop_head()
+    model.use_pooling(pooling)
     return model
 
 

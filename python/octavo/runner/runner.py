@@ -123,7 +123,7 @@ class Runner:
         prompts: Callable[[], StepResult] = StepResult
         main: Callable[[], StepResult] = StepResult
         if self._ends_model and self.model.pooling:
-            main = pool(plan, self._hidden, self.model.pooling, self._table)
+            main = pool(plan, self._hidden, self.model.pooler, self._table)
         elif self._ends_model:
             prompts = score_prompts(plan, self._logits, self.model.vocab_size, self._table)
             main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main

@@ -1,55 +1,55 @@
-"""How a model's hidden states become one embedding, and how its texts are prepared."""
+"""The settings of a model that embeds: how its texts are prepared, and its states pooled."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from octavo.ops import Activation
 
-
-def _weighted_mean(states: Tensor) -> Tensor:
-    weights = torch.arange(1, len(states) + 1, device=states.device)
-    return (states * weights[:, None]).sum(0) / weights.sum()
-
-
-MODES: dict[str, Callable[[Tensor], Tensor]] = {
-    "cls": lambda states: states[0],
-    "max": lambda states: states.amax(0),
-    "mean": lambda states: states.mean(0),
-    "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": _weighted_mean,
-    "lasttoken": lambda states: states[-1],
-}
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+"""The ways of making one vector from a sequence's states, as sentence-transformers names them."""
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """A text is embedded as a user's message, through the chat template."""
+    """The settings of a model that embeds a text as a user's message, through the chat template."""
 
     format: Literal["auto", "flat", "structured"]
     """Whether a message's content is a string, or a list of parts."""
     keywords: dict[str, Any]
-    """For the template."""
+    """Keywords for the template."""
     keeps_ending: bool
     """Whether truncation spares what the template puts after the text."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DenseSpec:
+    """One layer of a pooler's head: `activation(linear(x))`, with or without a residual."""
+
+    name: str
+    """The linear layer's module in the checkpoint."""
+    outputs: int
+    bias: bool = True
+    activation: "Activation" = "identity"
+    residual: str | None = None
+    """If the input is added to the output: the module that projects it where the widths differ."""
+
+
 @dataclass(frozen=True)
 class Pooling:
-    modes: tuple[str, ...]
-    """Their results are joined."""
+    """How a model embeds. `Pooler` applies `modes` and `head`, and the frontend the rest."""
+
+    modes: tuple[PoolingMode, ...]
+    """The vectors of these modes are concatenated."""
+    head: tuple[DenseSpec, ...] = ()
+    """The layers that the concatenated vector then passes through."""
     normalize: bool = True
     dimensions: int | None = None
-    """How many to keep by default, after normalising."""
+    """How many dimensions to keep by default, after normalising."""
     max_length: int | None = None
     truncates_left: bool = False
-    """Whether a text that is cut loses its beginning."""
+    """Whether a truncated text loses its beginning."""
     lower_case: bool = False
     prefix: str = ""
-    """Goes before every text, or is the system message."""
+    """The text that goes before every input, or the system message of a `conversation`."""
     conversation: Conversation | None = None
-
-    def __call__(self, states: Tensor) -> Tensor:
-        """From one sequence's `[tokens, width]`. The frontend cuts and normalises the result."""
-        return torch.cat([MODES[mode](states.float()) for mode in self.modes])

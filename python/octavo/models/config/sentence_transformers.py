@@ -1,33 +1,58 @@
-"""Reading what sentence-transformers saves. Each setting is applied, idle or refused."""
+"""Reading what sentence-transformers saves. Each setting is applied, harmless or refused."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 from msgspec import Struct, field
 
+from octavo import ops
 from octavo.core.validation import Positive
 from octavo.models.config.hf import unsupported
-from octavo.models.config.pooling import MODES, Conversation, Pooling
+from octavo.models.config.pooling import Conversation, DenseSpec, Pooling, PoolingMode
 from octavo.weights.repository import LoadError, Repository
 
 T = TypeVar("T")
 
-_MODULES = "Transformer", "Pooling", "Normalize"
+_MODULES = "Transformer", "Pooling", "Dense", "Normalize"
+_MODES = get_args(PoolingMode)
 _FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
 _TEXT_FILES = [f"sentence_{family}_config.json" for family in _FAMILIES]
 _MODEL_FILE = "config_sentence_transformers.json"
 # Older files have a flag for each mode, and mean them in this order.
 _FLAGS = "cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens"
-_MODE_OF_FLAG = dict(zip((*_FLAGS, "lasttoken"), MODES, strict=True))
+_MODE_OF_FLAG = dict(zip((*_FLAGS, "lasttoken"), _MODES, strict=True))
+_ACTIVATIONS: dict[str, ops.Activation] = {
+    "GELU": "gelu",
+    "Identity": "identity",
+    "ReLU": "relu",
+    "SiLU": "silu",
+    "Tanh": "tanh",
+}
 
 
 class _Strict(Struct, forbid_unknown_fields=True):
-    """A key that is not declared is refused, as is a value outside its type. `Any` is idle."""
+    """Settings that refuse unknown keys and wrong types. A field of type `Any` has no effect."""
 
 
 class _Module(Struct):
+    """An entry of modules.json."""
+
     type: str
     path: str
+
+    @property
+    def kind(self) -> str:
+        # A class from elsewhere is the model's own code, whatever it is called.
+        is_library = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_library else self.type
+
+    @property
+    def config_file(self) -> str:
+        return f"{self.path}/config.json"
+
+    @property
+    def in_subfolder(self) -> bool:
+        return bool(self.path) and ".." not in self.path and self.path[0] != "/"
 
 
 class _Modality(_Strict):
@@ -37,7 +62,7 @@ class _Modality(_Strict):
 
 
 class _Modalities(Struct):
-    """Octavo embeds no images or audio, whatever is said of them."""
+    """The settings by kind of input. Those of images and audio are skipped, as none is embedded."""
 
     text: _Modality | None = None
     message: _Modality | None = None
@@ -72,6 +97,8 @@ class _ModelKeywords(_Strict):
 
 
 class TransformerSettings(_Strict):
+    """The settings of the `Transformer` module, in sentence_bert_config.json or the like."""
+
     max_seq_length: Positive | None = None
     do_lower_case: bool = False
     transformer_task: Literal["feature-extraction"] = "feature-extraction"
@@ -94,19 +121,35 @@ class TransformerSettings(_Strict):
 
 
 class PoolingSettings(_Strict):
+    """The config.json of a `Pooling` module."""
+
     pooling_mode: str | list[str] | None = None
     include_prompt: bool = True
     embedding_dimension: Any = None
     word_embedding_dimension: Any = None
 
 
+class DenseSettings(_Strict):
+    """The config.json of a `Dense` module."""
+
+    out_features: Positive
+    bias: bool = True
+    activation_function: str = "torch.nn.Tanh"
+    use_residual: bool = False
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
+    in_features: Any = None  # The weight's shape is checked against the previous module instead.
+
+
 class NormalizeSettings(_Strict):
+    """The config.json of a `Normalize` module."""
+
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding"] | None = None
 
 
 class ModelSettings(Struct):
-    """sentence-transformers passes over the keys that it does not know here."""
+    """config_sentence_transformers.json. Unknown keys are skipped, as the library skips them."""
 
     model_type: Literal["SentenceTransformer"] = "SentenceTransformer"
     prompts: dict[str, str | None] | None = None
@@ -116,23 +159,22 @@ class ModelSettings(Struct):
 
 
 def read_pooling(repository: Repository) -> Pooling | None:
-    """None if the model was not saved by sentence-transformers."""
-    if (folders := _module_folders(repository)) is None:
+    """The model's settings for embedding, or None if sentence-transformers did not save it."""
+    if (modules := _read_modules(repository)) is None:
         return None
-    name = f"{folders['Pooling']}/config.json"
-    if (values := repository.read_json(name)) is None:
-        raise LoadError(f"{repository} has a modules.json but no {name}; download it")
+    _check_modules(modules)
+    values = _required_config(repository, modules[1])
     flagged = [
         mode for flag, mode in _MODE_OF_FLAG.items() if values.pop(f"pooling_mode_{flag}", 0)
     ]
-    pooling = _converted(repository, name, values, PoolingSettings)
+    pooling = _converted(repository, modules[1].config_file, values, PoolingSettings)
     named = pooling.pooling_mode or flagged or "mean"
     modes = (named,) if isinstance(named, str) else tuple(named)
     for mode in modes:
-        if mode not in MODES:
-            raise unsupported("pooling_mode", mode, ", ".join(MODES))
-    if "Normalize" in folders:
-        _read(repository, f"{folders['Normalize']}/config.json", NormalizeSettings)
+        if mode not in _MODES:
+            raise unsupported("pooling_mode", mode, ", ".join(_MODES))
+    if normalize := modules[-1].kind == "Normalize":
+        _read(repository, modules[-1].config_file, NormalizeSettings)
 
     text_file = next(filter(repository.has, _TEXT_FILES), _TEXT_FILES[0])
     text = _read(repository, text_file, TransformerSettings)
@@ -146,8 +188,9 @@ def read_pooling(repository: Repository) -> Pooling | None:
     if prefix and not pooling.include_prompt and not conversation:
         raise unsupported("include_prompt", False, "true, where there is a default prompt")
     return Pooling(
-        modes=modes,
-        normalize="Normalize" in folders,
+        modes=cast(tuple[PoolingMode, ...], modes),
+        head=tuple(_dense(repository, each) for each in modules if each.kind == "Dense"),
+        normalize=normalize,
         dimensions=model.truncate_dim,
         max_length=_max_length(text) or tokenizer.get("model_max_length"),
         truncates_left=tokenizer.get("truncation_side") == "left",
@@ -158,32 +201,51 @@ def read_pooling(repository: Repository) -> Pooling | None:
 
 
 def file_names(repository: Repository) -> list[str]:
-    """Those that `read_pooling` may read."""
-    listed = repository.read_json("modules.json", list) or []
-    paths = [each.path for each in _converted(repository, "modules.json", listed, list[_Module])]
-    own = [f"{path}/config.json" for path in paths if path and ".." not in path and path[0] != "/"]
-    return ["modules.json", _MODEL_FILE, *_TEXT_FILES, *own] if listed else []
+    """The files that `read_pooling` may read."""
+    modules = _read_modules(repository) or []
+    configs = [each.config_file for each in modules if each.in_subfolder]
+    return ["modules.json", _MODEL_FILE, *_TEXT_FILES, *configs] if modules else []
 
 
-def _module_folders(repository: Repository) -> dict[str, str] | None:
-    if (listed := repository.read_json("modules.json", list)) is None:
-        return None
-    modules = _converted(repository, "modules.json", listed, list[_Module])
-    # A class from elsewhere is the model's own code, whatever it is called.
-    kinds = tuple(
-        each.type.rpartition(".")[2]
-        if each.type.startswith("sentence_transformers.")
-        else each.type
-        for each in modules
-    )
+def _read_modules(repository: Repository) -> list[_Module] | None:
+    listed = repository.read_json("modules.json", list)
+    return None if listed is None else _converted(repository, "modules.json", listed, list[_Module])
+
+
+def _check_modules(modules: list[_Module]) -> None:
+    kinds = tuple(each.kind for each in modules)
     for kind in kinds:
         if kind not in _MODULES:
             raise unsupported("the modules.json type", kind, ", ".join(_MODULES))
-    if kinds not in (_MODULES, _MODULES[:2]):
+    expected = "Transformer", "Pooling", *["Dense"] * kinds.count("Dense")
+    if kinds not in (expected, (*expected, "Normalize")):
         raise unsupported("the modules.json order", kinds, ", ".join(_MODULES))
     if modules[0].path not in ("", "."):
         raise unsupported("the Transformer's path", modules[0].path, "the model's own folder")
-    return {kind: each.path for kind, each in zip(kinds, modules, strict=True)}
+
+
+def _required_config(repository: Repository, module: _Module) -> dict[str, Any]:
+    if (values := repository.read_json(module.config_file)) is None:
+        raise LoadError(f"{repository} has a modules.json but no {module.config_file}; download it")
+    return values
+
+
+def _dense(repository: Repository, module: _Module) -> DenseSpec:
+    if not module.in_subfolder:
+        raise unsupported("the Dense module's path", module.path, "a folder inside the model's")
+    values = _required_config(repository, module)
+    dense = _converted(repository, module.config_file, values, DenseSettings)
+    package, _, function = dense.activation_function.rpartition(".")
+    if not package.startswith("torch.") or function not in _ACTIVATIONS:
+        supported = f"torch.nn's {', '.join(_ACTIVATIONS)}"
+        raise unsupported("activation_function", dense.activation_function, supported)
+    return DenseSpec(
+        name=f"{module.path}/linear",
+        outputs=dense.out_features,
+        bias=dense.bias,
+        activation=_ACTIVATIONS[function],
+        residual=f"{module.path}/residual" if dense.use_residual else None,
+    )
 
 
 def _max_length(text: TransformerSettings) -> int | None:

@@ -68,11 +68,15 @@ def adapt(model: Model, options: LoraOptions) -> list[Adapted]:
 
 
 def _linear_layers(decoder: Decoder) -> list[tuple[str, Linear]]:
-    """Not a vision tower's: what it makes of an image is shared among all requests."""
+    """The layers that take adapters.
+
+    A vision tower's do not, as all requests share an image's embeddings; nor do a pooler's, which
+    runs outside the step.
+    """
     return [
         (path, layer)
         for path, layer in decoder.named_modules()
-        if isinstance(layer, Linear) and not path.startswith("tower.")
+        if isinstance(layer, Linear) and not path.startswith(("tower.", "pooler."))
     ]
 
 
