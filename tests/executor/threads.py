@@ -18,16 +18,16 @@ CPU = torch.device("cpu")
 class ThreadPlace(ParallelState):
     """`group` has a queue for each sender and receiver."""
 
-    def gather(self, x):
+    def all_gather(self, x):
         peers = range(self.rank - self.shard, self.rank - self.shard + self.shards)
         for peer in peers:
             self.group[self.rank][peer].put(x.clone())
         return [self.group[peer][self.rank].get(timeout=30) for peer in peers]
 
-    def send_on(self, x):
+    def send_to_next_stage(self, x):
         self.group[self.rank][self.rank + self.shards].put(x.clone())
 
-    def receive(self, x):
+    def receive_from_previous_stage(self, x):
         x.copy_(self.group[self.rank - self.shards][self.rank].get(timeout=30))
 
 

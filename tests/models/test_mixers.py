@@ -53,9 +53,11 @@ class ShardedUnfused(Unfused):
 
     def keep_shard(self, parallel, quantization):
         for layer in self.projections:
-            layer.shard = ShardSpec(rows=(parallel.share(*layer.parts.values()),))
-        self.output.shard = ShardSpec(columns=parallel.share(self.output.in_features))
-        self.core.keep_heads(parallel.share(self.core.heads), parallel.share(self.core.kv_heads))
+            layer.shard = ShardSpec(rows=(parallel.local_range(*layer.parts.values()),))
+        self.output.shard = ShardSpec(columns=parallel.local_range(self.output.in_features))
+        self.core.keep_heads(
+            parallel.local_range(self.core.heads), parallel.local_range(self.core.kv_heads)
+        )
 
 
 def whole_mlp(builder):

@@ -93,8 +93,8 @@ def test_nccl_collectives_replay_from_a_graph():
 
     def forward(extent):
         out = ops.activate(x[: extent.tokens], "relu")
-        place.add_up(out)
-        return torch.cat(place.gather(out))
+        place.all_reduce(out)
+        return torch.cat(place.all_gather(out))
 
     graphs = Captured(forward, LARGEST, lambda: GraphPool(DEVICE))
     for _ in range(3):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from octavo.core.options import EngineOptions
 from octavo.core.step import Masks, StepPlan, StepResult
-from octavo.layers.collectives import ALONE
+from octavo.layers.collectives import SINGLE_RANK
 from octavo.runner.device import resolve_device, working_on
 from octavo.runner.model_shard import save_shard
 from octavo.runner.runner import Runner
@@ -33,7 +33,7 @@ class LocalExecutor:
 
     def save(self, folder: str, part_bytes: int) -> None:
         with working_on(self.runner.device):
-            save_shard(self._options, ALONE, self.runner.device, Path(folder), part_bytes)
+            save_shard(self._options, SINGLE_RANK, self.runner.device, Path(folder), part_bytes)
 
     def close(self) -> None:
         del self.runner

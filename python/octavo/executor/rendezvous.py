@@ -106,12 +106,12 @@ def _prove(parallel: ParallelState, device: torch.device) -> None:
         everyone, sum(range(parallel.shards * parallel.stages + 1)), "an all-reduce of all ranks"
     )
     if parallel.stage > 0:
-        parallel.receive(everyone)
+        parallel.receive_from_previous_stage(everyone)
         expect(everyone, parallel.rank - parallel.shards + 1, "the stage before this one")
     if parallel.stage < parallel.stages - 1:
-        parallel.send_on(own)
+        parallel.send_to_next_stage(own)
     if parallel.shards > 1:
-        parallel.add_up(own)
+        parallel.all_reduce(own)
         expect(
             own, sum(range(first + 1, first + parallel.shards + 1)), "an all-reduce of this stage"
         )

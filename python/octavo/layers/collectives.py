@@ -30,13 +30,13 @@ class ParallelState:
     def stage(self) -> int:
         return self.rank // self.shards
 
-    def share(self, total: int, unit: int = 1) -> range:
+    def local_range(self, total: int, unit: int = 1) -> range:
         """This shard's part of `total`, which is cut at multiples of `unit`."""
         units = -(-total // unit)
         start, stop = (-(-units * i // self.shards) * unit for i in (self.shard, self.shard + 1))
         return range(start, min(stop, total))
 
-    def gather(self, x: Tensor) -> list[Tensor]:
+    def all_gather(self, x: Tensor) -> list[Tensor]:
         pieces = list(x.new_empty(self.shards, *x.shape))
         if x.is_cuda:
             distributed.all_gather(pieces, x, self.group)
@@ -51,18 +51,18 @@ class ParallelState:
             work.wait()
         return pieces
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """Replace `x` with its sum over the shards."""
         if x.is_cuda:
             distributed.all_reduce(x, group=self.group)
             return
         # In rank order. A ring's order depends on where in the batch an element lies.
-        first, second, *rest = self.gather(x)
+        first, second, *rest = self.all_gather(x)
         torch.add(first, second, out=x)
         for piece in rest:
             x += piece
 
-    def least(self, value: int, device: torch.device) -> int:
+    def all_reduce_min(self, value: int, device: torch.device) -> int:
         """The smallest of all the ranks' values, if they are on GPUs."""
         if device.type != "cuda" or self.shards * self.stages == 1:
             return value
@@ -70,17 +70,17 @@ class ParallelState:
         distributed.all_reduce(values, distributed.ReduceOp.MIN)
         return int(values)
 
-    def send_on(self, x: Tensor) -> None:
+    def send_to_next_stage(self, x: Tensor) -> None:
         distributed.send(x, self.rank + self.shards)
 
-    def receive(self, x: Tensor) -> None:
+    def receive_from_previous_stage(self, x: Tensor) -> None:
         distributed.recv(x, self.rank - self.shards)
 
 
-ALONE = ParallelState()
+SINGLE_RANK = ParallelState()
 
 
-class SplitEmbedding(nn.Module):
+class VocabParallelEmbedding(nn.Module):
     """Each shard has some of the rows, and gives zeros for the others."""
 
     def __init__(self, table: Embedding, held: range, parallel: ParallelState) -> None:
@@ -104,10 +104,10 @@ class SplitEmbedding(nn.Module):
         torch.clamp(ids - self._held.start, 0, len(self._held) - 1, out=own)
 
     def _combine(self, out: Tensor, own: Tensor, ids: Tensor) -> None:
-        self._parallel.add_up(out.masked_fill_((own != ids - self._held.start)[:, None], 0))
+        self._parallel.all_reduce(out.masked_fill_((own != ids - self._held.start)[:, None], 0))
 
 
-class SplitHead(nn.Module):
+class ParallelLMHead(nn.Module):
     """Each shard computes some of the logits, and gets them all. So each draws the same token."""
 
     def __init__(self, head: Linear, widths: list[int], parallel: ParallelState) -> None:
@@ -118,5 +118,5 @@ class SplitHead(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         own = self.head(x)
-        pieces = self._parallel.gather(pad(own, (0, max(self._widths) - own.shape[1])))
+        pieces = self._parallel.all_gather(pad(own, (0, max(self._widths) - own.shape[1])))
         return torch.cat([p[:, :width] for p, width in zip(pieces, self._widths, strict=True)], 1)

@@ -16,7 +16,7 @@ from octavo.weights.peft import Pair
 from octavo.weights.shard_spec import ShardSpec
 
 
-class Adapted(Layer):
+class LoraLayer(Layer):
     """`parts` maps the modules that `base` fuses to their outputs, and `shard` is of all of them.
 
     The runner gives it `segments`, which it refills for each step.
@@ -68,7 +68,7 @@ class Adapted(Layer):
         return shard.columns_of(pair.a), shard.rows_of(pair.b)
 
 
-class AdaptedLinear(Adapted):
+class LoraLinear(LoraLayer):
     """Takes over its base's activation, which must follow the update."""
 
     def __init__(self, base: Any, options: LoraOptions) -> None:
@@ -80,7 +80,7 @@ class AdaptedLinear(Adapted):
         return activated(super().forward(x), self._activation, self._gated)
 
 
-class AdaptedEmbedding(Adapted):
+class LoraEmbedding(LoraLayer):
     looks_up = True
 
     def lookup(self, ids: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from octavo.layers.attention import PagedAttention
 from octavo.layers.attention_backends import has_kernels
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
-from octavo.layers.lora import Adapted
+from octavo.layers.lora import LoraLayer
 from octavo.layers.moe import Experts
 from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
@@ -82,7 +82,7 @@ class KernelCheck:
                     )
             case Experts():
                 yield from kernels.experts(layer.packed.codes)
-            case Adapted():
+            case LoraLayer():
                 yield kernels.adapters()
 
     def _fault(self, kernel: Kernel) -> str | None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from octavo import ops
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
-from octavo.layers.collectives import ALONE, ParallelState
+from octavo.layers.collectives import SINGLE_RANK, ParallelState
 from octavo.models.model import Model
-from octavo.models.transforms.lora import adapt
+from octavo.models.transforms.lora import apply_lora
 from octavo.runner.device import upload, working_on
 from octavo.runner.hooks.base import StepHook
 from octavo.runner.hooks.encoder import EncoderHook
@@ -38,13 +38,13 @@ from octavo.weights.repository import LoadError
 class Runner:
     @torch.inference_mode()
     def __init__(
-        self, options: EngineOptions, device: torch.device, parallel: ParallelState = ALONE
+        self, options: EngineOptions, device: torch.device, parallel: ParallelState = SINGLE_RANK
     ) -> None:
         follow_cpu_quota()
         shard, speculation = ModelShard(options, parallel), options.drafting.speculation
         self.device, self.model = device, shard.model
         self._ends_model = parallel.stage == parallel.stages - 1
-        adapted = adapt(self.model, options.lora) if shard.adapters else []
+        adapted = apply_lora(self.model, options.lora) if shard.adapters else []
         self._target = ModelInstance(
             self.model, shard.groups, shard.repository, options, shard.dtype, device
         )
@@ -59,7 +59,7 @@ class Runner:
         free = self._free_after_weights(budget.free_at_start if budget else free_host_memory())
         page_bytes = sum(instance.storage.page_bytes for instance in self._instances)
         pages_in = partial(count_pages, options.cache, page_bytes, len(shard.groups))
-        gpu_bytes = parallel.least(budget.total, device) if budget else 0
+        gpu_bytes = parallel.all_reduce_min(budget.total, device) if budget else 0
         self.limits = limits = Limits(
             vocab_size=self.model.vocab_size,
             max_length=self.model.max_length,

@@ -61,7 +61,7 @@ class Attention(Mixer):
     def keep_shard(self, parallel: ParallelState, quantization: Quantization) -> None:
         paged = self.paged
         size, per_kv_head = paged.head_size, paged.heads // paged.kv_heads
-        heads = parallel.share(paged.heads)
+        heads = parallel.local_range(paged.heads)
         # With more ranks than KV heads, neighbouring ranks hold the same one.
         kv_heads = range(heads.start // per_kv_head, -(-heads.stop // per_kv_head))
         runs = self._qkv_heads(heads, kv_heads)

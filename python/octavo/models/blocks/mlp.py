@@ -34,7 +34,7 @@ class MLPSplit:
     def shard_specs(self, parallel: ParallelState) -> tuple[ShardSpec, ShardSpec]:
         """This rank's parts of `up` and `down`."""
         size, unit = self.intermediate_size, math.lcm(self.group_size, _INPUT_BLOCK)
-        held = parallel.share(
+        held = parallel.local_range(
             size, unit if -(-size // unit) >= parallel.shards else self.group_size
         )
         rows = (held, range(held.start + size, held.stop + size)) if self.gated else (held,)

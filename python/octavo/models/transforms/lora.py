@@ -5,7 +5,7 @@ import re
 from octavo.core.options import EngineOptions, LoraOptions, ModelOptions
 from octavo.layers.embedding import Embedding
 from octavo.layers.linear import Linear
-from octavo.layers.lora import Adapted, AdaptedEmbedding, AdaptedLinear
+from octavo.layers.lora import LoraEmbedding, LoraLayer, LoraLinear
 from octavo.models.decoder import Decoder, native_decoder
 from octavo.models.model import Model
 from octavo.weights.peft import LoraWeights, Target, read_adapter
@@ -48,23 +48,23 @@ class AdapterReader:
         return (name, self._targets[name]) if name in self._targets else None
 
 
-def adapt(model: Model, options: LoraOptions) -> list[Adapted]:
+def apply_lora(model: Model, options: LoraOptions) -> list[LoraLayer]:
     """Wrap every linear layer, the embedding and the head, as far as this rank has them."""
     decoder = native_decoder(model, "enable_lora")
     vocabulary, width = decoder.vocab_size, decoder.hidden_size
     for path, layer in _linear_layers(decoder):
         ends = isinstance(layer, Embedding) or path.partition(".")[0] == "head"
         if not ends:
-            decoder.set_submodule(path, AdaptedLinear(layer, options))
+            decoder.set_submodule(path, LoraLinear(layer, options))
     # These two may be one layer, or split over ranks. Their adapters are separate, and whole.
     if hasattr(decoder, "embedding"):
         parts = {_embedding_name(decoder): width}
-        table = AdaptedEmbedding(decoder.embedding, vocabulary, parts, WHOLE, options)
+        table = LoraEmbedding(decoder.embedding, vocabulary, parts, WHOLE, options)
         decoder.set_submodule("embedding", table)
     if hasattr(decoder, "head"):
         parts = {decoder.names.head: vocabulary}
-        decoder.set_submodule("head", Adapted(decoder.head, width, parts, WHOLE, options))
-    return [layer for layer in decoder.modules() if isinstance(layer, Adapted)]
+        decoder.set_submodule("head", LoraLayer(decoder.head, width, parts, WHOLE, options))
+    return [layer for layer in decoder.modules() if isinstance(layer, LoraLayer)]
 
 
 def _linear_layers(decoder: Decoder) -> list[tuple[str, Linear]]:

@@ -34,7 +34,7 @@ class Stage:
     residual stream takes the place of token ids and hidden states.
     """
 
-    arrived: Tensor
+    received: Tensor
     """Unless it is the first: the buffer that the runner receives the residual stream into."""
 
     def __init__(self, model: Decoder, counts: list[int], stage: int) -> None:
@@ -64,9 +64,9 @@ class Stage:
         if self.first:
             residual = self._model.embed(batch)
         else:  # Blocks work in place, and a GPU runs a step twice when it captures it.
-            arrived = self.arrived[: len(batch.token_ids)]
-            residual = torch.empty(arrived.shape, dtype=arrived.dtype, device=arrived.device)
-            ops.copy(residual, arrived)
+            received = self.received[: len(batch.token_ids)]
+            residual = torch.empty(received.shape, dtype=received.dtype, device=received.device)
+            ops.copy(residual, received)
         residual, branch = self._model.transform(residual, batch)
         if self.last:
             return self._model.finish(residual, branch)

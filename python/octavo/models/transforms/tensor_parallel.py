@@ -6,7 +6,7 @@ partial outputs. The embedding and the head are split by vocabulary.
 
 from dataclasses import replace
 
-from octavo.layers.collectives import ParallelState, SplitEmbedding, SplitHead
+from octavo.layers.collectives import ParallelLMHead, ParallelState, VocabParallelEmbedding
 from octavo.models.blocks.branch import Branch
 from octavo.models.decoder import Decoder
 from octavo.ops.runtime.callbacks import callback
@@ -30,18 +30,19 @@ def keep_shard(model: Decoder, parallel: ParallelState) -> None:
     for branch in _branches(model):
         for each in _with_nested(branch):
             each.keep_shard(parallel, model.quantization)
-        branch.register_forward_hook(lambda _, __, out: callback(parallel.add_up, out))
+        branch.register_forward_hook(lambda _, __, out: callback(parallel.all_reduce, out))
 
-    held = parallel.share(model.vocab_size)
+    held = parallel.local_range(model.vocab_size)
     if hasattr(model, "head"):
         model.head.shard = ShardSpec(rows=(held,))
         widths = [
-            len(replace(parallel, rank=r).share(model.vocab_size)) for r in range(parallel.shards)
+            len(replace(parallel, rank=r).local_range(model.vocab_size))
+            for r in range(parallel.shards)
         ]
-        model.set_submodule("head", SplitHead(model.head, widths, parallel))
+        model.set_submodule("head", ParallelLMHead(model.head, widths, parallel))
     if hasattr(model, "embedding"):
         model.embedding.shard = ShardSpec(rows=(held,))
-        model.set_submodule("embedding", SplitEmbedding(model.embedding, held, parallel))
+        model.set_submodule("embedding", VocabParallelEmbedding(model.embedding, held, parallel))
 
 
 def _obstacle(model: Decoder, shards: int) -> str | None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from octavo.core.messages import Adapter
 from octavo.core.options import LoraOptions
 from octavo.core.step import Limits, StepPlan
-from octavo.layers.lora import Adapted
+from octavo.layers.lora import LoraLayer
 from octavo.models.transforms.lora import AdapterReader
 from octavo.ops.lora import Segments
 from octavo.runner.device import upload
@@ -21,7 +21,7 @@ from octavo.weights.repository import LoadError
 class LoraHook(StepHook):
     def __init__(
         self,
-        layers: list[Adapted],
+        layers: list[LoraLayer],
         reader: AdapterReader,
         options: LoraOptions,
         limits: Limits,

@@ -23,13 +23,13 @@ class PipelineHook(StepHook):
         self._stage = stage
         self._parallel = parallel
         dtype = activation_dtype(dtype, device)
-        stage.arrived = lazy_zeros((limits.max_step_tokens, stage.width), dtype, device)
+        stage.received = lazy_zeros((limits.max_step_tokens, stage.width), dtype, device)
 
     def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
         if not self._stage.first:
-            self._parallel.receive(self._stage.arrived[: sum(plan.counts)])
+            self._parallel.receive_from_previous_stage(self._stage.received[: sum(plan.counts)])
         return {}
 
     def after_forward(self, hidden: Tensor) -> None:
         if not self._stage.last:
-            self._parallel.send_on(hidden)
+            self._parallel.send_to_next_stage(hidden)
