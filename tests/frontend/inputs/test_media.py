@@ -131,8 +131,8 @@ def serving(file=b"x" * 600):
 
 @pytest.fixture
 def server():
-    with serving() as server:
-        yield server
+    with serving() as running:
+        yield running
 
 
 def fetch(server, *paths, **options):
