@@ -21,7 +21,12 @@ class TextPrompt(_TextExtras):
     prompt: str
 
 
-class TokensPrompt(_Extras):
+class _TokensExtras(_Extras, total=False):
+    token_type_ids: list[int]
+    """For a pair of sentences given to a model like BERT, which one each token belongs to."""
+
+
+class TokensPrompt(_TokensExtras):
     """A prompt as token ids, which are used as they are."""
 
     prompt_token_ids: list[int]

@@ -58,7 +58,7 @@ class Frontend(ABC):
         self.requests = RequestFactory(
             options, limits, tokenizer, processor, self._grammars, defaults
         )
-        self._embedder = Embedder(self.requests, model.pooling, texts) if model.pooling else None
+        self._embedder = Embedder(self.requests, model, texts) if model.pooling else None
 
     @property
     def embedder(self) -> Embedder:

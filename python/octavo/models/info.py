@@ -47,6 +47,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     max_length: int
     max_source_length: int
     """The most states that the encoder of an encoder-decoder model makes; else 0."""
+    num_token_types: int
+    """How many token types the model embeds: usually 2 for BERT, and 0 for a model without any."""
     encoder: EncoderInfo | None
     """None if the model takes only tokens."""
     pooling: Pooling | None

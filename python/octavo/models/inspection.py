@@ -1,6 +1,7 @@
 """Checking a model against the options, and describing it, before any weight is downloaded."""
 
 from octavo.core.options import EngineOptions
+from octavo.layers.token_types import TypedPositions
 from octavo.models.config.hf import read_config
 from octavo.models.info import ModelInfo
 from octavo.models.model import InputEncoder
@@ -20,10 +21,12 @@ def inspect_model(options: EngineOptions) -> ModelInfo:
     if model.pooling and options.drafting.speculation:
         raise LoadError("this model embeds, so there is nothing to draft; drop speculative_config")
     encoders = (each for each in model.modules() if isinstance(each, InputEncoder))
+    typed = (each for each in model.modules() if isinstance(each, TypedPositions))
     return ModelInfo(
         vocab_size=model.vocab_size,
         max_length=model.max_length,
         max_source_length=model.max_source_length,
+        num_token_types=next((each.types for each in typed), 0),
         encoder=next((each.describe() for each in encoders), None),
         pooling=model.pooling,
     )

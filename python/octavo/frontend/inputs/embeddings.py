@@ -10,9 +10,9 @@ from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
 from octavo.frontend.inputs.embedding_texts import EmbeddingTexts
-from octavo.frontend.inputs.processors.text import fields_of, salt_of
+from octavo.frontend.inputs.processors.text import fields_of, salt_of, token_types_of
 from octavo.frontend.inputs.requests import Prepared, RequestFactory
-from octavo.models.config.pooling import Pooling
+from octavo.models.info import ModelInfo
 
 _ONE_OUTPUT = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 
@@ -24,11 +24,13 @@ class Embedder:
     """
 
     def __init__(
-        self, requests: RequestFactory, pooling: Pooling, texts: EmbeddingTexts | None
+        self, requests: RequestFactory, model: ModelInfo, texts: EmbeddingTexts | None
     ) -> None:
+        assert model.pooling
         self._requests = requests
         self._limits = requests.limits
-        self._pooling = pooling
+        self._pooling = model.pooling
+        self._num_token_types = model.num_token_types
         self._texts = texts
 
     def prepare(self, request_id: str, prompt: Prompt, params: PoolingParams) -> Prepared:
@@ -43,7 +45,8 @@ class Embedder:
             )
         keep = limits.max_length if params.truncate_prompt_tokens == -1 else None
         keep = keep or params.truncate_prompt_tokens
-        fields = fields_of(prompt)
+        fields = fields_of(prompt, token_types=self._num_token_types > 0)
+        token_types = token_types_of(fields, self._num_token_types)
         text = checked("prompt", fields.get("prompt"), str | None)
         if (given := fields.get("prompt_token_ids")) is not None or text is None:
             tokens = checked("prompt_token_ids", given, list[int])
@@ -56,6 +59,7 @@ class Embedder:
         request = Request(
             id=request_id,
             prompt=self._checked(tokens[:keep]),
+            token_types=token_types and token_types[:keep],
             max_tokens=0,
             cache_salt=salt_of(fields),
             no_chunking=limits.no_chunking,
