@@ -1,4 +1,4 @@
-"""What passes between frontend and engine: requests and aborts in, deltas out."""
+"""What passes between frontend and engine: requests, aborts and controls in, reports out."""
 
 from typing import Any, Literal
 
@@ -93,6 +93,36 @@ class Abort(Struct, frozen=True, tag=True):
     """One sample, or None for all."""
 
 
+class ResetPrefixCache(Struct, frozen=True, tag=True):
+    """Forget every cached prefix. The result is False, and nothing changes, if sequences run."""
+
+    preempt: bool = False
+    """Preempt the running sequences first, so that they compute their tokens again."""
+
+
+Operation = ResetPrefixCache
+"""A change to a whole engine, which `Engine.control` makes between two steps."""
+
+
+class Control(Struct, frozen=True, tag=True):
+    """An operation for every replica to run. Each reports an `Answer` with the same id."""
+
+    id: int
+    operation: Operation
+
+
+Message = Request | Abort | Control
+"""Whatever a frontend sends to an engine."""
+
+
+class Answer(Struct, frozen=True):
+    """The outcome of a `Control`."""
+
+    control_id: int
+    result: bool = False
+    error: str | None = None
+
+
 class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
     """A token's logprob and rank, and the likeliest tokens in its place."""
 
@@ -137,8 +167,11 @@ class EngineStats(Struct, frozen=True, array_like=True):
     accepted_drafts: int = 0
 
 
-class Report(Struct, frozen=True):
+class Report(Struct, frozen=True, omit_defaults=True):
     """What an engine says after each step, and now and then while it has no work."""
 
     deltas: list[Delta]
     stats: EngineStats
+    in_control: bool = False
+    """The engine now starts on a `Control`, which may take far longer than a step."""
+    answer: Answer | None = None

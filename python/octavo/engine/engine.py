@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from octavo.core.messages import Abort, Delta, EngineStats, Request
+from octavo.core.messages import Abort, Delta, EngineStats, Operation, Request, ResetPrefixCache
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.engine.batch import ScheduledBatch
@@ -105,8 +105,19 @@ class Engine:
             time.sleep(0.001)  # Leave the core to the grammars that they wait for.
         else:
             self.executor.check()
-        deltas, self._deltas = self._deltas, []
-        return deltas
+        return self._take_deltas()
+
+    def drain(self) -> list[Delta]:
+        """Commit every step in flight, and start none."""
+        self._commit()
+        return self._take_deltas()
+
+    def control(self, operation: Operation) -> bool:
+        """Run an operation and return its result. No step may be in flight: see `drain`."""
+        assert not self._in_flight
+        match operation:
+            case ResetPrefixCache(preempt):
+                return self._reset_prefix_cache(preempt)
 
     def fail_all(self, error: str) -> list[Delta]:
         """Reset, and return the last delta of every request that was open."""
@@ -132,3 +143,16 @@ class Engine:
         while len(self._in_flight) > leaving:
             step, result = self._in_flight.popleft()
             self._deltas += self._beams.filter(self.scheduler.commit(step, result()))
+
+    def _take_deltas(self) -> list[Delta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _reset_prefix_cache(self, preempt: bool) -> bool:
+        scheduler = self.scheduler
+        if scheduler.running and not preempt:
+            return False
+        for sequence in reversed(list(scheduler.running)):  # The oldest ends up first in the queue.
+            scheduler.preempt(sequence)
+        scheduler.cache.reset_prefix_cache(scheduler.waiting)
+        return True

@@ -9,13 +9,14 @@ from contextlib import aclosing
 from typing import Any
 
 from octavo.core.lora_request import LoRARequest
+from octavo.core.messages import ResetPrefixCache
 from octavo.core.options import EngineOptions
 from octavo.core.outputs import EmbeddingRequestOutput, RequestOutput
 from octavo.core.pooling_params import PoolingParams
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, checked
 from octavo.frontend.base import Frontend
 from octavo.frontend.client.base import EngineClient
 from octavo.frontend.client.engine_thread import EngineThread
@@ -102,6 +103,17 @@ class AsyncLLM(Frontend):
             if own_id := self._own_ids.get(name):
                 self._aborted.add(name)
                 self.streams.abort(own_id)
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forget every cached prefix, on every replica, and return whether that was done.
+
+        An engine that is running requests keeps its cache, unless `reset_running_requests` has
+        them compute their tokens again. There is no connector's cache to reset besides.
+        """
+        preempt = checked("reset_running_requests", reset_running_requests, bool)
+        return await self.streams.controls.run(ResetPrefixCache(preempt))
 
     async def check_health(self) -> None:
         """Raise if the engine can no longer answer."""

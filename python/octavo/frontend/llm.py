@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from octavo.core.beam_search import BeamSearchOutput, BeamSearchParams, beam_search_output
 from octavo.core.lora_request import LoRARequest
-from octavo.core.messages import Abort
+from octavo.core.messages import Abort, ResetPrefixCache
 from octavo.core.options import EngineOptions
 from octavo.core.outputs import EmbeddingRequestOutput, GenerationError, RequestOutput
 from octavo.core.pooling_params import PoolingParams
@@ -135,6 +135,17 @@ class LLM(Frontend):
             save_sharded_state(
                 engine.executor, self._options, Path(path).expanduser().resolve(), size
             )
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forget every cached prefix, as `AsyncLLM.reset_prefix_cache` does.
+
+        This waits for other threads' calls to end. No request then runs, so the result is True.
+        """
+        preempt = checked("reset_running_requests", reset_running_requests, bool)
+        with self._exclusive() as engine:
+            return engine.control(ResetPrefixCache(preempt))
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""

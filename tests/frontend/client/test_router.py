@@ -1,6 +1,15 @@
 from unittest.mock import Mock
 
-from octavo.core.messages import Abort, Delta, EngineStats, Report, Request
+from octavo.core.messages import (
+    Abort,
+    Answer,
+    Control,
+    Delta,
+    EngineStats,
+    Report,
+    Request,
+    ResetPrefixCache,
+)
 from octavo.frontend.client.router import Router
 
 
@@ -33,3 +42,16 @@ def test_others_go_to_the_idlest_and_both_ends_and_aborts_count():
     router.on_report(1, Report([Delta("d", 0, finish_reason="stop")], EngineStats(running=1)))
     assert route("f", 9) == 1
     assert listener.on_report.call_args.args[0].stats.running == 3
+
+
+def test_a_control_reaches_every_replica_and_is_answered_once():
+    router, _, clients, listener = make_router()
+    router.send(control := Control(1, ResetPrefixCache()))
+    assert [client.send.call_args.args for client in clients] == [(control,)] * 2
+    answers = Answer(1, False), Answer(2, True), Answer(3, error="no"), Answer(1, True)
+    for replica, answer in zip([0, 0, 0, 1], answers, strict=True):
+        router.on_report(replica, Report([], EngineStats(), answer=answer))
+    for answer in Answer(2, True), Answer(3, True):
+        router.on_report(1, Report([], EngineStats(), answer=answer))
+    heard = [call.args[0].answer for call in listener.on_report.call_args_list]
+    assert heard == [None] * 3 + [Answer(1, False), Answer(2, True), Answer(3, error="no")]

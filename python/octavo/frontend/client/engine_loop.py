@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextlib import closing
 from queue import Empty, SimpleQueue
 
-from octavo.core.messages import Abort, Report, Request
+from octavo.core.messages import Answer, Control, Delta, Message, Report
 from octavo.core.step import ExecutorFailed
 from octavo.engine.engine import Engine
 
 IDLE_REPORT_SECONDS = 0.5
-"""An idle engine reports this often, so that silence always means trouble."""
+"""An idle engine reports this often, so that a lack of reports always means trouble."""
 
-Inbox = SimpleQueue[Request | Abort | None]
+Inbox = SimpleQueue[Message | None]
 
 _logger = logging.getLogger("octavo")
 
@@ -20,24 +20,44 @@ _logger = logging.getLogger("octavo")
 def run_engine(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -> None:
     """Step until `None` arrives or `ExecutorFailed` is raised, then close the engine."""
     with closing(engine):
-        while _receive(engine, inbox):
-            try:
-                deltas = engine.step()
-            except ExecutorFailed:
-                raise
-            except Exception as error:
-                _logger.exception("a step failed")
-                deltas = engine.fail_all(f"the engine raised {error!r}")
-            report(Report(deltas, engine.stats()))
+        while _receive(engine, inbox, report):
+            report(Report(_advance(engine, engine.step), engine.stats()))
 
 
-def _receive(engine: Engine, inbox: Inbox) -> bool:
+def _receive(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -> bool:
     """Take in all messages, waiting a little for one if there is no work. False once closed."""
     try:
         message = inbox.get(block=not engine.busy, timeout=IDLE_REPORT_SECONDS)
         while message is not None:
-            engine.submit(message)
+            if isinstance(message, Control):
+                # Finished tokens go out first, so that they need not wait for a long operation.
+                report(Report(_advance(engine, engine.drain), engine.stats(), in_control=True))
+                report(_answer(engine, message))
+            else:
+                engine.submit(message)
             message = inbox.get_nowait()
     except Empty:
         return True
     return False
+
+
+def _advance(engine: Engine, advance: Callable[[], list[Delta]]) -> list[Delta]:
+    try:
+        return advance()
+    except ExecutorFailed:
+        raise
+    except Exception as error:
+        _logger.exception("a step failed")
+        return engine.fail_all(f"the engine raised {error!r}")
+
+
+def _answer(engine: Engine, control: Control) -> Report:
+    try:
+        deltas, answer = [], Answer(control.id, engine.control(control.operation))
+    except ExecutorFailed:
+        raise
+    except Exception as error:  # As in a step, it may have left the scheduler half changed.
+        _logger.exception("%r failed", control.operation)
+        cause = f"the engine raised {error!r}"
+        deltas, answer = engine.fail_all(cause), Answer(control.id, error=cause)
+    return Report(deltas, engine.stats(), answer=answer)

@@ -1,8 +1,8 @@
 """The main function of an engine's own process. `EngineProcess` is the parent's side.
 
 Messages are MessagePack. The child receives `EngineOptions`, and answers with its `Limits`. After
-that, requests and aborts come in and reports go out. A string in the place of the limits or of a
-report is the error that ends the engine.
+that, requests, aborts and controls come in and reports go out. A string in the place of the limits
+or of a report is the error that ends the engine.
 """
 
 from contextlib import closing
@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from msgspec import msgpack
 
-from octavo.core.messages import Abort, Request, Sampling
+from octavo.core.messages import Abort, Control, Request, Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.repeats import Repeats, Shortened
 from octavo.core.step import ExecutorFailed
@@ -18,7 +18,7 @@ from octavo.core.system.channel import Channel
 from octavo.core.system.processes import join_parent
 from octavo.frontend.client.engine_loop import Inbox, run_engine
 
-_Incoming: TypeAlias = Shortened[Request] | Abort
+_Incoming: TypeAlias = Shortened[Request] | Abort | Control
 
 
 def request_repeats() -> Repeats[Request]:

@@ -10,7 +10,7 @@ import threading
 
 from msgspec import msgpack
 
-from octavo.core.messages import Abort, Report, Request
+from octavo.core.messages import Message, Report, Request
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits
 from octavo.core.system.channel import Channel, Deadline, Outbox
@@ -19,19 +19,26 @@ from octavo.frontend.client import engine_main
 from octavo.frontend.client.base import Listener
 from octavo.frontend.client.engine_loop import IDLE_REPORT_SECONDS
 
+_CONTROL_TIMEOUTS = 12  # An hour by default, which is what ranks get to load a model.
+
 _logger = logging.getLogger("octavo")
 
 
 class EngineProcess:
     """An `EngineClient` whose engine is a child process, which starts loading at once.
 
-    An engine that sends no report for `step_timeout` seconds is killed.
+    An engine that sends no report for `step_timeout` seconds is killed. A `Control` may take many
+    times as long, provided that the process shows that it is alive.
     """
 
     def __init__(self, options: EngineOptions, step_timeout: float, replica: int = 0) -> None:
         self._step = Deadline(
             step_timeout + IDLE_REPORT_SECONDS,
             f"the engine finished no step in {step_timeout:g} s (step_timeout)",
+        )
+        self._control = Deadline(
+            limit := _CONTROL_TIMEOUTS * step_timeout,
+            f"the engine answered no control in {limit:g} s ({_CONTROL_TIMEOUTS} * step_timeout)",
         )
         self._sending, self._repeats = threading.Lock(), engine_main.request_repeats()
         self._decoder = msgpack.Decoder(Report | str)
@@ -57,7 +64,7 @@ class EngineProcess:
         self._channel.listen(self._on_message, self._on_lost)
         return limits
 
-    def send(self, message: Request | Abort) -> None:
+    def send(self, message: Message) -> None:
         if not isinstance(message, Request):
             self._outbox.put(msgpack.encode(message))
             return
@@ -76,8 +83,11 @@ class EngineProcess:
         if isinstance(report, str):
             self._fatal_error = report
             return
+        if report.in_control:
+            self._channel.expect(life=self._step, progress=self._control)
+        else:
+            self._channel.expect(progress=self._step)
         self._listener.on_report(report)
-        self._channel.expect(progress=self._step)
 
     def _on_lost(self, missed: str | None) -> None:
         ending = self._child.end(patience=0) if missed else self._child.end()

@@ -4,7 +4,7 @@ import atexit
 import logging
 import threading
 
-from octavo.core.messages import Abort, Request
+from octavo.core.messages import Message
 from octavo.core.options import EngineOptions
 from octavo.core.step import ExecutorFailed, Limits
 from octavo.engine.engine import Engine
@@ -31,7 +31,7 @@ class EngineThread:
         atexit.register(self.close)  # The interpreter must not be torn down under a running step.
         return engine.limits
 
-    def send(self, message: Request | Abort) -> None:
+    def send(self, message: Message) -> None:
         self._inbox.put(message)
 
     def close(self) -> None:

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
-from octavo.core.messages import Abort, EngineStats, Report, Request
+from octavo.core.messages import Answer, Control, EngineStats, Message, Report, Request
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits
 from octavo.frontend.client.base import EngineClient, Listener
@@ -31,6 +31,7 @@ class Router:
         self._clients = clients
         self._lock = threading.Lock()
         self._open: dict[str, tuple[int, set[int]]] = {}  # A request's replica and open samples.
+        self._answers: dict[int, list[Answer]] = {}  # By control, until every replica's is in.
         self._loads = [0] * len(clients)
         self._stats = [EngineStats()] * len(clients)
         self._homes: OrderedDict[int, int] = OrderedDict()  # By hash: a collision costs only speed.
@@ -44,8 +45,12 @@ class Router:
             raise
         return min(each, key=lambda limits: limits.pages)
 
-    def send(self, message: Request | Abort) -> None:
+    def send(self, message: Message) -> None:
         with self._lock:
+            if isinstance(message, Control):
+                for client in self._clients:  # Under the lock, so that all see one order.
+                    client.send(message)
+                return
             if isinstance(message, Request):
                 replica = self._choose(message)
                 self._open[message.id] = replica, set(range(len(message.seeds)))
@@ -69,10 +74,21 @@ class Router:
                     self._end(delta.request_id, delta.index)
             self._stats[replica] = report.stats
             total = EngineStats(*map(sum, zip(*map(astuple, self._stats), strict=True)))
-        self._listener.on_report(Report(report.deltas, total))
+            answer = report.answer and self._gather(report.answer)
+        self._listener.on_report(replace(report, stats=total, answer=answer))
 
     def on_failure(self, replica: int, reason: str) -> None:
         self._listener.on_failure(f"replica {replica}: {reason}")
+
+    def _gather(self, answer: Answer) -> Answer | None:
+        """The answer of all replicas together, once this is the last of theirs."""
+        answers = self._answers.setdefault(answer.control_id, [])
+        answers.append(answer)
+        if len(answers) < len(self._clients):
+            return None
+        del self._answers[answer.control_id]
+        errors = (each.error for each in answers if each.error)
+        return Answer(answer.control_id, all(each.result for each in answers), next(errors, None))
 
     def _choose(self, request: Request) -> int:
         keys = _prefix_keys(request)

@@ -9,9 +9,10 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from octavo.core.messages import Abort, Delta, EngineStats, Report, Request, TokenLogprobs
+from octavo.core.messages import Abort, Delta, EngineStats, Message, Report, TokenLogprobs
 from octavo.core.outputs import GenerationError, RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
+from octavo.frontend.client.controls import Controls
 from octavo.frontend.inputs.requests import Prepared
 from octavo.frontend.outputs.builder import OutputBuilder
 
@@ -85,9 +86,10 @@ class _Stream:
 
 
 class Streams:
-    def __init__(self, send: Callable[[Request | Abort], None]) -> None:
+    def __init__(self, send: Callable[[Message], None]) -> None:
         self._send = send
         self._open: dict[str, _Stream] = {}
+        self.controls = Controls(send, self.check_engine)
         self.observer: Observer | None = None
         self.stats = EngineStats()
         self.failure: str | None = None
@@ -146,10 +148,13 @@ class Streams:
         for loop, received in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._dispatch, received)
+        if report.answer:
+            self.controls.on_answer(report.answer)
 
     def on_failure(self, reason: str) -> None:
         self.failure = self.failure or reason
         self.stats = replace(self.stats, running=0, waiting=0, pages_held=0)
+        self.controls.fail_all(EngineUnavailable(self.failure))
         for reader in {stream.reader for stream in list(self._open.values())}:
             with suppress(RuntimeError):
                 reader.loop.call_soon_threadsafe(reader.fail, EngineUnavailable(self.failure))
