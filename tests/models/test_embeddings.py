@@ -51,9 +51,9 @@ def test_minilm_matches_sentence_transformers(minilm):
     library = SentenceTransformer(tiny.MINILM)
     ours = embed(minilm, TEXTS, truncate_prompt_tokens=-1)
     assert (ours * library.encode(TEXTS)).sum(1).min() > 0.9999
-    cut = embed(minilm, TEXTS[:3], pooling_params=PoolingParams(dimensions=64))
+    truncated = embed(minilm, TEXTS[:3], pooling_params=PoolingParams(dimensions=64))
     expected = library.encode(TEXTS[:3], truncate_dim=64, normalize_embeddings=True)
-    assert (cut * expected).sum(1).min() > 0.9999
+    assert (truncated * expected).sum(1).min() > 0.9999
 
 
 def test_refusals(minilm, make_llm):

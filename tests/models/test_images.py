@@ -44,7 +44,7 @@ def encodings():
 
 
 def scored(llm, prompts, **particular):
-    """A placeholder among the drawn tokens would make transformers look for another image."""
+    """A placeholder among the sampled tokens would make transformers look for another image."""
     banned = {llm.requests.processor.placeholder: -100}
     return tiny.generate(llm, prompts, ignore_eos=True, logit_bias=banned, **SCORED | particular)
 

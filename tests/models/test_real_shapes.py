@@ -17,7 +17,7 @@ from tools.gpu.bench import Bench
 def test_bfloat16_strays_no_further_than_in_transformers(shape, tmp_path, make_llm):
     bench = Bench(rehearsal=EMULATED)
     smaller = {"num_hidden_layers": 2, "vocab_size": bench.size(8192, 300)}
-    length, drawn = bench.size((32000, 256), (40, 12))
+    length, generated = bench.size((32000, 256), (40, 12))
     with bench.device:
         config = transformers.AutoConfig.for_model(**shape(bench) | smaller)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -29,7 +29,7 @@ def test_bfloat16_strays_no_further_than_in_transformers(shape, tmp_path, make_l
     with bench.selected():
         llm = make_llm(tmp_path, device=bench.device.type, **small)
         (output,) = tiny.generate(
-            llm, prompt, seed=0, logprobs=9, max_tokens=drawn, ignore_eos=True
+            llm, prompt, seed=0, logprobs=9, max_tokens=generated, ignore_eos=True
         )
     sample = output.outputs[0]
     best = [sorted(each, key=lambda token: each[token].rank)[:9] for each in sample.logprobs]
@@ -43,8 +43,8 @@ def test_bfloat16_strays_no_further_than_in_transformers(shape, tmp_path, make_l
         # With no mask and fewer KV heads, float32 would take the kernel that stores every score.
         cache, pieces = transformers.DynamicCache(config=config), []
         for chunk in tokens.split(1024, dim=1):
-            pieces.append(model(chunk, past_key_values=cache, logits_to_keep=drawn).logits[0])
-        scores = torch.cat(pieces)[-drawn:].double().log_softmax(-1).cpu()
+            pieces.append(model(chunk, past_key_values=cache, logits_to_keep=generated).logits[0])
+        scores = torch.cat(pieces)[-generated:].double().log_softmax(-1).cpu()
         return scores.gather(1, torch.tensor(best))
 
     rounded, exact = theirs(model), theirs(model.float())

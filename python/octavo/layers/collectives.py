@@ -1,4 +1,4 @@
-"""Where a rank stands among the others, and the layers that talk to them."""
+"""A rank's position among the others, and the collectives between them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,10 @@ from octavo.ops.runtime.callbacks import callback
 
 @dataclass(frozen=True)
 class ParallelState:
-    """Ranks count through each stage's tensor-parallel group in turn."""
+    """A rank, and the sizes of tensor (`shards`) and pipeline (`stages`) parallelism.
+
+    Ranks are numbered stage by stage, so those of one tensor-parallel group are consecutive.
+    """
 
     rank: int = 0
     shards: int = 1
@@ -24,24 +27,27 @@ class ParallelState:
 
     @property
     def shard(self) -> int:
+        """The tensor-parallel rank."""
         return self.rank % self.shards
 
     @property
     def stage(self) -> int:
+        """The pipeline-parallel rank."""
         return self.rank // self.shards
 
     def local_range(self, total: int, unit: int = 1) -> range:
-        """This shard's part of `total`, which is cut at multiples of `unit`."""
+        """This shard's part of `range(total)`, which is split at multiples of `unit`."""
         units = -(-total // unit)
         start, stop = (-(-units * i // self.shards) * unit for i in (self.shard, self.shard + 1))
         return range(start, min(stop, total))
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
+        """Every shard's `x`, in rank order."""
         pieces = list(x.new_empty(self.shards, *x.shape))
         if x.is_cuda:
             distributed.all_gather(pieces, x, self.group)
             return pieces
-        # Gloo's own collectives add a hand-over to a thread, and a copy.
+        # Point to point, as Gloo's own collectives add a hand-over to a thread, and a copy.
         pieces[self.shard].copy_(x)
         own, first = pieces[self.shard], self.rank - self.shard
         others = [(first + i, piece) for i, piece in enumerate(pieces) if piece is not own]
@@ -56,14 +62,14 @@ class ParallelState:
         if x.is_cuda:
             distributed.all_reduce(x, group=self.group)
             return
-        # In rank order. A ring's order depends on where in the batch an element lies.
+        # Sum in rank order. A ring's order depends on where in the batch an element lies.
         first, second, *rest = self.all_gather(x)
         torch.add(first, second, out=x)
         for piece in rest:
             x += piece
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
-        """The smallest of all the ranks' values, if they are on GPUs."""
+        """The smallest of all the ranks' values on GPUs; on a CPU, this rank's own."""
         if device.type != "cuda" or self.shards * self.stages == 1:
             return value
         values = torch.tensor(value, device=device)
@@ -78,10 +84,11 @@ class ParallelState:
 
 
 SINGLE_RANK = ParallelState()
+"""The state of a model that is not split."""
 
 
 class VocabParallelEmbedding(nn.Module):
-    """Each shard has some of the rows, and gives zeros for the others."""
+    """An embedding split by vocabulary. Each shard gives zeros for the others' tokens."""
 
     def __init__(self, table: Embedding, held: range, parallel: ParallelState) -> None:
         super().__init__()
@@ -108,7 +115,7 @@ class VocabParallelEmbedding(nn.Module):
 
 
 class ParallelLMHead(nn.Module):
-    """Each shard computes some of the logits, and gets them all. So each draws the same token."""
+    """A head split by vocabulary. Every shard gathers all logits, and so samples the same token."""
 
     def __init__(self, head: Linear, widths: list[int], parallel: ParallelState) -> None:
         super().__init__()

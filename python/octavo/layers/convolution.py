@@ -9,7 +9,7 @@ from octavo.weights.shard_spec import ShardSpec
 
 
 class Convolution(Linear):
-    """A row of its input is one window of the signal, flattened from the shape `window`."""
+    """A convolution whose caller unfolds the input: each row is one `window`, flattened."""
 
     def __init__(
         self,

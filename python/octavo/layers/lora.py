@@ -1,4 +1,4 @@
-"""Layers that add, to each row of a base layer's output, the update of that row's adapter."""
+"""LoRA layers, which add to each row of a base layer's output the update of that row's adapter."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,15 +17,17 @@ from octavo.weights.shard_spec import ShardSpec
 
 
 class LoraLayer(Layer):
-    """`parts` maps the modules that `base` fuses to their outputs, and `shard` is of all of them.
+    """A base layer, and room for the weights of `max_loras` adapters.
 
-    The runner gives it `segments`, which it refills for each step.
+    `parts` maps the modules that `base` fuses to their numbers of outputs, and `shard` is this
+    rank's part of the fused matrix.
     """
 
     segments: lora.Segments
+    """Which rows use which adapter. The runner sets it, and refills it for each step."""
     inputs = None
-    """An adapter reads its inputs unquantised."""
-    looks_up = False
+    """The quantised input format: none, as an adapter reads its inputs unquantised."""
+    takes_token_ids = False
 
     def __init__(
         self,
@@ -48,15 +50,16 @@ class LoraLayer(Layer):
 
     def load(self, loader: Loader) -> None:
         self._bank = lora.AdapterBank.allocate(
-            *self._sizes, loader.dtype, loader.device, lookup=self.looks_up
+            *self._sizes, loader.dtype, loader.device, lookup=self.takes_token_ids
         )
 
-    def write(self, slot: int, pairs: Mapping[str, Pair]) -> None:
+    def write(self, lora_index: int, pairs: Mapping[str, Pair]) -> None:
+        """Store this rank's part of an adapter, whose A and B matrices are given by module."""
         held = [
-            self._held(pairs[name], shard) if name in pairs else None
+            self._local_pair(pairs[name], shard) if name in pairs else None
             for name, shard in self._shards.items()
         ]
-        self._bank.write(slot, held)
+        self._bank.write(lora_index, held)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.base(x)
@@ -64,12 +67,12 @@ class LoraLayer(Layer):
         lora.lora_expand(out, low, self._bank, self.segments)
         return out
 
-    def _held(self, pair: Pair, shard: ShardSpec) -> tuple[Any, Any]:
+    def _local_pair(self, pair: Pair, shard: ShardSpec) -> tuple[Any, Any]:
         return shard.columns_of(pair.a), shard.rows_of(pair.b)
 
 
 class LoraLinear(LoraLayer):
-    """Takes over its base's activation, which must follow the update."""
+    """A linear layer with adapters. It takes over the activation, which must follow the update."""
 
     def __init__(self, base: Any, options: LoraOptions) -> None:
         super().__init__(base, base.in_features, base.parts, base.shard, options)
@@ -81,7 +84,9 @@ class LoraLinear(LoraLayer):
 
 
 class LoraEmbedding(LoraLayer):
-    looks_up = True
+    """A token embedding with adapters."""
+
+    takes_token_ids = True
 
     def lookup(self, ids: Tensor) -> Tensor:
         out = self.base.lookup(ids)
@@ -89,5 +94,5 @@ class LoraEmbedding(LoraLayer):
         lora.lora_expand(out, low, self._bank, self.segments)
         return out
 
-    def _held(self, pair: Pair, shard: ShardSpec) -> tuple[Any, Any]:
+    def _local_pair(self, pair: Pair, shard: ShardSpec) -> tuple[Any, Any]:
         return pair.a, pair.b * self.base.scale

@@ -13,22 +13,27 @@ from octavo.weights.loader import Loader
 
 @dataclass(frozen=True)
 class NormSpec:
+    """The settings of a norm. The defaults give RMSNorm with a weight."""
+
     eps: float
     center: bool = False
-    """LayerNorm, not RMSNorm."""
+    """Whether the mean is subtracted, as in LayerNorm."""
     weight: bool = True
     bias: bool = False
     weight_offset: float = 0.0
-    """Added to the stored weight: Gemma stores how far it is from one."""
+    """A constant added to the stored weight: Gemma stores the weight minus one."""
     branch_scale: float = 1.0
-    """Multiplies a branch on its way into the residual stream."""
+    """A factor on each branch's output as it is added to the residual stream."""
 
 
 def layer_norm(eps: float) -> NormSpec:
+    """The usual LayerNorm, with a weight and a bias."""
     return NormSpec(eps, center=True, bias=True)
 
 
 class Norm(Layer):
+    """RMSNorm or LayerNorm over the last dimension."""
+
     def __init__(self, name: str, width: int, spec: NormSpec) -> None:
         super().__init__()
         self.name = name
@@ -50,8 +55,11 @@ class Norm(Layer):
     def forward(
         self, residual: Tensor, branch: Tensor | None = None, into: ops.InputFormat | None = None
     ) -> ops.Rows:
-        """Add the last branch's output to the residual stream, in place, and normalise that."""
-        x, trunk = (residual, None) if branch is None else (branch, residual)
+        """Add the last branch's output to the residual stream, in place, and normalise that.
+
+        The result is quantised if `into` names a format.
+        """
+        x, stream = (residual, None) if branch is None else (branch, residual)
         norm = partial(ops.norm_and_quantize, into=into) if into else ops.norm
         return norm(
             x,
@@ -59,6 +67,6 @@ class Norm(Layer):
             self.bias,
             eps=self.spec.eps,
             center=self.spec.center,
-            residual=trunk,
+            residual=stream,
             branch_scale=self.spec.branch_scale,
         )

@@ -15,7 +15,7 @@ from octavo.weights.loader import Loader
 
 @dataclass(frozen=True)
 class LongRope:
-    """One set of frequencies up to the original length, and another beyond it."""
+    """LongRoPE scaling: one set of frequencies up to the original length, and another beyond."""
 
     original_length: int
     long: tuple[float, ...]
@@ -25,13 +25,13 @@ class LongRope:
         return RotaryRegimes(self.original_length, dynamic=False)
 
     def frequencies(self, short: tuple[float, ...], lengths: NDArray[np.int_]) -> NDArray[Any]:
-        """`[lengths, pairs]`."""
+        """The frequencies for each of `lengths`, as `[lengths, pairs]`."""
         return np.where(lengths[:, None] > self.original_length, self.long, short)
 
 
 @dataclass(frozen=True)
 class DynamicNtk:
-    """Beyond the original length, the base grows with every token."""
+    """Dynamic NTK scaling: beyond the original length, the base grows with every token."""
 
     original_length: int
     factor: float
@@ -41,19 +41,22 @@ class DynamicNtk:
         return RotaryRegimes(self.original_length, dynamic=True)
 
     def frequencies(self, short: tuple[float, ...], lengths: NDArray[np.int_]) -> NDArray[Any]:
-        """`[lengths, pairs]`. The fastest pair keeps its pace; the slowest is stretched in full."""
+        """The frequencies for each of `lengths`, as `[lengths, pairs]`."""
+        # The fastest pair is unchanged, and the slowest is stretched in full.
         stretch = 1 + self.factor * np.maximum(lengths / self.original_length - 1, 0)
         return short / stretch[:, None] ** np.linspace(0, 1, len(short))
 
 
 @dataclass(frozen=True)
 class RotarySpec:
+    """The settings of a rotary embedding."""
+
     frequencies: tuple[float, ...]
-    """Radians a position, for each pair of a head's channels that turns."""
+    """Radians per position, for each pair of a head's channels that rotates."""
     amplitude: float = 1.0
-    """Multiplies the channels that turn: YaRN and LongRoPE sharpen attention so."""
+    """A factor on the channels that rotate, with which YaRN and LongRoPE sharpen attention."""
     by_length: LongRope | DynamicNtk | None = None
-    """What becomes of the frequencies in a long sequence."""
+    """The scaling that changes the frequencies as a sequence grows, if any."""
 
 
 class Rotary(Layer):
@@ -81,9 +84,9 @@ class Rotary(Layer):
 
 
 class StepRotary(Rotary):
-    """A table with a row for each token of a step, for frequencies that differ between sequences.
+    """A table with a row for each token of a step, for angles that position alone does not give.
 
-    The runner has it written before each step, in place, so graphs read it like any other.
+    The runner rewrites the table in place before each step, so graphs read it like any other.
     """
 
     def __init__(self, spec: RotarySpec) -> None:
@@ -96,8 +99,8 @@ class StepRotary(Rotary):
         self._rows = torch.arange(tokens, dtype=torch.int32, device=device)
 
     def write(self, positions: Tensor, frequencies: Tensor) -> None:
-        """Takes `[tokens]` and `[tokens, pairs]`, in float32."""
-        # In float64, or the last bit of a cosine could depend on its place in the batch.
+        """Fill the table from float32 `[tokens]` positions and `[tokens, pairs]` frequencies."""
+        # In float64, or the last bit of a cosine could depend on its row in the batch.
         angles = (positions[:, None] * frequencies).double()
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         self.cos_sin[: len(table)] = table.mul_(self.spec.amplitude)

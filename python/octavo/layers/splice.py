@@ -1,4 +1,4 @@
-"""Where an image's embeddings enter a prompt."""
+"""Putting images' embeddings in place of their placeholder tokens'."""
 
 import torch
 from torch import Tensor, nn
@@ -7,10 +7,10 @@ from octavo.ops.runtime.callbacks import callback
 
 
 class Splice(nn.Module):
-    """Replaces the rows that are `chosen` with those of `values`.
+    """A layer that replaces the `chosen` rows of its input with those of `values`.
 
-    The runner gives it both, and refills them for each step. A draft model gets neither, and so
-    guesses from the text alone.
+    The runner sets both, and refills them for each step. A draft model gets neither, and so drafts
+    from the text alone.
     """
 
     values: Tensor | None = None

@@ -1,1 +1,1 @@
-"""Model families: each translates its transformers config into shared blocks."""
+"""Models: each family translates its transformers config into shared blocks."""

@@ -1,4 +1,4 @@
-"""How a family describes itself: its mathematics, and the names in its checkpoints."""
+"""How a family describes itself: its sizes and settings, and the names in its checkpoints."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ from octavo.models.config.rope import resolve_length
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """A transformer's sizes and settings, in the same terms for every family."""
+
     vocab_size: int
     max_length: int
     layers: int
@@ -22,25 +24,29 @@ class Architecture:
     kv_heads: int
     head_size: int
     tied_head: bool
+    """Whether the head shares the token embedding's weight."""
     norm: NormSpec
     activation: ops.Activation
     gated: bool = False
+    """Whether the MLP has a gate projection, as in SwiGLU."""
 
     rotary: RotarySpec | None = None
     window_rotary: RotarySpec | None = None
-    """For the layers that have a window, if theirs differs."""
+    """The rotary embedding of sliding-window layers, if it differs from `rotary`."""
     learned_positions: int = 0
+    """How many learned position embeddings there are."""
     position_offset: int = 0
     """The row of position 0 in the table of learned positions."""
     alibi_slopes: tuple[float, ...] = ()
     causal: bool = True
     windows: Sequence[int] = ()
-    """By layer; 0 for full attention."""
+    """Each layer's sliding window; 0 for full attention."""
     attention_scale: float | None = None
-    """Default: 1 / sqrt(head_size)."""
+    """The factor on attention scores; by default 1 / sqrt(head_size)."""
     attention_cap: float = 0.0
+    """The soft cap on attention scores; 0 for none. `logit_cap` is the same for logits."""
     head_norms: bool = False
-    """An RMSNorm of each query and key head."""
+    """Whether each query and key head has an RMSNorm (QK-norm)."""
 
     qkv_bias: bool = False
     attention_out_bias: bool = False
@@ -55,8 +61,8 @@ class Architecture:
             raise unsupported("is_causal", False, "true, where there is a sliding_window")
 
     @staticmethod
-    def of(config: HFConfig, max_length: int | None, **particular: Any) -> "Architecture":
-        """The sizes that every config spells alike, and what is particular to a family."""
+    def of(config: HFConfig, max_length: int | None, **overrides: Any) -> "Architecture":
+        """Read the sizes that every config names alike. `overrides` add or replace fields."""
         refuse_settings(
             config, "add_cross_attention", "use_bidirectional_attention", "is_heterogeneous"
         )
@@ -76,17 +82,20 @@ class Architecture:
             "causal": getattr(config, "is_causal", True),
             "tied_head": config.tie_word_embeddings,
         }
-        return Architecture(**common | particular)
+        return Architecture(**common | overrides)
 
 
 def biases(attention: bool, mlp: bool) -> dict[str, bool]:
-    """For families whose attention projections all have a bias, or all lack one."""
+    """The bias fields of a family whose attention projections all have a bias, or all lack one."""
     return {"qkv_bias": attention, "attention_out_bias": attention, "mlp_bias": mlp}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Names:
-    """A checkpoint's modules. Those of a block follow `block` and the layer's number."""
+    """The names of a checkpoint's modules. The defaults are Llama's.
+
+    A name is relative to `base`, and one inside a block to `base`, `block` and the block's number.
+    """
 
     base: str = "model."
     embedding: str = "embed_tokens"
@@ -97,21 +106,21 @@ class Names:
     head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     attention_out: str = "self_attn.o_proj"
     mlp_norm: str = "post_attention_layernorm"
-    """Empty in a parallel block whose branches share one norm."""
+    """The norm of the MLP; empty in a parallel block whose branches share one norm."""
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
     final_norm: str = "norm"
-    """Empty if there is none."""
+    """The norm after the last block; empty if there is none."""
     head: str = "lm_head"
-    """The one name that does not follow `base`."""
+    """The language-model head: the one name that is not relative to `base`."""
 
     interleaved_qkv: bool = False
-    """The fused projection holds each KV head's queries, key and value in turn."""
+    """Whether the fused projection holds each KV head's queries, key and value in turn."""
     unbiased: tuple[str, ...] = ()
-    """The endings of modules that lack the bias of those that they are fused with."""
+    """Suffixes of the modules that have no bias, though those fused with them do."""
     transposed: bool = False
-    """Matrices of blocks are stored `[in, out]`."""
+    """Whether the blocks' matrices are stored `[in, out]`."""
     ignored: str = r"\.inv_freq$"
-    """A pattern for the buffers that checkpoints may hold."""
+    """A pattern for tensors that checkpoints may hold and the model does not read."""
     respelled: Mapping[str, str] = field(default_factory=dict)
-    """Patterns for other spellings that checkpoints use, each with what replaces it."""
+    """Patterns for other names that checkpoints use, each with its replacement."""

@@ -19,8 +19,14 @@ from octavo.weights.repository import LoadError
 
 
 class Decoder(Model):
-    closing: tuple[str, ...] = ("norm", "head", "pooler")
-    """The modules that `finish` and `logits` use. Others outside the blocks belong to `embed`."""
+    """A transformer: token embedding, blocks, final norm and head.
+
+    `block` wires each layer, and `mixer` and `mlp` make its two branches. `embedding_width` is the
+    width of the token embedding and the head's input, if that is not the blocks' width.
+    """
+
+    last_stage_modules: tuple[str, ...] = ("norm", "head", "pooler")
+    """The modules after the blocks. A pipeline's first stage gets all others outside the blocks."""
 
     def __init__(
         self,
@@ -30,14 +36,14 @@ class Decoder(Model):
         block: type[Block] = Block,
         mixer: MakeMixer = Attention,
         mlp: MakeMLP = MLP,
-        embedding_size: int | None = None,
+        embedding_width: int | None = None,
     ) -> None:
         super().__init__()
         self.architecture = a
         self.names = names
         self.vocab_size = a.vocab_size
         self.max_length = a.max_length
-        self.hidden_size = width = embedding_size or a.hidden_size
+        self.hidden_size = width = embedding_width or a.hidden_size
         self.base_prefix = names.base
         self.respelled = names.respelled
         tied_copy = rf"|^{re.escape(names.head)}\.weight$" if a.tied_head else ""
@@ -62,7 +68,7 @@ class Decoder(Model):
         self.head.role = "head"
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.finish(*self.transform(self.embed(batch), batch))
+        return self.finish(*self.run_blocks(self.embed(batch), batch))
 
     def embed(self, batch: Batch) -> Tensor:
         """The first block's input."""
@@ -73,14 +79,14 @@ class Decoder(Model):
             self.positions.add_to(x, batch.positions)
         return x
 
-    def transform(self, residual: Tensor, batch: Batch) -> Stream:
+    def run_blocks(self, residual: Tensor, batch: Batch) -> Stream:
         branch = None
         for block in self.blocks:
             residual, branch = block(residual, branch, batch)
         return residual, branch
 
     def finish(self, residual: Tensor, branch: Tensor | None) -> Tensor:
-        """From the last block's output to the hidden states."""
+        """The final hidden states, from the last block's output."""
         if self.norm:
             return self.norm(residual, branch)
         if branch is not None:
@@ -100,7 +106,7 @@ class Decoder(Model):
 
 
 def native_decoder(model: Model, option: str) -> Decoder:
-    """The model, for an option that is applied to its layers from outside."""
+    """The model as a `Decoder`. Raises if it is none, naming the `option` that needs one."""
     if not isinstance(model, Decoder):
         raise LoadError(
             f"{option} needs one of Octavo's own decoder-only or encoder-only families, which "

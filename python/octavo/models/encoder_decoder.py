@@ -1,4 +1,4 @@
-"""Models whose decoder attends, in each block, to what an encoder made of a request's source."""
+"""Encoder-decoder models, whose decoder attends in each block to a request's encoded source."""
 
 import re
 from dataclasses import replace
@@ -13,7 +13,7 @@ from octavo.layers.base import Batch
 from octavo.models.architecture import Architecture, Names
 from octavo.models.blocks.branch import Mixer
 from octavo.models.blocks.builder import BlockBuilder
-from octavo.models.blocks.encoders import original_design
+from octavo.models.blocks.encoders import like_original_transformer
 from octavo.models.blocks.transformer import Block, MakeMixer, MakeMLP, Stream
 from octavo.models.config.hf import HFConfig, activation_of
 from octavo.models.config.rope import resolve_length
@@ -31,15 +31,18 @@ DECODER_NAMES = Names(
     final_norm="layer_norm",
     ignored=r"\.version$",
 )
+"""The names that BART and Whisper share."""
 
 
 class SourceEncoder(InputEncoder):
+    """The encoder of an encoder-decoder model."""
+
     max_length: int
-    """The most states that it makes."""
+    """The most states that the encoder makes."""
 
 
-class SourceAttention(Mixer):
-    """A block's branch that attends to the source."""
+class CrossAttentionMixer(Mixer):
+    """A decoder block's attention to the encoder's states."""
 
     def __init__(self, builder: BlockBuilder) -> None:
         super().__init__()
@@ -55,12 +58,12 @@ class SourceAttention(Mixer):
 
 
 class CrossBlock(Block):
-    """Attention, attention to the source, then the MLP, each behind a norm."""
+    """A pre-norm decoder block: self-attention, cross-attention, then the MLP."""
 
     def __init__(self, builder: BlockBuilder, mixer: MakeMixer, mlp: MakeMLP) -> None:
         super().__init__(builder, mixer, mlp)
         self.cross_norm = builder.norm("encoder_attn_layer_norm")
-        self.cross = SourceAttention(builder)
+        self.cross = CrossAttentionMixer(builder)
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
         x = self.cross_norm(residual, self.mix(residual, branch, batch))
@@ -68,6 +71,8 @@ class CrossBlock(Block):
 
 
 class PostNormCrossBlock(CrossBlock):
+    """A `CrossBlock` in which each norm follows its branch."""
+
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
         x = self.mixer_norm(residual, self.mixer(residual, batch))
         x = self.cross_norm(x, self.cross(x, batch))
@@ -75,7 +80,11 @@ class PostNormCrossBlock(CrossBlock):
 
 
 class EncoderDecoder(Model):
-    """It has a `Decoder` and is not one, as the options that rework those know no source."""
+    """An encoder and a decoder.
+
+    The model holds a `Decoder` and is not one, so that parallelism and LoRA, which know nothing of
+    an encoder, refuse it.
+    """
 
     base_prefix = "model."
 
@@ -97,19 +106,19 @@ class EncoderDecoder(Model):
     def write_source(self, data: bytes, slots: Tensor) -> None:
         states = self.encoder.encode(data)
         for branch in self.modules():
-            if isinstance(branch, SourceAttention):
+            if isinstance(branch, CrossAttentionMixer):
                 branch.paged.write(branch.key_value(states), slots[branch.paged.group])
 
     def drop_head(self) -> None:
         raise LoadError('an encoder-decoder model cannot embed; pass runner="generate"')
 
 
-def halves(
-    config: HFConfig, positions: int, max_length: int | None, **particular: Any
+def encoder_and_decoder(
+    config: HFConfig, positions: int, max_length: int | None, **overrides: Any
 ) -> tuple[Architecture, Architecture]:
-    """The encoder and the decoder of a config that is spelled as BART's is."""
+    """The two architectures of a config that names its settings as BART's does."""
     encoder, decoder = (
-        original_design(
+        like_original_transformer(
             vocab_size=config.vocab_size,
             max_length=resolve_length(
                 SimpleNamespace(max_position_embeddings=positions), max_length
@@ -121,7 +130,7 @@ def halves(
             eps=1e-5,
             activation=activation_of(config.activation_function),
             learned_positions=positions,
-            **particular,
+            **overrides,
         )
         for half in ("encoder", "decoder")
     )

@@ -8,11 +8,11 @@ from octavo.models.config.hf import HFConfig, activation_of
 from octavo.models.config.rope import rotary_of
 
 
-def like_llama(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
-    """RMSNorm, rotary positions and a gated MLP, except where `particular` says otherwise."""
-    if "rotary" not in particular:
-        particular["rotary"] = rotary_of(config, max_length)
-    if "activation" not in particular:
-        particular["activation"] = activation_of(config.hidden_act)
-    particular.setdefault("norm", NormSpec(config.rms_norm_eps))
-    return Architecture.of(config, max_length, gated=True, **particular)
+def like_llama(config: HFConfig, max_length: int | None, **overrides: Any) -> Architecture:
+    """An architecture with RMSNorm, rotary positions and a gated MLP, but for `overrides`."""
+    if "rotary" not in overrides:
+        overrides["rotary"] = rotary_of(config, max_length)
+    if "activation" not in overrides:
+        overrides["activation"] = activation_of(config.hidden_act)
+    overrides.setdefault("norm", NormSpec(config.rms_norm_eps))
+    return Architecture.of(config, max_length, gated=True, **overrides)

@@ -24,7 +24,7 @@ from octavo.weights.subfolders import WithSubfolders
 
 
 class InputEncoder(Layer):
-    """The part of a model that reads an image or a source. It runs apart from the steps."""
+    """The part of a model that encodes an image or a source, outside the step's graph."""
 
     def describe(self) -> EncoderInfo:
         """What the frontend needs in order to make this encoder's `data`."""
@@ -39,57 +39,62 @@ class InputEncoder(Layer):
         self.dtype = activation_dtype(loader.dtype, loader.device)
 
     def encode(self, data: bytes) -> Tensor:
-        """`[positions, hidden_size]` from the `data` of a `MultiModalItem` or `EncoderInput`."""
+        """Encode a `MultiModalItem` or `EncoderInput`'s `data` to `[positions, hidden_size]`."""
         raise NotImplementedError
 
     def largest_input(self) -> bytes:
         """The data that takes the most memory to encode."""
         raise NotImplementedError
 
-    def placed(self, values: NDArray[Any]) -> Tensor:
-        """A copy, as activations."""
+    def as_activations(self, values: NDArray[Any]) -> Tensor:
+        """A copy of `values` on the encoder's device, in the type of its activations."""
         return torch.from_numpy(values.copy()).to(self.device, self.dtype)
 
 
 class Model(nn.Module):
-    """Built from a config alone, so that it can be refused before any weight is downloaded."""
+    """A model as the runner sees it.
+
+    A model is built from its config alone, so that it can be refused before any weight is
+    downloaded. Call `load` with the result of `open_weights` before running it.
+    """
 
     vocab_size: int
     max_length: int
     max_source_length = 0
-    """Of an encoder-decoder model."""
+    """The most states that the encoder of an encoder-decoder model makes."""
     quantization = Quantization()
     hidden_size: int
     pooling: Pooling | None = None
     """The settings of a model that embeds; None if the model generates."""
     pooler: Pooler
-    """Present only if the model embeds."""
+    """The module that makes embeddings, present only if the model embeds."""
     embedding_size = 0
+    """The width of the pooler's output."""
     recordable = True
     """Whether `forward` uses only `octavo.ops`, views and `torch.empty`, as a graph needs."""
     base_prefix = ""
-    """What a checkpoint saved without its head leaves off the front of every name."""
+    """The prefix that a checkpoint saved without its head leaves off every name."""
     ignored_tensors = re.compile(r"\.inv_freq$")
     """Buffers and copies that checkpoints may hold, and that the model does not read."""
     respelled: Mapping[str, str] = {}
-    """Patterns for other spellings of its tensors' names, each with what replaces it."""
+    """Patterns for other names that checkpoints use, each with its replacement."""
     tied: tuple[str, str] | None = None
-    """The tensor that the model reads in place of another, and that other."""
+    """The names of the embedding's and the head's weights, if the first serves as both."""
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 logits for some rows of that."""
+        """Float32 logits for some rows of the final hidden states."""
         raise NotImplementedError
 
     def write_source(self, data: bytes, slots: Tensor) -> None:
-        """Encode a source, and cache its keys and values. `slots` has a row for each group."""
+        """Encode a source, and cache its keys and values. `slots` has a row per cache group."""
         raise NotImplementedError
 
     def drop_head(self) -> None:
-        """Give up `logits`, and the weights that only it reads."""
+        """Remove the language-model head, so that its weights are not loaded."""
         raise NotImplementedError
 
     def check_loaded(self, device: torch.device) -> None:
@@ -97,6 +102,7 @@ class Model(nn.Module):
 
     @property
     def causal(self) -> bool:
+        """Whether no token attends to a later one."""
         layers = (each for each in self.modules() if isinstance(each, PagedAttention))
         return all(layer.causal or isinstance(layer, CrossAttention) for layer in layers)
 
@@ -118,6 +124,7 @@ class Model(nn.Module):
     def open_weights(
         self, repository: Repository, dtype: torch.dtype, device: torch.device, rank: int = 0
     ) -> Loader:
+        """Download and open the checkpoint. Only a sharded checkpoint differs by `rank`."""
         if repository.options.load_format == "sharded_state":
             return Saved.open(repository, rank, dtype, device)
         checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
@@ -139,4 +146,5 @@ class Model(nn.Module):
         self.check_loaded(loader.device)
 
     def layers(self) -> list[Layer]:
+        """The modules that load weights, in the order of loading."""
         return [module for module in self.modules() if isinstance(module, Layer)]

@@ -13,7 +13,7 @@ from octavo.layers.convolution import Convolution
 from octavo.layers.linear import Linear
 from octavo.layers.splice import Splice
 from octavo.models.architecture import Architecture, Names, biases
-from octavo.models.blocks.encoders import original_design
+from octavo.models.blocks.encoders import like_original_transformer
 from octavo.models.config.hf import HFConfig, unsupported
 from octavo.models.decoder import Decoder
 from octavo.models.info import Encode, ImageEncoderInfo
@@ -21,7 +21,7 @@ from octavo.models.llama import like_llama
 from octavo.models.model import InputEncoder
 from octavo.models.tiles import Tiles
 
-BLOCK_NAMES = Names(
+TOWER_NAMES = Names(
     block="encoder.layers",
     attention_norm="layer_norm1",
     attention_out="self_attn.out_proj",
@@ -30,15 +30,18 @@ BLOCK_NAMES = Names(
     down="mlp.fc2",
     final_norm="post_layernorm",
 )
-"""CLIP's, which SigLIP and others have kept."""
+"""CLIP's names, which SigLIP and others have kept."""
 
 
 class VisionTower(InputEncoder):
-    """A family adds the layers after `patches`, and says how a prompt spells an image."""
+    """An image encoder that works tile by tile.
+
+    A family adds the layers after `patches`, and says which tokens stand for an image.
+    """
 
     tile_tokens: int
-    """How many embeddings it makes of a tile."""
-    processing: ClassVar[Mapping[str, Any]] = {}
+    """How many embeddings a tile becomes."""
+    processor_kwargs: ClassVar[Mapping[str, Any]] = {}
     """Keywords for the image processor."""
 
     def __init__(self, config: HFConfig, patches: str, bias: bool) -> None:
@@ -57,7 +60,7 @@ class VisionTower(InputEncoder):
             placeholder=self.placeholder,
             tile_side=self.side,
             tile_tokens=self.tile_tokens,
-            processor_kwargs=self.processing,
+            processor_kwargs=self.processor_kwargs,
             expand_placeholder=self.expand_placeholder,
         )
 
@@ -67,7 +70,7 @@ class VisionTower(InputEncoder):
         return tile
 
     def forward(self, patches: Tensor) -> Tensor:
-        """From a tile's embedded patches, row by row, to its embeddings."""
+        """A tile's embeddings, from its embedded patches in row-major order."""
         raise NotImplementedError
 
     def encode(self, data: bytes) -> Tensor:
@@ -79,7 +82,9 @@ class VisionTower(InputEncoder):
             covered = tile[:, : grid * patch, : grid * patch]
             pixels = ((covered * tiles.scale).astype(np.float32) - mean) / deviation
             windows = pixels.reshape(3, grid, patch, grid, patch).transpose(1, 3, 0, 2, 4)
-            embeddings.append(self(self.patches(self.placed(windows.reshape(grid * grid, -1)))))
+            embeddings.append(
+                self(self.patches(self.as_activations(windows.reshape(grid * grid, -1))))
+            )
         return torch.cat(embeddings)
 
     def largest_input(self) -> bytes:
@@ -87,6 +92,8 @@ class VisionTower(InputEncoder):
 
 
 class VisionLanguageModel(Decoder):
+    """A Llama decoder in whose input a tower's embeddings replace the image placeholders."""
+
     def __init__(
         self, config: HFConfig, max_length: int | None, names: Names, tower: VisionTower
     ) -> None:
@@ -111,7 +118,8 @@ class VisionLanguageModel(Decoder):
 
 
 def tower_architecture(vision: HFConfig, layers: int, activation: str) -> Architecture:
-    return original_design(
+    """The first `layers` blocks of a tower, from its `vision_config`."""
+    return like_original_transformer(
         max_length=0,
         layers=layers,
         hidden_size=vision.hidden_size,

@@ -1,7 +1,7 @@
 """The blocks of an encoder: a vision tower, or the first half of an encoder-decoder.
 
-It reads one input at a time, outside the step's graph, so it may use any torch op, and what it
-makes of an input cannot depend on the batch.
+An encoder runs on one input at a time, outside the step's graph. So it may use any torch op, and
+its output cannot depend on the batch.
 """
 
 from typing import Any
@@ -19,14 +19,14 @@ from octavo.models.blocks.builder import BlockBuilder, block_builders
 from octavo.models.blocks.mlp import MLP
 from octavo.models.blocks.transformer import Block, MakeMLP
 
-_STRIP = 16  # The attention kernel takes page and head sizes in multiples of this.
+_ALIGNMENT = 16  # The attention kernel takes page and head sizes in multiples of this.
 
 
-def original_design(
-    *, hidden_size: int, heads: int, eps: float, vocab_size: int = 0, **rest: Any
+def like_original_transformer(
+    *, hidden_size: int, heads: int, eps: float, vocab_size: int = 0, **overrides: Any
 ) -> Architecture:
-    """LayerNorm, a plain MLP, biases everywhere, and a key and a value for each head."""
-    settings: dict[str, Any] = biases(attention=True, mlp=True) | rest
+    """An architecture with LayerNorm, an ungated MLP, all biases, and multi-head attention."""
+    settings: dict[str, Any] = biases(attention=True, mlp=True) | overrides
     return Architecture(
         vocab_size=vocab_size,
         hidden_size=hidden_size,
@@ -40,7 +40,7 @@ def original_design(
 
 
 class FullAttention(Mixer):
-    """Every position attends to every other, and nothing is kept."""
+    """Bidirectional attention within one input, which keeps no cache."""
 
     def __init__(self, builder: BlockBuilder) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class FullAttention(Mixer):
 
 
 class EncoderStack(nn.Module):
-    """From embeddings to states, both `[positions, hidden_size]`. It overwrites its input."""
+    """An encoder's blocks, from embeddings to states. The input is overwritten."""
 
     def __init__(
         self, a: Architecture, names: Names, block: type[Block] = Block, mlp: MakeMLP = MLP
@@ -86,13 +86,13 @@ def _attend_in_torch(heads: Tensor) -> Tensor:
 
 
 def _attend_natively(heads: Tensor) -> Tensor:
-    """Through a cache of its own. Unlike torch's, its sums have one order on any thread count."""
+    """Run our kernel on a temporary cache. Unlike torch's, it sums alike on any thread count."""
     length, _, count, size = heads.shape
-    if size % _STRIP:
-        heads = pad(heads, (0, -size % _STRIP))
+    if size % _ALIGNMENT:
+        heads = pad(heads, (0, -size % _ALIGNMENT))
     query, key, value = heads.unbind(1)
-    pages, slots = -(-length // _STRIP), torch.arange(length, dtype=torch.int32)
-    cache = ops.KVCache.allocate(pages, count, _STRIP, key.shape[2], heads.dtype)
+    pages, slots = -(-length // _ALIGNMENT), torch.arange(length, dtype=torch.int32)
+    cache = ops.KVCache.allocate(pages, count, _ALIGNMENT, key.shape[2], heads.dtype)
     ops.rotate_and_cache(None, key, value, cache=cache, slots=slots)
     starts = torch.tensor([0, length], dtype=torch.int32)
     sequence = slots[None, :pages], starts, starts[1:]

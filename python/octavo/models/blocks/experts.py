@@ -1,4 +1,4 @@
-"""A block's second branch as a mixture of experts."""
+"""A mixture of experts, as a block's MLP."""
 
 from dataclasses import dataclass
 
@@ -13,22 +13,27 @@ from octavo.models.blocks.mlp import MLPSplit
 from octavo.models.config.hf import unsupported
 from octavo.weights.formats import Quantization
 
-RESPELLED = {r"\.experts\.(gate_up_proj|down_proj)(_scale|_scale_inv)?$": r".experts.\1.weight\2"}
-"""transformers keeps stacked experts as bare parameters. This names them as modules."""
-NUMBERED = {
+STACKED_EXPERTS = {
+    r"\.experts\.(gate_up_proj|down_proj)(_scale|_scale_inv)?$": r".experts.\1.weight\2"
+}
+"""`Names.respelled` for transformers' stacked experts, which are bare parameters, not modules."""
+MIXTRAL_EXPERTS = {
     r"(\.experts\.\d+)\.w1\.": r"\1.gate_proj.",
     r"(\.experts\.\d+)\.w2\.": r"\1.down_proj.",
     r"(\.experts\.\d+)\.w3\.": r"\1.up_proj.",
 }
-"""Mixtral's names for an expert's matrices, which other families have taken over."""
+"""`Names.respelled` for Mixtral's names of an expert's matrices, which other families use too."""
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoESpec:
+    """The sizes and routing of a mixture of experts."""
+
     experts: int
     top_k: int
     intermediate_size: int
     renormalize: bool = True
+    """Whether the weights of a token's chosen experts are scaled to sum to one."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.experts <= ops.MAX_EXPERTS:
@@ -40,22 +45,22 @@ class Mixture:
 class SparseMLP(Branch):
     """A router and its experts. Every rank holds the whole router, and a part of each expert."""
 
-    def __init__(self, builder: BlockBuilder, mixture: Mixture) -> None:
+    def __init__(self, builder: BlockBuilder, moe: MoESpec) -> None:
         super().__init__()
         a = builder.architecture
-        self.mixture = mixture
-        self.router = builder.linear("mlp.gate", a.hidden_size, mixture.experts, role="exact")
+        self.moe = moe
+        self.router = builder.linear("mlp.gate", a.hidden_size, moe.experts, role="exact")
         self.experts = Experts(
             builder.prefix + "mlp.experts",
-            mixture.experts,
+            moe.experts,
             a.hidden_size,
-            mixture.intermediate_size,
+            moe.intermediate_size,
             a.activation,
         )
 
     def route(self, x: Tensor) -> ops.Routing:
-        mixture = self.mixture
-        return ops.topk_softmax(self.router(x), mixture.top_k, renormalize=mixture.renormalize)
+        moe = self.moe
+        return ops.topk_softmax(self.router(x), moe.top_k, renormalize=moe.renormalize)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.experts(x, self.route(x))

@@ -1,6 +1,6 @@
-"""For the fallback: our layers in the place of transformers' modules, and the weights left over.
+"""Wrappers that put our layers in place of transformers' modules, and the weights left over.
 
-A stand-in gives zeros until it is loaded, so that a model can be tried before it is downloaded.
+A wrapper gives zeros until it is loaded, so that a model can be tried before it is downloaded.
 """
 
 import re
@@ -17,7 +17,7 @@ from octavo.layers.base import Layer
 from octavo.layers.embedding import Embedding
 from octavo.layers.linear import Linear
 from octavo.layers.moe import Experts
-from octavo.models.blocks.experts import NUMBERED, RESPELLED
+from octavo.models.blocks.experts import MIXTRAL_EXPERTS, STACKED_EXPERTS
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
@@ -27,7 +27,7 @@ _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)
 
 
 class _Linear(nn.Module):
-    """`bias` is for a tied head, whose layer is the embedding and has none."""
+    """Our linear layer as torch's. `bias` is for a tied head, whose embedding has none."""
 
     def __init__(self, layer: Linear, bias: nn.Parameter | None = None) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ def swap_layers(hf: Any, tied: bool) -> tuple[str, str]:
 
 
 def respellings(hf: Any) -> dict[str, str]:
-    """transformers' own table of the names that this family's checkpoints have."""
+    """The other names that the family's checkpoints use, from transformers' own table."""
     renames = {}
     for rule in get_model_conversion_mapping(hf, add_legacy=False):
         source, target = rule.source_patterns[0], rule.target_patterns[0]
@@ -98,10 +98,10 @@ def respellings(hf: Any) -> dict[str, str]:
             renames[source + whole] = target
         elif not (r"experts.*." in source and target.rpartition(".")[2] in _STACKS):
             raise LoadError(f"transformers rearranges the {source} of its checkpoints as it loads")
-    return renames | NUMBERED | RESPELLED
+    return renames | MIXTRAL_EXPERTS | STACKED_EXPERTS
 
 
-class OwnTensors(Layer):
+class RemainingTensors(Layer):
     """The parameters and buffers that stay with transformers' modules."""
 
     def __init__(self, hf: nn.Module) -> None:
@@ -116,7 +116,7 @@ class OwnTensors(Layer):
             if module not in routers
             and (isinstance(module, nn.Linear) or (weight.dim() == 3 and min(weight.shape) > 1))
         ]
-        """The modules among them that quantisation is meant for, and cannot reach."""
+        """The remaining modules that quantisation is meant for, and cannot reach."""
 
     @property
     def weight_count(self) -> int:
@@ -146,7 +146,7 @@ def _is_loaded(layer: Layer) -> bool:
 
 
 def _routers(hf: nn.Module) -> set[nn.Module]:
-    """They stay as they are: never quantised, and some families read their weights directly."""
+    """The routers. They are not swapped: none is quantised, and some families read the weights."""
     return {
         module
         for block in hf.modules()
@@ -163,7 +163,7 @@ def _fusable_activation(module: Any) -> ops.Activation | None:
     usual = {"is_concatenated": True, "is_transposed": False, "has_post_expert_norm": False}
     if any(getattr(module, key, None) != value for key, value in usual.items()):
         return None
-    # By what it does, since families clamp and scale their gates in their own ways.
+    # Identify it by its outputs, since families clamp and scale their gates in their own ways.
     sizes = torch.logspace(-2, 4, module.down_proj.shape[2])
     probe = torch.cartesian_prod(*2 * [torch.tensor([-1.0, 1])]).kron(sizes)
     gated = module._apply_gate(probe)

@@ -1,7 +1,7 @@
-"""Any other decoder: transformers' own modules, with our linear layers and paged attention.
+"""The fallback for any other decoder: transformers' modules with our linear layers and attention.
 
-A step's tokens go through the model as one row. That is right only if attention is the one place
-where tokens meet, and positions come from `position_ids`; loading checks both.
+A step's tokens go through the model as one row. That is right only if tokens meet nowhere but in
+attention, and positions come from `position_ids`; loading checks both.
 """
 
 import inspect
@@ -26,15 +26,15 @@ from octavo.layers.base import Batch
 from octavo.layers.rotary import RotarySpec, StepRotary
 from octavo.models.config.hf import HFConfig, refuse_settings, rope_parameters_of, windows_of
 from octavo.models.config.rope import resolve_length, rotary_of
-from octavo.models.fallback.layers import OwnTensors, respellings, swap_layers
+from octavo.models.fallback.layers import RemainingTensors, respellings, swap_layers
 from octavo.models.model import Model
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
 
 Attend = Callable[..., Tensor]
-"""From `[tokens, heads, head_size]` queries, keys and values, and the caller's options."""
+"""Attention, given `[tokens, heads, head_size]` queries, keys and values, and keywords."""
 
-# Not every family hands its keywords down to attention.
+# A context variable, as not every family hands its keywords down to attention.
 _attend: ContextVar[Attend] = ContextVar("attend")
 _NO_INTERFACE = "it does not use transformers' attention interface"
 _HARMLESS = {"dropout", "output_attentions", "output_router_logits", "position_ids", "use_cache"}
@@ -49,8 +49,8 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **optio
 AttentionInterface.register("octavo", _attention)
 
 
-class _RotaryByRuns(StepRotary):
-    """Calls a family's own rotary module once for each run of tokens that share frequencies."""
+class _FallbackRotary(StepRotary):
+    """A wrapper that calls a family's rotary module for each run of tokens of equal frequencies."""
 
     def __init__(self, spec: RotarySpec, module: Any) -> None:
         super().__init__(spec)
@@ -72,6 +72,8 @@ class _RotaryByRuns(StepRotary):
 
 
 class Fallback(Model):
+    """A decoder as transformers defines it, run eagerly over our paged KV cache."""
+
     recordable = False
 
     def __init__(self, config: HFConfig, max_length: int | None) -> None:
@@ -91,10 +93,10 @@ class Fallback(Model):
                 self._windows = [0]  # The family has none, whatever its config was left with.
             self.max_length = resolve_length(config, max_length)
             self.base_prefix = f"{self.hf.base_model_prefix}."
-            self._follow_lengths(config, max_length)
+            self._wrap_rotaries(config, max_length)
             self.respelled = respellings(self.hf)
             self._swap_layers(getattr(config, "tie_word_embeddings", False))
-            self.own = OwnTensors(self.hf)
+            self.remaining = RemainingTensors(self.hf)
 
             # One pass shows what each attention layer asks for, and what the head is handed.
             self.paged = nn.ModuleList()
@@ -115,7 +117,7 @@ class Fallback(Model):
         return self._run(batch.token_ids, batch.positions, attend)[0][0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The family's own way with logits, scales and caps included, behind a pass cut short."""
+        """Run the family's own head, scales and caps included, with its decoder bypassed."""
         decoder = self.hf.base_model.get_decoder()
         decoder.forward = lambda *_, **__: replace(self._output, last_hidden_state=hidden[None])
         try:
@@ -131,7 +133,7 @@ class Fallback(Model):
         )
 
     def load(self, loader: Loader) -> None:
-        for name in self.own.matrices:
+        for name in self.remaining.matrices:
             if self.quantization.scheme(name, "block", loader.device):
                 raise LoadError(
                     f"the transformers fallback cannot quantise {name} of {self._name}, which is "
@@ -141,21 +143,21 @@ class Fallback(Model):
         super().load(loader)
 
     def check_loaded(self, device: torch.device) -> None:
-        """With attention taken out, reversing a row must only reverse its outputs."""
+        """Check that, with attention taken out, reversing the tokens only reverses the outputs."""
 
-        def alone(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+        def unmixed(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
             return query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], dim=1)
 
         positions = torch.arange(min(4, self.max_length, self.vocab_size), device=device)
         with self._refusing():
             one, other = (
-                self._run(p, p, alone)[0][0].float() for p in (positions, positions.flip(0))
+                self._run(p, p, unmixed)[0][0].float() for p in (positions, positions.flip(0))
             )
             if (one - other.flip(0)).norm() > 0.01 * one.norm():
                 raise LoadError("it mixes tokens outside attention, or ignores position_ids")
 
     def _family_of(self, config: HFConfig) -> dict[str, Any]:
-        """The names in the family's source file, if nothing rules it out before it is built."""
+        """The globals of the family's source file. Raises if the config rules the family out."""
         refuse_settings(config, "is_encoder_decoder", "add_cross_attention")
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise LoadError("it is not a decoder")
@@ -181,6 +183,7 @@ class Fallback(Model):
     def _discover(
         self, query: Tensor, key: Tensor, value: Tensor, module: Any, **options: Any
     ) -> Tensor:
+        """Stand in for one call of attention, and make the paged layer that it asks for."""
         _, heads, size = query.shape
         if value.shape != key.shape:
             raise LoadError("its values differ in size from its keys")
@@ -216,8 +219,8 @@ class Fallback(Model):
             self._ignored.append(rf"^{re.escape(self._head)}\.weight$")
         self.ignored_tensors = re.compile("|".join(self._ignored))
 
-    def _follow_lengths(self, config: HFConfig, max_length: int | None) -> None:
-        """Left alone, these scalings would follow the longest sequence of each step."""
+    def _wrap_rotaries(self, config: HFConfig, max_length: int | None) -> None:
+        """Take over rope scalings that depend on length, or they would follow a step's longest."""
         self.rotaries = nn.ModuleList()
         for module in self.hf.modules():
             if not re.search("dynamic|longrope", str(getattr(module, "rope_type", ""))):
@@ -226,7 +229,7 @@ class Fallback(Model):
                 raise LoadError("its rope_scaling depends on both length and layer type")
             module.rope_type = "default"
             if (spec := rotary_of(config, max_length, partial=True)).by_length:
-                self.rotaries.append(_RotaryByRuns(spec, module))
+                self.rotaries.append(_FallbackRotary(spec, module))
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

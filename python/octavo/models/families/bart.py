@@ -19,7 +19,7 @@ from octavo.models.encoder_decoder import (
     EncoderDecoder,
     PostNormCrossBlock,
     SourceEncoder,
-    halves,
+    encoder_and_decoder,
 )
 from octavo.models.info import TextEncoderInfo
 from octavo.weights.loader import Loader
@@ -32,7 +32,7 @@ NAMES = replace(
 
 
 class LogitBias(Layer):
-    """It is zero unless it was trained, and some checkpoints then leave it out."""
+    """A bias on the logits. Checkpoints in which it is all zeros may leave it out."""
 
     name = "final_logits_bias"
 
@@ -53,6 +53,8 @@ class LogitBias(Layer):
 
 
 class BartEncoder(SourceEncoder):
+    """BART's text encoder, which shares the decoder's token embedding."""
+
     def __init__(self, a: Architecture, embedding: Embedding) -> None:
         super().__init__()
         base, width = "model.encoder.", a.hidden_size
@@ -78,6 +80,8 @@ class BartEncoder(SourceEncoder):
 
 
 class BartDecoder(Decoder):
+    """A post-norm decoder, with a norm on its embeddings and a bias on its logits."""
+
     def __init__(self, a: Architecture) -> None:
         super().__init__(a, NAMES, block=PostNormCrossBlock)
         self.embedding_norm = Norm(NAMES.base + "layernorm_embedding", a.hidden_size, a.norm)
@@ -94,15 +98,15 @@ def bart(config: HFConfig, max_length: int | None) -> EncoderDecoder:
     refuse_settings(config, "normalize_before", "add_final_layer_norm")
     if not config.tie_word_embeddings:
         raise unsupported("tie_word_embeddings", False, "true, for BART")
-    first, second = halves(
+    encoder, decoder = encoder_and_decoder(
         config,
         config.max_position_embeddings,
         max_length,
         position_offset=2,
         embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
     )
-    decoder = BartDecoder(second)
-    return EncoderDecoder(BartEncoder(first, decoder.embedding), decoder)
+    model = BartDecoder(decoder)
+    return EncoderDecoder(BartEncoder(encoder, model.embedding), model)
 
 
 ARCHITECTURES = {"BartForConditionalGeneration": bart, "BartModel": bart}

@@ -1,5 +1,5 @@
 """Falcon in its three designs: 7B's (one norm, one KV head), 40B's (two norms, grouped heads) and
-RefinedWeb's (branches in turn, ALiBi).
+RefinedWeb's (sequential branches, ALiBi).
 """
 
 from dataclasses import replace

@@ -1,5 +1,5 @@
 """Gemma scales its embeddings. Gemma 2 adds norms after the branches, soft caps and windows, and
-Gemma 3 normalises each head and gives its windowed layers positions of their own.
+Gemma 3 normalises each head and gives its windowed layers a rotary table of their own.
 """
 
 from dataclasses import replace
@@ -18,7 +18,7 @@ from octavo.models.decoder import Decoder
 from octavo.models.llama import like_llama
 
 NAMES = Names(mlp_norm="pre_feedforward_layernorm")
-NAMES_BESIDE_VISION = replace(
+MULTIMODAL_NAMES = replace(
     NAMES,
     base="language_model.model.",
     head="language_model.lm_head",
@@ -31,7 +31,7 @@ NAMES_BESIDE_VISION = replace(
 
 
 class SandwichBlock(Block):
-    """Each branch has a norm behind it, too."""
+    """A block with a norm both before and after each branch."""
 
     def __init__(self, builder: BlockBuilder, mixer: MakeMixer, mlp: MakeMLP) -> None:
         super().__init__(builder, mixer, mlp)
@@ -61,23 +61,21 @@ def gemma3(config: HFConfig, max_length: int | None) -> Decoder:
     architecture = _like_gemma2(
         text, max_length, head_norms=True, window_rotary=rotary_of(text, max_length, SLIDING)
     )
-    return Decoder(
-        architecture, NAMES if text is config else NAMES_BESIDE_VISION, block=SandwichBlock
-    )
+    return Decoder(architecture, NAMES if text is config else MULTIMODAL_NAMES, block=SandwichBlock)
 
 
-def _like_gemma(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
+def _like_gemma(config: HFConfig, max_length: int | None, **overrides: Any) -> Architecture:
     return like_llama(
         config,
         max_length,
         norm=NormSpec(config.rms_norm_eps, weight_offset=1),
         embedding_scale=config.hidden_size**0.5,
         **biases(config.attention_bias, mlp=False),
-        **particular,
+        **overrides,
     )
 
 
-def _like_gemma2(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
+def _like_gemma2(config: HFConfig, max_length: int | None, **overrides: Any) -> Architecture:
     return _like_gemma(
         config,
         max_length,
@@ -85,7 +83,7 @@ def _like_gemma2(config: HFConfig, max_length: int | None, **particular: Any) ->
         windows=windows_of(config),
         attention_scale=config.query_pre_attn_scalar**-0.5,
         logit_cap=config.final_logit_softcapping or 0.0,
-        **particular,
+        **overrides,
     )
 
 

@@ -42,7 +42,7 @@ def gpt_bigcode(config: HFConfig, max_length: int | None) -> Decoder:
     return Decoder(architecture, replace(NAMES, interleaved_qkv=True))
 
 
-def _like_gpt2(config: HFConfig, max_length: int | None, **particular: Any) -> Architecture:
+def _like_gpt2(config: HFConfig, max_length: int | None, **overrides: Any) -> Architecture:
     return Architecture.of(
         config,
         max_length,
@@ -51,7 +51,7 @@ def _like_gpt2(config: HFConfig, max_length: int | None, **particular: Any) -> A
         activation=activation_of(config.activation_function),
         learned_positions=config.n_positions,
         **biases(attention=True, mlp=True),
-        **particular,
+        **overrides,
     )
 
 

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: an image is cut into tiles, and each is shrunk by a pixel shuffle."""
+"""Idefics3 and SmolVLM: an image is split into tiles, and each is shrunk by a pixel shuffle."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,15 +13,17 @@ from octavo.models.architecture import Names
 from octavo.models.blocks.encoders import EncoderStack
 from octavo.models.config.hf import HFConfig, activation_of
 from octavo.models.info import Encode
-from octavo.models.vision import BLOCK_NAMES, VisionLanguageModel, VisionTower, tower_architecture
+from octavo.models.vision import TOWER_NAMES, VisionLanguageModel, VisionTower, tower_architecture
 
 _BASE = "model.vision_model."
-_FENCE = "<fake_token_around_image>"
+_SEPARATOR = "<fake_token_around_image>"
 
 
 class Idefics3Tower(VisionTower):
-    # Its tiles all have one size, so padding would only turn them into floats.
-    processing: ClassVar[Mapping[str, Any]] = {"return_row_col_info": True, "do_pad": False}
+    """A SigLIP tower, then a pixel shuffle and a projection."""
+
+    # The tiles all have one size, so padding would only turn them into floats.
+    processor_kwargs: ClassVar[Mapping[str, Any]] = {"return_row_col_info": True, "do_pad": False}
 
     def __init__(self, config: HFConfig) -> None:
         super().__init__(config, _BASE + "embeddings.patch_embedding", bias=True)
@@ -30,7 +32,7 @@ class Idefics3Tower(VisionTower):
         a = tower_architecture(vision, vision.num_hidden_layers, activation_of(vision.hidden_act))
         self.tile_tokens = (self.grid // self.shrink) ** 2
         self.positions = Positions(_BASE + "embeddings.position_embedding", self.grid**2, width)
-        self.stack = EncoderStack(a, replace(BLOCK_NAMES, base=_BASE))
+        self.stack = EncoderStack(a, replace(TOWER_NAMES, base=_BASE))
         self.projection = Linear(
             width * self.shrink**2, {"model.connector.modality_projection.proj": outputs}
         )
@@ -41,10 +43,10 @@ class Idefics3Tower(VisionTower):
         tokens, ending = [], ""
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
-                tokens += encode(f"{ending}{_FENCE}<row_{row}_col_{column}>") + tile
+                tokens += encode(f"{ending}{_SEPARATOR}<row_{row}_col_{column}>") + tile
                 ending = ""
             ending = "\n\n" if row == rows else "\n"
-        return tokens + encode(f"{ending}{_FENCE}<global-img>") + tile + encode(_FENCE)
+        return tokens + encode(f"{ending}{_SEPARATOR}<global-img>") + tile + encode(_SEPARATOR)
 
     def forward(self, patches: Tensor) -> Tensor:
         self.positions.add_to(patches, self._position_ids().to(patches.device))
@@ -53,7 +55,7 @@ class Idefics3Tower(VisionTower):
         return self.projection(blocks.reshape(self.tile_tokens, -1))
 
     def _position_ids(self) -> Tensor:
-        """They count from zero, but for the rounding in the fractions that transformers buckets."""
+        """The patches' positions: 0, 1, 2 and so on, but for transformers' rounding of buckets."""
         fractions = torch.arange(self.grid, dtype=torch.float32) * (1 / torch.tensor(self.grid))
         edges = torch.arange(1 / self.grid, 1.0, 1 / self.grid, dtype=torch.float32)
         along = torch.bucketize(fractions, edges, right=True, out_int32=True)

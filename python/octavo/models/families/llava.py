@@ -13,7 +13,7 @@ from octavo.models.architecture import Names
 from octavo.models.blocks.encoders import EncoderStack
 from octavo.models.blocks.mlp import MLP
 from octavo.models.config.hf import HFConfig, activation_of, unsupported
-from octavo.models.vision import BLOCK_NAMES, VisionLanguageModel, VisionTower, tower_architecture
+from octavo.models.vision import TOWER_NAMES, VisionLanguageModel, VisionTower, tower_architecture
 from octavo.weights.loader import Loader
 
 _BASE = "vision_tower."
@@ -26,14 +26,14 @@ _RESPELLED = {
 
 
 class QuickGeluMLP(MLP):
-    """CLIP's activation is `x * sigmoid(1.702 * x)`: SiLU, between two scalings."""
+    """An MLP with CLIP's activation, `x * sigmoid(1.702 * x)`: SiLU between two scalings."""
 
     def forward(self, x: ops.Rows) -> Tensor:
         return self.down(ops.activate(self.up(x).mul_(1.702), "silu").div_(1.702))
 
 
 class ClassAndPositions(Positions):
-    """The class token is the same in every image, so it is added to the first position, once."""
+    """CLIP's positions, with the constant class embedding added to the first of them at load."""
 
     @property
     def names(self) -> list[str]:
@@ -46,6 +46,8 @@ class ClassAndPositions(Positions):
 
 
 class ClipTower(VisionTower):
+    """CLIP's blocks up to `vision_feature_layer`, then LLaVA's two-layer projector."""
+
     def __init__(self, config: HFConfig) -> None:
         vision, layer = config.vision_config, config.vision_feature_layer
         if vision.model_type != "clip_vision_model":
@@ -57,7 +59,7 @@ class ClipTower(VisionTower):
         quick = vision.hidden_act == "quick_gelu"
         activation = "identity" if quick else activation_of(vision.hidden_act)
         a = tower_architecture(vision, outputs[layer], activation)
-        names = replace(BLOCK_NAMES, base=_BASE, final_norm="")
+        names = replace(TOWER_NAMES, base=_BASE, final_norm="")
         width, inner = a.hidden_size, config.text_config.hidden_size
         self.tile_tokens = self.grid**2 + (config.vision_feature_select_strategy == "full")
         self.positions = ClassAndPositions(

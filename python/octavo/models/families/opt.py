@@ -1,4 +1,4 @@
-"""OPT: GPT-2's design. The 350M model has its norms behind the branches, and narrow embeddings."""
+"""OPT: GPT-2's design. The 350M model has its norms after the branches, and narrow embeddings."""
 
 from dataclasses import replace
 
@@ -26,12 +26,12 @@ NAMES = Names(
 
 
 class ProjectedDecoder(Decoder):
-    """Embeddings of another `width` than the blocks', with a projection each way."""
+    """A decoder whose embeddings differ in `width` from its blocks, with a projection each way."""
 
-    closing = *Decoder.closing, "project_out"
+    last_stage_modules = *Decoder.last_stage_modules, "project_out"
 
     def __init__(self, a: Architecture, names: Names, block: type[Block], width: int) -> None:
-        super().__init__(a, names, block=block, embedding_size=width)
+        super().__init__(a, names, block=block, embedding_width=width)
         self.project_in = Linear(width, {names.base + "project_in": a.hidden_size})
         self.project_out = Linear(a.hidden_size, {names.base + "project_out": width})
 

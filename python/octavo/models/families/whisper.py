@@ -18,7 +18,7 @@ from octavo.models.encoder_decoder import (
     CrossBlock,
     EncoderDecoder,
     SourceEncoder,
-    halves,
+    encoder_and_decoder,
 )
 from octavo.models.info import AudioEncoderInfo
 
@@ -26,7 +26,7 @@ NAMES = replace(DECODER_NAMES, head="proj_out", unbiased=("k_proj",))
 
 
 class WhisperEncoder(SourceEncoder):
-    """Its input always has two frames for each position, however short the recording."""
+    """The audio encoder. Its input has two frames a position, however short the recording."""
 
     def __init__(self, a: Architecture, bands: int, positions: int) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class WhisperEncoder(SourceEncoder):
         return AudioEncoderInfo(self.input_shape)
 
     def encode(self, data: bytes) -> Tensor:
-        frames = self.placed(np.frombuffer(data, np.float32).reshape(self.input_shape).T)
+        frames = self.as_activations(np.frombuffer(data, np.float32).reshape(self.input_shape).T)
         x = self.second(_windows(self.first(_windows(frames, stride=1)), stride=2))
         self.positions.add_to(x, torch.arange(len(x), dtype=torch.int32, device=x.device))
         return self.stack(x)
@@ -57,9 +57,11 @@ def _windows(frames: Tensor, stride: int) -> Tensor:
 
 
 def whisper(config: HFConfig, max_length: int | None) -> EncoderDecoder:
-    first, second = halves(config, config.max_target_positions, max_length)
-    encoder = WhisperEncoder(first, config.num_mel_bins, config.max_source_positions)
-    return EncoderDecoder(encoder, Decoder(second, NAMES, block=CrossBlock))
+    encoder, decoder = encoder_and_decoder(config, config.max_target_positions, max_length)
+    return EncoderDecoder(
+        WhisperEncoder(encoder, config.num_mel_bins, config.max_source_positions),
+        Decoder(decoder, NAMES, block=CrossBlock),
+    )
 
 
 ARCHITECTURES = {"WhisperForConditionalGeneration": whisper}

@@ -14,7 +14,10 @@ from octavo.weights.shard_spec import WHOLE
 
 
 class AdapterReader:
-    """Made from a whole model, so that every rank judges an adapter alike."""
+    """Reads LoRA adapters, and checks them against the modules of a model.
+
+    Make the reader before the model is split, so that every rank accepts the same adapters.
+    """
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
         decoder = native_decoder(model, "enable_lora")
@@ -38,6 +41,7 @@ class AdapterReader:
             raise LoadError(f"cannot read the adapter {path} ({error}); check its files") from None
 
     def respell(self, tensor: str) -> str:
+        """The model's name for a tensor that a checkpoint may name otherwise."""
         for pattern, spelling in self._respelled.items():
             tensor = re.sub(pattern, spelling, tensor)
         return tensor
@@ -53,10 +57,9 @@ def apply_lora(model: Model, options: LoraOptions) -> list[LoraLayer]:
     decoder = native_decoder(model, "enable_lora")
     vocabulary, width = decoder.vocab_size, decoder.hidden_size
     for path, layer in _linear_layers(decoder):
-        ends = isinstance(layer, Embedding) or path.partition(".")[0] == "head"
-        if not ends:
+        if not isinstance(layer, Embedding) and path.partition(".")[0] != "head":
             decoder.set_submodule(path, LoraLinear(layer, options))
-    # These two may be one layer, or split over ranks. Their adapters are separate, and whole.
+    # The embedding and the head may be tied or sharded, but their adapters are separate and whole.
     if hasattr(decoder, "embedding"):
         parts = {_embedding_name(decoder): width}
         table = LoraEmbedding(decoder.embedding, vocabulary, parts, WHOLE, options)

@@ -22,7 +22,7 @@ def plan_stages(model: Decoder, stages: int) -> list[int]:
             f"It may be 1 to {blocks}."
         )
     weights = sum(layer.weight_count for layer in _layers(model.blocks)) / blocks
-    # Only a token that is drawn from passes through the head, and that is about every second one.
+    # Only a token that is sampled from passes through the head: about every second one.
     head = 0 if model.pooling else model.head.weight_count / weights / 2
     last = min(max(round((blocks + head) / stages - head), 1), blocks - stages + 1)
     each, extra = divmod(blocks - last, max(stages - 1, 1))
@@ -30,12 +30,13 @@ def plan_stages(model: Decoder, stages: int) -> list[int]:
 
 
 class Stage:
-    """Prunes a model, and runs what is left. Before the first block and after the last, the
-    residual stream takes the place of token ids and hidden states.
+    """One stage of a pipeline, which removes the others' modules from a model and runs the rest.
+
+    Between stages, the residual stream is passed in place of token ids and hidden states.
     """
 
     received: Tensor
-    """Unless it is the first: the buffer that the runner receives the residual stream into."""
+    """The buffer that the runner receives the residual stream into; the first stage has none."""
 
     def __init__(self, model: Decoder, counts: list[int], stage: int) -> None:
         self._model = model
@@ -46,15 +47,18 @@ class Stage:
         others = [f"{names.base}{names.block}.{i}" for i in range(sum(counts)) if i not in held]
         model.blocks = model.blocks[held.start : held.stop]
         for name in list(model._modules):
-            if name != "blocks" and not (self.last if name in model.closing else self.first):
+            if name != "blocks" and not (
+                self.last if name in model.last_stage_modules else self.first
+            ):
                 delattr(model, name)
         others += [name for layer in before - set(_layers(model)) for name in layer.names]
+        # The other stages' tensors will not be read here.
         model.ignored_tensors = re.compile(
             f"{model.ignored_tensors.pattern}|^({re.escape(names.base)})?"
             f"({'|'.join(re.escape(name.removeprefix(names.base)) for name in others)})\\."
         )
         if not self.last:
-            # Adds the last branch just as the next stage's first norm would have.
+            # A weightless norm adds the last branch just as the next stage's first norm would.
             self._adder = Norm(
                 "", self.width, replace(model.architecture.norm, weight=False, bias=False)
             )
@@ -67,7 +71,7 @@ class Stage:
             received = self.received[: len(batch.token_ids)]
             residual = torch.empty(received.shape, dtype=received.dtype, device=received.device)
             ops.copy(residual, received)
-        residual, branch = self._model.transform(residual, batch)
+        residual, branch = self._model.run_blocks(residual, batch)
         if self.last:
             return self._model.finish(residual, branch)
         if branch is not None:
