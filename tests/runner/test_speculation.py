@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from octavo import LLM, SamplingParams, StructuredOutputsParams
+from octavo.runner.speculation.draft_model import DraftModel
 from tests import tiny
 from tests.models.test_families import FAMILIES
 from tests.ops.harness import GPU_BACKENDS
@@ -55,6 +56,48 @@ def test_greedy_or_seeded_chunked_and_preempted(make_llm, draft, method, ranks, 
     stats = llm._engine.stats()
     assert stats.draft_tokens > stats.accepted_drafts == accepted > 20
     assert stats.preemptions and not stats.pages_held
+
+
+def test_a_proposer_sees_each_steps_states_and_tokens_before_it_drafts(
+    make_llm, tiny_llama, draft, monkeypatch
+):
+    states, seen, asked = {}, set(), []
+
+    class Watching(DraftModel):
+        def observe(self, plan, hidden):
+            super().observe(plan, hidden)
+            seen.update(plan.seq_indices)
+            if plan.sampled:  # One sequence at a time, and the first of its sampled tokens.
+                row = plan.counts[0] - 1 - plan.drafts[0]
+                position = plan.starts[0] + row
+                token = self._table.tokens[plan.seq_indices[0], position + 1].item()
+                states[position] = hidden[row].clone(), token
+
+        def propose(self, plan):
+            seen.difference_update(admission.seq_index for admission in plan.admissions)
+            if any(plan.drafts):
+                asked.append(plan.seq_indices[0] in seen)
+            super().propose(plan)
+
+    monkeypatch.setattr("octavo.runner.runner.DraftModel", Watching)
+    llm = make_llm(speculative_config=draft, dtype="float32")
+    scheduler, step = llm._engine.scheduler, llm._engine.step
+
+    def step_and_preempt_once():
+        deltas = step()
+        if asked and not scheduler.preemptions:
+            scheduler.preempt(*scheduler.running)
+        return deltas
+
+    llm._engine.step = step_and_preempt_once
+    (output,) = tiny.generate(llm, PROMPT, temperature=0, max_tokens=30, ignore_eos=True)
+    tokens = output.prompt_token_ids + output.outputs[0].token_ids
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama).model
+    expected = model(torch.tensor([tokens])).last_hidden_state[0]
+    assert scheduler.preemptions and len(asked) > 1 and all(asked)
+    for position, (hidden, token) in states.items():
+        torch.testing.assert_close(hidden, expected[position], atol=1e-3, rtol=0)
+        assert token == tokens[position + 1]
 
 
 def test_with_windows_in_a_pipeline(tmp_path, make_llm, threaded_ranks):

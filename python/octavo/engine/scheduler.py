@@ -218,7 +218,7 @@ class Scheduler:
             state.unseen += 1
         if state.columns > columns:
             plan.new_pages += state.table_entries(columns)
-        state.computed = end + state.drafts
+        state.computed, state.fresh = end + state.drafts, False
         plan.seq_indices.append(state.seq_index)
         plan.starts.append(start)
         plan.counts.append(state.computed - start)

@@ -28,6 +28,8 @@ class RunningState:
     """Tokens that steps in flight are drawing."""
     drafts: int = 0
     """In flight. Until they are judged, `computed` is only a hope."""
+    fresh: bool = True
+    """Whether no step has been planned for the sequence since its admission."""
     source_pages: list[int] = field(default_factory=list)
     borrowed: list[int] = field(default_factory=list)
     """By cache group: the pages that its last are copied from, held until that is done."""

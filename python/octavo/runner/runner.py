@@ -31,6 +31,7 @@ from octavo.runner.sampling.pooling import pool
 from octavo.runner.sampling.sampler import Sampler
 from octavo.runner.sequence_table import SequenceTable
 from octavo.runner.speculation.draft_model import DraftModel
+from octavo.runner.speculation.proposer import Proposer
 from octavo.runner.threads import follow_cpu_quota
 from octavo.weights.repository import LoadError
 
@@ -48,9 +49,10 @@ class Runner:
         self._target = ModelInstance(
             self.model, shard.groups, shard.repository, options, shard.dtype, device
         )
-        draft = None
+        draft: Proposer | None = None
         if speculation and speculation.model:
             draft = DraftModel(self.model, shard.groups, speculation, options, device)
+        self._proposer = draft
         self._instances = [self._target, *([draft.instance] if draft else [])]
 
         budget = None
@@ -91,7 +93,6 @@ class Runner:
             self._hooks.append(EncoderHook(self.model, limits, self._table, device))
         if draft:
             draft.connect(limits, self._table)
-            self._hooks.append(draft)
         if shard.adapters:
             self._hooks.append(LoraHook(adapted, shard.adapters, options.lora, limits, device))
         if shard.stage:
@@ -106,6 +107,8 @@ class Runner:
     def forward(self, plan: StepPlan) -> None:
         self._table.update(plan)
         self._target.storage.copy_pages(plan.copies)
+        if self._proposer:
+            self._proposer.propose(plan)
         failed: dict[int, str] = {}
         for hook in self._hooks:
             failed |= hook.before_forward(plan, self._target.padded(plan))
@@ -127,6 +130,8 @@ class Runner:
         elif self._ends_model:
             prompts = score_prompts(plan, self._logits, self.model.vocab_size, self._table)
             main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main
+        if self._proposer:
+            self._proposer.observe(plan, self._hidden)
 
         def collect() -> StepResult:
             with working_on(self.device):  # Any thread may call this, and a new one is on GPU 0.

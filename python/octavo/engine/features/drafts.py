@@ -44,7 +44,8 @@ class Drafter:
         self, sequence: Sequence, state: RunningState, cache: CacheManager, most: int, running: int
     ) -> list[int]:
         """Set `state.drafts` and get their pages. Nobody is preempted for a draft."""
-        if not self.is_active(running):
+        # A proposer in the runner must have seen a step of the sequence.
+        if not self.is_active(running) or (state.fresh and self._speculation.model):
             return []
         room = min(most, sequence.request.max_tokens - sequence.generated - 1)
         count, tokens = self._propose(sequence, running, room)
