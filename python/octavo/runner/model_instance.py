@@ -25,7 +25,10 @@ from octavo.weights.repository import Repository
 
 
 class ModelInstance:
-    """It takes no memory until `load`, and is ready to run after `connect`."""
+    """A model with its KV cache and graphs on one device.
+
+    It takes no memory until `load`. Call that, then `connect`, then `allocate_cache`, then `run`.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class ModelInstance:
     def connect(
         self, limits: Limits, table: SequenceTable, run: Callable[[Batch], Tensor] | None = None
     ) -> None:
-        """`run` stands in for the model's own forward pass."""
+        """Allocate the input buffers. `run`, if given, replaces the model's own forward pass."""
         inputs, run = Inputs(limits, table, self._device), run or self.model
         largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
 
@@ -71,23 +74,32 @@ class ModelInstance:
             return run(inputs.batch(extent))
 
         self._inputs, self.profile_run = inputs, forward
-        self._graphs: Graphs
+        self._new_graphs: Callable[[], Graphs]
         if self._eager:
-            self._graphs = Eager(forward)
+            self._new_graphs = partial(Eager, forward)
         elif ops.is_gpu(self._device):
             captured = largest._replace(length=self._longest_captured or largest.length)
-            self._graphs = Captured(forward, captured, partial(GraphPool, self._device))
+            self._new_graphs = partial(
+                Captured, forward, captured, partial(GraphPool, self._device)
+            )
             for layer in self.model.layers():
                 if isinstance(layer, Experts):
                     layer.num_tokens = inputs.num_tokens
         else:
-            self._graphs = Recorded(forward, largest)
+            self._new_graphs = partial(Recorded, forward, largest)
+        self._graphs: Graphs = self._new_graphs()
+
+    def allocate_cache(self, pages: int) -> None:
+        """Allocate an empty cache, and drop the graphs that point at the old one."""
+        self._graphs = self._new_graphs()
+        self.storage.allocate(pages)
 
     def padded(self, plan: StepPlan) -> int:
+        """How many rows the plan's step has, with the padding that its graph needs."""
         return self._graphs.padded(_extent(plan))
 
     def run(self, plan: StepPlan) -> Tensor:
-        """The hidden state of each of its tokens. They last until the next run."""
+        """The hidden state of each token of the plan, valid until the next run."""
         extent = _extent(plan)
         self._inputs.fill(plan, self._graphs.padded(extent))
         return self._graphs.run(extent)[: extent.tokens]

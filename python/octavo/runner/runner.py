@@ -1,7 +1,6 @@
 """Carries out plans on one device."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -11,7 +10,6 @@ from octavo import ops
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.layers.collectives import SINGLE_RANK, ParallelState
-from octavo.models.model import Model
 from octavo.models.transforms.lora import apply_lora
 from octavo.runner.device import upload, working_on
 from octavo.runner.hooks.base import StepHook
@@ -21,9 +19,9 @@ from octavo.runner.hooks.media import MediaHook
 from octavo.runner.hooks.pipeline import PipelineHook
 from octavo.runner.hooks.rotary import RotaryHook
 from octavo.runner.hooks.token_types import TokenTypeHook
+from octavo.runner.limits import count_pages, max_sequences, max_step_tokens
 from octavo.runner.memory.gpu import GpuBudget
 from octavo.runner.memory.host import describe_bytes, free_host_memory
-from octavo.runner.memory.kv_storage import count_pages
 from octavo.runner.model_instance import ModelInstance
 from octavo.runner.model_shard import ModelShard
 from octavo.runner.sampling.logprobs import score_prompts
@@ -37,74 +35,83 @@ from octavo.weights.repository import LoadError
 
 
 class Runner:
+    """One rank's part of a model on its device. Each step is a `forward` and then a `sample`.
+
+    Starting it takes `load_weights`, `build_hooks` and `allocate_cache`. Each can be called again
+    whenever no sequence is running.
+    """
+
     @torch.inference_mode()
     def __init__(
         self, options: EngineOptions, device: torch.device, parallel: ParallelState = SINGLE_RANK
     ) -> None:
         follow_cpu_quota()
-        shard, speculation = ModelShard(options, parallel), options.drafting.speculation
-        self.device, self.model = device, shard.model
-        self._ends_model = parallel.stage == parallel.stages - 1
-        adapted = apply_lora(self.model, options.lora) if shard.adapters else []
+        self._options, self.device, self._parallel = options, device, parallel
+        self._shard = shard = ModelShard(options, parallel)
+        self.model = shard.model
+        self._is_last_stage = parallel.stage == parallel.stages - 1
+        self._adapted = apply_lora(self.model, options.lora) if shard.adapters else []
         self._target = ModelInstance(
             self.model, shard.groups, shard.repository, options, shard.dtype, device
         )
-        draft: Proposer | None = None
-        if speculation and speculation.model:
-            draft = DraftModel(self.model, shard.groups, speculation, options, device)
-        self._proposer = draft
-        self._instances = [self._target, *([draft.instance] if draft else [])]
+        self._instances = [self._target]
+        self._proposer: Proposer | None = None
+        if (speculation := options.drafting.speculation) and speculation.model:
+            self._proposer = DraftModel(self.model, shard.groups, speculation, options, device)
+            self._instances.append(self._proposer.instance)
 
-        budget = None
+        self._gpu_budget: GpuBudget | None = None  # Only until the cache has its size.
         if ops.is_gpu(device):
-            budget = GpuBudget(device, options.cache.gpu_memory_utilization)
-        free = self._free_after_weights(budget.free_at_start if budget else free_host_memory())
-        page_bytes = sum(instance.storage.page_bytes for instance in self._instances)
-        pages_in = partial(count_pages, options.cache, page_bytes, len(shard.groups))
-        gpu_bytes = parallel.all_reduce_min(budget.total, device) if budget else 0
-        self.limits = limits = Limits(
-            vocab_size=self.model.vocab_size,
-            max_length=self.model.max_length,
-            max_sequences=_sequences(options.batch.max_num_seqs, self.model, gpu_bytes),
-            max_step_tokens=_step_tokens(options.batch.max_num_batched_tokens, self.model, device),
-            pages=1 if budget else pages_in(free),  # Until a rehearsal has shown what is left.
-            page_size=options.cache.block_size,
-            groups=shard.groups,
-            rotary=shard.rotary,
-            embedding_size=self.model.embedding_size,
-            no_chunking=self.model.no_chunking,
-            max_source_length=self.model.max_source_length,
-            lora_slots=options.lora.max_loras if shard.adapters else 0,
-            stages=parallel.stages,
-            cheap_rows=128 if budget else 8,
-            draft_cost=draft.instance.weight_bytes / self._target.weight_bytes if draft else 0,
-        )
-        for instance in self._instances:
-            instance.load(parallel.rank)
-            instance.storage.allocate(limits.pages)
-
-        self._table = SequenceTable(limits, device)
+            self._gpu_budget = GpuBudget(device, options.cache.gpu_memory_utilization)
+        self.limits = self._choose_limits()
+        self._table = SequenceTable(self.limits, device)
         self._sampler = Sampler(self._table)
-        self._target.connect(limits, self._table, shard.stage)
-        self._hooks: list[StepHook] = [*MediaHook.of(self.model, limits, self._table)]
-        self._hooks += RotaryHook.of(self.model, limits, self._table)
-        self._hooks += TokenTypeHook.of(self.model, limits, self._table)
+        self.load_weights()
+        self.allocate_cache()
+
+    @torch.inference_mode()
+    def load_weights(self) -> None:
+        """Read the weights and build hooks. If weights change, clear the prefix cache too."""
+        for instance in self._instances:
+            instance.load(self._parallel.rank)
+        self.build_hooks()  # Graphs, and the adapters and images that hooks keep, go with weights.
+
+    @torch.inference_mode()
+    def build_hooks(self) -> None:
+        """Allocate the buffers that a step reads, and make the hooks that fill them."""
+        model, shard, limits, table = self.model, self._shard, self.limits, self._table
+        self._target.connect(limits, table, shard.stage)
+        if self._proposer:
+            self._proposer.connect(limits, table)
+        hooks: list[StepHook] = [
+            *MediaHook.of(model, limits, table),
+            *RotaryHook.of(model, limits, table),
+            *TokenTypeHook.of(model, limits, table),
+        ]
         if limits.cross_groups:
-            self._hooks.append(EncoderHook(self.model, limits, self._table, device))
-        if draft:
-            draft.connect(limits, self._table)
+            hooks.append(EncoderHook(model, limits, table, self.device))
         if shard.adapters:
-            self._hooks.append(LoraHook(adapted, shard.adapters, options.lora, limits, device))
-        if shard.stage:
-            self._hooks.append(PipelineHook(shard.stage, parallel, limits, shard.dtype, device))
-        if budget:
+            lora = self._options.lora
+            hooks.append(LoraHook(self._adapted, shard.adapters, lora, limits, self.device))
+        if stage := shard.stage:
+            hooks.append(PipelineHook(stage, self._parallel, limits, shard.dtype, self.device))
+        self._hooks = hooks
+
+    @torch.inference_mode()
+    def allocate_cache(self) -> None:
+        """Allocate an empty KV cache, always of the same size. Clear the prefix cache too."""
+        for instance in self._instances:
+            instance.allocate_cache(1)  # This frees the old cache, and is enough to profile with.
+        if self._gpu_budget:
             self._profile_run()
-            self.limits = replace(limits, pages=pages_in(*budget.left()))
-            for instance in self._instances:
-                instance.storage.allocate(self.limits.pages)
+            self.limits = replace(self.limits, pages=self._count_pages(*self._gpu_budget.left()))
+            self._gpu_budget = None
+        for instance in self._instances:
+            instance.allocate_cache(self.limits.pages)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
+        """Start the model on a plan."""
         self._table.update(plan)
         self._target.storage.copy_pages(plan.copies)
         if self._proposer:
@@ -112,22 +119,20 @@ class Runner:
         failed: dict[int, str] = {}
         for hook in self._hooks:
             failed |= hook.before_forward(plan, self._target.padded(plan))
-        self._errors = {
-            plan.seq_indices.index(seq_index): error for seq_index, error in failed.items()
-        }
+        self._errors = {plan.seq_indices.index(index): error for index, error in failed.items()}
         self._plan, self._hidden = plan, self._target.run(plan)
         for hook in self._hooks:
             hook.after_forward(self._hidden)
 
     @torch.inference_mode()
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
-        """Score and draw for the plan that `forward` ran last."""
+        """Start sampling for the plan that `forward` ran last. Calling the result waits for it."""
         plan, errors = self._plan, self._errors
         prompts: Callable[[], StepResult] = StepResult
         main: Callable[[], StepResult] = StepResult
-        if self._ends_model and self.model.pooling:
-            main = pool(plan, self._hidden, self.model.pooler, self._table)
-        elif self._ends_model:
+        if self._is_last_stage and self.model.pooling:
+            main = pool(plan, self._hidden, self.model.pooling, self._table)
+        elif self._is_last_stage:
             prompts = score_prompts(plan, self._logits, self.model.vocab_size, self._table)
             main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main
         if self._proposer:
@@ -149,12 +154,42 @@ class Runner:
             return self.model.logits(self._hidden)
         return self.model.logits(self._hidden.index_select(0, upload(rows, self.device)))
 
+    def _choose_limits(self) -> Limits:
+        options, model, shard, gpu = self._options, self.model, self._shard, self._gpu_budget
+        free = self._free_after_weights(gpu.free_at_start if gpu else free_host_memory())
+        gpu_bytes = self._parallel.all_reduce_min(gpu.total, self.device) if gpu else 0
+        draft_bytes = self._proposer.instance.weight_bytes if self._proposer else 0
+        return Limits(
+            vocab_size=model.vocab_size,
+            max_length=model.max_length,
+            max_sequences=max_sequences(options.batch.max_num_seqs, model, gpu_bytes),
+            max_step_tokens=max_step_tokens(
+                options.batch.max_num_batched_tokens, model, self.device
+            ),
+            pages=0 if gpu else self._count_pages(free),  # A profile run must show what is left.
+            page_size=options.cache.block_size,
+            groups=shard.groups,
+            rotary=shard.rotary,
+            embedding_size=model.embedding_size,
+            no_chunking=model.no_chunking,
+            max_source_length=model.max_source_length,
+            lora_slots=options.lora.max_loras if shard.adapters else 0,
+            stages=self._parallel.stages,
+            cheap_rows=128 if gpu else 8,
+            draft_cost=draft_bytes / self._target.weight_bytes,
+        )
+
+    def _count_pages(self, free: int, gpu_budget: int | None = None) -> int:
+        page_bytes = sum(instance.storage.page_bytes for instance in self._instances)
+        least = len(self._shard.groups)
+        return count_pages(self._options.cache, page_bytes, least, free, gpu_budget)
+
     def _profile_run(self) -> None:
         """Leave torch holding the memory of the largest step, and none from loading."""
         torch.cuda.empty_cache()
         kept = [hook.profile_run() for hook in self._hooks]
         hidden = self._target.profile_run()
-        if self._ends_model and not self.model.pooling:
+        if self._is_last_stage and not self.model.pooling:
             logits = self.model.logits(hidden[: self.limits.max_sequences])
             logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.
         del kept
@@ -167,26 +202,3 @@ class Runner:
                 f"free. Use a smaller model, quantization, more devices, or more memory."
             )
         return free - needed
-
-
-def _sequences(asked: int | None, model: Model, gpu_bytes: int) -> int:
-    # A GPU keeps an int32 for every position that every sequence may reach, and indexes by int32.
-    roomy = gpu_bytes >= 70 << 30 and model.max_length <= 1 << 18
-    count = asked or (1024 if roomy else 256)
-    if gpu_bytes and count * model.max_length >= 1 << 31:
-        raise LoadError(
-            f"on a GPU, max_num_seqs={count} times max_model_len={model.max_length} must be below "
-            f"2^31; lower either"
-        )
-    return count
-
-
-def _step_tokens(asked: int | None, model: Model, device: torch.device) -> int:
-    least = model.max_length if model.no_chunking else 1
-    if asked and asked < least:
-        raise LoadError(
-            f"this model takes each input in one step, so max_num_batched_tokens={asked} must be "
-            f"at least max_model_len={least}; raise the one or lower the other"
-        )
-    # A CPU is at its peak rate well before 512, and a longer step only holds up those who decode.
-    return asked or max(512 if device.type == "cpu" else 8192, least)

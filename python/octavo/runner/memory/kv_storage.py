@@ -13,12 +13,6 @@ from octavo.ops.attention import FP8_CACHES
 from octavo.ops.runtime.memory import lazy_zeros
 from octavo.runner.device import upload
 from octavo.runner.memory.cache_groups import assign_layers
-from octavo.runner.memory.host import describe_bytes
-from octavo.weights.repository import LoadError
-
-DEFAULT_CPU_BYTES = 4 << 30
-# A small model on a large GPU would get tens of millions of pages, each with its bookkeeping.
-_MOST_DEFAULT_PAGES = 1 << 20
 
 
 class KVStorage:
@@ -95,26 +89,3 @@ def _width(part: int, layers: list[CachingLayer]) -> int:
     """How many numbers these layers cache for one token in the part with that index."""
     shapes = (layer.cache_spec.parts for layer in layers)
     return sum(parts[part].elements for parts in shapes if part < len(parts))
-
-
-def count_pages(
-    options: CacheOptions, page_bytes: int, least: int, free: int, gpu_share: int | None = None
-) -> int:
-    """The size of the pool, given the memory that the weights leave free."""
-    default = min(DEFAULT_CPU_BYTES, free // 2)
-    if gpu_share is not None:
-        default = min(gpu_share, _MOST_DEFAULT_PAGES * page_bytes)
-    size = options.kv_cache_memory_bytes or default
-    pages = options.num_gpu_blocks_override or size // page_bytes
-    if pages * page_bytes > free:
-        raise LoadError(
-            f"a KV cache of {describe_bytes(pages * page_bytes)} does not fit in the "
-            f"{describe_bytes(free)} that the weights leave free; lower "
-            f"kv_cache_memory_bytes or num_gpu_blocks_override"
-        )
-    if pages < least:
-        raise LoadError(
-            f"the KV cache needs at least {least * page_bytes} bytes and has "
-            f"{pages * page_bytes}; raise kv_cache_memory_bytes, or free some memory"
-        )
-    return pages
