@@ -2,10 +2,11 @@
 
 from octavo.core.options import EngineOptions
 from octavo.layers.token_types import TypedPositions
+from octavo.models.build import build_model
 from octavo.models.config.hf import read_config
 from octavo.models.info import ModelInfo
 from octavo.models.model import InputEncoder
-from octavo.models.registry import build_model, is_registered
+from octavo.models.registry import is_registered
 from octavo.weights.repository import LoadError, Repository
 
 

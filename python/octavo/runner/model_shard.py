@@ -7,9 +7,9 @@ import torch
 
 from octavo.core.options import EngineOptions
 from octavo.layers.collectives import ParallelState
+from octavo.models.build import build_model
 from octavo.models.config.hf import read_config, resolve_dtype
 from octavo.models.decoder import Decoder, native_decoder
-from octavo.models.registry import build_model
 from octavo.models.transforms.lora import AdapterReader
 from octavo.models.transforms.pipeline_parallel import Stage, plan_stages
 from octavo.models.transforms.tensor_parallel import check_shards, keep_shard

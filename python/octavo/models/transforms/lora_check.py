@@ -4,8 +4,8 @@ import torch
 
 from octavo.core.messages import Adapter
 from octavo.core.options import EngineOptions
+from octavo.models.build import build_model
 from octavo.models.config.hf import read_config
-from octavo.models.registry import build_model
 from octavo.models.transforms.lora import AdapterReader
 from octavo.weights.peft import LoraWeights
 from octavo.weights.repository import LoadError, Repository

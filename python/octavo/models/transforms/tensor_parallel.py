@@ -6,7 +6,8 @@ partial outputs. The embedding and the head are split by vocabulary.
 
 from dataclasses import replace
 
-from octavo.layers.collectives import ParallelLMHead, ParallelState, VocabParallelEmbedding
+from octavo.layers.collectives import ParallelState
+from octavo.layers.vocab_parallel import ParallelLMHead, VocabParallelEmbedding
 from octavo.models.blocks.branch import Branch
 from octavo.models.decoder import Decoder
 from octavo.ops.runtime.callbacks import callback

@@ -13,9 +13,9 @@ from octavo.core.cache_spec import AnyCacheSpec, FullCache
 from octavo.core.options import EngineOptions, ModelOptions
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, StepPlan
+from octavo.models.build import build_model
 from octavo.models.config.hf import read_config, resolve_dtype
 from octavo.models.model import Model
-from octavo.models.registry import build_model
 from octavo.runner.device import upload
 from octavo.runner.hooks.rotary import RotaryHook
 from octavo.runner.model_instance import ModelInstance

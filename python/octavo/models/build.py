@@ -1,0 +1,46 @@
+"""Building the model that a config describes, set up to generate or to embed."""
+
+from octavo.core.options import ModelOptions
+from octavo.models.config.hf import HFConfig
+from octavo.models.config.pooling import Pooling
+from octavo.models.config.sentence_transformers import read_pooling
+from octavo.models.model import Model
+from octavo.models.registry import find_family, is_headless
+from octavo.weights.formats import find_quantization
+from octavo.weights.repository import LoadError, Repository
+
+
+def build_model(config: HFConfig, options: ModelOptions) -> Model:
+    """The model that `config` describes, with no weights yet."""
+    model = _for_task(config, options)
+    model.quantization = find_quantization(config, Repository(options))
+    return model
+
+
+def _for_task(config: HFConfig, options: ModelOptions) -> Model:
+    """The model with its head if it is to generate, or with a pooler if it is to embed."""
+    kind = config.model_type
+    names = config.architectures or [kind]
+    family = find_family(config, names, options.model_impl)
+    try:
+        model = family(config, options.max_model_len)
+    except AttributeError as error:
+        if error.obj is not config:
+            raise
+        raise LoadError(
+            f"{names[0]} needs the setting {error.name}, which a {kind} config lacks; make the "
+            f"architectures and the model_type of config.json agree"
+        ) from None
+    pooling = None if options.runner == "generate" else read_pooling(Repository(options))
+    headless = is_headless(names[0]) and not model.max_source_length
+    embeds = pooling or not model.causal or headless
+    if options.runner == "generate" or (options.runner == "auto" and not embeds):
+        if not model.causal:
+            raise LoadError(f'{names[0]} attends both ways and cannot generate; use runner="auto"')
+        return model
+
+    pooling = pooling or Pooling(modes=("lasttoken" if model.causal else "cls",))
+    if not options.max_model_len and 0 < (pooling.max_length or 0) < model.max_length:
+        model = family(config, pooling.max_length)
+    model.use_pooling(pooling)
+    return model
