@@ -82,9 +82,8 @@ class VisionTower(InputEncoder):
             covered = tile[:, : grid * patch, : grid * patch]
             pixels = ((covered * tiles.scale).astype(np.float32) - mean) / deviation
             windows = pixels.reshape(3, grid, patch, grid, patch).transpose(1, 3, 0, 2, 4)
-            embeddings.append(
-                self(self.patches(self.as_activations(windows.reshape(grid * grid, -1))))
-            )
+            patches = self.patches(self.as_activations(windows.reshape(grid * grid, -1)))
+            embeddings.append(self(patches))
         return torch.cat(embeddings)
 
     def largest_input(self) -> bytes:

@@ -47,9 +47,8 @@ class Stage:
         others = [f"{names.base}{names.block}.{i}" for i in range(sum(counts)) if i not in held]
         model.blocks = model.blocks[held.start : held.stop]
         for name in list(model._modules):
-            if name != "blocks" and not (
-                self.last if name in model.last_stage_modules else self.first
-            ):
+            is_held = self.last if name in model.last_stage_modules else self.first
+            if name != "blocks" and not is_held:
                 delattr(model, name)
         others += [name for layer in before - set(_layers(model)) for name in layer.names]
         # The other stages' tensors will not be read here.
