@@ -8,17 +8,22 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The build tools live in .venv, not in an isolated environment, so that rebuilds are incremental.
 EDITABLE := --no-build-isolation --config-settings build-dir=build/dev --editable
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt
 CXX_FILES := $(shell find csrc tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test check-wheel rehearse snapshot lint format
+.PHONY: demo test test-extended check-wheel rehearse snapshot lint format
 
 demo: $(VENV)/built
 	$(BIN)/octavo generate "Why is the sky blue? Answer in two sentences."
 
 test: $(VENV)/dev $(VENV)/built
 	$(BIN)/python -m tests.emulator
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+test-extended: $(VENV)/dev $(VENV)/built
+	$(BIN)/python -m tests.emulator
+	$(PYTEST) -m 'extended and not slow'
 
 # A manylinux wheel where micromamba can fetch its compilers, and otherwise a plain one.
 check-wheel: $(VENV)/dev

@@ -28,6 +28,8 @@ _TO_RUN = (
     "psutil",
     "pytest",
     "pytest-timeout",
+    "soundfile>=0.12",
+    "soxr",
     "tyro>=1.0",
 )
 _TO_COMPILE = "cmake>=3.26", "ninja", "pybind11>=3.0", "scikit-build-core>=0.11"
