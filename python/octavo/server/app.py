@@ -35,7 +35,7 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
     endpoints = [*ENDPOINTS, transcriptions.ENDPOINT]
     endpoints += lora.ENDPOINTS if service.options.enable_lora_routes else []
     schemas, components = msgspec.json.schema_components(
-        [endpoint.body.described() for endpoint in endpoints],
+        [endpoint.body.schema_type() for endpoint in endpoints],
         ref_template="#/components/schemas/{name}",
     )
     for endpoint, schema in zip(endpoints, schemas, strict=True):

@@ -6,16 +6,12 @@ field that we cannot honour is refused, unless it has a value that asks for noth
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, TypeVar, get_type_hints
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from octavo.core.sampling_params import SamplingParams
-from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.core.validation import InvalidValue
-from octavo.server.openai.constraints import ResponseFormat, blaming
 
 MAX_NESTING = 64
 MAX_OBJECTS = 1 << 19
@@ -23,30 +19,10 @@ MAX_OBJECTS = 1 << 19
 Json = dict[str, Any]
 B = TypeVar("B", bound="Body")
 
-# Every field of SamplingParams is a field of a request, but for those that routes set themselves.
-_SAMPLING = {
-    name: annotation
-    for name, annotation in get_type_hints(SamplingParams, include_extras=True).items()
-    if name
-    not in (
-        "logprobs",
-        "logits_processors",
-        "detokenize",
-        "output_kind",
-        "structured_outputs",
-        "rules",
-    )
-}
-_CONSTRAINTS = (
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-)
-
 
 class Body(Struct, kw_only=True):
+    """The base of every request body."""
+
     model: str | None = None
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
@@ -58,98 +34,16 @@ class Body(Struct, kw_only=True):
         for name, harmless in cls.unsupported.items():
             if name in given and given[name] not in harmless:
                 raise InvalidValue(f"{name} is not supported; leave it out", name)
-        return _converted(given, cls)
+        return convert(given, cls)
 
     @classmethod
-    def described(cls) -> type:
+    def schema_type(cls) -> type:
         """A type whose JSON schema is that of the body."""
         return cls
 
 
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
-class GenerationBody(Body, kw_only=True):
-    """What completions and chat have in common."""
-
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    cache_salt: str | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    structured_outputs: StructuredOutputsParams | None = None
-    response_format: ResponseFormat | None = None
-    guided_json: Json | str | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
-    sampling: Any = None
-    """Not sent under this name: the body's keywords of `SamplingParams`."""
-
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "guided_decoding_backend": ("auto", "guidance"),
-        "kv_transfer_params": (),
-        "logits_processors": ([],),
-        "logprob_token_ids": ([],),
-        "priority": (0,),
-        "repetition_detection": (),
-        "structural_tag": (),
-        "thinking_token_budget": (),
-        "truncation_side": (),
-    }
-
-    @property
-    def constraint_field(self) -> str | None:
-        """The one field that constrains the output."""
-        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
-        if self.response_format and self.response_format.type != "text":
-            given.append("response_format")
-        if len(given) > 1:
-            raise InvalidValue(f"{' and '.join(given)} exclude each other; keep one", given[-1])
-        return given[0] if given else None
-
-    def constraint(self) -> StructuredOutputsParams | None:
-        """That field, in the form of the offline API."""
-        if (name := self.constraint_field) is None:
-            return None
-        given = getattr(self, name)
-        with blaming(name):
-            if name.startswith("guided_"):
-                given = StructuredOutputsParams(**{name.removeprefix("guided_"): given})
-            elif name == "response_format":
-                given = given.constraint()
-            if self.guided_whitespace_pattern is not None:
-                given = replace(given, whitespace_pattern=self.guided_whitespace_pattern)
-        return given
-
-    @classmethod
-    def read(cls: type[B], fields: Json) -> B:
-        given = {name: fields[name] for name in _SAMPLING if fields.get(name) is not None}
-        if given.get("stop") == "":  # Some clients say "none" so.
-            del given["stop"]
-        checked = _converted(given, _Sampling)
-        sampling = {name: value for name in given if (value := getattr(checked, name)) is not None}
-        return super().read(fields | {"sampling": sampling})
-
-    @classmethod
-    def described(cls) -> type:
-        own: list[Any] = [
-            (field.name, field.type) if field.required else (field.name, field.type, field.default)
-            for field in msgspec.structs.fields(cls)
-            if field.name != "sampling"
-        ]
-        return msgspec.defstruct(cls.__name__, own, bases=(_Sampling,), kw_only=True)
-
-
-_Sampling = msgspec.defstruct(
-    "Sampling", [(name, kind, msgspec.UNSET) for name, kind in _SAMPLING.items()], kw_only=True
-)
-
-
 def parse_object(raw: bytes) -> Json:
+    """Decode a JSON object, within the limits on its depth and its number of members."""
     if _has_too_many_objects(raw):
         raise InvalidValue(
             f"the request has over {MAX_OBJECTS} strings, arrays and objects; split it"
@@ -174,7 +68,7 @@ def parse_object(raw: bytes) -> Json:
 
 
 def _has_too_many_objects(raw: bytes) -> bool:
-    """Decoding holds the GIL, and millions of `[]` would take it for seconds."""
+    """Decoding holds the GIL, and millions of `[]` would hold it for seconds."""
     if len(raw) <= MAX_OBJECTS:
         return False
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -188,7 +82,8 @@ def _too_deep() -> InvalidValue:
     return InvalidValue(f"the request nests deeper than {MAX_NESTING} levels; flatten it")
 
 
-def _converted(fields: Json, kind: type[Any]) -> Any:
+def convert(fields: Json, kind: type[Any]) -> Any:
+    """The fields as a struct. An error names the top-level field that is at fault."""
     try:
         # Not strict: vLLM takes 2.0 and "2" for 2, and some clients send them.
         return msgspec.convert(fields, kind, strict=False, str_keys=True)

@@ -1,51 +1,74 @@
-"""Rendering a request's messages. The template is the server's; a request only sets variables."""
+"""Conversations, and their prompts. The template is the server's; requests only set variables."""
 
 import inspect
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
-from octavo.frontend.parsers.formats import THINK_TAGS, ThinkTags, ToolFormat
+from octavo.frontend.parsers.formats import HERMES, THINK_TAGS, ThinkTags, ToolFormat
 from octavo.server.bodies import Json
+from octavo.server.chat.tools import Tools
 from octavo.server.service import Service
 
 
-class Conversation(Protocol):
-    """The fields beside `messages` that shape a prompt. A chat and /tokenize both have them."""
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """Everything in a request that shapes its prompt."""
 
-    tools: list[Json] | None
-    documents: list[dict[str, str]] | None
-    reasoning_effort: str | None
-    chat_template_kwargs: Json | None
-    add_generation_prompt: bool | None
-    continue_final_message: bool
-
-
-def think_tags(service: Service) -> ThinkTags | None:
-    parser = service.options.reasoning_parser
-    return THINK_TAGS[parser] if parser else None
+    messages: list[Json]
+    """In the form that `LLM.chat` takes."""
+    tools: Tools
+    template_variables: Json = field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
 
 
-def render(
-    service: Service, messages: list[Json], body: Conversation, calls_format: ToolFormat
-) -> TextPrompt:
-    requests = service.llm.requests
-    named = {"documents": body.documents, "reasoning_effort": body.reasoning_effort}
-    variables: Json = {name: value for name, value in named.items() if value is not None}
-    variables |= body.chat_template_kwargs or {}
-    # Variables share their keywords with the renderer's own settings, the template among them.
+class ChatPrompt(NamedTuple):
+    """A conversation as a prompt, and how the model marks calls and reasoning in its reply."""
+
+    prompt: TextPrompt
+    tools: Tools
+    tool_format: ToolFormat
+    think_tags: ThinkTags | None
+
+
+def render_prompt(service: Service, conversation: Conversation) -> ChatPrompt:
+    """Apply the chat template. That may be slow: call this on a thread."""
+    requests, tools = service.llm.requests, conversation.tools
+    tool_format, parser = _tool_format(service, tools), service.options.reasoning_parser
+    think_tags = THINK_TAGS[parser] if parser else None
+    # Variables are passed as keywords, like transformers' own settings, the template among them.
     settings = inspect.signature(requests.tokenizer.hf.apply_chat_template).parameters.keys()
-    if refused := variables.keys() & (settings - {"documents"}):
+    if refused := conversation.template_variables.keys() & (settings - {"documents"}):
         raise InvalidValue(
             f"chat_template_kwargs cannot set {min(refused)}; it takes the template's variables",
             "chat_template_kwargs",
         )
-    return requests.chat.prompt(
-        messages,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-        tools=body.tools or None,
-        calls_format=calls_format,
-        think_tags=think_tags(service),
-        chat_template_kwargs=variables,
+    prompt = requests.chat.prompt(
+        conversation.messages,
+        add_generation_prompt=conversation.add_generation_prompt,
+        continue_final_message=conversation.continue_final_message,
+        tools=tools.definitions or None,
+        calls_format=tool_format,
+        think_tags=think_tags,
+        chat_template_kwargs=conversation.template_variables,
     )
+    if conversation.add_special_tokens is not None:
+        prompt["add_special_tokens"] = conversation.add_special_tokens
+    return ChatPrompt(prompt, tools, tool_format, think_tags)
+
+
+def _tool_format(service: Service, tools: Tools) -> ToolFormat:
+    """How the model writes calls. That must be known if the model decides whether to call."""
+    options = service.options
+    template = service.llm.requests.chat.template(bool(tools.definitions))
+    known = template.tool_format(options.tool_call_parser)
+    if tools.functions and not tools.required and not (known and options.enable_auto_tool_choice):
+        flag = "--enable-auto-tool-choice" if known else "--tool-call-parser"
+        raise InvalidValue(
+            f'tool_choice="auto" needs {flag} here; or use "required", or name a tool',
+            "tool_choice",
+        )
+    return known or HERMES  # Under a grammar, any model can write any format.

@@ -1,103 +1,77 @@
-"""A chat request's `tools` and `tool_choice`, checked."""
+"""The tools that a model may call in a chat."""
 
 import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from octavo.core.validation import InvalidValue, checked
-from octavo.frontend.parsers.formats import HERMES
 from octavo.server.bodies import Json
-from octavo.server.service import Service
 
 MAX_TOOLS = 1024
 
 
 class Function(Struct):
+    """A function that the model may call. The arguments of a `strict` one always fit."""
+
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]+\Z", max_length=128)]
     parameters: Json | None = None
     strict: bool | None = None
 
     @property
     def schema(self) -> Json:
-        """Of its arguments, which are always an object."""
+        """The JSON schema of the arguments, which are always an object."""
         return {"type": "object"} | (self.parameters or {"properties": {}})
 
 
-class Tool(Struct):
+class _Tool(Struct):
     function: Function
     type: Literal["function"] = "function"
 
 
-class Named(Struct):
-    name: str
-
-
-class NamedTool(Struct):
-    function: Named
-    type: Literal["function"] = "function"
-
-
-class AllowedTools(Struct):
-    mode: Literal["auto", "required"]
-    tools: list[NamedTool]
-
-
-class ToolChoice(Struct):
-    """One function that must be called, or some of the tools that may or must be."""
-
-    type: Literal["function", "allowed_tools"] = "function"
-    function: Named | None = None
-    allowed_tools: AllowedTools | None = None
-
-
+@dataclass(frozen=True)
 class Tools:
-    """`functions` are those that the reply may call: none, if it may not."""
+    """A conversation's tools, and how the reply may use them."""
 
-    def __init__(
-        self, service: Service, tools: list[Json], choice: str | ToolChoice, parallel: bool
-    ) -> None:
-        listed = _functions(tools)
-        mode, names = (choice, list(listed)) if isinstance(choice, str) else _chosen(choice)
-        self.named = mode == "named"
-        self.forced = mode in ("required", "named")
-        self.several = parallel and not self.named
-        if self.forced and not (listed and names):
+    definitions: list[Json]
+    """What the prompt lists, in the form that transformers' chat templates take."""
+    functions: dict[str, Function]
+    """Those that the reply may call, by name."""
+    required: bool = False
+    """Whether the reply must be calls."""
+    parallel: bool = True
+    """Whether the reply may have several calls."""
+
+    @staticmethod
+    def read(definitions: list[Json]) -> "Tools":
+        """Check the definitions. The model is free to call any of them, or none."""
+        return Tools(definitions, _functions(definitions))
+
+    def with_choice(
+        self, names: Sequence[str], *, required: bool = False, parallel: bool = True
+    ) -> "Tools":
+        """The same prompt, for a reply that may call only the named functions."""
+        if required and not (self.functions and names):
             raise InvalidValue("tool_choice asks for a call, but there are no tools", "tool_choice")
-        if unknown := [name for name in names if name not in listed]:
+        if unknown := [name for name in names if name not in self.functions]:
             raise InvalidValue(
                 f"tool_choice names {reprlib.repr(unknown[0])}, which is not in tools",
                 "tool_choice",
             )
-        self.functions = {} if mode == "none" else {name: listed[name] for name in names}
-        self.restricted = 0 < len(self.functions) < len(listed)
-        """Whether the prompt lists functions that a reply with calls may not call."""
+        functions = {name: self.functions[name] for name in names}
+        return Tools(self.definitions, functions, required, parallel)
 
-        options = service.options
-        known = service.llm.requests.chat.template(bool(tools)).tool_format(
-            options.tool_call_parser
-        )
-        if self.functions and not self.forced and not (known and options.enable_auto_tool_choice):
-            flag = "--enable-auto-tool-choice" if known else "--tool-call-parser"
-            raise InvalidValue(
-                f'tool_choice="auto" needs {flag} here; or use "required", or name a tool',
-                "tool_choice",
-            )
-        self.format = known or HERMES  # Under a grammar, any model can write any format.
-
-
-def _chosen(choice: ToolChoice) -> tuple[str, list[str]]:
-    """The mode, and the names of the functions that may be called."""
-    if choice.type == "function" and choice.function:
-        return "named", [choice.function.name]
-    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
-        return allowed.mode, [tool.function.name for tool in allowed.tools]
-    raise InvalidValue(f'a tool_choice of type "{choice.type}" needs that key too', "tool_choice")
+    @property
+    def restricted(self) -> bool:
+        """Whether the reply may call some of the prompt's functions, but not all."""
+        return 0 < len(self.functions) < len(self.definitions)
 
 
 def _functions(tools: list[Json]) -> dict[str, Function]:
     functions = {}
-    for tool in checked("tools", tools, Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]):
+    for tool in checked("tools", tools, Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)]):
         function = tool.function
         if function.name in functions:
             raise InvalidValue(f"tools has two functions named {function.name}", "tools")

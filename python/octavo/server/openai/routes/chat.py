@@ -1,30 +1,33 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from octavo.core.outputs import CompletionOutput, RequestOutput
-from octavo.core.prompts import TextPrompt
 from octavo.core.validation import Count, InvalidValue, Positive
-from octavo.frontend.inputs.requests import Prepared
-from octavo.server.bodies import GenerationBody, Json
-from octavo.server.chat.conversation import render
-from octavo.server.chat.replies import MessageWriter, Reply
-from octavo.server.chat.tools import ToolChoice, Tools
+from octavo.server.bodies import Json
+from octavo.server.chat.conversation import ChatPrompt, render_prompt
+from octavo.server.chat.events import ChatUpdate, Reasoning, ReplyDelta, Text, ToolCall
+from octavo.server.chat.replies import ReplyFormat
+from octavo.server.chat.turn import ChatTurn
+from octavo.server.constraints import blaming
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint, Events
-from octavo.server.generation import Generation, encoded, ending, prepare
-from octavo.server.openai.constraints import blaming
+from octavo.server.openai.bodies import GenerationBody
+from octavo.server.openai.conversations import ToolChoice, conversation_of
+from octavo.server.openai.envelope import Envelope, Rendered, encoded, rendered
 from octavo.server.openai.logprobs import Speller, chat_logprobs, prompt_logprobs
+from octavo.server.service import Service
 
 _MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}
 _OPENING: Json = {"delta": _MESSAGE | {"content": ""}, "logprobs": None, "finish_reason": None}
 
 
 class ChatBody(GenerationBody, kw_only=True):
+    """A conversation to continue."""
+
     messages: Annotated[list[Json], Meta(min_length=1)]
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
@@ -61,36 +64,25 @@ async def chat(context: RequestContext, body: ChatBody) -> Json | Events:
         raise InvalidValue("top_logprobs needs logprobs=true", "top_logprobs")
     if body.max_completion_tokens is not None:
         body.sampling["max_tokens"] = body.max_completion_tokens
-    settings: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
-    if "max_tokens" not in body.sampling | context.service.llm.requests.defaults.lengths:
-        settings["max_tokens"] = None  # The room that is left.
-    prompt, reply = await context.offload(_plan, context, body)
-    settings["structured_outputs"] = reply.constraint
+    prompt, reply = await context.offload(_plan, context.service, body)
+    options, logprobs = body.options(context.service), body.top_logprobs if body.logprobs else None
     try:
-        (prepared,) = await prepare(context, body, [prompt], **settings)
+        turn = await ChatTurn.prepare(context, options, prompt, reply, logprobs=logprobs)
     except InvalidValue as error:
         error.field = _own_name(error.field, body)
         raise
-    markers = frozenset(reply.marker_tokens.values())
-    prepared = replace(prepared, markers=markers, syntax=reply.syntax)
-    writers = [
-        MessageWriter(reply, body.stream, body.include_reasoning) for _ in range(prepared.params.n)
-    ]
-    choices = _Choices(body, prepared, writers)
-    generation = Generation(context, body, [prepared], [choices])
+    renderer, envelope = _Renderer(body, turn), Envelope(context, body, "chatcmpl")
+    outputs = turn.run(renderer.render)
     if body.stream:
-        return generation.stream("chatcmpl", "chat.completion.chunk")
-    return await generation.whole("chatcmpl", "chat.completion") | choices.about_prompt
+        return envelope.stream("chat.completion.chunk", outputs)
+    return await envelope.whole("chat.completion", outputs) | renderer.prompt_fields
 
 
-def _plan(context: RequestContext, body: ChatBody) -> tuple[TextPrompt, Reply]:
-    service = context.service
-    tools = Tools(service, body.tools or [], body.tool_choice, body.parallel_tool_calls)
-    prompt = render(service, body.messages, body, tools.format)
-    if body.add_special_tokens is not None:
-        prompt["add_special_tokens"] = body.add_special_tokens
+def _plan(service: Service, body: ChatBody) -> tuple[ChatPrompt, ReplyFormat]:
+    conversation = conversation_of(body.messages, body, body.tool_choice, body.parallel_tool_calls)
+    prompt = render_prompt(service, conversation)
     with blaming(body.constraint_field or "tools"):
-        return prompt, Reply(service, prompt["prompt"], tools, body.constraint())
+        return prompt, ReplyFormat(service, prompt, body.constraint())
 
 
 def _own_name(field: str | None, body: ChatBody) -> str | None:
@@ -100,47 +92,80 @@ def _own_name(field: str | None, body: ChatBody) -> str | None:
     return {"prompt": "messages", "logprobs": "top_logprobs"}.get(field or "", field)
 
 
-class _Choices:
-    def __init__(self, body: ChatBody, prepared: Prepared, writers: list[MessageWriter]) -> None:
+class _Renderer:
+    """Turns chat updates into choices: with a delta if streamed, and else with a message."""
+
+    def __init__(self, body: ChatBody, turn: ChatTurn) -> None:
         self._body = body
-        self._writers = writers
-        self._speller = Speller(prepared.tokenizer, body.return_tokens_as_token_ids)
+        self._n = turn.prepared.params.n
+        self._is_plain = turn.reply.is_plain
+        self._speller = Speller(turn.prepared.tokenizer, body.return_tokens_as_token_ids)
         self._begun = False
-        self.about_prompt: Json = {}
+        self.prompt_fields: Json = {}
         """vLLM's extra fields of a whole response."""
 
-    def __call__(self, output: RequestOutput) -> Iterator[Json]:
+    def render(self, update: ChatUpdate) -> Rendered:
+        choices: Iterator[Json] = map(self._choice, update.replies)
         if not self._begun:
             self._begun = True
-            self._describe_prompt(output)
+            self._describe_prompt(update)
             # Clients need each choice opened once, in order, by a chunk with nothing else in it.
             # They also time the first chunk as the first token, so these wait for that token.
-            for index in range(len(self._writers) if self._body.stream else 0):
-                yield {"index": index} | _OPENING
-        yield from map(self._choice, output.outputs)
+            if self._body.stream:
+                choices = chain(({"index": index} | _OPENING for index in range(self._n)), choices)
+        return rendered(choices, update.usage)
 
-    def _choice(self, sample: CompletionOutput) -> Json:
+    def _choice(self, reply: ReplyDelta) -> Json:
         body = self._body
-        delta, finish_reason = self._writers[sample.index].write(sample)
-        logprobs = None
-        if sample.logprobs is not None:
-            tokens, count = sample.token_ids, body.top_logprobs
-            logprobs = chat_logprobs(self._speller, tokens, sample.logprobs, count)
-        return {
-            "index": sample.index,
-            **({"delta": delta} if body.stream else {"message": _MESSAGE | delta}),
+        delta: Json = {}
+        finish_reason = stop_reason = logprobs = None
+        for event in reply.events:
+            if isinstance(event, Text):
+                delta["content"] = event.text
+            elif isinstance(event, Reasoning):
+                if body.include_reasoning:  # Clients are split between the two names.
+                    delta["reasoning"] = delta["reasoning_content"] = event.text
+            elif isinstance(event, ToolCall):
+                delta.setdefault("tool_calls", []).append(self._call(event))
+            else:
+                finish_reason, stop_reason = self._finish_reason(event.reason), event.stopped_by
+        if self._is_plain or not (body.stream or "tool_calls" in delta):
+            delta.setdefault("content", "")
+        if reply.logprobs is not None:
+            tokens, count = reply.token_ids, body.top_logprobs
+            logprobs = chat_logprobs(self._speller, tokens, reply.logprobs, count)
+        key, message = ("delta", delta) if body.stream else ("message", _MESSAGE | delta)
+        choice: Json = {
+            "index": reply.index,
+            key: message,
             "logprobs": logprobs,
-            **ending(sample, body),
             "finish_reason": finish_reason,
+            "stop_reason": stop_reason,
         }
+        if body.return_token_ids:
+            choice["token_ids"] = reply.token_ids
+        return choice
 
-    def _describe_prompt(self, output: RequestOutput) -> None:
-        tokens, count = output.prompt_token_ids, self._body.sampling.get("prompt_logprobs")
-        if output.prompt_logprobs is not None:
-            scores = prompt_logprobs(tokens, output.prompt_logprobs, count)
-            self.about_prompt["prompt_logprobs"] = encoded(scores)
+    def _call(self, event: ToolCall) -> Json:
+        call: Json = {"function": {"arguments": event.arguments}}
+        if event.name is not None:  # Only once: clients join whatever is repeated.
+            call["function"]["name"] = event.name
+            call |= {"id": event.id, "type": "function"}
+        return {"index": event.index} | call if self._body.stream else call
+
+    def _finish_reason(self, reason: str) -> str:
+        """After the call of a function that the request named, OpenAI reports a plain stop."""
+        choice = self._body.tool_choice
+        named = isinstance(choice, ToolChoice) and choice.type == "function"
+        return "stop" if named and reason == "tool_calls" else reason
+
+    def _describe_prompt(self, update: ChatUpdate) -> None:
+        tokens, count = update.prompt_token_ids, self._body.sampling.get("prompt_logprobs")
+        if update.prompt_logprobs is not None:
+            logprobs = prompt_logprobs(tokens, update.prompt_logprobs, count)
+            self.prompt_fields["prompt_logprobs"] = encoded(logprobs)
         if self._body.return_token_ids:
-            self.about_prompt["prompt_token_ids"] = tokens
+            self.prompt_fields["prompt_token_ids"] = tokens
 
 
 ENDPOINT = Endpoint("/v1/chat/completions", ChatBody, chat)

@@ -1,6 +1,6 @@
 """/v1/completions, and scoring through `echo`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -8,14 +8,18 @@ from octavo.core.outputs import CompletionOutput, RequestOutput
 from octavo.core.prompts import Prompt
 from octavo.core.validation import Count, InvalidValue
 from octavo.frontend.inputs.requests import Prepared
-from octavo.server.bodies import GenerationBody, Json
+from octavo.server.bodies import Json
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint, Events
-from octavo.server.generation import Generation, ending, prepare
+from octavo.server.generation import Generation, Usage, prepare
+from octavo.server.openai.bodies import GenerationBody
+from octavo.server.openai.envelope import Envelope, Rendered, rendered
 from octavo.server.openai.logprobs import CompletionLogprobs, Speller, prompt_logprobs
 
 
 class CompletionBody(GenerationBody, kw_only=True):
+    """One or more prompts to continue, or to score."""
+
     prompt: str | list[int | str | list[int]]
     echo: bool = False
     logprobs: Count | None = None
@@ -35,15 +39,21 @@ async def complete(context: RequestContext, body: CompletionBody) -> Json | Even
     prompts = await context.offload(
         listed_prompts, "prompt", body.prompt, body.add_special_tokens, limit
     )
-    batch = await prepare(context, body, prompts, logprobs=body.logprobs, **_scoring(body))
-    choices = [_Choices(body, prepared, position) for position, prepared in enumerate(batch)]
-    generation = Generation(context, body, batch, choices)
+    settings = {"logprobs": body.logprobs} | _scoring(body)
+    options, constraint = body.options(context.service), body.constraint()
+    batch = await prepare(context, options, prompts, constraint, **settings)
+    renderers = [_Renderer(body, prepared, position) for position, prepared in enumerate(batch)]
+    outputs = Generation(context, options, batch, constraint).run(
+        lambda position, output, usage: renderers[position].render(output, usage)
+    )
+    envelope = Envelope(context, body, "cmpl")
     if body.stream:
-        return generation.stream("cmpl", "text_completion")
-    return await generation.whole("cmpl", "text_completion")
+        return envelope.stream("text_completion", outputs)
+    return await envelope.whole("text_completion", outputs)
 
 
 def listed_prompts(field: str, given: Any, add_special_tokens: bool, limit: int) -> list[Prompt]:
+    """The prompts in a field that holds a text, token ids, or a list of either."""
     kinds = {str} if isinstance(given, str) else set(map(type, given))
     if len(kinds) != 1:
         raise InvalidValue(
@@ -71,8 +81,8 @@ def _scoring(body: CompletionBody) -> Json:
     return {}
 
 
-class _Choices:
-    """The choices of one prompt. What concerns the prompt goes into the first piece of each."""
+class _Renderer:
+    """Turns one prompt's outputs into choices. Each sample's first also describes the prompt."""
 
     def __init__(self, body: CompletionBody, prepared: Prepared, position: int) -> None:
         self._body = body
@@ -80,30 +90,34 @@ class _Choices:
         self._first_index = position * prepared.params.n
         self._speller = Speller(prepared.tokenizer, body.return_tokens_as_token_ids)
         self._begun: dict[int, CompletionLogprobs] = {}
-        self._prompt_scores: Any = None
+        self._prompt_logprobs: Any = None
 
-    def __call__(self, output: RequestOutput) -> Iterator[Json]:
-        self._prompt_scores = self._prompt_scores or output.prompt_logprobs
-        yield from map(self._choice, output.outputs)
+    def render(self, output: RequestOutput, usage: Usage) -> Rendered:
+        self._prompt_logprobs = self._prompt_logprobs or output.prompt_logprobs
+        choices = rendered(map(self._choice, output.outputs), usage)
         if len(self._begun) == self._prepared.params.n:
-            self._prompt_scores = None  # Or those of all prompts would pile up.
+            self._prompt_logprobs = None  # Or those of all prompts would pile up.
+        return choices
 
     def _choice(self, sample: CompletionOutput) -> Json:
         body, prompt = self._body, self._prepared.request.prompt
         choice = {"index": self._first_index + sample.index, "text": sample.text, "logprobs": None}
-        tokens, scores = sample.token_ids, sample.logprobs or []
+        tokens, logprobs = sample.token_ids, sample.logprobs or []
         if sample.index not in self._begun:
             self._begun[sample.index] = CompletionLogprobs(self._speller, body.logprobs or 0)
             if body.echo:
                 choice["text"] = self._prompt_text + sample.text
-                tokens, scores = prompt + tokens, [*(self._prompt_scores or ()), *scores]
+                tokens, logprobs = prompt + tokens, [*(self._prompt_logprobs or ()), *logprobs]
             if (count := body.sampling.get("prompt_logprobs")) is not None:
-                choice["prompt_logprobs"] = prompt_logprobs(prompt, self._prompt_scores, count)
+                choice["prompt_logprobs"] = prompt_logprobs(prompt, self._prompt_logprobs, count)
             if body.return_token_ids:
                 choice["prompt_token_ids"] = prompt
         if body.logprobs is not None:
-            choice["logprobs"] = self._begun[sample.index].add(tokens, scores)
-        return choice | ending(sample, body)
+            choice["logprobs"] = self._begun[sample.index].add(tokens, logprobs)
+        choice["finish_reason"], choice["stop_reason"] = sample.finish_reason, sample.stop_reason
+        if body.return_token_ids:
+            choice["token_ids"] = sample.token_ids
+        return choice
 
     @cached_property
     def _prompt_text(self) -> str:

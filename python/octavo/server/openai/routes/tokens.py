@@ -10,10 +10,10 @@ from octavo.core.validation import Count, InvalidValue
 from octavo.frontend.inputs.processors.text import has_media
 from octavo.frontend.tokenization.long_texts import pieces
 from octavo.server.bodies import Body, Json
-from octavo.server.chat.conversation import render
-from octavo.server.chat.tools import Tools
+from octavo.server.chat.conversation import render_prompt
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint
+from octavo.server.openai.conversations import conversation_of
 from octavo.server.service import Service
 
 
@@ -90,13 +90,9 @@ async def detokenize(context: RequestContext, body: DetokenizeBody) -> Json:
 def _prompt(service: Service, body: TokenizeBody) -> TextPrompt:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidValue("give either prompt or messages", "prompt")
-    prompt: TextPrompt = {"prompt": body.prompt or "", "add_special_tokens": True}
     if body.messages is not None:
-        tools = Tools(service, body.tools or [], "none", parallel=True)
-        prompt = render(service, body.messages, body, tools.format)
-    if body.add_special_tokens is not None:
-        prompt["add_special_tokens"] = body.add_special_tokens
-    return prompt
+        return render_prompt(service, conversation_of(body.messages, body, "none")).prompt
+    return {"prompt": body.prompt or "", "add_special_tokens": body.add_special_tokens is not False}
 
 
 TOKENIZE = Endpoint("/tokenize", TokenizeBody, tokenize)
