@@ -1,6 +1,9 @@
 import pytest
 import transformers
 
+from octavo import AsyncLLM
+from octavo.server.options import ApiOptions
+from octavo.server.service import Service
 from tests import tiny
 from tests.server.running import KEY, Server
 
@@ -34,6 +37,13 @@ def server(talker, tmp_path_factory):
     )
     with Server(tmp_path_factory.mktemp("server") / "log", talker, *flags.split()) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def service(talker):
+    """Over an engine in this process, where a test can watch and break it."""
+    with AsyncLLM(str(talker), dtype="float32") as llm:
+        yield Service(llm, "tiny", ApiOptions(tool_call_parser="mistral"), capacity=8)
 
 
 @pytest.fixture

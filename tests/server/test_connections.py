@@ -11,6 +11,7 @@ import pytest
 import uvicorn
 
 from octavo.server.http.connections import Connection, Lobby
+from octavo.server.openai.errors import error_body
 
 GET = b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n"
 POST = b"POST /tokenize HTTP/1.1\r\nauthorization: Bearer other\r\ncontent-length: 9\r\n\r\n"
@@ -69,7 +70,7 @@ def run(lobby, scenario):
             return reader
 
         release, writers = asyncio.Event(), []
-        http = partial(Connection, lobby=lobby)
+        http = partial(Connection, lobby=lobby, error_body=error_body)
         config = uvicorn.Config(
             app, http=http, lifespan="off", log_config=None, timeout_keep_alive=99
         )

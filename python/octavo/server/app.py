@@ -1,4 +1,4 @@
-"""Puts routes and middleware together."""
+"""The ASGI app: every API's routes, behind the checks of key and origin."""
 
 import os
 from typing import Any
@@ -13,13 +13,17 @@ from octavo.core.outputs import GenerationError
 from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
 from octavo.server.http import status
+from octavo.server.http.apis import Api, Apis
 from octavo.server.http.auth import RequireKey
-from octavo.server.http.exchange import Exchange, error_response, json_response
+from octavo.server.http.exchange import Exchange
 from octavo.server.http.origins import RequireOrigin, is_loopback
 from octavo.server.metrics import Metrics
-from octavo.server.openai.routes import ENDPOINTS, lora, transcriptions
+from octavo.server.openai.api import openai_api
 from octavo.server.options import HttpOptions
 from octavo.server.service import Service
+
+APIS = [openai_api]
+"""What makes each API that is served. The first is the default."""
 
 
 def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastAPI:
@@ -31,32 +35,31 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
         redoc_url=None,
         exception_handlers=dict.fromkeys([HTTPException, ApiError, GenerationError], _on_error),
     )
+    app.state.apis = apis = Apis([make(service) for make in APIS])
     app.include_router(status.router(service, metrics))
-    endpoints = [*ENDPOINTS, transcriptions.ENDPOINT]
-    endpoints += lora.ENDPOINTS if service.options.enable_lora_routes else []
-    schemas, components = msgspec.json.schema_components(
-        [endpoint.body.schema_type() for endpoint in endpoints],
-        ref_template="#/components/schemas/{name}",
-    )
-    for endpoint, schema in zip(endpoints, schemas, strict=True):
-        _add_endpoint(app, service, endpoint, schema)
-    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(components)
-
-    from_environment = os.environ.get("OCTAVO_API_KEY") or os.environ.get("VLLM_API_KEY")
-    if keys := options.api_key or ([from_environment] if from_environment else []):
-        app.add_middleware(RequireKey, keys=keys)
-    if origins := options.origins():  # Outside the key, since a browser's preflight carries none.
-        app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
-        )
-    private = is_loopback(options.host) and not (keys or options.root_path)
-    app.add_middleware(RequireOrigin, allowed=origins, private=private)
+    _add_routes(app, service, apis)
+    _add_middleware(app, apis, options)
     return app
 
 
-def _add_endpoint(app: FastAPI, service: Service, endpoint: Endpoint[Any], schema: Any) -> None:
+def _add_routes(app: FastAPI, service: Service, apis: Apis) -> None:
+    for api in apis.all:
+        app.include_router(api.router)
+    endpoints = [(api, endpoint) for api in apis.all for endpoint in api.endpoints]
+    schemas, components = msgspec.json.schema_components(
+        [endpoint.body.schema_type() for _, endpoint in endpoints],
+        ref_template="#/components/schemas/{name}",
+    )
+    for (api, endpoint), schema in zip(endpoints, schemas, strict=True):
+        _add_endpoint(app, service, api, endpoint, schema)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(components)
+
+
+def _add_endpoint(
+    app: FastAPI, service: Service, api: Api, endpoint: Endpoint[Any], schema: Any
+) -> None:
     async def exchange() -> Response:
-        return Exchange(service, endpoint)
+        return Exchange(service, api, endpoint)
 
     media_type = "multipart/form-data" if endpoint.form else "application/json"
     body = {"required": True, "content": {media_type: {"schema": schema}}}
@@ -64,8 +67,22 @@ def _add_endpoint(app: FastAPI, service: Service, endpoint: Endpoint[Any], schem
     app.post(endpoint.path, name=name, openapi_extra={"requestBody": body})(exchange)
 
 
+def _add_middleware(app: FastAPI, apis: Apis, options: HttpOptions) -> None:
+    """From the innermost to the outermost."""
+    from_environment = os.environ.get("OCTAVO_API_KEY") or os.environ.get("VLLM_API_KEY")
+    if keys := options.api_key or ([from_environment] if from_environment else []):
+        app.add_middleware(RequireKey, apis=apis, keys=keys)
+    if origins := options.origins():  # Outside the key, since a browser's preflight carries none.
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    private = is_loopback(options.host) and not (keys or options.root_path)
+    app.add_middleware(RequireOrigin, apis=apis, allowed=origins, private=private)
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
+    api: Api = request.app.state.apis.called(request.scope)
     if isinstance(error, HTTPException):
         failure = ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes")
-        return json_response(failure.body(), failure.status, error.headers)
-    return error_response(error)
+        return api.error_response(failure, error.headers)
+    return api.error_response(error)

@@ -3,25 +3,34 @@
 import reprlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from octavo.server.bodies import B, Json
 from octavo.server.context import RequestContext
 from octavo.server.errors import ApiError
 
-Events = AsyncGenerator[Json, None]
+
+class EventStream(NamedTuple):
+    """A streamed answer, as server-sent events that the route has framed in its API's way."""
+
+    events: AsyncGenerator[bytes, None]
+    on_error: Callable[[ApiError], bytes]
+    """Gives the last events if `events` raises. A stream that just ends passes for a success."""
+
+
+Answer = Json | EventStream | str
 
 
 @dataclass(frozen=True)
 class Endpoint(Generic[B]):
-    """A route that takes JSON or a `form`, and gives JSON, a stream of it, or plain text."""
+    """A route that takes JSON or a `form`, and gives JSON, a stream of events, or plain text."""
 
     path: str
     body: type[B]
-    answer: Callable[[RequestContext, B], Awaitable[Json | Events | str]]
+    answer: Callable[[RequestContext, B], Awaitable[Answer]]
     form: bool = False
 
-    async def __call__(self, context: RequestContext, fields: Json) -> Json | Events | str:
+    async def __call__(self, context: RequestContext, fields: Json) -> Answer:
         """Check the body, find the model or adapter that it names, and answer."""
         body = await context.offload(self.body.read, fields)
         names = context.service.names

@@ -1,31 +1,31 @@
-"""Failures, in OpenAI's shape."""
+"""Failures, before the API that was called gives them its shape."""
 
 import logging
-from typing import Any
 
 from octavo.core.outputs import GenerationError
 from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.client.streams import EngineUnavailable
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
 _logger = logging.getLogger("octavo")
 
 
 class ApiError(Exception):
-    """A failure with its HTTP status. For a plain 400, raise `InvalidValue`."""
+    """A failure with its HTTP status. For a plain 400, raise `InvalidValue`.
+
+    `field` is the request field to blame, and `code` names a cause that a program may act on.
+    """
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self, status: int, message: str, field: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
         self.status = status
-        self.param = param
+        self.field = field
         self.code = code
 
     @staticmethod
     def of(error: Exception) -> "ApiError":
+        """Classify any exception. An unexpected one is logged, and its message stays private."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, PromptTooLong):
@@ -38,14 +38,3 @@ class ApiError(Exception):
             return ApiError(500, str(error))
         _logger.error("a request failed", exc_info=error)
         return ApiError(500, f"an unexpected {type(error).__name__}; the server's log has more")
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return _HEADERS.get(self.status, {})
-
-    def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }

@@ -28,12 +28,15 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
         link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
         # These imports take seconds, which the engine spends on its own and on loading the model.
         from octavo.frontend.async_llm import AsyncLLM
+        from octavo.server.app import build_app
         from octavo.server.http.server import HttpServer
+        from octavo.server.metrics import Metrics
         from octavo.server.service import Service
 
         with AsyncLLM.over(link, engine) as llm:
             service = Service(llm, engine.model.model, api, http.max_open_sequences)
-            HttpServer(service, http).run([listener])
+            metrics = Metrics(llm.streams, service.names[0])
+            HttpServer(build_app(service, metrics, http), service, metrics, http).run([listener])
 
 
 def _bind(options: HttpOptions) -> socket.socket:

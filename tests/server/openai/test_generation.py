@@ -7,20 +7,11 @@ import threading
 import msgspec
 import pytest
 
-from octavo import AsyncLLM
 from octavo.engine.engine import Engine
 from octavo.server.context import RequestContext
 from octavo.server.errors import ApiError
 from octavo.server.openai.routes import ENDPOINTS
-from octavo.server.options import ApiOptions
-from octavo.server.service import Service
 from octavo.server.threads import ThreadPool
-
-
-@pytest.fixture(scope="module")
-def service(talker):
-    with AsyncLLM(str(talker), dtype="float32") as llm:
-        yield Service(llm, "tiny", ApiOptions(tool_call_parser="mistral"), capacity=8)
 
 
 def ask(service, path, tenant=0, **fields):
@@ -28,9 +19,11 @@ def ask(service, path, tenant=0, **fields):
         (endpoint,) = (each for each in ENDPOINTS if each.path == path)
         with RequestContext(service, tenant) as context:
             answer = await endpoint(context, fields)
-            return [answer] if isinstance(answer, dict) else [event async for event in answer]
+            if isinstance(answer, dict):
+                return [msgspec.json.encode(answer)]
+            return [event.removeprefix(b"data: ") async for event in answer.events][:-1]
 
-    return json.loads(msgspec.json.encode(asyncio.run(run())))
+    return list(map(json.loads, asyncio.run(run())))
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,4 +1,4 @@
-"""The API key. It guards whatever is not /health, so that no new route can forget it."""
+"""API keys. They guard every path but /health, so that no new route can forget them."""
 
 import hashlib
 import hmac
@@ -7,31 +7,48 @@ from collections.abc import Sequence
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo.server.errors import ApiError
-from octavo.server.http.exchange import error_response
+from octavo.server.http.apis import Api, Apis, KeyHeader
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+    """Middleware that refuses a request with no valid key in a header that its API reads.
+
+    It puts the key's number, from 1, in the scope as `auth`.
+    """
+
+    def __init__(self, app: ASGIApp, apis: Apis, keys: Sequence[str]) -> None:
         self._app = app
-        # Digests have one length, so the comparison's time does not even tell the key's.
+        self._apis = apis
+        # Digests all have one length, so a comparison's time does not even tell the key's length.
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or is_health_check(scope):
             await self._app(scope, receive, send)
-        elif tenant := self._tenant(scope):
-            await self._app({**scope, "auth": tenant}, receive, send)
-        else:
-            message = "send a valid API key, as the header Authorization: Bearer KEY"
-            refusal = error_response(ApiError(401, message, code="invalid_api_key"))
-            await refusal(scope, receive, send)
+            return
+        api = self._apis.called(scope)
+        for header in api.key_headers:
+            if tenant := self._tenant(scope, header):
+                await self._app({**scope, "auth": tenant}, receive, send)
+                return
+        await _refusal(api)(scope, receive, send)
 
-    def _tenant(self, scope: Scope) -> int | None:
-        """The number of the request's key, from 1."""
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
+    def _tenant(self, scope: Scope, header: KeyHeader) -> int | None:
+        """The number of the key in this header, if it holds a valid one."""
+        value = dict(scope["headers"]).get(header.name.lower().encode(), b"")
+        prefix = header.prefix.lower().encode()
+        digest = hashlib.sha256(value[len(prefix) :].strip()).digest()
         matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return matches.index(True) + 1 if scheme.lower() == b"bearer" and any(matches) else None
+        return (
+            matches.index(True) + 1 if value.lower().startswith(prefix) and any(matches) else None
+        )
+
+
+def _refusal(api: Api) -> ASGIApp:
+    ways = " or ".join(f"{name}: {prefix}KEY" for name, prefix in api.key_headers)
+    schemes = ", ".join(prefix.strip() or name for name, prefix in api.key_headers)
+    error = ApiError(401, f"send a valid API key, as the header {ways}", code="invalid_api_key")
+    return api.error_response(error, {"WWW-Authenticate": schemes})
 
 
 def is_health_check(scope: Scope) -> bool:

@@ -3,12 +3,14 @@
 import asyncio
 import resource
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from octavo.server.bodies import Json
 from octavo.server.errors import ApiError
 
 IDLE_SECONDS = 180
@@ -68,9 +70,12 @@ class Lobby:
 class Connection(HttpToolsProtocol):
     """uvicorn's HTTP/1.1, which on its own buffers a header of any size for any time."""
 
-    def __init__(self, *arguments: Any, lobby: Lobby, **keywords: Any) -> None:
+    def __init__(
+        self, *arguments: Any, lobby: Lobby, error_body: Callable[[ApiError], Json], **keywords: Any
+    ) -> None:
         super().__init__(*arguments, **keywords)
         self._lobby = lobby
+        self._error_body = error_body
         self._room = MAX_HEAD_BYTES
         """What the parser may still take before it next has something to show for it."""
         self._kept = 0
@@ -137,7 +142,7 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
             return
         message = f"the request has over {MAX_HEADERS} headers or {MAX_HEAD_BYTES} bytes of them"
-        body = msgspec.json.encode(ApiError(431, f"{message}; send less").body())
+        body = msgspec.json.encode(self._error_body(ApiError(431, f"{message}; send less")))
         self.transport.write(
             b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
             b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)

@@ -2,41 +2,30 @@
 
 import asyncio
 import re
-from collections.abc import Mapping
 from contextlib import aclosing
 from typing import Any
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from octavo.server.context import RequestContext
-from octavo.server.endpoint import Endpoint, Events
+from octavo.server.endpoint import Endpoint, EventStream
 from octavo.server.errors import ApiError
+from octavo.server.http.apis import Api, json_response
 from octavo.server.service import Service
 
 _UPLOAD_SECONDS = 120
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
-def json_response(
-    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
-
-
-def error_response(error: Exception) -> Response:
-    failure = ApiError.of(error)
-    return json_response(failure.body(), failure.status, failure.headers)
-
-
 class Exchange(Response):
     """A response that does all of the work as it is sent, so that one scope holds all of it."""
 
-    def __init__(self, service: Service, endpoint: Endpoint[Any]) -> None:
+    def __init__(self, service: Service, api: Api, endpoint: Endpoint[Any]) -> None:
         super().__init__()
         self._service = service
+        self._api = api
         self._endpoint = endpoint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,9 +33,8 @@ class Exchange(Response):
         try:
             context = RequestContext(self._service, scope.get("auth", 0))
             raw = await _body(context, request)
-            with (
-                context
-            ):  # Only now, or bodies that never come could take every place in the queue.
+            # Only now, or bodies that never come could fill the queue.
+            with context:
                 if _REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
                     context.id = given
                 answer = asyncio.create_task(self._answer(context, raw, request, send))
@@ -61,7 +49,7 @@ class Exchange(Response):
         except ClientDisconnect:
             return
         except Exception as error:
-            await error_response(error)(scope, receive, send)
+            await self._api.error_response(error)(scope, receive, send)
 
     async def _answer(
         self, context: RequestContext, raw: bytes, request: Request, send: Send
@@ -91,14 +79,7 @@ async def _body(context: RequestContext, request: Request) -> bytes:
         raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} s") from None
 
 
-async def _send_events(events: Events, request_id: str, send: Send) -> None:
-    """No comments and no CRLF between events: some clients lose what follows them."""
-
-    async def emit(data: bytes, more: bool = True) -> None:
-        await send(
-            {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more}
-        )
-
+async def _send_events(stream: EventStream, request_id: str, send: Send) -> None:
     headers = [
         (b"content-type", b"text/event-stream; charset=utf-8"),
         (b"cache-control", b"no-cache"),
@@ -106,10 +87,11 @@ async def _send_events(events: Events, request_id: str, send: Send) -> None:
         (b"x-request-id", request_id.encode()),
     ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
+    ending = b""
     try:
-        async with aclosing(events):
+        async with aclosing(stream.events) as events:
             async for event in events:
-                await emit(msgspec.json.encode(event))
-    except Exception as error:  # A stream that merely ends would pass for a success.
-        await emit(msgspec.json.encode(ApiError.of(error).body()))
-    await emit(b"[DONE]", more=False)
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+    except Exception as error:
+        ending = stream.on_error(ApiError.of(error))
+    await send({"type": "http.response.body", "body": ending})

@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo.server.errors import ApiError
+from octavo.server.http.apis import Apis
 from octavo.server.http.auth import is_health_check
-from octavo.server.http.exchange import error_response
 
 _PRIVATE_DOMAINS = ".localhost", ".local", ".internal"
 
@@ -23,8 +23,9 @@ class RequireOrigin:
     looked at if the server is `private`: on loopback, with no key and no proxy that it knows of.
     """
 
-    def __init__(self, app: ASGIApp, allowed: Collection[str], private: bool) -> None:
+    def __init__(self, app: ASGIApp, apis: Apis, allowed: Collection[str], private: bool) -> None:
         self._app = app
+        self._apis = apis
         self._allowed = allowed
         self._allowed_hosts = set(map(_host_of, allowed))
         self._private = private
@@ -35,8 +36,8 @@ class RequireOrigin:
                 f"pages of {reprlib.repr(origin)} may not call this server; "
                 f"start it with their origin in --allowed-origins"
             )
-            refusal = error_response(ApiError(403, message, code="origin_not_allowed"))
-            await refusal(scope, receive, send)
+            error = ApiError(403, message, code="origin_not_allowed")
+            await self._apis.called(scope).error_response(error)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

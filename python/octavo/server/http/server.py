@@ -1,4 +1,4 @@
-"""uvicorn, with what we add to its start and its end."""
+"""Running an app on uvicorn."""
 
 import asyncio
 import gc
@@ -9,8 +9,9 @@ import sys
 from functools import partial
 
 import uvicorn
+from fastapi import FastAPI
 
-from octavo.server.app import build_app
+from octavo.server.http.apis import Apis
 from octavo.server.http.connections import IDLE_SECONDS, Connection, Lobby, room_for_connections
 from octavo.server.metrics import Metrics
 from octavo.server.options import HttpOptions
@@ -20,13 +21,22 @@ _logger = logging.getLogger("octavo")
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, service: Service, options: HttpOptions) -> None:
+    """uvicorn's server, with limits on connections, a log of statistics and a timed shutdown."""
+
+    def __init__(
+        self, app: FastAPI, service: Service, metrics: Metrics, options: HttpOptions
+    ) -> None:
         self._service = service
         self._options = options
-        self._metrics = Metrics(service.llm.streams, service.names[0])
+        self._metrics = metrics
+        apis: Apis = app.state.apis
+        # A head that is too large is refused before its path is known.
+        connection = partial(
+            Connection, lobby=Lobby(room_for_connections()), error_body=apis.default.error_body
+        )
         config = uvicorn.Config(
-            build_app(service, self._metrics, options),
-            http=partial(Connection, lobby=Lobby(room_for_connections())),  # type: ignore[arg-type]
+            app,
+            http=connection,  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,

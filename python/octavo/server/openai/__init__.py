@@ -1,1 +1,1 @@
-"""OpenAI's API."""
+"""OpenAI's API, with the fields and routes that vLLM adds to it."""

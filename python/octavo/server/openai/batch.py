@@ -12,6 +12,7 @@ from octavo.server.bodies import Json
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
+from octavo.server.openai.errors import error_body, error_type
 from octavo.server.openai.routes import ENDPOINTS
 from octavo.server.service import Service
 
@@ -74,9 +75,9 @@ class BatchRun:
         except Exception as cause:
             failure = self._failure(number, cause)
             error = {
-                "code": failure.code or failure.body()["error"]["type"],
+                "code": failure.code or error_type(failure),
                 "message": f"line {number}: {failure}",
-                "param": failure.param,
+                "param": failure.field,
                 "line": number,
             }
             return {"custom_id": custom_id, "response": None, "error": error}
@@ -85,7 +86,7 @@ class BatchRun:
             self._tally.succeeded += 1
         except Exception as cause:
             failure = self._failure(number, cause)
-            status, answer = failure.status, failure.body()
+            status, answer = failure.status, error_body(failure)
         response = {"status_code": status, "request_id": context.id, "body": answer}
         return {"custom_id": custom_id, "response": response, "error": None}
 

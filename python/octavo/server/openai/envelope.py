@@ -10,9 +10,15 @@ import msgspec
 
 from octavo.server.bodies import Json
 from octavo.server.context import RequestContext
-from octavo.server.endpoint import Events
+from octavo.server.endpoint import EventStream
+from octavo.server.errors import ApiError
 from octavo.server.generation import Usage
 from octavo.server.openai.bodies import GenerationBody, StreamOptions
+from octavo.server.openai.errors import error_body
+
+# No comments and no CRLF between events: some clients lose what follows them.
+_EVENT = b"data: %b\n\n"
+_DONE = _EVENT % b"[DONE]"
 
 Rendered = tuple[list[tuple[int, msgspec.Raw]], Usage]
 """One output: its choices as JSON, each with its index, and the usage so far."""
@@ -44,7 +50,12 @@ class Envelope:
         choices = [choice for _, choice in indexed]
         return self._head(kind) | {"choices": choices, "usage": _usage(usage)}
 
-    async def stream(self, kind: str, outputs: AsyncGenerator[Rendered, None]) -> Events:
+    def stream(self, kind: str, outputs: AsyncGenerator[Rendered, None]) -> EventStream:
+        return EventStream(self._chunks(kind, outputs), _error_events)
+
+    async def _chunks(
+        self, kind: str, outputs: AsyncGenerator[Rendered, None]
+    ) -> AsyncGenerator[bytes, None]:
         head, options = self._head(kind), self._options
         async with aclosing(outputs):
             async for choices, usage in outputs:
@@ -52,12 +63,17 @@ class Envelope:
                     chunk = head | {"choices": [choice]}
                     if options.include_usage:
                         chunk["usage"] = _usage(usage) if options.continuous_usage_stats else None
-                    yield chunk
+                    yield _EVENT % msgspec.json.encode(chunk)
         if options.include_usage:
-            yield head | {"choices": [], "usage": _usage(usage)}
+            yield _EVENT % msgspec.json.encode(head | {"choices": [], "usage": _usage(usage)})
+        yield _DONE
 
     def _head(self, kind: str) -> Json:
         return {"id": self._id, "object": kind, "created": int(time.time()), "model": self._model}
+
+
+def _error_events(error: ApiError) -> bytes:
+    return _EVENT % msgspec.json.encode(error_body(error)) + _DONE
 
 
 def _usage(usage: Usage) -> Json:

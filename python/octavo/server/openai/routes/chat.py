@@ -14,7 +14,7 @@ from octavo.server.chat.replies import ReplyFormat
 from octavo.server.chat.turn import ChatTurn
 from octavo.server.constraints import blaming
 from octavo.server.context import RequestContext
-from octavo.server.endpoint import Endpoint, Events
+from octavo.server.endpoint import Endpoint, EventStream
 from octavo.server.openai.bodies import GenerationBody
 from octavo.server.openai.conversations import ToolChoice, conversation_of
 from octavo.server.openai.envelope import Envelope, Rendered, encoded, rendered
@@ -59,7 +59,7 @@ class ChatBody(GenerationBody, kw_only=True):
     }
 
 
-async def chat(context: RequestContext, body: ChatBody) -> Json | Events:
+async def chat(context: RequestContext, body: ChatBody) -> Json | EventStream:
     if body.top_logprobs and not body.logprobs:
         raise InvalidValue("top_logprobs needs logprobs=true", "top_logprobs")
     if body.max_completion_tokens is not None:

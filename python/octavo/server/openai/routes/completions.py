@@ -10,7 +10,7 @@ from octavo.core.validation import Count, InvalidValue
 from octavo.frontend.inputs.requests import Prepared
 from octavo.server.bodies import Json
 from octavo.server.context import RequestContext
-from octavo.server.endpoint import Endpoint, Events
+from octavo.server.endpoint import Endpoint, EventStream
 from octavo.server.generation import Generation, Usage, prepare
 from octavo.server.openai.bodies import GenerationBody
 from octavo.server.openai.envelope import Envelope, Rendered, rendered
@@ -32,7 +32,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     }
 
 
-async def complete(context: RequestContext, body: CompletionBody) -> Json | Events:
+async def complete(context: RequestContext, body: CompletionBody) -> Json | EventStream:
     if body.echo and context.service.llm.requests.limits.max_source_length:
         raise InvalidValue("an encoder's prompt is not continued or scored; drop echo", "echo")
     limit = context.service.options.max_prompts

@@ -1,0 +1,65 @@
+"""What the HTTP layer needs to know of an API, and which API a request calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from fastapi import APIRouter
+from starlette.responses import Response
+from starlette.types import Scope
+
+from octavo.server.bodies import Json
+from octavo.server.endpoint import Endpoint
+from octavo.server.errors import ApiError
+
+_RETRY = {"Retry-After": "1"}
+
+
+class KeyHeader(NamedTuple):
+    """A header that carries an API key, after `prefix`. Both ignore case."""
+
+    name: str
+    prefix: str = ""
+
+
+BEARER = KeyHeader("Authorization", "Bearer ")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Api:
+    """One protocol: its routes, where its clients put their key, and the shape of its errors."""
+
+    endpoints: Sequence[Endpoint[Any]]
+    router: APIRouter
+    """The routes that take no body."""
+    key_headers: Sequence[KeyHeader]
+    error_body: Callable[[ApiError], Json]
+
+    def error_response(
+        self, error: Exception, headers: Mapping[str, str] | None = None
+    ) -> Response:
+        failure = ApiError.of(error)
+        headers = _RETRY if failure.status == 429 else headers
+        return json_response(self.error_body(failure), failure.status, headers)
+
+
+class Apis:
+    """The APIs of one server. The first also answers for every path that is no API's endpoint."""
+
+    def __init__(self, apis: Sequence[Api]) -> None:
+        self.all = apis
+        self.default = apis[0]
+        self._by_path = {endpoint.path: api for api in apis for endpoint in api.endpoints}
+
+    def called(self, scope: Scope) -> Api:
+        """The API of a request. Middleware needs to know before the request is routed."""
+        path = scope["path"]  # A proxy may or may not have removed the root path.
+        inner = path.removeprefix(scope.get("root_path", ""))
+        return self._by_path.get(path) or self._by_path.get(inner, self.default)
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
