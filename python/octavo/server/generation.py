@@ -161,6 +161,8 @@ class Generation:
         """
         context, batch = self._context, self._batch
         prompt = sum(len(each.request.prompt) + len(each.encoder_tokens or ()) for each in batch)
+        params = batch[0].params  # All prompts have the same.
+        has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
         cached = generated = 0
         cached_by_prompt = [0] * len(batch)
         async with aclosing(context.service.llm.streams.run(batch, context.arrival)) as outputs:
@@ -170,10 +172,12 @@ class Generation:
                     for sample in output.outputs:
                         tokens += len(sample.token_ids)
                     generated += tokens + unreturned
-                    cached += output.num_cached_tokens - cached_by_prompt[position]
-                    cached_by_prompt[position] = output.num_cached_tokens
+                    if output.num_cached_tokens != cached_by_prompt[position]:
+                        cached_by_prompt[position] = output.num_cached_tokens
+                        cached = sum(cached_by_prompt)
                     usage = Usage(prompt, cached, generated)
-                    if pool := context.pool_for_output(self._entries(position, output, tokens)):
+                    entries = self._entries(position, output, tokens) if has_logprobs else tokens
+                    if pool := context.pool_for_output(entries):
                         yield await pool.run(render, position, output, usage)
                     else:
                         yield render(position, output, usage)

@@ -68,9 +68,9 @@ class ReplyDecoder:
         self._parser = None if reply.is_plain else ReplyParser(reply.syntax)
 
     def decode(self, sample: CompletionOutput) -> ReplyDelta:
-        parser, reason = self._parser, sample.finish_reason
+        reason = sample.finish_reason
         events: list[ChatEvent] = []
-        if parser:
+        if parser := self._parser:
             parts = parser.feed(sample.text, reason is not None)
             if parts.reasoning:
                 events.append(Reasoning(parts.reasoning))

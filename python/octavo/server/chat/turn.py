@@ -50,7 +50,8 @@ class ChatTurn:
             replies = []
             for sample in output.outputs:
                 replies.append(decoders[sample.index].decode(sample))
-            tokens, logprobs = output.prompt_token_ids, output.prompt_logprobs
-            return render(ChatUpdate(replies, usage, tokens, logprobs))
+            return render(
+                ChatUpdate(replies, usage, output.prompt_token_ids, output.prompt_logprobs)
+            )
 
         return self._generation.run(render_output)

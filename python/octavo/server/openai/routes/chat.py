@@ -98,6 +98,7 @@ class _Renderer:
     def __init__(self, body: ChatBody, turn: ChatTurn) -> None:
         self._body = body
         self._n = turn.prepared.params.n
+        self._key = "delta" if body.stream else "message"
         self._is_plain = turn.reply.is_plain
         self._speller = Speller(turn.prepared.tokenizer, body.return_tokens_as_token_ids)
         self._begun = False
@@ -134,10 +135,9 @@ class _Renderer:
         if reply.logprobs is not None:
             tokens, count = reply.token_ids, body.top_logprobs
             logprobs = chat_logprobs(self._speller, tokens, reply.logprobs, count)
-        key, message = ("delta", delta) if body.stream else ("message", _MESSAGE | delta)
         choice: Json = {
             "index": reply.index,
-            key: message,
+            self._key: delta if body.stream else _MESSAGE | delta,
             "logprobs": logprobs,
             "finish_reason": finish_reason,
             "stop_reason": stop_reason,
