@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits
 from octavo.engine.cache.manager import CacheManager
+from octavo.engine.features.ngrams import NgramLookup
 from octavo.engine.sequence import RunningState, Sequence
 
 _MEMORY = 0.75  # The weight that earlier drafts keep after each new one.
@@ -20,13 +21,12 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 4, 64
 class _Record:
     """A sequence's recent luck, which starts out good."""
 
+    ngrams: NgramLookup
     accepted: float = 2.0
     rejected: float = 0.125
     pause: int = _FIRST_PAUSE
     next_try: int = 0
     """The length at which to try a draft even though it is unlikely to pay."""
-    text: str = ""
-    """A character for each token, for `str.rfind` to search."""
 
 
 class Drafter:
@@ -72,13 +72,14 @@ class Drafter:
         # A callback would see tokens that never come, and a mask needs the draft before it.
         if sequence.request.sampling.processors or (by_model and sequence.constraint):
             return 0, []
-        record = self._records.setdefault(sequence, _Record())
+        if (record := self._records.get(sequence)) is None:
+            record = self._records[sequence] = _Record(NgramLookup(self._speculation.ngram_sizes))
         count = min(self._worthwhile(record, running), room)
         if not count and room and len(sequence.tokens) >= record.next_try:
             count = 1
         if by_model or not count:
             return count, []
-        tokens = self._look_up(record, sequence.tokens, count)
+        tokens = record.ngrams.propose(sequence.tokens, count)
         return len(tokens), tokens
 
     def _worthwhile(self, record: _Record, running: int) -> int:
@@ -87,12 +88,3 @@ class Drafter:
         cost = self._draft_cost + running / self._crowd
         most = self._speculation.num_speculative_tokens
         return sum(rate**j > cost for j in range(1, most + 1))
-
-    def _look_up(self, record: _Record, tokens: list[int], count: int) -> list[int]:
-        """What followed the latest occurrence of the longest ending that has occurred before."""
-        record.text = text = record.text + "".join(map(chr, tokens[len(record.text) :]))
-        for size in self._speculation.ngram_sizes:
-            if (start := text.rfind(text[-size:], 0, -1)) >= 0:
-                following = tokens[start + size : start + size + count]
-                return (following * count)[:count]  # If they reach the end, they are a cycle.
-        return []
