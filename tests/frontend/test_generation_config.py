@@ -112,7 +112,7 @@ def test_rules_hold_among_drafts_and_in_another_rank(llama, saved_with, threaded
 
 
 def test_a_length_alone_costs_the_sampler_nothing(llama, saved_with, monkeypatch):
-    monkeypatch.delattr("octavo.runner.sequence_table.LogitEdits")
+    monkeypatch.delattr("octavo.runner.sampling.sampler.LogitEdits")
     (output,) = saved_with(llama[0], {"max_length": 9, "do_sample": False}).generate(
         PROMPTS[0], use_tqdm=False
     )

@@ -14,7 +14,7 @@ from octavo.core.messages import Abort, Request, Sampling
 from octavo.core.repeats import Repeats
 from octavo.core.system.channel import Channel
 from octavo.frontend.client import engine_main, engine_process
-from octavo.runner import sequence_table as slots
+from octavo.runner.sampling import sampler
 from tests import tiny
 
 RNG = random.Random(0)
@@ -42,7 +42,7 @@ def test_edits_are_made_once_and_do_what_their_definitions_say(make_llm, monkeyp
 
     engine = make_llm(max_num_seqs=8)._engine
     expected = tokens(processors=[by_hand])
-    monkeypatch.setattr(slots, "LogitEdits", made := Mock(wraps=slots.LogitEdits))
+    monkeypatch.setattr(sampler, "LogitEdits", made := Mock(wraps=sampler.LogitEdits))
     assert (
         tokens(logit_bias=BIAS, allowed_tokens=allowed, bad_words=words, min_tokens=25) == expected
     )

@@ -1,15 +1,11 @@
 """What the runner remembers of each running sequence, so that a plan need only say what changed."""
 
-from weakref import WeakValueDictionary
-
 import numpy as np
 import torch
 
-from octavo.core.messages import Sampling
 from octavo.core.step import Admission, Limits, StepPlan
 from octavo.ops.runtime.memory import lazy_zeros
 from octavo.runner.device import upload
-from octavo.runner.sampling.logit_edits import LogitEdits, has_edits
 
 
 class SequenceTable:
@@ -17,9 +13,6 @@ class SequenceTable:
         count, groups = limits.max_sequences, len(limits.groups)
         columns = limits.pages_for(max(limits.max_length, limits.max_source_length))
         self.admissions: dict[int, Admission] = {}
-        self.edits: dict[int, LogitEdits | None] = {}
-        # By the id of a `Sampling`, which its edits keep alive.
-        self._made_edits: WeakValueDictionary[int, LogitEdits] = WeakValueDictionary()
         self.shared = np.zeros(count, np.int32)
         self.source_lengths = np.zeros(count, np.int32)
         self.page_tables = np.zeros((groups, count, columns), np.int32)
@@ -29,7 +22,6 @@ class SequenceTable:
     def update(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
             self.admissions[admission.seq_index] = admission
-            self.edits[admission.seq_index] = self._edits_for(admission.sampling)
             self.shared[admission.seq_index] = admission.shared
             self.source_lengths[admission.seq_index] = admission.source_length
             tokens = upload(admission.tokens, self.tokens.device)
@@ -42,10 +34,3 @@ class SequenceTable:
         if plan.new_pages:
             group, seq_index, column, page = np.reshape(plan.new_pages, (-1, 4)).T
             self.page_tables[group, seq_index, column] = page
-
-    def _edits_for(self, sampling: Sampling) -> LogitEdits | None:
-        edits = self._made_edits.get(id(sampling))
-        if edits is None and has_edits(sampling):
-            edits = LogitEdits(sampling, self.tokens.device)
-            self._made_edits[id(sampling)] = edits
-        return edits

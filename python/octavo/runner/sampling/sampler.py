@@ -1,8 +1,9 @@
 """From logits to each sequence's next token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from math import isnan
+from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +12,7 @@ from octavo import ops
 from octavo.core.messages import Sampling
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.runner.device import download, upload
+from octavo.runner.sampling.logit_edits import LogitEdits, has_edits
 from octavo.runner.sampling.logprobs import NOT_FINITE, LogitsOf, score
 from octavo.runner.sampling.masks import apply_masks
 from octavo.runner.sequence_table import SequenceTable
@@ -28,8 +30,7 @@ class SamplingBatch:
         self._history, self._device = table.tokens, table.tokens.device
         self.admissions = [table.admissions[seq_index] for seq_index in seq_indices]
         self.settings = settings = [admission.sampling for admission in self.admissions]
-        self._edits = [table.edits[seq_index] for seq_index in seq_indices]
-        self.edited = any(self._edits) or any(map(_has_penalties, settings))
+        self.edited = any(has_edits(s) or _has_penalties(s) for s in settings)
         self.alternatives = [s.logprobs for s in settings if s.logprobs is not None]
         self._seq_indices, top_k = upload([seq_indices, [s.top_k for s in settings]], self._device)
         shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in settings])
@@ -42,7 +43,7 @@ class SamplingBatch:
         self._positions = upload(lengths, self._device)
         return self
 
-    def edit(self, logits: Tensor) -> dict[int, str]:
+    def edit(self, logits: Tensor, edits_by_seq: Mapping[int, LogitEdits | None]) -> dict[int, str]:
         """Apply penalties, biases and callbacks in place. Returns the rows that failed."""
         if any(map(_has_penalties, self.settings)):
             rows = [
@@ -55,8 +56,8 @@ class SamplingBatch:
                 logits, self._history, self._seq_indices, prompts, self._positions, *penalties
             )
         errors = {}
-        for row, (edits, admission) in enumerate(zip(self._edits, self.admissions, strict=True)):
-            if edits is None:
+        for row, admission in enumerate(self.admissions):
+            if (edits := edits_by_seq[admission.seq_index]) is None:
                 continue
             tokens = self._history[admission.seq_index, : self._lengths[row]]
             try:
@@ -78,6 +79,9 @@ class Sampler:
     def __init__(self, table: SequenceTable) -> None:
         self._table = table
         self._last: SamplingBatch | None = None
+        self._edits: dict[int, LogitEdits | None] = {}  # By `seq_index`.
+        # By the id of a `Sampling`, which its edits keep alive.
+        self._shared_edits: WeakValueDictionary[int, LogitEdits] = WeakValueDictionary()
 
     def sample(self, plan: StepPlan, logits_of: LogitsOf, masks: Masks) -> Callable[[], StepResult]:
         """Draw for each of `plan.sampled`, and append the token to its sequence on the device.
@@ -97,7 +101,7 @@ class Sampler:
         alternatives, edited = batch.alternatives, batch.edited
         if alternatives and (edited or masks):
             logits = logits.clone()
-        errors = batch.edit(logits) if edited else {}
+        errors = batch.edit(logits, self._edits) if edited else {}
         if masks:
             apply_masks(logits, masks)
         guesses = [batch.present()] if any(plan.drafts) else []
@@ -136,7 +140,16 @@ class Sampler:
         admissions = [id(self._table.admissions[seq_index]) for seq_index in seq_indices]
         if self._last is None or list(map(id, self._last.admissions)) != admissions:
             self._last = SamplingBatch(self._table, seq_indices)
+            for admission in self._last.admissions:
+                self._edits[admission.seq_index] = self._edits_for(admission.sampling)
         return self._last
+
+    def _edits_for(self, sampling: Sampling) -> LogitEdits | None:
+        edits = self._shared_edits.get(id(sampling))
+        if edits is None and has_edits(sampling):
+            edits = LogitEdits(sampling, self._table.tokens.device)
+            self._shared_edits[id(sampling)] = edits
+        return edits
 
 
 def _has_penalties(s: Sampling) -> bool:
