@@ -131,7 +131,7 @@ class Runner:
         prompts: Callable[[], StepResult] = StepResult
         main: Callable[[], StepResult] = StepResult
         if self._is_last_stage and self.model.pooling:
-            main = pool(plan, self._hidden, self.model.pooling, self._table)
+            main = pool(plan, self._hidden, self.model.pooler, self._table)
         elif self._is_last_stage:
             prompts = score_prompts(plan, self._logits, self.model.vocab_size, self._table)
             main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main
