@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.core.validation import InvalidValue
+from octavo.frontend.inputs.media import containers
 from octavo.weights.repository import LoadError
 
 try:
     import soundfile
     import soxr
-
-    from octavo.frontend.inputs.media import containers
 except (ImportError, OSError) as error:
     raise LoadError(f"a speech model needs `pip install 'octavo[audio]'` ({error})") from None
 

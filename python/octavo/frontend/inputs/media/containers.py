@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from io import BytesIO
 from itertools import chain
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +22,10 @@ class Undecodable(Exception):
 
 def read_blocks(file: bytes) -> Iterator[tuple[NDArray[np.float32], int]]:
     """The first audio track, as blocks of `[samples, channels]`, each with its rate."""
+    try:
+        import av  # It is large, and most recordings do without it.
+    except ImportError:
+        raise Undecodable("WebM and M4A need `pip install 'octavo[audio]'`") from None
     try:
         with av.open(
             BytesIO(file), "r", container_options=_OPTIONS, metadata_errors="ignore"
