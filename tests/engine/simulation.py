@@ -1,7 +1,7 @@
 """An executor with no model: it keeps a pretend KV cache, and checks every read and write of it.
 
 A cache entry is a hash of the salt and all tokens up to its own. So a page that was freed early,
-shared wrongly or overwritten shows at once, and tokens and scores have a right answer.
+shared wrongly or overwritten shows at once, and tokens and logprobs have a right answer.
 """
 
 from octavo.core.messages import TokenLogprobs
@@ -28,11 +28,11 @@ def last_state(request, output, rotary):
     return states(tokens, request.sampling.top_k, rotary, least)[-1]
 
 
-def draw(state, seed):
+def next_token(state, seed):
     return hash((state, seed)) % VOCABULARY
 
 
-def score(state, num_top_logprobs):
+def logprobs_after(state, num_top_logprobs):
     return TokenLogprobs(
         float(state % 1000), 1, list(range(num_top_logprobs)), [0.0] * num_top_logprobs
     )
@@ -78,14 +78,14 @@ def expected_tokens(request, index, rotary=RotaryRegimes()):  # noqa: B008
         return expected_beams(request, rotary)[index]
     tokens = []
     for _ in range(request.max_tokens):
-        tokens.append(draw(last_state(request, tokens, rotary), request.seeds[index]))
+        tokens.append(next_token(last_state(request, tokens, rotary), request.seeds[index]))
         if tokens[-1] in request.sampling.stop_tokens:
             break
     return tokens
 
 
 class SimulatedExecutor:
-    """A request repeats its salt, or what stands for its adapter, media or source, in `top_k`."""
+    """The executor. A request puts its salt, or a number for its other inputs, in `top_k`."""
 
     def __init__(self, limits, steps_in_flight=1):
         self.limits = limits
@@ -145,11 +145,13 @@ class SimulatedExecutor:
         for i, seq_index in enumerate(plan.seq_indices):
             admission, own = self._admissions[seq_index], self._states[seq_index]
             start, end = plan.starts[i], plan.starts[i] + plan.counts[i]
-            if admission.score_from is not None:
-                first = max(start + 1, admission.score_from)
+            if admission.logprobs_from is not None:
+                first = max(start + 1, admission.logprobs_from)
                 scored = own[first : min(end + 1, admission.prompt_length)]
                 num_top_logprobs = admission.sampling.prompt_logprobs
-                result.prompt_scores[i] = [score(state, num_top_logprobs) for state in scored]
+                result.prompt_logprobs[i] = [
+                    logprobs_after(state, num_top_logprobs) for state in scored
+                ]
             if self.limits.embedding_size and end == len(own):
                 result.embeddings[i] = pooled(own)
                 if self.limits.no_chunking:
@@ -157,13 +159,13 @@ class SimulatedExecutor:
             if i in plan.sampled:
                 assert end == len(own)
                 known = end - plan.drafts[plan.sampled.index(i)]
-                drawn = result.tokens[i] = [draw(own[known - 1], admission.seed)]
-                while drawn == self._tokens[seq_index][known : known + len(drawn)]:
-                    drawn.append(draw(own[known + len(drawn) - 1], admission.seed))
+                sampled = result.tokens[i] = [next_token(own[known - 1], admission.seed)]
+                while sampled == self._tokens[seq_index][known : known + len(sampled)]:
+                    sampled.append(next_token(own[known + len(sampled) - 1], admission.seed))
                 if admission.sampling.logprobs is not None:
-                    result.scores[i] = [ranking(own[-1])]
+                    result.logprobs[i] = [ranking(own[-1])]
                 if self.limits.stages == 1:  # Or else only the last stage knows of them.
-                    self._tokens[seq_index][known:] = drawn
+                    self._tokens[seq_index][known:] = sampled
         return lambda: result
 
     def check(self):

@@ -22,8 +22,8 @@ from tests.engine.simulation import (
     VOCABULARY,
     SimulatedExecutor,
     expected_tokens,
+    logprobs_after,
     pooled,
-    score,
     states,
 )
 
@@ -139,7 +139,9 @@ def simulate(seed, features=False, cross_groups=0, **limits):
             if (wanted := each.sampling.prompt_logprobs) is not None and index == 0:
                 own = states(each.prompt, each.sampling.top_k, rotary, len(each.prompt))[1:]
                 scores = deltas[0].prompt_scores
-                assert [s.logprob for s in scores] == [score(state, 0).logprob for state in own]
+                assert [s.logprob for s in scores] == [
+                    logprobs_after(state, 0).logprob for state in own
+                ]
                 assert all(len(s.top_tokens) >= wanted for s in scores)
     assert engine.scheduler.cache.pool.available == engine.limits.pages
     assert not engine.scheduler.requests
@@ -156,7 +158,7 @@ def test_every_request_gets_its_answer_and_no_page_leaks():
     [{}, {"stages": 3}, {"lora_slots": 1}, {"cross_groups": 1, "max_source_length": 7}],
     ids=str,
 )
-def test_so_it_is_with_drafts_beams_pipelines_adapters_media_sources_and_rotary_regimes(limits):
+def test_answers_hold_with_drafts_beams_stages_adapters_media_encoders_and_rotary_regimes(limits):
     speculation = Speculation(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1)
     regimes = RotaryRegimes(), RotaryRegimes(20), RotaryRegimes(18, dynamic=True)
     stats = [
@@ -253,7 +255,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(scores):
     assert engine.executor.computed == len(context) + 4 + recomputed
 
 
-def test_too_few_alternatives_are_a_miss_for_a_scoring_request():
+def test_too_few_top_tokens_are_a_miss_for_prompt_logprobs():
     engine, prompt = make_engine(), [1] * 17
     cached = [
         run(engine, request("a", prompt, prompt_logprobs=wanted))[0].cached_tokens
@@ -301,10 +303,12 @@ def test_a_step_does_the_same_work_with_ten_thousand_requests_waiting():
     assert lines_in_twenty_steps(10_000) == lines_in_twenty_steps(100)
 
 
-def test_scores_of_the_short_regime_are_not_cached_with_pages_of_the_long():
+def test_logprobs_of_the_short_regime_are_not_cached_with_pages_of_the_long():
     rotary = RotaryRegimes(10)
     engine, short = make_engine(rotary=rotary), request("a", [1] * 9, 6, prompt_logprobs=0)
     prompt = short.prompt + [token for delta in run(engine, short) for token in delta.tokens]
     assert run(engine, request("b", prompt))[0].cached_tokens == 12
     scores = run(engine, request("c", prompt, prompt_logprobs=0))[0].prompt_scores
-    assert scores == [score(state, 0) for state in states(prompt, 0, rotary, len(prompt))[1:]]
+    assert scores == [
+        logprobs_after(state, 0) for state in states(prompt, 0, rotary, len(prompt))[1:]
+    ]

@@ -43,7 +43,7 @@ class Counting:
 
 
 class Checking(SimulatedExecutor):
-    """It spoils a draw that lacks its mask, in a request that scores its prompt."""
+    """An executor that spoils a token sampled without its mask, if prompt logprobs are asked."""
 
     def sample(self, masks):
         result, plan, row = super().sample(masks)(), self._plan, 0

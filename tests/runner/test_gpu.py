@@ -73,16 +73,16 @@ def test_every_family_and_the_fallback(on_gpu, tmp_path, name):
 
 
 @pytest.mark.gpu
-def test_edited_logits_draw_what_a_cpu_draws(make_llm):
+def test_edited_logits_give_the_tokens_that_a_cpu_gives(make_llm):
     edits = {"logit_bias": {9: 3}, "allowed_token_ids": list(range(2, 99)), "min_tokens": 2}
     edits |= {"repetition_penalty": 1.5, "top_p": 0.9, "top_k": 50, "seed": 1, "max_tokens": 4}
 
-    def draws(llm):
+    def tokens(llm):
         return [each.outputs[0].token_ids for each in tiny.generate(llm, PROMPTS, **edits)]
 
-    expected = draws(make_llm(device="cpu", dtype="float32"))
+    expected = tokens(make_llm(device="cpu", dtype="float32"))
     with GPU_BACKENDS[0].selected() as gpu:
-        assert draws(make_llm(device=gpu.device, dtype="float32", **SMALL)) == expected
+        assert tokens(make_llm(device=gpu.device, dtype="float32", **SMALL)) == expected
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import torch
 from octavo.core.cache_spec import FullCache, WindowCache
 from octavo.core.step import Limits, StepPlan
 from octavo.layers.base import Extent
-from octavo.runner.inputs import Inputs
+from octavo.runner.inputs import InputBuffers
 from octavo.runner.sequence_table import SequenceTable
 
 CPU = torch.device("cpu")
@@ -16,7 +16,7 @@ LIMITS = Limits(vocab_size=1000, groups=(FullCache(), WindowCache(8)), **SIZES)
 
 def test_each_token_finds_its_id_position_and_place_in_the_cache():
     rng, table = random.Random(0), SequenceTable(LIMITS, CPU)
-    inputs = Inputs(LIMITS, table, CPU)
+    inputs = InputBuffers(LIMITS, table, CPU)
     batch = inputs.batch(Extent(64, 64, 40))
     for _ in range(50):
         table.tokens.random_(1000)
@@ -46,6 +46,6 @@ def test_each_token_finds_its_id_position_and_place_in_the_cache():
 )
 def test_a_plan_that_does_not_fit_is_refused(plan):
     seq_index, start, count = plan
-    inputs = Inputs(LIMITS, SequenceTable(LIMITS, CPU), CPU)
+    inputs = InputBuffers(LIMITS, SequenceTable(LIMITS, CPU), CPU)
     with pytest.raises(ValueError, match="the plan"):
         inputs.fill(StepPlan(seq_indices=[seq_index], starts=[start], counts=[count]), 8)

@@ -55,7 +55,7 @@ def test_a_nan_state_fails_its_own_request(make_llm, tmp_path, quantization):
     last = finish(
         llm,
         scoring={"prompt": spoiled, "max_tokens": 0, "sampling": scored},
-        drawing={"prompt": spoiled, "max_tokens": 2},
+        generating={"prompt": spoiled, "max_tokens": 2},
         beams={
             "prompt": spoiled,
             "max_tokens": 2,
@@ -68,7 +68,7 @@ def test_a_nan_state_fails_its_own_request(make_llm, tmp_path, quantization):
     assert len(last) == 3 and all("not finite" in delta.error for delta in last.values())
 
 
-def test_so_it_does_for_an_embedding(make_llm, tmp_path):
+def test_a_nan_embedding_fails_its_own_request(make_llm, tmp_path):
     save(tmp_path, lambda model: model.model.embed_tokens.weight[POISON].fill_(torch.nan))
     prompts = {"spoiled": [5, POISON, 6], "sound": [5, 6]}
     llm = make_llm(tmp_path, runner="pooling")

@@ -82,7 +82,7 @@ def test_each_sequence_of_a_batch_has_its_own_frequencies(saved, model_impl, mak
 
 @native
 @pytest.mark.gpu
-def test_so_it_has_in_a_gpus_graphs(saved, make_llm):
+def test_each_sequence_has_its_own_frequencies_in_a_gpus_graphs(saved, make_llm):
     small = {"max_num_batched_tokens": 28, "max_num_seqs": 4, "num_gpu_blocks_override": 64}
     with GPU_BACKENDS[0].selected() as gpu:
         llm = make_llm(saved[0], device=gpu.device, dtype="float32", **small)

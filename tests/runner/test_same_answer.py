@@ -17,10 +17,10 @@ def workload(seed):
     for i in range(14):
         own = tiny.random_prompt(rng, rng.randint(1, 20))["prompt_token_ids"]
         prompts.append({"prompt_token_ids": stem[: rng.choice([0, 32, 45, 300])] + own})
-        drawing = {"seed": i, "top_p": 0.9, "top_k": 50, "n": rng.choice([1, 3])}
+        sampling = {"seed": i, "top_p": 0.9, "top_k": 50, "n": rng.choice([1, 3])}
         params.append(
             SamplingParams(
-                **rng.choice([{"temperature": 0}, drawing]),
+                **rng.choice([{"temperature": 0}, sampling]),
                 **rng.choice([{}, {"repetition_penalty": 1.3, "frequency_penalty": 0.4}]),
                 max_tokens=rng.randint(1, 40),
                 logprobs=rng.choice([0, 3]),

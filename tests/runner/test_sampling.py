@@ -80,11 +80,11 @@ def test_sample_i_uses_seed_plus_i(llm):
 
 
 def test_the_engine_seed_governs_unseeded_requests(make_llm):
-    def draws(seed):
+    def samples(seed):
         return [o.outputs[0].token_ids for o in tiny.generate(make_llm(seed=seed), [PROMPT] * 2)]
 
-    first = draws(1)
-    assert first == draws(1) != draws(2)
+    first = samples(1)
+    assert first == samples(1) != samples(2)
     assert first[0] != first[1]
 
 

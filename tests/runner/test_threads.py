@@ -32,7 +32,9 @@ def test_a_quota_is_read_from_either_version(tmp_path, listing, files, expected)
 
 
 @pytest.mark.parametrize(("quota", "variable", "expected"), [(2, "", 2), (16, "", 8), (2, "8", 8)])
-def test_the_kernels_keep_within_it(make_llm, monkeypatch, request, quota, variable, expected):
+def test_the_kernels_keep_within_the_quota(
+    make_llm, monkeypatch, request, quota, variable, expected
+):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setattr(cgroups, "cpu_quota", lambda: quota)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
@@ -41,7 +43,7 @@ def test_the_kernels_keep_within_it(make_llm, monkeypatch, request, quota, varia
     assert torch.get_num_threads() == expected
 
 
-def test_ranks_share_it_out(monkeypatch):
+def test_ranks_divide_the_quota(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))

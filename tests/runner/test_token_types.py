@@ -15,7 +15,7 @@ TYPES = [None, [0] * 20, [0] * 7 + [1] * 13, [2, 0, 1, 1] * 5]
 
 
 @pytest.mark.parametrize("backend", [CPU_BACKENDS[0], GPU_BACKENDS[0]], ids=str)
-def test_they_match_transformers(tmp_path, make_llm, backend):
+def test_token_types_match_transformers(tmp_path, make_llm, backend):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
     config = BertConfig(vocab_size=30, num_hidden_layers=1, type_vocab_size=3, **sizes)
     model = tiny.save_model(tmp_path, config, AutoModel)

@@ -9,19 +9,22 @@ from octavo.core.messages import Adapter, EncoderInput, MultiModalItem, Sampling
 
 
 class ExecutorFailed(RuntimeError):
-    """A runner is gone, so no step can ever be run again."""
+    """The error raised when a runner is gone, so that no step can ever be run again."""
 
 
 class RotaryRegimes(Struct, frozen=True):
-    """How a model's rotary frequencies change beyond its original length. By default, never."""
+    """How a model's rotary frequencies change beyond its original length. By default, never.
+
+    A regime is a range of sequence lengths that rotate their keys alike.
+    """
 
     original_length: int = sys.maxsize
     dynamic: bool = False
-    """Each length then has its own, and cached keys keep theirs: dynamic NTK. If not, all long
-    sequences share one set, which must turn every one of their keys: LongRoPE."""
+    """True for dynamic NTK: each length has its own frequencies, and cached keys keep theirs. False
+    for LongRoPE: all long sequences share one set, by which every one of their keys must rotate."""
 
     def regime(self, rotary_length: int) -> int:
-        """Sequences may share pages only if they agree in this."""
+        """A number for the regime. Sequences may share pages only if they agree in it."""
         if rotary_length <= self.original_length:
             return 0
         return rotary_length if self.dynamic else 1
@@ -46,17 +49,18 @@ class Limits(Struct, frozen=True, kw_only=True):
     """The kind of each cache group. Those of cross-attention come last."""
     rotary: RotaryRegimes = RotaryRegimes()
     embedding_size: int = 0
-    """0 if the model generates."""
+    """The width of the model's embeddings, or 0 if it generates."""
     no_chunking: bool = False
-    """Whether its requests must be so. A step then has room for the longest."""
+    """Whether each prompt must be computed in one step, which then has room for the longest."""
     max_source_length: int = 0
+    """The most states that the encoder of an encoder-decoder model makes."""
     lora_slots: int = 0
     stages: int = 1
-    """Of a pipeline. With several, plans carry each drawn token back to the first."""
+    """Pipeline stages. With several, plans carry each sampled token back to the first."""
     cheap_rows: int = 8
     """About how many tokens a step computes in the time that it takes to read the weights."""
     draft_cost: float = 0.0
-    """A step of the draft model, as a share of one of the model's."""
+    """The cost of a step of the draft model, as a fraction of a step of the main model."""
 
     @property
     def token_groups(self) -> tuple[AnyCacheSpec, ...]:
@@ -72,6 +76,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         return -(-tokens // self.page_size)
 
     def source_pages(self, length: int) -> int:
+        """The cross-attention pages for so many states of the encoder."""
         return len(self.cross_groups) * self.pages_for(length)
 
     def peak_pages(self, tokens: int) -> int:
@@ -80,7 +85,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 class Admission(Struct, frozen=True, kw_only=True):
-    """A sequence that takes over one of the runner's slots."""
+    """A sequence that starts or resumes, and takes over row `seq_index` of the runner's table."""
 
     seq_index: int
     tokens: list[int]
@@ -90,18 +95,18 @@ class Admission(Struct, frozen=True, kw_only=True):
     """The token at `p` takes the frequencies of this length, or of `p + 1` if more."""
     shared: int
     """Tokens before this position are in shared pages, and must not be written again."""
-    score_from: int | None
-    """The first token of the prompt that still needs a score."""
+    logprobs_from: int | None
+    """The first token of the prompt that still needs its logprob."""
     sampling: Sampling
     seed: int
     token_types: list[int] | None = None
     adapter: Adapter | None = None
     lora_index: int | None = None
     media: tuple[MultiModalItem, ...] = ()
-    """Those with a position that is still to be computed."""
+    """The items that have a position still to be computed."""
     source_length: int = 0
     source: EncoderInput | None = None
-    """None if its pages are written already. If not, they must be before this step runs."""
+    """What the runner must encode before this step, or None if its pages are written already."""
 
 
 class StepPlan(Struct):
@@ -115,29 +120,29 @@ class StepPlan(Struct):
     starts: list[int] = []
     counts: list[int] = []
     sampled: list[int] = []
-    """The sequences that reach their last token, and draw the next."""
+    """The sequences, by place in the plan, that reach their last token and sample the next."""
     drafts: list[int] = []
     """For each of those, how many of its tokens are drafts. Each adds a row to the logits."""
     new_tokens: list[int] = []
-    """Those that a runner cannot know, three numbers each: slot, position, token."""
+    """Tokens that a runner cannot know, three numbers each: seq_index, position, token."""
     copies: list[int] = []
     """Pages to copy before the step, two numbers each: from, to."""
     new_pages: list[int] = []
-    """Page table entries, four numbers each: group, slot, column, page."""
+    """Page table entries, four numbers each: group, seq_index, column, page."""
     admissions: list[Admission] = []
 
 
 Masks = dict[int, bytes]
-"""By row of the logits that a step samples: a bit for each token, set if it may be drawn."""
+"""By row of the logits that a step samples: a bit for each token, set if it may be sampled."""
 
 
 class StepResult(Struct):
-    """Dictionaries are keyed by a sequence's place in the plan."""
+    """What one step produced. Each dictionary is keyed by a sequence's place in the plan."""
 
     tokens: dict[int, list[int]] = {}
     """The drafts that were accepted, and one more."""
-    scores: dict[int, list[TokenLogprobs]] = {}
-    prompt_scores: dict[int, list[TokenLogprobs]] = {}
+    logprobs: dict[int, list[TokenLogprobs]] = {}
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     embeddings: dict[int, bytes] = {}
     errors: dict[int, str] = {}
     """Failures that end one sequence and harm no other."""

@@ -1,1 +1,1 @@
-"""Scheduling and the step loop. It knows token ids and pages; no tensors and no text."""
+"""Scheduling and the step loop. This package knows token ids and pages, but no tensors or text."""

@@ -9,27 +9,30 @@ from octavo.engine.sequence import RunningState, Sequence
 
 
 class ScheduledSeq(NamedTuple):
+    """The work scheduled for one sequence in one step."""
+
     sequence: Sequence
     state: RunningState
     end: int
-    """Of the tokens that it knows. Drafts follow."""
+    """The position up to which the step computes, not counting drafts."""
     drafts: list[int]
-    """Unless a draft model makes them."""
+    """The draft tokens, or none if the runner makes them."""
 
 
 @dataclass
 class ScheduledBatch:
-    """A plan for the runner, and the grants behind it, kept until its result is committed."""
+    """A plan for the runner, and the sequences in it, kept until its result is committed."""
 
     budget: int
+    """How many more tokens the step can take."""
     max_running: int
-    """How many running sequences it may take."""
+    """How many running sequences the step may take."""
     lockstep: bool
     """Whether a sequence's last token must have been committed before it goes on."""
     plan: StepPlan = field(default_factory=StepPlan)
     seqs: list[ScheduledSeq] = field(default_factory=list)
     parsing: float = 0.0
-    """About how many seconds its commit will spend in slow grammars."""
+    """About how many seconds the step's commit will spend in slow grammars."""
 
     def can_take(self, sequence: Sequence) -> bool:
         """Whether the sequence's grammar lets it into this step."""

@@ -1,8 +1,8 @@
-"""Beam search, as rounds of sequences that each score one next token.
+"""Beam search, as rounds of sequences that each give the logprobs of one next token.
 
 Between rounds a search holds nothing: its pages wait in the cache, where each beam of the next
-round shares its parent's full pages and copies the last. So it needs no rules of its own for slots
-or preemption, and a beam whose pages were evicted computes them again.
+round shares its parent's full pages and copies the last. So a search needs no rules of its own for
+admission or preemption, and a beam whose pages were evicted computes them again.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ class _Beam:
 
     parent: "_Beam | None"
     token: int
-    score: TokenLogprobs
+    logprobs: TokenLogprobs
     total: float
     length: int
 
@@ -36,18 +36,21 @@ class _Beam:
 
 @dataclass
 class _Search:
+    """One request's beams: those of the current round, and the best that have ended."""
+
     request: Request
     options: Beams
     rules: Rules
     vocab_size: int
     round: list[tuple[Sequence, _Beam | None]] = field(default_factory=list)
     parents: list[Sequence] = field(default_factory=list)
-    scores: dict[int, TokenLogprobs] = field(default_factory=dict)
+    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     finished: list[_Beam] = field(default_factory=list)
     """The best so far, best first."""
     cached_tokens: int | None = None
 
     def merit(self, beam: _Beam, length: int | None = None) -> float:
+        """The beam's total logprob with the length penalty, by which beams are ranked."""
         forced = self.rules.forced_opening
         # transformers forces an opening only where the decoder has no prompt of the user's.
         counted = (length or beam.length) + (
@@ -56,14 +59,14 @@ class _Search:
         return beam.total / counted**self.options.length_penalty
 
     def step_after(self, tokens: list[int]) -> Request:
-        """The request that scores one next token, with a spare alternative for each banned one."""
+        """The request for the next token's top logprobs, with a spare for each banned token."""
         sampling = self.request.sampling
         wanted = min((sampling.logprobs or 0) + len(self._banned(tokens)), self.vocab_size)
         sampling = replace(sampling, logprobs=wanted, rules=None)
         return replace(self.request, prompt=tokens, max_tokens=1, seeds=(0,), sampling=sampling)
 
     def advance(self) -> list[tuple[Sequence, _Beam]]:
-        """The beams that go on, each with the sequence that it extends. None once it is over."""
+        """The beams that go on, each with the sequence that it extends. Empty at the end."""
         width, stops = self.options.width, self.request.sampling.stop_tokens
         going: list[tuple[Sequence, _Beam]] = []
         candidates = sorted(self._candidates(), key=lambda pair: -pair[1].total)
@@ -86,13 +89,13 @@ class _Search:
                 request.id,
                 index,
                 tokens=list(map(attrgetter("token"), path)),
-                scores=list(map(attrgetter("score"), path)),
+                scores=list(map(attrgetter("logprobs"), path)),
                 finish_reason="stop" if stopped else "length",
                 cached_tokens=None if index else self.cached_tokens,
             )
 
     def _may_improve(self, best: _Beam) -> bool:
-        """By default, as transformers does, the best beam is judged by its present length."""
+        """Whether to go on. By default, as in transformers, `best` counts at its present length."""
         if len(self.finished) < self.options.width:
             return True
         if self.rules.early_stopping is True:
@@ -109,7 +112,7 @@ class _Search:
     def _candidates(self) -> Iterator[tuple[Sequence, _Beam]]:
         sampling = self.request.sampling
         for index, (sequence, parent) in enumerate(self.round):
-            top, tokens = self.scores[index], sequence.request.prompt
+            top, tokens = self.logprobs[index], sequence.request.prompt
             total, length = (parent.total, parent.length) if parent else (0.0, 0)
             if (forced := self.rules.forced(len(tokens), length)) is not None:
                 certain = TokenLogprobs(0.0, 1, [forced], [0.0])
@@ -120,11 +123,13 @@ class _Search:
                 banned |= sampling.stop_tokens
             for rank, token in enumerate(top.top_tokens):
                 if token not in banned:
-                    score = replace(top, logprob=top.top_logprobs[rank], rank=rank + 1)
-                    yield sequence, _Beam(parent, token, score, total + score.logprob, length + 1)
+                    own = replace(top, logprob=top.top_logprobs[rank], rank=rank + 1)
+                    yield sequence, _Beam(parent, token, own, total + own.logprob, length + 1)
 
 
 class BeamSearches:
+    """The beam searches in progress. Each submits its beams to the scheduler, a round at a time."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._searches: dict[str, _Search] = {}
@@ -162,15 +167,15 @@ class BeamSearches:
     def _take(self, search: _Search, delta: Delta) -> Iterator[Delta]:
         if search.cached_tokens is None:
             search.cached_tokens = delta.cached_tokens
-        search.scores[delta.index] = delta.scores[0]
-        if len(search.scores) < len(search.round):
+        search.logprobs[delta.index] = delta.scores[0]
+        if len(search.logprobs) < len(search.round):
             return
         if not (going := search.advance()):
             self.abort(delta.request_id)
             yield from search.answers()
             return
         self._scheduler.cache.partial_pages.forget(search.parents)
-        search.parents, search.scores = [sequence for sequence, _ in search.round], {}
+        search.parents, search.logprobs = [sequence for sequence, _ in search.round], {}
         search.round = [
             (parent.fork(index, beam.token), beam) for index, (parent, beam) in enumerate(going)
         ]

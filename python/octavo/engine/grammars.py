@@ -1,4 +1,4 @@
-"""What the engine needs of grammars. Whoever has the tokenizer provides it."""
+"""What the engine needs of grammars, which the frontend implements with its tokenizer."""
 
 import time
 from collections import deque
@@ -10,16 +10,17 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 SLOW_SECONDS = 0.05
+"""A grammar that keeps a step waiting this long counts as slow."""
 MOST_CPU_SECONDS = 0.5
-"""For one mask."""
+"""The limit for building one mask."""
 
 
 class GrammarError(Exception):
-    """A grammar cannot go on. It ends its own request, and no other."""
+    """The failure of a grammar, which ends its own request and no other."""
 
 
 class Matcher(Protocol):
-    """One sequence's place in a grammar. It moves only at a commit, so preemption leaves it be."""
+    """One sequence's place in a grammar. Only a commit moves it, so it outlasts preemption."""
 
     def mask(self) -> bytes:
         """The tokens that may come next: bit `t % 8` of byte `t // 8` is set for token `t`."""
@@ -31,10 +32,14 @@ class Matcher(Protocol):
 
 
 class Grammar(Protocol):
+    """A compiled grammar, which any number of sequences can follow."""
+
     def start(self) -> Matcher: ...
 
 
 class Compiler(Protocol):
+    """A compiler of grammars in Lark."""
+
     def submit(self, source: str) -> Future[Grammar]:
         """Compile on another thread. The future may raise `GrammarError`."""
 
@@ -60,7 +65,7 @@ _builders: WeakValueDictionary[Future[Grammar], _Builder] = WeakValueDictionary(
 
 
 class Constraint:
-    """A sequence's hold on its request's grammar, which may still be compiling.
+    """A sequence's matcher and next masks, for a grammar that may still be compiling.
 
     Sequences with one grammar share a thread, so however many they are, they delay only each other.
     """
@@ -70,9 +75,9 @@ class Constraint:
         self._builder = _builders.setdefault(grammar, _Builder())
         self._masks: Future[list[bytes]] | None = None
         self.cost = 0.0
-        """CPU seconds of its dearest mask since it advanced. Advancing may take nearly as many."""
+        """CPU seconds of the slowest mask since `advance`, which may take nearly as many."""
         self.slow = False
-        """Whether its last masks kept a step waiting. The next is then built before its step."""
+        """Whether the last masks kept a step waiting. The next is then built before its step."""
 
     @property
     def ready(self) -> bool:
@@ -80,9 +85,9 @@ class Constraint:
         return self._grammar.done() and self._builder.is_idle()
 
     def masks(self, drafts: list[int]) -> Future[list[bytes]]:
-        """For the next token, and after each draft as far as the grammar could follow them.
+        """The masks for the next token, and after each draft as far as the grammar allows them.
 
-        Without drafts, more may follow the first, from a step that was dropped.
+        Without drafts, the list may still have extra masks, from a step that was dropped.
         """
         if drafts or self._masks is None:
             self._masks = self._builder.submit(partial(self._build, drafts, time.monotonic()))

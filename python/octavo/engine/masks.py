@@ -14,14 +14,14 @@ PATIENCE_SECONDS = 0.25
 def masks_for(
     step: ScheduledBatch, scheduler: Scheduler, commit_earlier: Callable[[], None]
 ) -> Masks:
-    """Call it once the forward pass has started, which keeps the device busy meanwhile.
+    """The masks of a step. Call it once the forward pass has started, to keep the device busy.
 
-    A sequence whose masks are late is preempted, so what it draws without them is dropped.
+    A sequence whose masks are late is preempted, so what it samples without them is dropped.
     """
     plan = step.plan
     first_rows = accumulate((1 + drafts for drafts in plan.drafts), initial=0)
     rows = [(row, step.seqs[i]) for row, i in zip(first_rows, plan.sampled, strict=False)]
-    if any(scheduled.sequence.constraint and scheduled.state.unseen > 1 for _, scheduled in rows):
+    if any(scheduled.sequence.constraint and scheduled.state.pending > 1 for _, scheduled in rows):
         commit_earlier()  # A mask depends on the token before it.
     building = {
         sequence.constraint.masks(drafts): (sequence, row, 1 + len(drafts))

@@ -14,10 +14,10 @@ class Prefix:
 
     parent: "Prefix | None"
     pages: dict[int, int] = field(default_factory=dict)
-    """By cache group."""
-    scores: list[TokenLogprobs | None] = field(default_factory=list)
+    """The cached page of each cache group that has one."""
+    logprobs: list[TokenLogprobs | None] = field(default_factory=list)
     num_top_logprobs: int = -1
-    """How many top tokens each score keeps; -1 without scores."""
+    """How many top tokens each logprob keeps, or -1 without logprobs."""
     claim: "Claim | None" = None
 
 
@@ -29,7 +29,7 @@ class Claim:
 
 
 class PrefixIndex:
-    """Interns prefixes by their parent and their very tokens, so a match is exact.
+    """A table of prefixes, keyed by their parent and their tokens themselves, so a match is exact.
 
     A prefix lives as long as a cached page, a sequence or a longer prefix refers to it.
     """
@@ -41,6 +41,7 @@ class PrefixIndex:
         return len(self._prefixes)
 
     def get(self, namespace: Hashable, parent: Prefix | None, tokens: list[int]) -> Prefix:
+        """The prefix that extends `parent` by these tokens. It is made if there is none."""
         # A parent outlives its children's entries, so its id cannot be reused under them.
         key = namespace, id(parent), array("i", tokens).tobytes()
         prefix = self._prefixes.get(key)

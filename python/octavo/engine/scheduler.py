@@ -1,9 +1,9 @@
 """Continuous batching by one rule, with no prefill or decode phases.
 
-Each step grants each sequence `min(known + drafts - computed, budget left)` tokens, running ones
+Each step gives each sequence `min(known + drafts - computed, budget left)` tokens, running ones
 first. Chunked prefill is the budget running out. A prefix hit starts `computed` above zero, and a
 rejected draft lowers it. Preemption frees the youngest sequence's pages and puts it back at the
-head of the queue. An indivisible prompt waits there for a step with room for all of it.
+head of the queue. A prompt that cannot be chunked waits there for a step with room for all of it.
 """
 
 from collections import OrderedDict
@@ -21,6 +21,10 @@ from octavo.engine.sequence import RunningState, Sequence
 
 
 class Scheduler:
+    """The queue of waiting sequences and the set of running ones. `plan` chooses the work of a
+    step, and `commit` applies its result.
+    """
+
     def __init__(self, limits: Limits, prefix_caching: bool, drafter: Drafter | None) -> None:
         self._limits = limits
         self._drafter = drafter
@@ -35,6 +39,7 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, request: Request, grammar: Future[Grammar] | None = None) -> list[Sequence]:
+        """Queue a sequence for each sample of the request."""
         family, arrival = object(), next(self._arrivals)
         samples = [
             Sequence(
@@ -75,7 +80,7 @@ class Scheduler:
     def plan(self) -> ScheduledBatch | None:
         """The next step, planned as if every step in flight will succeed."""
         stages, running = self._limits.stages, len(self.running)
-        # Each stage of a pipeline should have a step to work on, so they share the sequences out.
+        # Each stage of a pipeline should have a step to work on, so the sequences are divided.
         max_running = -(-running // stages)
         drafting = self._drafter is not None and self._drafter.is_active(running)
         step = ScheduledBatch(
@@ -86,27 +91,28 @@ class Scheduler:
         return step if step.seqs else None
 
     def commit(self, step: ScheduledBatch, result: StepResult) -> list[Delta]:
+        """Apply the result of the oldest step in flight, and return what each sequence gained."""
         deltas = []
         for i, (sequence, state, end, _) in enumerate(step.seqs):
             if self.running.get(sequence) is not state:
-                continue  # Finished, aborted or preempted since. A lost token is drawn again.
+                continue  # Finished, aborted or preempted since. A lost token is sampled again.
             if i in result.errors:
                 delta = Delta(*sequence.key, finish_reason="error", error=result.errors[i])
             elif i in result.tokens and sequence.constraint and not sequence.constraint.ready:
                 self.preempt(sequence)  # To take the token, it would wait for another's mask.
                 continue
             else:
-                sequence.prompt_scores += result.prompt_scores.get(i, ())
+                sequence.prompt_logprobs += result.prompt_logprobs.get(i, ())
                 if end < len(sequence.tokens):
                     self.cache.commit(sequence, state, end)
                     continue
-                state.unseen -= i in result.tokens
-                delta = sequence.advance(result.tokens.get(i, []), result.scores.get(i, []))
+                state.pending -= i in result.tokens
+                delta = sequence.advance(result.tokens.get(i, []), result.logprobs.get(i, []))
                 delta.pooled = result.embeddings.get(i)
                 self.cache.commit(sequence, state, end + delta.accepted_drafts)
                 if self._drafter and state.drafts:
                     self.cache.rewind(state, end + delta.accepted_drafts)
-                    self._drafter.settle(sequence, state, delta.accepted_drafts)
+                    self._drafter.record(sequence, state, delta.accepted_drafts)
             deltas.append(delta)
             if delta.finish_reason:
                 self._finish(sequence)
@@ -119,11 +125,11 @@ class Scheduler:
         return deltas
 
     def _room(self, sequence: Sequence) -> int:
-        """How many more tokens its rotary regime takes. Beyond that, all are computed again."""
+        """How many more tokens the sequence's regime takes. Beyond that, all are computed again."""
         return self._limits.rotary.room(sequence.rotary_length, len(sequence.tokens))
 
     def _continue_running(self, step: ScheduledBatch) -> bool:
-        """Grant tokens to the running sequences. False if pages ran short."""
+        """Schedule the running sequences. False if pages ran short."""
         preemptions = self.preemptions
         for sequence, state in list(self.running.items()):
             if sequence not in self.running or len(step.seqs) == step.max_running:
@@ -138,8 +144,8 @@ class Scheduler:
     def _admit_waiting(self, step: ScheduledBatch) -> None:
         """Start sequences in order of arrival.
 
-        One that waits for a prefix or an adapter keeps its place and a slot, so that those behind
-        it can pass, and a step never looks further into the queue than there are slots.
+        One that waits for a prefix or an adapter keeps its place and reserves a row, so those
+        behind it can pass, and a step never looks further into the queue than there are free rows.
         """
         admitted = []
         ready = filter(step.can_take, self.waiting)
@@ -163,7 +169,7 @@ class Scheduler:
     def _admit(self, step: ScheduledBatch, sequence: Sequence, hit: int) -> RunningState:
         request, plan = sequence.request, step.plan
         state = self.running[sequence] = self.cache.admit(sequence, hit, self._free_indices.pop())
-        source = self.cache.sources.admit(sequence, state, plan)
+        source = self.cache.encoder.admit(sequence, state, plan)
         self.cache.partial_pages.copy(sequence, state, plan)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = state.computed
@@ -173,7 +179,7 @@ class Scheduler:
             prompt_length=len(request.prompt),
             rotary_length=sequence.rotary_length,
             shared=hit * self._limits.page_size,
-            score_from=sequence.score_from,
+            logprobs_from=sequence.logprobs_from,
             sampling=request.sampling,
             seed=request.seeds[sequence.index],
             token_types=request.token_types,
@@ -190,15 +196,15 @@ class Scheduler:
     def _schedule(self, step: ScheduledBatch, sequence: Sequence, state: RunningState) -> bool:
         """Add what the sequence can compute to the step. False if it lacks the pages."""
         max_tokens, plan = sequence.request.max_tokens, step.plan
-        if max_tokens and sequence.generated + state.unseen == max_tokens:
+        if max_tokens and sequence.generated + state.pending == max_tokens:
             return True
         # How far it can run ahead of its committed tokens, by steps in flight or by drafts.
         room = 0 if sequence.constraint and sequence.constraint.slow else self._room(sequence)
-        if not step.can_take(sequence) or state.unseen > room:
+        if not step.can_take(sequence) or state.pending > room:
             return True
-        if state.unseen and (step.lockstep or state.drafts):
+        if state.pending and (step.lockstep or state.drafts):
             return True
-        known = len(sequence.tokens) + state.unseen
+        known = len(sequence.tokens) + state.pending
         start, columns = state.computed, state.columns
         end = min(known, start + step.budget)
         if end == start:
@@ -215,7 +221,7 @@ class Scheduler:
                     plan.new_tokens += state.seq_index, position, token
             plan.sampled.append(len(plan.seq_indices))
             plan.drafts.append(state.drafts)
-            state.unseen += 1
+            state.pending += 1
         if state.columns > columns:
             plan.new_pages += state.table_entries(columns)
         state.computed, state.fresh = end + state.drafts, False

@@ -13,29 +13,31 @@ from octavo.engine.prefixes import Claim, Prefix
 
 @dataclass(eq=False, slots=True)
 class RunningState:
-    """What a sequence holds while it runs. Preemption discards it, and its steps in flight."""
+    """A running sequence's pages and progress. Preemption discards it, and its steps in flight."""
 
     seq_index: int
     pages: list[deque[int]]
     """By cache group: the pages up to column `columns`, less those behind the group's window."""
     columns: int
+    """The width of the sequence's page tables."""
     computed: int
     """Tokens computed once the steps in flight are done."""
     published: int
-    """Pages offered to the prefix index."""
+    """Columns offered to the prefix index."""
     claim: Claim
-    unseen: int = 0
-    """Tokens that steps in flight are drawing."""
+    pending: int = 0
+    """Tokens that steps in flight are sampling."""
     drafts: int = 0
-    """In flight. Until they are judged, `computed` is only a hope."""
+    """Draft tokens not yet verified. `computed` includes them, and drops if they are rejected."""
     fresh: bool = True
     """Whether no step has been planned for the sequence since its admission."""
     source_pages: list[int] = field(default_factory=list)
+    """The cross-attention pages, group after group."""
     borrowed: list[int] = field(default_factory=list)
-    """By cache group: the pages that its last are copied from, held until that is done."""
+    """By cache group: the parent beam's last page, held so that it lasts until it is copied."""
 
     def table_entries(self, first_column: int) -> Iterator[int]:
-        """Its page table from a column on, in the form of `StepPlan.new_pages`."""
+        """The page tables from a column on, in the form of `StepPlan.new_pages`."""
         for group, pages in enumerate(self.pages):
             columns = reversed(range(first_column, self.columns))
             for column, page in zip(columns, reversed(pages), strict=False):
@@ -44,6 +46,8 @@ class RunningState:
 
 @dataclass(eq=False)
 class Sequence:
+    """One sample of a request: its tokens, and all else that outlasts a preemption."""
+
     request: Request
     index: int
     family: object
@@ -51,17 +55,18 @@ class Sequence:
     arrival: int
     tokens: list[int]
     rotary_length: int
-    """That of its prompt, or of its first beam's, until it outgrows their rotary regime."""
+    """The length of the prompt, or of the first beam's, until the sequence outgrows that regime."""
     constraint: Constraint | None = None
-    prompt_scores: list[TokenLogprobs | None] = field(default_factory=lambda: [None])
+    prompt_logprobs: list[TokenLogprobs | None] = field(default_factory=lambda: [None])
     prefixes: list[Prefix] = field(default_factory=list)
+    """The prefix that ends with each of the sequence's full pages."""
     awaited: Prefix | None = None
     """The end of a shared prefix that another sequence is computing."""
     cached_tokens: int | None = None
     forks: bool = False
-    """Others will go on from the end of its prompt, so even a page that is not full is kept."""
+    """Whether beams will go on from the end of the prompt, so that a partly filled page is kept."""
     partial_page: Prefix | None = None
-    """That page: its parent's until it has run, and then its own."""
+    """That page: the parent's until this sequence has run, and then its own."""
 
     @property
     def key(self) -> tuple[str, int]:
@@ -73,16 +78,16 @@ class Sequence:
 
     @property
     def num_top_logprobs(self) -> int:
-        """How many top tokens to keep with each score of the prompt; -1 not to score it."""
+        """How many top tokens to keep with each logprob of the prompt, or -1 for no logprobs."""
         wanted = self.request.sampling.prompt_logprobs
-        # The scores of one regime must not be cached with the pages of another.
+        # The logprobs of one regime must not be cached with the pages of another.
         restarted = self.rotary_length > len(self.request.prompt)
         return -1 if wanted is None or self.index or restarted else wanted
 
     @property
-    def score_from(self) -> int | None:
-        """The first token of the prompt that still needs a score."""
-        done = len(self.prompt_scores)
+    def logprobs_from(self) -> int | None:
+        """The first token of the prompt that still needs its logprob."""
+        done = len(self.prompt_logprobs)
         return done if self.num_top_logprobs >= 0 and done < len(self.request.prompt) else None
 
     def fork(self, index: int, token: int) -> "Sequence":
@@ -96,17 +101,17 @@ class Sequence:
         return child
 
     def enter_regime(self) -> None:
-        """Take the rotary regime of its present length, in which none of its old pages count."""
+        """Move to the rotary regime of the present length, where the old pages are of no use."""
         self.rotary_length, self.prefixes = len(self.tokens), []
         self.partial_page = self.awaited = None
 
-    def advance(self, tokens: list[int], scores: list[TokenLogprobs]) -> Delta:
-        """Take what a step drew, up to where it ends. A request that only scores draws nothing."""
+    def advance(self, tokens: list[int], logprobs: list[TokenLogprobs]) -> Delta:
+        """Append a step's tokens until one ends the sequence. A request may ask for none."""
         delta = Delta(self.request.id, self.index, finish_reason=None if tokens else "length")
         if self.index == 0 and self.generated == 0:
             delta.cached_tokens = self.cached_tokens
             if self.num_top_logprobs >= 0:
-                delta.prompt_scores = [s for s in self.prompt_scores if s is not None]
+                delta.prompt_scores = [s for s in self.prompt_logprobs if s is not None]
         for token in tokens:
             try:
                 complete = self.constraint and self.constraint.advance(token)
@@ -117,14 +122,14 @@ class Sequence:
             delta.finish_reason = "stop" if complete else self._finish_reason(token)
             if delta.finish_reason:
                 break
-        delta.scores = scores[: len(delta.tokens)]
+        delta.scores = logprobs[: len(delta.tokens)]
         delta.accepted_drafts = max(len(delta.tokens) - 1, 0)
         return delta
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         rules = self.request.sampling.rules
         if rules and rules.forced(len(self.tokens) - 1, self.generated - 1) is not None:
-            return "length"  # A forced end token is a cut, and not a stop.
+            return "length"  # An end token that was forced marks the length limit.
         if token in self.request.sampling.stop_tokens:
             return "stop"
         return "length" if self.generated >= self.request.max_tokens else None

@@ -84,7 +84,7 @@ class PagedAttention(CachingLayer):
         ops.copy_pages(self.cache, self.cache, pairs)
 
     def keep_heads(self, heads: range, kv_heads: range) -> None:
-        """Become one rank's part. Its projection then gives queries, keys and values in turn."""
+        """Keep only one rank's heads. The projection is then no longer interleaved."""
         self.heads, self.kv_heads, self.interleaved = len(heads), len(kv_heads), False
         self.alibi_slopes = self.alibi_slopes[heads.start : heads.stop]
         self._held_kv_heads = slice(kv_heads.start, kv_heads.stop)
@@ -99,7 +99,10 @@ class PagedAttention(CachingLayer):
         return self.attend(*self._split(qkv), batch).flatten(1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-        """Each is `[tokens, heads, head_size]`. Norms and rotary change query and key in place."""
+        """Cache the keys and values, and attend. All three are `[tokens, heads, head_size]`.
+
+        Norms and rotary change `query` and `key` in place.
+        """
         norm_weights, eps = None, 0.0
         if self.query_norm and self.key_norm:
             norm_weights = self.query_norm.weight, self.key_norm.weight
@@ -142,7 +145,7 @@ class PagedAttention(CachingLayer):
 
 
 class CrossAttention(PagedAttention):
-    """Attends to a source, whose keys and values are written once, before its first step."""
+    """Attention to an encoder's states, which are cached once, before a sequence's first step."""
 
     def __init__(self, heads: int, head_size: int, name: str) -> None:
         super().__init__(heads, heads, head_size, scale=head_size**-0.5, causal=False, name=name)
@@ -157,10 +160,10 @@ class CrossAttention(PagedAttention):
 
     def forward(self, query: Tensor, batch: Batch) -> Tensor:
         reach = batch.page_tables[self.group].shape[1] * self.cache.keys.shape[2]
-        sources = replace(
+        encoded = replace(
             batch, lengths=batch.source_lengths, extent=batch.extent._replace(length=reach)
         )
         query = query.unflatten(1, (self.heads, -1))
         return self.backend.attend(
-            query, self.cache, sources, self.group, scale=self.scale, causal=False
+            query, self.cache, encoded, self.group, scale=self.scale, causal=False
         ).flatten(1)

@@ -17,8 +17,9 @@ class Extent(NamedTuple):
 
     tokens: int
     queries: int
-    """Of one sequence."""
+    """The most tokens that one sequence computes."""
     length: int
+    """The most tokens that one sequence has, cached or computed."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class Batch:
     query_starts: Tensor
     lengths: Tensor
     source_lengths: Tensor
+    """How many states of the encoder each sequence has, for cross-attention."""
     slot_mapping: Sequence[Tensor]
-    """By cache group."""
+    """By cache group, but for those of cross-attention: each token's slot in the cache."""
     page_tables: Sequence[Tensor]
-    """By cache group, and then by group of cross-attention layers."""
+    """By cache group: each sequence's pages."""
 
 
 class Layer(nn.Module):
@@ -47,7 +49,7 @@ class Layer(nn.Module):
 
     @property
     def names(self) -> list[str]:
-        """The modules of a checkpoint that it reads."""
+        """The names of the checkpoint's modules that the layer reads."""
         return [self.name] if self.name else []
 
     @property

@@ -20,7 +20,7 @@ _DRIVERS = {"cuda": Path("/dev/nvidiactl"), "rocm": Path("/dev/kfd")}
 
 
 def resolve_device(name: str, offset: int = 0) -> torch.device:
-    """With an `offset`, the GPU so many after the one that is named, if that is a GPU."""
+    """The device that `name` asks for. If that is a GPU, `offset` counts on from it."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name):
         raise InvalidValue(f"device must be auto, cpu, cuda or cuda:N, not {name!r}", "device")
     if name == "cpu":
@@ -46,6 +46,7 @@ def _present_backend() -> str | None:
 
 
 def _gpu_obstacle(index: int) -> str | None:
+    """Why that GPU cannot be used, or None if it can."""
     needed, built = _present_backend(), ops.build_backend()
     if needed is None:
         return "this machine has no GPU"
@@ -93,6 +94,7 @@ class Mirrored:
             self.host = lazy_zeros(shape, torch.int32, torch.device("cpu"))
 
     def send(self, part: Any) -> None:
+        """Copy a slice from the host to the device."""
         self.tensor[part] = upload(self.host.numpy()[part], self.tensor.device)
 
 

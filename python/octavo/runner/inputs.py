@@ -11,8 +11,8 @@ from octavo.runner.device import Mirrored
 from octavo.runner.sequence_table import SequenceTable
 
 
-class Inputs:
-    """Buffers of a fixed size at a fixed address, refilled for each step.
+class InputBuffers:
+    """The model's inputs, in buffers of a fixed size at a fixed address, refilled for each step.
 
     `csrc/core/layout.h` says what their rows hold.
     """

@@ -1,4 +1,4 @@
-"""Checks the GPU kernels that a model will use, and replaces those that are wrong."""
+"""Checking the GPU kernels that a model will use, and replacing those that are wrong."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -55,7 +55,7 @@ class KernelCheck:
             if found := self._fault(kernel):
                 if self._replace(kernel, found).repacks:
                     return True
-            elif not fallbacks.in_use():  # Or what passed may have been a stand-in.
+            elif not fallbacks.in_use():  # Or what passed may have been a fallback.
                 record.write(passed := passed | {name})
         return False
 

@@ -17,7 +17,7 @@ from octavo.layers.base import Batch, Extent
 from octavo.layers.moe import Experts
 from octavo.models.model import Model
 from octavo.runner.graphs import Captured, Eager, GraphPool, Graphs, Recorded
-from octavo.runner.inputs import Inputs
+from octavo.runner.inputs import InputBuffers
 from octavo.runner.kernel_check import KernelCheck
 from octavo.runner.memory.kv_storage import KVStorage
 from octavo.runner.sequence_table import SequenceTable
@@ -57,7 +57,7 @@ class ModelInstance:
         )
 
     def load(self, rank: int) -> None:
-        """Load the weights. On a GPU, also check the kernels that they will meet."""
+        """Load the weights. On a GPU, also check the kernels that will run on them."""
         self.model.load(self.model.open_weights(*self._source, rank))
         if ops.is_gpu(self._device):
             while self._check_kernels(self.model.layers()):
@@ -67,7 +67,7 @@ class ModelInstance:
         self, limits: Limits, table: SequenceTable, run: Callable[[Batch], Tensor] | None = None
     ) -> None:
         """Allocate the input buffers. `run`, if given, replaces the model's own forward pass."""
-        inputs, run = Inputs(limits, table, self._device), run or self.model
+        inputs, run = InputBuffers(limits, table, self._device), run or self.model
         largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
 
         def forward(extent: Extent = largest) -> Tensor:

@@ -1,4 +1,4 @@
-"""One rank's share of a model, as the options describe it, before any weight is read."""
+"""One rank's part of a model, as the options describe it, before any weight is read."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,9 @@ from octavo.weights.sharded import Manifest, Saving, ShardWriter, read_manifest
 
 
 class ModelShard:
-    """Making one refuses every split that cannot work, whichever rank it is for."""
+    """One rank's part of the model, without weights. On every rank alike, it raises `LoadError` if
+    the parallel sizes do not fit the model.
+    """
 
     def __init__(self, options: EngineOptions, parallel: ParallelState) -> None:
         self.repository = Repository(options.model)
@@ -32,7 +34,7 @@ class ModelShard:
         self.dtype = resolve_dtype(config, options.model.dtype)
         model = build_model(config, replace(options.model, quantization=self.quantization))
         self.model = model
-        # These must be the same on every rank, so they come from the whole.
+        # These must be the same on every rank, so they come from the whole model.
         self.groups, self.rotary = plan_groups(model), rotary_regimes(model)
         self.adapters = AdapterReader(model, options) if options.lora.enable_lora else None
         self.stage: Stage | None = None
@@ -73,11 +75,11 @@ def save_shard(
     folder: Path,
     part_bytes: int,
 ) -> None:
-    """Read the weights again, a layer at a time, since a packed one cannot be unpacked."""
-    share, writer = ModelShard(options, parallel), ShardWriter(folder, parallel.rank, part_bytes)
-    loader = share.model.open_weights(share.repository, share.dtype, device)
+    """Save one rank's weights. Each layer is read again, since packing cannot be undone."""
+    shard, writer = ModelShard(options, parallel), ShardWriter(folder, parallel.rank, part_bytes)
+    loader = shard.model.open_weights(shard.repository, shard.dtype, device)
     saving = Saving(**vars(loader), keep=writer.add)
-    for layer in share.model.layers():
+    for layer in shard.model.layers():
         unloaded = dict(vars(layer))
         layer.load(saving)
         layer.__dict__ = unloaded

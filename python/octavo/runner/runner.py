@@ -1,4 +1,4 @@
-"""Carries out plans on one device."""
+"""The runner, which carries out plans on one device."""
 
 from collections.abc import Callable
 
@@ -24,7 +24,7 @@ from octavo.runner.memory.gpu import GpuBudget
 from octavo.runner.memory.host import describe_bytes, free_host_memory
 from octavo.runner.model_instance import ModelInstance
 from octavo.runner.model_shard import ModelShard
-from octavo.runner.sampling.logprobs import score_prompts
+from octavo.runner.sampling.logprobs import prompt_logprobs
 from octavo.runner.sampling.pooling import pool
 from octavo.runner.sampling.sampler import Sampler
 from octavo.runner.sequence_table import SequenceTable
@@ -74,7 +74,8 @@ class Runner:
         """Read the weights and build hooks. If weights change, clear the prefix cache too."""
         for instance in self._instances:
             instance.load(self._parallel.rank)
-        self.build_hooks()  # Graphs, and the adapters and images that hooks keep, go with weights.
+        # The old graphs point at the old weights, and the old hooks keep adapters and images.
+        self.build_hooks()
 
     @torch.inference_mode()
     def build_hooks(self) -> None:
@@ -133,23 +134,23 @@ class Runner:
         if self._is_last_stage and self.model.pooling:
             main = pool(plan, self._hidden, self.model.pooler, self._table)
         elif self._is_last_stage:
-            prompts = score_prompts(plan, self._logits, self.model.vocab_size, self._table)
+            prompts = prompt_logprobs(plan, self._logits, self.model.vocab_size, self._table)
             main = self._sampler.sample(plan, self._logits, masks) if plan.sampled else main
         if self._proposer:
             self._proposer.observe(plan, self._hidden)
 
         def collect() -> StepResult:
             with working_on(self.device):  # Any thread may call this, and a new one is on GPU 0.
-                result, scored = main(), prompts()
-            result.prompt_scores = scored.prompt_scores
-            result.errors |= scored.errors | errors
+                result, of_prompts = main(), prompts()
+            result.prompt_logprobs = of_prompts.prompt_logprobs
+            result.errors |= of_prompts.errors | errors
             return result
 
         return collect
 
     def _logits(self, rows: list[int]) -> Tensor:
         for hook in self._hooks:
-            hook.select(rows)
+            hook.before_logits(rows)
         if len(rows) == len(self._hidden):
             return self.model.logits(self._hidden)
         return self.model.logits(self._hidden.index_select(0, upload(rows, self.device)))

@@ -9,6 +9,8 @@ from octavo.runner.device import upload
 
 
 class SequenceTable:
+    """The admission, tokens and page tables of each running sequence, by `seq_index`."""
+
     def __init__(self, limits: Limits, device: torch.device) -> None:
         count, groups = limits.max_sequences, len(limits.groups)
         columns = limits.pages_for(max(limits.max_length, limits.max_source_length))
@@ -17,7 +19,7 @@ class SequenceTable:
         self.source_lengths = np.zeros(count, np.int32)
         self.page_tables = np.zeros((groups, count, columns), np.int32)
         self.tokens = lazy_zeros((count, limits.max_length), torch.int32, device)
-        """On the device, so that one step's draw feeds the next with no trip to the host."""
+        """Token ids, on the device so that a sampled one reaches the next step without the host."""
 
     def update(self, plan: StepPlan) -> None:
         for admission in plan.admissions:

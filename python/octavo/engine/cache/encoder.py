@@ -1,4 +1,4 @@
-"""Cross-attention pages: what an encoder made of a request's source, written once and shared."""
+"""Cross-attention pages: what an encoder made of a request's input, written once and shared."""
 
 from collections.abc import Callable, Hashable
 
@@ -10,8 +10,10 @@ from octavo.engine.sequence import RunningState, Sequence
 
 
 class EncoderCache:
-    """They enter the index as they are allocated: the runner encodes a source first thing in the
-    step that admits it, so no reader can come too early.
+    """The cross-attention pages of each encoder input.
+
+    Pages enter the prefix index as soon as they are allocated. The runner encodes an input first
+    thing in the step that admits it, so no sequence can read them too early.
     """
 
     def __init__(
@@ -27,7 +29,7 @@ class EncoderCache:
         self._namespace = namespace
 
     def missing(self, sequence: Sequence) -> int:
-        """How many pages the pool would have to give."""
+        """How many pages the pool would have to give for the sequence's encoder input."""
         if (source := sequence.request.source) is None:
             return 0
         cached = self._entry(sequence).pages.values()
@@ -36,12 +38,12 @@ class EncoderCache:
         return count - sum(map(self._pool.is_held, cached))
 
     def admit(self, sequence: Sequence, state: RunningState, plan: StepPlan) -> EncoderInput | None:
-        """Give it the pages of each cross group in turn. Returns its source if they are blank."""
+        """Give a sequence its cross-attention pages. Returns its input if they are still blank."""
         if (source := sequence.request.source) is None:
             return None
         entry, count = self._entry(sequence), self._limits.source_pages(source.length)
         if blank := len(entry.pages) < count:
-            self._pool.withdraw(entry)  # An encoder cannot make a part.
+            self._pool.withdraw(entry)  # An encoder cannot write only the missing pages.
         groups = self._limits.cross_groups
         for i in range(count):
             page = self._pool.allocate() if blank else self._pool.share(entry.pages[i])

@@ -14,6 +14,10 @@ from octavo.engine.sequence import RunningState, Sequence
 
 
 class CacheManager:
+    """The owner of the page pool and the prefix index. It gives pages to sequences, and shares
+    those of common prefixes.
+    """
+
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self._limits = limits
         self._groups = limits.token_groups
@@ -21,12 +25,12 @@ class CacheManager:
         self._prefix_caching = prefix_caching
         self.pool = PagePool(limits.pages)
         self.index = PrefixIndex()
-        self.sources = EncoderCache(limits, self.pool, self.index, self._namespace)
+        self.encoder = EncoderCache(limits, self.pool, self.index, self._namespace)
         self.partial_pages = PartialPageCache(self.pool, limits.page_size)
 
     def find_hit(self, sequence: Sequence) -> int | None:
-        """How many of its leading pages are cached, or None if another sequence is about to add to
-        them: requests that arrive together compute their common prefix once.
+        """How many of the sequence's leading pages are cached, or None if another is about to add
+        to them: requests that arrive together compute their common prefix once.
         """
         if sequence.awaited and sequence.awaited.claim:
             return None
@@ -44,26 +48,26 @@ class CacheManager:
         return None if coming else hit
 
     def has_room(self, sequence: Sequence, hit: int) -> bool:
-        """Whether all its known tokens would fit. Starting on less would only end in preemption."""
+        """Whether all known tokens would fit. Starting on less would only end in preemption."""
         shared = [page for pages in self._shared_pages(sequence, hit) for page in pages]
         fresh = (self._limits.pages_for(len(sequence.tokens)) - hit) * len(self._groups)
         peak = min(len(shared) + fresh, self._limits.peak_pages(len(sequence.tokens)))
-        peak += self.sources.missing(sequence)
+        peak += self.encoder.missing(sequence)
         return peak - sum(map(self.pool.is_held, shared)) <= self.pool.available
 
     def admit(self, sequence: Sequence, hit: int, seq_index: int) -> RunningState:
-        """Share the pages of a hit, take over their scores, and claim the pages still to come."""
-        while (first := sequence.score_from) is not None and first < hit * self._size:
+        """Share the pages of a hit, copy their logprobs, and claim the pages still to come."""
+        while (first := sequence.logprobs_from) is not None and first < hit * self._size:
             column, offset = divmod(first, self._size)
             left = len(sequence.request.prompt) - first
-            sequence.prompt_scores += sequence.prefixes[column].scores[offset : offset + left]
+            sequence.prompt_logprobs += sequence.prefixes[column].logprobs[offset : offset + left]
         claim = Claim(sequence.num_top_logprobs)
         for prefix in sequence.prefixes[hit:]:
             prefix.claim = claim
         pages = [deque(map(self.pool.share, pages)) for pages in self._shared_pages(sequence, hit)]
         state = RunningState(seq_index, pages, hit, hit * self._size, published=hit, claim=claim)
-        # The next token, and the next score, need the logits of the position before them.
-        self.rewind(state, (sequence.score_from or len(sequence.tokens)) - 1)
+        # The next token, and the next logprob, need the logits of the position before them.
+        self.rewind(state, (sequence.logprobs_from or len(sequence.tokens)) - 1)
         return state
 
     def rewind(self, state: RunningState, position: int) -> None:
@@ -109,10 +113,10 @@ class CacheManager:
             self.pool.release(page)
         for sequence in waiting:  # Only these keep prefixes alive now.
             for prefix in sequence.prefixes:
-                prefix.scores, prefix.num_top_logprobs = [], -1
+                prefix.logprobs, prefix.num_top_logprobs = [], -1
 
     def _namespace(self, sequence: Sequence) -> Hashable:
-        """All that its pages depend on, other than tokens, their types and media."""
+        """All that the sequence's pages depend on, other than tokens, their types and media."""
         request = sequence.request
         regime = self._limits.rotary.regime(sequence.rotary_length)
         # Without prefix caching, a request's samples still share its prompt, and only they do.
@@ -141,10 +145,10 @@ class CacheManager:
 
     def _longest_hit(self, sequence: Sequence, prefixes: list[Prefix]) -> int:
         groups = self._groups
-        unscored = (sequence.score_from or len(sequence.tokens)) // self._size
+        first_wanted = (sequence.logprobs_from or len(sequence.tokens)) // self._size
         hit, unbroken_from = 0, [0] * len(groups)
         for column, prefix in enumerate(prefixes):
-            if column >= unscored and prefix.num_top_logprobs < sequence.num_top_logprobs:
+            if column >= first_wanted and prefix.num_top_logprobs < sequence.num_top_logprobs:
                 break
             for g in range(len(groups)):
                 if g not in prefix.pages:
@@ -169,9 +173,9 @@ class CacheManager:
         for column, prefix in enumerate(prefixes, state.published):
             for group, pages in enumerate(state.pages):
                 self.pool.publish(pages[column - state.columns], prefix, group)
-            scores = sequence.prompt_scores[column * self._size : (column + 1) * self._size]
-            if len(scores) == self._size and sequence.num_top_logprobs > prefix.num_top_logprobs:
-                prefix.scores, prefix.num_top_logprobs = scores, sequence.num_top_logprobs
+            logprobs = sequence.prompt_logprobs[column * self._size : (column + 1) * self._size]
+            if len(logprobs) == self._size and sequence.num_top_logprobs > prefix.num_top_logprobs:
+                prefix.logprobs, prefix.num_top_logprobs = logprobs, sequence.num_top_logprobs
             if prefix.claim is state.claim:
                 prefix.claim = None
         state.published = full

@@ -9,14 +9,16 @@ from octavo.engine.sequence import RunningState, Sequence
 
 
 class PartialPageCache:
-    """They wait in the pool like any cached page, but no index lists them."""
+    """Keeps each beam's partly filled last page for its children to copy. Such a page can be
+    evicted, and is not in the prefix index.
+    """
 
     def __init__(self, pool: PagePool, page_size: int) -> None:
         self._pool = pool
         self._size = page_size
 
     def keep(self, sequence: Sequence, state: RunningState) -> None:
-        """Once its whole prompt is computed."""
+        """Keep a beam's last page, once its whole prompt is computed."""
         sequence.partial_page = None
         if len(sequence.request.prompt) % self._size:
             sequence.partial_page = Prefix(None)
@@ -25,21 +27,11 @@ class PartialPageCache:
 
     def copy(self, sequence: Sequence, state: RunningState, plan: StepPlan) -> None:
         """Start a fork from a copy of its parent's last pages, if they and all before are there."""
-        partial_page, groups, known = (
-            sequence.partial_page,
-            len(state.pages),
-            len(sequence.tokens) - 1,
-        )
-        if (
-            partial_page is None
-            or len(partial_page.pages) < groups
-            or state.columns != known // self._size
-        ):
+        kept, groups, known = sequence.partial_page, len(state.pages), len(sequence.tokens) - 1
+        if kept is None or len(kept.pages) < groups or state.columns != known // self._size:
             return
         if self._pool.available >= 2 * groups:
-            state.borrowed = [
-                self._pool.share(partial_page.pages[group]) for group in range(groups)
-            ]
+            state.borrowed = [self._pool.share(kept.pages[group]) for group in range(groups)]
             state.columns += 1
             state.computed = known
             for source, pages in zip(state.borrowed, state.pages, strict=True):

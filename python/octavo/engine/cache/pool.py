@@ -6,7 +6,7 @@ from octavo.engine.prefixes import Prefix
 
 
 class PagePool:
-    """Counts each page's holders. A published page that nobody holds stays until it is needed."""
+    """Reference counts of pages. A published page that nobody holds stays cached until evicted."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -25,6 +25,7 @@ class PagePool:
         return page in self._holders
 
     def allocate(self) -> int:
+        """Take a free page, or else evict the cached one that has been idle the longest."""
         if self._recycled:
             page = self._recycled.pop()
         elif self._untouched < self.size:

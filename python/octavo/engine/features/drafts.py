@@ -1,7 +1,7 @@
-"""Speculation: how many tokens to draft for a sequence, and n-gram drafts themselves.
+"""Speculation: how many tokens to draft for a sequence.
 
-A draft is accepted when it equals the token that the model draws in its place. So nothing here can
-change an answer; it only decides whether checking one more draft is worth a row of the step.
+A draft is accepted when it equals the token that the model samples in its place. So nothing here
+can change an answer; it only decides whether verifying one more draft is worth a row of the step.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 4, 64
 
 @dataclass
 class _Record:
-    """A sequence's recent luck, which starts out good."""
+    """How a sequence's recent drafts have fared. It starts out as if they had fared well."""
 
     ngrams: NgramLookup
     accepted: float = 2.0
@@ -30,20 +30,25 @@ class _Record:
 
 
 class Drafter:
+    """The policy that chooses each sequence's number of drafts, and the counts of how they did."""
+
     def __init__(self, speculation: Speculation, limits: Limits) -> None:
         self._speculation = speculation
         self._draft_cost = limits.draft_cost
-        self._crowd = speculation.disable_by_batch_size or limits.cheap_rows
+        self._max_running = speculation.disable_by_batch_size or limits.cheap_rows
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
         self.rounds = self.drafted = self.accepted = 0
 
     def is_active(self, running: int) -> bool:
-        return running < self._crowd
+        return running < self._max_running
 
     def draft(
         self, sequence: Sequence, state: RunningState, cache: CacheManager, most: int, running: int
     ) -> list[int]:
-        """Set `state.drafts` and get their pages. Nobody is preempted for a draft."""
+        """Set `state.drafts` and get their pages. Returns the tokens, if they are n-grams.
+
+        No sequence is preempted for a draft.
+        """
         # A proposer in the runner must have seen a step of the sequence.
         if not self.is_active(running) or (state.fresh and self._speculation.model):
             return []
@@ -54,7 +59,7 @@ class Drafter:
         state.drafts = count
         return tokens
 
-    def settle(self, sequence: Sequence, state: RunningState, accepted: int) -> None:
+    def record(self, sequence: Sequence, state: RunningState, accepted: int) -> None:
         """Count the drafts that a step has verified, and learn from them."""
         drafted, state.drafts = state.drafts, 0
         self.rounds += 1
@@ -67,7 +72,7 @@ class Drafter:
         record.pause = _FIRST_PAUSE if accepted else min(2 * record.pause, _LONGEST_PAUSE)
 
     def _propose(self, sequence: Sequence, running: int, room: int) -> tuple[int, list[int]]:
-        """How many tokens to draft, and which, unless the runner's draft model is to say."""
+        """How many tokens to draft, and which, unless the runner's proposer is to say."""
         by_model = self._speculation.model is not None
         # A callback would see tokens that never come, and a mask needs the draft before it.
         if sequence.request.sampling.processors or (by_model and sequence.constraint):
@@ -83,8 +88,8 @@ class Drafter:
         return len(tokens), tokens
 
     def _worthwhile(self, record: _Record, running: int) -> int:
-        """Draft `j` saves a step with a chance of `rate ** j`, and costs a share of one."""
+        """Draft `j` saves a step with a chance of `rate ** j`, and costs a fraction of one."""
         rate = record.accepted / (record.accepted + record.rejected)
-        cost = self._draft_cost + running / self._crowd
+        cost = self._draft_cost + running / self._max_running
         most = self._speculation.num_speculative_tokens
         return sum(rate**j > cost for j in range(1, most + 1))

@@ -9,7 +9,9 @@ from octavo.engine.sequence import Sequence
 
 
 class LoraSlots:
-    """An adapter keeps its slot while a sequence runs with it, and then until another needs one."""
+    """The assignment of adapters to slots. An adapter keeps its slot while a sequence runs with
+    it, and then until another adapter needs one.
+    """
 
     def __init__(self, count: int, patience: int) -> None:
         self._count = count

@@ -8,10 +8,12 @@ from torch import Tensor
 from octavo.layers.base import Extent
 
 Forward = Callable[[Extent], Tensor]
-"""Runs the model on as much of the input buffers as the extent covers."""
+"""A function that runs the model on as much of the input buffers as the extent covers."""
 
 
 class Graphs(Protocol):
+    """A way to run the forward pass of each step."""
+
     def padded(self, step: Extent) -> int:
         """How many rows of the input buffers a step will read."""
 
@@ -20,6 +22,8 @@ class Graphs(Protocol):
 
 
 class Eager:
+    """No graphs: every step runs the model's Python code."""
+
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
 

@@ -70,7 +70,7 @@ class GraphPool:
 
 
 class Captured:
-    """Runs each step as the graph of its bucket, captured when a step first needs it.
+    """A GPU's graphs. Each step runs as the graph of its bucket, captured when first needed.
 
     A bucket has a graph for pure decoding, which launches no prefill kernel, and one for any mix.
     Whether or not it has a graph, a step is padded to its bucket and runs exactly once. So ranks
@@ -107,7 +107,9 @@ class Captured:
         return output
 
     def _start_afresh(self, bucket: Extent, error: Exception) -> None:
-        """Destroying the failed graph frees its stream's cuBLAS workspace, which the others use."""
+        """Drop all graphs after a failed capture. Destroying the failed one frees its stream's
+        cuBLAS workspace, which the others use.
+        """
         if not self._failed:
             _logger.warning(
                 "Capturing a graph for %d tokens failed (%s). Such steps now run without one, "

@@ -21,7 +21,7 @@ from octavo.runner.graphs.base import Forward
 
 
 class Recorded:
-    """Kernels read the token count from memory, so one recording serves steps of every size."""
+    """A CPU's graph. Kernels read the token count from memory, so one serves steps of any size."""
 
     def __init__(self, forward: Forward, largest: Extent) -> None:
         self._forward = forward
@@ -40,6 +40,8 @@ class Recorded:
 
 
 class _Graph:
+    """One recorded forward pass: runs of native ops, and the callbacks between them."""
+
     def __init__(self, forward: Forward, extent: Extent) -> None:
         self.parts: list[Callable[[int], None]] = []
         """Each is called with the number of tokens."""
@@ -66,7 +68,7 @@ class _Graph:
 
 
 class _Buffers(TorchDispatchMode):
-    """Owns the memory of a recording's activations, and refuses ops that a replay would miss.
+    """The memory of a recording's activations. It also refuses ops that a replay would miss.
 
     `torch.empty` leases a block, which is free for the next request of its size once the tensor
     and its views are gone. So all layers work in the same few blocks, which stay in the cache.

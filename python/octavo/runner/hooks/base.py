@@ -6,17 +6,20 @@ from octavo.core.step import StepPlan
 
 
 class StepHook:
-    """Fills buffers at fixed addresses, which some of the model's layers read."""
+    """A feature's part in a step. Most fill buffers at fixed addresses, which some layers read."""
 
     def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
-        """Before a forward pass over `padded` rows. Returns why some slots' sequences must fail."""
+        """Prepare a pass over `padded` rows. Returns errors for sequences, by `seq_index`."""
         return {}
 
     def profile_run(self) -> Tensor | None:
-        """Do its largest work, for a GPU's memory to be measured. Returns as much as it keeps."""
+        """Do the hook's largest work, so that a GPU's peak memory can be measured.
 
-    def select(self, rows: list[int]) -> None:
-        """Before the head runs on these rows of that pass."""
+        Returns a tensor as large as what the hook keeps between steps, if it keeps anything.
+        """
+
+    def before_logits(self, rows: list[int]) -> None:
+        """Prepare for the model's head to run on these rows of the pass."""
 
     def after_forward(self, hidden: Tensor) -> None:
-        """After the pass, with its output."""
+        """Take the output of the pass."""

@@ -1,4 +1,4 @@
-"""Encoding a request's source into its cross-attention pages."""
+"""Encoding a request's encoder input into its cross-attention pages."""
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from octavo.runner.sequence_table import SequenceTable
 
 
 class EncoderHook(StepHook):
+    """Runs the encoder for each admitted sequence whose cross-attention pages are blank."""
+
     def __init__(
         self, model: Model, limits: Limits, table: SequenceTable, device: torch.device
     ) -> None:

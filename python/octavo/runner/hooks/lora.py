@@ -19,6 +19,8 @@ from octavo.weights.repository import LoadError
 
 
 class LoraHook(StepHook):
+    """Loads each admitted sequence's adapter, and sorts each step's rows by adapter."""
+
     def __init__(
         self,
         layers: list[LoraLayer],
@@ -56,7 +58,7 @@ class LoraHook(StepHook):
         self._group(self._by_row)
         return errors
 
-    def select(self, rows: list[int]) -> None:
+    def before_logits(self, rows: list[int]) -> None:
         self._group(self._by_row[rows])
 
     def _group(self, by_row: NDArray[np.int_]) -> None:

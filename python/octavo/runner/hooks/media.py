@@ -20,11 +20,11 @@ _CACHE_BYTES = 256 << 20
 
 
 class MediaHook(StepHook):
-    """An image is encoded when a step first reaches it."""
+    """Writes images' embeddings for `Splice`. An image is encoded when a step reaches it."""
 
     @staticmethod
     def of(model: Model, limits: Limits, table: SequenceTable) -> "list[MediaHook]":
-        """One, if this rank has a part of the model that takes media."""
+        """One hook if this rank's part of the model takes media, or else none."""
         splices = (each for each in model.modules() if isinstance(each, Splice))
         return [MediaHook(model, splice, limits, table) for splice in splices]
 
@@ -33,7 +33,8 @@ class MediaHook(StepHook):
         self._encoder = encoder
         self._table = table
         self._cache = BoundedCache[Tensor](_CACHE_BYTES, lambda embeddings: embeddings.nbytes)
-        self._begun: dict[int, Tensor] = {}  # By slot: the cache may drop one between two chunks.
+        # By `seq_index`: an image that spans two chunks, between which the cache may drop it.
+        self._begun: dict[int, Tensor] = {}
         rows, device = limits.max_step_tokens, encoder.device
         splice.values = self._values = lazy_zeros((rows, model.hidden_size), encoder.dtype, device)
         splice.chosen = self._chosen = torch.zeros(rows, 1, dtype=torch.bool, device=device)

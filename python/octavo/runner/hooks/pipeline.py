@@ -12,6 +12,8 @@ from octavo.runner.hooks.base import StepHook
 
 
 class PipelineHook(StepHook):
+    """Receives a stage's input from the stage before, and sends its output to the next."""
+
     def __init__(
         self,
         stage: Stage,

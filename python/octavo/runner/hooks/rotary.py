@@ -12,6 +12,7 @@ from octavo.weights.repository import LoadError
 
 
 def rotary_regimes(model: Model) -> RotaryRegimes:
+    """How the model's frequencies follow a sequence's length. All its layers must agree."""
     found = {rotary.scaling.regimes for rotary in _rotaries(model)}
     if len(found) > 1:
         raise LoadError(
@@ -31,15 +32,14 @@ class RotaryHook(StepHook):
 
     @classmethod
     def of(cls, model: Model, limits: Limits, table: SequenceTable) -> list["RotaryHook"]:
+        """A hook for each of the model's rotary tables that depends on length."""
         return [cls(rotary, limits, table) for rotary in _rotaries(model)]
 
     def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
         counts, rotary = np.array(plan.counts), self._rotary
         first_rows = counts.cumsum() - counts
         positions = np.arange(counts.sum()) + np.repeat(plan.starts - first_rows, counts)
-        least = np.repeat(
-            [self._admissions[seq_index].rotary_length for seq_index in plan.seq_indices], counts
-        )
+        least = np.repeat([self._admissions[i].rotary_length for i in plan.seq_indices], counts)
         lengths, rows = np.unique(np.maximum(positions + 1, least), return_inverse=True)
         frequencies = rotary.scaling.frequencies(rotary.spec.frequencies, lengths)[rows]
         rotary.write(*(upload(each, self._device, np.float32) for each in (positions, frequencies)))

@@ -5,18 +5,20 @@ import torch
 from octavo.runner.memory.host import describe_bytes
 from octavo.weights.repository import LoadError
 
-# For what a rehearsal does not show: graphs, kernels that load later, fragmentation.
+# For what a profile run does not show: graphs, kernels that load later, fragmentation.
 _RESERVE = 512 << 20
 
 
 def free_and_total(device: torch.device) -> tuple[int, int]:
-    """By the driver's count, so torch's cached blocks and cuBLAS's workspaces are not free."""
+    """Bytes by the driver's count: torch's cached blocks and cuBLAS's workspaces are not free."""
     torch.cuda.synchronize(device)
     return torch.cuda.mem_get_info(device)
 
 
 class GpuBudget:
-    """Made before the weights load, so that other programs' memory is not counted as ours."""
+    """The memory that `gpu_memory_utilization` allows. Make it before the weights load, so that
+    other programs' memory is not counted as ours.
+    """
 
     def __init__(self, device: torch.device, utilization: float) -> None:
         self._device = device
@@ -25,7 +27,7 @@ class GpuBudget:
         self.free_at_start, self.total = free_and_total(device)
 
     def left(self) -> tuple[int, int]:
-        """What is free, and the cache's share of it. Ask while torch holds a step's peak."""
+        """The free bytes, and how many the cache may take. Ask while torch holds a step's peak."""
         free, _ = free_and_total(self._device)
         used = self.free_at_start - free
         allowed = int(self.total * self._utilization)

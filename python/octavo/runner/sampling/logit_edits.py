@@ -16,6 +16,7 @@ from octavo.runner.device import upload
 
 
 def has_edits(s: Sampling) -> bool:
+    """Whether a request needs `LogitEdits`."""
     own = s.logit_bias or s.allowed_tokens or s.bad_words or s.min_tokens or s.processors
     return bool(own or (s.rules and s.rules.edits_logits))
 
@@ -67,7 +68,7 @@ class LogitEdits:
 
 
 class _Words:
-    """Words of several tokens, by their last token but one."""
+    """Bad words of several tokens, by their last token but one."""
 
     def __init__(self, words: list[list[int]]) -> None:
         self._reach = max(map(len, words), default=1) - 1
@@ -99,7 +100,7 @@ def _call(
 
 
 def _wants_prompt(processor: Callable[..., Tensor]) -> bool:
-    """Whether it needs three arguments."""
+    """Whether the processor needs three arguments, of which the prompt is the first."""
     call = processor.forward if isinstance(processor, torch.nn.Module) else processor
     parameters = inspect.signature(call).parameters.values()
     return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) == 3

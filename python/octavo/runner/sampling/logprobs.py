@@ -1,4 +1,4 @@
-"""Logprobs: of drawn tokens, and of prompts in bounded memory."""
+"""Logprobs: of sampled tokens, and of prompts in bounded memory."""
 
 from collections.abc import Callable
 from math import isnan
@@ -20,48 +20,50 @@ NOT_FINITE = (
 _LOGITS_AT_ONCE = 8 << 20
 
 LogitsOf = Callable[[list[int]], Tensor]
-"""Runs the head on some rows of a step."""
+"""A function that runs the model's head on some rows of a step."""
 
 
-def score(logits: Tensor, targets: Tensor, alternatives: int) -> Callable[[], list[TokenLogprobs]]:
-    fetch = download(*ops.logprobs(logits, targets, alternatives))
+def token_logprobs(
+    logits: Tensor, targets: Tensor, num_top: int
+) -> Callable[[], list[TokenLogprobs]]:
+    """Start on the logprobs of each row's target token. Calling the result waits for them."""
+    fetch = download(*ops.logprobs(logits, targets, num_top))
     return lambda: list(map(TokenLogprobs, *(each.tolist() for each in fetch())))
 
 
-def score_prompts(
+def prompt_logprobs(
     plan: StepPlan, logits_of: LogitsOf, vocab_size: int, table: SequenceTable
 ) -> Callable[[], StepResult]:
-    """Score the prompt tokens that this step's positions predict."""
+    """Start on the logprobs of the prompt tokens that this step's positions predict."""
     rows: list[int] = []
     targets, counts = [], {}
-    row = alternatives = 0
-    for i, (seq_index, start, count) in enumerate(
-        zip(plan.seq_indices, plan.starts, plan.counts, strict=True)
-    ):
+    row = num_top = 0
+    chunks = zip(plan.seq_indices, plan.starts, plan.counts, strict=True)
+    for i, (seq_index, start, count) in enumerate(chunks):
         admission = table.admissions[seq_index]
-        if admission.score_from is not None:
-            first = max(start + 1, admission.score_from)
+        if admission.logprobs_from is not None:
+            first = max(start + 1, admission.logprobs_from)
             end = min(start + count + 1, admission.prompt_length)
             if first < end:
                 rows += range(row + first - 1 - start, row + end - 1 - start)
                 targets.append(table.tokens[seq_index, first:end])
                 counts[i] = end - first
-                alternatives = max(alternatives, admission.sampling.prompt_logprobs or 0)
+                num_top = max(num_top, admission.sampling.prompt_logprobs or 0)
         row += count
     if not counts:
         return StepResult
 
     size = max(_LOGITS_AT_ONCE // vocab_size, 1)
     pending = [
-        score(logits_of(rows[chunk * size : (chunk + 1) * size]), target, alternatives)
+        token_logprobs(logits_of(rows[chunk * size : (chunk + 1) * size]), target, num_top)
         for chunk, target in enumerate(torch.cat(targets).split(size))
     ]
 
     def collect() -> StepResult:
-        result, scores = StepResult(), (each for fetch in pending for each in fetch())
+        result, logprobs = StepResult(), (each for fetch in pending for each in fetch())
         for i, count in counts.items():
-            result.prompt_scores[i] = [next(scores) for _ in range(count)]
-            if any(isnan(each.logprob) for each in result.prompt_scores[i]):
+            result.prompt_logprobs[i] = [next(logprobs) for _ in range(count)]
+            if any(isnan(each.logprob) for each in result.prompt_logprobs[i]):
                 result.errors[i] = NOT_FINITE
         return result
 

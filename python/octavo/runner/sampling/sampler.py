@@ -13,7 +13,7 @@ from octavo.core.messages import Sampling
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.runner.device import download, upload
 from octavo.runner.sampling.logit_edits import LogitEdits, has_edits
-from octavo.runner.sampling.logprobs import NOT_FINITE, LogitsOf, score
+from octavo.runner.sampling.logprobs import NOT_FINITE, LogitsOf, token_logprobs
 from octavo.runner.sampling.masks import apply_masks
 from octavo.runner.sequence_table import SequenceTable
 
@@ -24,21 +24,24 @@ _NO_TOKEN = (
 
 
 class SamplingBatch:
-    """Row `r` of some logits draws for slot `seq_indices[r]`, at the position given to `aim`."""
+    """The sampling options of some rows of logits, as tensors. Row `r` samples for the sequence
+    `seq_indices[r]`, at the position given to `at`.
+    """
 
     def __init__(self, table: SequenceTable, seq_indices: list[int]) -> None:
         self._history, self._device = table.tokens, table.tokens.device
         self.admissions = [table.admissions[seq_index] for seq_index in seq_indices]
         self.settings = settings = [admission.sampling for admission in self.admissions]
         self.edited = any(has_edits(s) or _has_penalties(s) for s in settings)
-        self.alternatives = [s.logprobs for s in settings if s.logprobs is not None]
+        self.num_top = [s.logprobs for s in settings if s.logprobs is not None]
         self._seq_indices, top_k = upload([seq_indices, [s.top_k for s in settings]], self._device)
         shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in settings])
         temperature, min_p, top_p = upload(shaping, self._device, np.float32)
         seeds = upload([admission.seed for admission in self.admissions], self._device, np.int64)
         self._shaping = temperature, min_p, top_k, top_p, seeds
 
-    def aim(self, lengths: list[int]) -> "SamplingBatch":
+    def at(self, lengths: list[int]) -> "SamplingBatch":
+        """Set the position of each row's next token, which is its sequence's length."""
         self._lengths = lengths
         self._positions = upload(lengths, self._device)
         return self
@@ -67,15 +70,17 @@ class SamplingBatch:
         return errors
 
     def sample(self, logits: Tensor) -> Tensor:
-        """Draw, and put the tokens in their places. -1 where no token can be drawn."""
+        """Sample, and write the tokens into the table. -1 where no token is possible."""
         return ops.sample(logits, *self._shaping, self._positions, self._history, self._seq_indices)
 
-    def present(self) -> Tensor:
-        """What those places hold now."""
+    def current_tokens(self) -> Tensor:
+        """What the table holds at the rows' positions: drafts before `sample`, and then tokens."""
         return self._history[self._seq_indices, self._positions]
 
 
 class Sampler:
+    """Samples each step's tokens, and verifies drafts against them."""
+
     def __init__(self, table: SequenceTable) -> None:
         self._table = table
         self._last: SamplingBatch | None = None
@@ -84,9 +89,9 @@ class Sampler:
         self._shared_edits: WeakValueDictionary[int, LogitEdits] = WeakValueDictionary()
 
     def sample(self, plan: StepPlan, logits_of: LogitsOf, masks: Masks) -> Callable[[], StepResult]:
-        """Draw for each of `plan.sampled`, and append the token to its sequence on the device.
+        """Sample for each of `plan.sampled`, and append the token to its sequence on the device.
 
-        A sequence with drafts draws in the place of each, just as it would have without them.
+        A sequence with drafts samples in the place of each, just as it would have without them.
         """
         ends = list(accumulate(plan.counts))
         rows = [
@@ -95,25 +100,27 @@ class Sampler:
             for back in range(drafts, -1, -1)
         ]
         lengths = [plan.starts[i] + plan.counts[i] - back for i, back in rows]
-        batch = self._batch_for([plan.seq_indices[i] for i, _ in rows]).aim(lengths)
+        batch = self._batch_for([plan.seq_indices[i] for i, _ in rows]).at(lengths)
         # Logprobs are the model's own, from before any penalty or mask.
         raw = logits = logits_of([ends[i] - 1 - back for i, back in rows])
-        alternatives, edited = batch.alternatives, batch.edited
-        if alternatives and (edited or masks):
+        num_top, edited = batch.num_top, batch.edited
+        if num_top and (edited or masks):
             logits = logits.clone()
         errors = batch.edit(logits, self._edits) if edited else {}
         if masks:
             apply_masks(logits, masks)
-        guesses = [batch.present()] if any(plan.drafts) else []
-        fetch = download(batch.sample(logits), *guesses)
-        fetch_scores = score(raw, batch.present(), max(alternatives)) if alternatives else list
+        draft_tokens = [batch.current_tokens()] if any(plan.drafts) else []
+        fetch = download(batch.sample(logits), *draft_tokens)
+        fetch_logprobs = (
+            token_logprobs(raw, batch.current_tokens(), max(num_top)) if num_top else list
+        )
 
         def collect() -> StepResult:
-            result, scores, first = StepResult(), fetch_scores(), 0
+            result, logprobs, first = StepResult(), fetch_logprobs(), 0
             fetched = [each.tolist() for each in fetch()]
             own, drafted = fetched[0], fetched[-1]
             failures = {row: _NO_TOKEN for row, token in enumerate(own) if token < 0} | errors
-            for row, each in enumerate(scores):
+            for row, each in enumerate(logprobs):
                 if batch.settings[row].logprobs is not None and isnan(each.logprob):
                     failures[row] = NOT_FINITE
             for i, drafts in zip(plan.sampled, plan.drafts, strict=True):
@@ -127,7 +134,7 @@ class Sampler:
                     end += 1
                 result.tokens[i] = own[first:end]
                 if batch.settings[first].logprobs is not None:
-                    result.scores[i] = scores[first:end]
+                    result.logprobs[i] = logprobs[first:end]
                 if first in failures:
                     result.errors[i] = failures[first]
                 first += 1 + drafts
@@ -136,7 +143,7 @@ class Sampler:
         return collect
 
     def _batch_for(self, seq_indices: list[int]) -> SamplingBatch:
-        """Most steps draw for the same sequences as the one before."""
+        """The batch for these rows. Most steps can reuse that of the step before."""
         admissions = [id(self._table.admissions[seq_index]) for seq_index in seq_indices]
         if self._last is None or list(map(id, self._last.admissions)) != admissions:
             self._last = SamplingBatch(self._table, seq_indices)

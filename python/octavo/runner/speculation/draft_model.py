@@ -1,4 +1,4 @@
-"""A draft model, which guesses the tokens that a step then checks."""
+"""A draft model, which proposes the tokens that a step then verifies."""
 
 from copy import copy
 from dataclasses import replace
@@ -115,7 +115,7 @@ class DraftModel:
         ends = dict(zip(plan.seq_indices, accumulate(plan.counts), strict=True))
         if done := [index for index in ends if self._computed[index] == lengths[index]]:
             rows = upload([ends[index] - 1 for index in done], self._device)
-            batch = SamplingBatch(self._table, done).aim([lengths.pop(index) for index in done])
+            batch = SamplingBatch(self._table, done).at([lengths.pop(index) for index in done])
             batch.sample(self.instance.model.logits(hidden.index_select(0, rows)))
 
 
