@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from octavo import BeamSearchParams
 from octavo.core.cache_spec import FullCache, WindowCache
 from octavo.layers.rotary import RotarySpec, make_rotary
-from octavo.models.blocks.transformer import Attention
+from octavo.models.blocks.attention import Attention
 from tests import tiny
 from tests.ops.harness import CPU_BACKENDS, GPU_BACKENDS
 
