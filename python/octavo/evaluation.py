@@ -18,12 +18,15 @@ from octavo.frontend.llm import LLM
 _Pair = tuple[list[int], list[int]]
 """A context, and the continuation to score after it."""
 
-_TOKENS_AT_ONCE = 1 << 19  # Bounds the memory of the scores, and what an interruption loses.
+_TOKENS_AT_ONCE = 1 << 19  # Bounds the memory of logprobs, and what an interruption loses.
 
 
 @register_model("octavo")
 class OctavoLM(TemplateLM):  # type: ignore[misc]
-    """`options` are those of `LLM`. The engine sizes its own batches, whatever `batch_size` is."""
+    """An `LLM` behind the harness's interface.
+
+    `options` are those of `LLM`. The engine sizes its own batches, whatever `batch_size` is.
+    """
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ def test_with_no_cluster_none_is_started_and_the_ranks_are_processes(address, mo
 def test_ray_ranks_are_sent_the_drivers_hub_variables_and_no_others(monkeypatch):
     monkeypatch.setattr(os, "environ", {"HF_TOKEN": "t", "NCCL_DEBUG": "1", "OCTAVO_API_KEY": "k"})
     monkeypatch.setattr(ray_actors, "ray", ray := Mock())
-    monkeypatch.setattr(ray_actors.RayActors, "_call", Mock())
+    monkeypatch.setattr(ray_actors.RayActors, "_connect", Mock())
     node = {"NodeID": "a", "NodeManagerHostname": "h", "NodeManagerAddress": "127.0.0.1"}
     ray.nodes.return_value = [node | {"Resources": {"CPU": 1}, "Alive": True}]
     ray.util.get_current_placement_group().bundle_specs = [{"CPU": 1}]

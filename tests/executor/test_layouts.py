@@ -117,8 +117,8 @@ def test_a_rank_holds_only_its_share(make_llm):
 
     wider = {"load_format": "dummy", "hf_overrides": {"intermediate_size": 128}}
     whole = weights(make_llm(**wider)._engine.executor.runner)
-    shares = list(map(weights, make_llm(**wider, **layout(2, 2))._engine.executor.runners))
-    assert max(shares) < 0.26 * whole
+    shards = list(map(weights, make_llm(**wider, **layout(2, 2))._engine.executor.runners))
+    assert max(shards) < 0.26 * whole
 
 
 @pytest.mark.parametrize(

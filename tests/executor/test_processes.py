@@ -92,4 +92,4 @@ def test_killing_a_script_that_has_no_main_guard_leaves_no_rank(tiny_llama, tmp_
 def test_an_all_reduce_that_delivers_other_data_is_caught(monkeypatch):
     monkeypatch.setattr(rendezvous.distributed, "all_reduce", lambda _: None)
     with pytest.raises(RuntimeError, match="wrong data"):
-        rendezvous._prove(ParallelState(0, 2), torch.device("cpu"))
+        rendezvous._test_collectives(ParallelState(0, 2), torch.device("cpu"))

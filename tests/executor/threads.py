@@ -15,8 +15,8 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class ThreadPlace(ParallelState):
-    """`group` has a queue for each sender and receiver."""
+class ThreadParallelState(ParallelState):
+    """Collectives between threads. `group` has a queue for each sender and receiver."""
 
     def all_gather(self, x):
         peers = range(self.rank - self.shard, self.rank - self.shard + self.shards)
@@ -37,10 +37,10 @@ class ThreadExecutor:
         self.steps_in_flight = stages = options.parallel.pipeline_parallel_size
         ranks = range(shards * stages)
         queues = [[SimpleQueue() for _ in ranks] for _ in ranks]
-        self._options, self._leader = options, len(ranks) - shards
-        self._places = [ThreadPlace(rank, shards, stages, queues) for rank in ranks]
+        self._options, self._output_rank = options, len(ranks) - shards
+        self._states = [ThreadParallelState(rank, shards, stages, queues) for rank in ranks]
         self._threads = [ThreadPoolExecutor(1) for _ in ranks]
-        self.runners = [Runner(options, CPU, place) for place in self._places]
+        self.runners = [Runner(options, CPU, state) for state in self._states]
         self.limits = min((each.limits for each in self.runners), key=lambda limits: limits.pages)
 
     def forward(self, plan):
@@ -53,14 +53,14 @@ class ThreadExecutor:
 
         pairs = zip(self._threads, self.runners, strict=True)
         futures = [thread.submit(step, runner, self._plan) for thread, runner in pairs]
-        return lambda: [future.result() for future in futures][self._leader]
+        return lambda: [future.result() for future in futures][self._output_rank]
 
     def check(self):
         pass
 
     def save(self, folder, part_bytes):
-        for place in self._places:
-            save_shard(self._options, place, CPU, Path(folder), part_bytes)
+        for state in self._states:
+            save_shard(self._options, state, CPU, Path(folder), part_bytes)
 
     def close(self):
         for thread in self._threads:

@@ -1,4 +1,4 @@
-"""What `LLM.beam_search` takes and gives."""
+"""The argument and the results of `LLM.beam_search`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from octavo.core.validation import Positive, check_fields
 
 @dataclass
 class BeamSearchParams:
+    """The settings of `LLM.beam_search`. The names and meanings are vLLM's."""
+
     beam_width: Positive
     max_tokens: Positive
     ignore_eos: bool = False
@@ -27,8 +29,10 @@ class BeamSearchParams:
 
 @dataclass
 class BeamSearchSequence:
+    """One finished beam."""
+
     tokens: list[int]
-    """The prompt's and the beam's own, as `text` is."""
+    """The prompt's tokens and then the beam's. `text` includes the prompt too."""
     logprobs: list[LogprobsByToken]
     cum_logprob: float
     text: str | None
@@ -38,6 +42,8 @@ class BeamSearchSequence:
 
 @dataclass
 class BeamSearchOutput:
+    """The best beams for one prompt."""
+
     sequences: list[BeamSearchSequence]
     """Best first."""
 
@@ -47,10 +53,8 @@ def beam_search_output(
 ) -> BeamSearchOutput:
     sequences = []
     for beam in output.outputs:
-        tokens, ending = (
-            output.prompt_token_ids + beam.token_ids,
-            (beam.finish_reason, beam.stop_reason),
-        )
-        scores = beam.logprobs or [], beam.cumulative_logprob or 0.0
-        sequences.append(BeamSearchSequence(tokens, *scores, text_of(tokens), *ending))
+        tokens = output.prompt_token_ids + beam.token_ids
+        logprobs = beam.logprobs or [], beam.cumulative_logprob or 0.0
+        ending = beam.finish_reason, beam.stop_reason
+        sequences.append(BeamSearchSequence(tokens, *logprobs, text_of(tokens), *ending))
     return BeamSearchOutput(sequences)

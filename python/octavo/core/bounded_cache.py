@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class BoundedCache(Generic[T]):
-    """The least recently used go first. Threads may share it; each then makes what it misses."""
+    """A thread-safe LRU cache. Threads that miss the same key at once each make the value."""
 
     def __init__(self, capacity: int, size_of: Callable[[T], int]) -> None:
         self._room = capacity

@@ -1,4 +1,4 @@
-"""How a user names an adapter."""
+"""The argument by which a user names a LoRA adapter."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,10 @@ from octavo.core.validation import Positive, check_fields
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter is known by its weights. A new name or id only has the Hub asked for it again."""
+    """A LoRA adapter to apply to a request.
+
+    Adapters are told apart by their weights. A new name or id only repeats the look-up on the Hub.
+    """
 
     lora_name: str
     lora_int_id: Positive

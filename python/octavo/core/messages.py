@@ -1,4 +1,4 @@
-"""What passes between frontend and engine: requests, aborts and controls in, reports out."""
+"""The messages between frontend and engine: requests, aborts and controls in, reports out."""
 
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
-    """They end the sequence, and cannot be drawn before `min_tokens`."""
+    """Tokens that end the sequence. They cannot be sampled before `min_tokens`."""
     logit_bias: dict[int, float] = {}
     allowed_tokens: list[int] | None = None
     bad_words: list[list[int]] = []
@@ -32,11 +32,13 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Adapter(Struct, frozen=True):
+    """A LoRA adapter that the frontend has checked, and where a runner finds its files."""
+
     digest: str
-    """Of its weights and settings. Two adapters with one digest are the same."""
+    """A hash of its weights and settings. Two adapters with one digest are the same."""
     path: str
     revision: str | None = None
-    """The commit, of one from the Hub."""
+    """The commit, for an adapter from the Hub."""
 
 
 class MultiModalItem(Struct, frozen=True):
@@ -44,57 +46,61 @@ class MultiModalItem(Struct, frozen=True):
 
     digest: str
     positions: list[int]
-    """In rising order."""
+    """The positions in the prompt that its embeddings fill, in rising order."""
     data: bytes
-    """In a form that the model's family chooses."""
+    """The preprocessed input, in a form that the model's family chooses."""
 
 
 class EncoderInput(Struct, frozen=True):
-    """What an encoder reads, and the decoder attends to."""
+    """The text or audio that an encoder reads, and whose states the decoder attends to."""
 
     digest: str
     length: int
     """How many states the encoder makes of it."""
     data: bytes
-    """In a form that the model's family chooses."""
+    """The preprocessed input, in a form that the model's family chooses."""
 
 
 class Beams(Struct, frozen=True):
+    """The settings of a beam search."""
+
     width: int
     length_penalty: float
 
 
 class Request(Struct, frozen=True, kw_only=True, tag=True):
-    """Tokenised and fully validated: the engine refuses nothing."""
+    """A prompt with its settings, tokenised and fully validated: the engine refuses nothing."""
 
     id: str
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = Sampling()
     seeds: tuple[int, ...] = (0,)
-    """One for each sample."""
+    """A random seed for each sample. Their number is the number of samples."""
     token_types: list[int] | None = None
     """For a pair of sentences, which one each token of the prompt is from. None means all 0."""
     cache_salt: str | None = None
     grammar: str | None = None
-    """What the output must match, in Lark."""
+    """A Lark grammar that the output must match."""
     no_chunking: bool = False
     """The prompt is computed in one step or not at all, and shares no page with another."""
     adapter: Adapter | None = None
     media: tuple[MultiModalItem, ...] = ()
     source: EncoderInput | None = None
     beams: Beams | None = None
-    """The samples are then the best beams, chosen among the alternatives of `sampling.logprobs`."""
+    """If set, the samples are the best beams, built from the top `sampling.logprobs` tokens."""
 
 
 class Abort(Struct, frozen=True, tag=True):
+    """A message that ends a request early. The engine sends no delta for it."""
+
     request_id: str
     index: int | None = None
     """One sample, or None for all."""
 
 
 class ResetPrefixCache(Struct, frozen=True, tag=True):
-    """Forget every cached prefix. The result is False, and nothing changes, if sequences run."""
+    """An operation that forgets every cached prefix. It returns False if sequences are running."""
 
     preempt: bool = False
     """Preempt the running sequences first, so that they compute their tokens again."""
@@ -111,7 +117,7 @@ class Control(Struct, frozen=True, tag=True):
     operation: Operation
 
 
-Message = Request | Abort | Control
+EngineInput = Request | Abort | Control
 """Whatever a frontend sends to an engine."""
 
 
@@ -144,11 +150,11 @@ class Delta(Struct, omit_defaults=True):
     blameless: bool = False
     """The error ended a whole step, so it says nothing about this request."""
     cached_tokens: int | None = None
-    """Only in the first delta of the first sample."""
+    """How much of the prompt was a prefix hit. Only in the first delta of the first sample."""
     prompt_scores: list[TokenLogprobs] | None = None
-    """Likewise; for each token of the prompt but its first."""
+    """Logprobs of each prompt token but the first. Only in the same delta as `cached_tokens`."""
     pooled: bytes | None = None
-    """From a model that embeds: the prompt's pooled state, in float32."""
+    """The prompt's pooled hidden state in float32, from a model that embeds."""
     accepted_drafts: int = 0
 
 
@@ -157,18 +163,18 @@ class EngineStats(Struct, frozen=True, array_like=True):
 
     running: int = 0
     waiting: int = 0
-    """Sequences, like `running`: a request has one for each sample."""
+    """Counts sequences, as `running` does. A request has one for each sample."""
     pages_held: int = 0
     pages: int = 0
     preemptions: int = 0
-    """Since the engine started, like those that follow."""
+    """A total since the engine started, as are the fields below."""
     draft_rounds: int = 0
     draft_tokens: int = 0
     accepted_drafts: int = 0
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
-    """What an engine says after each step, and now and then while it has no work."""
+    """An engine's message after each step, and now and then while it has no work."""
 
     deltas: list[Delta]
     stats: EngineStats

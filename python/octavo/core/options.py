@@ -13,7 +13,7 @@ from octavo.core.validation import Count, InvalidValue, Positive, Seed, check_fi
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # vLLM's keywords, each with the value that asks for what Octavo does without it.
-_ALREADY_SO = [
+_NO_OP_KEYWORDS = [
     ("disable_log_stats", True),
     ("enable_chunked_prefill", True),
     ("max_model_len", -1),
@@ -29,6 +29,8 @@ def option(default: T, help: str) -> T:
 
 @dataclass(frozen=True)
 class OptionGroup:
+    """A set of related options, each checked against its annotation."""
+
     def __post_init__(self) -> None:
         check_fields(self)
 
@@ -287,6 +289,8 @@ class DraftingOptions(OptionGroup):
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """All options of an engine, in groups. A part of the code takes only the groups it reads."""
+
     model: ModelOptions = field(default_factory=ModelOptions)
     frontend: FrontendOptions = field(default_factory=FrontendOptions)
     media: MediaOptions = field(default_factory=MediaOptions)
@@ -315,13 +319,13 @@ class EngineOptions:
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
         """Sort flat keywords into their groups. `None` means the default."""
         groups = get_type_hints(cls)
-        homes = {f.name: name for name, group in groups.items() for f in fields(group)}
+        group_of = {f.name: name for name, group in groups.items() for f in fields(group)}
         given: dict[str, dict[str, Any]] = {name: {} for name in groups}
         for keyword, value in keywords.items():
-            if value is None or (keyword, value) in _ALREADY_SO:
+            if value is None or (keyword, value) in _NO_OP_KEYWORDS:
                 continue
-            if keyword not in homes:
-                close = get_close_matches(keyword, homes, 1, cutoff=0.8)
+            if keyword not in group_of:
+                close = get_close_matches(keyword, group_of, 1, cutoff=0.8)
                 cure = (
                     f"did you mean {close[0]}?"
                     if close
@@ -330,7 +334,7 @@ class EngineOptions:
                 raise InvalidValue(f"Octavo has no option {keyword}; {cure}", keyword)
             if keyword in ("dtype", "device"):  # Either may come as torch's own object.
                 value = str(value).removeprefix("torch.")
-            given[homes[keyword]][keyword] = value
+            given[group_of[keyword]][keyword] = value
         return cls(**{name: group(**given[name]) for name, group in groups.items()})
 
 

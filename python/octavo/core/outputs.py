@@ -1,4 +1,4 @@
-"""What a user gets back."""
+"""The results that `LLM` and `AsyncLLM` return."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Logprob:
+    """A token's log-probability at one position."""
+
     logprob: float
     rank: int | None = None
     """1 for the likeliest token."""
@@ -13,7 +15,7 @@ class Logprob:
 
 
 LogprobsByToken = dict[int, Logprob]
-"""One position: the actual token first, then the likeliest ones."""
+"""The logprobs at one position: the actual token first, then the likeliest ones."""
 
 
 @dataclass
@@ -30,7 +32,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The stop string or stop token. None for the model's own end of sequence."""
     num_accepted_draft_tokens: int = 0
-    """So far, like `cumulative_logprob`."""
+    """A total so far, as `cumulative_logprob` is."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -38,6 +40,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """The result of one prompt, with a `CompletionOutput` for each sample."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -50,7 +54,7 @@ class RequestOutput:
     """Not public: what an `EmbeddingRequestOutput` is made from."""
     encoder_prompt: str | None = None
     encoder_prompt_token_ids: list[int] | None = None
-    """Of an encoder-decoder model, whose `prompt` is then the decoder's."""
+    """The encoder's input, for an encoder-decoder model. `prompt` is then the decoder's."""
 
 
 class GenerationError(RuntimeError):
@@ -59,16 +63,20 @@ class GenerationError(RuntimeError):
     def __init__(self, message: str, outputs: Sequence[RequestOutput] = ()) -> None:
         super().__init__(message)
         self.outputs = outputs
-        """From `LLM`: the whole call's outputs. Those that failed are not `finished`."""
+        """All outputs of the call, when `LLM` raises this. Those that failed are not `finished`."""
 
 
 @dataclass
 class EmbeddingOutput:
+    """The embedding of one prompt."""
+
     embedding: list[float]
 
 
 @dataclass
 class EmbeddingRequestOutput:
+    """The result of one prompt for a model that embeds."""
+
     request_id: str
     outputs: EmbeddingOutput
     prompt_token_ids: list[int]

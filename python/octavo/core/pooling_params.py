@@ -1,4 +1,4 @@
-"""What a user may ask of one embedding."""
+"""A user's settings for one embedding."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -10,12 +10,14 @@ from octavo.core.validation import InvalidValue, Positive, check_fields
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingParams:
+    """How to embed a prompt. The names and meanings are vLLM's."""
+
     dimensions: Positive | None = None
-    """Keep only the first so many, before normalising."""
+    """Keep only this many leading dimensions, before normalising."""
     normalize: bool | None = None
     """Scale to length one. Default: as the model's files say."""
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
-    """Keep only the first so many tokens, special ones included; -1 for all that fit."""
+    """Keep only this many leading tokens, special ones included; -1 for all that fit."""
 
     def __post_init__(self) -> None:
         check_fields(self)

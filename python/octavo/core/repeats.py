@@ -17,7 +17,10 @@ Shortened = tuple[Message, list[str]]
 
 
 class Repeats(Generic[Message]):
-    """One end of a channel. Each end must see every message, in order."""
+    """A filter that leaves out the fields which a message shares with the one before.
+
+    The sender calls `shorten` and the receiver `restore`. Each must see every message, in order.
+    """
 
     def __init__(self, **blanks: Any) -> None:
         """Takes the fields that may repeat, each with a small value to send in its place."""
@@ -26,7 +29,7 @@ class Repeats(Generic[Message]):
 
     @contextmanager
     def shorten(self, messages: Iterable[Message]) -> Iterator[list[Shortened[Message]]]:
-        """Send them inside the block. If it fails, nothing is assumed of what has arrived."""
+        """Yield the messages to send. If the block raises, the next message is sent in full."""
         last, self._last, shortened = self._last, {}, []
         for message in messages:
             repeated = [name for name, value in last.items() if getattr(message, name) is value]

@@ -9,7 +9,7 @@ from octavo.core.validation import Count, InvalidValue, Positive
 
 
 class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The names and meanings are those of `GenerationConfig`: a length counts the prompt."""
+    """Bans and length limits, named as in `GenerationConfig`. A length counts the prompt."""
 
     no_repeat_ngram_size: Count = 0
     bad_words_ids: tuple[tuple[Count, ...], ...] = ()
@@ -17,9 +17,9 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
     begin_suppress_tokens: tuple[Count, ...] = ()
     min_length: Count = 0
     max_length: Positive | None = None
-    """It ends an answer that has no `max_tokens`."""
+    """The length at which an answer that has no `max_tokens` ends."""
     max_new_tokens: Count | None = None
-    """`SamplingParams` sets it to its `max_tokens`, to say where the end token is forced."""
+    """Where the end token is forced. `SamplingParams` sets this to its `max_tokens`."""
     forced_eos_token_id: Count | None = None
     early_stopping: bool | Literal["never"] = False
     forced_opening: Count = 0
@@ -27,7 +27,7 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def tokens(self) -> list[int]:
-        """Every token id that it names."""
+        """Every token id that the rules name."""
         words = (token for word in self.bad_words_ids for token in word)
         forced = [] if self.forced_eos_token_id is None else [self.forced_eos_token_id]
         return [*words, *self.suppress_tokens, *self.begin_suppress_tokens, *forced]
@@ -43,7 +43,7 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.no_repeat_ngram_size) or any(len(w) > 1 for w in self.bad_words_ids)
 
     def banned_at(self, length: int, generated: int, stop_tokens: Collection[int]) -> list[int]:
-        """What may not follow any `length` tokens, of which `generated` are the answer so far."""
+        """The tokens banned after any `length` tokens, of which `generated` are the answer."""
         banned = [*self.suppress_tokens, *(() if generated else self.begin_suppress_tokens)]
         banned += (w[0] for w in self.bad_words_ids if len(w) == 1 and w[0] not in stop_tokens)
         if length < self.min_length:
@@ -51,7 +51,7 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return banned
 
     def banned_after(self, tokens: list[int]) -> list[int]:
-        """What else may not follow these very tokens."""
+        """The further tokens that are banned because of what `tokens` holds."""
         words = filter(None, self.bad_words_ids)
         banned = [last for *start, last in words if start and tokens[-len(start) :] == start]
         if self.no_repeat_ngram_size:

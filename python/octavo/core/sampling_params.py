@@ -1,4 +1,4 @@
-"""What a user may ask of one request."""
+"""A user's settings for generating from one prompt."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -89,7 +89,7 @@ class SamplingParams:
             self.stop = [self.stop]
         check_fields(self)
         self._check_candidates()
-        if self.rules and self.max_tokens is not None:  # It takes the place of the model's length.
+        if self.rules and self.max_tokens is not None:  # max_tokens replaces the model's limit.
             self.rules = replace(self.rules, max_length=None, max_new_tokens=self.max_tokens)
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise InvalidValue(

@@ -6,17 +6,19 @@ from msgspec import Meta, Struct
 
 from octavo.core.validation import Positive
 
-_Few = Annotated[int, Meta(ge=1, le=64)]
+_TokenCount = Annotated[int, Meta(ge=1, le=64)]
 
 
 class Speculation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The settings of speculative decoding, by n-gram look-up or with a draft model."""
+
     method: Literal["ngram", "draft_model"] | None = None
     model: str | None = None
     revision: str | None = None
     quantization: str | None = None
-    num_speculative_tokens: _Few = 5
-    prompt_lookup_min: _Few | None = None
-    prompt_lookup_max: _Few | None = None
+    num_speculative_tokens: _TokenCount = 5
+    prompt_lookup_min: _TokenCount | None = None
+    prompt_lookup_max: _TokenCount | None = None
     disable_by_batch_size: Positive | None = None
 
     def __post_init__(self) -> None:
@@ -31,6 +33,6 @@ class Speculation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     @property
     def ngram_sizes(self) -> range:
-        """Longest first."""
+        """The sizes of n-gram to look up, longest first."""
         most = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, 5)
         return range(most, (self.prompt_lookup_min or min(most, 2)) - 1, -1)

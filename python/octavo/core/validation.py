@@ -24,7 +24,7 @@ class InvalidValue(ValueError):
 
 
 class PromptTooLong(InvalidValue):
-    """A prompt that does not fit. Frameworks know these words, and shorten the history on them."""
+    """A prompt that does not fit. Client frameworks match this wording to shorten a history."""
 
     def __init__(self, limit: int, reason: str, field: str | None = "prompt") -> None:
         super().__init__(

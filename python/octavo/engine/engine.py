@@ -17,7 +17,7 @@ from octavo.engine.scheduler import Scheduler
 
 
 class Executor(Protocol):
-    """Runs plans, in order, wherever the model lives."""
+    """The runner or runners of a model, wherever they live. Plans run in order."""
 
     limits: Limits
     steps_in_flight: int
@@ -33,12 +33,14 @@ class Executor(Protocol):
         """Raise `ExecutorFailed` if a runner is gone, as the other methods would."""
 
     def save(self, folder: str, part_bytes: int) -> None:
-        """Have each runner write its weights there."""
+        """Have each runner write its weights to `folder`, in files of about `part_bytes`."""
 
     def close(self) -> None: ...
 
 
 class Engine:
+    """A scheduler and an executor. Call `submit`, and then `step` for as long as it is `busy`."""
+
     def __init__(
         self,
         executor: Executor,
@@ -58,7 +60,7 @@ class Engine:
         """Forget every request and cached page.
 
         This is how to recover from an exception in a step, which may have struck anywhere. The
-        runner needs no repair: it sets a slot up afresh at each admission.
+        runner needs no repair: it sets a sequence's row up afresh at each admission.
         """
         self.scheduler = Scheduler(self.limits, self._prefix_caching, self._drafter)
         self._beams = BeamSearches(self.scheduler)
@@ -102,7 +104,7 @@ class Engine:
         elif self._in_flight:
             self._commit(leaving=len(self._in_flight) - 1)
         elif self.busy:
-            time.sleep(0.001)  # Leave the core to the grammars that they wait for.
+            time.sleep(0.001)  # Every sequence waits for a grammar: leave the core to those.
         else:
             self.executor.check()
         return self._take_deltas()

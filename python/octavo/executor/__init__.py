@@ -1,1 +1,1 @@
-"""Where runners live. Each executor meets the engine's `Executor` protocol."""
+"""Executors: runners in this process, in child processes or on Ray, behind `Executor`."""

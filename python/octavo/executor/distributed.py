@@ -1,4 +1,4 @@
-"""Runners in other processes, one a rank, that all carry out the same plans."""
+"""Runners in other processes, one for each rank, which all run the same plans."""
 
 import os
 import warnings
@@ -22,7 +22,7 @@ from octavo.layers.collectives import ParallelState
 from octavo.runner.model_shard import ModelShard
 from octavo.weights.repository import LoadError
 
-_STEP_TIMEOUTS, _LOAD_TIMEOUTS = 5, 60
+_STEP_TIMEOUTS, _LOAD_TIMEOUTS = 5, 60  # In multiples of distributed_timeout_seconds.
 _ADVICE = (
     "The ranks cannot reach each other. On GPUs, try NCCL_P2P_DISABLE=1 within a node; between "
     "nodes, NCCL_IB_DISABLE=1, and NCCL_SOCKET_IFNAME (on CPUs GLOO_SOCKET_IFNAME) set to an "
@@ -31,6 +31,8 @@ _ADVICE = (
 
 
 class DistributedExecutor:
+    """An `Executor` that sends each plan to every rank, and waits for all their results."""
+
     def __init__(self, options: EngineOptions, replica: int = 0) -> None:
         parallel = options.parallel
         # Refuse what the ranks would, before starting any.
@@ -43,7 +45,8 @@ class DistributedExecutor:
         self._workers = WorkerGroup(launcher, self._timeout)
         self.close: Callable[[], None] = weakref.finalize(self, self._workers.close)
         self._repeats = wire.admission_repeats()
-        self._leader = parallel.world_size - parallel.tensor_parallel_size
+        # The first rank of the last stage, whose sampled tokens are the result.
+        self._output_rank = parallel.world_size - parallel.tensor_parallel_size
         try:
             loaded = self._start(_with_absolute_paths(options), launcher.placements)
         except BaseException as error:
@@ -59,15 +62,14 @@ class DistributedExecutor:
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         command_id = self._workers.command(wire.Sample(masks))
+        seconds = _STEP_TIMEOUTS * self._timeout
 
         def collect() -> StepResult:
-            replies = self._workers.replies(
-                command_id, _STEP_TIMEOUTS * self._timeout, "finish a step"
-            )
+            replies = self._workers.replies(command_id, seconds, "finish a step")
             results = [reply.result or StepResult() for reply in replies]
             for each in results:
-                results[self._leader].errors |= each.errors
-            return results[self._leader]
+                results[self._output_rank].errors |= each.errors
+            return results[self._output_rank]
 
         return collect
 
@@ -75,35 +77,35 @@ class DistributedExecutor:
         self._workers.check()
 
     def save(self, folder: str, part_bytes: int) -> None:
-        replies = self._ask(wire.Save(folder, part_bytes), _LOAD_TIMEOUTS, "save its weights")
+        replies = self._call(wire.Save(folder, part_bytes), _LOAD_TIMEOUTS, "save its weights")
         for rank, reply in enumerate(replies):
             if reply.error:
                 raise OSError(f"{self._workers.name(rank)}: {reply.error}")
 
     def _start(self, options: EngineOptions, placements: list[wire.Placement]) -> list[wire.Reply]:
-        port = self._ask(wire.Start(options, placements), _LOAD_TIMEOUTS, "start")[0].port
+        port = self._call(wire.Start(options, placements), _LOAD_TIMEOUTS, "start")[0].port
         try:
-            self._ask(wire.Join(port), 1, "finish a test all-reduce")
+            self._call(wire.Join(port), 1, "finish a test all-reduce")
         except ExecutorFailed as error:
             raise ExecutorFailed(f"{error}. {_ADVICE}") from None
-        return self._ask(wire.Load(), _LOAD_TIMEOUTS, "load the model")
+        return self._call(wire.Load(), _LOAD_TIMEOUTS, "load the model")
 
-    def _ask(self, command: wire.Command, timeouts: int, task: str) -> list[wire.Reply]:
+    def _call(self, command: wire.Command, timeouts: int, task: str) -> list[wire.Reply]:
         return self._workers.replies(self._workers.command(command), timeouts * self._timeout, task)
 
 
 def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
-    """A rank on Ray works in the folder where its node was started, not in the driver's."""
+    """The options with absolute folders: a rank on Ray has another working folder than ours."""
 
-    def located(name: str) -> str:
+    def absolute(name: str) -> str:
         folder = Path(name).expanduser()
         return str(folder.absolute()) if folder.is_dir() else name
 
-    model, drafting = replace(options.model, model=located(options.model.model)), options.drafting
+    model, drafting = replace(options.model, model=absolute(options.model.model)), options.drafting
     if model.download_dir:
-        model = replace(model, download_dir=located(model.download_dir))
+        model = replace(model, download_dir=absolute(model.download_dir))
     if draft := (config := drafting.speculative_config or {}).get("model"):
-        drafting = replace(drafting, speculative_config=config | {"model": located(draft)})
+        drafting = replace(drafting, speculative_config=config | {"model": absolute(draft)})
     return replace(options, model=model, drafting=drafting)
 
 

@@ -12,6 +12,8 @@ from octavo.runner.runner import Runner
 
 
 class LocalExecutor:
+    """An `Executor` that calls one runner directly."""
+
     def __init__(self, options: EngineOptions, replica: int = 0) -> None:
         self._options = options
         device = resolve_device(options.device.device, replica)
@@ -29,7 +31,7 @@ class LocalExecutor:
             return self.runner.sample(masks)
 
     def check(self) -> None:
-        """It cannot be lost."""
+        """A runner in this process cannot be lost."""
 
     def save(self, folder: str, part_bytes: int) -> None:
         with working_on(self.runner.device):

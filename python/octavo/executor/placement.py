@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Node(NamedTuple):
+    """A machine of the cluster, with all of its GPUs and CPUs."""
+
     id: str
     host: str
     address: str
@@ -23,19 +25,19 @@ def plan_bundles(room: Sequence[int], shards: int, stages: int) -> list[int]:
 
 
 def order_ranks(nodes: Sequence[str], shards: int) -> list[int]:
-    """Given the node of each reserved place, the place of each rank.
+    """Which reservation each rank takes, given the node of each reservation.
 
     Whole stages come first, a node at a time. What is left of the nodes follows, largest first.
     """
     by_node = defaultdict(list)
-    for place, node in enumerate(nodes):
-        by_node[node].append(place)
+    for index, node in enumerate(nodes):
+        by_node[node].append(index)
     whole, rests = [], []
-    for places in by_node.values():
-        kept = len(places) - len(places) % shards
-        whole += places[:kept]
-        rests.append(places[kept:])
-    return whole + [place for rest in sorted(rests, key=len, reverse=True) for place in rest]
+    for indices in by_node.values():
+        kept = len(indices) - len(indices) % shards
+        whole += indices[:kept]
+        rests.append(indices[kept:])
+    return whole + [index for rest in sorted(rests, key=len, reverse=True) for index in rest]
 
 
 def describe_shortage(nodes: Sequence[Node], ranks: int, each: str, free: str) -> str:

@@ -12,6 +12,8 @@ from octavo.runner.device import resolve_device
 
 
 class Processes:
+    """A `Launcher` that starts each rank as a child of this process."""
+
     def __init__(self, options: EngineOptions, replica: int) -> None:
         parallel, host = options.parallel, socket.gethostname()
         if parallel.master_addr not in (None, "127.0.0.1", "localhost"):

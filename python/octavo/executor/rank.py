@@ -1,4 +1,4 @@
-"""What each of the driver's orders means to a rank."""
+"""What a rank does for each of the driver's commands."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +13,8 @@ from octavo.runner.runner import Runner
 
 
 class Rank:
+    """One rank's runner and connections, which the driver's commands set up and use."""
+
     _runner: Runner
 
     def __init__(self, rank: int) -> None:
@@ -20,7 +22,7 @@ class Rank:
         self._repeats = wire.admission_repeats()
 
     def execute(self, command: wire.Command) -> Callable[[], Reply] | None:
-        """Calling the result waits for the reply."""
+        """Start a command. Returns a function that waits for its reply, if it has one."""
         match command:
             case wire.Forward(plan, admissions):
                 plan.admissions = [self._repeats.restore(*each) for each in admissions]

@@ -1,4 +1,4 @@
-"""Ranks as Ray actors. Ray places and starts them; orders then go over sockets of our own."""
+"""Ranks as Ray actors. Ray places and starts them; commands then go over sockets of our own."""
 
 import os
 import secrets
@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from octavo.core.options import EngineOptions
 from octavo.executor.placement import Node, describe_shortage, order_ranks, plan_bundles
-from octavo.executor.remote import RemoteWorker, tuned
+from octavo.executor.remote import RemoteWorker, without_delay
 from octavo.executor.wire import Placement
 from octavo.weights.repository import LoadError
 
@@ -22,7 +22,7 @@ _FORWARDED = "HF_", "NCCL_", "GLOO_", "OCTAVO_CPU_LEVEL"
 
 
 class RayActors:
-    """On the cluster that `join_cluster` has found."""
+    """A `Launcher` that starts each rank as an actor, on the cluster that `join_cluster` found."""
 
     def __init__(self, options: EngineOptions) -> None:
         self._parallel = options.parallel
@@ -65,19 +65,18 @@ class RayActors:
         if not group.wait(parallel.placement_timeout_seconds):
             raise self._no_room()
         bundles = self._bundles(group)
-        nodes, homes = _nodes(), ray.util.placement_group_table(group)["bundles_to_node_id"]
-        command = order_ranks([homes[bundle] for bundle in bundles], parallel.tensor_parallel_size)
-        bundles = [bundles[place] for place in command]
+        nodes, node_ids = _nodes(), ray.util.placement_group_table(group)["bundles_to_node_id"]
+        order = order_ranks([node_ids[bundle] for bundle in bundles], parallel.tensor_parallel_size)
+        bundles = [bundles[index] for index in order]
         device = "cuda" if self._resource == "GPU" else "cpu"
         self.placements = [
             Placement(f"{node.host} ({node.address})", node.address, device)
-            for node in (nodes[homes[bundle]] for bundle in bundles)
+            for node in (nodes[node_ids[bundle]] for bundle in bundles)
         ]
         actors = [self._actor(group, bundle) for bundle in bundles]
         try:
-            asked = [
-                a.listen.remote(s.address) for a, s in zip(actors, self.placements, strict=True)
-            ]
+            placed = zip(actors, self.placements, strict=True)
+            asked = [actor.listen.remote(placement.address) for actor, placement in placed]
             ports = ray.get(asked, timeout=parallel.distributed_timeout_seconds)
         except GetTimeoutError:
             raise self._no_room() from None
@@ -87,7 +86,7 @@ class RayActors:
         environment = {name: v for name, v in os.environ.items() if name.startswith(_FORWARDED)}
         timeout = parallel.distributed_timeout_seconds
         self._serving = [actor.serve.remote(key, environment, timeout) for actor in actors]
-        self.sockets = [self._call(rank, port, key) for rank, port in enumerate(ports)]
+        self.sockets = [self._connect(rank, port, key) for rank, port in enumerate(ports)]
 
     def _bundles(self, group: Any) -> list[int]:
         """A bundle for each rank. In a caller's group, the first is likely to be the caller's."""
@@ -109,19 +108,19 @@ class RayActors:
         self._cleanup.callback(ray.kill, actor)
         return actor
 
-    def _call(self, rank: int, port: int, key: bytes) -> socket.socket:
+    def _connect(self, rank: int, port: int, key: bytes) -> socket.socket:
         placement, timeout = self.placements[rank], self._parallel.distributed_timeout_seconds
         try:
-            line = self._cleanup.enter_context(
+            stream = self._cleanup.enter_context(
                 socket.create_connection((placement.address, port), timeout)
             )
-            line.sendall(key)
+            stream.sendall(key)
         except OSError as error:
             raise LoadError(
                 f"cannot reach rank {rank} on {placement.host}, port {port} ({error}); the nodes "
                 f"must accept connections from each other on every port"
             ) from None
-        return tuned(line)
+        return without_delay(stream)
 
     def _no_room(self) -> LoadError:
         free = f"{ray.available_resources().get(self._resource, 0):g} {self._resource}s are"
@@ -130,9 +129,9 @@ class RayActors:
 
 
 def join_cluster() -> bool:
-    """Whether a cluster is running, which this process is then part of. It never starts one.
+    """Join the running cluster, and return whether there is one. This never starts a cluster.
 
-    Nearly any other call to Ray would, if it came first.
+    Nearly any other call to Ray would start one, if it came first.
     """
     address = os.environ.get("RAY_ADDRESS")
     # To Ray, "local" means a new cluster, and it reads that from the environment too.

@@ -1,4 +1,4 @@
-"""A rank on another node, which takes its orders over TCP. Ray runs it as an actor.
+"""A rank on another node, which takes its commands over TCP. Ray runs it as an actor.
 
 Nothing here imports huggingface_hub, which reads its variables once, as it is imported: the
 driver's must be in place by then.
@@ -16,7 +16,7 @@ _KEY_SECONDS = 5
 
 
 class RemoteWorker:
-    """A worker that the driver calls, on the port that `listen` returns."""
+    """A worker that the driver connects to, on the port that `listen` returns."""
 
     def listen(self, address: str) -> int:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -24,20 +24,19 @@ class RemoteWorker:
         return self._listener.getsockname()[1]
 
     def serve(self, key: bytes, environment: dict[str, str], timeout: float) -> None:
-        """Takes orders from the first caller that has the key, and then stops listening."""
+        """Stop listening at the first caller that has the key, and run its commands."""
         os.environ.update(environment | os.environ)
         with self._listener as listener:
             while not _has_key(caller := listener.accept()[0], key):
                 caller.close()
-        # A node that is cut off hears no goodbye. Its heartbeats going unacknowledged ends it.
+        # A node that is cut off never sees the socket close. Unacknowledged heartbeats end it.
         caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * timeout))
-        worker.serve(Channel(tuned(caller)))
+        worker.serve(Channel(without_delay(caller)))
 
 
-def tuned(line: socket.socket) -> socket.socket:
-    line.settimeout(None)
-    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return line
+def without_delay(stream: socket.socket) -> socket.socket:
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return stream
 
 
 def _has_key(caller: socket.socket, key: bytes) -> bool:

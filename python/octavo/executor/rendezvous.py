@@ -1,4 +1,4 @@
-"""How ranks find each other, and prove that they can talk."""
+"""How ranks find each other, and test their connections."""
 
 import os
 import socket
@@ -19,7 +19,10 @@ _PROBE = 1 << 16  # Large enough to take the path that real tensors do.
 
 
 class Rendezvous:
-    """Rank 0 listens from the start, and on its own address only."""
+    """One rank's part in forming the process groups.
+
+    Rank 0 listens as soon as this is made, and on its own address only.
+    """
 
     def __init__(self, options: ParallelOptions, placements: list[Placement], rank: int) -> None:
         self._options = options
@@ -51,35 +54,35 @@ class Rendezvous:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
         # The driver keeps the real deadlines, since it can say who missed them.
-        patience = timedelta(seconds=100 * options.distributed_timeout_seconds)
+        timeout = timedelta(seconds=100 * options.distributed_timeout_seconds)
         store = TCPStore(
             self._master,
             port,
             options.world_size,
             is_master=self._rank == 0,
-            timeout=patience,
+            timeout=timeout,
             master_listen_fd=self._listener,
         )
-        with nullcontext() if on_gpu else _patient_threads():
+        with nullcontext() if on_gpu else _batch_policy_for_new_threads():
             distributed.init_process_group(
                 "nccl" if on_gpu else "gloo",
                 store=store,
                 rank=self._rank,
                 world_size=options.world_size,
-                timeout=patience,
+                timeout=timeout,
             )
             members = [list(range(stage * shards, (stage + 1) * shards)) for stage in range(stages)]
-            groups = [distributed.new_group(ranks, timeout=patience) for ranks in members]
+            groups = [distributed.new_group(ranks, timeout=timeout) for ranks in members]
         parallel = ParallelState(self._rank, shards, stages, groups[self._rank // shards])
-        _prove(parallel, device)
+        _test_collectives(parallel, device)
         return parallel
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
-    """Threads that start in here take no core from another when they wake.
+def _batch_policy_for_new_threads() -> Iterator[None]:
+    """Give threads that start in here SCHED_BATCH, so that they preempt no other on waking.
 
-    Gloo's would take it from the thread that holds their lock, and then spin for that lock.
+    Gloo's would preempt the thread that holds their lock, and then spin for that lock.
     """
     policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
     with suppress(OSError):  # A sandbox may forbid it.
@@ -91,8 +94,8 @@ def _patient_threads() -> Iterator[None]:
             os.sched_setscheduler(0, policy, parameters)
 
 
-def _prove(parallel: ParallelState, device: torch.device) -> None:
-    """A driver may claim peer-to-peer access, and then hang or deliver other data."""
+def _test_collectives(parallel: ParallelState, device: torch.device) -> None:
+    """Send known data: a GPU's driver may claim peer-to-peer access, then hang or corrupt it."""
     ramp = torch.arange(_PROBE, device=device) % 8 + 1
 
     def expect(found: torch.Tensor, factor: int, what: str) -> None:

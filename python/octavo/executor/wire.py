@@ -1,4 +1,4 @@
-"""What the driver and its ranks say to each other: MessagePack, never pickles.
+"""The messages between the driver and its ranks, sent as MessagePack and never as pickles.
 
 Every command but `Forward` gets one reply, which carries the command's id.
 """
@@ -15,31 +15,35 @@ class Placement(Struct, frozen=True):
     """Where a launcher has put a rank."""
 
     host: str
-    """For messages."""
+    """The machine's name, for error messages."""
     address: str
-    """At which the other ranks reach it."""
+    """The address at which the other ranks reach this one."""
     device: str
     device_offset: int = 0
 
 
 class Start(Struct, tag=True):
-    """Rank 0 replies with the port at which the ranks are to meet."""
+    """The first command. Rank 0 replies with the port at which the ranks are to meet."""
 
     options: EngineOptions
     placements: list[Placement]
 
 
 class Join(Struct, tag=True):
+    """The command to form the process groups, at rank 0's port."""
+
     port: int
 
 
 class Load(Struct, tag=True):
-    pass
+    """The command to load the model. The reply has `limits` and `on_gpu`."""
 
 
 class Forward(Struct, tag=True):
+    """The command to start the model on a plan."""
+
     plan: StepPlan
-    """Without its admissions."""
+    """The plan without its admissions, which are sent beside it in short form."""
     admissions: list[Shortened[Admission]]
 
 
@@ -48,10 +52,14 @@ def admission_repeats() -> Repeats[Admission]:
 
 
 class Sample(Struct, tag=True):
+    """The command to sample for the last plan. The reply has `result`."""
+
     masks: Masks
 
 
 class Save(Struct, tag=True):
+    """The command to write the weights to a folder, in files of about `part_bytes`."""
+
     folder: str
     part_bytes: int
 
@@ -60,6 +68,8 @@ Command = Start | Join | Load | Forward | Sample | Save
 
 
 class Reply(Struct, omit_defaults=True):
+    """A rank's answer to a command, with only the fields that the command sets."""
+
     command_id: int = 0
     port: int = 0
     limits: Limits | None = None
@@ -67,3 +77,4 @@ class Reply(Struct, omit_defaults=True):
     result: StepResult | None = None
     error: str | None = None
     fatal: bool = False
+    """The rank exits after this reply, which belongs to no command."""

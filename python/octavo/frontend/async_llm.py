@@ -29,13 +29,13 @@ _STEP_TIMEOUT = 300
 
 
 class AsyncLLM(Frontend):
-    """Like `LLM`, but requests come and go at any time, and are batched as they do."""
+    """A model for asyncio. Unlike with `LLM`, requests join and leave the batch at any time."""
 
     _client: EngineClient | None = None
 
     @classmethod
     def over(cls, client: EngineClient, options: EngineOptions) -> "AsyncLLM":
-        """In front of an engine that lives elsewhere than on a thread of this process."""
+        """An `AsyncLLM` for an engine that the caller has started, and `client` reaches."""
         llm = cls.__new__(cls)
         llm._client = client
         llm._open(options)
@@ -50,25 +50,25 @@ class AsyncLLM(Frontend):
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield outputs as `sampling_params.output_kind` says. Leaving early aborts the request."""
-        arrival, own_id = time.monotonic(), next(self._ids)
-        name = own_id if request_id is None else request_id
-        if name in self._own_ids:
+        arrival, engine_id = time.monotonic(), next(self._ids)
+        name = engine_id if request_id is None else request_id
+        if name in self._engine_ids:
             raise InvalidValue(f"request_id {name!r} is in use; choose another", "request_id")
-        self._own_ids[name] = own_id
+        self._engine_ids[name] = engine_id
         try:
             prepared = await asyncio.to_thread(
                 lambda: self.adapters.attach(
-                    self.requests.prepare(own_id, prompt, sampling_params), lora_request
+                    self.requests.prepare(engine_id, prompt, sampling_params), lora_request
                 )
             )
             if name in self._aborted:  # While it was being tokenised.
-                asyncio.get_running_loop().call_soon(self.streams.abort, own_id)
+                asyncio.get_running_loop().call_soon(self.streams.abort, engine_id)
             async with aclosing(self.streams.run([prepared], arrival)) as outputs:
                 async for _, output, _ in outputs:
                     output.request_id = name
                     yield output
         finally:
-            del self._own_ids[name]
+            del self._engine_ids[name]
             self._aborted.discard(name)
 
     async def embed(
@@ -78,7 +78,7 @@ class AsyncLLM(Frontend):
         *,
         lora_request: LoRARequest | None = None,
     ) -> EmbeddingRequestOutput:
-        """Cancelling it aborts the request."""
+        """Embed one prompt. Cancelling the call aborts the request."""
         arrival, params = time.monotonic(), pooling_params or PoolingParams()
         prepared = await asyncio.to_thread(self.prepare_embedding, prompt, params, lora_request)
         (output,) = await self.streams.finish([prepared], arrival)
@@ -87,22 +87,22 @@ class AsyncLLM(Frontend):
     def prepare_embedding(
         self, prompt: Prompt, params: PoolingParams, adapter: Named = None
     ) -> Prepared:
-        """Like `prepare`."""
+        """Tokenise and check an embedding request, as `prepare` does."""
         return self.adapters.attach(self.embedder.prepare(next(self._ids), prompt, params), adapter)
 
     def prepare(
         self, prompt: Prompt, params: Settings | SamplingParams, adapter: Named = None
     ) -> Prepared:
-        """Tokenise and check a request for `streams.run`. It may be slow: call it on a thread."""
+        """Tokenise and check a request for `streams.run`. This may be slow: use a thread."""
         # The engine gets an id of ours, so that a user may reuse one while its last deltas arrive.
         return self.adapters.attach(self.requests.prepare(next(self._ids), prompt, params), adapter)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End one request or several. The last output of each has the finish reason "abort"."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
-            if own_id := self._own_ids.get(name):
+            if engine_id := self._engine_ids.get(name):
                 self._aborted.add(name)
-                self.streams.abort(own_id)
+                self.streams.abort(engine_id)
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -134,7 +134,7 @@ class AsyncLLM(Frontend):
 
     def _start_engine(self, options: EngineOptions) -> Limits:
         self._ids = map("octavo-{}".format, itertools.count())
-        self._own_ids: dict[str, str] = {}
+        self._engine_ids: dict[str, str] = {}
         self._aborted: set[str] = set()
         if self._client is None and options.parallel.data_parallel_size > 1:
             self._client = engine_processes(options, _STEP_TIMEOUT)

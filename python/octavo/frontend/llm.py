@@ -212,9 +212,9 @@ class LLM(Frontend):
                     if builder.finished:
                         progress.update()
         outputs = [builder.whole() for builder in builders.values()]
-        for place, request_id in enumerate(builders):
+        for i, request_id in enumerate(builders):
             if request_id in failures:
-                raise GenerationError(f"prompts[{place}]: {failures[request_id]}", outputs)
+                raise GenerationError(f"prompts[{i}]: {failures[request_id]}", outputs)
         return outputs
 
     @contextmanager

@@ -13,15 +13,15 @@ from octavo.weights.formats import SIDE_FILES
 from octavo.weights.repository import LoadError, Repository
 
 _SETTINGS = "config.json", generation_config.FILE, *SIDE_FILES
-_OF_MEDIA = "processor_config.json", "preprocessor_config.json", "chat_template.json"
+_MEDIA_SETTINGS = "processor_config.json", "preprocessor_config.json", "chat_template.json"
 
 
 def saved_files(options: EngineOptions) -> dict[str, bytes]:
-    """By name. Only what loading reads: a model's folder may hold anything."""
+    """The files' contents by name. Only those that loading reads: a folder may hold anything."""
     repository = Repository(options.model)
     names = [*_SETTINGS, *sentence_transformers.file_names(repository)]
     # Loading has fetched those of these that it needs.
-    paths = {name: repository.folder / name for name in (*names, *_OF_MEDIA)}
+    paths = {name: repository.folder / name for name in (*names, *_MEDIA_SETTINGS)}
     paths |= {name: path for name in repository.matching(*names) if (path := repository.find(name))}
     with suppress(*([LoadError] if options.frontend.skip_tokenizer_init else [])):
         paths |= tokenizer_files(tokenizer_repository(options.model, options.frontend), True)
@@ -30,6 +30,7 @@ def saved_files(options: EngineOptions) -> dict[str, bytes]:
 
 
 def _overridden(repository: Repository) -> dict[str, str]:
+    """The files that options changed at launch, written anew."""
     options, config, files = repository.options, read_config(repository), {}
     # Weights are stored in the 16-bit type that they ran in, and must not be rounded to the other.
     dtype = resolve_dtype(config, options.dtype)

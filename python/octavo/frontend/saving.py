@@ -1,4 +1,4 @@
-"""Saving a sharded checkpoint: the ranks write its weights, and this the rest."""
+"""Saving a sharded checkpoint: the ranks write its weights, and the frontend the rest."""
 
 import shutil
 import uuid
@@ -18,14 +18,14 @@ _RESERVED = "lost+found"  # An empty file system has it.
 
 
 def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, size: int) -> None:
-    """It is written to a hidden folder and then moved, so it is there whole or not at all."""
+    """Write the checkpoint to a hidden folder and then move it, so it is whole or absent."""
     if options.model.load_format == "sharded_state":
         raise InvalidValue("this model is a sharded checkpoint already; copy its folder", "path")
     if to.exists() and not to.is_dir():
         raise InvalidValue(f"{to} is not a folder; choose another path", "path")
-    if held := {each.name for each in to.glob("*")} - {_RESERVED}:
+    if present := {each.name for each in to.glob("*")} - {_RESERVED}:
         raise InvalidValue(
-            f"{to} is not an empty folder: it has {min(held)}; choose another", "path"
+            f"{to} is not an empty folder: it has {min(present)}; choose another", "path"
         )
     parallel = options.parallel
     shard = ModelShard(
@@ -33,13 +33,13 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
     )
     # A folder that exists is filled, not replaced: it may be a mount point, or a working folder.
     fills = to.exists()
-    draft = (to if fills else to.parent) / f".{uuid.uuid4().hex}.partial"
+    staging = (to if fills else to.parent) / f".{uuid.uuid4().hex}.partial"
     try:
         for name, content in saved_files(options).items():
-            _write(draft, name, content, to)
-        executor.save(str(draft), size)
+            _write(staging, name, content, to)
+        executor.save(str(staging), size)
         ranks = range(parallel.world_size)
-        files = [sorted(file.name for file in draft.glob(shard_name(r, "*"))) for r in ranks]
+        files = [sorted(file.name for file in staging.glob(shard_name(r, "*"))) for r in ranks]
         if not all(files):
             raise OSError(f"rank {files.index([])} cannot write to {to}; use a shared file system")
         manifest = Manifest(
@@ -48,20 +48,20 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
             quantization=shard.quantization,
             files=files,
         )
-        _write(draft, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)), to)
+        _write(staging, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)), to)
         if fills:  # Nothing loads without the manifest, so that goes last.
-            for each in sorted(draft.iterdir(), key=lambda each: each.name == MANIFEST):
+            for each in sorted(staging.iterdir(), key=lambda each: each.name == MANIFEST):
                 each.rename(to / each.name)
         else:
-            draft.rename(to)
+            staging.rename(to)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write(draft: Path, name: str, content: bytes, to: Path) -> None:
+def _write(staging: Path, name: str, content: bytes, to: Path) -> None:
     try:
-        (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        (draft / name).write_bytes(content)
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).write_bytes(content)
     except OSError as error:
         raise OSError(
             f"cannot write {to / name} ({error.strerror}); make room, or choose another path"

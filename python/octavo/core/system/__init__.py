@@ -1,1 +1,1 @@
-"""The operating system: control groups, files, a disk cache and child processes."""
+"""The operating system: control groups, files, a disk cache, child processes and channels."""

@@ -20,7 +20,7 @@ def cpu_quota(root: Path = ROOT) -> int | None:
 
 
 def memory_headroom(root: Path = ROOT) -> Iterator[int]:
-    """What each group with a limit has left, counting as used only what cannot be reclaimed."""
+    """The bytes left in each group with a limit. Memory that can be reclaimed counts as free."""
     for folder, v2 in _groups("memory", root):
         limit, used = ("memory.max", "anon") if v2 else ("memory.limit_in_bytes", "total_rss")
         with suppress(OSError, ValueError):  # Not mounted here, or its limit is "max".
@@ -29,7 +29,7 @@ def memory_headroom(root: Path = ROOT) -> Iterator[int]:
 
 
 def _groups(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
-    """The folder of this process's group and of each around it, and whether it is of v2."""
+    """The folder of this process's group and of each ancestor, and whether that is v2."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)

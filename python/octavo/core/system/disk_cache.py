@@ -26,13 +26,13 @@ class CacheEntry(Generic[T]):
         self._kind = kind
 
     def read(self) -> T | None:
-        """None if it is absent or damaged."""
+        """The value, or None if its file is absent or damaged."""
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(self._path.read_bytes(), type=self._kind)
         return None
 
     def write(self, value: T) -> None:
-        """Whole or not at all. A folder that cannot be written keeps nothing."""
+        """Write the value atomically. If the folder cannot be written, nothing is kept."""
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:

@@ -11,7 +11,7 @@ _UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 class FileError(InvalidValue):
-    """A file cannot be read or written."""
+    """An error in reading or writing a file that the user named."""
 
 
 @contextmanager
@@ -50,14 +50,14 @@ def read_text(path: str | Path) -> str:
 
 
 def without_nul(text: str, name: object) -> str:
-    """UTF-16 with no byte order mark is valid UTF-8, but every other character is a NUL."""
+    """Refuse UTF-16 with no byte order mark, which decodes as UTF-8 full of NULs."""
     if "\0" in text[:2]:
         raise _not_utf8(name)
     return text
 
 
 def json_lines(lines: Iterable[bytes], name: object) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, with their numbers. The first tells a file of another kind."""
+    """The lines that are not blank, numbered. Refuses UTF-16 and a JSON array."""
     begun = False
     with reading(name):
         for number, given in enumerate(lines, 1):

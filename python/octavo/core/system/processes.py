@@ -17,7 +17,7 @@ _EXIT_SECONDS = 5
 
 
 class Child:
-    """Runs a module's `main`, which shares a socket pair with this process.
+    """A process that runs a module's `main`, and shares a socket pair with this one.
 
     `siblings` is how many such processes will compute on this machine's cores.
     """
@@ -38,7 +38,7 @@ class Child:
             )
 
     def end(self, patience: float = _EXIT_SECONDS) -> str:
-        """Give it time to exit, then kill it. Returns how it ended."""
+        """Wait `patience` seconds for the process to exit, then kill it. Returns how it ended."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
         self._process.kill()
@@ -52,7 +52,7 @@ class Child:
 
 
 def join_parent() -> Channel:
-    """The first call of a child's `main`.
+    """Tie this child's life to its parent's, and return their channel. Call this first.
 
     Linux kills us when our stdin, a pipe that only the parent holds, closes. That needs nothing of
     this process, which may be loading or stuck.

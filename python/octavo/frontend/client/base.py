@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from octavo.core.messages import Message, Report
+from octavo.core.messages import EngineInput, Report
 from octavo.core.step import Limits
 
 
@@ -21,7 +21,7 @@ class EngineClient(Protocol):
     def open(self, listener: Listener) -> Limits:
         """Wait until the model is loaded."""
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EngineInput) -> None:
         """Queue a message for the engine, without waiting."""
 
     def close(self) -> None: ...

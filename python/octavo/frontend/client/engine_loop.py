@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextlib import closing
 from queue import Empty, SimpleQueue
 
-from octavo.core.messages import Answer, Control, Delta, Message, Report
+from octavo.core.messages import Answer, Control, Delta, EngineInput, Report
 from octavo.core.step import ExecutorFailed
 from octavo.engine.engine import Engine
 
 IDLE_REPORT_SECONDS = 0.5
 """An idle engine reports this often, so that a lack of reports always means trouble."""
 
-Inbox = SimpleQueue[Message | None]
+Inbox = SimpleQueue[EngineInput | None]
 
 _logger = logging.getLogger("octavo")
 

@@ -10,7 +10,7 @@ import threading
 
 from msgspec import msgpack
 
-from octavo.core.messages import Message, Report, Request
+from octavo.core.messages import EngineInput, Report, Request
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits
 from octavo.core.system.channel import Channel, Deadline, Outbox
@@ -64,7 +64,7 @@ class EngineProcess:
         self._channel.listen(self._on_message, self._on_lost)
         return limits
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EngineInput) -> None:
         if not isinstance(message, Request):
             self._outbox.put(msgpack.encode(message))
             return

@@ -4,7 +4,7 @@ import atexit
 import logging
 import threading
 
-from octavo.core.messages import Message
+from octavo.core.messages import EngineInput
 from octavo.core.options import EngineOptions
 from octavo.core.step import ExecutorFailed, Limits
 from octavo.engine.engine import Engine
@@ -17,6 +17,8 @@ _logger = logging.getLogger("octavo")
 
 
 class EngineThread:
+    """An `EngineClient` whose engine runs on a thread, and is loaded by `open`."""
+
     def __init__(self, options: EngineOptions, grammars: GrammarCompiler) -> None:
         self._options = options
         self._grammars = grammars
@@ -31,7 +33,7 @@ class EngineThread:
         atexit.register(self.close)  # The interpreter must not be torn down under a running step.
         return engine.limits
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EngineInput) -> None:
         self._inbox.put(message)
 
     def close(self) -> None:
@@ -44,6 +46,6 @@ class EngineThread:
             run_engine(engine, self._inbox, listener.on_report)
         except ExecutorFailed as error:
             listener.on_failure(str(error))
-        except BaseException as error:  # Even a callback's sys.exit must not leave readers waiting.
+        except BaseException as error:  # Even a callback's sys.exit must leave no request waiting.
             _logger.exception("the engine failed")
             listener.on_failure(f"the engine raised {error!r}")

@@ -1,4 +1,4 @@
-"""Puts an engine together."""
+"""Building an engine from its options."""
 
 from octavo.core.options import EngineOptions
 from octavo.engine.engine import Engine
@@ -10,7 +10,7 @@ from octavo.frontend.grammars.compiler import GrammarCompiler
 def start_engine(
     options: EngineOptions, grammars: GrammarCompiler | None = None, replica: int = 0
 ) -> Engine:
-    """An engine in the frontend's process shares its `grammars`; any other makes its own."""
+    """Load the model. Pass `grammars` to share the frontend's compiler, within one process."""
     executor = DistributedExecutor if options.parallel.has_workers else LocalExecutor
     return Engine(
         executor(options, replica),

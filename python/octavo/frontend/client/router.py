@@ -1,4 +1,4 @@
-"""Several engines behind one client. A request goes where its prefix is, unless that is crowded."""
+"""Data parallelism: a request goes to the replica that has its prefix, unless that is crowded."""
 
 import threading
 from array import array
@@ -8,25 +8,28 @@ from contextlib import ExitStack
 
 from msgspec.structs import astuple, replace
 
-from octavo.core.messages import Answer, Control, EngineStats, Message, Report, Request
+from octavo.core.messages import Answer, Control, EngineInput, EngineStats, Report, Request
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits
 from octavo.frontend.client.base import EngineClient, Listener
 from octavo.frontend.client.engine_process import EngineProcess
 
 _STRIDE = 64  # Tokens between the prefixes that are remembered.
-_REMEMBERED = 1 << 16
-# How many more sequences than the idlest a replica may have and still draw a prefix to it.
-_SLACK, _SLACK_SHARE = 4, 0.25
+_MAX_PREFIXES = 1 << 16
+# A replica keeps its prefixes while it has at most this many more sequences than the idlest.
+_SLACK, _SLACK_RATIO = 4, 0.25
 
 
 def engine_processes(options: EngineOptions, step_timeout: float) -> EngineClient:
+    """Start a process for each replica, and return one client for all of them."""
     count = options.parallel.data_parallel_size
     clients = [EngineProcess(options, step_timeout, replica) for replica in range(count)]
     return Router(clients) if count > 1 else clients[0]
 
 
 class Router:
+    """An `EngineClient` over several replicas, which also adds their reports together."""
+
     def __init__(self, clients: Sequence[EngineClient]) -> None:
         self._clients = clients
         self._lock = threading.Lock()
@@ -34,7 +37,8 @@ class Router:
         self._answers: dict[int, list[Answer]] = {}  # By control, until every replica's is in.
         self._loads = [0] * len(clients)
         self._stats = [EngineStats()] * len(clients)
-        self._homes: OrderedDict[int, int] = OrderedDict()  # By hash: a collision costs only speed.
+        # The replica that last got each prefix, by hash: a collision costs only speed.
+        self._owners: OrderedDict[int, int] = OrderedDict()
 
     def open(self, listener: Listener) -> Limits:
         self._listener = listener
@@ -45,7 +49,7 @@ class Router:
             raise
         return min(each, key=lambda limits: limits.pages)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EngineInput) -> None:
         with self._lock:
             if isinstance(message, Control):
                 for client in self._clients:  # Under the lock, so that all see one order.
@@ -93,14 +97,14 @@ class Router:
     def _choose(self, request: Request) -> int:
         keys = _prefix_keys(request)
         least = min(self._loads)
-        homes = (self._homes[key] for key in reversed(keys) if key in self._homes)
-        roomy = (home for home in homes if self._loads[home] <= least * (1 + _SLACK_SHARE) + _SLACK)
+        owners = (self._owners[key] for key in reversed(keys) if key in self._owners)
+        roomy = (i for i in owners if self._loads[i] <= least * (1 + _SLACK_RATIO) + _SLACK)
         replica = next(roomy, self._loads.index(least))
         for key in reversed(keys):
-            self._homes[key] = replica
-            self._homes.move_to_end(key)
-        while len(self._homes) > _REMEMBERED:
-            self._homes.popitem(last=False)
+            self._owners[key] = replica
+            self._owners.move_to_end(key)
+        while len(self._owners) > _MAX_PREFIXES:
+            self._owners.popitem(last=False)
         return replica
 
     def _end(self, request_id: str, index: int | None) -> None:
@@ -113,7 +117,7 @@ class Router:
 
 
 class _Replica:
-    """Tells the router which replica is speaking."""
+    """A `Listener` that tells the router which replica is speaking."""
 
     def __init__(self, router: Router, index: int) -> None:
         self._router = router
@@ -127,7 +131,7 @@ class _Replica:
 
 
 def _prefix_keys(request: Request) -> list[int]:
-    """Shortest first."""
+    """Hashes of the prompt's prefixes, shortest first."""
     parts = request.adapter, request.source, *request.media[:1]
     key = hash((request.cache_salt, *(part and part.digest for part in parts)))
     starts = range(0, len(request.prompt) - _STRIDE + 1, _STRIDE)

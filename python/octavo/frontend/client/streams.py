@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from octavo.core.messages import Abort, Delta, EngineStats, Message, Report, TokenLogprobs
+from octavo.core.messages import Abort, Delta, EngineInput, EngineStats, Report, TokenLogprobs
 from octavo.core.outputs import GenerationError, RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
 from octavo.frontend.client.controls import Controls
@@ -18,11 +18,11 @@ from octavo.frontend.outputs.builder import OutputBuilder
 
 
 class EngineUnavailable(GenerationError):
-    """The engine has died, stalled or been closed, and will answer nothing more."""
+    """An error that says that the engine has died, stalled or been closed for good."""
 
 
 class Observer(Protocol):
-    """Hears of each request's progress, for metrics."""
+    """A receiver of each request's progress, for metrics."""
 
     def prompt_done(self, tokens: int, cached: int, seconds: float) -> None: ...
 
@@ -31,16 +31,18 @@ class Observer(Protocol):
     def request_done(self, output: RequestOutput, tokens: int, seconds: float) -> None: ...
 
 
-class News(NamedTuple):
+class StreamOutput(NamedTuple):
+    """One output of `Streams.run`."""
+
     position: int
-    """Of its request in the batch."""
+    """The index of the output's request in the batch."""
     output: RequestOutput
     unreturned_tokens: int = 0
-    """Of the samples that `best_of` drew and passed over."""
+    """The tokens of the samples that `best_of` generated and left out."""
 
 
-class _Reader:
-    """One task's view of its requests: which of them have news."""
+class _Consumer:
+    """The task that awaits some requests, and which of those have new output."""
 
     def __init__(self, arrival: float) -> None:
         self.arrival = arrival
@@ -55,38 +57,40 @@ class _Reader:
 
 
 class _Stream:
-    """An open request. Deltas merge in its builder, so a slow reader builds up no queue."""
+    """An open request. Deltas merge in its builder, so a slow consumer builds up no queue."""
 
-    def __init__(self, prepared: Prepared, position: int, reader: _Reader) -> None:
+    def __init__(self, prepared: Prepared, position: int, consumer: _Consumer) -> None:
         self.prepared = prepared
         self.position = position
-        self.reader = reader
+        self.consumer = consumer
         self.builder = OutputBuilder(prepared)
         self.kind = (
             RequestOutputKind.FINAL_ONLY if self.builder.chooses else prepared.params.output_kind
         )
-        self.last_heard: dict[int, float] = {}
-        """By sample."""
+        self.last_delta_at: dict[int, float] = {}
+        """When each sample last got a delta."""
         self.prompt_scores: list[TokenLogprobs] | None = None
-        """Kept from the builder until the reader can hand them over, away from its event loop."""
+        """Prompt logprobs, held until the consumer can give them to the builder on a thread."""
 
     @property
     def has_output(self) -> bool:
-        # The first sample brings the prompt's scores, so no other's output may overtake it.
+        # The first sample brings the prompt's logprobs, so no other's output may overtake it.
         final_only = self.kind is RequestOutputKind.FINAL_ONLY
-        return self.builder.finished if final_only else 0 in self.last_heard
+        return self.builder.finished if final_only else 0 in self.last_delta_at
 
-    def news(self) -> News:
+    def next_output(self) -> StreamOutput:
         builder = self.builder
         if self.kind is RequestOutputKind.DELTA:
-            return News(self.position, builder.news())
+            return StreamOutput(self.position, builder.news())
         output = builder.whole()
         returned = sum(len(sample.token_ids) for sample in output.outputs)
-        return News(self.position, output, builder.tokens_drawn() - returned)
+        return StreamOutput(self.position, output, builder.tokens_drawn() - returned)
 
 
 class Streams:
-    def __init__(self, send: Callable[[Message], None]) -> None:
+    """The `Listener` of an `AsyncLLM`, which turns reports into each request's outputs."""
+
+    def __init__(self, send: Callable[[EngineInput], None]) -> None:
         self._send = send
         self._open: dict[str, _Stream] = {}
         self.controls = Controls(send, self.check_engine)
@@ -98,29 +102,31 @@ class Streams:
         if self.failure:
             raise EngineUnavailable(self.failure)
 
-    async def run(self, batch: Sequence[Prepared], arrival: float) -> AsyncGenerator[News, None]:
+    async def run(
+        self, batch: Sequence[Prepared], arrival: float
+    ) -> AsyncGenerator[StreamOutput, None]:
         """Yield outputs as they come. Closing aborts what is left."""
-        reader = _Reader(arrival)
-        left = {each.request.id: _Stream(each, i, reader) for i, each in enumerate(batch)}
+        consumer = _Consumer(arrival)
+        left = {each.request.id: _Stream(each, i, consumer) for i, each in enumerate(batch)}
         self._open.update(left)
         try:
             self.check_engine()  # Only now: a later failure will find these streams.
             for each in batch:
                 self._send(each.request)
             while left:
-                if not (reader.changed or reader.error):
-                    reader.wake.clear()
-                    await reader.wake.wait()
-                if reader.error:
-                    raise reader.error
-                stream = next(iter(reader.changed))
+                if not (consumer.changed or consumer.error):
+                    consumer.wake.clear()
+                    await consumer.wake.wait()
+                if consumer.error:
+                    raise consumer.error
+                stream = next(iter(consumer.changed))
                 if (scores := stream.prompt_scores) is not None:
                     stream.prompt_scores = None
                     await asyncio.to_thread(stream.builder.add_prompt_scores, scores)
-                del reader.changed[stream]
+                del consumer.changed[stream]
                 if stream.builder.finished:
                     del left[stream.prepared.request.id], self._open[stream.prepared.request.id]
-                yield stream.news()
+                yield stream.next_output()
         finally:
             for request_id in left:
                 self.abort(request_id)
@@ -129,7 +135,7 @@ class Streams:
     async def finish(self, batch: Sequence[Prepared], arrival: float) -> list[RequestOutput]:
         """The one output of each request, in the batch's order."""
         async with aclosing(self.run(batch, arrival)) as stream:
-            outputs = {news.position: news.output async for news in stream}
+            outputs = {each.position: each.output async for each in stream}
         return [outputs[position] for position in range(len(batch))]
 
     def abort(self, request_id: str) -> None:
@@ -139,12 +145,12 @@ class Streams:
                 self._add(stream, Delta(request_id, index, finish_reason="abort"))
 
     def on_report(self, report: Report) -> None:
-        """Wakes each event loop once for a whole step."""
+        """Hand the deltas over, waking each event loop once for a whole step."""
         self.stats = report.stats
         by_loop = defaultdict(list)
         for delta in report.deltas:
             if stream := self._open.get(delta.request_id):
-                by_loop[stream.reader.loop].append((stream, delta))
+                by_loop[stream.consumer.loop].append((stream, delta))
         for loop, received in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._dispatch, received)
@@ -155,9 +161,9 @@ class Streams:
         self.failure = self.failure or reason
         self.stats = replace(self.stats, running=0, waiting=0, pages_held=0)
         self.controls.fail_all(EngineUnavailable(self.failure))
-        for reader in {stream.reader for stream in list(self._open.values())}:
+        for consumer in {stream.consumer for stream in list(self._open.values())}:
             with suppress(RuntimeError):
-                reader.loop.call_soon_threadsafe(reader.fail, EngineUnavailable(self.failure))
+                consumer.loop.call_soon_threadsafe(consumer.fail, EngineUnavailable(self.failure))
 
     def _dispatch(self, received: list[tuple[_Stream, Delta]]) -> None:
         for stream, delta in received:
@@ -172,23 +178,23 @@ class Streams:
             if abort := stream.builder.add(delta):
                 self._send(abort)
         except GenerationError as error:
-            stream.reader.fail(error)
+            stream.consumer.fail(error)
             return
         now = time.monotonic()
         if self.observer:
             _observe(self.observer, stream, delta, now)
-        stream.last_heard[delta.index] = now
+        stream.last_delta_at[delta.index] = now
         if stream.has_output:
-            stream.reader.changed[stream] = None
-            stream.reader.wake.set()
+            stream.consumer.changed[stream] = None
+            stream.consumer.wake.set()
 
 
 def _observe(observer: Observer, stream: _Stream, delta: Delta, now: float) -> None:
-    age = now - stream.reader.arrival
+    age = now - stream.consumer.arrival
     if delta.cached_tokens is not None:
         observer.prompt_done(len(stream.prepared.request.prompt), delta.cached_tokens, age)
     if delta.tokens:
-        last = stream.last_heard.get(delta.index)
+        last = stream.last_delta_at.get(delta.index)
         observer.generated(len(delta.tokens), None if last is None else now - last)
     if stream.builder.finished:
         observer.request_done(stream.builder.whole(), stream.builder.tokens_drawn(), age)
