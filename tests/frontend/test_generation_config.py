@@ -183,7 +183,7 @@ def test_stop_strings(llama, saved_with):
     llm = saved_with(folder, {"stop_strings": ["aa", "<end>"], "max_new_tokens": 9})
     for spelling, text, count in ("a", "", 2), ("<end>", "", 1), ("b", "b" * 9, 9):
         bias = {llm.get_tokenizer().convert_tokens_to_ids(spelling): 100}
-        params = SamplingParams(**llm.requests.defaults.under({"logit_bias": bias}))
+        params = SamplingParams(**llm.requests.defaults.fill_in({"logit_bias": bias}))
         (sample,) = llm.generate("Hi", params, use_tqdm=False)[0].outputs
         assert (sample.text, len(sample.token_ids)) == (text, count)
     with pytest.raises(ValueError, match=r"stop_strings=.* \(with no tokenizer\)"):
@@ -193,12 +193,12 @@ def test_stop_strings(llama, saved_with):
 def test_a_request_wins_over_what_it_contradicts(llama, saved_with):
     settings = {"do_sample": False, "temperature": 0.5, "max_length": 6, "no_repeat_ngram_size": 1}
     llm = saved_with(llama[0], settings)
-    under = llm.requests.defaults.under
+    fill_in = llm.requests.defaults.fill_in
     asked = [{}, {"top_p": 1}, {"temperature": 0.9}, {"n": 2}, {"top_k": 5}]
-    assert [under(given)["temperature"] for given in asked] == [0, 0, 0.9, 0.5, 0.5]
+    assert [fill_in(given)["temperature"] for given in asked] == [0, 0, 0.9, 0.5, 0.5]
     with pytest.raises(ValueError, match="max_length=6; set max_tokens"):
         llm.generate(PROMPTS[1])
-    params = SamplingParams(**under({"max_tokens": 3, "allowed_token_ids": [7]}))
+    params = SamplingParams(**fill_in({"max_tokens": 3, "allowed_token_ids": [7]}))
     assert llm.generate(PROMPTS[1], params, use_tqdm=False)[0].outputs[0].token_ids == [7] * 3
 
 

@@ -142,7 +142,7 @@ def test_a_request_overrides_the_models_settings(load, tmp_path):
         ({"stop": "."}, (False, 1, 16)),
         ({"use_beam_search": False}, (False, 1, 16)),
     ]:
-        params = SamplingParams(**defaults.under(given))
+        params = SamplingParams(**defaults.fill_in(given))
         assert (params.use_beam_search, params.candidates, params.min_tokens) == expected, given
 
 

@@ -222,7 +222,7 @@ def test_an_adapter_of_the_tower_is_refused(load, tmp_path):
 def test_quantisation_spares_the_tower(load):
     llms = load(), load(quantization="int8")
     towers = [llm._engine.executor.runner.model.tower for llm in llms]
-    (image,) = llms[0].requests.processor.read(with_images("<image>", WIDE)).media
+    (image,) = llms[0].requests.processor.process(with_images("<image>", WIDE)).media
     assert torch.equal(*(tower.encode(image.data) for tower in towers))
     exact, rounded = (scored(llm, PAIR)[0].outputs[0].cumulative_logprob for llm in llms)
     assert exact != rounded

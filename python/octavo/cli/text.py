@@ -32,7 +32,7 @@ class _Answering:
         from octavo.frontend.async_llm import AsyncLLM
 
         llm = AsyncLLM.from_engine_args(self.engine)
-        settings = {"temperature": 0} | llm.requests.defaults.under(settings)
+        settings = {"temperature": 0} | llm.requests.defaults.fill_in(settings)
         return llm, SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
 
 

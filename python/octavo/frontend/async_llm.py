@@ -22,8 +22,8 @@ from octavo.frontend.client.base import EngineClient
 from octavo.frontend.client.engine_thread import EngineThread
 from octavo.frontend.client.router import engine_processes
 from octavo.frontend.client.streams import Streams
-from octavo.frontend.inputs.lora import Named
-from octavo.frontend.inputs.requests import Prepared, Settings
+from octavo.frontend.inputs.lora import AnyAdapter
+from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
 
 _STEP_TIMEOUT = 300
 
@@ -85,14 +85,14 @@ class AsyncLLM(Frontend):
         return self.embedder.output(output, params)
 
     def prepare_embedding(
-        self, prompt: Prompt, params: PoolingParams, adapter: Named = None
-    ) -> Prepared:
+        self, prompt: Prompt, params: PoolingParams, adapter: AnyAdapter = None
+    ) -> PreparedRequest:
         """Tokenise and check an embedding request, as `prepare` does."""
         return self.adapters.attach(self.embedder.prepare(next(self._ids), prompt, params), adapter)
 
     def prepare(
-        self, prompt: Prompt, params: Settings | SamplingParams, adapter: Named = None
-    ) -> Prepared:
+        self, prompt: Prompt, params: CheckedParams | SamplingParams, adapter: AnyAdapter = None
+    ) -> PreparedRequest:
         """Tokenise and check a request for `streams.run`. This may be slow: use a thread."""
         # The engine gets an id of ours, so that a user may reuse one while its last deltas arrive.
         return self.adapters.attach(self.requests.prepare(next(self._ids), prompt, params), adapter)

@@ -27,7 +27,7 @@ from octavo.engine.engine import Engine
 from octavo.frontend.base import Frontend
 from octavo.frontend.client.launch import start_engine
 from octavo.frontend.inputs.chat import Message
-from octavo.frontend.inputs.requests import Prepared, Settings
+from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
 from octavo.frontend.outputs.builder import OutputBuilder
 from octavo.frontend.saving import save_sharded_state
 
@@ -54,12 +54,14 @@ class LLM(Frontend):
         """Complete every prompt, batched, and return the outputs in the prompts' order."""
         listed = _listed(prompts)
         each = _one_each(sampling_params, len(listed), "SamplingParams")
-        settled: dict[int, Settings] = {}
+        by_id: dict[int, CheckedParams] = {}
 
-        def prepare(request_id: str, prompt: Prompt, params: SamplingParams | None) -> Prepared:
-            if id(params) not in settled:
-                settled[id(params)] = self.requests.settle(params)
-            return self.requests.prepare(request_id, prompt, settled[id(params)])
+        def prepare(
+            request_id: str, prompt: Prompt, params: SamplingParams | None
+        ) -> PreparedRequest:
+            if id(params) not in by_id:
+                by_id[id(params)] = self.requests.check_params(params)
+            return self.requests.prepare(request_id, prompt, by_id[id(params)])
 
         return self._run(self._prepare(prepare, listed, each, lora_request), use_tqdm)
 
@@ -174,11 +176,11 @@ class LLM(Frontend):
 
     def _prepare(
         self,
-        prepare: Callable[..., Prepared],
+        prepare: Callable[..., PreparedRequest],
         prompts: Sequence[Prompt],
         each: Sequence[Any],
         loras: Loras,
-    ) -> list[Prepared]:
+    ) -> list[PreparedRequest]:
         prepared, adapters = [], _one_each(loras, len(prompts), "LoRARequests")
         for i, (prompt, params, adapter) in enumerate(zip(prompts, each, adapters, strict=True)):
             try:
@@ -190,7 +192,7 @@ class LLM(Frontend):
                 raise InvalidValue(f"{where}{error}", error.field) from None
         return prepared
 
-    def _run(self, prepared: list[Prepared], use_tqdm: Progress) -> list[RequestOutput]:
+    def _run(self, prepared: list[PreparedRequest], use_tqdm: Progress) -> list[RequestOutput]:
         builders = {each.request.id: OutputBuilder(each) for each in prepared}
         failures: dict[str, GenerationError] = {}
         bar = use_tqdm if callable(use_tqdm) else tqdm

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from octavo.core.messages import Adapter
 from octavo.core.validation import InvalidValue
-from octavo.frontend.inputs.processors.text import digest_of
+from octavo.frontend.inputs.prompt_fields import digest_of
 from octavo.server.bodies import Json, parse_object
 from octavo.server.errors import ApiError
 from octavo.server.forms import parse_form

@@ -14,9 +14,9 @@ from octavo.core.outputs import RequestOutput
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue, PromptTooLong
-from octavo.frontend.inputs.processors.text import has_media
-from octavo.frontend.inputs.requests import Prepared, Settings
-from octavo.frontend.outputs.builder import DeadEnd
+from octavo.frontend.inputs.prompt_fields import has_media
+from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
+from octavo.frontend.outputs.builder import RequestFault
 from octavo.server.bodies import Json
 from octavo.server.constraints import Constraint, blaming
 from octavo.server.context import RequestContext
@@ -73,7 +73,7 @@ async def prepare(
     prompts: Sequence[Prompt],
     constraint: Constraint | None,
     **settings: Any,
-) -> list[Prepared]:
+) -> list[PreparedRequest]:
     """Check and tokenise all prompts before any starts.
 
     `settings` are keywords of `SamplingParams`. They override the client's, which override the
@@ -82,7 +82,7 @@ async def prepare(
     service = context.service
     service.llm.streams.check_engine()
     settings["structured_outputs"] = constraint.params if constraint else None
-    settings = service.llm.requests.defaults.under(options.sampling | settings)
+    settings = service.llm.requests.defaults.fill_in(options.sampling | settings)
     context.reserve(len(prompts) * max(options.samples, settings.get("best_of", 1)))
     prompts = [await service.llm.requests.processor.download(prompt) for prompt in prompts]
     work = _prepare(context, options, prompts, settings)
@@ -95,7 +95,7 @@ async def prepare(
 
 def _prepare(
     context: RequestContext, options: GenerationOptions, prompts: Sequence[Prompt], settings: Json
-) -> Iterator[Prepared]:
+) -> Iterator[PreparedRequest]:
     llm = context.service.llm
     longest = llm.requests.limits.max_length
     kind = RequestOutputKind.DELTA if options.stream else RequestOutputKind.FINAL_ONLY
@@ -105,11 +105,11 @@ def _prepare(
     shares_context = not llm.requests.limits.max_source_length  # An encoder has its own.
     if params.truncate_prompt_tokens == -1 and 0 < asked < longest and shares_context:
         params.truncate_prompt_tokens = longest - asked
-    settled = llm.requests.settle(params, context.tenant)
-    listed = _listed_tokens(settled)
+    checked_params = llm.requests.check_params(params, context.tenant)
+    listed = _listed_tokens(checked_params)
     room = context.service.options.max_request_tokens
     for prompt in context.salted(prompts, options.cache_salt):
-        prepared = llm.prepare(prompt, settled, context.adapter)
+        prepared = llm.prepare(prompt, checked_params, context.adapter)
         if (length := len(prepared.request.prompt)) + asked > longest:
             raise PromptTooLong(
                 longest,
@@ -128,7 +128,7 @@ def _prepare(
         yield prepared
 
 
-def _listed_tokens(settings: Settings) -> int:
+def _listed_tokens(settings: CheckedParams) -> int:
     """The tokens in the lists that apply to each sample."""
     sampling = settings.sampling
     lists = settings.params.stop_token_ids, sampling.logit_bias, sampling.allowed_tokens
@@ -142,7 +142,7 @@ class Generation:
         self,
         context: RequestContext,
         options: GenerationOptions,
-        batch: list[Prepared],
+        batch: list[PreparedRequest],
         constraint: Constraint | None,
     ) -> None:
         self._context = context
@@ -181,7 +181,7 @@ class Generation:
                         yield await pool.run(render, position, output, usage)
                     else:
                         yield render(position, output, usage)
-            except DeadEnd as error:
+            except RequestFault as error:
                 if field := self._restricting_field():  # Clients would try a 500 again, in vain.
                     raise InvalidValue(f"{field}: {error}", field) from None
                 raise

@@ -93,7 +93,9 @@ def test_a_file_is_decoded_once_for_each_salt(make_llm, tiny_llava, monkeypatch,
     processor = make_llm(tiny_llava, skip_tokenizer_init=False).requests.processor
     file, other = saved(PICTURE), saved(picture(1))
     given = [(file, "a"), (data_url(file), "a"), (other, "a"), (file, "b"), (file, "a")]
-    media = [processor.read(with_images("<image>", i) | {"cache_salt": s}).media for i, s in given]
+    media = [
+        processor.process(with_images("<image>", i) | {"cache_salt": s}).media for i, s in given
+    ]
     assert [media.index(each) for each in media] == [0, 0, 2, 3, 0]
     assert spy.call_count == decodes
 

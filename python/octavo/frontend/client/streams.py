@@ -13,7 +13,7 @@ from octavo.core.messages import Abort, Delta, EngineInput, EngineStats, Report,
 from octavo.core.outputs import GenerationError, RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
 from octavo.frontend.client.controls import Controls
-from octavo.frontend.inputs.requests import Prepared
+from octavo.frontend.inputs.requests import PreparedRequest
 from octavo.frontend.outputs.builder import OutputBuilder
 
 
@@ -59,13 +59,15 @@ class _Consumer:
 class _Stream:
     """An open request. Deltas merge in its builder, so a slow consumer builds up no queue."""
 
-    def __init__(self, prepared: Prepared, position: int, consumer: _Consumer) -> None:
+    def __init__(self, prepared: PreparedRequest, position: int, consumer: _Consumer) -> None:
         self.prepared = prepared
         self.position = position
         self.consumer = consumer
         self.builder = OutputBuilder(prepared)
         self.kind = (
-            RequestOutputKind.FINAL_ONLY if self.builder.chooses else prepared.params.output_kind
+            RequestOutputKind.FINAL_ONLY
+            if self.builder.returns_best
+            else prepared.params.output_kind
         )
         self.last_delta_at: dict[int, float] = {}
         """When each sample last got a delta."""
@@ -81,10 +83,10 @@ class _Stream:
     def next_output(self) -> StreamOutput:
         builder = self.builder
         if self.kind is RequestOutputKind.DELTA:
-            return StreamOutput(self.position, builder.news())
+            return StreamOutput(self.position, builder.take_new())
         output = builder.whole()
         returned = sum(len(sample.token_ids) for sample in output.outputs)
-        return StreamOutput(self.position, output, builder.tokens_drawn() - returned)
+        return StreamOutput(self.position, output, builder.num_sampled_tokens() - returned)
 
 
 class Streams:
@@ -103,7 +105,7 @@ class Streams:
             raise EngineUnavailable(self.failure)
 
     async def run(
-        self, batch: Sequence[Prepared], arrival: float
+        self, batch: Sequence[PreparedRequest], arrival: float
     ) -> AsyncGenerator[StreamOutput, None]:
         """Yield outputs as they come. Closing aborts what is left."""
         consumer = _Consumer(arrival)
@@ -122,7 +124,7 @@ class Streams:
                 stream = next(iter(consumer.changed))
                 if (scores := stream.prompt_scores) is not None:
                     stream.prompt_scores = None
-                    await asyncio.to_thread(stream.builder.add_prompt_scores, scores)
+                    await asyncio.to_thread(stream.builder.add_prompt_logprobs, scores)
                 del consumer.changed[stream]
                 if stream.builder.finished:
                     del left[stream.prepared.request.id], self._open[stream.prepared.request.id]
@@ -132,7 +134,7 @@ class Streams:
                 self.abort(request_id)
                 del self._open[request_id]
 
-    async def finish(self, batch: Sequence[Prepared], arrival: float) -> list[RequestOutput]:
+    async def finish(self, batch: Sequence[PreparedRequest], arrival: float) -> list[RequestOutput]:
         """The one output of each request, in the batch's order."""
         async with aclosing(self.run(batch, arrival)) as stream:
             outputs = {each.position: each.output async for each in stream}
@@ -197,4 +199,4 @@ def _observe(observer: Observer, stream: _Stream, delta: Delta, now: float) -> N
         last = stream.last_delta_at.get(delta.index)
         observer.generated(len(delta.tokens), None if last is None else now - last)
     if stream.builder.finished:
-        observer.request_done(stream.builder.whole(), stream.builder.tokens_drawn(), age)
+        observer.request_done(stream.builder.whole(), stream.builder.num_sampled_tokens(), age)

@@ -53,10 +53,10 @@ class GenerationDefaults:
             for name, value in self._rules.items():
                 processor.check_tokens(name, checked(name, {name: value}, Rules).tokens)
             for use_beams in False, True:
-                SamplingParams(**self.under({"use_beam_search": use_beams, "temperature": 1}))
-            SamplingParams(**self.under({}))
+                SamplingParams(**self.fill_in({"use_beam_search": use_beams, "temperature": 1}))
+            SamplingParams(**self.fill_in({}))
 
-    def under(self, given: Keywords) -> Keywords:
+    def fill_in(self, given: Keywords) -> Keywords:
         """A request's keywords, with the model's defaults that do not contradict them."""
         use_beams = given.get("use_beam_search")
         if use_beams is None:

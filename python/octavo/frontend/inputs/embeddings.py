@@ -10,8 +10,8 @@ from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
 from octavo.frontend.inputs.embedding_texts import EmbeddingTexts
-from octavo.frontend.inputs.processors.text import fields_of, salt_of, token_types_of
-from octavo.frontend.inputs.requests import Prepared, RequestFactory
+from octavo.frontend.inputs.prompt_fields import fields_of, salt_of, token_types_of
+from octavo.frontend.inputs.requests import PreparedRequest, RequestFactory
 from octavo.models.info import ModelInfo
 
 _ONE_OUTPUT = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
@@ -33,7 +33,7 @@ class Embedder:
         self._num_token_types = model.num_token_types
         self._texts = texts
 
-    def prepare(self, request_id: str, prompt: Prompt, params: PoolingParams) -> Prepared:
+    def prepare(self, request_id: str, prompt: Prompt, params: PoolingParams) -> PreparedRequest:
         """Tokenise and check a prompt. Raises `InvalidValue` if the engine could not run it."""
         limits = self._limits
         if not isinstance(params, PoolingParams):
@@ -64,7 +64,7 @@ class Embedder:
             cache_salt=salt_of(fields),
             no_chunking=limits.no_chunking,
         )
-        return Prepared(request, _ONE_OUTPUT, text, None)
+        return PreparedRequest(request, _ONE_OUTPUT, text, None)
 
     def vector(self, output: RequestOutput, params: PoolingParams) -> NDArray[np.float32]:
         """A request's pooled state, shortened and normalised as `params` or the model asks."""

@@ -12,12 +12,12 @@ from octavo.core.lora_request import LoRARequest
 from octavo.core.messages import Adapter
 from octavo.core.options import ModelOptions
 from octavo.core.validation import InvalidValue
-from octavo.frontend.inputs.requests import Prepared
+from octavo.frontend.inputs.requests import PreparedRequest
 from octavo.weights.repository import LoadError, Repository
 
 _CACHED_ADAPTERS = 4096
 
-Named = LoRARequest | Adapter | None
+AnyAdapter = LoRARequest | Adapter | None
 """An adapter as a user names it, one that is checked already, or none."""
 
 Check = Callable[[str, str | None], Adapter]
@@ -33,7 +33,7 @@ class Adapters:
         self._checked = lru_cache(_CACHED_ADAPTERS)(self._check_version)
         self._found_on_hub = lru_cache(_CACHED_ADAPTERS)(lambda named: self.find(named.lora_path))
 
-    def attach(self, prepared: Prepared, given: Named) -> Prepared:
+    def attach(self, prepared: PreparedRequest, given: AnyAdapter) -> PreparedRequest:
         """The same request, to be run with an adapter."""
         if given is None:
             return prepared

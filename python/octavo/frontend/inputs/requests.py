@@ -23,7 +23,7 @@ from octavo.frontend.tokenization.tokenizer import Tokenizer
 MAX_BAD_WORDS_CHARACTERS = 1 << 16
 
 
-class Settings(NamedTuple):
+class CheckedParams(NamedTuple):
     """A checked copy of a user's `SamplingParams`, and what is derived from them."""
 
     params: SamplingParams
@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedRequest:
     """A request for the engine, and what the frontend keeps to build its outputs."""
 
     request: Request
@@ -82,9 +82,9 @@ class RequestFactory:
         return self._tokenizer.decode(tokens) if self._tokenizer else None
 
     def default_params(self) -> SamplingParams:
-        return SamplingParams(**self.defaults.under({}))
+        return SamplingParams(**self.defaults.fill_in({}))
 
-    def settle(self, params: SamplingParams | None, tenant: int = 0) -> Settings:
+    def check_params(self, params: SamplingParams | None, tenant: int = 0) -> CheckedParams:
         """Check and translate parameters once, for any number of prompts.
 
         Tenants share no compiled grammar, or one could tell by the time which another has used.
@@ -98,15 +98,15 @@ class RequestFactory:
             raise InvalidValue(f"expected SamplingParams, not {type(params).__name__}")
         params = params.clone() if params else self.default_params()
         stops = StopStrings(params.stop or ())
-        return Settings(params, self._sampling(params), self._grammar(params, tenant), stops)
+        return CheckedParams(params, self._sampling(params), self._grammar(params, tenant), stops)
 
     def prepare(
-        self, request_id: str, prompt: Prompt, given: Settings | SamplingParams | None
-    ) -> Prepared:
+        self, request_id: str, prompt: Prompt, given: CheckedParams | SamplingParams | None
+    ) -> PreparedRequest:
         """Tokenise and check a prompt. Raises `InvalidValue` if the engine could not run it."""
-        settings = given if isinstance(given, Settings) else self.settle(given)
-        params, sampling, grammar, stops = settings
-        content = self.processor.read(prompt, params.truncate_prompt_tokens)
+        checked = given if isinstance(given, CheckedParams) else self.check_params(given)
+        params, sampling, grammar, stops = checked
+        content = self.processor.process(prompt, params.truncate_prompt_tokens)
         beams = Beams(params.candidates, params.length_penalty) if params.use_beam_search else None
         request = Request(
             id=request_id,
@@ -121,7 +121,7 @@ class RequestFactory:
             beams=beams,
         )
         tokenizer = self.tokenizer if params.stop else self._tokenizer
-        return Prepared(
+        return PreparedRequest(
             request,
             params,
             content.text,

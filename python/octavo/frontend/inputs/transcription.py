@@ -49,7 +49,7 @@ class Transcription:
         instruction = self._processor.instruction(self._language, self._context)
         given = {name: value for name, value in sampling.items() if value is not None}
         unbounded = {} if "max_tokens" in defaults.lengths else {"max_tokens": None}
-        params = self._params(**defaults.under(given | unbounded))
+        params = self._params(**defaults.fill_in(given | unbounded))
         return [(self._prompt(window, instruction), params) for window in self.windows]
 
     def text(self, outputs: list[RequestOutput]) -> str:

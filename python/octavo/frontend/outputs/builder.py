@@ -10,18 +10,18 @@ from octavo.core.outputs import (
     LogprobsByToken,
     RequestOutput,
 )
-from octavo.frontend.inputs.requests import Prepared
+from octavo.frontend.inputs.requests import PreparedRequest
 from octavo.frontend.outputs.detokenizer import TextStream
 
 
-class DeadEnd(GenerationError):
+class RequestFault(GenerationError):
     """The failure of one request through its own doing, while the others went on."""
 
 
 class OutputBuilder:
     """Collects one request's deltas, and gives its `RequestOutput` whole or piece by piece."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: PreparedRequest) -> None:
         self._prepared = prepared
         self._samples = [_Sample(prepared, index) for index in range(len(prepared.request.seeds))]
         self._unfinished = len(self._samples)
@@ -34,24 +34,24 @@ class OutputBuilder:
         return not self._unfinished
 
     @property
-    def chooses(self) -> bool:
+    def returns_best(self) -> bool:
         """Whether only its best samples are returned, so that nothing is known before the end."""
         return len(self._samples) > self._prepared.params.n
 
-    def tokens_drawn(self) -> int:
+    def num_sampled_tokens(self) -> int:
         """How many tokens all samples have so far, even the samples that are not returned."""
         return sum(len(sample.output.token_ids) for sample in self._samples)
 
     def add(self, delta: Delta) -> Abort | None:
         """Take in a delta. If a stop string ends its sample, return an abort for the engine."""
         if delta.error is not None:
-            kind = GenerationError if delta.blameless else DeadEnd
+            kind = GenerationError if delta.blameless else RequestFault
             raise kind(f"the request failed: {delta.error}")
         self._pooled = self._pooled or delta.pooled
         if delta.cached_tokens is not None:
             self._cached_tokens = delta.cached_tokens
         if delta.prompt_scores is not None:
-            self.add_prompt_scores(delta.prompt_scores)
+            self.add_prompt_logprobs(delta.prompt_scores)
         sample = self._samples[delta.index]
         if sample.output.finished():
             return None
@@ -61,7 +61,7 @@ class OutputBuilder:
         self._unfinished -= 1
         return None if delta.finish_reason else Abort(delta.request_id, delta.index)
 
-    def add_prompt_scores(self, scores: list[TokenLogprobs]) -> None:
+    def add_prompt_logprobs(self, scores: list[TokenLogprobs]) -> None:
         """Take in the prompt's logprobs. That takes seconds with many tokens and top logprobs."""
         prepared, count = self._prepared, self._prepared.params.prompt_logprobs
         scored = zip(prepared.request.prompt[1:], scores, strict=True)
@@ -70,14 +70,14 @@ class OutputBuilder:
     def whole(self) -> RequestOutput:
         """The output with everything so far."""
         samples = self._samples
-        if self.chooses:
+        if self.returns_best:
             samples = sorted(samples, key=lambda sample: -sample.total)[: self._prepared.params.n]
         outputs = [replace(sample.since(0, 0), index=i) for i, sample in enumerate(samples)]
         return self._output(outputs, self._prompt_logprobs)
 
-    def news(self) -> RequestOutput:
+    def take_new(self) -> RequestOutput:
         """The output since the last call. Samples with nothing new are left out."""
-        outputs = [news for sample in self._samples if (news := sample.news())]
+        outputs = [new for sample in self._samples if (new := sample.take_new())]
         prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         return self._output(outputs, prompt_logprobs)
 
@@ -101,7 +101,7 @@ class OutputBuilder:
 class _Sample:
     """One of a request's `n` completions, as it grows."""
 
-    def __init__(self, prepared: Prepared, index: int) -> None:
+    def __init__(self, prepared: PreparedRequest, index: int) -> None:
         self._prepared = prepared
         params, tokenizer = prepared.params, prepared.tokenizer
         scored = params.logprobs is not None
@@ -141,7 +141,7 @@ class _Sample:
             logprobs=None if output.logprobs is None else output.logprobs[token:],
         )
 
-    def news(self) -> CompletionOutput | None:
+    def take_new(self) -> CompletionOutput | None:
         before = self._reported
         self._reported = len(self._pieces), len(self.output.token_ids), self.output.finished()
         return self.since(*before[:2]) if self._reported != before else None
@@ -162,7 +162,7 @@ class _Sample:
 
 
 def _logprobs(
-    prepared: Prepared, token: int, score: TokenLogprobs, count: int | None
+    prepared: PreparedRequest, token: int, score: TokenLogprobs, count: int | None
 ) -> LogprobsByToken:
     def entry(token: int, logprob: float, rank: int) -> Logprob:
         piece = prepared.tokenizer.token_bytes(token) if prepared.tokenizer else None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from octavo.core.outputs import RequestOutput
-from octavo.frontend.inputs.requests import Prepared
+from octavo.frontend.inputs.requests import PreparedRequest
 from octavo.server.chat.conversation import ChatPrompt
 from octavo.server.chat.events import ChatUpdate
 from octavo.server.chat.replies import ReplyDecoder, ReplyFormat
@@ -18,7 +18,9 @@ T = TypeVar("T")
 class ChatTurn:
     """Generates the replies to one conversation. Make one with `prepare`, then iterate `run`."""
 
-    def __init__(self, generation: Generation, prepared: Prepared, reply: ReplyFormat) -> None:
+    def __init__(
+        self, generation: Generation, prepared: PreparedRequest, reply: ReplyFormat
+    ) -> None:
         self.prepared = prepared
         self.reply = reply
         self._generation = generation

@@ -9,13 +9,8 @@ from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
 from octavo.frontend.generation_config import eos_tokens, read_generation_config
-from octavo.frontend.inputs.processors.text import (
-    Fields,
-    InputProcessor,
-    ProcessedPrompt,
-    digest_of,
-    fields_of,
-)
+from octavo.frontend.inputs.processors.text import InputProcessor, ProcessedPrompt
+from octavo.frontend.inputs.prompt_fields import Fields, digest_of, fields_of
 from octavo.frontend.tokenization import long_texts
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.info import ModelInfo
@@ -72,7 +67,7 @@ class TextToTextProcessor(EncoderDecoderProcessor):
         if (forced := self._settings.get("forced_bos_token_id")) is not None:
             self.start_tokens += (checked("forced_bos_token_id", forced, int),)
 
-    def read(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
+    def process(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
         first, second = self._split(prompt)
         limit = self._max_source_length
         encoder = self._tokenize(first, limit if keep is None else None)

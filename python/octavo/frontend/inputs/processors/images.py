@@ -17,13 +17,8 @@ from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.inputs.media.images import open_picture
 from octavo.frontend.inputs.media.urls import MediaUrls
 from octavo.frontend.inputs.processors.config import processor_settings
-from octavo.frontend.inputs.processors.text import (
-    Fields,
-    InputProcessor,
-    ProcessedPrompt,
-    attached,
-    digest_of,
-)
+from octavo.frontend.inputs.processors.text import InputProcessor, ProcessedPrompt
+from octavo.frontend.inputs.prompt_fields import Fields, attached, digest_of
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.info import ImageEncoderInfo, ModelInfo
 from octavo.models.tiles import Tiles

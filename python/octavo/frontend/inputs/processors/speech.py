@@ -13,13 +13,9 @@ from octavo.frontend.generation_config import blaming
 from octavo.frontend.inputs.media.audio import Samples, decode_audio, resampled, split_at_pauses
 from octavo.frontend.inputs.processors.config import processor_settings
 from octavo.frontend.inputs.processors.encoder_decoder import EncoderDecoderProcessor
-from octavo.frontend.inputs.processors.text import (
-    MAX_CHARACTERS_PER_TOKEN,
-    ProcessedPrompt,
-    attached,
-    digest_of,
-)
+from octavo.frontend.inputs.processors.text import MAX_CHARACTERS_PER_TOKEN, ProcessedPrompt
 from octavo.frontend.inputs.processors.whisper_prompt import WhisperPrompt
+from octavo.frontend.inputs.prompt_fields import attached, digest_of
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.info import AudioEncoderInfo, ModelInfo
 from octavo.weights.repository import LoadError, Repository
@@ -46,7 +42,7 @@ class SpeechProcessor(EncoderDecoderProcessor):
         with blaming(Repository(options.model)):
             self.prompt = WhisperPrompt(self._settings)
 
-    def read(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
+    def process(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
         first, second = self._split(prompt)
         if len(recordings := attached(first, "audio")) != 1:
             raise InvalidValue(

@@ -1,24 +1,19 @@
 """The processor for prompts of text or token ids, which the other processors build on."""
 
-import hashlib
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 from octavo.core.messages import EncoderInput, MultiModalItem
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong, checked
+from octavo.frontend.inputs.prompt_fields import Fields, attached, fields_of, salt_of
 from octavo.frontend.tokenization import long_texts
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.info import ModelInfo
 
 # No tokenizer packs more into a token, so a longer text is refused without tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 256
-
-Fields = Mapping[str, Any]
-"""A prompt as a dictionary."""
-
-_TEXT_FIELDS = {"prompt", "prompt_token_ids", "token_type_ids", "cache_salt", "add_special_tokens"}
 
 
 class ProcessedPrompt(NamedTuple):
@@ -56,7 +51,7 @@ class InputProcessor:
             raise InvalidValue("this needs a tokenizer; drop skip_tokenizer_init, or use token ids")
         return self._tokenizer
 
-    def read(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
+    def process(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
         """A prompt's tokens and media. `keep` is `truncate_prompt_tokens`."""
         fields = fields_of(prompt, self.modality)
         content = self._tokenize(fields, self._max_length if keep is None else None)
@@ -137,71 +132,3 @@ def _cuts_an_image(keep: int | None) -> InvalidValue:
         f"keeping {keep} tokens would cut into an image; keep more, or send less",
         "truncate_prompt_tokens",
     )
-
-
-def fields_of(prompt: Any, modality: str | None = None, token_types: bool = False) -> Fields:
-    """Any form of a prompt, as a dictionary, with only the media and types that a model takes."""
-    if isinstance(prompt, str):
-        return {"prompt": prompt}
-    if isinstance(prompt, list | tuple):
-        return {"prompt_token_ids": prompt}
-    if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
-        raise InvalidValue("only encoder-decoder models take encoder_prompt; use prompt", "prompt")
-    if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
-        raise InvalidValue(
-            'a prompt must be a string, {"prompt": ...} or {"prompt_token_ids": [...]}', "prompt"
-        )
-    if unknown := prompt.keys() - _TEXT_FIELDS - {"multi_modal_data"}:
-        raise InvalidValue(f"a prompt cannot have {sorted(unknown)}; leave that out", "prompt")
-    if prompt.get("token_type_ids") is not None and not token_types:
-        raise InvalidValue("this model has no token types; leave token_type_ids out", "prompt")
-    data = prompt.get("multi_modal_data")
-    if data is not None and (not isinstance(data, Mapping) or data.keys() - {modality}):
-        cure = f'multi_modal_data={{"{modality}": ...}}' if modality else "no multi_modal_data"
-        raise InvalidValue(
-            f"this model takes {cure}; docs/reference/models.md lists the others", "prompt"
-        )
-    return prompt
-
-
-def salt_of(fields: Fields) -> str | None:
-    """A prompt's `cache_salt` as a digest, which is short however long the salt is."""
-    salt = checked("cache_salt", fields.get("cache_salt"), str | None)
-    return None if salt is None else digest_of(salt.encode(errors="surrogatepass"))
-
-
-def token_types_of(fields: Fields, num_types: int) -> list[int] | None:
-    """A prompt's `token_type_ids`, if it has any, for a model with `num_types` types."""
-    name = "token_type_ids"
-    if fields.get(name) is None:
-        return None
-    if fields.get("prompt_token_ids") is None:
-        raise InvalidValue(f"{name} needs prompt_token_ids; tokenise the text first", name)
-    types = checked(name, fields[name], list[int])
-    length = len(checked("prompt_token_ids", fields["prompt_token_ids"], list[int]))
-    if len(types) != length:
-        raise InvalidValue(
-            f"{name} has {len(types)} types for {length} tokens; give one for each token", name
-        )
-    if (wrong := next((each for each in types if not 0 <= each < num_types), None)) is not None:
-        raise InvalidValue(
-            f"{name} has type {wrong}; this model's types run from 0 to {num_types - 1}", name
-        )
-    return types
-
-
-def has_media(prompt: Any) -> bool:
-    return isinstance(prompt, Mapping) and any((prompt.get("multi_modal_data") or {}).values())
-
-
-def attached(fields: Fields, modality: str) -> list[Any]:
-    """The images or recordings of a prompt."""
-    given = (fields.get("multi_modal_data") or {}).get(modality)
-    several = list if modality == "audio" else list | tuple  # A recording is (samples, rate).
-    return list(given) if isinstance(given, several) else [] if given is None else [given]
-
-
-def digest_of(data: bytes, *about: object) -> str:
-    digest = hashlib.sha256(repr(about).encode())
-    digest.update(data)
-    return digest.hexdigest()

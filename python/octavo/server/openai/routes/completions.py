@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from octavo.core.outputs import CompletionOutput, RequestOutput
 from octavo.core.prompts import Prompt
 from octavo.core.validation import Count, InvalidValue
-from octavo.frontend.inputs.requests import Prepared
+from octavo.frontend.inputs.requests import PreparedRequest
 from octavo.server.bodies import Json
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint, EventStream
@@ -84,7 +84,7 @@ def _scoring(body: CompletionBody) -> Json:
 class _Renderer:
     """Turns one prompt's outputs into choices. Each sample's first also describes the prompt."""
 
-    def __init__(self, body: CompletionBody, prepared: Prepared, position: int) -> None:
+    def __init__(self, body: CompletionBody, prepared: PreparedRequest, position: int) -> None:
         self._body = body
         self._prepared = prepared
         self._first_index = position * prepared.params.n

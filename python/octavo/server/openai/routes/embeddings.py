@@ -8,7 +8,7 @@ from octavo.core.outputs import RequestOutput
 from octavo.core.pooling_params import PoolingParams
 from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue
-from octavo.frontend.inputs.requests import Prepared
+from octavo.frontend.inputs.requests import PreparedRequest
 from octavo.server.bodies import Body, Json
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint
@@ -60,7 +60,7 @@ async def embed(context: RequestContext, body: EmbeddingBody) -> Json:
 
 def _prepare(
     context: RequestContext, body: EmbeddingBody, prompts: list[Prompt], params: PoolingParams
-) -> Iterator[Prepared]:
+) -> Iterator[PreparedRequest]:
     tokens, limit = 0, context.service.options.max_request_tokens
     for prompt in context.salted(prompts, body.cache_salt):
         try:

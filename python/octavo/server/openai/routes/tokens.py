@@ -7,7 +7,7 @@ import msgspec
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import Count, InvalidValue
-from octavo.frontend.inputs.processors.text import has_media
+from octavo.frontend.inputs.prompt_fields import has_media
 from octavo.frontend.tokenization.long_texts import pieces
 from octavo.server.bodies import Body, Json
 from octavo.server.chat.conversation import render_prompt
@@ -42,7 +42,7 @@ async def tokenize(context: RequestContext, body: TokenizeBody) -> Json:
     runs: Iterable[list[int]]
     if has_media(prompt):
         (fetched,) = context.salted([await requests.processor.download(prompt)])
-        runs = [(await service.media_pool.run(requests.processor.read, fetched)).tokens]
+        runs = [(await service.media_pool.run(requests.processor.process, fetched)).tokens]
     else:
         runs = pieces(requests.tokenizer, prompt["prompt"], prompt["add_special_tokens"])
     written = await context.pool.collect(_written(service, body, runs))
