@@ -1,4 +1,4 @@
-// From an op to the code that runs it on this machine.
+// The choice of an op's kernel for the instruction level in use.
 #pragma once
 
 #include "cpu/level.h"

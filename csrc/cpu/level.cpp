@@ -7,32 +7,43 @@
 namespace octavo::cpu {
 namespace {
 
-constexpr const char* kNames[] = {"portable", "avx2", "avx512", "avx512_vnni"};
+struct NamedLevel {
+  Level level;
+  const char* name;
+};
 
-Level best_level() {
+// The levels that this machine can run, slowest first. A machine may lack one in the middle of the
+// enum, so each has a test of its own.
+std::vector<NamedLevel> detect_levels() {
+  std::vector<NamedLevel> levels{{Level::portable, "portable"}};
 #if defined(__x86_64__)
   __builtin_cpu_init();
   // Every processor that has these two has F16C as well.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Level::portable;
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (!avx512) return Level::avx2;
-  return __builtin_cpu_supports("avx512vnni") ? Level::avx512_vnni : Level::avx512;
-#else
-  return Level::portable;
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (avx2) levels.push_back({Level::avx2, "avx2"});
+  if (avx512) levels.push_back({Level::avx512, "avx512"});
+  if (avx512_vnni) levels.push_back({Level::avx512_vnni, "avx512_vnni"});
 #endif
+  return levels;
 }
 
-std::atomic<Level> current{best_level()};
+const std::vector<NamedLevel> supported = detect_levels();
+std::atomic<const NamedLevel*> current{&supported.back()};
 
 }  // namespace
 
-Level current_level() { return current; }
+Level current_level() { return current.load()->level; }
 
-std::string current_level_name() { return kNames[static_cast<int>(current_level())]; }
+std::string current_level_name() { return current.load()->name; }
 
 std::vector<std::string> supported_levels() {
-  return {kNames, kNames + static_cast<int>(best_level()) + 1};
+  std::vector<std::string> names;
+  for (const auto& each : supported) names.push_back(each.name);
+  return names;
 }
 
 void set_level(const std::string& name) {
@@ -43,7 +54,7 @@ void set_level(const std::string& name) {
     for (const auto& known : names) message += (known == names[0] ? " " : " or ") + known;
     throw std::invalid_argument(message);
   }
-  current = static_cast<Level>(found - names.begin());
+  current = &supported[found - names.begin()];
 }
 
 }  // namespace octavo::cpu

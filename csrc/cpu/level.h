@@ -1,4 +1,8 @@
 // The instruction levels that kernels are built for, and the choice among them at run time.
+//
+// A new level is a name here, a test in level.cpp, a case in kernel.h, compiler flags in
+// cmake/cpu.cmake, and its instructions in simd/. All levels read the same packed weights, and
+// Python learns their names from supported_levels().
 #pragma once
 
 #include <string>
