@@ -7,7 +7,7 @@
 namespace octavo {
 namespace {
 
-// For an op that inherits some of its fields.
+// A helper to bind an op that inherits some of its fields.
 template <class Op, class... Field, class... Owner>
 void bind_on_gpu(pybind11::module_& module, const char* name, Field Owner::*... field) {
   bind<Runs::on_gpu_only>(module, name, static_cast<Field Op::*>(field)...);

@@ -1,4 +1,4 @@
-// What we ask of torch at run time: views of its tensors, the size of its thread pool, its stream.
+// The calls into torch at run time: views of its tensors, the size of its thread pool, its stream.
 #pragma once
 
 #include <pybind11/pybind11.h>

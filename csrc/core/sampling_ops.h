@@ -1,4 +1,4 @@
-// The ops that turn float32 logits into tokens and scores. Each row stands alone.
+// The ops that turn float32 logits into tokens and logprobs. Rows are independent.
 #pragma once
 
 #include "core/tensor.h"
@@ -21,9 +21,9 @@ struct Penalize {
   void check() const;
 };
 
-// Draws a token after temperature, min-p, top-k and top-p, in that order; ties at a cut all stay.
-// The draw is a race: the token with the largest probability / -log(1 - u) wins, where u depends
-// on nothing but the seed, the position and the token (see core/noise.h).
+// Samples a token after temperature, min-p, top-k and top-p, in that order; ties at a threshold all
+// stay. It is an exponential race: the token with the largest probability / -log(1 - u) wins, where
+// u depends on nothing but the seed, the position and the token (see core/noise.h).
 // Temperature 0 takes the first largest logit. A row gives -1 if it holds a NaN, or if its largest
 // logit is not finite.
 struct Sample {
@@ -43,7 +43,7 @@ struct Sample {
 };
 
 // The log-softmax of each row's target token, and of its `count` most likely tokens. In a row that
-// `Sample` could not draw from, they are all NaN.
+// `Sample` gives -1 for, they are all NaN.
 struct Logprobs {
   Tensor logprobs;      // [rows] float32
   Tensor ranks;         // [rows] int32: one more than the number of larger logits

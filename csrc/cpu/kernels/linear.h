@@ -6,7 +6,7 @@
 
 namespace octavo::cpu {
 
-// multiply_block for the integer encodings. It alone is also built for avx512_vnni.
+// multiply_block for the integer encodings: the only kernel that is also built for avx512_vnni.
 template <Level level>
 void multiply_integers(const Linear& op, Range rows, Range panels);
 

@@ -15,7 +15,7 @@ namespace {
 constexpr const char* kBadPart = "an adapter's parts do not fit the layer";
 constexpr int64_t kNearAhead = 2 << 10;  // Bytes, for a stream that no other slot follows.
 
-// Whether the op has any tokens, and lists them soundly.
+// Whether the op has any tokens, and its lists of them are valid.
 template <class Op>
 bool has_work(const Op& op, Thread& thread) {
   const int32_t *starts = op.starts.template at<int32_t>(), *rows = op.rows.template at<int32_t>();
@@ -88,7 +88,7 @@ class Product {
     }
   }
 
-  // Writes or adds it to these columns of `out`. `weights` is the first of their panels.
+  // Writes or adds the product to these columns of `out`. `weights` is their first panel.
   template <bool kAdd>
   void into(const Tensor& out, Range columns, DType dtype, const char* weights) const {
     float* rows[kTileRows];

@@ -13,7 +13,7 @@ namespace octavo::cpu {
 namespace {
 
 // A row of logits. Whatever lies past its end reads as minus infinity. NaN reads as infinity, which
-// leaves the row with no token to draw and no score.
+// leaves the row with no token to sample and no logprob.
 struct Logits {
   const float* data;
   int64_t size;
