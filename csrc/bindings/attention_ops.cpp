@@ -5,6 +5,8 @@
 namespace octavo {
 
 void bind_attention_ops(pybind11::module_& module) {
+  module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  module.attr("STRIP") = kStrip;
   module.attr("SPLIT_BLOCKS") = kSplitBlocks;
   module.attr("SPLIT_ROWS") = kSplitRows;
   using R = RotateAndCache;

@@ -1,13 +1,17 @@
 #include "core/attention_ops.h"
 
+#include <string>
+
 #include "core/check.h"
 
 namespace octavo {
 namespace {
 
 void check_head_size(int64_t head_size) {
-  require(head_size > 0 && head_size <= kMaxHeadSize && head_size % kStrip == 0,
-          "the head size must be a multiple of 16, up to 256");
+  static const std::string message = "the head size must be a multiple of " +
+                                     std::to_string(kStrip) + ", up to " +
+                                     std::to_string(kMaxHeadSize);
+  require(head_size > 0 && head_size <= kMaxHeadSize && head_size % kStrip == 0, message.c_str());
 }
 
 void check_caches(const Tensor& keys, const Tensor& values, const Tensor& scales, int64_t kv_heads,

@@ -13,7 +13,7 @@ from octavo import ops
 from octavo.core.validation import InvalidValue
 from octavo.layers.base import Batch
 from octavo.ops import reference
-from octavo.ops.attention import split_tickets
+from octavo.ops.attention import HEAD_SIZES, split_tickets
 
 
 class Needs(NamedTuple):
@@ -37,7 +37,8 @@ class Native:
 
     def refusal(self, needs: Needs) -> str | None:
         if not has_kernels(needs.head_size):
-            return f"it takes head sizes that are multiples of 16 up to 256, not {needs.head_size}"
+            sizes = f"multiples of {HEAD_SIZES.step} up to {HEAD_SIZES[-1]}"
+            return f"it takes head sizes that are {sizes}, not {needs.head_size}"
         return None
 
     def write(self, query: Tensor | None, key: Tensor, value: Tensor, **options: Any) -> None:
@@ -156,7 +157,8 @@ def _attend_densely(
 
 
 def has_kernels(head_size: int) -> bool:
-    return head_size % 16 == 0 and head_size <= 256
+    """Whether the native kernels take heads of this size."""
+    return head_size in HEAD_SIZES
 
 
 def choose_backend(asked: str, layers: Iterable[Needs]) -> Native:

@@ -16,7 +16,10 @@ FP8_CACHES = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
-"""By `kv_cache_dtype`."""
+"""The dtype of an 8-bit cache, by `kv_cache_dtype`."""
+
+HEAD_SIZES = range(_C.STRIP, _C.MAX_HEAD_SIZE + 1, _C.STRIP)
+"""The head sizes that the kernels take. A page's size is a multiple of the same step."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device | str = "cpu",
     ) -> "KVCache":
-        """A zeroed cache. Kernels take pages and heads in multiples of 16, and heads to 256."""
+        """A zeroed cache of any shape. `HEAD_SIZES` says which shapes the kernels take."""
         device = torch.device(device)
         # A head's pages lie side by side, so that consecutive pages read as one stream.
         shape = (2, kv_heads, pages, page_size, head_size)

@@ -6,7 +6,14 @@ Indices are int32, or int64 at the cost of a conversion.
 import torch
 from torch import Tensor
 
-from octavo.ops.attention import FP8_CACHES, KVCache, planes, rotate_and_cache, split_scratch
+from octavo.ops.attention import (
+    FP8_CACHES,
+    HEAD_SIZES,
+    KVCache,
+    planes,
+    rotate_and_cache,
+    split_scratch,
+)
 from octavo.ops.compat.adapt import indices
 from octavo.ops.runtime.devices import is_gpu
 from octavo.ops.runtime.native import _C
@@ -25,14 +32,14 @@ def allocate_kv_cache(
 ) -> tuple[Tensor, Tensor]:
     """Zeroed key and value caches, each `[num_blocks, num_kv_heads, block_size, head_size]`.
 
-    Their strides belong to the device. Block and head sizes are multiples of 16, and heads go up to
-    256. `dtype` is float32, bfloat16, float16, float8_e4m3fn or float8_e5m2.
+    Their strides belong to the device. Block and head sizes are multiples of 16, and heads have an
+    upper limit. `dtype` is float32, bfloat16, float16, float8_e4m3fn or float8_e5m2.
     """
     sizes = num_blocks, num_kv_heads, block_size, head_size
-    if min(sizes) < 1 or block_size % 16 or head_size % 16 or head_size > 256:
+    if min(sizes) < 1 or block_size % HEAD_SIZES.step or head_size not in HEAD_SIZES:
         raise ValueError(
-            f"sizes must be positive, with block_size and head_size multiples of 16 and head_size "
-            f"at most 256, not {list(sizes)}"
+            f"sizes must be positive, with block_size and head_size multiples of {HEAD_SIZES.step} "
+            f"and head_size at most {HEAD_SIZES[-1]}, not {list(sizes)}"
         )
     if dtype not in _DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype}")
