@@ -34,15 +34,32 @@ void run(const Step* steps, size_t count, int64_t token_limit, int threads) {
   require(!fault, fault);
 }
 
+// Counts one of `expected` arrivals. The last one gets true, and resets the counter.
+bool arrive(Team::Counter& counter, int64_t expected) {
+  if (counter.value.fetch_add(1, std::memory_order_acq_rel) + 1 != expected) return false;
+  counter.value.store(0, std::memory_order_relaxed);
+  return true;
+}
+
 }  // namespace
+
+// Additions to one counter take turns. So a large team counts as a tree of two levels: neighbouring
+// threads form a group, and the last of each group to arrive counts for all of it.
+bool Thread::arrives_last() {
+  constexpr int kGroupSize = 8;
+  if (count_ <= kGroupSize) return arrive(team_.arrived, count_);
+  const int64_t groups = std::min<int64_t>(ceil_div(count_, kGroupSize), Team::kMaxGroups);
+  const int64_t group = index_ * groups / count_;
+  return arrive(team_.arrived_in_group[group], split(count_, groups, group).size()) &&
+         arrive(team_.arrived, groups);
+}
 
 // OpenMP's barrier makes a system call each time, and a decode step has hundreds of barriers. This
 // one spins briefly, then yields, in case the thread that it waits for needs its core.
 void Thread::barrier() {
   constexpr int kSpins = 512;
   const unsigned generation = team_.generation.load(std::memory_order_acquire);
-  if (team_.arrived.fetch_add(1, std::memory_order_acq_rel) + 1 == count_) {
-    team_.arrived.store(0, std::memory_order_relaxed);
+  if (arrives_last()) {
     team_.next_task.store(0, std::memory_order_relaxed);
     team_.generation.store(generation + 1, std::memory_order_release);
     return;

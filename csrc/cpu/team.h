@@ -1,4 +1,4 @@
-// How CPU kernels share out work.
+// The team of threads that runs CPU kernels, and recordings of kernels for it to replay.
 //
 // A kernel is a body that every thread of a team runs on the caller's buffers. It opens no parallel
 // region of its own, so a recorded forward pass replays as one region with barriers between ops.
@@ -27,13 +27,20 @@ constexpr Range split(int64_t total, int64_t parts, int64_t index) {
 
 // What the threads of one parallel region share. Each busy counter has a cache line to itself.
 struct Team {
+  struct alignas(64) Counter {
+    std::atomic<int> value{0};
+  };
+  static constexpr int kMaxGroups = 16;
+
   int64_t token_limit;
   std::atomic<const char*> fault{nullptr};
   alignas(64) std::atomic<int64_t> next_task{0};
-  alignas(64) std::atomic<int> arrived{0};
   alignas(64) std::atomic<unsigned> generation{0};
+  Counter arrived{};  // At the barrier: threads, or in a large team their groups.
+  Counter arrived_in_group[kMaxGroups]{};
 };
 
+// One thread of a team, as a kernel sees it.
 class Thread {
  public:
   Thread(Team& team, int index, int count) : team_(team), index_(index), count_(count) {}
@@ -52,9 +59,12 @@ class Thread {
   // Reports bad data. The caller of the op gets `message` as an exception once the team is done.
   void fail(const char* message) { team_.fault.store(message, std::memory_order_relaxed); }
 
+  // Waits until every thread of the team has called it.
   void barrier();
 
  private:
+  bool arrives_last();
+
   Team& team_;
   int index_, count_;
 };

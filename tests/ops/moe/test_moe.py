@@ -120,7 +120,7 @@ def test_a_token_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(cpu
     whole = ops.fused_moe(x, packed, scales, ids)
     before = torch.get_num_threads()
     try:
-        for count, threads in (1, 1), (1, 3), (2, 9), (13, 2), (100, 5), (290, 3):
+        for count, threads in (1, 1), (1, 3), (2, 9), (13, 2), (40, 19), (100, 5), (290, 3):
             torch.set_num_threads(threads)
             rows = slice(7, 7 + count)
             assert torch.equal(ops.fused_moe(x[rows], packed, scales[rows], ids[rows]), whole[rows])
