@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.ops.gemm import panels
 from octavo.ops.gemm.w8a8 import W8A8Linear
 from octavo.ops.gemm.weight_only import WeightOnlyLinear
+from octavo.ops.packing import panels
 from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows, quantize
 from octavo.ops.quant.weights import Weight
 from octavo.ops.rowwise import Activation, activated, native_activation, new_rows

@@ -1,44 +1,22 @@
 """Quantised weights for a GPU's 16-bit inputs, in the fragment order of `csrc/gpu/gemm/slab.h`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from octavo.ops.quant.weights import Fp8Weight, GroupedWeight, QuantizedWeight
+from octavo.ops.packing.fragments import FragmentWeight, row_order, to_fragments
+from octavo.ops.quant.weights import QuantizedWeight
 from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
 from octavo.ops.runtime import fallbacks
 from octavo.ops.runtime.devices import gpu_capability, gpu_processors
 from octavo.ops.runtime.native import _C
-
-_SLAB_ROWS, _UNIT, _DEPTH_MULTIPLE = 16, 32, 128
-_ONE_GROUP = 30  # As a shift.
-_ROWS_AT_ONCE = 2048  # Bounds the temporary copies that packing makes.
 
 # Room to split K: the most blocks that a processor holds, and the largest tile of one.
 _BLOCKS_PER_PROCESSOR, _TILE_ROWS, _TILE_TOKENS = 4, 128, 64
 # With more tokens than these, on tensor cores and without, arithmetic outweighs the trip of a
 # 16-bit copy through memory. The weight is then unpacked for the BLAS library, which is faster.
 MOST_TOKENS, _MOST_PORTABLE_TOKENS = 512, 32
-
-
-@dataclass(frozen=True)
-class FragmentWeight:
-    """See `FragmentWeight` in `csrc/core/gemm_ops.h`. If gated, gate and up rows alternate."""
-
-    slabs: Tensor
-    scales: Tensor
-    row_scales: Tensor
-    codes: Any
-    group_shift: int
-    order: Tensor | None
-    """The column of the inputs that each packed column takes, unless it takes its own."""
-
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        return self.slabs, self.scales, self.row_scales, self.codes, self.group_shift
 
 
 @dataclass(frozen=True)
@@ -56,7 +34,7 @@ class WeightOnlyLinear:
     def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "WeightOnlyLinear":
         packed = to_fragments(weight, gated=gated)
         if bias is not None:
-            bias = bias.to(weight.device, torch.float32)[_row_order(weight, gated)]
+            bias = bias.to(weight.device, torch.float32)[row_order(weight, gated)]
         blocks = _BLOCKS_PER_PROCESSOR * gpu_processors(weight.device)
         outputs = len(weight) // (2 if gated else 1)
         tickets = packed.slabs.new_zeros(blocks)
@@ -92,103 +70,3 @@ def _unpacks(x: Tensor) -> bool:
         _MOST_PORTABLE_TOKENS if portable or fallbacks.is_portable("mixed_matmul") else MOST_TOKENS
     )
     return len(x) > most and not fallbacks.is_withdrawn("unpack")
-
-
-def to_fragments(weight: QuantizedWeight, *, gated: bool = False) -> FragmentWeight:
-    """Pack any canonical weight. If `gated`, its first half is the gate."""
-    order, groups, shift = _arrange_columns(weight)
-    grouped = weight if isinstance(weight, GroupedWeight) else None
-    bits = grouped.bits if grouped else 8
-    sparse = grouped is not None and grouped.sparse and order is None
-    name = "e4m3" if isinstance(weight, Fp8Weight) else f"{'sparse_' * sparse}uint{bits}"
-    sources = torch.arange(weight.shape[1], device=weight.device) if order is None else order
-    sources = pad(sources, (0, -len(sources) % _DEPTH_MULTIPLE), value=-1)
-    column_groups = groups[torch.arange(len(sources), device=weight.device) >> shift]
-
-    slabs, scales, row_scales = [], [], []
-    for rows in _row_order(weight, gated).split(_ROWS_AT_ONCE):
-        part = weight[rows]
-        codes, zeros = _unsigned(part)
-        blank = zeros[:, column_groups]
-        codes = torch.where(sources >= 0, codes[:, sources], blank)
-        slabs.append(_sparse_slabs(codes, blank, bits) if sparse else _slabs(codes, bits, 2))
-        common, relative = _factor(part.scales)
-        scales.append(((relative.view(torch.int32) + 0x80) & ~0xFF | zeros)[:, groups].T)
-        row_scales.append(common)
-    tensors = torch.cat(slabs, 1), torch.cat(scales, 1).contiguous(), torch.cat(row_scales)
-    taken = None if order is None else order.clamp(min=0).int()
-    return FragmentWeight(*tensors, _C.Codes[name], shift, taken)
-
-
-def _row_order(weight: QuantizedWeight, gated: bool) -> Tensor:
-    """The weight's row for each packed row. Padding repeats the first, and is never written out."""
-    rows = torch.arange(len(weight), device=weight.device)
-    return pad(rows.view(2, -1).T.flatten() if gated else rows, (0, -len(rows) % _SLAB_ROWS))
-
-
-def _arrange_columns(weight: QuantizedWeight) -> tuple[Tensor | None, Tensor, int]:
-    """The kernels want runs of a power of two columns, at least 32, that each lie in one group.
-
-    Returns each packed column's source (-1 for padding; None if all stay), each run's group, and
-    the runs' length as a shift.
-    """
-    groups = weight.column_groups()
-    if weight.scales.shape[1] == 1:
-        return None, groups[:1], _ONE_GROUP
-    run = max(weight.group_size & -weight.group_size, _UNIT)
-    order = None
-    if not torch.equal(groups, groups[::run].repeat_interleave(run)[: len(groups)]):
-        counts = groups.bincount()
-        if (counts % run).any():
-            run = _UNIT
-        padding = -counts % run
-        sorted_groups, columns = groups.sort(stable=True)
-        groups = torch.repeat_interleave(counts + padding)
-        before = (padding.cumsum(0) - padding)[sorted_groups]
-        order = torch.full_like(groups, -1)
-        order[torch.arange(len(columns), device=weight.device) + before] = columns
-    groups = pad(groups, (0, -len(groups) % _DEPTH_MULTIPLE))
-    return order, groups[::run], run.bit_length() - 1
-
-
-def _unsigned(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """Codes, and for each group the code of zero."""
-    if isinstance(weight, GroupedWeight):
-        return weight.values, weight.zero_points()
-    zero = 0 if isinstance(weight, Fp8Weight) else 128
-    zeros = torch.full_like(weight.scales, zero, dtype=torch.uint8)
-    return weight.values.view(torch.uint8) ^ zero, zeros
-
-
-def _factor(scales: Tensor) -> tuple[Tensor, Tensor]:
-    """A scale for each row, and what is left for each group: at most 1, and with no rounding."""
-    if scales.shape[1] == 1:
-        return scales[:, 0], torch.ones_like(scales)
-    common = torch.frexp(scales.abs().amax(1)).exponent.float().exp2()
-    return common, scales / common[:, None]
-
-
-def _slabs(codes: Tensor, bits: int, squares: int) -> Tensor:
-    """`[depth / 64, strips, words]`, from codes of which `squares` 16 columns make a unit."""
-    strips = len(codes) // _SLAB_ROWS
-    # Rows are (strip, g, row), and columns (slab, unit, eight columns, c, one of a pair).
-    codes = codes.reshape(strips, 8, 2, -1, 2, 2 * squares, 4, 2).permute(3, 0, 4, 1, 6, 5, 2, 7)
-    depth = len(codes)
-    codes = codes.reshape(-1, 16 // bits, 2).mT.reshape(depth, strips, -1)
-    if bits == 4:
-        codes = codes[..., ::2] | codes[..., 1::2] << 4
-    return codes.contiguous().view(torch.int32)
-
-
-def _sparse_slabs(codes: Tensor, blank: Tensor, bits: int) -> Tensor:
-    fours = codes.unflatten(1, (-1, 4))
-    unused = (codes == blank).view(fours.shape)
-    if (unused.sum(-1) < 2).any():
-        raise ValueError("a 2:4 weight has more than two non-zero values among four neighbours")
-    places = unused.byte().argsort(dim=-1, stable=True)[..., :2].sort().values
-    kept = _slabs(fours.gather(-1, places).flatten(1), bits, 1)
-    places = places.byte().view(len(codes), -1, 4)
-    places = places[..., 0] | places[..., 1] << 2 | places[..., 2] << 4 | places[..., 3] << 6
-    # Rows are (strip, g, row), and bytes (slab, q, one of two).
-    places = places.view(len(codes) // _SLAB_ROWS, 8, 2, -1, 4, 2).permute(3, 0, 1, 4, 2, 5)
-    return torch.cat([kept, places.flatten(2).contiguous().view(torch.int32)], 2)

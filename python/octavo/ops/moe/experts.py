@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.ops.gemm import panels
-from octavo.ops.gemm.weight_only import to_fragments
 from octavo.ops.moe.routing import MAX_EXPERTS, moe_align_block_size
 from octavo.ops.moe.tiles import TILES, Tile, choose_tile
+from octavo.ops.packing import panels
+from octavo.ops.packing.fragments import plain_slabs, to_fragments
 from octavo.ops.quant.weights import GroupedWeight, Weight
 from octavo.ops.rowwise import Activation, native_activation, new_rows
 from octavo.ops.runtime.devices import is_gpu
@@ -161,17 +161,8 @@ def _for_cpu(weight: Weight, halves: int) -> Packing:
 
 def _for_gpu(weight: Weight, halves: int) -> Packing:
     if isinstance(weight, Tensor):
-        return _plain_slabs(weight, halves), None, None, _C.Codes.uint8, 0, None
+        return plain_slabs(weight, halves), None, None, _C.Codes.uint8, 0, None
     if isinstance(weight, GroupedWeight):
         weight = replace(weight, sparse=False)
     packed = to_fragments(weight, gated=halves == 2)
     return *packed.arguments, packed.order
-
-
-def _plain_slabs(matrix: Tensor, halves: int) -> Tensor:
-    """The layout of `Plain` in `csrc/gpu/moe/work.h`."""
-    matrix = matrix.unflatten(0, (halves, -1)).transpose(0, 1).flatten(0, 1)
-    matrix = pad(matrix, (0, -matrix.shape[1] % 64, 0, -len(matrix) % 16))
-    # Rows are (strip, g, row), and columns (slab, square, eight columns, c, one of a pair).
-    parts = matrix.reshape(len(matrix) // 16, 8, 2, -1, 4, 2, 4, 2)
-    return parts.permute(3, 0, 4, 1, 6, 5, 2, 7).flatten(2)

@@ -1,0 +1,1 @@
+"""The memory layouts that kernels read weights in: panels for a CPU, fragments for a GPU."""
