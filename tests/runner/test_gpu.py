@@ -216,7 +216,7 @@ def test_quantised_weights_and_cache(on_gpu, tmp_path, mode, inputs, monkeypatch
     assert products.called == bool(rounds) and products.call_count == 4 * alone.call_count
 
     if rounds:  # With every layer quantising for itself.
-        monkeypatch.setattr(ops, "input_format", lambda packed: None)
+        monkeypatch.setattr(ops.gemm.w8a8.W8A8Linear, "input_format", None)
         assert torch.equal(scores(), ours)
     else:  # With torch's plain products.
         pack = ops.pack_linear

@@ -43,7 +43,7 @@ class Linear(Layer):
         self.transposed = transposed
         self.role = role
         self.shard = WHOLE
-        self._unfused: list[ops.Packed] = []
+        self._unfused: list[ops.PackedLinear] = []
 
     @property
     def names(self) -> list[str]:
@@ -77,14 +77,14 @@ class Linear(Layer):
         self._unfused = list(map(ops.pack_linear, weights, biases))
 
     @property
-    def packings(self) -> list[ops.Packed]:
+    def packings(self) -> list[ops.PackedLinear]:
         """The loaded matrix, or its parts if they could not be fused."""
         return self._unfused or [self.packed]
 
     @property
     def inputs(self) -> ops.InputFormat | None:
         """What to pass as `into` to the layer that makes this one's inputs."""
-        return None if self._unfused else ops.input_format(self.packed)
+        return None if self._unfused else self.packed.input_format
 
     def forward(self, x: ops.Rows, into: ops.InputFormat | None = None) -> ops.Rows:
         if self._unfused:

@@ -20,14 +20,8 @@ from octavo.ops.compat.layers import (
 )
 from octavo.ops.compat.quantization import cutlass_scaled_mm, scaled_fp8_quant, scaled_int8_quant
 from octavo.ops.embedding import embed
-from octavo.ops.gemm.matmul import (
-    Packed,
-    PackedLinear,
-    input_format,
-    linear,
-    linear_and_quantize,
-    pack_linear,
-)
+from octavo.ops.gemm.matmul import linear, linear_and_quantize, pack_linear
+from octavo.ops.gemm.packed import PackedLinear
 from octavo.ops.gemm.w8a8 import has_scaled_mm
 from octavo.ops.lora import AdapterBank, Segments, lora_expand, lora_lookup, lora_shrink
 from octavo.ops.moe.experts import PackedExperts, fused_moe, pack_experts
@@ -61,7 +55,6 @@ __all__ = [
     "Int8Weight",
     "KVCache",
     "Logprobs",
-    "Packed",
     "PackedExperts",
     "PackedLinear",
     "QuantizedRows",
@@ -92,7 +85,6 @@ __all__ = [
     "gpu_architectures",
     "gpu_processors",
     "has_scaled_mm",
-    "input_format",
     "is_gpu",
     "linear",
     "linear_and_quantize",

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.ops.attention import KVCache
-from octavo.ops.gemm.matmul import PackedLinear
+from octavo.ops.gemm.packed import PackedLinear
 from octavo.ops.lora import Pair, Segments
 from octavo.ops.moe.routing import Blocks, Routing
 from octavo.ops.quant.weights import Weight, dequantize
@@ -35,8 +35,8 @@ def embed(
     scale: float = 1.0,
     accumulate: bool = False,
 ) -> None:
-    """A packed table must be a GPU's, which holds the matrix as it came."""
-    rows = (table if isinstance(table, Tensor) else table.weight)[ids]
+    """A packed table must be a GPU's, whose matrix is not rearranged."""
+    rows = (table if isinstance(table, Tensor) else table.tensors()[0])[ids]
     out.copy_(scale * rows.double() + (out if accumulate else 0))
 
 

@@ -19,8 +19,6 @@ from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.kernels import Fallback, Kernel
 from octavo.ops.checks.trials import AttentionShape, Inputs
-from octavo.ops.gemm.w8a8 import W8A8Linear
-from octavo.ops.gemm.weight_only import WeightOnlyLinear
 from octavo.ops.runtime import fallbacks
 from octavo.ops.runtime.devices import gpu_capability
 from octavo.weights.repository import LoadError
@@ -63,10 +61,7 @@ class KernelCheck:
         match layer:
             case Linear():
                 for packed in layer.packings:
-                    if isinstance(packed, WeightOnlyLinear):
-                        yield from kernels.weight_only(packed.weight.codes.name)
-                    elif isinstance(packed, W8A8Linear):
-                        yield from kernels.w8a8(packed.inputs.dtype, packed.inputs.by_block)
+                    yield from kernels.linear(packed)
             case PagedAttention() if has_kernels(layer.head_size):
                 group = layer.heads // layer.kv_heads
                 shape = AttentionShape(group, layer.head_size, self._page_size, self._cache_dtype)

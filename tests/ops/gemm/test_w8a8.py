@@ -176,7 +176,7 @@ def test_layers(nvidia, kind):
     needs(nvidia, into.dtype, into.by_block)
     weight, bias = LAYERS[kind](512, 256), torch.randn(512) / 2
     packed = ops.pack_linear(weight.to(nvidia.device), bias, gated=True)
-    assert isinstance(packed, W8A8Linear) and ops.input_format(packed) == into
+    assert isinstance(packed, W8A8Linear) and packed.input_format == into
     x = (torch.randn(3, 256, device=nvidia.device) / 2).bfloat16()
     out, rows = nvidia.call(ops.linear, x, packed, "silu"), ops.quantize(x, into)
     assert_close(out, reference.linear(restored(rows), weight, bias, "silu", gated=True).bfloat16())

@@ -1,6 +1,6 @@
 """The GPU kernels, each with its trials and with what can take its place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -52,7 +52,13 @@ def attention(shape: AttentionShape) -> Kernel:
     return Kernel(name, steps, [_portable("attention"), _torch("attention")])
 
 
-def weight_only(codes: str) -> Iterator[Kernel]:
+def linear(packed: ops.PackedLinear) -> Iterable[Kernel]:
+    """The kernels behind a packed linear layer."""
+    kernel = packed.gpu_kernel
+    return _LINEAR_KERNELS[kernel.name](kernel.variant) if kernel else ()
+
+
+def _weight_only(codes: str) -> Iterator[Kernel]:
     product = partial(partial, trials.linear, _WEIGHT_KINDS[codes])
     unpacking = Fallback("unpacking for BLAS", partial(fallbacks.withdraw, "mixed_matmul"))
     each_tile = [product(tokens) for tokens in (1, 17, 33)]
@@ -61,15 +67,18 @@ def weight_only(codes: str) -> Iterator[Kernel]:
     yield Kernel(f"unpack ({codes})", [product(MOST_TOKENS + 1)], [packed])
 
 
-def w8a8(dtype: torch.dtype, by_block: bool) -> Iterator[Kernel]:
-    kind = "int8" if dtype == torch.int8 else "fp8-block" if by_block else "fp8"
-    into = ops.InputFormat(dtype, by_block=by_block)
+def _w8a8(kind: str) -> Iterator[Kernel]:
+    dtype = torch.int8 if kind == "int8" else torch.float8_e4m3fn
+    into = ops.InputFormat(dtype, by_block=kind == "fp8-block")
     wide = Fallback("16-bit inputs", partial(fallbacks.withdraw, "scaled_matmul"), repacks=True)
     for fused in "activate", "norm":
         trial = partial(trials.quantize, fused, into)
         yield Kernel(f"{fused}_and_quantize ({kind})", [trial], [wide])
     each_tile = [partial(trials.linear, kind, tokens) for tokens in (1, 130)]
     yield Kernel(f"scaled_matmul ({kind})", each_tile, [wide])
+
+
+_LINEAR_KERNELS = {"mixed_matmul": _weight_only, "scaled_matmul": _w8a8}
 
 
 def experts(codes: str) -> Iterator[Kernel]:

@@ -1,40 +1,19 @@
-"""Linear layers on weights that are packed once for the device."""
+"""The ops of a linear layer: packing its weights once for the device, and multiplying by them."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import torch
 from torch import Tensor
 
+from octavo.ops.gemm.cpu import CpuLinear
+from octavo.ops.gemm.dense import DenseLinear
+from octavo.ops.gemm.packed import PackedLinear
 from octavo.ops.gemm.w8a8 import W8A8Linear
 from octavo.ops.gemm.weight_only import WeightOnlyLinear
-from octavo.ops.packing import panels
-from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows, quantize
+from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows
 from octavo.ops.quant.weights import Weight
-from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
+from octavo.ops.rowwise import Activation
 from octavo.ops.runtime.devices import is_gpu
-from octavo.ops.runtime.native import _C
 
 
-@dataclass(frozen=True)
-class PackedLinear:
-    """A weight matrix and its bias: for a CPU in the panels of `csrc/core/layer_ops.h`, and for a
-    GPU as they came, which is how cuBLAS takes them.
-    """
-
-    weight: Tensor
-    bias: Tensor | None
-    in_features: int
-    out_features: int
-    gated: bool
-    encoding: Any = _C.Encoding.plain
-    order: Tensor | None = None
-
-
-Packed = PackedLinear | WeightOnlyLinear | W8A8Linear
-
-
-def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
+def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> PackedLinear:
     """Pack an `[N, K]` float32, bfloat16 or float16 matrix, keeping its dtype, or a quantised one.
 
     If `gated`, its first N / 2 rows are the gate and the rest the up projection.
@@ -47,58 +26,31 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape [{len(weight)}], not {list(bias.shape)}")
-    sizes = weight.shape[1], len(weight) // halves
-    if is_gpu(weight.device):
-        if not isinstance(weight, Tensor):
-            return W8A8Linear.pack(weight, bias, gated) or WeightOnlyLinear.pack(
-                weight, bias, gated
-            )
-        weight = weight.contiguous()
-        return PackedLinear(weight, None if bias is None else bias.to(weight), *sizes, gated)
-    if bias is not None:
-        bias = panels.pack_floats(bias.float()[:, None], halves).flatten()
+    if not is_gpu(weight.device):
+        return CpuLinear.pack(weight, bias, gated)
     if isinstance(weight, Tensor):
-        return PackedLinear(panels.pack_floats(weight, halves), bias, *sizes, gated)
-    matrix, encoding, order = panels.pack_quantized(weight, halves)
-    return PackedLinear(matrix, bias, *sizes, gated, encoding, order)
+        return DenseLinear.pack(weight, bias, gated)
+    return W8A8Linear.pack(weight, bias, gated) or WeightOnlyLinear.pack(weight, bias, gated)
 
 
-def input_format(packed: Packed) -> InputFormat | None:
-    """How `linear` quantises this layer's inputs, unless they come so already."""
-    return packed.inputs if isinstance(packed, W8A8Linear) else None
-
-
-def linear(x: Rows, packed: Packed, activation: Activation = "identity") -> Tensor:
+def linear(x: Rows, packed: PackedLinear, activation: Activation = "identity") -> Tensor:
     """`activation(x @ weight.T + bias)`, or for gated weights `activation(gate) * up`.
 
     `x` is `[tokens, K]`. On a CPU it is float32, and a row's result does not depend on the other
-    rows. On a GPU it has a plain weight's dtype, and may come in the layer's `input_format`.
+    rows. On a GPU it has a plain weight's dtype, and may come in `packed.input_format`.
     """
-    if x.shape[1:] != (packed.in_features,):
-        raise ValueError(f"x must have shape [*, {packed.in_features}], not {list(x.shape)}")
-    if isinstance(packed, W8A8Linear):
-        return packed(x, activation)
-    if isinstance(x, QuantizedRows):
-        raise ValueError("this layer does not take quantised inputs")
-    if isinstance(packed, WeightOnlyLinear):
-        return packed(x, activation)
-    if is_gpu(x.device):
-        out = torch.nn.functional.linear(x, packed.weight, packed.bias)
-        return activated(out, activation, packed.gated)
-    out = new_rows(x, packed.out_features)
-    options = native_activation(activation), packed.gated, packed.encoding, packed.order
-    _C.linear(out, x, packed.weight, packed.bias, *options)
-    return out
+    _check_inputs(x, packed)
+    return packed(x, activation)
 
 
 def linear_and_quantize(
-    x: Rows,
-    packed: Packed,
-    activation: Activation = "identity",
-    *,
-    into: InputFormat,
+    x: Rows, packed: PackedLinear, activation: Activation = "identity", *, into: InputFormat
 ) -> QuantizedRows:
     """`linear`, with its result in the next layer's `input_format`."""
-    if isinstance(packed, W8A8Linear):
-        return quantize(packed.product(x), into, activation, gated=packed.gated)
-    return quantize(linear(x, packed, activation), into)
+    _check_inputs(x, packed)
+    return packed.quantized_outputs(x, activation, into)
+
+
+def _check_inputs(x: Rows, packed: PackedLinear) -> None:
+    if x.shape[1:] != (packed.in_features,):
+        raise ValueError(f"x must have shape [*, {packed.in_features}], not {list(x.shape)}")

@@ -1,11 +1,19 @@
-"""8-bit weights times 8-bit inputs, by CUTLASS."""
+"""Products of 8-bit weights and 8-bit inputs on a GPU, by CUTLASS."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from octavo.ops.quant.inputs import SCALE_BLOCK, InputFormat, Rows, empty_scales, quantize
+from octavo.ops.gemm.packed import GpuKernel, PackedLinear, present
+from octavo.ops.quant.inputs import (
+    SCALE_BLOCK,
+    InputFormat,
+    QuantizedRows,
+    Rows,
+    empty_scales,
+    quantize,
+)
 from octavo.ops.quant.weights import Fp8Weight, Int8Weight, QuantizedWeight
 from octavo.ops.rowwise import Activation, activated
 from octavo.ops.runtime import fallbacks
@@ -52,14 +60,13 @@ def cutlass_scaled_mm(
 
 
 @dataclass(frozen=True)
-class W8A8Linear:
+class W8A8Linear(PackedLinear):
+    """A GPU linear layer whose weights and inputs are both int8, or both FP8."""
+
     weight: Tensor
     scales: Tensor
-    """As `cutlass_scaled_mm` takes them."""
+    """The weight's scales, as `cutlass_scaled_mm` takes them."""
     bias: Tensor | None
-    in_features: int
-    out_features: int
-    gated: bool
     inputs: InputFormat
 
     @staticmethod
@@ -74,17 +81,34 @@ class W8A8Linear:
             return None
         if bias is not None:
             bias = bias.to(weight.device, torch.float32)
-        if inputs.scale and inputs.zero_point:  # It adds the same to every token's result.
+        if inputs.scale and inputs.zero_point:  # Its effect is the same for every token.
             sums = weight.values.sum(1, dtype=torch.int32) * weight.scales[:, 0]
             bias = (0 if bias is None else bias) - inputs.scale * inputs.zero_point * sums
         scales = weight.scales[:: SCALE_BLOCK if inputs.by_block else 1].T.contiguous()
-        return W8A8Linear(weight.values.contiguous(), scales, bias, depth, outputs, gated, inputs)
+        return W8A8Linear(depth, outputs, gated, weight.values.contiguous(), scales, bias, inputs)
 
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
-        return activated(self.product(x), activation, self.gated)
+        return activated(self._product(x), activation, self.gated)
 
-    def product(self, x: Rows) -> Tensor:
-        """Before the activation."""
+    def quantized_outputs(
+        self, x: Rows, activation: Activation, into: InputFormat
+    ) -> QuantizedRows:
+        return quantize(self._product(x), into, activation, gated=self.gated)
+
+    def tensors(self) -> list[Tensor]:
+        return present(self.weight, self.scales, self.bias)
+
+    @property
+    def input_format(self) -> InputFormat:
+        return self.inputs
+
+    @property
+    def gpu_kernel(self) -> GpuKernel:
+        fp8 = "fp8-block" if self.inputs.by_block else "fp8"
+        return GpuKernel("scaled_matmul", "int8" if self.inputs.dtype == torch.int8 else fp8)
+
+    def _product(self, x: Rows) -> Tensor:
+        """The outputs before the activation."""
         if isinstance(x, Tensor):
             x = quantize(x, self.inputs)
         elif x.format != self.inputs:

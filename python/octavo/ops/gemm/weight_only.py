@@ -1,11 +1,13 @@
-"""Quantised weights for a GPU's 16-bit inputs, in the fragment order of `csrc/gpu/gemm/slab.h`."""
+"""Products of quantised weights and 16-bit inputs on a GPU."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from octavo.ops.gemm.packed import GpuKernel, PackedLinear, floats, present
 from octavo.ops.packing.fragments import FragmentWeight, row_order, to_fragments
+from octavo.ops.quant.inputs import Rows
 from octavo.ops.quant.weights import QuantizedWeight
 from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
 from octavo.ops.runtime import fallbacks
@@ -20,14 +22,14 @@ MOST_TOKENS, _MOST_PORTABLE_TOKENS = 512, 32
 
 
 @dataclass(frozen=True)
-class WeightOnlyLinear:
-    """It has its own tickets, so it must not run on two streams at once."""
+class WeightOnlyLinear(PackedLinear):
+    """A GPU linear layer with quantised weights and 16-bit inputs.
+
+    Its calls share split-K counters, the `tickets`, so use one stream at a time.
+    """
 
     weight: FragmentWeight
     bias: Tensor | None
-    in_features: int
-    out_features: int
-    gated: bool
     tickets: Tensor
 
     @staticmethod
@@ -38,9 +40,10 @@ class WeightOnlyLinear:
         blocks = _BLOCKS_PER_PROCESSOR * gpu_processors(weight.device)
         outputs = len(weight) // (2 if gated else 1)
         tickets = packed.slabs.new_zeros(blocks)
-        return WeightOnlyLinear(packed, bias, weight.shape[1], outputs, gated, tickets)
+        return WeightOnlyLinear(weight.shape[1], outputs, gated, packed, bias, tickets)
 
-    def __call__(self, x: Tensor, activation: Activation) -> Tensor:
+    def __call__(self, x: Rows, activation: Activation) -> Tensor:
+        x = floats(x)
         if self.weight.order is not None:
             x = x.index_select(1, self.weight.order)
         if _unpacks(x):
@@ -51,6 +54,14 @@ class WeightOnlyLinear:
         epilogue = self.bias, native_activation(activation), self.gated
         _C.mixed_matmul(out, x, *self.weight.arguments, *epilogue, *scratch)
         return out
+
+    def tensors(self) -> list[Tensor]:
+        weight = self.weight
+        return present(weight.slabs, weight.scales, weight.row_scales, weight.order, self.bias)
+
+    @property
+    def gpu_kernel(self) -> GpuKernel:
+        return GpuKernel("mixed_matmul", self.weight.codes.name)
 
     def _by_unpacking(self, x: Tensor, activation: Activation) -> Tensor:
         halves = 2 if self.gated else 1

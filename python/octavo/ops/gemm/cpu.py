@@ -1,0 +1,49 @@
+"""Linear layers on a CPU, dense or quantised."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from octavo.ops.gemm.packed import PackedLinear, floats, present
+from octavo.ops.packing import panels
+from octavo.ops.quant.inputs import Rows
+from octavo.ops.quant.weights import Weight
+from octavo.ops.rowwise import Activation, native_activation, new_rows
+from octavo.ops.runtime.native import _C
+
+
+@dataclass(frozen=True)
+class CpuLinear(PackedLinear):
+    """A linear layer in the panels that CPU kernels stream. Its fields are those of `Panels`."""
+
+    weight: Tensor
+    encoding: Any
+    order: Tensor | None
+    bias: Tensor | None
+
+    @staticmethod
+    def pack(weight: Weight, bias: Tensor | None, gated: bool) -> "CpuLinear":
+        halves = 2 if gated else 1
+        if bias is not None:
+            bias = panels.pack_floats(bias.float()[:, None], halves).flatten()
+        if isinstance(weight, Tensor):
+            packed = panels.pack_floats(weight, halves), _C.Encoding.plain, None
+        else:
+            packed = panels.pack_quantized(weight, halves)
+        return CpuLinear(weight.shape[1], len(weight) // halves, gated, *packed, bias)
+
+    def __call__(self, x: Rows, activation: Activation) -> Tensor:
+        x = floats(x)
+        out = new_rows(x, self.out_features)
+        options = native_activation(activation), self.gated, self.encoding, self.order
+        _C.linear(out, x, self.weight, self.bias, *options)
+        return out
+
+    def tensors(self) -> list[Tensor]:
+        return present(self.weight, self.order, self.bias)
+
+    def embed(self, out: Tensor, ids: Tensor, scale: float, accumulate: bool) -> None:
+        if self.gated or self.order is not None:
+            return super().embed(out, ids, scale, accumulate)
+        return _C.embed(out, self.weight, ids, scale, accumulate, self.encoding)

@@ -1,0 +1,37 @@
+"""Linear layers with float weights on a GPU."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.ops.gemm.packed import PackedLinear, floats, present
+from octavo.ops.quant.inputs import Rows
+from octavo.ops.rowwise import Activation, activated
+from octavo.ops.runtime.native import _C
+
+
+@dataclass(frozen=True)
+class DenseLinear(PackedLinear):
+    """A linear layer that keeps its plain `[N, K]` matrix, for the GPU's BLAS library."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    @staticmethod
+    def pack(weight: Tensor, bias: Tensor | None, gated: bool) -> "DenseLinear":
+        sizes = weight.shape[1], len(weight) // (2 if gated else 1)
+        bias = None if bias is None else bias.to(weight)
+        return DenseLinear(*sizes, gated, weight.contiguous(), bias)
+
+    def __call__(self, x: Rows, activation: Activation) -> Tensor:
+        out = torch.nn.functional.linear(floats(x), self.weight, self.bias)
+        return activated(out, activation, self.gated)
+
+    def tensors(self) -> list[Tensor]:
+        return present(self.weight, self.bias)
+
+    def embed(self, out: Tensor, ids: Tensor, scale: float, accumulate: bool) -> None:
+        if self.gated:
+            return super().embed(out, ids, scale, accumulate)
+        return _C.embed(out, self.weight, ids, scale, accumulate, _C.Encoding.plain)

@@ -1,0 +1,73 @@
+"""The interface of a linear layer whose weights are packed for one device's kernels."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows, quantize
+from octavo.ops.rowwise import Activation
+
+
+class GpuKernel(NamedTuple):
+    """A GPU kernel for linear layers, named so that the start-up check can find its trials."""
+
+    name: str
+    """The function of `_C`."""
+    variant: str
+    """The type of weight that it multiplies."""
+
+
+@dataclass(frozen=True)
+class PackedLinear(ABC):
+    """A weight matrix and its bias, as `pack_linear` returns them. Each kernel has a subclass.
+
+    A `gated` layer has two rows of weights for each output: a gate's, and an up projection's.
+    """
+
+    in_features: int
+    out_features: int
+    gated: bool
+
+    @abstractmethod
+    def __call__(self, x: Rows, activation: Activation) -> Tensor:
+        """The layer's outputs. See `linear`, which checks the shape of `x`."""
+
+    @abstractmethod
+    def tensors(self) -> list[Tensor]:
+        """Every tensor whose contents come from the weight or the bias. The matrix is first."""
+
+    @property
+    def input_format(self) -> InputFormat | None:
+        """The 8-bit format that the layer multiplies in, if its inputs may be passed that way."""
+        return None
+
+    @property
+    def gpu_kernel(self) -> GpuKernel | None:
+        """Which of Octavo's GPU kernels multiplies, if any."""
+        return None
+
+    def quantized_outputs(
+        self, x: Rows, activation: Activation, into: InputFormat
+    ) -> QuantizedRows:
+        """The layer's outputs, in the next layer's `input_format`."""
+        return quantize(self(x, activation), into)
+
+    def embed(self, out: Tensor, ids: Tensor, scale: float, accumulate: bool) -> None:
+        """Read rows of the matrix, as `ops.embed` does. Most layouts cannot, and raise."""
+        raise ValueError(
+            "a table cannot be gated, have its columns reordered, or be quantised on a GPU; pass "
+            "its dense matrix"
+        )
+
+
+def floats(x: Rows) -> Tensor:
+    """The inputs of a layer that has no `input_format`, which must not be quantised."""
+    if not isinstance(x, Tensor):
+        raise ValueError("this layer does not take quantised inputs")
+    return x
+
+
+def present(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
