@@ -18,17 +18,27 @@ MODULE, SHARD = "model.layers.0.mlp.down_proj", "model-rank-0-part-0.safetensors
 PROMPT = tiny.random_prompt(random.Random(0), 30)
 
 
-def test_format_version_1_gives_the_answer_that_it_gave_its_writer(make_llm, monkeypatch):
-    """That kept a bfloat16 model's keys and values in float16, and so does this test."""
+@pytest.mark.parametrize(
+    ("version", "ranks", "tokens", "logprob"),
+    [(1, 1, [13, 32, 30, 30], -7.926812), (2, 2, [13, 32, 30, 27], -7.682475)],
+)
+def test_each_format_version_gives_the_answer_that_it_gave_its_writer(
+    make_llm, monkeypatch, threaded_ranks, version, ranks, tokens, logprob
+):
+    """Version 2's weights are rotated, and its second rank's begin in the middle of a unit."""
     allocate = ops.KVCache.allocate
-    monkeypatch.setattr(ops.KVCache, "allocate", lambda *a: allocate(*a[:4], torch.half, *a[5:]))
+    if version == 1:  # Its writer kept a bfloat16 model's keys and values in float16.
+        monkeypatch.setattr(
+            ops.KVCache, "allocate", lambda *a: allocate(*a[:4], torch.half, *a[5:])
+        )
     prompt = {"prompt_token_ids": [3, 14, 15, 9]}
     with Cpu("portable").selected():
-        folder = Path(__file__).parent / "fixtures/sharded-v1"
-        llm = make_llm(folder, load_format="sharded_state", device="cpu")
+        folder = Path(__file__).parent / f"fixtures/sharded-v{version}"
+        options = {"tensor_parallel_size": ranks, "device": "cpu"}
+        llm = make_llm(folder, load_format="sharded_state", **options)
         (output,) = tiny.generate(llm, prompt, temperature=0, max_tokens=4, logprobs=0)
-    assert output.outputs[0].token_ids == [13, 32, 30, 30]
-    assert output.outputs[0].cumulative_logprob == pytest.approx(-7.926812, abs=1e-4)
+    assert output.outputs[0].token_ids == tokens
+    assert output.outputs[0].cumulative_logprob == pytest.approx(logprob, abs=1e-4)
 
 
 @pytest.fixture(scope="module")
