@@ -6,7 +6,6 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
-from octavo.ops.quant.rotated import RotatedWeight
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.loader import Loader
 from octavo.weights.shard_spec import ShardSpec
@@ -32,8 +31,7 @@ class Embedding(Linear):
 
     def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
         table = super()._matrix(loader, name, shard)
-        readable = isinstance(table, ops.Int8Weight | RotatedWeight)
-        if isinstance(table, Tensor) or (readable and not ops.is_gpu(loader.device)):
+        if isinstance(table, Tensor) or (table.serves_as_table and not ops.is_gpu(loader.device)):
             return table
         return table.dequantize().to(loader.dtype)
 

@@ -27,11 +27,8 @@ from octavo.ops.lora import AdapterBank, Segments, lora_expand, lora_lookup, lor
 from octavo.ops.moe.experts import PackedExperts, fused_moe, pack_experts
 from octavo.ops.moe.routing import MAX_EXPERTS, Blocks, Routing
 from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows, norm_and_quantize, quantize
+from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, InputScaling, Int8Weight
 from octavo.ops.quant.weights import (
-    Fp8Weight,
-    GroupedWeight,
-    InputScaling,
-    Int8Weight,
     QuantizedWeight,
     Weight,
     can_concatenate,

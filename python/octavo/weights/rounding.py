@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from octavo import ops
 from octavo.ops.quant.rotated import RotatedWeight, before_rotation
+from octavo.ops.quant.scaled import ScaledWeight
 
 _WEIGHTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # On a CPU the temporaries stay in the cache.
 
@@ -48,7 +49,7 @@ def quantize(matrix: Tensor, scheme: Scheme, *, search: bool = True) -> ops.Weig
     return ops.concatenate([_quantize(rows.float(), scheme, search) for rows in pieces])
 
 
-def _quantize(rows: Tensor, scheme: Scheme, search: bool) -> ops.QuantizedWeight:
+def _quantize(rows: Tensor, scheme: Scheme, search: bool) -> ScaledWeight | RotatedWeight:
     columns = rows.shape[1]
     if scheme.kind == "rotated":
         stored = _quantize(before_rotation(rows), Scheme("int8"), search)
@@ -59,7 +60,7 @@ def _quantize(rows: Tensor, scheme: Scheme, search: bool) -> ops.QuantizedWeight
         runs = groups.unflatten(2, (-1, 4))
         groups = runs.scatter(3, runs.abs().topk(2, largest=False).indices, 0).flatten(2)
 
-    weight: ops.QuantizedWeight
+    weight: ScaledWeight
     if scheme.kind == "fp8":
         scales = _block_peaks(groups, scheme.block_rows) / 448
         values = (groups / scales).clamp_(-448, 448).to(torch.float8_e4m3fn)

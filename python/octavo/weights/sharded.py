@@ -6,7 +6,7 @@ as JSON in the file's metadata. 4-bit values lie two to a byte, the even column 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,12 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.nn.functional import pad
 
 from octavo import ops
-from octavo.ops.quant.rotated import RotatedWeight, span
+from octavo.ops.quant.weights import KINDS
 from octavo.weights.checkpoint import Files
-from octavo.weights.formats.base import unpack
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import Scheme, quantize
@@ -29,13 +27,6 @@ from octavo.weights.shard_spec import WHOLE, ShardSpec
 MANIFEST = "sharded_state.json"
 FORMAT_VERSION = 2
 """Version 1 is the same without rotated weights."""
-
-_KINDS = {
-    "int8": ops.Int8Weight,
-    "rotated": RotatedWeight,
-    "fp8": ops.Fp8Weight,
-    "grouped": ops.GroupedWeight,
-}
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -88,11 +79,7 @@ class ShardWriter:
         if isinstance(weight, Tensor):
             tensors = {name: weight}
         else:
-            parts = dict(vars(weight))
-            parts["kind"] = next(kind for kind, cls in _KINDS.items() if type(weight) is cls)
-            if parts.get("bits") == 4:
-                even = pad(weight.values, (0, weight.shape[1] % 2))
-                parts["values"] = even[:, 0::2] | even[:, 1::2] << 4
+            parts = vars(weight.for_saving()) | {"kind": weight.kind}
             tensors = {f"{name}:{key}": v for key, v in parts.items() if isinstance(v, Tensor)}
             rest = {key: v for key, v in parts.items() if not isinstance(v, Tensor)}
             self._metadata[name] = msgspec.json.encode(rest).decode()
@@ -172,31 +159,26 @@ class Saved(Loader):
         if self.checkpoint.peek(f"{module}:values") is None:
             return self.matrix(module, rows, columns)
         try:
-            weight = self._quantized(module, columns)
-            _check(weight, (rows, columns), shard.columns.start if shard.columns else 0)
+            first_column = shard.columns.start if shard.columns else 0
+            weight = self._quantized(module).after_loading((rows, columns), first_column)
         except (KeyError, ValueError) as error:
             raise LoadError(
                 f"{module} in the sharded checkpoint is damaged, or config.json has changed "
                 f"({error}); save the model again"
             ) from None
-        if isinstance(weight, RotatedWeight) and ops.is_gpu(self.device):  # A CPU saved it.
+        if ops.is_gpu(self.device) and not weight.runs_on_gpu:  # A CPU saved it.
             matrix, is_head = weight.dequantize(), options.get("role") == "head"
             return self._placed(matrix if is_head else quantize(matrix, Scheme("int8")))
         return weight.to(self.device)
 
-    def _quantized(self, module: str, columns: int) -> ops.QuantizedWeight:
+    def _quantized(self, module: str) -> ops.QuantizedWeight:
         saved = msgspec.json.decode(self.metadata[module], type=dict[str, Any])
-        kind = _KINDS[str(saved.pop("kind"))]
+        kind = KINDS[str(saved.pop("kind"))]
         for name in (each.name for each in fields(kind) if each.name not in saved):
             if (tensor := self.checkpoint.peek(f"{module}:{name}")) is None:
                 raise ValueError(f"it has no {name}")
             saved[name] = self.checkpoint.read(f"{module}:{name}", *tensor.shape)
-        weight: ops.QuantizedWeight = msgspec.convert(saved, kind)
-        if isinstance(weight, ops.GroupedWeight) and weight.bits == 4:
-            if weight.values.dtype != torch.uint8 or weight.shape[1:] != (-(-columns // 2),):
-                raise ValueError("its values are not pairs of 4 bits")
-            return replace(weight, values=unpack(weight.values, 4, columns))
-        return weight
+        return msgspec.convert(saved, kind)
 
     def expert(
         self,
@@ -214,20 +196,3 @@ class Saved(Loader):
     def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
         name = f"{attention}:kv_scales"
         return None if self.checkpoint.peek(name) is None else self.vector(name, 2, kv_heads)
-
-
-def _check(weight: ops.QuantizedWeight, shape: tuple[int, int], first_column: int) -> None:
-    """Raise unless its fields agree with each other, and with the layer that reads it."""
-    (rows, stored), size = shape, weight.group_size
-    sound = size > 0 and weight.shape == shape and weight.scales.dtype == torch.float32
-    code: torch.dtype = torch.float8_e4m3fn if isinstance(weight, ops.Fp8Weight) else torch.int8
-    in_order = True
-    if isinstance(weight, RotatedWeight):
-        first, stored = span(first_column, shape[1])
-        sound &= (weight.first, size) == (first, stored)
-    elif isinstance(weight, ops.GroupedWeight):
-        code, in_order = torch.uint8, weight.group_index is None  # Act-order cuts keep all groups.
-        sound &= weight.bits in (4, 8) and weight.zero_points().shape == weight.scales.shape
-    sound &= (weight.values.dtype, weight.values.shape) == (code, (rows, stored))
-    if not sound or (in_order and weight.scales.shape != (rows, -(-stored // size))):
-        raise ValueError(f"its fields do not describe a {shape[0]} x {shape[1]} matrix")

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from octavo.ops.gemm.packed import PackedLinear, floats, present
-from octavo.ops.packing import panels
+from octavo.ops.packing.panels import pack_floats
 from octavo.ops.quant.inputs import Rows
-from octavo.ops.quant.weights import Weight
+from octavo.ops.quant.weights import Weight, to_panels
 from octavo.ops.rowwise import Activation, native_activation, new_rows
+from octavo.ops.runtime.memory import streamed_zeros
 from octavo.ops.runtime.native import _C
 
 
@@ -26,11 +27,8 @@ class CpuLinear(PackedLinear):
     def pack(weight: Weight, bias: Tensor | None, gated: bool) -> "CpuLinear":
         halves = 2 if gated else 1
         if bias is not None:
-            bias = panels.pack_floats(bias.float()[:, None], halves).flatten()
-        if isinstance(weight, Tensor):
-            packed = panels.pack_floats(weight, halves), _C.Encoding.plain, None
-        else:
-            packed = panels.pack_quantized(weight, halves)
+            bias = pack_floats(bias.float()[:, None], halves, streamed_zeros).flatten()
+        packed = to_panels(weight, halves, streamed_zeros)
         return CpuLinear(weight.shape[1], len(weight) // halves, gated, *packed, bias)
 
     def __call__(self, x: Rows, activation: Activation) -> Tensor:

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from octavo.ops.gemm.packed import GpuKernel, PackedLinear, present
 from octavo.ops.quant.inputs import (
-    SCALE_BLOCK,
     InputFormat,
     QuantizedRows,
     Rows,
     empty_scales,
     quantize,
 )
-from octavo.ops.quant.weights import Fp8Weight, Int8Weight, QuantizedWeight
+from octavo.ops.quant.weights import QuantizedWeight
 from octavo.ops.rowwise import Activation, activated
 from octavo.ops.runtime import fallbacks
 from octavo.ops.runtime.devices import gpu_processors
@@ -71,21 +70,21 @@ class W8A8Linear(PackedLinear):
 
     @staticmethod
     def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "W8A8Linear | None":
-        """None if no kernel takes this weight with the inputs that it asks for."""
-        inputs = _input_format(weight)
-        rows, depth = weight.shape
+        """Returns None if no kernel takes this weight with the inputs that it asks for."""
+        operands, (rows, depth) = weight.to_w8a8(), weight.shape
         outputs = rows // (2 if gated else 1)
-        if inputs is None or depth % 16 or outputs % 16 or fallbacks.is_withdrawn("scaled_matmul"):
+        if not operands or depth % 16 or outputs % 16 or fallbacks.is_withdrawn("scaled_matmul"):
             return None
+        values, scales, inputs = operands
         if not has_scaled_mm(weight.device, inputs.dtype, block_scales=inputs.by_block):
             return None
         if bias is not None:
             bias = bias.to(weight.device, torch.float32)
         if inputs.scale and inputs.zero_point:  # Its effect is the same for every token.
-            sums = weight.values.sum(1, dtype=torch.int32) * weight.scales[:, 0]
+            sums = values.sum(1, dtype=torch.int32) * scales[:, 0]
             bias = (0 if bias is None else bias) - inputs.scale * inputs.zero_point * sums
-        scales = weight.scales[:: SCALE_BLOCK if inputs.by_block else 1].T.contiguous()
-        return W8A8Linear(depth, outputs, gated, weight.values.contiguous(), scales, bias, inputs)
+        tensors = values.contiguous(), scales.T.contiguous(), bias
+        return W8A8Linear(depth, outputs, gated, *tensors, inputs)
 
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
         return activated(self._product(x), activation, self.gated)
@@ -116,21 +115,6 @@ class W8A8Linear(PackedLinear):
         narrow = torch.bfloat16 if x.dtype == torch.float32 else x.dtype
         out = cutlass_scaled_mm(x.values, self.weight.T, x.scales, self.scales, narrow, self.bias)
         return out.to(x.dtype)
-
-
-def _input_format(weight: QuantizedWeight) -> InputFormat | None:
-    if not isinstance(weight, Int8Weight | Fp8Weight) or weight.inputs is None:
-        return None
-    inputs, dtype = weight.inputs, weight.values.dtype
-    if inputs.scale is None and not inputs.symmetric:
-        return None  # The epilogue has no zero point for each token.
-    if weight.scales.shape[1] == 1:
-        return InputFormat(dtype, inputs.scale, inputs.zero_point)
-    square = weight.scales[::SCALE_BLOCK].repeat_interleave(SCALE_BLOCK, 0)
-    whole = weight.group_size == SCALE_BLOCK and weight.shape[1] % SCALE_BLOCK == 0
-    if whole and inputs.scale is None and torch.equal(square, weight.scales):
-        return InputFormat(dtype, by_block=True)
-    return None
 
 
 def _one_each(scales: Tensor, count: int) -> Tensor:

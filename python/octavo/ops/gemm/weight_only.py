@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.gemm.packed import GpuKernel, PackedLinear, floats, present
-from octavo.ops.packing.fragments import FragmentWeight, row_order, to_fragments
+from octavo.ops.packing.fragments import FragmentWeight, row_order
 from octavo.ops.quant.inputs import Rows
 from octavo.ops.quant.weights import QuantizedWeight
 from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
@@ -34,9 +34,10 @@ class WeightOnlyLinear(PackedLinear):
 
     @staticmethod
     def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "WeightOnlyLinear":
-        packed = to_fragments(weight, gated=gated)
+        packed = weight.to_fragments(gated)
         if bias is not None:
-            bias = bias.to(weight.device, torch.float32)[row_order(weight, gated)]
+            rows = row_order(len(weight), gated, weight.device)
+            bias = bias.to(weight.device, torch.float32)[rows]
         blocks = _BLOCKS_PER_PROCESSOR * gpu_processors(weight.device)
         outputs = len(weight) // (2 if gated else 1)
         tickets = packed.slabs.new_zeros(blocks)

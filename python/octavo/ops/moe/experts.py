@@ -1,7 +1,7 @@
 """A mixture of experts: all the experts' MLPs at once, on weights packed for the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from torch.nn.functional import pad
 
 from octavo.ops.moe.routing import MAX_EXPERTS, moe_align_block_size
 from octavo.ops.moe.tiles import TILES, Tile, choose_tile
-from octavo.ops.packing import panels
-from octavo.ops.packing.fragments import plain_slabs, to_fragments
-from octavo.ops.quant.weights import GroupedWeight, Weight
+from octavo.ops.packing.fragments import plain_slabs
+from octavo.ops.quant.weights import Weight, to_panels
 from octavo.ops.rowwise import Activation, native_activation, new_rows
 from octavo.ops.runtime.devices import is_gpu
 from octavo.ops.runtime.memory import streamed_zeros
@@ -120,7 +119,7 @@ def _stack(count: int, read: Callable[[int], Weight], halves: int) -> tuple[list
         weight = read(expert)
         if len(weight.shape) != 2 or 0 in weight.shape or len(weight) % halves:
             raise ValueError(f"an expert's matrix cannot have shape {list(weight.shape)}")
-        *packing, order = (_for_gpu if is_gpu(weight.device) else _for_cpu)(weight, halves)
+        *packing, order = _pack(weight, halves)
         form = weight.shape, [(p.shape, p.dtype) if isinstance(p, Tensor) else p for p in packing]
         if expert == 0:
             first_form = form
@@ -152,17 +151,11 @@ def _new_stack(count: int, item: Tensor) -> Tensor:
     return item.new_empty(shape) if is_gpu(item.device) else streamed_zeros(shape, item.dtype)
 
 
-def _for_cpu(weight: Weight, halves: int) -> Packing:
-    # On the heap: among huge pages, a temporary would stay as long as its neighbours.
-    if isinstance(weight, Tensor):
-        return panels.pack_floats(weight, halves, torch.zeros), _C.Encoding.plain, None
-    return panels.pack_quantized(weight, halves, torch.zeros)
-
-
-def _for_gpu(weight: Weight, halves: int) -> Packing:
+def _pack(weight: Weight, halves: int) -> Packing:
+    if not is_gpu(weight.device):
+        # On the heap: among huge pages, a temporary would stay as long as its neighbours.
+        return to_panels(weight, halves, torch.zeros)
     if isinstance(weight, Tensor):
         return plain_slabs(weight, halves), None, None, _C.Codes.uint8, 0, None
-    if isinstance(weight, GroupedWeight):
-        weight = replace(weight, sparse=False)
-    packed = to_fragments(weight, gated=halves == 2)
+    packed = weight.to_fragments(halves == 2, allow_sparse=False)
     return *packed.arguments, packed.order

@@ -1,23 +1,30 @@
-"""Quantised weights for a GPU's 16-bit inputs, in the fragment order of `csrc/gpu/gemm/slab.h`."""
+"""Packs weights in the order of a GPU's tensor-core fragments. See `csrc/gpu/gemm/slab.h`."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.ops.quant.weights import Fp8Weight, GroupedWeight, QuantizedWeight
 from octavo.ops.runtime.native import _C
 
+if TYPE_CHECKING:
+    from octavo.ops.quant.scaled import ScaledWeight
+
 _SLAB_ROWS, _UNIT, _DEPTH_MULTIPLE = 16, 32, 128
-_ONE_GROUP = 30  # As a shift.
+_ONE_GROUP = 30  # The `group_shift` that puts every column in group 0.
 _ROWS_AT_ONCE = 2048  # Bounds the temporary copies that packing makes.
 
 
 @dataclass(frozen=True)
 class FragmentWeight:
-    """See `FragmentWeight` in `csrc/core/gemm_ops.h`. If gated, gate and up rows alternate."""
+    """A quantised matrix packed for a GPU. If gated, gate and up rows alternate.
+
+    `FragmentWeight` in `csrc/core/gemm_ops.h` describes the fields.
+    """
 
     slabs: Tensor
     scales: Tensor
@@ -32,21 +39,19 @@ class FragmentWeight:
         return self.slabs, self.scales, self.row_scales, self.codes, self.group_shift
 
 
-def to_fragments(weight: QuantizedWeight, *, gated: bool = False) -> FragmentWeight:
-    """Pack any canonical weight. If `gated`, its first half is the gate."""
+def pack_scaled(weight: ScaledWeight, gated: bool, *, sparse: bool) -> FragmentWeight:
+    """Pack a weight. If `sparse`, it is 2:4, and is kept so unless its columns have to move."""
     order, groups, shift = _arrange_columns(weight)
-    grouped = weight if isinstance(weight, GroupedWeight) else None
-    bits = grouped.bits if grouped else 8
-    sparse = grouped is not None and grouped.sparse and order is None
-    name = "e4m3" if isinstance(weight, Fp8Weight) else f"{'sparse_' * sparse}uint{bits}"
+    bits, sparse = weight.code_bits, sparse and order is None
+    name = "e4m3" if weight.dtype.is_floating_point else f"{'sparse_' * sparse}uint{bits}"
     sources = torch.arange(weight.shape[1], device=weight.device) if order is None else order
     sources = pad(sources, (0, -len(sources) % _DEPTH_MULTIPLE), value=-1)
     column_groups = groups[torch.arange(len(sources), device=weight.device) >> shift]
 
     slabs, scales, row_scales = [], [], []
-    for rows in row_order(weight, gated).split(_ROWS_AT_ONCE):
+    for rows in row_order(len(weight), gated, weight.device).split(_ROWS_AT_ONCE):
         part = weight[rows]
-        codes, zeros = _unsigned(part)
+        codes, zeros = part.codes(), part.zero_points()
         blank = zeros[:, column_groups]
         codes = torch.where(sources >= 0, codes[:, sources], blank)
         slabs.append(_sparse_slabs(codes, blank, bits) if sparse else _slabs(codes, bits, 2))
@@ -58,14 +63,14 @@ def to_fragments(weight: QuantizedWeight, *, gated: bool = False) -> FragmentWei
     return FragmentWeight(*tensors, _C.Codes[name], shift, taken)
 
 
-def row_order(weight: QuantizedWeight, gated: bool) -> Tensor:
+def row_order(count: int, gated: bool, device: torch.device) -> Tensor:
     """The weight's row for each packed row. Padding repeats the first, and is never written out."""
-    rows = torch.arange(len(weight), device=weight.device)
+    rows = torch.arange(count, device=device)
     return pad(rows.view(2, -1).T.flatten() if gated else rows, (0, -len(rows) % _SLAB_ROWS))
 
 
-def _arrange_columns(weight: QuantizedWeight) -> tuple[Tensor | None, Tensor, int]:
-    """The kernels want runs of a power of two columns, at least 32, that each lie in one group.
+def _arrange_columns(weight: ScaledWeight) -> tuple[Tensor | None, Tensor, int]:
+    """Arrange the columns in runs that each lie in one group: a power of two long, at least 32.
 
     Returns each packed column's source (-1 for padding; None if all stay), each run's group, and
     the runs' length as a shift.
@@ -87,15 +92,6 @@ def _arrange_columns(weight: QuantizedWeight) -> tuple[Tensor | None, Tensor, in
         order[torch.arange(len(columns), device=weight.device) + before] = columns
     groups = pad(groups, (0, -len(groups) % _DEPTH_MULTIPLE))
     return order, groups[::run], run.bit_length() - 1
-
-
-def _unsigned(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """Codes, and for each group the code of zero."""
-    if isinstance(weight, GroupedWeight):
-        return weight.values, weight.zero_points()
-    zero = 0 if isinstance(weight, Fp8Weight) else 128
-    zeros = torch.full_like(weight.scales, zero, dtype=torch.uint8)
-    return weight.values.view(torch.uint8) ^ zero, zeros
 
 
 def _factor(scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,7 +129,7 @@ def _sparse_slabs(codes: Tensor, blank: Tensor, bits: int) -> Tensor:
 
 
 def plain_slabs(matrix: Tensor, halves: int) -> Tensor:
-    """The layout of `Plain` in `csrc/gpu/moe/work.h`."""
+    """Pack an expert's float matrix, as `Plain` in `csrc/gpu/moe/work.h` reads it."""
     matrix = matrix.unflatten(0, (halves, -1)).transpose(0, 1).flatten(0, 1)
     matrix = pad(matrix, (0, -matrix.shape[1] % 64, 0, -len(matrix) % 16))
     # Rows are (strip, g, row), and columns (slab, square, eight columns, c, one of a pair).

@@ -1,27 +1,39 @@
-"""Packing weights into the panels that CPU kernels stream. `csrc/core/layer_ops.h` has the layout.
+"""Packs weights into the panels that CPU kernels stream. `csrc/core/layer_ops.h` has the layout.
 
 A gated matrix has two `halves`, whose panels alternate.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.ops.quant.rotated import RotatedWeight
-from octavo.ops.quant.weights import Fp8Weight, GroupedWeight, QuantizedWeight
-from octavo.ops.runtime.memory import streamed_zeros
 from octavo.ops.runtime.native import _C
 
+if TYPE_CHECKING:
+    from octavo.ops.quant.scaled import ScaledWeight
+
 Zeros = Callable[..., Tensor]
-"""Called as `torch.zeros` is, for the memory of a packed matrix."""
+"""An allocator for a packed matrix, which is called as `torch.zeros` is."""
 
 _PANELS_AT_ONCE = 256  # Bounds the temporary copies that packing makes.
 
 
-def pack_floats(matrix: Tensor, halves: int, zeros: Zeros = streamed_zeros) -> Tensor:
+class Panels(NamedTuple):
+    """A matrix packed for a CPU, as the arguments that describe it to a kernel."""
+
+    matrix: Tensor
+    encoding: Any = _C.Encoding.plain
+    order: Tensor | None = None
+    """The column of the inputs that each packed column takes, unless each takes its own."""
+
+
+def pack_floats(matrix: Tensor, halves: int, zeros: Zeros) -> Tensor:
+    """Pack a float32, bfloat16 or float16 matrix, keeping its dtype."""
     run = 2 if matrix.dtype == torch.bfloat16 else 1  # Neighbouring inputs that stay together.
     runs = -(-matrix.shape[1] // run)
     packed = zeros((*_panels(len(matrix), halves), runs, _C.PANEL, run), dtype=matrix.dtype)
@@ -31,30 +43,22 @@ def pack_floats(matrix: Tensor, halves: int, zeros: Zeros = streamed_zeros) -> T
     return packed.view(-1, runs * run, _C.PANEL)
 
 
-def pack_quantized(
-    weight: QuantizedWeight, halves: int, zeros: Zeros = streamed_zeros
-) -> tuple[Tensor, Any, Tensor | None]:
-    """The packed matrix, its encoding, and the order of its inputs if that is not their own."""
-    if isinstance(weight, RotatedWeight):
-        packed, order = pack_quantized(weight.stored, halves, zeros)[0], None
-        if weight.first:
-            order = torch.arange(_plan_groups(weight.stored)[0].numel()).int() - weight.first
-        return packed, _C.Encoding.rotated_int8, order
-    bits = weight.bits if isinstance(weight, GroupedWeight) else 8
-    encoding = _C.Encoding["e4m3" if isinstance(weight, Fp8Weight) else f"int{bits}"]
+def pack_scaled(weight: ScaledWeight, halves: int, zeros: Zeros) -> Panels:
+    """Pack a weight as groups, each of its scales and then its codes."""
+    bits, is_float = weight.code_bits, weight.dtype.is_floating_point
+    encoding = _C.Encoding["e4m3" if is_float else f"int{bits}"]
     columns, owners = _plan_groups(weight)
     (groups, size), depth = columns.shape, weight.shape[1]
     in_order = torch.equal(columns.flatten()[:depth], torch.arange(depth))
-    if isinstance(weight, Fp8Weight) and not in_order:
+    if is_float and not in_order:
         raise ValueError(f"FP8 blocks must be a multiple of 32 wide, not {weight.group_size}")
 
-    # An output's codes that stay together.
-    run = torch.uint8 if isinstance(weight, Fp8Weight) else torch.int32
+    run = torch.uint8 if is_float else torch.int32  # An output's codes that stay together.
     header = 4 * _C.PANEL
     shape = groups, header + size * bits // 8 * _C.PANEL
     packed = zeros((*_panels(len(weight), halves), *shape), dtype=torch.uint8)
     for rows, into in _pieces(len(weight), packed):
-        codes, scales = _codes_and_scales(weight[rows])
+        codes, scales = weight[rows].codes(), _scale_words(weight[rows])
         # Padding meets inputs of zero, so it may hold any finite code.
         codes = pad(codes, (0, groups * size - depth)) if in_order else codes[:, columns.flatten()]
         codes = codes.flatten().view(run)
@@ -63,14 +67,19 @@ def pack_quantized(
         lines = _by_panel(codes.view(len(scales), groups, -1)).permute(0, 2, 3, 1)
         into[..., header:].view(run).unflatten(2, lines.shape[2:]).copy_(lines)
         into[..., :header].view(torch.int32).copy_(_by_panel(scales[:, owners]).mT)
-    return packed.flatten(0, 1), encoding, None if in_order else columns.flatten().int()
+    return Panels(packed.flatten(0, 1), encoding, None if in_order else columns.flatten().int())
 
 
-def _plan_groups(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+def packed_depth(weight: ScaledWeight) -> int:
+    """How many columns the weight has once packed, with its padding."""
+    return _plan_groups(weight)[0].numel()
+
+
+def _plan_groups(weight: ScaledWeight) -> tuple[Tensor, Tensor]:
     """The columns of each packed group, padded with -1, and the weight's group that it is part of.
 
-    Kernels take groups of one size, within limits. So large groups are cut, small and uneven ones
-    are padded, and those of act-order are gathered.
+    Kernels take groups of one size, within limits. So large groups are split, small and uneven
+    ones are padded, and those of act-order are gathered.
     """
     unit, limit = _C.GROUP_UNIT, _C.MAX_GROUP_SIZE
     units = -(-min(weight.group_size, weight.shape[1]) // unit)
@@ -88,16 +97,13 @@ def _plan_groups(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     return columns.view(-1, size), torch.repeat_interleave(pieces)
 
 
-def _codes_and_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """Unsigned bytes, and the int32 words that scale them."""
-    codes, scales = weight.values.view(torch.uint8), weight.scales.contiguous().view(torch.int32)
-    if isinstance(weight, Fp8Weight):
-        return codes, scales
+def _scale_words(weight: ScaledWeight) -> Tensor:
+    """The float32 scales as int32. For integer codes, the lowest byte holds the zero point."""
+    words = weight.scales.contiguous().view(torch.int32)
+    if weight.dtype.is_floating_point:
+        return words
     # The 16 significant bits that remain hold a float16 or bfloat16 scale exactly.
-    scales = (scales + 0x80) & ~0xFF
-    if isinstance(weight, GroupedWeight):
-        return codes, scales | weight.zero_points()
-    return codes ^ 128, scales | 128
+    return (words + 0x80) & ~0xFF | weight.zero_points()
 
 
 def _panels(rows: int, halves: int) -> tuple[int, int]:
