@@ -12,9 +12,10 @@ from pathlib import Path
 from re import Pattern
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
+from octavo.weights.mapped_file import MappedFile
 from octavo.weights.repository import LoadError, Repository
 
 _FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
@@ -27,7 +28,10 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
-        """A tensor that must exist and have this shape. It may be mapped: copy what you keep."""
+        """A tensor that must exist and have this shape.
+
+        It may be a view of the file: do not write to it, and copy what you keep.
+        """
 
     def tie(self, first: str, second: str) -> None:
         """Let `first` be read from files that store the two only as `second`."""
@@ -144,20 +148,13 @@ def list_tensors(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
         raise LoadError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
     with _reading(path):
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-            yield from ((name, partial(_read_safetensor, path, name)) for name in names)
+            file = MappedFile(path)
+            yield from ((name, partial(file.read, name)) for name in file.names)
         else:
             state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
                 raise LoadError(f"{path} must map names to tensors, as save_pretrained writes it")
             yield from ((name, tensor.detach) for name, tensor in state.items())
-
-
-def _read_safetensor(path: Path, name: str) -> Tensor:
-    # Mapped anew for each tensor: one lasting map would end up with the whole file resident.
-    with _reading(path), safe_open(path, "pt") as file:
-        return file.get_tensor(name)
 
 
 @contextmanager
