@@ -57,11 +57,11 @@ def test_tokens_also_go_to_their_places_in_a_history(backend):
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
 def test_draws_follow_the_softmax(cpu, varied):
-    draws, logits = 100_000, torch.randn(20)
-    counting, fixed = torch.arange(draws), torch.zeros(draws, dtype=torch.int64)
+    samples, logits = 100_000, torch.randn(20)
+    counting, fixed = torch.arange(samples), torch.zeros(samples, dtype=torch.int64)
     seeds, positions = (counting, fixed) if varied == "seed" else (fixed, counting)
-    tokens = ops.sample(logits.expand(draws, -1), *settings(draws)[:4], seeds, positions.int())
-    expected = logits.softmax(0) * draws
+    tokens = ops.sample(logits.expand(samples, -1), *settings(samples)[:4], seeds, positions.int())
+    expected = logits.softmax(0) * samples
     chi_squared = ((tokens.bincount(minlength=20) - expected) ** 2 / expected).sum()
     assert chi_squared < 43.8  # The 99.9th percentile at 19 degrees of freedom.
 

@@ -1,4 +1,4 @@
-"""The ways to compute attention, and the choice among them."""
+"""The attention backends, and the choice among them."""
 
 import warnings
 from collections.abc import Iterable
@@ -17,25 +17,29 @@ from octavo.ops.attention import HEAD_SIZES, split_tickets
 
 
 class Needs(NamedTuple):
-    """What a layer asks of a backend."""
+    """The properties of a layer that decide whether a backend can serve it."""
 
     head_size: int
     dtype: torch.dtype
-    """The cache's."""
+    """The dtype of the KV cache."""
     page_size: int
     device: torch.device
 
 
 class Native:
-    """Octavo's kernels. Soft caps, windows and ALiBi are arguments that every backend takes."""
+    """The backend of Octavo's own kernels, and the base of the others.
+
+    Soft caps, windows and ALiBi are arguments that every backend takes.
+    """
 
     name = "native"
     replayable = True
-    """Whether a graph can hold it."""
+    """Whether a graph can capture this backend's calls."""
     _tickets: Tensor | None = None
-    """For all of a model's layers, which run one after another."""
+    """Split-K counters, shared by all of a model's layers, as they run one after another."""
 
     def refusal(self, needs: Needs) -> str | None:
+        """The reason why this backend cannot serve such a layer, if there is one."""
         if not has_kernels(needs.head_size):
             sizes = f"multiples of {HEAD_SIZES.step} up to {HEAD_SIZES[-1]}"
             return f"it takes head sizes that are {sizes}, not {needs.head_size}"
@@ -58,7 +62,7 @@ class Native:
 
 
 class FlashAttn(Native):
-    """The flash-attn package, through `flash_attn_varlen_func` with a block table."""
+    """The backend of the flash-attn package: `flash_attn_varlen_func`, with a block table."""
 
     name = "flash_attn"
     replayable = False
@@ -102,7 +106,7 @@ class FlashAttn(Native):
 
 
 class Torch(Native):
-    """Gathers each sequence's keys for torch's own attention. It is slow, and takes any shape."""
+    """A slow backend for any shape, which gathers each sequence's keys for torch's attention."""
 
     name = "torch"
     replayable = False

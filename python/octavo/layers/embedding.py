@@ -12,7 +12,7 @@ from octavo.weights.shard_spec import ShardSpec
 
 
 class Embedding(Linear):
-    """A table stored as a linear layer, so that it can double as a tied output head."""
+    """An embedding table, stored as a linear layer, so that it can double as a tied output head."""
 
     def __init__(self, name: str, entries: int, width: int, scale: float = 1.0) -> None:
         super().__init__(width, {name: entries}, role="exact")
@@ -37,7 +37,7 @@ class Embedding(Linear):
 
 
 class Positions(Layer):
-    """Learned positions. Some families leave the first `offset` rows of the table unused."""
+    """Learned position embeddings. Some families leave the first `offset` rows unused."""
 
     def __init__(self, name: str, positions: int, width: int, offset: int = 0) -> None:
         super().__init__()

@@ -14,8 +14,9 @@ from octavo.weights.shard_spec import WHOLE, ShardSpec
 
 
 class Linear(Layer):
-    """`parts` maps each module of the checkpoint to its number of outputs; they are concatenated.
+    """A linear layer, whose outputs are those of one or more of a checkpoint's modules.
 
+    `parts` maps each module's name to its number of outputs, in the order that they are joined.
     If `gated`, the first half of the outputs goes through the activation and scales the second.
     `transposed` weights are stored `[in, out]`, as GPT-2's are. A rank holds only its `shard`.
     Parts whose names end in one of `unbiased` have no bias, though the others do.
@@ -83,7 +84,7 @@ class Linear(Layer):
 
     @property
     def inputs(self) -> ops.InputFormat | None:
-        """What to pass as `into` to the layer that makes this one's inputs."""
+        """The 8-bit format of this layer's inputs, to pass as `into` to the layer before it."""
         return None if self._unfused else self.packed.input_format
 
     def forward(self, x: ops.Rows, into: ops.InputFormat | None = None) -> ops.Rows:
@@ -95,7 +96,7 @@ class Linear(Layer):
         return ops.linear(x, self.packed, self.activation)
 
     def _part_by_part(self, x: Tensor) -> Tensor:
-        """The checkpoint quantised the parts in different ways, so each is a product of its own."""
+        """Multiply by each part in turn, as the checkpoint quantised them in different ways."""
         sizes = [packed.out_features for packed in self._unfused]
         out = torch.empty(len(x), sum(sizes), dtype=x.dtype, device=x.device)
         for part, packed in zip(out.split(sizes, dim=1), self._unfused, strict=True):

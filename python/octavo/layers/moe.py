@@ -14,10 +14,10 @@ from octavo.weights.shard_spec import WHOLE
 
 
 class Experts(Layer):
-    """`count` gated MLPs. A checkpoint has a module for each, or tensors that stack them all."""
+    """A block's `count` gated MLPs. A checkpoint has a module for each, or stacks them all."""
 
     num_tokens: Tensor | None = None
-    """Where a runner that pads its steps keeps the number of real rows."""
+    """The number of rows that are not padding, if the runner pads its steps."""
 
     def __init__(
         self, name: str, count: int, width: int, inner: int, activation: ops.Activation
@@ -29,7 +29,7 @@ class Experts(Layer):
         self.inner = inner
         self.activation = activation
         self.shards = WHOLE, WHOLE
-        """Of each expert's first matrix and its second."""
+        """This rank's part of each expert's first matrix, and of its second."""
 
     @property
     def weight_count(self) -> int:

@@ -26,13 +26,13 @@ HEAD_SIZES = range(_C.STRIP, _C.MAX_HEAD_SIZE + 1, _C.STRIP)
 class KVCache:
     """One layer's keys and values, each `[pages, kv_heads, page_size, head_size]`.
 
-    Slot `s` is token `s % page_size` of page `s // page_size`. The strides belong to the device.
+    Slot `s` is token `s % page_size` of page `s // page_size`. The strides depend on the device.
     """
 
     keys: Tensor
     values: Tensor
     scales: Tensor | None = None
-    """`[2, kv_heads]` float32, of keys and of values: the cache holds `x / scale`. For FP8."""
+    """FP8's `[2, kv_heads]` float32 scales of keys and values. The cache holds `x / scale`."""
 
     @staticmethod
     def allocate(
@@ -135,7 +135,7 @@ def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
 
 
 def split_tickets(device: torch.device) -> Tensor:
-    """The counters by which a GPU's blocks learn who merges their parts. Each call leaves zeros."""
+    """Split-K counters, which tell the last GPU block to merge. A kernel leaves them at zero."""
     return torch.zeros(_C.SPLIT_BLOCKS * gpu_processors(device), dtype=torch.int32, device=device)
 
 
@@ -149,6 +149,6 @@ def split_scratch(query: Tensor, tickets: Tensor | None = None) -> tuple[Tensor 
 
 
 def planes(cache: Tensor) -> Tensor:
-    """`[kv_heads, pages, elements]`, with a page's elements in the order of memory."""
+    """A cache viewed as `[kv_heads, pages, elements]`, with elements in the order of memory."""
     in_order = cache if cache.stride(-1) == 1 else cache.mT
     return in_order.view(*cache.shape[:2], -1).transpose(0, 1)

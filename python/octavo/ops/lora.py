@@ -20,9 +20,10 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class Segments(NamedTuple):
-    """`rows[starts[s] : starts[s + 1]]` are the tokens that use slot `s`; none is listed twice.
+    """A batch's tokens, grouped by adapter: `rows[starts[s] : starts[s + 1]]` use slot `s`.
 
-    Both are int32, and kernels read them from memory, so a graph may replay with new contents.
+    No token is listed twice. Both tensors are int32, and kernels read them from memory, so a graph
+    may replay with new contents.
     """
 
     rows: Tensor
@@ -30,7 +31,7 @@ class Segments(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """As `LoraPart`."""
+    """A row of a bank's `table`. See `LoraPart` in `csrc/core/lora_ops.h`."""
 
     column: int
     width: int
@@ -41,7 +42,7 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class AdapterBank:
-    """One layer's A and B for every slot, at fixed addresses.
+    """One layer's LoRA matrices at fixed addresses, with a slot for each loaded adapter.
 
     On a CPU, a slot takes memory only for the ranks that have been written to it.
     """
@@ -88,7 +89,7 @@ class AdapterBank:
         return (a + b) * dtype.itemsize + table * torch.int32.itemsize
 
     def write(self, slot: int, pairs: Sequence[Pair | None]) -> None:
-        """Replace a slot's adapter with these CPU tensors, or None for a part that it leaves be."""
+        """Replace a slot's adapter with these CPU tensors, or None for a part without one."""
         self._check(slot, pairs)
         places, column, first, line = [], 0, 0, 0
         for width, pair in zip(self.parts, pairs, strict=True):
@@ -167,7 +168,7 @@ def _even(depth: int) -> int:
 
 
 def _shapes(slots: int, rank: int, depth: int, parts: Sequence[int]) -> list[tuple[int, ...]]:
-    """Of `a`, `b` and `table`."""
+    """The shapes of a bank's `a`, `b` and `table`."""
     return [
         (slots, _panels(len(parts) * rank), _even(depth), _C.PANEL),
         (slots, sum(map(_panels, parts)) * _even(rank), _C.PANEL),

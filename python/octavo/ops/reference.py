@@ -1,4 +1,4 @@
-"""Each op in plain torch, with the op's own signature: slow, in float64, and easy to believe."""
+"""Each op in plain torch, with the op's own signature: slow, in float64, and easy to check."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -212,11 +212,11 @@ def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
 
 
 Adapters = Sequence[Sequence[Pair | None]]
-"""In place of a bank: what was written to each slot."""
+"""The stand-in for an `AdapterBank`: the pairs that were written to each slot."""
 
 
 def lora_shrink(x: Tensor, adapters: Adapters, segments: Segments) -> Tensor:
-    """What the op leaves uninitialised is NaN."""
+    """The result has NaN wherever the op leaves it uninitialised."""
     widest = max(sum(len(pair[0]) for pair in pairs if pair) for pairs in adapters)
     low = torch.full((len(x), widest), torch.nan)
     for rows, _, ranks, (a, _) in _adapted_parts(adapters, segments):
@@ -282,10 +282,10 @@ def sample(
                 p[row < ranked[short.sum()]] = 0
             u = _noise(int(seeds[r]), int(positions[r]), len(row))
             tokens.append(int((p / -torch.log1p(-u)).argmax()))
-    drawn = torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+    sampled = torch.tensor(tokens, dtype=torch.int32, device=logits.device)
     if history is not None:
-        history[slots, positions] = drawn.clamp(min=0)
-    return drawn
+        history[slots, positions] = sampled.clamp(min=0)
+    return sampled
 
 
 def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:

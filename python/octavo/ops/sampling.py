@@ -10,8 +10,10 @@ from octavo.ops.runtime.native import _C
 
 
 class Logprobs(NamedTuple):
+    """The result of `logprobs`, with an entry for each row of logits."""
+
     logprobs: Tensor
-    """Of each row's target."""
+    """The logprob of each row's target."""
     ranks: Tensor
     """One more than the number of likelier tokens."""
     top_tokens: Tensor
@@ -51,7 +53,7 @@ def sample(
     history: Tensor | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
-    """Draw an int32 token a row, after temperature, min-p, top-k (0 for all) and top-p.
+    """Sample an int32 token for each row, after temperature, min-p, top-k (0 for all) and top-p.
 
     The noise is a function of the int64 seed, the position and the token alone. Temperature 0 is
     greedy. A row gives -1 if it holds a NaN, or if its largest logit is not finite.
@@ -68,7 +70,7 @@ def sample(
 def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:
     """The log-softmax of each row's int32 target, and of its `count` most likely tokens.
 
-    In a row that `sample` could not draw from, they are all NaN.
+    In a row for which `sample` gives -1, they are all NaN.
     """
     rows = len(logits)
     out = Logprobs(

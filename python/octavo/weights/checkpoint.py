@@ -1,4 +1,4 @@
-"""Tensors by name, from safetensors or .bin files, or made up."""
+"""Checkpoints: tensors by name, from safetensors or .bin files, or random for a dummy model."""
 
 import pickle
 import re
@@ -23,8 +23,10 @@ _INDEX = ".index.json"
 
 
 class Checkpoint(ABC):
-    made_up = False
-    """Every name reads as a float tensor, and nothing can be peeked at."""
+    """A model's stored tensors, by name."""
+
+    is_dummy = False
+    """If set, every name reads as a float tensor, and `peek` finds nothing."""
 
     @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
@@ -44,7 +46,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def peek(self, name: str) -> Tensor | None:
-        """A tensor of any shape, if the files hold it. It does not count as read."""
+        """A tensor of any shape, if the files hold it. Peeking does not count as reading."""
 
     @abstractmethod
     def check_all_read(self, ignored: Pattern[str]) -> None:
@@ -100,6 +102,8 @@ def _shards(repository: Repository, name: str) -> list[Path]:
 
 
 class Files(Checkpoint):
+    """A checkpoint in safetensors or .bin files. It notes which tensors have been read."""
+
     def __init__(
         self, model: str, paths: list[Path], prefix: str, respelled: Mapping[str, str]
     ) -> None:
@@ -175,14 +179,14 @@ def _reading(path: Path) -> Iterator[None]:
 class _Dummy(Checkpoint):
     """Small random weights, the same for a name on every run."""
 
-    made_up = True
+    is_dummy = True
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
         self._device = device
 
     def read(self, name: str, *shape: int) -> Tensor:
-        # Drawing billions of numbers would take minutes, so a prime number of them repeats.
+        # Generating billions of numbers would take minutes, so a prime number of them repeats.
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(65521, dtype=self._dtype).uniform_(-0.02, 0.02, generator=generator)
         size = torch.Size(shape).numel()

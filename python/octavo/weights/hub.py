@@ -29,7 +29,7 @@ _FAILURES = OSError, errors.HTTPError  # type: ignore[attr-defined]
 
 
 class HubError(Exception):
-    """The message says what could not be had, and what to do."""
+    """A failure to get something from the Hub. The message says what, and what to do."""
 
 
 class _Listing(msgspec.Struct):
@@ -41,13 +41,15 @@ class _Listing(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One commit of a Hub repository: its list of files, and their place in the local cache."""
+
     repository: str
     commit: str
     cache: Path
     listing: frozenset[str] | None
-    """None if the Hub cannot be asked, and the cache has none."""
+    """The names of the files. None if the Hub cannot be asked, and the cache has no list."""
     obstacle: str | None
-    """Why nothing can be downloaded."""
+    """The reason why nothing can be downloaded, if there is one."""
 
     @property
     def folder(self) -> Path:
@@ -66,7 +68,7 @@ class Snapshot:
         return isinstance(cached, str)
 
     def fetch(self, name: str) -> Path:
-        """The local path of a file that it has."""
+        """The local path of one of the commit's files, downloaded if need be."""
         if (path := self.folder / name).is_file():
             return path
         if not (obstacle := self.obstacle):
@@ -81,13 +83,16 @@ class Snapshot:
 
 
 _resolved: dict[tuple[str, str | None, Path], Snapshot] = {}
-"""By commit, so that a process asks about each only once."""
+"""Snapshots by commit, so that a process asks about each only once."""
 
 
 def snapshot_of(
     repository: str, revision: str | None, download_dir: str | None, retry: bool = False
 ) -> Snapshot:
-    """A branch or tag is looked up anew at each call. With `retry`, so is a commit that failed."""
+    """The commit that a revision stands for.
+
+    A branch or tag is looked up anew at each call. With `retry`, so is a commit that failed.
+    """
     cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().resolve()
     snapshot = _resolved.get((repository, revision, cache))
     if snapshot is None or (retry and snapshot.obstacle):
@@ -123,7 +128,7 @@ def _resolve(repository: str, revision: str, cache: Path) -> Snapshot:
 
 
 def _gate(repository: str, commit: str, files: list[str], cache: Path) -> str | None:
-    """Why its files cannot be downloaded, if so. Its README and licence always can."""
+    """Why a gated repository's files cannot be had, if so. Its README and licence always can."""
     for name in [name for name in files if name.endswith(".json")][:1]:
         try:
             url = hub.hf_hub_url(repository, name, revision=commit)
@@ -155,7 +160,7 @@ def _cached_commit(repository: str, revision: str, cache: Path) -> str | None:
 
 
 def _cached_listing(repository: str, commit: str, cache: Path) -> frozenset[str] | None:
-    """Octavo's, or else the one that `hf download` leaves."""
+    """The cached list of a commit's files: Octavo's, or else the one that `hf download` leaves."""
     with suppress(OSError, msgspec.DecodeError):
         kept = _listing_path(repository, commit, cache).read_bytes()
         return frozenset(msgspec.json.decode(kept, type=_Listing).files)
@@ -166,7 +171,7 @@ def _cached_listing(repository: str, commit: str, cache: Path) -> frozenset[str]
 
 
 def _keep(path: Path, content: bytes) -> None:
-    """Other processes see it whole or not at all. A cache that is read-only goes without."""
+    """Write a file to the cache atomically. A read-only cache goes without."""
     draft = path.with_name(f".{uuid.uuid4().hex}")
     with suppress(OSError):
         if path.is_file() and path.read_bytes() == content:

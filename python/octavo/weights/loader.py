@@ -1,4 +1,4 @@
-"""What a layer loads its weights through."""
+"""The loader, which layers ask for their weights."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from octavo.weights.unstacked import Unstacked
 
 @dataclass(frozen=True)
 class Loader:
-    """Reads a checkpoint's tensors in the types that kernels take, for one device."""
+    """A checkpoint's tensors, sharded, quantised and converted for one device's kernels."""
 
     checkpoint: Checkpoint
     dtype: torch.dtype
@@ -27,7 +27,7 @@ class Loader:
     quantization: Quantization = field(default_factory=Quantization)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A float tensor as it is stored. It may be mapped: copy what you keep."""
+        """A float tensor as it is stored. Do not write to it, and copy what you keep."""
         return _read_floats(self.checkpoint, name, *shape)
 
     def vector(self, name: str, *shape: int) -> Tensor:
@@ -71,7 +71,7 @@ class Loader:
         )
 
     def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
-        """What an FP8 cache divides this module's keys and values by, if the checkpoint says."""
+        """The scales of this module's keys and values in an FP8 cache, if the files have them."""
         scales = read_kv_scales(Module(self.checkpoint, attention), kv_heads)
         return None if scales is None else scales.to(self.device)
 
@@ -85,20 +85,20 @@ class Loader:
         transposed: bool = False,
         role: Role = "block",
     ) -> Weight:
-        format, made_up = self.quantization.format, checkpoint.made_up
+        format, is_dummy = self.quantization.format, checkpoint.is_dummy
         scheme = self.quantization.scheme(module, role, self.device)
-        if format and not made_up:
+        if format and not is_dummy:
             weight, scheme = format.read(Module(checkpoint, module, rows, columns)), None
             if weight is not None:
                 return self._placed(shard.of(weight))
         shape = (columns, rows) if transposed else (rows, columns)
         stored = _read_floats(checkpoint, f"{module}.weight", *shape)
-        # The tensor is mapped, so what is cut away is never read.
+        # The tensor is mapped, so other ranks' rows are never read.
         matrix = dequantize(shard.rows_of(stored.T if transposed else stored))
         if scheme is None:
             return self._placed(shard.columns_of(matrix))
         # A scale may cover a whole row, and must not depend on how many ranks there are.
-        return shard.columns_of(quantize(matrix.to(self.device), scheme, search=not made_up))
+        return shard.columns_of(quantize(matrix.to(self.device), scheme, search=not is_dummy))
 
     def _placed(self, matrix: Any) -> Any:
         if not isinstance(matrix, Tensor):

@@ -35,14 +35,14 @@ _ALLOWED = {
 
 
 class Target(NamedTuple):
-    """A module that an adapter may change."""
+    """The shape of a module that an adapter may change."""
 
     outputs: int
     inputs: int
 
 
 class Pair(NamedTuple):
-    """In float32. The module gains `b @ a`."""
+    """A module's two float32 LoRA matrices. Its weight gains `b @ a`."""
 
     a: Tensor
     b: Tensor
@@ -50,10 +50,12 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class LoraWeights:
+    """An adapter's matrices by module, and a digest that identifies their contents."""
+
     digest: str
     pairs: dict[str, Pair]
     base_copies: dict[str, Tensor]
-    """PEFT saves the base's own tensors beside an adapter of its embedding or head."""
+    """Tensors of the base model, which PEFT saves beside an adapter of an embedding or head."""
 
 
 class _Scaling(msgspec.Struct):
@@ -64,7 +66,7 @@ class _Scaling(msgspec.Struct):
     alpha_pattern: dict[str, float] | None = None
 
     def of(self, module: str) -> tuple[int, float]:
-        """Its rank and scale."""
+        """A module's rank and scale."""
 
         def setting(patterns: Mapping[str, Any] | None, default: Any) -> Any:
             matching = (key for key in patterns or () if re.fullmatch(rf"(.*\.)?({key})", module))
@@ -78,7 +80,7 @@ class _Scaling(msgspec.Struct):
 def read_adapter(
     repository: Repository, find: Callable[[str], tuple[str, Target] | None], max_rank: int
 ) -> LoraWeights:
-    """From a folder or the Hub. `find` gives a module's name in the model, and its shape."""
+    """Read an adapter. `find` gives a module's name in the model, and its shape."""
     path, scaling = str(repository), _read_config(repository)
     if repository.has("new_embeddings.safetensors"):
         raise _refused(path, "new_embeddings.safetensors")

@@ -18,7 +18,10 @@ class LoadError(ValueError):
 
 @dataclass(frozen=True)
 class Repository:
-    """Two of them read the same commit only if their options name it: see `pinned`."""
+    """The folder or Hub repository that `options.model` names.
+
+    Two instances read the same commit only if their options name it: see `pinned`.
+    """
 
     options: ModelOptions
 
@@ -27,11 +30,11 @@ class Repository:
 
     @property
     def folder(self) -> Path:
-        """Where its files are, once they have been found."""
+        """The local folder of the files that `find` has returned."""
         return self._snapshot.folder if self._snapshot else Path(str(self)).expanduser()
 
     def pinned(self) -> ModelOptions:
-        """Its options, with the commit that their revision stands for now."""
+        """The options, with their revision replaced by the commit that it stands for now."""
         snapshot = self._look_up(retry=True)
         return replace(self.options, revision=snapshot.commit) if snapshot else self.options
 
@@ -40,7 +43,7 @@ class Repository:
             return self._snapshot.has(name) if self._snapshot else (self.folder / name).is_file()
 
     def matching(self, *patterns: str) -> list[str]:
-        """The names of its files that match. Offline they may be only those in the cache."""
+        """The names of the files that match. Offline they may be only those in the cache."""
         if self._snapshot is None or self._snapshot.listing is None:
             paths = (path for each in patterns for path in self.folder.glob(each) if path.is_file())
             return sorted({path.relative_to(self.folder).as_posix() for path in paths})
@@ -77,7 +80,7 @@ class Repository:
         return self._look_up(retry=False)
 
     def _look_up(self, retry: bool) -> Snapshot | None:
-        """None for a folder."""
+        """The commit on the Hub, or None for a folder."""
         options = self.options
         if Path(options.model).expanduser().is_dir():
             return None

@@ -23,7 +23,7 @@ class Scheme:
     """How one layer is quantised, whatever the format that stores it."""
 
     kind: Literal["int8", "rotated", "fp8", "grouped"]
-    """Which canonical weight it makes."""
+    """The `kind` of the canonical weight."""
     bits: int = 8
     group_size: int | None = None
     """None for whole rows."""
@@ -32,13 +32,13 @@ class Scheme:
     symmetric: bool = True
     sparse: bool = False
     inputs: ops.InputScaling | None = None
-    """Where they are static, the scale is 1 until the checkpoint's is read."""
+    """How inputs are quantised. A static scale is 1 until the checkpoint's is read."""
 
     def group_size_in(self, columns: int) -> int:
         return min(self.group_size or columns, columns)
 
     def bytes_of(self, rows: int, columns: int) -> int:
-        """About what a matrix takes once packed: its values, and four bytes for each group."""
+        """A packed matrix's rough size: its values, and four bytes for each group."""
         return rows * (columns * self.bits // 8 + 4 * -(-columns // self.group_size_in(columns)))
 
 
@@ -117,7 +117,7 @@ def _fit_grids(
 
 
 def _fold(terms: Tensor) -> Tensor:
-    """The sum down each column, for which it uses up `terms`.
+    """The sum down each column. This overwrites `terms`.
 
     The order of torch's own sum depends on a column's place, so a row would round in one way alone
     and in another as part of a fused matrix. Sums of small integers are exact in any order.

@@ -10,7 +10,7 @@ from octavo import ops
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Some runs of rows, joined, and one run of columns. `None` keeps all."""
+    """A rank's part of a matrix: some runs of rows, joined, and a run of columns. None is all."""
 
     rows: tuple[range, ...] | None = None
     columns: range | None = None
@@ -36,12 +36,12 @@ class ShardSpec:
         return weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
 
     def of_bias(self, bias: Tensor) -> Tensor:
-        """Products of column cuts are summed, so only the first of them adds the bias."""
+        """This rank's bias. Ranks that split columns sum their outputs, so only the first has it."""
         held = ops.dequantize(self.rows_of(bias))
         return held * 0 if self.columns and self.columns.start else held
 
     def by_part(self, parts: Mapping[str, int]) -> dict[str, "ShardSpec"]:
-        """The same cut, of each of the matrices whose rows were joined to make this one."""
+        """This shard as a shard of each of the matrices whose rows were joined."""
         shards, first = {}, 0
         for name, count in parts.items():
             runs = (

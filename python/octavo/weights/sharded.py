@@ -1,4 +1,4 @@
-"""Sharded checkpoints: what each rank's layers read, after cutting and quantising, before packing.
+"""Sharded checkpoints: what each rank's layers read, sharded and quantised but not packed.
 
 A folder has a manifest and, for each rank, safetensors files. A dense weight is one tensor. A
 quantised one is a tensor for each of its fields, named `module:field`, and the rest of its fields
@@ -30,14 +30,16 @@ FORMAT_VERSION = 2
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The contents of `sharded_state.json`."""
+
     format_version: int = FORMAT_VERSION
     tensor_parallel_size: int
     stages: list[int]
     """How many blocks each stage of the pipeline has."""
     quantization: str | None
-    """The option of that name."""
+    """The `quantization` option that the model was loaded with."""
     files: list[list[str]]
-    """By rank."""
+    """The names of each rank's files."""
 
 
 def read_manifest(repository: Repository) -> Manifest:
@@ -65,7 +67,7 @@ def shard_name(rank: int, part: int | str) -> str:
 
 
 class ShardWriter:
-    """Writes a file whenever `part_bytes` have gathered, so that no more are held."""
+    """A writer of one rank's files. It starts another after `part_bytes`, so it holds no more."""
 
     def __init__(self, folder: Path, rank: int, part_bytes: int) -> None:
         self._folder = folder
@@ -105,7 +107,7 @@ class ShardWriter:
 
 @dataclass(frozen=True)
 class Saving(Loader):
-    """Hands all that it reads to `keep`, too."""
+    """A loader that also hands everything that it reads to `keep`."""
 
     keep: Callable[[str, ops.Weight], None] = field(kw_only=True)
 
@@ -132,7 +134,7 @@ class Saving(Loader):
 
 @dataclass(frozen=True)
 class Saved(Loader):
-    """Reads back what `Saving` kept."""
+    """A loader of one rank's part of a sharded checkpoint."""
 
     metadata: dict[str, str] = field(kw_only=True)
 

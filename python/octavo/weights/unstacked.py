@@ -1,4 +1,4 @@
-"""Tensors that stack several modules' along a first axis, seen as those of one module."""
+"""A view of one expert in a checkpoint that stacks all the experts' tensors on a first axis."""
 
 from re import Pattern
 
@@ -8,7 +8,7 @@ from octavo.weights.checkpoint import Checkpoint
 
 
 class Unstacked(Checkpoint):
-    """Entry `index` of `count` in every tensor, so that formats need know nothing of stacks."""
+    """A checkpoint of entry `index` of `count` in each tensor, so formats need not know stacks."""
 
     def __init__(self, stacks: Checkpoint, count: int, index: int) -> None:
         self._stacks = stacks

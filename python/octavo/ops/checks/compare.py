@@ -11,7 +11,7 @@ from torch import Tensor
 from octavo.ops.attention import KVCache
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-"""As a share of the largest expected magnitude."""
+"""The error allowed, as a fraction of the largest expected magnitude."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Trial:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     tolerance: float = 0
-    """What its own rounding may cost, where that is more than its type's."""
+    """The error allowed for the op's own rounding, where that is more than `TOLERANCE`."""
 
 
 def fault(prepare: Callable[[], Trial], dtype: torch.dtype) -> str | None:

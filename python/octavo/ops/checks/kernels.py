@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
 
 
 def plain(op: str) -> Kernel:
-    """An op with one kernel, and no configuration to speak of."""
+    """The kernel of an op that has only one."""
     return Kernel(op, [TRIALS[op]], [_torch(op)])
 
 
@@ -46,7 +46,7 @@ def cache_writes(shape: AttentionShape) -> Kernel:
 
 
 def attention(shape: AttentionShape) -> Kernel:
-    """Decoding and a chunk, both with their keys split, and a whole prompt."""
+    """Attention, tried on a decode and a chunk that both split their keys, and a whole prompt."""
     steps = [partial(trials.attention, shape, *each) for each in ((1, 600), (19, 600), (70, 70))]
     name = f"attention ({_describe(shape)})"
     return Kernel(name, steps, [_portable("attention"), _torch("attention")])

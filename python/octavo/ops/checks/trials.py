@@ -20,7 +20,7 @@ _WIDTH = 256
 
 
 class Inputs:
-    """Makes tensors on a device, the same each time."""
+    """A source of random tensors on a device, which are the same in every run."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -28,7 +28,7 @@ class Inputs:
         self._random = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int) -> Tensor:
-        """float32, on the CPU."""
+        """Normal float32 values, on the CPU."""
         return torch.randn(shape, generator=self._random)
 
     def floats(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -61,7 +61,7 @@ class Inputs:
         return replace(cache, scales=self.floats(2, 2).float().sigmoid() + 0.5)
 
     def weight(self, kind: str, rows: int) -> ops.Weight:
-        """On the CPU. `kind` is dense, int8, fp8, fp8-block, wfp8, or w4 or w8 with -sparse."""
+        """A CPU weight. `kind` is dense, int8, fp8, fp8-block, wfp8, or w4 or w8 with -sparse."""
         normal, scales = self.normal(rows, _WIDTH), (self.normal(rows, 2).sigmoid() / 64).half()
         if kind == "dense":
             return (normal / 16).to(self.dtype)
@@ -79,7 +79,7 @@ class Inputs:
         return ops.GroupedWeight(codes, scales.float(), 128, bits, sparse=sparse)
 
     def rounding(self, kind: str) -> float:
-        """What a product with such a weight may lose."""
+        """The error that rounding may cause in a product with such a weight."""
         if kind == "dense":
             return 0
         return _TF32 if self.on_gpu and kind.startswith("w") else _EIGHT_BITS
@@ -89,7 +89,7 @@ Prepare = Callable[[Inputs], Trial]
 
 
 class AttentionShape(NamedTuple):
-    """All of a layer that decides which code its attention runs."""
+    """The properties of a layer that decide which attention kernel it runs."""
 
     group: int = 2
     """The query heads to a KV head."""
@@ -123,7 +123,7 @@ def linear(kind: str, tokens: int, make: Inputs) -> Trial:
 
 
 def quantize(name: str, into: ops.InputFormat, make: Inputs) -> Trial:
-    """Fused with `norm`, or with `activate`."""
+    """A trial of quantising, fused with `norm` or with `activate`."""
     norm = name == "norm"
     op: Any = ops.norm_and_quantize if norm else ops.quantize
 
@@ -241,11 +241,11 @@ TRIALS: dict[str, Prepare] = {
     "sample": _sample,
     "logprobs": lambda m: _named("logprobs", m.logits(), m.tensor([3, 999]), 5),
 }
-"""For every device."""
+"""The trials for every device."""
 
 GPU_TRIALS: dict[str, Prepare] = {
     "linear w4 x513": partial(linear, "w4", 513),
     "quantize": partial(quantize, "activate", ops.InputFormat(_FP8)),
     "norm_and_quantize": partial(quantize, "norm", ops.InputFormat(torch.int8)),
 }
-"""For the kernels that only a GPU has."""
+"""The trials of kernels that only a GPU has."""

@@ -1,11 +1,11 @@
-"""From the shapes and index types that vLLM's ops take to those that the kernels do."""
+"""Conversions from the shapes and index types of vLLM's ops to those of the kernels."""
 
 import torch
 from torch import Tensor
 
 
 def indices(tensor: Tensor) -> Tensor:
-    """As contiguous int32. An index that does not fit stays out of range, and does not wrap."""
+    """Indices as contiguous int32. One that does not fit stays out of range, and does not wrap."""
     if tensor.dtype == torch.int64:
         tensor = tensor.clamp(-1, 2**31 - 1).int()
     return tensor.contiguous()
@@ -20,7 +20,7 @@ def rows(tensor: Tensor) -> Tensor:
 
 
 def write_back(tensor: Tensor, reshaped: Tensor) -> None:
-    """After a kernel has written to `reshaped`, which may have been a copy of `tensor`."""
+    """Copy a kernel's output from `reshaped` to `tensor`, unless it is a view of that."""
     if reshaped.data_ptr() != tensor.data_ptr():
         tensor.copy_(reshaped.view(tensor.shape))
 

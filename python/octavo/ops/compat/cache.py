@@ -32,7 +32,7 @@ def allocate_kv_cache(
 ) -> tuple[Tensor, Tensor]:
     """Zeroed key and value caches, each `[num_blocks, num_kv_heads, block_size, head_size]`.
 
-    Their strides belong to the device. Block and head sizes are multiples of 16, and heads have an
+    Their strides depend on the device. Block and head sizes are multiples of 16, and heads have an
     upper limit. `dtype` is float32, bfloat16, float16, float8_e4m3fn or float8_e5m2.
     """
     sizes = num_blocks, num_kv_heads, block_size, head_size
@@ -145,7 +145,10 @@ def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
 
 
 def _like(cache: Tensor, blocks: int, device: torch.device, pinned: bool = False) -> Tensor:
-    """Not a view, since torch compiles writes to those badly. A head's blocks lie side by side."""
+    """A zeroed cache in the layout of `cache`, with a head's blocks side by side.
+
+    The result is not a view, since torch compiles writes to those badly.
+    """
     _check_layout(cache)
     shape, area = (blocks, *cache.shape[1:]), cache.shape[2:].numel()
     strides = area, blocks * area, *cache.stride()[2:]

@@ -23,7 +23,7 @@ Packing = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class PackedExperts:
-    """Each tensor of `up` and `down` has a first axis of experts."""
+    """The result of `pack_experts`. Each tensor of `up` and `down` has a first axis of experts."""
 
     count: int
     width: int
@@ -39,7 +39,7 @@ class PackedExperts:
 
     @property
     def kind(self) -> str:
-        """All that a GPU's best tile depends on, other than the number of pairs."""
+        """The key for tuned tiles: all that the best one depends on, but the number of pairs."""
         return f"{self.count}x{self.width}x{self.inner}-{self.codes}"
 
 
@@ -135,7 +135,10 @@ def _stack(count: int, read: Callable[[int], Weight], halves: int) -> tuple[list
 
 
 def _stack_orders(orders: list[Tensor | None], depth: int) -> Tensor | None:
-    """Act-order leaves an expert's inputs as they are if no calibration token reached it."""
+    """The experts' input orders as one tensor, if any has one.
+
+    Some may have none: act-order leaves an expert as it is if no calibration token reached it.
+    """
     given = [order for order in orders if order is not None]
     if not given:
         return None

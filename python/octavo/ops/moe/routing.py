@@ -1,4 +1,4 @@
-"""From a router's logits to each token's experts, and from those to blocks of one expert each."""
+"""The routing ops: choosing each token's experts, and sorting the tokens by expert."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ MAX_EXPERTS: int = _C.MAX_EXPERTS
 
 
 class Routing(NamedTuple):
+    """The experts that each token goes to, and their weights."""
+
     weights: Tensor
     """`[tokens, top_k]` float32."""
     ids: Tensor
@@ -19,12 +21,15 @@ class Routing(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """int32 tensors, long enough for any routing. Pair `p` is `ids.flatten()[p]`."""
+    """Token-expert pairs, sorted into blocks of one expert each. Pair `p` is `ids.flatten()[p]`.
+
+    The tensors are int32, and long enough for any routing.
+    """
 
     pairs: Tensor
     """Sorted by expert, and then by number. Padding holds `ids.numel()`."""
     experts: Tensor
-    """Of each block, and -1 after the last."""
+    """The expert of each block, and -1 after the last."""
     length: Tensor
     """One element: where in `pairs` the last block ends."""
 

@@ -1,4 +1,4 @@
-"""Which tile a GPU's grouped GEMM takes: what `tools/tune_moe.py` measured, or else a rule."""
+"""The choice of tile for a GPU's grouped GEMM: as `tools/tune_moe.py` measured, or by a rule."""
 
 import json
 import os
@@ -12,6 +12,8 @@ from octavo.ops.runtime.native import _C
 
 
 class Tile(NamedTuple):
+    """What one GPU block computes: so many tokens by so many rows of a weight."""
+
     tokens: int
     rows: int
 
@@ -19,7 +21,7 @@ class Tile(NamedTuple):
 TILES = [Tile(*tile) for tile in _C.EXPERT_TILES]
 
 Tuning = dict[str, dict[str, dict[int, Tile]]]
-"""By device name, then by `PackedExperts.kind`, then by number of pairs."""
+"""The best tiles by device name, then by `PackedExperts.kind`, then by number of pairs."""
 
 
 def choose_tile(device: torch.device, kind: str, pairs: int, experts: int) -> Tile:

@@ -1,4 +1,4 @@
-"""The 8-bit inputs of a GPU's W8A8 layers, made by the same kernel as the values themselves."""
+"""The 8-bit inputs of a GPU's W8A8 layers, quantised by the kernel that computes them."""
 
 from dataclasses import dataclass
 
@@ -13,25 +13,27 @@ SCALE_BLOCK: int = _C.SCALE_BLOCK
 
 @dataclass(frozen=True)
 class InputFormat:
-    """`x = scale * (value - zero_point)`."""
+    """How a layer's inputs are quantised: `x = scale * (value - zero_point)`."""
 
     dtype: torch.dtype
     """int8 or float8_e4m3fn."""
     scale: float | None = None
-    """Static. None: dynamic, for each token."""
+    """The static scale, or None for a dynamic one for each token."""
     zero_point: int = 0
     by_block: bool = False
-    """Dynamic for each token and each 128 columns."""
+    """Whether there is a dynamic scale for each token and each 128 columns."""
 
 
 @dataclass(frozen=True)
 class QuantizedRows:
+    """A layer's inputs in 8 bits, with their scales."""
+
     values: Tensor
     scales: Tensor
     """`[tokens, 1]`, or a column for each block."""
     format: InputFormat
     dtype: torch.dtype
-    """Of the rows that these stand for."""
+    """The dtype of the rows before they were quantised."""
 
     @property
     def shape(self) -> torch.Size:
@@ -68,7 +70,7 @@ def norm_and_quantize(
 
 
 def empty_scales(like: Tensor, blocks: int) -> Tensor:
-    """`[tokens, blocks]` as TMA wants it: column by column, each a multiple of 16 bytes."""
+    """`[tokens, blocks]` scales for TMA: column by column, each a multiple of 16 bytes."""
     return like.new_empty(blocks, -(-len(like) // 4) * 4, dtype=torch.float32).T[: len(like)]
 
 

@@ -1,4 +1,4 @@
-"""Python in the middle of a forward pass, which a recording repeats in its place."""
+"""Python callbacks within a forward pass, which a recorded CPU graph calls at each replay."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

@@ -1,4 +1,4 @@
-"""What this build can do with a GPU."""
+"""Facts about this build's GPU backend, and about the devices that it runs on."""
 
 import torch
 
@@ -12,7 +12,7 @@ def build_backend() -> str:
 
 
 def gpu_architectures() -> list[str]:
-    """What the GPU kernels were compiled for, as `OCTAVO_GPU_ARCHS` spells it."""
+    """The architectures that the GPU kernels were compiled for, as in `OCTAVO_GPU_ARCHS`."""
     return _C.gpu_architectures().split()
 
 
@@ -23,13 +23,13 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def activation_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """What a model of this `dtype` computes in. A CPU takes float32, whatever it stores."""
+    """The dtype that a model computes in. On a CPU that is float32, whatever its weights are."""
     return dtype if is_gpu(device) else torch.float32
 
 
 @constant
 def gpu_processors(device: torch.device) -> int:
-    """How many multiprocessors `device` has. If the build cannot run there, says how to rebuild."""
+    """How many multiprocessors `device` has. Raises, with a cure, if the build cannot use it."""
     return _C.gpu_processors(device.index or 0)
 
 

@@ -1,4 +1,4 @@
-"""The GPU kernels that this process has put out of use, and what runs in their place."""
+"""The GPU kernels that failed the start-up check in this process, and their replacements."""
 
 import functools
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def is_portable(kernel: str) -> bool:
 
 
 def withdraw(kernel: str) -> None:
-    """Put a function of `_C` out of use. Its callers ask `is_withdrawn`, and go another way."""
+    """Disable a function of `_C`. Its callers ask `is_withdrawn`, and use another kernel."""
     _withdrawn.add(kernel)
 
 
@@ -65,7 +65,7 @@ def in_use() -> bool:
 
 
 def restore() -> None:
-    """Go back to every first choice."""
+    """Undo every fallback."""
     for kernel in _portable:
         _C.set_portable_only(kernel, False)
     _portable.clear()

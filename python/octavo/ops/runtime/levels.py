@@ -1,4 +1,4 @@
-"""Which instruction set the CPU kernels use. `OCTAVO_CPU_LEVEL` sets it at import."""
+"""The instruction set, or level, that the CPU kernels use. `OCTAVO_CPU_LEVEL` can force one."""
 
 import os
 

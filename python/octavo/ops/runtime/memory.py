@@ -1,4 +1,4 @@
-"""Host memory straight from the kernel: zeroed, resident once touched, and returned when freed."""
+"""Host memory straight from the system: zeroed, resident once touched, and returned when freed."""
 
 import math
 import mmap
@@ -22,7 +22,7 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
 
 
 class _HugePages:
-    """Carves tensors out of regions backed by huge pages. A region lives as long as its tensors.
+    """An allocator of tensors in regions of huge pages. A region lives as long as its tensors.
 
     Decoding streams every weight once a token. With 4 KiB pages that is a TLB miss every 64 lines.
     """

@@ -63,7 +63,7 @@ KERNELS = {
     "logprobs": "Tensor(l!) logprobs, Tensor(r!) ranks, Tensor(t!) top_tokens, "
     "Tensor(p!) top_logprobs, Tensor logits, Tensor targets",
 }
-"""The arguments of each, in torch's schema language. An enum of `_C` travels as its name."""
+"""Each kernel's arguments, in torch's schema language. An enum of `_C` is passed by its name."""
 
 _ENUMS = {name: getattr(_module, name) for name in ("Activation", "Codes", "Encoding")}
 

@@ -59,7 +59,7 @@ class Quantization:
 
 
 def find_quantization(config: Any, repository: Repository) -> Quantization:
-    """From a transformers config and the `quantization` option. It reads no weights."""
+    """A model's quantisation, from its config and the `quantization` option. No weight is read."""
     asked = repository.options.quantization
     if asked and asked not in (known := sorted({*_AT_LOAD, *_FORMATS, *_ALIASES})):
         raise LoadError(

@@ -23,6 +23,8 @@ class _Config(msgspec.Struct):
 
 
 class Awq(Format):
+    """`quant_method: awq`: 4-bit weights in groups, with zero points."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         config = parse({_SIDE_FILE_KEYS.get(k, k): v for k, v in values.items()}, _Config)
         size = config.group_size if config.group_size > 0 else None
@@ -55,7 +57,7 @@ class Awq(Format):
 
 
 def _activation_scales(module: Module) -> Tensor | None:
-    """What AWQ divides this layer's inputs by, where no layer before it could absorb that."""
+    """The divisors of this layer's inputs, where AWQ could not fold them into an earlier layer."""
     mlp, _, name = module.name.rpartition(".")
     activation = Module(module.checkpoint, f"{mlp}.act")
     if name in _AFTER_ACTIVATION and activation.has("scales"):
@@ -64,7 +66,7 @@ def _activation_scales(module: Module) -> Tensor | None:
 
 
 def _by_output(module: Module, suffix: str, height: int) -> Tensor:
-    """A word holds its four even outputs, then its four odd ones."""
+    """Unpack to `[outputs, height]`. A word holds four even outputs, then four odd ones."""
     words = word_count(module.rows, 4)
     fields = unpack(module.words(suffix, height, words), 4, 8 * words)
     return fields.view(height, words, 2, 4).permute(1, 3, 2, 0).reshape(-1, height)[: module.rows]

@@ -1,4 +1,4 @@
-"""What a format is, and the checked access to tensors that all formats read through."""
+"""The interface of a checkpoint format, and the checked access to tensors that formats use."""
 
 import re
 from abc import ABC, abstractmethod
@@ -34,7 +34,7 @@ class Module:
         return self.checkpoint.peek(f"{self.name}.{suffix}") is not None
 
     def peek(self, suffix: str) -> Tensor:
-        """For its dtype and shape, where a format allows several."""
+        """A tensor to learn the dtype or shape of, where a format allows several."""
         tensor = self.checkpoint.peek(f"{self.name}.{suffix}")
         # Reading one that is missing raises the error that names it.
         return self.read(suffix, FLOATS) if tensor is None else tensor
@@ -49,7 +49,7 @@ class Module:
         return self.read(suffix, [torch.int32], *shape)
 
     def scales(self, suffix: str, *shape: int) -> Tensor:
-        """In float32. A single scale may be stored with any rank."""
+        """Scales in float32. A single scale may be stored with any rank."""
         stored = self.peek(suffix)
         single = stored.numel() == 1 == torch.Size(shape).numel()
         dtypes = *FLOATS, torch.float8_e8m0fnu
@@ -100,12 +100,12 @@ class Module:
 
 
 class Format(ABC):
-    """Reads one family of quantised checkpoints into the canonical weights."""
+    """A reader of one family of quantised checkpoints into the canonical weights."""
 
     model_type = ""
 
     def names_of(self, module: str) -> list[str]:
-        """All that the config may call a module.
+        """All the names that the config may have for a module.
 
         A rule that chooses a scheme applies if it matches any of them. One that leaves modules out
         must match them all, since a pattern for "gate" was not written with gate_proj in mind.
@@ -118,7 +118,7 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, module: Module) -> ops.Weight | None:
-        """None if the module has an ordinary float weight."""
+        """The module's weight, or None if it is stored as ordinary floats."""
 
     def scheme_of(self, module: Module, suffix: str) -> Scheme:
         """The scheme of a module that its tensor `suffix` shows to be quantised."""
@@ -168,7 +168,7 @@ def grouped(
     scheme: Scheme,
     index: Tensor | None = None,
 ) -> ops.GroupedWeight:
-    """Zero points that are all in the middle are dropped, for the kernels that are faster so."""
+    """A grouped weight. Zero points that are all in the middle are dropped, as that is faster."""
     if scheme.symmetric and zeros is not None and (zeros == 2 ** (scheme.bits - 1)).all():
         zeros = None
     size = scheme.group_size_in(values.shape[1])

@@ -22,6 +22,8 @@ _Layout = Literal[
 
 
 class Arguments(msgspec.Struct):
+    """How one kind of tensor is quantised: weights, activations or the KV cache."""
+
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
@@ -33,6 +35,8 @@ class Arguments(msgspec.Struct):
 
 
 class Group(msgspec.Struct):
+    """An entry of `config_groups`: some layers, and how they are quantised."""
+
     targets: list[str]
     weights: Arguments | None = None
     input_activations: Arguments | None = None
@@ -41,10 +45,14 @@ class Group(msgspec.Struct):
 
 
 class Sparsity(msgspec.Struct):
+    """The `sparsity_config`: how the zeros of pruned weights are left out."""
+
     format: Literal["dense", "sparse-bitmask", "sparse-24-bitmask"] = "dense"
 
 
 class Config(msgspec.Struct):
+    """The `quantization_config` of a compressed-tensors checkpoint."""
+
     format: _Layout | None = None
     config_groups: dict[str, Group] | None = None
     ignore: list[str] | None = None
@@ -64,7 +72,7 @@ class Config(msgspec.Struct):
         return config
 
     def group_of(self, names: list[str]) -> Group | None:
-        """Exact names come before patterns, and those before the class."""
+        """A module's group. Exact names come before patterns, and those before the class."""
 
         def rank(target: str, module: str) -> int:
             if target.startswith("re:"):

@@ -17,6 +17,8 @@ _VALUE_TYPES = *FLOATS, torch.int8, torch.float8_e4m3fn
 
 
 class CompressedTensors(Format):
+    """`quant_method: compressed-tensors`, in which each group of layers has its own scheme."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self._config = Config.read(values)
 

@@ -22,6 +22,8 @@ class _Config(msgspec.Struct):
 
 
 class Fp8(Format):
+    """`quant_method: fp8`: e4m3 weights, with static or dynamic scales for their inputs."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self._config = config = parse(values, _Config)
         self._ignored = (config.ignored_layers or []) + (config.modules_to_not_convert or [])

@@ -38,6 +38,8 @@ class _Config(msgspec.Struct):
 
 
 class Gptq(Format):
+    """`quant_method: gptq`: 4- or 8-bit weights in groups, perhaps in act-order or 2:4."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
         self._config = config = parse(values, _Config)
@@ -87,7 +89,7 @@ class Gptq(Format):
         return self._config
 
     def _zeros(self, words: Tensor, bits: int, rows: int) -> Tensor:
-        """Version 1 stores each zero point less one, and its two writers differ on what -1 is."""
+        """Unpack zero points. Version 1 stores each less one, and its two writers differ on -1."""
         if self._layout == "gptq_v2":
             return unpack(words, bits, rows)
         if "gptqmodel" in str((self._config.meta or {}).get("quantizer")):

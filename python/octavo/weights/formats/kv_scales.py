@@ -14,7 +14,7 @@ _NAMES = [
 
 
 def read_kv_scales(attention: Module, kv_heads: int) -> Tensor | None:
-    """`[2, kv_heads]`, or None if the checkpoint has none."""
+    """The `[2, kv_heads]` scales of keys and values, or None if the checkpoint has none."""
     for unused in "q_scale", "prob_scale":  # Queries and probabilities are never quantised here.
         if attention.has(unused):
             attention.scales(unused, *attention.peek(unused).shape)
