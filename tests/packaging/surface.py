@@ -20,10 +20,18 @@ from typing_extensions import get_overloads
 import octavo
 from octavo import cli, ops
 from octavo.core.options import EngineOptions
+from octavo.evaluation import OctavoLM
+from octavo.models.architecture import Names
+from octavo.models.decoder import Decoder
+from octavo.models.llama import like_llama
 from octavo.server.app import build_app
 from octavo.server.options import HttpOptions
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
+INTERNAL_MEMBERS = {
+    "octavo.LLM.embedder",
+    *(f"octavo.AsyncLLM.{name}" for name in ("embedder", "over", "prepare", "prepare_embedding")),
+}
 
 
 def surface() -> set[str]:
@@ -32,18 +40,23 @@ def surface() -> set[str]:
     for module in octavo, ops:
         for name in module.__all__:
             lines.update(describe(f"{module.__name__}.{name}", getattr(module, name)))
+    for value in Names, Decoder, like_llama, OctavoLM:  # The docs show only how to call these.
+        name = f"{value.__module__}.{value.__name__}"
+        lines |= {name, *parameters(name, value)}
     return lines
 
 
 def describe(name: str, value: object) -> Iterator[str]:
     yield name
+    if inspect.isclass(value) and issubclass(value, ops.QuantizedWeight):
+        return  # The docs name these classes, but not their fields.
     if isinstance(value, enum.EnumMeta):
         yield from (f"{name}.{member}" for member in value.__members__)
     elif inspect.isclass(value):
         ours = [base for base in value.__mro__ if base.__module__.startswith("octavo")]
         members = {m for base in ours for m in [*vars(base), *inspect.get_annotations(base)]}
         for member in members:
-            if not member.startswith("_"):
+            if not member.startswith("_") and f"{name}.{member}" not in INTERNAL_MEMBERS:
                 yield from describe(f"{name}.{member}", getattr(value, member, None))
         with suppress(ValueError):  # A TypedDict has no signature.
             yield from parameters(name, value)

@@ -1,4 +1,7 @@
-"""Typed wrappers of the native kernels. `octavo.ops.reference` has each one in plain torch."""
+"""Typed wrappers of the native kernels. `octavo.ops.reference` has each one in plain torch.
+
+The names in `__all__` are public. The others are for the rest of Octavo, and may change.
+"""
 
 from octavo.ops.attention import KVCache, attention, copy_pages, rotate_and_cache
 from octavo.ops.compat.cache import (
@@ -21,68 +24,57 @@ from octavo.ops.compat.layers import (
 from octavo.ops.compat.quantization import cutlass_scaled_mm, scaled_fp8_quant, scaled_int8_quant
 from octavo.ops.embedding import embed
 from octavo.ops.gemm.matmul import linear, linear_and_quantize, pack_linear
-from octavo.ops.gemm.packed import PackedLinear
 from octavo.ops.gemm.w8a8 import has_scaled_mm
-from octavo.ops.lora import AdapterBank, Segments, lora_expand, lora_lookup, lora_shrink
-from octavo.ops.moe.experts import PackedExperts, fused_moe, pack_experts
-from octavo.ops.moe.routing import MAX_EXPERTS, Blocks, Routing
-from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows, norm_and_quantize, quantize
-from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, InputScaling, Int8Weight
-from octavo.ops.quant.weights import (
-    QuantizedWeight,
-    Weight,
-    can_concatenate,
-    concatenate,
-    dequantize,
-)
-from octavo.ops.rowwise import Activation, activate, copy, norm
-from octavo.ops.runtime.devices import build_backend, gpu_architectures, gpu_processors, is_gpu
-from octavo.ops.runtime.levels import cpu_level, cpu_levels, set_cpu_level
-from octavo.ops.sampling import Logprobs, logprobs, penalize, sample
+from octavo.ops.lora import AdapterBank, lora_expand, lora_lookup, lora_shrink
+from octavo.ops.moe.experts import fused_moe, pack_experts
+from octavo.ops.quant.inputs import norm_and_quantize, quantize
+from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, Int8Weight
+from octavo.ops.rowwise import activate, copy, norm
+from octavo.ops.sampling import logprobs, penalize, sample
+
+# isort: split
+from octavo.ops.gemm.packed import PackedLinear as PackedLinear
+from octavo.ops.lora import Segments as Segments
+from octavo.ops.moe.routing import MAX_EXPERTS as MAX_EXPERTS
+from octavo.ops.moe.routing import Routing as Routing
+from octavo.ops.quant.inputs import InputFormat as InputFormat
+from octavo.ops.quant.inputs import QuantizedRows as QuantizedRows
+from octavo.ops.quant.inputs import Rows as Rows
+from octavo.ops.quant.scaled import InputScaling as InputScaling
+from octavo.ops.quant.weights import QuantizedWeight as QuantizedWeight
+from octavo.ops.quant.weights import Weight as Weight
+from octavo.ops.quant.weights import can_concatenate as can_concatenate
+from octavo.ops.quant.weights import concatenate as concatenate
+from octavo.ops.quant.weights import dequantize as dequantize
+from octavo.ops.rowwise import Activation as Activation
+from octavo.ops.runtime.devices import build_backend as build_backend
+from octavo.ops.runtime.devices import gpu_architectures as gpu_architectures
+from octavo.ops.runtime.devices import gpu_processors as gpu_processors
+from octavo.ops.runtime.devices import is_gpu as is_gpu
+from octavo.ops.runtime.levels import cpu_level as cpu_level
+from octavo.ops.runtime.levels import cpu_levels as cpu_levels
+from octavo.ops.runtime.levels import set_cpu_level as set_cpu_level
 
 __all__ = [
-    "MAX_EXPERTS",
-    "Activation",
     "AdapterBank",
-    "Blocks",
     "Fp8Weight",
     "GroupedWeight",
-    "InputFormat",
-    "InputScaling",
     "Int8Weight",
     "KVCache",
-    "Logprobs",
-    "PackedExperts",
-    "PackedLinear",
-    "QuantizedRows",
-    "QuantizedWeight",
-    "Routing",
-    "Rows",
-    "Segments",
-    "Weight",
     "activate",
     "allocate_kv_cache",
     "allocate_swap_space",
     "attention",
-    "build_backend",
-    "can_concatenate",
-    "concatenate",
     "copy",
     "copy_blocks",
     "copy_pages",
-    "cpu_level",
-    "cpu_levels",
     "cutlass_scaled_mm",
-    "dequantize",
     "embed",
     "fused_add_rms_norm",
     "fused_moe",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
-    "gpu_architectures",
-    "gpu_processors",
     "has_scaled_mm",
-    "is_gpu",
     "linear",
     "linear_and_quantize",
     "logprobs",
@@ -104,7 +96,6 @@ __all__ = [
     "sample",
     "scaled_fp8_quant",
     "scaled_int8_quant",
-    "set_cpu_level",
     "silu_and_mul",
     "swap_blocks",
     "topk_softmax",
