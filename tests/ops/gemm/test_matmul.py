@@ -5,6 +5,7 @@ import torch
 
 from octavo import ops
 from octavo.ops import reference
+from tests.ops import weights
 from tests.ops.harness import FLOATS, assert_close, ints, strided
 
 
@@ -48,3 +49,15 @@ def test_a_packed_matrix_is_also_an_embedding_table(cpu, stored):
     table, ids, out = torch.randn(4200, 37).to(stored), ints([0, 4199, 17]), torch.empty(3, 37)
     ops.embed(out, ops.pack_linear(table).weight, ids)
     assert torch.equal(out, table[ids].float())
+
+
+@pytest.mark.parametrize("kind", ["dense", "int8", "w4-g128-act-order"])
+def test_a_layer_given_the_tensors_of_another_answers_as_that_one(backend, kind):
+    def make():
+        weight = torch.randn(32, 256) if kind == "dense" else weights.KINDS[kind](32, 256)
+        return ops.pack_linear(weight.to(backend.device), torch.randn(32).to(backend.device))
+
+    packed, other, x = make(), make(), torch.randn(2, 256, device=backend.device)
+    for target, source in zip(packed.tensors(), other.tensors(), strict=True):
+        target.copy_(source)
+    assert torch.equal(ops.linear(x, packed), ops.linear(x, other))
