@@ -9,7 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from octavo import LLM, ops, SamplingParams
+from octavo import LLM, SamplingParams
+from octavo.ops.attention import FP8_CACHES
 from tests import tiny, tiny_media
 from tests.models.test_families import FAMILIES
 from tests.ops.harness import Cpu
@@ -26,11 +27,8 @@ def test_each_format_version_gives_the_answer_that_it_gave_its_writer(
     make_llm, monkeypatch, threaded_ranks, version, ranks, tokens, logprob
 ):
     """Version 2's weights are rotated, and its second rank's begin in the middle of a unit."""
-    allocate = ops.KVCache.allocate
     if version == 1:  # Its writer kept a bfloat16 model's keys and values in float16.
-        monkeypatch.setattr(
-            ops.KVCache, "allocate", lambda *a: allocate(*a[:4], torch.half, *a[5:])
-        )
+        monkeypatch.setitem(FP8_CACHES, "auto", torch.half)
     prompt = {"prompt_token_ids": [3, 14, 15, 9]}
     with Cpu("portable").selected():
         folder = Path(__file__).parent / f"fixtures/sharded-v{version}"
