@@ -18,7 +18,8 @@ from torch import Tensor
 from octavo.weights.mapped_file import MappedFile
 from octavo.weights.repository import LoadError, Repository
 
-_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+"""The file that holds a whole checkpoint, by `load_format`."""
 _INDEX = ".index.json"
 
 
@@ -68,7 +69,7 @@ def open_checkpoint(
     wanted = repository.options.load_format
     if wanted == "dummy":
         return _Dummy(dtype, device)
-    candidates = [name for format, name in _FILES.items() if wanted in ("auto", format)]
+    candidates = [name for format, name in FILE_NAMES.items() if wanted in ("auto", format)]
     # In transformers' order. Saving a model whole leaves the index of an earlier save behind.
     names = [each for name in candidates for each in (name, name + _INDEX)]
     if chosen := (repository.read_json("config.json") or {}).get("transformers_weights"):

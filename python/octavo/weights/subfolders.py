@@ -4,10 +4,8 @@ from re import Pattern
 
 from torch import Tensor
 
-from octavo.weights.checkpoint import Checkpoint, Files
+from octavo.weights.checkpoint import FILE_NAMES, Checkpoint, Files
 from octavo.weights.repository import LoadError, Repository
-
-_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
 
 class WithSubfolders(Checkpoint):
@@ -32,7 +30,7 @@ class WithSubfolders(Checkpoint):
     def _open(self, folder: str) -> Checkpoint:
         if folder not in self._by_folder:
             repository, wanted = self._repository, self._repository.options.load_format
-            names = [f"{folder}/{n}" for format, n in _FILES.items() if wanted in ("auto", format)]
+            names = [f"{folder}/{n}" for kind, n in FILE_NAMES.items() if wanted in ("auto", kind)]
             if (path := next(filter(None, map(repository.find, names)), None)) is None:
                 raise LoadError(f"{repository} has no {' or '.join(names)}; download it")
             self._by_folder[folder] = Files(f"{repository}/{folder}", [path], "", {})
