@@ -36,7 +36,7 @@ class ShardSpec:
         return weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
 
     def of_bias(self, bias: Tensor) -> Tensor:
-        """This rank's bias. Ranks that split columns sum their outputs, so only the first has it."""
+        """This rank's bias. Ranks that split columns sum their outputs, so only one keeps it."""
         held = ops.dequantize(self.rows_of(bias))
         return held * 0 if self.columns and self.columns.start else held
 
