@@ -135,7 +135,7 @@ class Model(nn.Module):
                 f"config.json of {repository} ties {' and '.join(self.tied)}, but they differ. To "
                 f"use both, pass hf_overrides={{'tie_word_embeddings': False}}."
             )
-        if self.pooling and self.pooling.head and not checkpoint.made_up:
+        if self.pooling and self.pooling.head and not checkpoint.is_dummy:
             checkpoint = WithSubfolders(checkpoint, repository)
         return Loader(checkpoint, dtype, device, self.quantization)
 
