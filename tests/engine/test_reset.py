@@ -23,7 +23,7 @@ def test_a_reset_leaves_nothing_cached_and_changes_no_answer(limits, monkeypatch
         preempted.extend(scheduler.running)
         assert engine.control(ResetPrefixCache(preempt=True))
         prefixes = [prefix for sequence in scheduler.waiting for prefix in sequence.prefixes]
-        assert not any(prefix.pages or prefix.scores for prefix in prefixes)
+        assert not any(prefix.pages or prefix.logprobs for prefix in prefixes)
         return deltas + step(engine)
 
     monkeypatch.setattr(Engine, "step", reset_and_step)

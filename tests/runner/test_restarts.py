@@ -8,6 +8,7 @@ from octavo import SamplingParams
 from tests import tiny
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.ops.harness import CPU_BACKENDS, GPU_BACKENDS
+from tests.runner.test_gpu import CONFIGS
 from tests.runner.test_rotary import DYNAMIC
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -38,6 +39,22 @@ def test_answers_stay_the_same_with_graphs_adapters_and_drafts(tmp_path, make_ll
             again()
             assert answer(llm, adapter) == expected and runner.limits == limits
     assert llm._engine.stats().draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gemma2", {"kv_cache_dtype": "fp8"}),
+        ("qwen2_moe", {"quantization": "int8"}),
+        ("llama", {"model_impl": "transformers"}),
+    ],
+)
+def test_other_kinds_of_model_load_again(tmp_path, make_llm, name, options):
+    tiny.save_model(tmp_path, AutoConfig.for_model(name, **CONFIGS[name]))
+    llm = make_llm(tmp_path, **options)
+    expected = answer(llm)
+    llm._engine.executor.runner.load_weights()
+    assert answer(llm) == expected
 
 
 def test_loading_again_takes_new_weights(tmp_path, make_llm):
