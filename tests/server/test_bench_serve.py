@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from octavo.cli import main
-from octavo.cli.bench.load import Trace
-from octavo.cli.bench.report import figures_of
+from octavo.cli.bench.load import RequestTrace
+from octavo.cli.bench.report import summarize
 from tests.server.running import KEY
 
 
@@ -58,8 +58,10 @@ def test_against_tgi_and_a_stream_that_breaks_off(tmp_path):
 
 
 def test_figures():
-    good = Trace(sent=1, chunks=[1.5, 1.6, 1.9], ended=1.9, input_tokens=3, output_tokens=5)
-    figures = figures_of([good, Trace(sent=0, chunks=[0.1], ended=2, output_tokens=1, error="cut")])
+    good = RequestTrace(sent=1, chunks=[1.5, 1.6, 1.9], ended=1.9, input_tokens=3, output_tokens=5)
+    figures = summarize(
+        [good, RequestTrace(sent=0, chunks=[0.1], ended=2, output_tokens=1, error="cut")]
+    )
     expected = {"mean_ttft_ms": 500, "mean_tpot_ms": 100, "median_itl_ms": 200, "p99_e2el_ms": 900}
     expected |= {"output_throughput": 2.5, "total_token_throughput": 4}
     assert {name: figures[name] for name in expected} == pytest.approx(expected)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import uvicorn
 
-from octavo.server.http.connections import Connection, Lobby
+from octavo.server.http.connections import Connection, PendingConnections
 from octavo.server.openai.errors import error_body
 
 GET = b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n"
@@ -52,8 +52,8 @@ def test_bodies_that_never_come_take_no_place_in_the_queue(server):
         server.json("/tokenize", {"prompt": "Hi"})
 
 
-def run(lobby, scenario):
-    """On a server that answers once `release` is set."""
+def run(pending, scenario):
+    """Run a scenario against a server that answers once `release` is set."""
 
     async def main():
         async def app(scope, receive, send):
@@ -70,7 +70,7 @@ def run(lobby, scenario):
             return reader
 
         release, writers = asyncio.Event(), []
-        http = partial(Connection, lobby=lobby, error_body=error_body)
+        http = partial(Connection, pending=pending, error_body=error_body)
         config = uvicorn.Config(
             app, http=http, lifespan="off", log_config=None, timeout_keep_alive=99
         )
@@ -95,7 +95,7 @@ def test_a_connection_that_completes_no_request_is_closed():
         release.set()
         assert (await busy.read()).startswith(b"HTTP/1.1 204")
 
-    run(Lobby(capacity=100, seconds=0.5), scenario)
+    run(PendingConnections(capacity=100, seconds=0.5), scenario)
 
 
 def test_the_oldest_silent_connections_make_room():
@@ -108,7 +108,7 @@ def test_the_oldest_silent_connections_make_room():
         assert b"204" in await busy.readline() and b"204" in await newcomer.readline()
         assert not silent[-1].at_eof()
 
-    run(Lobby(capacity=4), scenario)
+    run(PendingConnections(capacity=4), scenario)
 
 
 def test_unfinished_heads_share_a_limit(monkeypatch):
@@ -118,5 +118,5 @@ def test_unfinished_heads_share_a_limit(monkeypatch):
         assert await oldest.read() == b""
         assert not (silent.at_eof() or newest.at_eof())
 
-    monkeypatch.setattr("octavo.server.http.connections._MAX_WAITING_BYTES", 10_000)
-    run(Lobby(capacity=100), scenario)
+    monkeypatch.setattr("octavo.server.http.connections._MAX_PENDING_BYTES", 10_000)
+    run(PendingConnections(capacity=100), scenario)

@@ -20,15 +20,15 @@ from serving import server
 from workloads import Requests, batch, on_octavo, random_prompt, seconds
 
 from octavo import LLM
-from octavo.cli.bench.load import Job, Target
+from octavo.cli.bench.load import BenchRequest, LoadGenerator
 from octavo.cli.flags import parse
 from octavo.cli.serve import Serve
 
 
 def throughput(flags: list[str], rounds: int) -> None:
     def streamed(requests: Requests) -> list[int]:
-        jobs = [Job(*request) for request in requests]
-        traces = asyncio.run(Target(base_url=url).load(jobs, [0] * len(jobs), len(jobs)))
+        jobs = [BenchRequest(*request) for request in requests]
+        traces = asyncio.run(LoadGenerator(base_url=url).run(jobs, [0] * len(jobs), len(jobs)))
         if errors := [trace.error for trace in traces if trace.error]:
             sys.exit(f"requests failed: {errors}")
         return [trace.output_tokens for trace in traces]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import octavo
-from octavo.cli.bench.offline import Bench
+from octavo.cli.bench import Bench
 from octavo.cli.config_file import flags_from
 from octavo.cli.doctor import Doctor
 from octavo.cli.flags import parse
@@ -26,6 +26,8 @@ _SHORT_FLAGS = {
 
 @dataclass(frozen=True)
 class Octavo:
+    """The command line, as the subcommand that it names."""
+
     command: Generate | Chat | Serve | RunBatch | Bench | LmEval | Doctor
 
 

@@ -29,7 +29,7 @@ def flags_from(path: str, argv: Sequence[str]) -> list[str]:
         raise InvalidValue(f"{path} must hold flags and their values, such as `port: 8000`")
     if empty := [key for key, value in settings.items() if value is None]:
         raise InvalidValue(f"{empty[0]} has no value in {path}; give it one, or remove it")
-    # YAML's readers keep the last of two, which would silently drop an API key.
+    # YAML parsers keep the last of two equal keys, which would silently drop an API key.
     root = yaml.compose(raw)
     names = Counter(_name(str(key.value)) for key, _ in root.value) if root and settings else {}
     if twice := [name for name, times in names.items() if times > 1]:

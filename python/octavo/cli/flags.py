@@ -1,4 +1,4 @@
-"""Flags from dataclasses."""
+"""Parsing command-line flags into dataclasses, with tyro."""
 
 import json
 import re
@@ -47,7 +47,7 @@ def _optional_count(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | 
 
 @_registry.primitive_rule
 def _texts(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
-    """A list flag, whose words `_gathered` has made into one."""
+    """The rule for a list flag, whose values `_gathered` has joined into one JSON word."""
     if not _is_list(info.type):
         return None
     return PrimitiveConstructorSpec(
@@ -66,7 +66,7 @@ def _is_list(annotation: Any) -> bool:
 
 
 def _list_flags(schema: Any, argv: Sequence[str]) -> set[str]:
-    """Those of a dataclass, its groups, and the subcommand that the first word names."""
+    """The list flags of a dataclass, its groups, and the subcommand that the first word names."""
     flags, first = set(), re.sub("[-_]", "", argv[0]) if argv else None
     for name, hint in get_type_hints(schema).items():
         if _is_list(hint):
@@ -80,14 +80,14 @@ def _list_flags(schema: Any, argv: Sequence[str]) -> set[str]:
 
 
 def _gathered(argv: Sequence[str], flags: set[str]) -> list[str]:
-    """Each of these flags once, with the values of all its occurrences. tyro keeps the last's."""
+    """The words, with each of `flags` once and all its values. tyro would keep only the last."""
     words: list[str | tuple[str, list[str]]] = []
     lists: dict[str, list[str]] = {}
     values = None
-    for place, word in enumerate(argv):
+    for index, word in enumerate(argv):
         name, equals, value = word.partition("=")
         if word == "--":
-            words += argv[place:]
+            words += argv[index:]
             break
         if (flag := name.replace("_", "-")) in flags:
             if flag not in lists:

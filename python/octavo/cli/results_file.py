@@ -31,18 +31,18 @@ class _Result(msgspec.Struct):
 
 
 class ResultsFile:
-    """A file, a link to one, or a pipe or device, which is only ever appended to."""
+    """Where results are appended: a file, a link to one, a pipe or a device."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._real = Path(os.path.realpath(path))
 
     def successes(self) -> set[str]:
-        """Their ids. A file that holds anything but results is refused."""
+        """The ids of the requests that succeeded. A file of anything but results is refused."""
         return {custom_id for custom_id, _ in self._successes()}
 
     def keep_successes(self) -> None:
-        """Drop failures and a torn last line. An interruption leaves the file as it was."""
+        """Drop failures and an unfinished last line. An interruption leaves the file as it was."""
         if not self._is_occupied():
             return
         with writing(self._path), tempfile.TemporaryDirectory(dir=self._real.parent) as folder:
@@ -55,7 +55,7 @@ class ResultsFile:
             kept.replace(self._real)
 
     def move_aside(self) -> Path | None:
-        """Rename what is there to the first free one of NAME.1, NAME.2 and so on."""
+        """Rename an earlier file to the first free one of NAME.1, NAME.2 and so on."""
         if not self._is_occupied():
             return None
         names = (Path(f"{self._real}.{number}") for number in count(1))
@@ -81,7 +81,7 @@ class ResultsFile:
             self._file.flush()
 
     def _is_occupied(self) -> bool:
-        """Whether it is a file with content. One that a shell holds open as stdout must stay."""
+        """Whether the path is a file with content, and not one that a shell holds as stdout."""
         if not self._path.is_file():
             return False
         status = self._path.stat()
@@ -98,7 +98,7 @@ class ResultsFile:
                 try:
                     result = msgspec.json.decode(line, type=_Result)
                 except (ValueError, RecursionError) as error:
-                    if _is_torn(line):
+                    if _is_unfinished(line):
                         return
                     raise FileError(
                         f"cannot resume: line {number} of {self._path} is not a result ({error}); "
@@ -108,7 +108,7 @@ class ResultsFile:
                     yield result.custom_id, line
 
 
-def _is_torn(line: bytes) -> bool:
-    """Whether a run was cut off as it wrote this line."""
+def _is_unfinished(line: bytes) -> bool:
+    """Whether a run was interrupted as it wrote this line."""
     begins_one_result = _OPENING.startswith(line[: len(_OPENING)]) and _OPENING not in line[1:]
     return begins_one_result and not line.endswith(b"\n")

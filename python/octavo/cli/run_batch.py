@@ -17,7 +17,7 @@ from octavo.core.validation import InvalidValue
 from octavo.server.options import ApiOptions
 
 if TYPE_CHECKING:
-    from octavo.server.openai.batch import Tally
+    from octavo.server.openai.batch import BatchSummary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,14 +44,14 @@ class RunBatch:
             lines = json_lines(file, source)
             first = list(islice(lines, 1))  # A file of another kind fails before the model loads.
             check_writable(target)
-            tally = self._answer(chain(first, lines), ResultsFile(target))
-        kept = f", {tally.kept} kept" if self.resume else ""
-        summary = f"{target}: {tally.succeeded} succeeded, {tally.failed} failed{kept}"
-        if tally.failed and not (tally.succeeded or tally.kept):
-            sys.exit(f"{summary}; in {source}, {tally.first_failure}")
-        print(summary, file=sys.stderr)
+            summary = self._answer(chain(first, lines), ResultsFile(target))
+        kept = f", {summary.kept} kept" if self.resume else ""
+        line = f"{target}: {summary.succeeded} succeeded, {summary.failed} failed{kept}"
+        if summary.failed and not (summary.succeeded or summary.kept):
+            sys.exit(f"{line}; in {source}, {summary.first_failure}")
+        print(line, file=sys.stderr)
 
-    def _answer(self, lines: Iterator[tuple[int, bytes]], results: ResultsFile) -> "Tally":
+    def _answer(self, lines: Iterator[tuple[int, bytes]], results: ResultsFile) -> "BatchSummary":
         done = results.successes() if self.resume else set()
 
         from octavo.frontend.async_llm import AsyncLLM

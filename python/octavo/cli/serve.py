@@ -36,5 +36,6 @@ class Serve:
         serve(engine, self.api, self.http)
 
     def _has_a_list(self) -> bool:
+        """Whether a flag has several values, the last of which may be meant as the model."""
         lists = self.http.api_key or (), self.http.allowed_origins, self.api.served_model_name
         return any(len(values) > 1 for values in (*lists, self.engine.media.allowed_media_domains))

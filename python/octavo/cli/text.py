@@ -20,15 +20,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class _Answering:
+    """The options that `generate` and `chat` have in common."""
+
     temperature: float | None = option(None, "0 is greedy. Default: the model's own, or 0.")
-    top_p: float | None = option(None, "Draw from this much of the probability.")
+    top_p: float | None = option(None, "Sample from this much of the probability.")
     max_tokens: int = option(256, "The most tokens in an answer.")
     engine: EngineOptions = field(default_factory=EngineOptions)
 
     def _open(self) -> "tuple[AsyncLLM, SamplingParams]":
         given = {name: getattr(self, name) for name in ("temperature", "top_p", "max_tokens")}
         settings = {name: value for name, value in given.items() if value is not None}
-        SamplingParams(**settings)  # Refuse bad ones before the model loads.
+        SamplingParams(**settings)  # Refuse bad settings before the model loads.
         from octavo.frontend.async_llm import AsyncLLM
 
         llm = AsyncLLM.from_engine_args(self.engine)

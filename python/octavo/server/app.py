@@ -15,7 +15,7 @@ from octavo.server.errors import ApiError
 from octavo.server.http import status
 from octavo.server.http.apis import Api, Apis
 from octavo.server.http.auth import RequireKey
-from octavo.server.http.exchange import Exchange
+from octavo.server.http.exchange import EndpointResponse
 from octavo.server.http.origins import RequireOrigin, is_loopback
 from octavo.server.metrics import Metrics
 from octavo.server.openai.api import openai_api
@@ -58,13 +58,13 @@ def _add_routes(app: FastAPI, service: Service, apis: Apis) -> None:
 def _add_endpoint(
     app: FastAPI, service: Service, api: Api, endpoint: Endpoint[Any], schema: Any
 ) -> None:
-    async def exchange() -> Response:
-        return Exchange(service, api, endpoint)
+    async def respond() -> Response:
+        return EndpointResponse(service, api, endpoint)
 
     media_type = "multipart/form-data" if endpoint.form else "application/json"
     body = {"required": True, "content": {media_type: {"schema": schema}}}
     name = endpoint.answer.__name__
-    app.post(endpoint.path, name=name, openapi_extra={"requestBody": body})(exchange)
+    app.post(endpoint.path, name=name, openapi_extra={"requestBody": body})(respond)
 
 
 def _add_middleware(app: FastAPI, apis: Apis, options: HttpOptions) -> None:

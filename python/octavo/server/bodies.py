@@ -68,7 +68,7 @@ def parse_object(raw: bytes) -> Json:
 
 
 def _has_too_many_objects(raw: bytes) -> bool:
-    """Decoding holds the GIL, and millions of `[]` would hold it for seconds."""
+    """Count before decoding, which for millions of `[]` would hold the GIL for seconds."""
     if len(raw) <= MAX_OBJECTS:
         return False
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")

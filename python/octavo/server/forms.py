@@ -9,7 +9,7 @@ _MAX_PARTS = 64
 
 
 def parse_form(raw: bytes, content_type: str) -> Json:
-    """Files give bytes and other fields text. Those named like `include[]` give lists."""
+    """A form's fields: bytes for files, else text, and a list for a name like `include[]`."""
     from python_multipart import create_form_parser
 
     parts: list[tuple[bytes, Any]] = []

@@ -26,7 +26,7 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
     with _bind(http) as listener, ExitStack() as stack:
         engine = pinned(engine)
         link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
-        # These imports take seconds, which the engine spends on its own and on loading the model.
+        # These imports take seconds, while the engine does its own and loads the model.
         from octavo.frontend.async_llm import AsyncLLM
         from octavo.server.app import build_app
         from octavo.server.http.server import HttpServer
@@ -40,7 +40,7 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
 
 
 def _bind(options: HttpOptions) -> socket.socket:
-    """Holds the port. Connections are refused until the model is ready."""
+    """Reserve the port. Connections are refused until the model is ready."""
     listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     if sys.platform == "linux":  # Drops a client that has stopped reading, or has vanished.

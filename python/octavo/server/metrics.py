@@ -26,7 +26,7 @@ class _Tokens:
 
 
 class Metrics:
-    """Observes requests as they run, and reads the engine's load when it is scraped."""
+    """The server's metrics. Requests are observed as they run, and the engine's load on demand."""
 
     def __init__(self, streams: Streams, model_name: str) -> None:
         self._streams = streams
@@ -95,7 +95,7 @@ class Metrics:
             yield metric
 
     async def log_every(self, seconds: float) -> None:
-        """A line for each interval in which something happened."""
+        """Log a line for each interval in which something happened."""
         while True:
             before = replace(self._tokens)
             await asyncio.sleep(seconds)

@@ -60,10 +60,12 @@ class ApiOptions(OptionGroup):
 
 
 class NamedAdapter(Struct, forbid_unknown_fields=True):
+    """One entry of `--lora-modules`: the model name that chooses an adapter, and its location."""
+
     name: str
     path: str
     base_model_name: str | None = None
-    """vLLM's. An adapter's base is always the served model."""
+    """Accepted as in vLLM, and not used: an adapter's base is always the served model."""
 
 
 def _named_adapter(given: str) -> NamedAdapter:
@@ -116,12 +118,12 @@ class HttpOptions(OptionGroup):
         self.origins()  # A mistake is found before the model loads.
 
     def origins(self) -> list[str]:
-        """The allowed ones, as browsers spell them."""
+        """The allowed origins, as browsers spell them."""
         return [_origin(each) for given in self.allowed_origins for each in _listed(given)]
 
 
 def _listed(given: str) -> list[str]:
-    """vLLM takes origins as a list in JSON."""
+    """The origins in one value, which may be a JSON list, as vLLM takes them."""
     with suppress(DecodeError):
         return json.decode(given, type=list[str])
     return [given]

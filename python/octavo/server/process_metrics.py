@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 
 class ProcessTree:
-    """Sums over this process and all below it."""
+    """A Prometheus collector that sums over this process and all its descendants."""
 
     def __init__(self) -> None:
         self._root = psutil.Process()

@@ -39,7 +39,7 @@ def test_a_long_echo_is_not_spelled_on_the_event_loop(service, monkeypatch, stre
     assert threads.count(threading.current_thread()) < 100 < len(threads)
 
 
-def test_usage_counts_every_sample_that_best_of_draws(service):
+def test_usage_counts_every_sample_that_best_of_generates(service):
     ending = list(range(0, 49152, 4))  # So that the samples differ in length.
     fields = {"prompt": ["Hi", "Ho"], "seed": 1, "stop_token_ids": ending, "return_token_ids": True}
     (every,) = ask(service, "/v1/completions", n=4, **fields)

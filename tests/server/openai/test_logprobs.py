@@ -8,12 +8,12 @@ import pytest
 from octavo import Logprob
 from octavo.server.openai.logprobs import (
     CompletionLogprobs,
-    Speller,
+    TokenNames,
     chat_logprobs,
     prompt_logprobs,
 )
 
-ALIKE = Speller(SimpleNamespace(token_bytes=lambda token: b"A"), as_ids=False)
+ALIKE = TokenNames(SimpleNamespace(token_bytes=lambda token: b"A"), as_ids=False)
 
 
 def test_tokens_spelled_alike_do_not_collide():

@@ -19,14 +19,16 @@ _PATHS = {
 }
 
 
-class Job(msgspec.Struct):
+class BenchRequest(msgspec.Struct):
+    """One request to send, which is also one line of a dataset."""
+
     prompt: str | list[int]
     output_tokens: int | None = None
 
 
 @dataclass
-class Trace:
-    """What became of one request. Times are seconds since the run began."""
+class RequestTrace:
+    """The timing and outcome of one request. Times are seconds since the run began."""
 
     sent: float
     chunks: list[float] = field(default_factory=list)
@@ -39,7 +41,9 @@ class Trace:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class LoadGenerator:
+    """Sends streamed requests to one server, and records when each chunk arrives."""
+
     base_url: str
     backend: Backend = "openai"
     endpoint: str | None = None
@@ -49,14 +53,16 @@ class Target:
     extra_body: Json = field(default_factory=dict)
     timeout: float | None = None
 
-    async def load(self, jobs: Sequence[Job], starts: Sequence[float], limit: int) -> list[Trace]:
-        """Send each job at its start time, or as soon after as fewer than `limit` are open."""
-        places = asyncio.Semaphore(limit)
+    async def run(
+        self, requests: Sequence[BenchRequest], starts: Sequence[float], limit: int
+    ) -> list[RequestTrace]:
+        """Send each request at its start time, or as soon after as fewer than `limit` are open."""
+        semaphore = asyncio.Semaphore(limit)
 
-        async def run(job: Job, start: float) -> Trace:
+        async def send(request: BenchRequest, start: float) -> RequestTrace:
             await asyncio.sleep(start)
-            async with places:
-                return await self._trace(session, self._body(job, model), began)
+            async with semaphore:
+                return await self._trace(session, self._body(request, model), began)
 
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -65,7 +71,7 @@ class Target:
         ) as session:
             model = self.model or await self._first_model(session)
             began = time.perf_counter()
-            return await asyncio.gather(*map(run, jobs, starts))
+            return await asyncio.gather(*map(send, requests, starts))
 
     def _url(self, path: str) -> str:
         return self.base_url.rstrip("/").removesuffix("/v1") + path
@@ -83,25 +89,27 @@ class Target:
                 f"check --base-url and --api-key, or give --model"
             ) from None
 
-    def _body(self, job: Job, model: str | None) -> Json:
+    def _body(self, request: BenchRequest, model: str | None) -> Json:
         if self.backend == "tgi":
-            parameters = {"max_new_tokens": job.output_tokens, "details": True} | self.extra_body
-            return {"inputs": job.prompt, "parameters": parameters}
+            parameters = {"max_new_tokens": request.output_tokens, "details": True}
+            return {"inputs": request.prompt, "parameters": parameters | self.extra_body}
         body: Json = {
             "model": model,
-            "max_tokens": job.output_tokens,
+            "max_tokens": request.output_tokens,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         if self.backend == "openai":
-            body["prompt"] = job.prompt
+            body["prompt"] = request.prompt
         else:
-            body["messages"] = [{"role": "user", "content": job.prompt}]
+            body["messages"] = [{"role": "user", "content": request.prompt}]
         return body | ({"ignore_eos": True} if self.ignore_eos else {}) | self.extra_body
 
-    async def _trace(self, session: aiohttp.ClientSession, body: Json, began: float) -> Trace:
-        trace = Trace(time.perf_counter() - began)
+    async def _trace(
+        self, session: aiohttp.ClientSession, body: Json, began: float
+    ) -> RequestTrace:
+        trace = RequestTrace(time.perf_counter() - began)
         url = self._url(self.endpoint or _PATHS[self.backend])
         read = _read_tgi if self.backend == "tgi" else _read_openai
         finished = False
@@ -132,8 +140,8 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
                 yield msgspec.json.decode(data, type=Json)
 
 
-def _read_openai(event: Json, trace: Trace, now: float) -> bool:
-    """Note an event. True if it ends the answer."""
+def _read_openai(event: Json, trace: RequestTrace, now: float) -> bool:
+    """Record an event in the trace. Returns whether it ends the answer."""
     if usage := event.get("usage"):
         trace.input_tokens = usage.get("prompt_tokens")
         trace.output_tokens = usage.get("completion_tokens")
@@ -145,7 +153,7 @@ def _read_openai(event: Json, trace: Trace, now: float) -> bool:
     return choice.get("finish_reason") is not None
 
 
-def _read_tgi(event: Json, trace: Trace, now: float) -> bool:
+def _read_tgi(event: Json, trace: RequestTrace, now: float) -> bool:
     if "token" in event:
         trace.chunks.append(now)
     if details := event.get("details"):

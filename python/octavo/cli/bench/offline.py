@@ -1,4 +1,4 @@
-"""`octavo bench`: speed on random tokens, with EOS ignored."""
+"""`octavo bench latency` and `throughput`: speed on random tokens, with EOS ignored."""
 
 import json
 import random
@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from octavo.cli.bench.serve import Serve
 from octavo.cli.terminal import show
 from octavo.core.options import EngineOptions, OptionGroup, option
 from octavo.core.prompts import Prompt
@@ -35,7 +34,7 @@ class _Offline(OptionGroup):
         return LLM.from_engine_args(self.engine)
 
     def _time(self, llm: "LLM", requests: int, output_len: int) -> float:
-        """Seconds for one batch. Its prompts are new, so the prefix cache cannot help."""
+        """Time one batch, in seconds. Its prompts are new, so the prefix cache cannot help."""
         vocabulary = range(llm.requests.limits.vocab_size)
         prompts: list[Prompt] = [
             {"prompt_token_ids": random.choices(vocabulary, k=self.input_len)}
@@ -99,13 +98,3 @@ class Throughput(_Offline):
                 "total_tokens_per_second": rate * (self.input_len + self.output_len),
             }
         )
-
-
-@dataclass(frozen=True)
-class Bench:
-    """Measure speed."""
-
-    benchmark: Latency | Throughput | Serve
-
-    def run(self) -> None:
-        self.benchmark.run()

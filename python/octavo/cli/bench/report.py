@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.cli.bench.load import Trace
+from octavo.cli.bench.load import RequestTrace
 
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99}
 _LATENCIES = {
@@ -16,8 +16,8 @@ _LATENCIES = {
 }
 
 
-def figures_of(traces: list[Trace]) -> dict[str, Any]:
-    """Under the names of vLLM's results. Failed requests count only towards the duration."""
+def summarize(traces: list[RequestTrace]) -> dict[str, Any]:
+    """A run's figures, under vLLM's names. Failed requests count only towards the duration."""
     good = [trace for trace in traces if trace.error is None]
     duration = max(trace.ended for trace in traces)
     inputs = sum(trace.input_tokens or 0 for trace in good)
@@ -39,7 +39,7 @@ def figures_of(traces: list[Trace]) -> dict[str, Any]:
     return figures
 
 
-def table_of(figures: dict[str, Any]) -> str:
+def format_table(figures: dict[str, Any]) -> str:
     columns = ["mean", *_PERCENTILES]
     lines = [
         f"{'requests completed':<26}{figures['completed']:10}",
@@ -59,27 +59,27 @@ def table_of(figures: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def save_plot(traces: list[Trace], path: str) -> None:
-    """Each request's life on the left, and how the latencies are distributed on the right."""
+def save_plot(traces: list[RequestTrace], path: str) -> None:
+    """Plot each request's timeline on the left, and the latencies' distributions on the right."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 5), layout="constrained")
-    lives, shares = figure.subplots(1, 2)
+    timeline, distributions = figure.subplots(1, 2)
     rows = range(len(traces))
     firsts = [(trace.chunks or [trace.ended])[0] for trace in traces]
     colours = ["C3" if trace.error else "C0" for trace in traces]
-    lives.hlines(rows, [trace.sent for trace in traces], firsts, "0.7", label="waiting")
-    lives.hlines(rows, firsts, [trace.ended for trace in traces], colours, label="streaming")
-    lives.set(xlabel="seconds", ylabel="request")
-    lives.legend(loc="upper left")
+    timeline.hlines(rows, [trace.sent for trace in traces], firsts, "0.7", label="waiting")
+    timeline.hlines(rows, firsts, [trace.ended for trace in traces], colours, label="streaming")
+    timeline.set(xlabel="seconds", ylabel="request")
+    timeline.legend(loc="upper left")
     for name, values in _milliseconds(traces).items():
-        shares.ecdf(values, label=_LATENCIES[name])
-    shares.set(xscale="log", xlabel="milliseconds", ylabel="share at or below")
-    shares.legend()
+        distributions.ecdf(values, label=_LATENCIES[name])
+    distributions.set(xscale="log", xlabel="milliseconds", ylabel="share at or below")
+    distributions.legend()
     figure.savefig(path)
 
 
-def _milliseconds(traces: list[Trace]) -> dict[str, list[float]]:
+def _milliseconds(traces: list[RequestTrace]) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in _LATENCIES}
     for trace in traces:
         if trace.error is not None:

@@ -22,7 +22,7 @@ from octavo.core.system.files import check_writable, json_lines, reading, writin
 from octavo.core.validation import InvalidValue, Positive, Seed
 
 if TYPE_CHECKING:
-    from octavo.cli.bench.load import Job
+    from octavo.cli.bench.load import BenchRequest
 
 # After a space, each is a single token in the usual vocabularies, so no tokenizer is needed.
 _WORDS = (
@@ -54,7 +54,7 @@ class Serve(OptionGroup):
     random_input_len: Positive = option(128, "Words in each prompt, at about a token each.")
     random_output_len: Positive = option(128, "Tokens to ask for.")
     random_range_ratio: Annotated[float, Meta(ge=0, lt=1)] = option(
-        0.0, "Both lengths vary by up to this share."
+        0.0, "Both lengths vary by up to this fraction."
     )
     ignore_eos: bool = option(True, "Ask for outputs of full length. TGI cannot do this.")
     extra_body: dict[str, Any] | None = option(None, "More fields for each request.")
@@ -64,14 +64,15 @@ class Serve(OptionGroup):
     plot: str | None = option(None, "Save a plot here, as .png, .svg or .pdf.")
 
     def run(self) -> None:
-        from octavo.cli.bench.load import Target
-        from octavo.cli.bench.report import figures_of, save_plot, table_of
+        from octavo.cli.bench.load import LoadGenerator
+        from octavo.cli.bench.report import format_table, save_plot, summarize
 
         self._check_outputs()
         rng = random.Random(self.seed)
-        jobs = self._read_jobs(self.dataset_path) if self.dataset_path else self._random_jobs(rng)
-        starts = [0.0, *accumulate(rng.expovariate(self.request_rate) for _ in jobs[1:])]
-        target = Target(
+        path = self.dataset_path
+        requests = self._read_requests(path) if path else self._random_requests(rng)
+        starts = [0.0, *accumulate(rng.expovariate(self.request_rate) for _ in requests[1:])]
+        generator = LoadGenerator(
             backend=self.backend,
             base_url=self.base_url,
             endpoint=self.endpoint,
@@ -81,9 +82,9 @@ class Serve(OptionGroup):
             extra_body=self.extra_body or {},
             timeout=self.timeout,
         )
-        traces = asyncio.run(target.load(jobs, starts, self.max_concurrency or len(jobs)))
-        figures = figures_of(traces)
-        show(table_of(figures))
+        traces = asyncio.run(generator.run(requests, starts, self.max_concurrency or len(requests)))
+        figures = summarize(traces)
+        show(format_table(figures))
         if self.output_json:
             saved = figures | {"requests": [asdict(trace) for trace in traces]}
             with writing(self.output_json):
@@ -95,14 +96,14 @@ class Serve(OptionGroup):
             sys.exit("\n".join(f"{n} failed: {error!r}" for error, n in errors.most_common(5)))
 
     def _check_outputs(self) -> None:
-        """Before the run, which may be long."""
+        """Refuse an output that cannot be written, before a run that may be long."""
         for path in filter(None, [self.output_json, self.plot]):
             check_writable(path)
         if self.plot and not find_spec("matplotlib"):
             raise InvalidValue("--plot needs matplotlib: pip install 'octavo[plot]'")
 
-    def _random_jobs(self, rng: random.Random) -> "list[Job]":
-        from octavo.cli.bench.load import Job
+    def _random_requests(self, rng: random.Random) -> "list[BenchRequest]":
+        from octavo.cli.bench.load import BenchRequest
 
         def about(length: int) -> int:
             spread = int(length * self.random_range_ratio)
@@ -110,24 +111,27 @@ class Serve(OptionGroup):
 
         words = _WORDS.split()
         return [
-            Job(
+            BenchRequest(
                 " ".join(rng.choices(words, k=about(self.random_input_len))),
                 about(self.random_output_len),
             )
             for _ in range(self.num_prompts or 100)
         ]
 
-    def _read_jobs(self, path: str) -> "list[Job]":
-        from octavo.cli.bench.load import Job
+    def _read_requests(self, path: str) -> "list[BenchRequest]":
+        from octavo.cli.bench.load import BenchRequest
 
-        jobs: list[Job] = []
+        requests: list[BenchRequest] = []
         with reading(path), Path(path).open("rb") as file:
             for number, line in islice(json_lines(file, path), self.num_prompts):
                 try:
-                    job = msgspec.json.decode(line, type=Job, strict=False)
+                    request = msgspec.json.decode(line, type=BenchRequest, strict=False)
                 except msgspec.DecodeError as error:
                     raise InvalidValue(f"{path}, line {number}: {error}") from None
-                jobs.append(Job(job.prompt, job.output_tokens or self.random_output_len))
-        if len(jobs) < (self.num_prompts or 1):
-            raise InvalidValue(f"{path} has only {len(jobs)} prompts; add some, or ask for fewer")
-        return jobs
+                output_tokens = request.output_tokens or self.random_output_len
+                requests.append(BenchRequest(request.prompt, output_tokens))
+        if len(requests) < (self.num_prompts or 1):
+            raise InvalidValue(
+                f"{path} has only {len(requests)} prompts; add some, or ask for fewer"
+            )
+        return requests

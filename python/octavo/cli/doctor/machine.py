@@ -78,7 +78,7 @@ def gpus() -> Iterator[Finding]:
     if not count:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            resolve_device("auto")  # It warns if there is a GPU that it cannot use.
+            resolve_device("auto")  # Warns if there is a GPU that cannot be used.
         yield from (_unusable(str(warning.message)) for warning in caught)
         if not caught and (backend := ops.build_backend()) != "cpu":
             yield Problem(
@@ -89,7 +89,7 @@ def gpus() -> Iterator[Finding]:
 
 
 def devices(name: str) -> list[torch.device]:
-    """Those that `name` stands for and that this build can use."""
+    """The devices that `name` stands for and that this build can use."""
     if name != "auto":
         return [resolve_device(name)]
     found = [torch.device("cpu")]

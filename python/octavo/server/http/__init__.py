@@ -1,1 +1,1 @@
-"""HTTP, whatever the API: connections, keys, origins, bodies and status routes."""
+"""HTTP, whatever the API: connections, keys, origins, responses and status routes."""

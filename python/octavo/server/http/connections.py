@@ -1,4 +1,7 @@
-"""Limits on a connection that has not yet sent a whole request. uvicorn sets none."""
+"""Limits on connections that have not yet sent a whole request. uvicorn sets none.
+
+A request's head is its first line and its headers.
+"""
 
 import asyncio
 import resource
@@ -18,92 +21,96 @@ IDLE_SECONDS = 180
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256
 
-_MAX_WAITING = 8192
-_MAX_WAITING_BYTES = 64 << 20
+_MAX_PENDING = 8192
+_MAX_PENDING_BYTES = 64 << 20
 _HEADER_OVERHEAD = 128  # Bytes that Python's objects add to each.
 _SPARE_FILES = 256
 
 
-class Lobby:
+class PendingConnections:
     """The connections that have yet to complete a request, oldest first.
 
-    Each has `seconds` to do so, however slowly it drips. When they are too many, or their heads too
-    large, the oldest make room, so that those who send nothing cannot keep anybody out.
+    Each has `seconds` to do so, however slowly it sends. When there are too many, or their heads
+    are too large, the oldest are closed, so that silent clients cannot keep anybody out.
     """
 
     def __init__(self, capacity: int, seconds: float = IDLE_SECONDS) -> None:
-        """`capacity` counts the connections that are being answered too."""
+        """`capacity` is the most connections, including those that are being answered."""
         self._capacity = capacity
         self._seconds = seconds
         self._deadlines: OrderedDict[Connection, asyncio.TimerHandle] = OrderedDict()
         self._sizes: Counter[Connection] = Counter()
         self._size = 0
 
-    def enter(self, connection: "Connection") -> None:
-        """Or go to the back, with a new deadline."""
+    def add(self, connection: "Connection") -> None:
+        """Start a connection's deadline. One that is already pending becomes the newest."""
         if earlier := self._deadlines.pop(connection, None):
             earlier.cancel()
-        deadline = connection.loop.call_later(self._seconds, self._expel, connection)
+        deadline = connection.loop.call_later(self._seconds, self._close, connection)
         crowded = len(connection.connections) > self._capacity
-        if len(self._deadlines) >= (1 if crowded else _MAX_WAITING):
-            self._expel(next(iter(self._deadlines)))
+        if len(self._deadlines) >= (1 if crowded else _MAX_PENDING):
+            self._close(next(iter(self._deadlines)))
         self._deadlines[connection] = deadline
 
     def charge(self, connection: "Connection", size: int) -> None:
-        """Count bytes of a head against the room that all share."""
+        """Count bytes of a head against the limit for all pending connections together."""
         if connection in self._deadlines:
             self._sizes[connection] += size
             self._size += size
-        while self._size > _MAX_WAITING_BYTES:
-            self._expel(next(iter(self._sizes)))
+        while self._size > _MAX_PENDING_BYTES:
+            self._close(next(iter(self._sizes)))
 
-    def leave(self, connection: "Connection") -> None:
+    def remove(self, connection: "Connection") -> None:
         if deadline := self._deadlines.pop(connection, None):
             deadline.cancel()
         self._size -= self._sizes.pop(connection, 0)
 
-    def _expel(self, connection: "Connection") -> None:
-        self.leave(connection)
+    def _close(self, connection: "Connection") -> None:
+        self.remove(connection)
         connection.transport.close()
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's HTTP/1.1, which on its own buffers a header of any size for any time."""
+    """uvicorn's HTTP/1.1 with limits. On its own it buffers a header of any size for any time."""
 
     def __init__(
-        self, *arguments: Any, lobby: Lobby, error_body: Callable[[ApiError], Json], **keywords: Any
+        self,
+        *arguments: Any,
+        pending: PendingConnections,
+        error_body: Callable[[ApiError], Json],
+        **keywords: Any,
     ) -> None:
         super().__init__(*arguments, **keywords)
-        self._lobby = lobby
+        self._pending = pending
         self._error_body = error_body
         self._room = MAX_HEAD_BYTES
-        """What the parser may still take before it next has something to show for it."""
-        self._kept = 0
-        """The bytes of the piece being parsed that are no body."""
+        """The bytes that the parser may still take before it must yield a head or some body."""
+        self._head_bytes = 0
+        """The bytes of the piece being parsed that are not part of a body."""
         self._refused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._lobby.enter(self)
+        self._pending.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._lobby.leave(self)
+        self._pending.remove(self)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         while data and not (self._refused or self.transport.is_closing()):
             piece, data = data[: self._room], data[self._room :]
             self._room -= len(piece)
-            self._kept = len(piece)
+            self._head_bytes = len(piece)
             super().data_received(piece)
-            self._lobby.charge(self, self._kept)
+            self._pending.charge(self, self._head_bytes)
             if not self._room:
                 self._refuse()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) < MAX_HEADERS:
             super().on_header(name, value)
-            self._lobby.charge(self, _HEADER_OVERHEAD)
+            self._pending.charge(self, _HEADER_OVERHEAD)
         else:
             self._refuse()
 
@@ -112,12 +119,12 @@ class Connection(HttpToolsProtocol):
             self._room = MAX_HEAD_BYTES
             super().on_headers_complete()
             if not self.pipeline:
-                self._lobby.enter(self)
+                self._pending.add(self)
 
     def on_body(self, body: bytes) -> None:
         if not self._refused:
             self._room = MAX_HEAD_BYTES
-            self._kept -= len(body)
+            self._head_bytes -= len(body)
             super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -125,20 +132,20 @@ class Connection(HttpToolsProtocol):
             self._room = MAX_HEAD_BYTES
             super().on_message_complete()
             if not self.cycle.response_complete:
-                self._lobby.leave(self)
+                self._pending.remove(self)
 
     def on_response_complete(self) -> None:
         is_last = not self.pipeline
         super().on_response_complete()
         if is_last and not self.transport.is_closing():
-            self._lobby.enter(self)
+            self._pending.add(self)
 
     def _refuse(self) -> None:
         """Answer 431, and discard what follows: closing on unread bytes would lose the answer."""
         if self._refused:
             return
         self._refused = True
-        if self.cycle and not self.cycle.response_complete:  # It cannot speak out of turn.
+        if self.cycle and not self.cycle.response_complete:  # An earlier answer is under way.
             self.transport.close()
             return
         message = f"the request has over {MAX_HEADERS} headers or {MAX_HEAD_BYTES} bytes of them"
@@ -152,7 +159,7 @@ class Connection(HttpToolsProtocol):
 
 
 def room_for_connections() -> int:
-    """Raise this process's limit on open files, often 1,024, and return what that leaves."""
+    """Raise the limit on open files, often 1,024, and return how many may be connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

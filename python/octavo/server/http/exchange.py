@@ -1,4 +1,4 @@
-"""One call over HTTP: its body in, JSON or events out, and an end to its work if it hangs up."""
+"""One request to an endpoint over HTTP: its body in, and JSON, text or events out."""
 
 import asyncio
 import re
@@ -19,8 +19,11 @@ _UPLOAD_SECONDS = 120
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
-class Exchange(Response):
-    """A response that does all of the work as it is sent, so that one scope holds all of it."""
+class EndpointResponse(Response):
+    """A response that reads the body and does the work as it is sent.
+
+    One call thus spans the whole request, and can cancel the work if the client hangs up.
+    """
 
     def __init__(self, service: Service, api: Api, endpoint: Endpoint[Any]) -> None:
         super().__init__()
@@ -32,7 +35,7 @@ class Exchange(Response):
         request = Request(scope, receive)
         try:
             context = RequestContext(self._service, scope.get("auth", 0))
-            raw = await _body(context, request)
+            raw = await _read_body(context, request)
             # Only now, or bodies that never come could fill the queue.
             with context:
                 if _REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
@@ -64,7 +67,7 @@ class Exchange(Response):
             await _send_events(answer, context.id, send)
 
 
-async def _body(context: RequestContext, request: Request) -> bytes:
+async def _read_body(context: RequestContext, request: Request) -> bytes:
     async def read() -> bytes:
         context.check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()

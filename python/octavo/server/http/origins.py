@@ -16,11 +16,11 @@ _PRIVATE_DOMAINS = ".localhost", ".local", ".internal"
 
 
 class RequireOrigin:
-    """Refuses foreign pages. CORS alone would hide the answer from them, but do the work.
+    """Middleware that refuses foreign pages. CORS alone would hide the answer, but do the work.
 
-    A page whose owner points its name at this machine (DNS rebinding) is of the server's own origin
-    to the browser. It names that origin on a POST, but on a GET only `Host` gives it away, which is
-    looked at if the server is `private`: on loopback, with no key and no proxy that it knows of.
+    To a browser, a page whose owner points its name at this machine (DNS rebinding) has the
+    server's own origin. A POST names that origin, but a GET shows it only in `Host`. That header is
+    checked if the server is `private`: on loopback, with no key and no known proxy.
     """
 
     def __init__(self, app: ASGIApp, apis: Apis, allowed: Collection[str], private: bool) -> None:
@@ -71,7 +71,7 @@ def _host_of(origin: str) -> str:
 
 
 def _is_local(host: str) -> bool:
-    """Whether it is an address, or a name that no public DNS server answers for."""
+    """Whether a host is an IP address, or a name that no public DNS server answers for."""
     try:
         ipaddress.ip_address(host)
     except ValueError:

@@ -12,7 +12,12 @@ import uvicorn
 from fastapi import FastAPI
 
 from octavo.server.http.apis import Apis
-from octavo.server.http.connections import IDLE_SECONDS, Connection, Lobby, room_for_connections
+from octavo.server.http.connections import (
+    IDLE_SECONDS,
+    Connection,
+    PendingConnections,
+    room_for_connections,
+)
 from octavo.server.metrics import Metrics
 from octavo.server.options import HttpOptions
 from octavo.server.service import Service
@@ -32,7 +37,9 @@ class HttpServer(uvicorn.Server):
         apis: Apis = app.state.apis
         # A head that is too large is refused before its path is known.
         connection = partial(
-            Connection, lobby=Lobby(room_for_connections()), error_body=apis.default.error_body
+            Connection,
+            pending=PendingConnections(room_for_connections()),
+            error_body=apis.default.error_body,
         )
         config = uvicorn.Config(
             app,
@@ -63,7 +70,7 @@ class HttpServer(uvicorn.Server):
             _logger.info("serving %s at %s://%s:%d", self._service.names[0], scheme, address, port)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Requests that outlast the drain get an error, just before uvicorn would cut them off."""
+        """Give requests that outlast the timeout an error, just before uvicorn would drop them."""
         asyncio.get_running_loop().call_later(
             self._options.shutdown_timeout,
             self._service.llm.streams.on_failure,

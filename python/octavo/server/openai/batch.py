@@ -20,16 +20,18 @@ _ENDPOINTS = {endpoint.path: endpoint for endpoint in ENDPOINTS}
 
 
 @dataclass
-class Tally:
+class BatchSummary:
+    """How many lines of a batch succeeded, failed or were already done."""
+
     succeeded: int = 0
     failed: int = 0
     kept: int = 0
-    """From an earlier run."""
+    """Lines that an earlier run answered."""
     first_failure: str | None = None
 
 
 class BatchRun:
-    """Results are written as they finish, in that order, so an interruption loses none.
+    """One run over a batch file. Results are written as they finish, so that a stop loses none.
 
     A request that a server would answer has that `response`, whatever its status. `error` is for a
     line that makes no request.
@@ -41,15 +43,15 @@ class BatchRun:
         self._done = done
         self._seen: set[str] = set()
         self._parsing = asyncio.Lock()
-        self._tally = Tally()
+        self._summary = BatchSummary()
 
-    async def run(self, lines: Iterator[tuple[int, bytes]]) -> Tally:
-        """Each line comes with its number."""
-        # Enough to keep the engine full. The rest of the file stays on disk.
+    async def run(self, lines: Iterator[tuple[int, bytes]]) -> BatchSummary:
+        """Answer the lines, each of which comes with its number."""
+        # Enough workers to keep the engine full. The rest of the file stays on disk.
         workers = range(2 * self._service.llm.requests.limits.max_sequences)
         with tqdm(desc="Finished lines", unit=" lines", disable=None) as self._progress:
             await asyncio.gather(*(self._work(lines) for _ in workers))
-        return self._tally
+        return self._summary
 
     async def _work(self, lines: Iterator[tuple[int, bytes]]) -> None:
         for number, line in lines:
@@ -69,7 +71,7 @@ class BatchRun:
                 raise InvalidValue("an earlier line has this custom_id; change one", "custom_id")
             self._seen.add(custom_id)
             if custom_id in self._done:
-                self._tally.kept += 1
+                self._summary.kept += 1
                 return None
             endpoint, body = _endpoint_of(request), checked("body", request.get("body"), Json)
         except Exception as cause:
@@ -83,7 +85,7 @@ class BatchRun:
             return {"custom_id": custom_id, "response": None, "error": error}
         try:
             status, answer = 200, await _answer(context, endpoint, body)
-            self._tally.succeeded += 1
+            self._summary.succeeded += 1
         except Exception as cause:
             failure = self._failure(number, cause)
             status, answer = failure.status, error_body(failure)
@@ -92,9 +94,9 @@ class BatchRun:
 
     def _failure(self, number: int, cause: Exception) -> ApiError:
         self._service.llm.streams.check_engine()  # Without an engine, no line is to blame.
-        failure, tally = ApiError.of(cause), self._tally
-        tally.failed += 1
-        tally.first_failure = tally.first_failure or f"line {number}: {failure}"
+        failure, summary = ApiError.of(cause), self._summary
+        summary.failed += 1
+        summary.first_failure = summary.first_failure or f"line {number}: {failure}"
         return failure
 
 

@@ -1,4 +1,4 @@
-"""Logprobs in the shapes of the two APIs."""
+"""Logprobs in the shapes that completions and chat completions give them."""
 
 import codecs
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from octavo.server.bodies import Json
 _IMPOSSIBLE = -9999.0
 
 
-class Speller:
-    """Names tokens. Without a tokenizer, or on request, a token's name is its id."""
+class TokenNames:
+    """The names of tokens in logprobs. Without a tokenizer, or on request, a name is an id."""
 
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
         self._tokenizer = tokenizer
@@ -32,54 +32,54 @@ class Speller:
 class CompletionLogprobs:
     """The `logprobs` of one choice of a completion, piece by piece."""
 
-    def __init__(self, speller: Speller, count: int) -> None:
-        self._speller = speller
+    def __init__(self, names: TokenNames, count: int) -> None:
+        self._token_names = names
         self._count = count
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def add(self, tokens: Sequence[int], scores: Sequence[LogprobsByToken | None]) -> Json:
-        scored = list(zip(tokens, scores, strict=True))
+    def add(self, tokens: Sequence[int], logprobs: Sequence[LogprobsByToken | None]) -> Json:
+        pairs = list(zip(tokens, logprobs, strict=True))
         return {
-            "tokens": [self._speller.name(token) for token in tokens],
-            "token_logprobs": [_finite(each[token]) if each else None for token, each in scored],
-            "top_logprobs": [self._top(token, each) if each else None for token, each in scored],
+            "tokens": [self._token_names.name(token) for token in tokens],
+            "token_logprobs": [_finite(each[token]) if each else None for token, each in pairs],
+            "top_logprobs": [self._top(token, each) if each else None for token, each in pairs],
             "text_offset": [self._advance(token) for token in tokens],
         }
 
-    def _top(self, actual: int, scores: LogprobsByToken) -> dict[str, float]:
+    def _top(self, actual: int, logprobs: LogprobsByToken) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token in _kept(actual, scores, self._count):
-            name = self._speller.name(token)
+        for token in _kept(actual, logprobs, self._count):
+            name = self._token_names.name(token)
             # Two tokens may be spelled alike, and neither may hide the other.
-            top[f"token_id:{token}" if name in top else name] = _finite(scores[token])
+            top[f"token_id:{token}" if name in top else name] = _finite(logprobs[token])
         return top
 
     def _advance(self, token: int) -> int:
         start = self._offset
-        self._offset += len(self._decoder.decode(self._speller.bytes_of(token)))
+        self._offset += len(self._decoder.decode(self._token_names.bytes_of(token)))
         return start
 
 
 def chat_logprobs(
-    speller: Speller, tokens: Sequence[int], scores: Sequence[LogprobsByToken], count: int
+    names: TokenNames, tokens: Sequence[int], logprobs: Sequence[LogprobsByToken], count: int
 ) -> Json:
     def item(token: int, among: LogprobsByToken) -> Json:
         return {
-            "token": speller.name(token),
+            "token": names.name(token),
             "logprob": _finite(among[token]),
-            "bytes": list(speller.bytes_of(token)),
+            "bytes": list(names.bytes_of(token)),
         }
 
     content = [
         item(token, each) | {"top_logprobs": [item(top, each) for top in _likeliest(each, count)]}
-        for token, each in zip(tokens, scores, strict=True)
+        for token, each in zip(tokens, logprobs, strict=True)
     ]
     return {"content": content, "refusal": None}
 
 
 def prompt_logprobs(
-    tokens: Sequence[int], scores: Sequence[LogprobsByToken | None], count: int
+    tokens: Sequence[int], logprobs: Sequence[LogprobsByToken | None], count: int
 ) -> list[dict[int, Logprob] | None]:
     """vLLM's extra field: the offline API's structure, as JSON."""
 
@@ -88,18 +88,19 @@ def prompt_logprobs(
 
     return [
         {kept: entry(each[kept]) for kept in _kept(token, each, count)} if each else None
-        for token, each in zip(tokens, scores, strict=True)
+        for token, each in zip(tokens, logprobs, strict=True)
     ]
 
 
-def _likeliest(scores: LogprobsByToken, count: int) -> list[int]:
-    return sorted(scores, key=lambda token: -_finite(scores[token]))[:count]
+def _likeliest(logprobs: LogprobsByToken, count: int) -> list[int]:
+    return sorted(logprobs, key=lambda token: -_finite(logprobs[token]))[:count]
 
 
-def _kept(actual: int, scores: LogprobsByToken, count: int) -> list[int]:
-    return list(dict.fromkeys([actual, *_likeliest(scores, count)]))
+def _kept(actual: int, logprobs: LogprobsByToken, count: int) -> list[int]:
+    """The token that stands at a position, and then the likeliest others."""
+    return list(dict.fromkeys([actual, *_likeliest(logprobs, count)]))
 
 
 def _finite(entry: Logprob) -> float:
-    """JSON has no infinity and no NaN. The comparison is false for both."""
+    """A logprob that JSON can hold. The comparison is false for both -inf and NaN."""
     return entry.logprob if entry.logprob > _IMPOSSIBLE else _IMPOSSIBLE

@@ -12,4 +12,4 @@ ENDPOINTS: list[Endpoint[Any]] = [
     tokens.TOKENIZE,
     tokens.DETOKENIZE,
 ]
-"""What takes JSON, over HTTP and from batch files alike."""
+"""The endpoints that a batch file may call too."""

@@ -18,7 +18,7 @@ from octavo.server.endpoint import Endpoint, EventStream
 from octavo.server.openai.bodies import GenerationBody
 from octavo.server.openai.conversations import ToolChoice, conversation_of
 from octavo.server.openai.envelope import Envelope, Rendered, encoded, rendered
-from octavo.server.openai.logprobs import Speller, chat_logprobs, prompt_logprobs
+from octavo.server.openai.logprobs import TokenNames, chat_logprobs, prompt_logprobs
 from octavo.server.service import Service
 
 _MESSAGE: Json = {"role": "assistant", "content": None, "refusal": None}
@@ -86,7 +86,7 @@ def _plan(service: Service, body: ChatBody) -> tuple[ChatPrompt, ReplyFormat]:
 
 
 def _own_name(field: str | None, body: ChatBody) -> str | None:
-    """What a chat request calls a field of the offline API."""
+    """A chat completion's name for a field of the offline API."""
     if field == "max_tokens" and body.max_completion_tokens is not None:
         return "max_completion_tokens"
     return {"prompt": "messages", "logprobs": "top_logprobs"}.get(field or "", field)
@@ -100,7 +100,7 @@ class _Renderer:
         self._n = turn.prepared.params.n
         self._key = "delta" if body.stream else "message"
         self._is_plain = turn.reply.is_plain
-        self._speller = Speller(turn.prepared.tokenizer, body.return_tokens_as_token_ids)
+        self._token_names = TokenNames(turn.prepared.tokenizer, body.return_tokens_as_token_ids)
         self._begun = False
         self.prompt_fields: Json = {}
         """vLLM's extra fields of a whole response."""
@@ -134,7 +134,7 @@ class _Renderer:
             delta.setdefault("content", "")
         if reply.logprobs is not None:
             tokens, count = reply.token_ids, body.top_logprobs
-            logprobs = chat_logprobs(self._speller, tokens, reply.logprobs, count)
+            logprobs = chat_logprobs(self._token_names, tokens, reply.logprobs, count)
         choice: Json = {
             "index": reply.index,
             self._key: delta if body.stream else _MESSAGE | delta,

@@ -14,7 +14,7 @@ from octavo.server.endpoint import Endpoint, EventStream
 from octavo.server.generation import Generation, Usage, prepare
 from octavo.server.openai.bodies import GenerationBody
 from octavo.server.openai.envelope import Envelope, Rendered, rendered
-from octavo.server.openai.logprobs import CompletionLogprobs, Speller, prompt_logprobs
+from octavo.server.openai.logprobs import CompletionLogprobs, TokenNames, prompt_logprobs
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -72,7 +72,7 @@ def listed_prompts(field: str, given: Any, add_special_tokens: bool, limit: int)
 
 
 def _scoring(body: CompletionBody) -> Json:
-    """How the prompt must be scored for `echo`, beyond what `prompt_logprobs` asks."""
+    """The prompt logprobs that `echo` needs, beyond what `prompt_logprobs` asks for."""
     only_prompt = body.sampling.get("max_tokens") == 0
     if only_prompt and not (body.echo or "prompt_logprobs" in body.sampling):
         raise InvalidValue("max_tokens=0 generates nothing; raise it, or set echo", "max_tokens")
@@ -88,7 +88,7 @@ class _Renderer:
         self._body = body
         self._prepared = prepared
         self._first_index = position * prepared.params.n
-        self._speller = Speller(prepared.tokenizer, body.return_tokens_as_token_ids)
+        self._token_names = TokenNames(prepared.tokenizer, body.return_tokens_as_token_ids)
         self._begun: dict[int, CompletionLogprobs] = {}
         self._prompt_logprobs: Any = None
 
@@ -104,7 +104,7 @@ class _Renderer:
         choice = {"index": self._first_index + sample.index, "text": sample.text, "logprobs": None}
         tokens, logprobs = sample.token_ids, sample.logprobs or []
         if sample.index not in self._begun:
-            self._begun[sample.index] = CompletionLogprobs(self._speller, body.logprobs or 0)
+            self._begun[sample.index] = CompletionLogprobs(self._token_names, body.logprobs or 0)
             if body.echo:
                 choice["text"] = self._prompt_text + sample.text
                 tokens, logprobs = prompt + tokens, [*(self._prompt_logprobs or ()), *logprobs]

@@ -16,6 +16,8 @@ from octavo.server.openai.routes.completions import listed_prompts
 
 
 class EmbeddingBody(Body, kw_only=True):
+    """One or more texts to embed."""
+
     input: str | list[int | str | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None

@@ -13,10 +13,14 @@ from octavo.server.errors import ApiError
 
 
 class UnloadBody(Body, kw_only=True):
+    """The name of an adapter to stop serving."""
+
     lora_name: Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class LoadBody(UnloadBody, kw_only=True):
+    """An adapter to serve, and the model name that will choose it."""
+
     lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
     load_inplace: bool = False
 
@@ -32,7 +36,7 @@ async def load_adapter(context: RequestContext, body: LoadBody) -> Json:
 
 
 async def unload_adapter(context: RequestContext, body: UnloadBody) -> Json:
-    """Requests that have begun go on with it."""
+    """Stop serving an adapter. Requests that have begun keep it."""
     if context.service.adapters.pop(body.lora_name, None) is None:
         message = f"no adapter is named {reprlib.repr(body.lora_name)}; /v1/models lists them"
         raise ApiError(404, message, "lora_name", "model_not_found")

@@ -18,6 +18,8 @@ from octavo.server.service import Service
 
 
 class TokenizeBody(Body, kw_only=True):
+    """A text or a conversation to tokenise."""
+
     prompt: str | None = None
     messages: list[Json] | None = None
     add_special_tokens: bool | None = None
@@ -33,6 +35,8 @@ class TokenizeBody(Body, kw_only=True):
 
 
 class DetokenizeBody(Body, kw_only=True):
+    """Token ids to turn into text."""
+
     tokens: list[Count]
 
 
@@ -45,25 +49,27 @@ async def tokenize(context: RequestContext, body: TokenizeBody) -> Json:
         runs = [(await service.media_pool.run(requests.processor.process, fetched)).tokens]
     else:
         runs = pieces(requests.tokenizer, prompt["prompt"], prompt["add_special_tokens"])
-    written = await context.pool.collect(_written(service, body, runs))
-    names = (each.names for each in written)
+    encoded = await context.pool.collect(_encoded(service, body, runs))
+    names = (each.names for each in encoded)
     return {
-        "count": sum(each.length for each in written),
+        "count": sum(each.length for each in encoded),
         "max_model_len": requests.limits.max_length,
-        "tokens": await context.offload(_joined, (each.tokens for each in written)),
+        "tokens": await context.offload(_joined, (each.tokens for each in encoded)),
         "token_strs": await context.offload(_joined, names) if body.return_token_strs else None,
     }
 
 
-class _Run(NamedTuple):
-    """Tokens as JSON arrays. As Python's objects, a long text's would take far more memory."""
+class _EncodedTokens(NamedTuple):
+    """Some of a text's tokens, as JSON arrays. Python's objects would take far more memory."""
 
     length: int
     tokens: bytes
     names: bytes
 
 
-def _written(service: Service, body: TokenizeBody, runs: Iterable[list[int]]) -> Iterator[_Run]:
+def _encoded(
+    service: Service, body: TokenizeBody, runs: Iterable[list[int]]
+) -> Iterator[_EncodedTokens]:
     tokenizer, limit = service.llm.requests.tokenizer, service.options.max_request_tokens
     count = 0
     for run in filter(None, runs):
@@ -73,11 +79,11 @@ def _written(service: Service, body: TokenizeBody, runs: Iterable[list[int]]) ->
                 "prompt" if body.messages is None else "messages",
             )
         names = tokenizer.hf.convert_ids_to_tokens(run) if body.return_token_strs else []
-        yield _Run(len(run), msgspec.json.encode(run), msgspec.json.encode(names))
+        yield _EncodedTokens(len(run), msgspec.json.encode(run), msgspec.json.encode(names))
 
 
 def _joined(arrays: Iterable[bytes]) -> msgspec.Raw:
-    """JSON arrays as one."""
+    """Several JSON arrays joined into one."""
     return msgspec.Raw(b"[%b]" % b",".join(memoryview(array)[1:-1] for array in arrays))
 
 

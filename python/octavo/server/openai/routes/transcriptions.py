@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class TranscriptionBody(Body, kw_only=True):
+    """A recording to transcribe."""
+
     file: bytes
     language: str | None = None
     prompt: str = ""
@@ -51,6 +53,7 @@ class TranscriptionBody(Body, kw_only=True):
         return super().read(fields)
 
     def sampling(self) -> Json:
+        """The keywords of `SamplingParams`: `temperature` and the fields after it."""
         first = self.__struct_fields__.index("temperature")
         return {name: getattr(self, name) for name in self.__struct_fields__[first:]}
 
