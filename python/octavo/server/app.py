@@ -15,8 +15,8 @@ from octavo.server.errors import ApiError
 from octavo.server.http import status
 from octavo.server.http.apis import Api, Apis
 from octavo.server.http.auth import RequireKey
-from octavo.server.http.exchange import EndpointResponse
 from octavo.server.http.origins import RequireOrigin, is_loopback
+from octavo.server.http.responses import EndpointResponse
 from octavo.server.metrics import Metrics
 from octavo.server.openai.api import openai_api
 from octavo.server.options import HttpOptions
