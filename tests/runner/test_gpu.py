@@ -207,13 +207,14 @@ def test_quantised_weights_and_cache(on_gpu, tmp_path, mode, inputs, monkeypatch
         return torch.tensor([entries[token].logprob for entries, token in pairs])
 
     scores()  # The first start has products of its own, to check the kernels.
-    alone = mock.Mock(wraps=ops.gemm.w8a8.quantize)
+    quantize = mock.Mock(wraps=ops.gemm.w8a8.quantize)
     products = mock.Mock(wraps=ops.gemm.w8a8.cutlass_scaled_mm)
-    monkeypatch.setattr(ops.gemm.w8a8, "quantize", alone)
+    monkeypatch.setattr(ops.gemm.w8a8, "quantize", quantize)
     monkeypatch.setattr(ops.gemm.w8a8, "cutlass_scaled_mm", products)
     ours = scores()
     # Of a block's four products, only the one after attention quantises its own inputs.
-    assert products.called == bool(rounds) and products.call_count == 4 * alone.call_count
+    alone = [call for call in quantize.call_args_list if "gated" not in call.kwargs]
+    assert products.called == bool(rounds) and products.call_count == 4 * len(alone)
 
     if rounds:  # With every layer quantising for itself.
         monkeypatch.setattr(ops.gemm.w8a8.W8A8Linear, "input_format", None)
