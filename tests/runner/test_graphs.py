@@ -82,7 +82,6 @@ def test_a_capture_that_cuda_invalidates_leaves_the_gpu_usable():
         x.normal_()
         step = Extent(tokens, 1, 9)
         torch.testing.assert_close(graphs.run(step), forward(step))
-        torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

@@ -54,11 +54,17 @@ class GraphPool:
         return replay
 
     def abandon(self) -> None:
-        """Clean up after a failed capture. No graph of this pool may run again."""
+        """Clean up after a failed capture, once every graph of this pool has been dropped."""
         # A `capture_end` that raises leaves torch's allocator recording into the pool.
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(self._device.index, self._memory)
-        torch.cuda.synchronize(self._device)
+            torch._C._cuda_releasePool(self._device.index, self._memory)
+        # It also leaves torch's random generator unusable, until some capture ends well. This one
+        # first waits for the device and empties the allocator's cache.
+        stream, scratch = torch.cuda.Stream(self._device), torch.empty(1, device=self._device)
+        capture = torch.cuda.graph(torch.cuda.CUDAGraph(), None, stream, "thread_local")
+        with torch.cuda.device(self._device), capture:
+            scratch.zero_()
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -116,11 +122,11 @@ class Captured:
                 "which is slower and gives the same answers. If memory ran out, lower "
                 "gpu_memory_utilization.",
                 bucket.tokens,
-                str(error).partition("\n")[0],
+                str(error.__context__ or error).partition("\n")[0],
             )
         self._failed.add(bucket)
-        self._pool.abandon()
         self._graphs.clear()
+        self._pool.abandon()
         self._pool = self._new_pool()
 
     def _bucket(self, step: Extent) -> Extent | None:
