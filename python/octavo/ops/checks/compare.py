@@ -47,11 +47,18 @@ def disagreement(trial: Trial, tolerance: float) -> str | None:
         if not expected.numel():
             continue
         error = (actual.cpu().double() - expected.double()).abs().nan_to_num(math.inf).max()
-        allowed = max(min(tolerance, TOLERANCE.get(expected.dtype, tolerance)), trial.tolerance)
-        limit = allowed * expected.double().abs().max() if expected.is_floating_point() else 0
+        limit = _allowed(expected.dtype, tolerance, trial) * expected.double().abs().max()
         if error > limit:
             return f"is off by {error:.3g}, where {limit:.3g} is allowed"
     return None
+
+
+def _allowed(dtype: torch.dtype, tolerance: float, trial: Trial) -> float:
+    if not dtype.is_floating_point:
+        return 0
+    if dtype not in TOLERANCE:  # FP8, where a value between two codes may round to either.
+        return torch.finfo(dtype).eps if tolerance else 0
+    return max(min(tolerance, TOLERANCE[dtype]), trial.tolerance)
 
 
 def _copied(value: Any) -> Any:

@@ -37,7 +37,8 @@ class Kernel(NamedTuple):
 
 def plain(op: str) -> Kernel:
     """The kernel of an op that has only one."""
-    return Kernel(op, [TRIALS[op]], [_torch(op)])
+    own = [prepare for name, prepare in TRIALS.items() if name.split()[0] == op]
+    return Kernel(op, own, [_torch(op)])
 
 
 def cache_writes(shape: AttentionShape) -> Kernel:
@@ -47,7 +48,7 @@ def cache_writes(shape: AttentionShape) -> Kernel:
 
 def attention(shape: AttentionShape) -> Kernel:
     """Attention, tried on a decode and a chunk that both split their keys, and a whole prompt."""
-    steps = [partial(trials.attention, shape, *each) for each in ((1, 600), (19, 600), (70, 70))]
+    steps = [partial(trials.attention, shape, *each) for each in ((1, 1200), (19, 600), (70, 70))]
     name = f"attention ({_describe(shape)})"
     return Kernel(name, steps, [_portable("attention"), _torch("attention")])
 

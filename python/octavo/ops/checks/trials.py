@@ -60,16 +60,17 @@ class Inputs:
             return cache
         return replace(cache, scales=self.floats(2, 2).float().sigmoid() + 0.5)
 
-    def weight(self, kind: str, rows: int) -> ops.Weight:
+    def weight(self, kind: str, rows: int, width: int = _WIDTH) -> ops.Weight:
         """A CPU weight. `kind` is dense, int8, fp8, fp8-block, wfp8, or w4 or w8 with -sparse."""
-        normal, scales = self.normal(rows, _WIDTH), (self.normal(rows, 2).sigmoid() / 64).half()
+        normal = self.normal(rows, width)
+        scales = (self.normal(rows, width // 128).sigmoid() / 64).half()
         if kind == "dense":
             return (normal / 16).to(self.dtype)
         if kind == "int8":
-            return ops.Int8Weight((normal * 20).to(torch.int8), scales[:, :1].float(), _WIDTH)
+            return ops.Int8Weight((normal * 20).to(torch.int8), scales[:, :1].float(), width)
         if kind in ("fp8", "wfp8"):
             inputs = ops.InputScaling() if kind == "fp8" else None
-            return ops.Fp8Weight((normal * 8).to(_FP8), scales[:, :1].float(), _WIDTH, inputs)
+            return ops.Fp8Weight((normal * 8).to(_FP8), scales[:, :1].float(), width, inputs)
         if kind == "fp8-block":
             return ops.Fp8Weight((normal * 8).to(_FP8), scales[:1].float().repeat(rows, 1), 128)
         bits, sparse = int(kind[1]), kind.endswith("sparse")
@@ -111,13 +112,23 @@ def _norm(make: Inputs) -> Trial:
     return _named("norm", x, weight, bias, eps=1e-5, center=True, residual=make.floats(3, 72))
 
 
+def _rms_norm(make: Inputs) -> Trial:
+    """Wide enough that several warps share a row."""
+    return _named("norm", make.floats(2, 2048), make.floats(2048), eps=1e-5)
+
+
 def linear(kind: str, tokens: int, make: Inputs) -> Trial:
-    weight, bias = make.weight(kind, 128), make.normal(128).to(make.dtype)
+    width = 1536 if tokens == 1 else _WIDTH  # So deep a product is split along K over blocks.
+    weight, bias = make.weight(kind, 128, width), make.normal(128).to(make.dtype)
     packed = ops.pack_linear(weight.to(make.device), bias.to(make.device), gated=True)
+    x = make.rows(tokens, width)
+    if packed.input_format:  # FP8 holds these exactly, so rounding cannot pass for a fault.
+        x = (3 * x).round().clamp(-7, 7) / 4
+        x[:, ::128] = 7 / 4
     return Trial(
         lambda x: ops.linear(x, packed, "silu"),
         lambda x: reference.linear(x, weight, bias, "silu", gated=True),
-        (make.rows(tokens),),
+        (x,),
         tolerance=make.rounding(kind),
     )
 
@@ -138,7 +149,7 @@ def quantize(name: str, into: ops.InputFormat, make: Inputs) -> Trial:
 
 def rotate_and_cache(shape: AttentionShape, make: Inputs) -> Trial:
     size = shape.head_size
-    trial = _named(
+    return _named(
         "rotate_and_cache",
         *(make.floats(3, heads, size) for heads in (2 * shape.group, 2, 2)),
         norm_weights=tuple(make.floats(size, dtype=torch.float32) for _ in "qk"),
@@ -147,8 +158,6 @@ def rotate_and_cache(shape: AttentionShape, make: Inputs) -> Trial:
         cache=make.cache(shape.cache_dtype, 2, shape.page_size, size),
         slots=make.tensor([5, -1, shape.page_size + 9]),
     )
-    # A value that lies between two codes may round to either.
-    return replace(trial, tolerance=torch.finfo(shape.cache_dtype or make.dtype).eps)
 
 
 def attention(shape: AttentionShape, queries: int, length: int, make: Inputs) -> Trial:
@@ -220,6 +229,7 @@ TRIALS: dict[str, Prepare] = {
     "embed": lambda m: _named("embed", m.floats(2, 40), m.floats(9, 40), m.tensor([8, 1])),
     "copy": lambda m: _named("copy", m.floats(3, 40), m.floats(3, 40), accumulate=True),
     "norm": _norm,
+    "norm rms": _rms_norm,
     "activate": lambda m: _named("activate", m.floats(3, 80), "gelu", gated=True),
     **{
         f"linear {kind} x{tokens}": partial(linear, kind, tokens)
