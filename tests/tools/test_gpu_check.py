@@ -6,7 +6,7 @@ import sys
 import psutil
 
 from tools.gpu import summary
-from tools.gpu.jobs import ROOT, Job, Result, run_jobs
+from tools.gpu.jobs import NOT_STARTED, OVERRAN, ROOT, Job, Result, run_jobs
 from tools.gpu.stages import SPEED_GROUPS, gpu_test_files
 from tools.gpu.workloads import WORKLOADS
 
@@ -50,6 +50,20 @@ def test_the_summary_names_what_failed_and_where_a_process_died(tmp_path):
     assert "FAILED     1 s  0 of 2 jobs, 1 tests passed, 4 tests failed" in text
     assert "dies died of SIGABRT: wrong x2, illegal_address\n" in text
     assert "ends exited with 1: wrong x2\n    AssertionError: off by one\n" in text
+
+
+def test_a_job_with_a_limit_of_its_own_leaves_time_for_the_next():
+    jobs = [shell("hangs", "sleep 99")._replace(most_seconds=0.1), shell("passes", "true")]
+    assert [each.ending for each in run_jobs(jobs, 1, 60, io.StringIO())] == [OVERRAN, ""]
+
+
+def test_the_sanitizer_may_lack_time_but_not_find_a_fault():
+    def outcome(*results):
+        return summary.Outcome("sanitizer", 1, list(results), may_stay_unfinished=True)
+
+    unfinished = outcome(Result("a", OVERRAN), Result("b", NOT_STARTED))
+    assert unfinished.passed and "partial" in summary.render([unfinished], False)
+    assert not outcome(Result("a", OVERRAN, "========= Invalid __global__ read")).passed
 
 
 def test_the_summary_fits_its_limit_however_much_fails():

@@ -32,6 +32,9 @@ _TO_RUN = (
     "soxr",
     "tyro>=1.0",
 )
+# A rehearsal hides these, since a GPU machine need not have them.
+_ABSENT = ["av", "datasets", "fastapi", "httptools", "jsonschema", "lm_eval", "openai", "pydantic"]
+_ABSENT += ["python_multipart", "ray", "schemathesis", "starlette", "uvicorn"]
 _TO_COMPILE = "cmake>=3.26", "ninja", "pybind11>=3.0", "scikit-build-core>=0.11"
 _CUTLASS = "nvidia-cutlass==4.2.0.0"  # Only its headers are used.
 
@@ -59,7 +62,7 @@ def fetch(folder: Path, python_version: str, prebuilt: Path | None) -> None:
 
 
 def jobs(options: Namespace) -> Iterator[Job]:
-    _make_environment()
+    _make_environment(_ABSENT if options.rehearse else [])
     env = {"PATH": PATH}
     pip = PYTHON, "-m", "pip", "install", "--quiet", "--no-index", "--no-compile"
     links = ("--find-links", options.wheels) if options.wheels else ()
@@ -78,12 +81,13 @@ def jobs(options: Namespace) -> Iterator[Job]:
     yield Job("finding the GPU", (PYTHON, "-c", describe), env)
 
 
-def _make_environment() -> None:
+def _make_environment(hidden: list[str]) -> None:
     """Make a venv that sees this Python's packages, but not an editable Octavo's import hook."""
     venv.create(HOME, clear=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": HOME}, scheme="posix_prefix"))
     outer = [folder for folder in sys.path if folder.endswith("-packages")] + site.getsitepackages()
     (packages / "outer.pth").write_text("\n".join(outer) + "\n")
+    (packages / "hide.pth").write_text(f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n")
 
 
 def _unpack_cutlass(archive: Path) -> Path:

@@ -1,5 +1,6 @@
 """Runs commands side by side against a deadline, each in a process group of its own."""
 
+import math
 import os
 import shlex
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 ROOT = Path(__file__).resolve().parents[2]
+OVERRAN, NOT_STARTED = "ran out of time", "had no time to start"
 _MOST_OUTPUT = 400_000  # Characters logged for a job: half from its start, half from its end.
 
 
@@ -21,6 +23,7 @@ class Job(NamedTuple):
     name: str
     command: Sequence[str | Path]
     env: dict[str, str] = {}  # noqa: RUF012
+    most_seconds: float = math.inf
 
 
 class Result(NamedTuple):
@@ -45,6 +48,11 @@ class _Running:
             stderr=subprocess.STDOUT,
             preexec_fn=os.setpgrp,
         )
+
+    @property
+    def is_over(self) -> bool:
+        overran = time.monotonic() - self._start > self.job.most_seconds
+        return overran or self.process.poll() is not None
 
     def end(self, log: TextIO) -> Result:
         """End the job and all that it started, and add its output to the log."""
@@ -78,19 +86,19 @@ def run_jobs(
             while waiting and len(running) < width:
                 running.append(_Running(waiting.pop(0)))
             time.sleep(0.05)
-            for each in [each for each in running if each.process.poll() is not None]:
+            for each in [each for each in running if each.is_over]:
                 running.remove(each)
                 results.append(each.end(log))
                 if stop_at_failure and results[-1].ending:
                     waiting.clear()
     finally:
         results += [each.end(log) for each in running]
-    return results + [Result(job.name, "had no time to start") for job in waiting]
+    return results + [Result(job.name, NOT_STARTED) for job in waiting]
 
 
 def _ending(status: int | None) -> str:
     if status is None:
-        return "ran out of time"
+        return OVERRAN
     if status < 0:
         return f"died of {signal.Signals(-status).name}"
     return f"exited with {status}" if status else ""

@@ -1,5 +1,6 @@
-"""Prints one group of the speed table: `python -m tools.gpu.speed GROUP [--rehearse]`."""
+"""Prints one group of the speed table: `python -m tools.gpu.speed GROUP`."""
 
+import argparse
 import json
 import os
 import sys
@@ -27,9 +28,10 @@ def row(what: str, *cells: float | str | None) -> None:
     print(f"{ROW}{what:36}{''.join(f'{text:>11}' for text in texts)}")
 
 
-def kernel(name: str, prepare: Callable[[Bench], Workload | None], bench: Bench) -> None:
+def kernel(name: str, prepare: Callable[[Bench], Workload | None], bench: Bench) -> bool:
+    """Print a workload's row. True if torch's own kernel failed."""
     if (workload := prepare(bench)) is None:
-        return
+        return False
     if found := fault(workload, bench):
         raise ValueError(found)
     ours, theirs = bench.seconds(workload.run), None
@@ -47,7 +49,9 @@ def kernel(name: str, prepare: Callable[[Bench], Workload | None], bench: Bench)
     rate = workload.bytes / ours / 1e9, "GB/s"
     if computing > moving:
         rate = workload.operations / ours / 1e12, "TFLOP/s"
-    row(name, *(each and 1e6 * each for each in (ours, theirs, ceiling, goal)), *rate)
+    times = (each and 1e6 * each / workload.copies for each in (ours, theirs, ceiling, goal))
+    row(name, *times, *rate)
+    return bool(workload.torch and not theirs)
 
 
 @contextmanager
@@ -89,13 +93,14 @@ def llama(bench: Bench) -> None:
         checks.append(time.perf_counter() - start)
         return again
 
+    start = time.time()
+    ceiling = bench.copy_rate / 15.01e9  # The weights that a step reads.
+    born = psutil.Process().create_time() + time.time() - start
     timing, length = mock.patch.object(KernelCheck, "__call__", timed_check), bench.size(256, 4)
     with timing, loaded(shapes.llama(bench), bench) as llm:
         generate(llm, 1, 1)
-        since_start = time.time() - psutil.Process().create_time()
-        row("8B dense, first token (s)", since_start, None, None, 15)
+        row("8B dense, first token (s)", time.time() - born, None, None, 15)
         row("  of which the kernel check", sum(checks), None, None, 2)
-        ceiling = bench.copy_rate / 15.01e9  # The weights that a step reads.
         row("  one stream (tokens/s)", tokens_per_second(llm, 1, length), None, ceiling, 155)
         offline = tokens_per_second(llm, bench.size(512, 3), length)
         row("  512 x 256 in, 256 out (tokens/s)", offline, None, None, 11500)
@@ -110,29 +115,45 @@ def qwen_moe(bench: Bench) -> None:
         row("30B MoE, one stream (tokens/s)", speed, None, ceiling)
 
 
-def main(group: str, *flags: str) -> bool:
-    """Print the rows, and return whether any failed. A failure does not stop the others."""
-    bench, failed = Bench("--rehearse" in flags), False
+def measure(group: str, first: int, bench: Bench) -> tuple[int | None, bool]:
+    """Print rows until an error. Returns the next row, if there is one, and whether one failed."""
     if group in WORKLOADS:
         parts = {name: partial(kernel, name, prepare) for name, prepare in WORKLOADS[group].items()}
     else:
         parts = {group: {"llama": llama, "qwen_moe": qwen_moe}[group]}
     row("microseconds, unless it says", "Octavo", "torch", "ceiling", "H100 goal", "rate")
-    with bench.selected():
-        if group == "attention":
-            row("copying memory", *[None] * 4, bench.copy_rate / 1e9, "GB/s")
-            row("bfloat16 matrix product", *[None] * 4, bench.matmul_rate / 1e12, "TFLOP/s")
-        for name, part in parts.items():
+    if group == "attention" and not first:
+        row("copying memory", *[None] * 4, bench.copy_rate / 1e9, "GB/s")
+        row("bfloat16 matrix product", *[None] * 4, bench.matmul_rate / 1e12, "TFLOP/s")
+    for following, (name, part) in enumerate(list(parts.items())[first:], first + 1):
+        rest = following if following < len(parts) else None
+        try:
             torch.manual_seed(0)
             torch.cuda.empty_cache()
-            try:
-                part(bench)
-            except Exception as error:
-                traceback.print_exc()
-                row(name, f"FAILED: {error}".partition("\n")[0])
-                failed = True
-    return failed
+            if part(bench):
+                return rest, False
+        except Exception as error:
+            traceback.print_exc()
+            row(name, f"FAILED: {error}".partition("\n")[0])
+            return rest, True
+    return None, False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("group", choices=[*WORKLOADS, "llama", "qwen_moe"])
+    parser.add_argument("--rehearse", action="store_true", help="on the emulator, at toy sizes")
+    parser.add_argument("--first", type=int, default=0, help="the row to begin with")
+    parser.add_argument("--failed", action="store_true", help="an earlier row failed")
+    options = parser.parse_args()
+    with Bench(options.rehearse).selected() as bench:
+        rest, failed = measure(options.group, options.first, bench)
+    if rest:  # An error may leave CUDA unusable, so a new process takes the other rows.
+        sys.stdout.flush()
+        flags = [f"--first={rest}", *["--failed"] * failed]
+        os.execv(sys.executable, [*sys.orig_argv, *flags])
+    sys.exit(failed or options.failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main()

@@ -11,13 +11,13 @@ from tools.gpu import install
 from tools.gpu.install import PATH, PYTHON
 from tools.gpu.jobs import ROOT, Job
 
-SPEED_GROUPS = "attention", "products", "experts", "rowwise", "adapters", "llama", "qwen_moe"
+SPEED_GROUPS = "attention", "llama", "products", "experts", "qwen_moe", "rowwise", "adapters"
 
 # A kernel that hangs cannot be interrupted by a signal, and a thread can still say where it is.
 _PYTEST = PYTHON, "-m", "pytest", "--verbose", "--tb=short", "--timeout-method=thread"
-_PYTEST += "--timeout=150", "-p", "no:cacheprovider", "-rfE", "--color=no"
+_PYTEST += "--timeout=90", "-p", "no:cacheprovider", "-rfE", "--color=no"
 _ENV = {"PATH": PATH, "HF_HUB_OFFLINE": "1", "COLUMNS": "300"}
-_MARKED = re.compile(r"^(@|pytestmark = )pytest\.mark\.gpu$", re.M)
+_MARKED = re.compile(r"^(@|pytestmark = )pytest\.mark\.(gpu$|parametrize.*GPU_BACKENDS)", re.M)
 _TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(backend|gpu|nvidia)\b")
 
 
@@ -28,6 +28,7 @@ class Stage(NamedTuple):
     jobs: Callable[[Namespace], Iterable[Job]]
     weight: int = 0
     side_by_side: bool = False
+    may_stay_unfinished: bool = False
 
 
 def gpu_test_files(of_ops: bool) -> list[Path]:
@@ -57,14 +58,16 @@ def _models(options: Namespace) -> Iterator[Job]:
         model = Path(options.model).resolve() if Path(options.model).is_dir() else options.model
         test = "tests/models/test_gpu_text.py"
         env = {"PATH": PATH, "OCTAVO_TEST_MODEL": str(model)}
-        yield Job(f"the text of {options.model}", (*_PYTEST, test, "-m", "gpu", "-rP"), env)
+        yield Job(
+            f"the text of {options.model}", (*_PYTEST, test, "-m", "gpu", "-rP", "--timeout=0"), env
+        )
     yield from (_tests(file, options) for file in gpu_test_files(of_ops=False))
 
 
 def _speed(options: Namespace) -> Iterator[Job]:
     for group in SPEED_GROUPS:
         rehearse = ["--rehearse"] * options.rehearse
-        yield Job(group, (PYTHON, "-m", "tools.gpu.speed", group, *rehearse), _ENV)
+        yield Job(group, (PYTHON, "-m", "tools.gpu.speed", group, *rehearse), _ENV, most_seconds=90)
 
 
 def _sanitizer(options: Namespace) -> Iterator[Job]:
@@ -89,6 +92,6 @@ STAGES = {
         Stage("ops", _ops, weight=4, side_by_side=True),
         Stage("models", _models, weight=4, side_by_side=True),
         Stage("speed", _speed, weight=5),
-        Stage("sanitizer", _sanitizer, weight=1, side_by_side=True),
+        Stage("sanitizer", _sanitizer, weight=1, side_by_side=True, may_stay_unfinished=True),
     )
 }

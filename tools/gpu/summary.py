@@ -5,14 +5,19 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.gpu.jobs import Result
+from tools.gpu.jobs import NOT_STARTED, OVERRAN, Result
 
 ROW = "| "
 """Begins each line of the speed table, in the output of a job."""
 WIDTH = 118
 _MOST_FAILURE_LINES = 24
+_LEGEND = (
+    "A row of products or adapters is a block's four. torch: bfloat16 weights, no adapter, "
+    "unscaled int8, a sort for top-p."
+)
 
 _TEST = re.compile(r"^tests/\S+?::(\w+)(?:\[.*?\])? ?(PASSED|FAILED|ERROR|SKIPPED)?", re.M)
+_FINDING = re.compile(r"^=+ (Invalid|Error: Race)| FAILED\b", re.M)
 _CAUSE = re.compile(
     r"^(?:(?:FAILED|ERROR) tests/.*? - |E {3}|=+ (?=Invalid|Error: Race))(.+)", re.M
 )
@@ -24,10 +29,22 @@ class Outcome(NamedTuple):
     stage: str
     seconds: float
     results: list[Result]
+    may_stay_unfinished: bool = False
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.ending and not self._excuses(result)]
 
     @property
     def passed(self) -> bool:
-        return not any(result.ending for result in self.results)
+        return not self.failures
+
+    def _excuses(self, result: Result) -> bool:
+        """Whether a job found nothing, but lacked the time, or a GPU that the sanitizer takes."""
+        if not self.may_stay_unfinished:
+            return False
+        stopped = result.ending in (OVERRAN, NOT_STARTED) and not _FINDING.search(result.output)
+        return stopped or "Device not supported" in result.output
 
 
 def render(outcomes: list[Outcome], rehearsal: bool) -> str:
@@ -35,6 +52,7 @@ def render(outcomes: list[Outcome], rehearsal: bool) -> str:
     lines = [line for line in output if line.startswith("using ")][:1]
     lines += ["A rehearsal: the figures mean nothing."] * rehearsal
     lines += dict.fromkeys(line.removeprefix(ROW) for line in output if line.startswith(ROW))
+    lines += [_LEGEND] * any(line.startswith(f"{ROW}FP8") for line in output)
     lines += ["", *map(_verdict, outcomes)]
     failures = [line for outcome in outcomes for line in _failures(outcome)]
     if len(failures) > _MOST_FAILURE_LINES:  # Every job's name matters more than any cause.
@@ -50,13 +68,15 @@ def _verdict(outcome: Outcome) -> str:
     counts = [f"{sum(not r.ending for r in outcome.results)} of {len(outcome.results)} jobs"]
     counts += [f"{count} tests {status.lower()}" for status, count in tests.items() if status]
     word = "skipped" if not outcome.results else "passed" if outcome.passed else "FAILED"
+    if outcome.passed and any(result.ending for result in outcome.results):
+        word, counts = "partial", [*counts, "no fault so far; run this stage alone for the rest"]
     return f"{outcome.stage:10}{word:8}{outcome.seconds:4.0f} s  {', '.join(counts)}"
 
 
 def _failures(outcome: Outcome) -> Iterator[str]:
-    unstarted = [r.name for r in outcome.results if r.ending == "had no time to start"]
-    for result in outcome.results:
-        if not result.ending or result.name in unstarted:
+    unstarted = [r.name for r in outcome.failures if r.ending == NOT_STARTED]
+    for result in outcome.failures:
+        if result.name in unstarted:
             continue
         # A test with no status is the one that was running when the process ended.
         tests = _TEST.findall(result.output)

@@ -37,6 +37,8 @@ class Workload:
     goal: Goal | None = None
     peak: int = 1
     """The GPU's rate for these operations, over its rate in bfloat16."""
+    copies: int = 1
+    """How many times one call does the work that the table names."""
     tolerance: float = 2**-6
     """Of a row's error against its length: two units in bfloat16's last place."""
 
@@ -165,6 +167,7 @@ def _block(
         weights * weight_bytes,
         2 * tokens * weights,
         (lambda: [call() for call in theirs]) if all(theirs) else None,
+        copies=copies,
         **rest,
     )
 
