@@ -15,6 +15,7 @@ from octavo.models.config.pooling import Pooling
 from octavo.models.info import EncoderInfo
 from octavo.models.pooler import Pooler
 from octavo.ops.runtime.devices import activation_dtype
+from octavo.ops.runtime.memory import trim_heap
 from octavo.weights.checkpoint import open_checkpoint
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
@@ -140,8 +141,11 @@ class Model(nn.Module):
         return Loader(checkpoint, dtype, device, self.quantization)
 
     def load(self, loader: Loader) -> None:
-        for layer in tqdm(self.layers(), "Loading weights", leave=False, disable=None):
+        layers = tqdm(self.layers(), "Loading weights", leave=False, disable=None)
+        for count, layer in enumerate(layers, 1):
             layer.load(loader)
+            if count % 16 == 0:  # More often would cost page faults, for little more memory.
+                trim_heap()
         loader.checkpoint.check_all_read(self.ignored_tensors)
         self.check_loaded(loader.device)
 

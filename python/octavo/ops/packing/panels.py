@@ -38,7 +38,7 @@ def pack_floats(matrix: Tensor, halves: int, zeros: Zeros) -> Tensor:
     runs = -(-matrix.shape[1] // run)
     packed = zeros((*_panels(len(matrix), halves), runs, _C.PANEL, run), dtype=matrix.dtype)
     for rows, into in _pieces(len(matrix), packed):
-        padded = pad(matrix[rows], (0, -matrix.shape[1] % run))
+        padded = pad(matrix[rows], (0, 1)) if matrix.shape[1] % run else matrix[rows]
         into.copy_(_by_panel(padded.unflatten(1, (runs, run))).transpose(1, 2))
     return packed.view(-1, runs * run, _C.PANEL)
 

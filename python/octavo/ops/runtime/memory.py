@@ -1,5 +1,6 @@
 """Host memory straight from the system: zeroed, resident once touched, and returned when freed."""
 
+import ctypes
 import math
 import mmap
 import threading
@@ -48,6 +49,16 @@ class _HugePages:
 
 streamed_zeros = _HugePages().zeros
 """Zeros for data that kernels stream through whole, such as packed weights."""
+
+
+def trim_heap() -> None:
+    """Return the heap's free pages to the system.
+
+    glibc seldom reuses the aligned block of a freed tensor, so a long run of temporaries leaves
+    most of them resident.
+    """
+    with suppress(AttributeError):  # Other C libraries have no such call.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _map(size: int) -> mmap.mmap:
