@@ -5,7 +5,7 @@ if(NOT OpenMP_CXX_FOUND)
   octavo_stop("${CMAKE_CXX_COMPILER} has no OpenMP. Set CXX=g++, or install libomp-dev for clang.")
 endif()
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
-target_sources(_C PRIVATE csrc/cpu/level.cpp csrc/cpu/team.cpp)
+target_sources(_C PRIVATE csrc/cpu/layout.cpp csrc/cpu/level.cpp csrc/cpu/team.cpp)
 
 file(GLOB cpu_kernels CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
 

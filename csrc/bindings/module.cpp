@@ -2,7 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bind.h"
-#include "core/layout.h"
+#include "cpu/layout.h"
 #include "cpu/level.h"
 #include "cpu/team.h"
 

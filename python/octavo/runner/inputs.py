@@ -14,7 +14,7 @@ from octavo.runner.sequence_table import SequenceTable
 class InputBuffers:
     """The model's inputs, in buffers of a fixed size at a fixed address, refilled for each step.
 
-    `csrc/core/layout.h` says what their rows hold.
+    `csrc/cpu/layout.h` says what their rows hold.
     """
 
     def __init__(self, limits: Limits, table: SequenceTable, device: torch.device) -> None:

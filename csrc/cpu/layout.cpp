@@ -1,4 +1,4 @@
-#include "core/layout.h"
+#include "cpu/layout.h"
 
 #include <algorithm>
 
