@@ -138,7 +138,7 @@ def simulate(seed, features=False, cross_groups=0, **limits):
                 assert deltas[0].pooled == pooled(states(each.prompt, 0))
             if (wanted := each.sampling.prompt_logprobs) is not None and index == 0:
                 own = states(each.prompt, each.sampling.top_k, rotary, len(each.prompt))[1:]
-                scores = deltas[0].prompt_scores
+                scores = deltas[0].prompt_logprobs
                 assert [s.logprob for s in scores] == [
                     logprobs_after(state, 0).logprob for state in own
                 ]
@@ -308,7 +308,7 @@ def test_logprobs_of_the_short_regime_are_not_cached_with_pages_of_the_long():
     engine, short = make_engine(rotary=rotary), request("a", [1] * 9, 6, prompt_logprobs=0)
     prompt = short.prompt + [token for delta in run(engine, short) for token in delta.tokens]
     assert run(engine, request("b", prompt))[0].cached_tokens == 12
-    scores = run(engine, request("c", prompt, prompt_logprobs=0))[0].prompt_scores
+    scores = run(engine, request("c", prompt, prompt_logprobs=0))[0].prompt_logprobs
     assert scores == [
         logprobs_after(state, 0) for state in states(prompt, 0, rotary, len(prompt))[1:]
     ]

@@ -144,14 +144,14 @@ class Delta(Struct, omit_defaults=True):
     request_id: str
     index: int
     tokens: list[int] = []
-    scores: list[TokenLogprobs] = []
+    logprobs: list[TokenLogprobs] = []
     finish_reason: FinishReason | None = None
     error: str | None = None
     blameless: bool = False
     """The error ended a whole step, so it says nothing about this request."""
     cached_tokens: int | None = None
     """How much of the prompt was a prefix hit. Only in the first delta of the first sample."""
-    prompt_scores: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
     """Logprobs of each prompt token but the first. Only in the same delta as `cached_tokens`."""
     pooled: bytes | None = None
     """The prompt's pooled hidden state in float32, from a model that embeds."""

@@ -89,7 +89,7 @@ class _Search:
                 request.id,
                 index,
                 tokens=list(map(attrgetter("token"), path)),
-                scores=list(map(attrgetter("logprobs"), path)),
+                logprobs=list(map(attrgetter("logprobs"), path)),
                 finish_reason="stop" if stopped else "length",
                 cached_tokens=None if index else self.cached_tokens,
             )
@@ -167,7 +167,7 @@ class BeamSearches:
     def _take(self, search: _Search, delta: Delta) -> Iterator[Delta]:
         if search.cached_tokens is None:
             search.cached_tokens = delta.cached_tokens
-        search.logprobs[delta.index] = delta.scores[0]
+        search.logprobs[delta.index] = delta.logprobs[0]
         if len(search.logprobs) < len(search.round):
             return
         if not (going := search.advance()):

@@ -111,7 +111,7 @@ class Sequence:
         if self.index == 0 and self.generated == 0:
             delta.cached_tokens = self.cached_tokens
             if self.num_top_logprobs >= 0:
-                delta.prompt_scores = [s for s in self.prompt_logprobs if s is not None]
+                delta.prompt_logprobs = [s for s in self.prompt_logprobs if s is not None]
         for token in tokens:
             try:
                 complete = self.constraint and self.constraint.advance(token)
@@ -122,7 +122,7 @@ class Sequence:
             delta.finish_reason = "stop" if complete else self._finish_reason(token)
             if delta.finish_reason:
                 break
-        delta.scores = logprobs[: len(delta.tokens)]
+        delta.logprobs = logprobs[: len(delta.tokens)]
         delta.accepted_drafts = max(len(delta.tokens) - 1, 0)
         return delta
 

@@ -23,4 +23,4 @@ def blaming(field: str) -> Iterator[None]:
     except InvalidValue as error:
         if error.field not in ("structured_outputs", "json", "regex", "choice", "grammar"):
             raise
-        raise InvalidValue(f"{field}: {error}", field) from None
+        raise InvalidValue(f"{field}: {str(error).removeprefix(f'{field}: ')}", field) from None

@@ -71,7 +71,7 @@ class _Stream:
         )
         self.last_delta_at: dict[int, float] = {}
         """When each sample last got a delta."""
-        self.prompt_scores: list[TokenLogprobs] | None = None
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
         """Prompt logprobs, held until the consumer can give them to the builder on a thread."""
 
     @property
@@ -122,9 +122,9 @@ class Streams:
                 if consumer.error:
                     raise consumer.error
                 stream = next(iter(consumer.changed))
-                if (scores := stream.prompt_scores) is not None:
-                    stream.prompt_scores = None
-                    await asyncio.to_thread(stream.builder.add_prompt_logprobs, scores)
+                if (logprobs := stream.prompt_logprobs) is not None:
+                    stream.prompt_logprobs = None
+                    await asyncio.to_thread(stream.builder.add_prompt_logprobs, logprobs)
                 del consumer.changed[stream]
                 if stream.builder.finished:
                     del left[stream.prepared.request.id], self._open[stream.prepared.request.id]
@@ -174,8 +174,8 @@ class Streams:
     def _add(self, stream: _Stream, delta: Delta) -> None:
         if stream.builder.finished:
             return
-        if delta.prompt_scores is not None:
-            stream.prompt_scores, delta.prompt_scores = delta.prompt_scores, None
+        if delta.prompt_logprobs is not None:
+            stream.prompt_logprobs, delta.prompt_logprobs = delta.prompt_logprobs, None
         try:
             if abort := stream.builder.add(delta):
                 self._send(abort)

@@ -50,8 +50,8 @@ class OutputBuilder:
         self._pooled = self._pooled or delta.pooled
         if delta.cached_tokens is not None:
             self._cached_tokens = delta.cached_tokens
-        if delta.prompt_scores is not None:
-            self.add_prompt_logprobs(delta.prompt_scores)
+        if delta.prompt_logprobs is not None:
+            self.add_prompt_logprobs(delta.prompt_logprobs)
         sample = self._samples[delta.index]
         if sample.output.finished():
             return None
@@ -61,10 +61,10 @@ class OutputBuilder:
         self._unfinished -= 1
         return None if delta.finish_reason else Abort(delta.request_id, delta.index)
 
-    def add_prompt_logprobs(self, scores: list[TokenLogprobs]) -> None:
+    def add_prompt_logprobs(self, logprobs: list[TokenLogprobs]) -> None:
         """Take in the prompt's logprobs. That takes seconds with many tokens and top logprobs."""
         prepared, count = self._prepared, self._prepared.params.prompt_logprobs
-        scored = zip(prepared.request.prompt[1:], scores, strict=True)
+        scored = zip(prepared.request.prompt[1:], logprobs, strict=True)
         self._prompt_logprobs = [None, *(_logprobs(prepared, *each, count) for each in scored)]
 
     def whole(self) -> RequestOutput:
@@ -123,7 +123,7 @@ class _Sample:
     def add(self, delta: Delta) -> None:
         output, stream = self.output, self._stream
         for i, token in enumerate(delta.tokens):
-            self._add_token(token, delta.scores[i] if delta.scores else None)
+            self._add_token(token, delta.logprobs[i] if delta.logprobs else None)
             output.num_accepted_draft_tokens += i < delta.accepted_drafts
             if stream and stream.stopped_by:
                 output.finish_reason, output.stop_reason = "stop", stream.stopped_by
