@@ -98,6 +98,8 @@ def test_the_tools_exist_and_have_their_flags():
     for page in PAGES.values():
         text = page.read_text().replace("\\\n", "")
         for tool, rest in re.findall(r"\b(tools/[\w./-]*\w)([^`\n]*)", text):
+            if (ROOT / tool).is_dir():
+                continue
             source = (ROOT / tool).read_text()
             known = set(re.findall(r'"(--[\w-]+)"', source))
             if "parse_known_args" in source:
