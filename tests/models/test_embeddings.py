@@ -29,6 +29,7 @@ def embed(llm, prompts, **options):
 
 
 def save_headless(folder, name, settings):
+    torch.manual_seed(0)
     model = AutoModel.from_config(AutoConfig.for_model(name, **settings)).eval()
     with torch.no_grad():
         for parameter in model.parameters():

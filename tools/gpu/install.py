@@ -19,12 +19,11 @@ PYTHON = HOME / "bin/python"
 _FOLDERS = HOME / "bin", Path(sys.executable).parent, os.environ["PATH"], "/usr/local/cuda/bin"
 PATH = os.pathsep.join(map(str, _FOLDERS))
 
-# What a machine with torch, transformers and peft may still lack.
+# What a machine with torch, transformers, peft and Pillow may still lack.
 _TO_RUN = (
     "hypothesis",
     "llguidance>=1.9",
     "msgspec",
-    "pillow>=10.1",
     "psutil",
     "pytest",
     "pytest-timeout",
@@ -56,6 +55,8 @@ def fetch(folder: Path, python_version: str, prebuilt: Path | None) -> None:
     for wanted in [_TO_RUN] if prebuilt else [_TO_RUN + _TO_COMPILE, ("--no-deps", _CUTLASS)]:
         if subprocess.call([*download, *wanted]):
             sys.exit("gpu-check: pip could not download the wheels")
+    for wheel in folder.glob("numpy-*.whl"):  # Some need it, and transformers has brought it.
+        wheel.unlink()
     files = {file.resolve() for file in (*folder.iterdir(), prebuilt) if file}
     mebibytes = sum(file.stat().st_size for file in files) / 2**20
     print(f"{len(files)} files, {mebibytes:.1f} MiB, must travel with the checkout")

@@ -2,10 +2,12 @@
 learns from them which pages a sequence needs.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
+
+S = TypeVar("S", bound="CacheSpec")
 
 
 class CachePart(NamedTuple):
@@ -25,7 +27,7 @@ class CacheSpec(Struct, frozen=True, kw_only=True, tag=True):
     parts: tuple[CachePart, ...] = ()
 
     @property
-    def kind(self) -> Self:
+    def kind(self: S) -> S:
         """The spec without its shapes. Layers of one kind can share a page table."""
         return replace(self, parts=())
 

@@ -104,7 +104,9 @@ class FrontendOptions(OptionGroup):
     )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     seed: Seed = option(0, "Seeds the requests that have no seed of their own.")
-    max_logprobs: Count = option(20, "The most alternatives a request may ask for at each token.")
+    max_logprobs: Count = option(
+        20, "The most top logprobs that a request may ask for at each token."
+    )
 
 
 @dataclass(frozen=True)
