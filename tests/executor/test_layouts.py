@@ -68,6 +68,7 @@ def test_more_ranks_than_two_and_than_kv_heads(name, changes, shards, stages, tm
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.extended
 def test_quantised_checkpoints_split_and_saved(name, tmp_path, make_llm):
     folder = Case(name, tmp_path).save()
     with Cpu("portable").selected():  # Other levels round inputs to 8 bits, which magnifies errors.

@@ -32,6 +32,7 @@ def gone(processes):
     )
 
 
+@pytest.mark.extended
 def test_the_life_and_death_of_four_ranks(tiny_llama, make_llm, tmp_path, monkeypatch):
     llm = make_llm(dtype="float32", tensor_parallel_size=2, pipeline_parallel_size=2)
     model, ranks = AutoModelForCausalLM.from_pretrained(tiny_llama), ranks_of(psutil.Process())

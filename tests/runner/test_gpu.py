@@ -190,6 +190,7 @@ def test_a_gpu_with_a_cpu_build_is_told_how_to_rebuild(monkeypatch):
 @pytest.mark.parametrize(
     ("mode", "inputs"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn), ("int4", None)]
 )
+@pytest.mark.extended
 def test_quantised_weights_and_cache(on_gpu, tmp_path, mode, inputs, monkeypatch):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     tiny.save_model(tmp_path, transformers.LlamaConfig(**tiny.LLAMA | sizes))

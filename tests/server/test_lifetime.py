@@ -34,6 +34,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.extended
 def test_sigterm_drains(talker, tmp_path, tokenizer):
     (tmp_path / "chat.jinja").write_text("\ufeff{{ messages[0].content }} {{ mood }}")
     config = tmp_path / "serve.yaml"

@@ -11,7 +11,10 @@ from tests.executor.test_processes import gone, ranks_of
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.server.running import Server, wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.extended,
+    pytest.mark.filterwarnings("ignore:::peft", "ignore::DeprecationWarning"),
+]
 
 TOKENS = list(range(100, 140))
 

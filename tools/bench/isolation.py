@@ -30,6 +30,8 @@ from serving import server
 
 MAX_PAUSE_SECONDS = 1.0
 MAX_GROWTH_MB = 500
+CONTROLS = "nothing", "prompts"
+"""Ordinary requests. They show the pause of a full step, which the processor sets."""
 MB = 10**6
 COMPLETIONS = "/v1/completions"
 PROMPTS = [str(number) for number in range(1024)]
@@ -268,7 +270,7 @@ def main() -> None:
             running = running or stack.enter_context(server(flags))
             result = asyncio.run(measure(case, *running, arguments))
             print("| `{}` | {:.2f} | {:.0f} | {:.1f} | {} |".format(case, *result), flush=True)
-            failed += [] if result.is_good else [case]
+            failed += [] if result.is_good or case in CONTROLS else [case]
             if not (arguments.one_server and result.outcome[0] in "24"):
                 stack.close()
                 running = None
