@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from octavo import SamplingParams
@@ -66,3 +67,19 @@ def test_loading_again_takes_new_weights(tmp_path, make_llm):
     model.save_pretrained(tmp_path)
     llm._engine.executor.runner.load_weights()
     assert answer(llm) == answer(make_llm(tmp_path)) != before
+
+
+def test_loading_again_takes_new_scales_for_an_fp8_cache(tmp_path, make_llm):
+    def save_scales(scale):
+        names = [f"model.layers.{i}.self_attn.{part}_scale" for i in range(2) for part in "kv"]
+        file = tmp_path / "model.safetensors"
+        weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        save_file(weights | {name: torch.tensor(scale) for name in names}, file)
+
+    tiny.save_model(tmp_path, AutoConfig.for_model("llama", **CONFIG))
+    save_scales(0.001)
+    llm = make_llm(tmp_path, kv_cache_dtype="fp8")
+    before = answer(llm)
+    save_scales(0.05)
+    llm._engine.executor.runner.load_weights()
+    assert answer(llm) == answer(make_llm(tmp_path, kv_cache_dtype="fp8")) != before

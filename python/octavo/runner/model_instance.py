@@ -52,12 +52,15 @@ class ModelInstance:
         self._longest_captured = options.device.max_seq_len_to_capture
         self._source = repository, dtype, device
         self._device = device
+        self._has_cache = False
         self._check_kernels = KernelCheck(
             device, dtype, self.storage.dtype, options.cache.block_size
         )
 
     def load(self, rank: int) -> None:
         """Load the weights. On a GPU, also check the kernels that will run on them."""
+        if self._has_cache:  # Loading needs its room.
+            self.allocate_cache(1)
         self.model.load(self.model.open_weights(*self._source, rank))
         if ops.is_gpu(self._device):
             while self._check_kernels(self.model.layers()):
@@ -93,6 +96,7 @@ class ModelInstance:
         """Allocate an empty cache, and drop the graphs that point at the old one."""
         self._graphs = self._new_graphs()
         self.storage.allocate(pages)
+        self._has_cache = True
 
     def padded(self, plan: StepPlan) -> int:
         """How many rows the plan's step has, with the padding that its graph needs."""

@@ -37,8 +37,8 @@ from octavo.weights.repository import LoadError
 class Runner:
     """One rank's part of a model on its device. Each step is a `forward` and then a `sample`.
 
-    Starting it takes `load_weights`, `build_hooks` and `allocate_cache`. Each can be called again
-    whenever no sequence is running.
+    It starts with `load_weights`, which ends in `build_hooks` and `allocate_cache`. Each can be
+    called again whenever no sequence is running.
     """
 
     @torch.inference_mode()
@@ -67,15 +67,15 @@ class Runner:
         self._table = SequenceTable(self.limits, device)
         self._sampler = Sampler(self._table)
         self.load_weights()
-        self.allocate_cache()
 
     @torch.inference_mode()
     def load_weights(self) -> None:
-        """Read the weights and build hooks. If weights change, clear the prefix cache too."""
+        """Read the weights, and make hooks and an empty cache for them. Clear the prefix cache."""
         for instance in self._instances:
             instance.load(self._parallel.rank)
         # The old graphs point at the old weights, and the old hooks keep adapters and images.
         self.build_hooks()
+        self.allocate_cache()
 
     @torch.inference_mode()
     def build_hooks(self) -> None:
