@@ -49,9 +49,11 @@ async def ask(context, body):
 
 
 def other_api(service):
+    router = APIRouter()
+    router.add_api_route("/answers/{name}", lambda name: {"name": name})
     return Api(
         endpoints=[Endpoint("/ask", Question, ask)],
-        router=APIRouter(),
+        router=router,
         key_headers=[KeyHeader("X-Key"), BEARER],
         error_body=lambda error: {"failed": error.status},
     )
@@ -116,6 +118,8 @@ def test_so_has_an_error_that_ends_a_stream(fetch, monkeypatch):
 
 def test_each_api_reads_the_key_from_its_own_headers(fetch):
     assert fetch("/ask", {}, {"X-Key": "wrong", "Authorization": "Bearer k"})[0] == 400
+    assert fetch("/answers/one", {}, KEY, "GET") == (200, [{"name": "one"}])
+    assert fetch("/answers/one", {}, {}, "GET") == (401, [{"failed": 401}])
     for path in "/v1/completions", "/metrics", "/unknown":
         status, (body,) = fetch(path, {}, KEY)
         assert (status, body["error"]["type"]) == (401, "authentication_error")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from fastapi import APIRouter
 from starlette.responses import Response
+from starlette.routing import Route, compile_path
 from starlette.types import Scope
 
 from octavo.server.bodies import Json
@@ -36,6 +37,11 @@ class Api:
     key_headers: Sequence[KeyHeader]
     error_body: Callable[[ApiError], Json]
 
+    @property
+    def paths(self) -> list[str]:
+        routes = [route for route in self.router.routes if isinstance(route, Route)]
+        return [each.path for each in self.endpoints] + [route.path for route in routes]
+
     def error_response(
         self, error: Exception, headers: Mapping[str, str] | None = None
     ) -> Response:
@@ -45,18 +51,19 @@ class Api:
 
 
 class Apis:
-    """The APIs of one server. The first also answers for every path that is no API's endpoint."""
+    """The APIs of one server. The first that has a path answers for it, and else the default."""
 
     def __init__(self, apis: Sequence[Api]) -> None:
         self.all = apis
         self.default = apis[0]
-        self._by_path = {endpoint.path: api for api in apis for endpoint in api.endpoints}
+        self._patterns = [(compile_path(path)[0], api) for api in apis for path in api.paths]
 
     def called(self, scope: Scope) -> Api:
         """The API of a request. Middleware needs to know before the request is routed."""
         path = scope["path"]  # A proxy may or may not have removed the root path.
-        inner = path.removeprefix(scope.get("root_path", ""))
-        return self._by_path.get(path) or self._by_path.get(inner, self.default)
+        paths = path, path.removeprefix(scope.get("root_path", ""))
+        found = (api for each in paths for pattern, api in self._patterns if pattern.match(each))
+        return next(found, self.default)
 
 
 def json_response(
