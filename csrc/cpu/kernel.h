@@ -14,8 +14,14 @@ template <class Op>
 Step step_for(const Op& op) {
   auto body = kernel<Level::portable, Op>;
 #if defined(__x86_64__)
-  if (current_level() == Level::avx2) body = kernel<Level::avx2, Op>;
-  if (current_level() >= Level::avx512) body = kernel<Level::avx512, Op>;
+  switch (current_level()) {  // No default: the levels are no chain, so each needs its own case.
+    case Level::portable: break;
+    case Level::avx2: body = kernel<Level::avx2, Op>; break;
+    case Level::avx512:
+    case Level::avx512_vnni:  // kernels/linear.cpp picks its integer products.
+      body = kernel<Level::avx512, Op>;
+      break;
+  }
 #endif
   return [op, body](Thread& thread) { body(op, thread); };
 }

@@ -167,7 +167,7 @@ def test_a_failing_processor_is_reported_and_the_llm_goes_on(make_llm):
     with pytest.raises(RuntimeError, match=r"prompts\[1\].*ZeroDivisionError") as failure:
         llm.generate([PROMPT] * 2, params)
     assert [output.finished for output in failure.value.outputs] == [True, False]
-    with pytest.raises(RuntimeError, match="no token can be drawn"):
+    with pytest.raises(RuntimeError, match="no token can be sampled"):
         tiny.generate(llm, PROMPT, allowed_token_ids=[2], min_tokens=1)
     assert tiny.generate(llm, PROMPT)[0].finished
 

@@ -63,6 +63,13 @@ def test_the_search_finds_every_declared_architecture():
         assert registry._built_in([name])[name] is family
 
 
+def test_any_quotes_will_do_and_a_file_may_hold_only_helpers(family_folder):
+    (family_folder / "shared_parts.py").write_text("WIDTH = 1")
+    (family_folder / "quoted.py").write_text("ARCHITECTURES = {'QuotedForCausalLM': print}")
+    assert registry._built_in(["QuotedForCausalLM"]) == {"QuotedForCausalLM": print}
+    assert "QuotedForCausalLM" in registry.ModelRegistry.get_supported_archs()
+
+
 def test_only_the_file_of_the_architecture_is_imported(family_folder):
     (family_folder / "acme.py").write_text("raise ImportError")
     assert list(registry._built_in(["MistralForCausalLM"])) == ["MistralForCausalLM"]

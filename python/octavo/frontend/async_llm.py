@@ -112,6 +112,7 @@ class AsyncLLM(Frontend):
         An engine that is running requests keeps its cache, unless `reset_running_requests` has
         them compute their tokens again. There is no connector's cache to reset besides.
         """
+        checked("reset_connector", reset_connector, bool)
         preempt = checked("reset_running_requests", reset_running_requests, bool)
         return await self.streams.controls.run(ResetPrefixCache(preempt))
 

@@ -145,6 +145,7 @@ class LLM(Frontend):
 
         This waits for other threads' calls to end. No request then runs, so the result is True.
         """
+        checked("reset_connector", reset_connector, bool)
         preempt = checked("reset_running_requests", reset_running_requests, bool)
         with self._exclusive() as engine:
             return engine.control(ResetPrefixCache(preempt))

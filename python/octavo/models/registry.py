@@ -1,5 +1,6 @@
 """Finding the family that builds the architecture named in config.json."""
 
+import re
 from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -70,8 +71,9 @@ def _built_in(names: list[str] | None = None) -> dict[str, Family | str]:
     families: dict[str, Family | str] = {}
     for path in sorted(_FAMILY_FOLDER.glob("[a-z]*.py")):
         source = path.read_text("utf-8")
-        if names is None or any(f'"{name}"' in source for name in names):
-            families |= import_module(f"octavo.models.families.{path.stem}").ARCHITECTURES
+        if names is None or any(re.search(rf"\b{re.escape(name)}\b", source) for name in names):
+            module = import_module(f"octavo.models.families.{path.stem}")
+            families |= getattr(module, "ARCHITECTURES", {})
     return families
 
 

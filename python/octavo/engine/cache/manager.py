@@ -107,10 +107,7 @@ class CacheManager:
 
     def reset_prefix_cache(self, waiting: Iterable[Sequence]) -> None:
         """Forget every cached page and logprob. No sequence may be running."""
-        # Allocating a page evicts what it cached. Low pages are then reused first, as at the start.
-        pages = [self.pool.allocate() for _ in range(self.pool.available)]
-        for page in sorted(pages, reverse=True):
-            self.pool.release(page)
+        self.pool.withdraw_all()
         for sequence in waiting:  # Only these keep prefixes alive now.
             for prefix in sequence.prefixes:
                 prefix.logprobs, prefix.num_top_logprobs = [], -1

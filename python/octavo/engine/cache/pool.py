@@ -66,3 +66,7 @@ class PagePool:
             if page in self._idle:
                 del self._idle[page]
                 self._recycled.append(page)
+
+    def withdraw_all(self) -> None:
+        for prefix, _ in list(self._published.values()):
+            self.withdraw(prefix)

@@ -18,7 +18,7 @@ from octavo.runner.sampling.masks import apply_masks
 from octavo.runner.sequence_table import SequenceTable
 
 _NO_TOKEN = (
-    "no token can be drawn: the request's constraints exclude them all, or the logits are not "
+    "no token can be sampled: the request's constraints exclude them all, or the logits are not "
     "finite (if dtype is float16, try bfloat16)"
 )
 

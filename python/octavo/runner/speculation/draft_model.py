@@ -71,9 +71,8 @@ class DraftModel:
     def connect(self, limits: Limits, table: SequenceTable) -> None:
         self._table = own = copy(table)
         own.page_tables = table.page_tables[self._group : self._group + 1]
-        own.shared = np.zeros_like(
-            table.shared
-        )  # The main model may have filled those pages alone.
+        # The main model may have filled those pages alone.
+        own.shared = np.zeros_like(table.shared)
         self._budget = limits.max_step_tokens
         self._computed = [0] * limits.max_sequences
         self._hooks = RotaryHook.of(self.instance.model, limits, own)
