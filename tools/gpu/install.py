@@ -32,7 +32,7 @@ _TO_RUN = (
     "tyro>=1.0",
 )
 # A rehearsal hides these, since a GPU machine need not have them.
-_ABSENT = ["av", "datasets", "fastapi", "httptools", "jsonschema", "lm_eval", "openai", "pydantic"]
+_ABSENT = ["av", "fastapi", "httptools", "jsonschema", "lm_eval", "openai", "pydantic"]
 _ABSENT += ["python_multipart", "ray", "schemathesis", "starlette", "uvicorn"]
 _TO_COMPILE = "cmake>=3.26", "ninja", "pybind11>=3.0", "scikit-build-core>=0.11"
 _CUTLASS = "nvidia-cutlass==4.2.0.0"  # Only its headers are used.

@@ -15,8 +15,10 @@ SPEED_GROUPS = "attention", "llama", "products", "experts", "qwen_moe", "rowwise
 
 # A kernel that hangs cannot be interrupted by a signal, and a thread can still say where it is.
 _PYTEST = PYTHON, "-m", "pytest", "--verbose", "--tb=short", "--timeout-method=thread"
-_PYTEST += "--timeout=90", "-p", "no:cacheprovider", "-rfE", "--color=no"
-_ENV = {"PATH": PATH, "HF_HUB_OFFLINE": "1", "COLUMNS": "300"}
+_PYTEST += "--timeout=90", "-p", "pytest_timeout", "-p", "no:cacheprovider", "-rfE", "--color=no"
+# The machine's own plug-ins would slow every start, and may fail it.
+_ONLINE = {"PATH": PATH, "COLUMNS": "300", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+_ENV = _ONLINE | {"HF_HUB_OFFLINE": "1"}
 _MARKED = re.compile(r"^(@|pytestmark = )pytest\.mark\.(gpu$|parametrize.*GPU_BACKENDS)", re.M)
 _TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(backend|gpu|nvidia)\b")
 
@@ -57,7 +59,7 @@ def _models(options: Namespace) -> Iterator[Job]:
     if options.model:
         model = Path(options.model).resolve() if Path(options.model).is_dir() else options.model
         test = "tests/models/test_gpu_text.py"
-        env = {"PATH": PATH, "OCTAVO_TEST_MODEL": str(model)}
+        env = _ONLINE | {"OCTAVO_TEST_MODEL": str(model)}
         yield Job(
             f"the text of {options.model}", (*_PYTEST, test, "-m", "gpu", "-rP", "--timeout=0"), env
         )

@@ -55,8 +55,8 @@ def render(outcomes: list[Outcome], rehearsal: bool) -> str:
     lines += [_LEGEND] * any(line.startswith(f"{ROW}FP8") for line in output)
     lines += ["", *map(_verdict, outcomes)]
     failures = [line for outcome in outcomes for line in _failures(outcome)]
-    if len(failures) > _MOST_FAILURE_LINES:  # Every job's name matters more than any cause.
-        failures = [line for line in failures if not line.startswith(" ")]
+    if len(failures) > _MOST_FAILURE_LINES:  # Every job's name matters more than its cause.
+        failures[2:] = [line for line in failures[2:] if not line.startswith(" ")]
     if (hidden := len(failures) - _MOST_FAILURE_LINES) > 0:
         failures[_MOST_FAILURE_LINES:] = [f"and {hidden} more, which the logs name"]
     lines += ["", *failures] if failures else []
