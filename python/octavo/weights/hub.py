@@ -8,7 +8,6 @@ import errno
 import logging
 import os
 import re
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,8 @@ import msgspec
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from octavo.core.system.disk_cache import keep
 
 _logger = logging.getLogger("octavo")
 
@@ -122,8 +123,8 @@ def _resolve(repository: str, revision: str, cache: Path) -> Snapshot:
         _logger.warning(_STALE, held, repository, obstacle)
         return _resolve(repository, str(held), cache)
     if not obstacle and revision != info.sha:
-        _keep(_storage(repository, cache) / "refs" / revision, info.sha.encode())
-    _keep(_listing_path(repository, info.sha, cache), msgspec.json.encode(_Listing(1, files)))
+        keep(_storage(repository, cache) / "refs" / revision, info.sha.encode())
+    keep(_listing_path(repository, info.sha, cache), msgspec.json.encode(_Listing(1, files)))
     return Snapshot(repository, info.sha, cache, frozenset(files), obstacle)
 
 
@@ -168,20 +169,6 @@ def _cached_listing(repository: str, commit: str, cache: Path) -> frozenset[str]
         tree = hub.get_cached_repo_tree(repository, revision=commit, cache_dir=cache)
         return frozenset(each.path for each in tree)
     return None
-
-
-def _keep(path: Path, content: bytes) -> None:
-    """Write a file to the cache atomically. A read-only cache goes without."""
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    with suppress(OSError):
-        if path.is_file() and path.read_bytes() == content:
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def _storage(repository: str, cache: Path) -> Path:

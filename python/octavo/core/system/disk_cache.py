@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import tempfile
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -15,6 +15,20 @@ T = TypeVar("T")
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(os.environ.get("OCTAVO_CACHE_DIR") or f"{home}/octavo"))  # noqa: PTH111
+
+
+def keep(path: Path, content: bytes) -> None:
+    """Write a cache's file atomically. If the folder cannot be written, nothing is kept."""
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    with suppress(OSError):
+        if path.is_file() and path.read_bytes() == content:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 class CacheEntry(Generic[T]):
@@ -32,10 +46,4 @@ class CacheEntry(Generic[T]):
         return None
 
     def write(self, value: T) -> None:
-        """Write the value atomically. If the folder cannot be written, nothing is kept."""
-        with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-                draft = Path(folder, self._path.name)
-                draft.write_bytes(msgspec.json.encode(value))
-                draft.replace(self._path)
+        keep(self._path, msgspec.json.encode(value))
