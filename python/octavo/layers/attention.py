@@ -12,6 +12,7 @@ from octavo.layers.attention_backends import Native
 from octavo.layers.base import Batch, CachingLayer
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary
+from octavo.ops.attention import as_keys
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
 
@@ -75,10 +76,8 @@ class PagedAttention(CachingLayer):
 
     def bind_cache(self, parts: Sequence[Tensor], group: int) -> None:
         keys, values = parts
-        if not ops.is_gpu(keys.device):  # The CPU's kernels keep a page's keys channel by channel.
-            keys = keys.view(keys.mT.shape).mT
         scales = self.kv_scales if keys.itemsize == 1 else None
-        self.cache, self.group = ops.KVCache(keys, values, scales), group
+        self.cache, self.group = ops.KVCache(as_keys(keys), values, scales), group
 
     def copy_pages(self, pairs: Tensor) -> None:
         ops.copy_pages(self.cache, self.cache, pairs)

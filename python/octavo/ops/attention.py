@@ -48,9 +48,7 @@ class KVCache:
         # A head's pages lie side by side, so that consecutive pages read as one stream.
         shape = (2, kv_heads, pages, page_size, head_size)
         keys, values = lazy_zeros(shape, dtype, device).transpose(1, 2)
-        if not is_gpu(device):
-            keys = keys.view(pages, kv_heads, head_size, page_size).mT
-        return KVCache(keys, values)
+        return KVCache(as_keys(keys), values)
 
     def swap_space(self, pages: int) -> "KVCache":
         """Host memory in this cache's layout, which `copy_pages` can swap pages to and from."""
@@ -146,6 +144,11 @@ def split_scratch(query: Tensor, tickets: Tensor | None = None) -> tuple[Tensor 
     shape = _C.SPLIT_ROWS * gpu_processors(query.device), query.shape[-1] + 4
     workspace = query.new_empty(shape, dtype=torch.float32)
     return workspace, split_tickets(query.device) if tickets is None else tickets
+
+
+def as_keys(pages: Tensor) -> Tensor:
+    """Empty pages, viewed as their device's kernels keep keys: on a CPU, channel by channel."""
+    return pages if is_gpu(pages.device) else pages.view(pages.mT.shape).mT
 
 
 def planes(cache: Tensor) -> Tensor:
