@@ -18,9 +18,13 @@ from torch import Tensor
 from octavo.weights.mapped_file import MappedFile
 from octavo.weights.repository import LoadError, Repository
 
-FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
-"""The file that holds a whole checkpoint, by `load_format`."""
+_FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 _INDEX = ".index.json"
+
+
+def file_names(load_format: str) -> list[str]:
+    """The files in which `load_format` looks for a whole checkpoint, the preferred one first."""
+    return [name for format, name in _FILE_NAMES.items() if load_format in ("auto", format)]
 
 
 class Checkpoint(ABC):
@@ -66,10 +70,9 @@ def open_checkpoint(
     Files may leave `prefix` off the front of their names. `respelled` maps patterns in those names
     to the spelling that the model asks for.
     """
-    wanted = repository.options.load_format
-    if wanted == "dummy":
+    if repository.options.load_format == "dummy":
         return _Dummy(dtype, device)
-    candidates = [name for format, name in FILE_NAMES.items() if wanted in ("auto", format)]
+    candidates = file_names(repository.options.load_format)
     # In transformers' order. Saving a model whole leaves the index of an earlier save behind.
     names = [each for name in candidates for each in (name, name + _INDEX)]
     if chosen := (repository.read_json("config.json") or {}).get("transformers_weights"):

@@ -4,7 +4,7 @@ from re import Pattern
 
 from torch import Tensor
 
-from octavo.weights.checkpoint import FILE_NAMES, Checkpoint, Files
+from octavo.weights.checkpoint import Checkpoint, Files, file_names
 from octavo.weights.repository import LoadError, Repository
 
 
@@ -29,8 +29,8 @@ class WithSubfolders(Checkpoint):
 
     def _open(self, folder: str) -> Checkpoint:
         if folder not in self._by_folder:
-            repository, wanted = self._repository, self._repository.options.load_format
-            names = [f"{folder}/{n}" for kind, n in FILE_NAMES.items() if wanted in ("auto", kind)]
+            repository = self._repository
+            names = [f"{folder}/{name}" for name in file_names(repository.options.load_format)]
             if (path := next(filter(None, map(repository.find, names)), None)) is None:
                 raise LoadError(f"{repository} has no {' or '.join(names)}; download it")
             self._by_folder[folder] = Files(f"{repository}/{folder}", [path], "", {})
