@@ -2,13 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from msgspec import Meta, Struct
 
 from octavo.core.speculation import Speculation
-from octavo.core.validation import Count, InvalidValue, Positive, Seed, check_fields, checked
+from octavo.core.validation import (
+    Count,
+    InvalidValue,
+    Positive,
+    Seed,
+    check_fields,
+    checked,
+    did_you_mean,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -327,12 +334,7 @@ class EngineOptions:
             if value is None or (keyword, value) in _NO_OP_KEYWORDS:
                 continue
             if keyword not in group_of:
-                close = get_close_matches(keyword, group_of, 1, cutoff=0.8)
-                cure = (
-                    f"did you mean {close[0]}?"
-                    if close
-                    else "docs/reference/options.md lists them all"
-                )
+                cure = did_you_mean(keyword, group_of) or "docs/reference/options.md lists them all"
                 raise InvalidValue(f"Octavo has no option {keyword}; {cure}", keyword)
             if keyword in ("dtype", "device"):  # Either may come as torch's own object.
                 value = str(value).removeprefix("torch.")

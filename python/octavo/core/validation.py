@@ -2,6 +2,8 @@
 
 import dataclasses
 import reprlib
+from collections.abc import Iterable
+from difflib import get_close_matches
 from enum import Enum
 from functools import cache
 from types import NoneType
@@ -42,6 +44,12 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     except (msgspec.ValidationError, UnicodeError) as error:
         cause = f"use one of {', '.join(known)}" if (known := _choices(annotation)) else error
         raise InvalidValue(f"{name}={reprlib.repr(value)} is not valid: {cause}", name) from None
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """The cure for a misspelled name, if a known one is close to it."""
+    close = get_close_matches(name, known, 1, cutoff=0.8)
+    return f"did you mean {close[0]}?" if close else None
 
 
 def _choices(annotation: Any) -> list[str]:

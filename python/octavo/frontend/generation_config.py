@@ -4,10 +4,9 @@ import json
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from typing import Any
 
-from octavo.core.validation import InvalidValue, checked
+from octavo.core.validation import InvalidValue, checked, did_you_mean
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.config.hf import read_config
 from octavo.weights.repository import LoadError, Repository
@@ -93,8 +92,7 @@ def read_generation_config(repository: Repository) -> dict[str, Any]:
     kept = _TOKENS if options.generation_config == "vllm" else KNOWN
     overrides = options.override_generation_config or {}
     for name in overrides.keys() - KNOWN:
-        close = get_close_matches(name, KNOWN, 1, cutoff=0.8)
-        cure = f"did you mean {close[0]}?" if close else "leave it out"
+        cure = did_you_mean(name, KNOWN) or "leave it out"
         raise LoadError(f"override_generation_config: {FILE} has no setting {name}; {cure}")
     return _without_nulls({name: values[name] for name in values.keys() & kept} | overrides)
 

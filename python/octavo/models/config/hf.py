@@ -1,7 +1,6 @@
 """Reading config.json, and the settings in it that many families share."""
 
 import inspect
-from difflib import get_close_matches
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from octavo import ops
+from octavo.core.validation import did_you_mean
 from octavo.weights.repository import LoadError, Repository
 
 HFConfig = Any
@@ -149,10 +149,9 @@ def _check_overrides(config: HFConfig, stored: dict[str, Any], overrides: dict[s
     known = {*stored, *dir(kind), *inspect.signature(kind).parameters, *_UNDECLARED}
     for key, value in overrides.items():
         if key in vars(config) and key not in known:
-            close = get_close_matches(key, known, 1, cutoff=0.8)
             parts = " or ".join(sorted(kind.sub_configs))
             inside = f", or move it into {parts}" if parts else ""
-            cure = f"did you mean {close[0]}?" if close else f"leave it out{inside}"
+            cure = did_you_mean(key, known) or f"leave it out{inside}"
             raise LoadError(f"hf_overrides: a {config.model_type} config has no {key}; {cure}")
         if isinstance(value, dict) and isinstance(part := vars(config).get(key), PreTrainedConfig):
             _check_overrides(part, stored.get(key) or {}, value)
