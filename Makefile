@@ -23,6 +23,7 @@ test: $(VENV)/dev $(VENV)/built
 
 test-extended: $(VENV)/dev $(VENV)/built
 	$(BIN)/python -m tests.emulator
+	$(BIN)/python -m tests.levels
 	$(PYTEST) -m 'extended and not slow'
 
 # A manylinux wheel where micromamba can fetch its compilers, and otherwise a plain one.

@@ -1,13 +1,20 @@
 # The CPU backend: one set of kernel sources, compiled once for each instruction level.
 
+include(CheckCXXCompilerFlag)
+
+cmake_path(SET cpu_dir NORMALIZE ${CMAKE_CURRENT_LIST_DIR}/../csrc/cpu)
+file(GLOB cpu_common CONFIGURE_DEPENDS ${cpu_dir}/*.cpp)
+file(GLOB cpu_kernels CONFIGURE_DEPENDS ${cpu_dir}/kernels/*.cpp)
+set(integers ${cpu_dir}/products/integers.cpp)
+set(bfloats ${cpu_dir}/products/bfloats.cpp)
+list(APPEND cpu_kernels ${cpu_dir}/products/floats.cpp ${integers})
+
 find_package(OpenMP COMPONENTS CXX)
 if(NOT OpenMP_CXX_FOUND)
   octavo_stop("${CMAKE_CXX_COMPILER} has no OpenMP. Set CXX=g++, or install libomp-dev for clang.")
 endif()
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
-target_sources(_C PRIVATE csrc/cpu/layout.cpp csrc/cpu/level.cpp csrc/cpu/team.cpp)
-
-file(GLOB cpu_kernels CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
+target_sources(_C PRIVATE ${cpu_common})
 
 function(octavo_cpu_level level sources)
   add_library(cpu_${level} OBJECT ${sources})
@@ -18,14 +25,43 @@ function(octavo_cpu_level level sources)
   target_sources(_C PRIVATE $<TARGET_OBJECTS:cpu_${level}>)
 endfunction()
 
+# Sets `new_levels` if the compiler takes these flags.
+function(octavo_check_new_levels flags)
+  check_cxx_compiler_flag("${flags}" new_levels)
+  if(new_levels)
+    target_compile_definitions(_C PRIVATE OCTAVO_NEW_LEVELS)
+  else()
+    message(WARNING "This compiler lacks ${flags}, so the newest CPUs will run slower kernels. "
+                    "Use g++ 11 or clang 12, or later.")
+  endif()
+endfunction()
+
 # Lowest level first. Of an inline function that several levels share, the linker keeps the first
 # copy, and every machine that reaches the function must be able to run that copy.
 octavo_cpu_level(portable "${cpu_kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  octavo_check_new_levels("-mavxvnni -mavx512bf16 -mamx-bf16")
   set(avx2 -mavx2 -mfma -mf16c)
-  octavo_cpu_level(avx2 "${cpu_kernels}" ${avx2})
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512_vnni ${avx512} -mavx512vnni)
+  set(avx512_bf16 ${avx512_vnni} -mavx512bf16)
+  set(amx -mamx-tile -mamx-bf16 -mamx-int8)
+  octavo_cpu_level(avx2 "${cpu_kernels}" ${avx2})
+  if(new_levels)
+    octavo_cpu_level(avx_vnni ${integers} ${avx2} -mavxvnni)
+  endif()
   octavo_cpu_level(avx512 "${cpu_kernels}" ${avx512})
-  # Only integer products gain from VNNI. For all else, this level runs avx512's kernels.
-  octavo_cpu_level(avx512_vnni csrc/cpu/kernels/linear_integer.cpp ${avx512} -mavx512vnni)
+  octavo_cpu_level(avx512_vnni ${integers} ${avx512_vnni})
+  if(new_levels)
+    octavo_cpu_level(avx512_bf16 "${bfloats};${cpu_dir}/kernels/attention.cpp" ${avx512_bf16})
+    octavo_cpu_level(amx ${cpu_dir}/products/amx.cpp ${avx512_bf16} ${amx})
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  set(neon_dot -march=armv8.2-a+dotprod)
+  octavo_check_new_levels(${neon_dot}+i8mm+bf16)
+  if(new_levels)
+    octavo_cpu_level(neon_dot ${integers} ${neon_dot})
+    octavo_cpu_level(neon_i8mm ${integers} ${neon_dot}+i8mm)
+    octavo_cpu_level(neon_bf16 ${bfloats} ${neon_dot}+i8mm+bf16)
+  endif()
 endif()

@@ -24,6 +24,7 @@ void bind_layer_ops(pybind11::module_& module) {
       .value("int8", Encoding::int8)
       .value("int4", Encoding::int4)
       .value("rotated_int8", Encoding::rotated_int8)
+      .value("bfloat", Encoding::bfloat)
       .finalize();
 
   bind(module, "embed", &Embed::out, &Embed::table, &Embed::ids, &Embed::scale, &Embed::accumulate,

@@ -27,8 +27,14 @@ PYBIND11_MODULE(_C, module) {
   bind_sampling_ops(module);
 
   module.def("cpu_levels", &cpu::supported_levels);
-  module.def("cpu_level", &cpu::current_level_name);
+  module.def("cpu_level", [] { return cpu::current_level().name; });
   module.def("set_cpu_level", &cpu::set_level);
+  module.def("set_numa_nodes", &cpu::Nodes::set);
+  module.def("first_touch", [](Tensor zeros) {
+    const int threads = torch::thread_count();
+    const py::gil_scoped_release unlocked;
+    cpu::first_touch(zeros, threads);
+  });
 
   module.def("backend", [] { return gpu::built().name; });
   module.def("gpu_architectures", [] { return gpu::built().architectures; });

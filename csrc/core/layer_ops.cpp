@@ -6,9 +6,9 @@ namespace octavo {
 
 void check_packed(const char* name, const Tensor& weight, Encoding encoding, const Tensor& order,
                   int64_t panels, int64_t depth) {
-  require(!order || (encoding != Encoding::plain && encoding != Encoding::e4m3),
-          "only integer weights take an order");
-  if (encoding == Encoding::plain) {
+  require(!order || is_integer(encoding), "only integer weights take an order");
+  if (encoding == Encoding::bfloat) Expect(name, weight).dtype(DType::bf16);
+  if (encoding == Encoding::plain || encoding == Encoding::bfloat) {
     const int64_t padded = weight.dtype == DType::bf16 ? depth + depth % 2 : depth;
     Expect(name, weight).floating().shape({panels, padded, kPanel}).contiguous();
     return;

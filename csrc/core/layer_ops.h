@@ -23,8 +23,14 @@ constexpr int64_t kPanel = 16;
 //   int4  [inputs / 8, kPanel, 4], likewise. Byte i holds input i, and input i + 4 above it.
 // rotated_int8 is laid out as int8. It multiplies inputs of which each kGroupUnit have first been
 // multiplied by Sylvester's Hadamard matrix: ops/quant/rotated.py says why.
-enum class Encoding : uint8_t { plain, e4m3, int8, int4, rotated_int8 };
+// bfloat is plain bfloat16, whose inputs a level may round to bfloat16 too. Sums stay float32.
+enum class Encoding : uint8_t { plain, e4m3, int8, int4, rotated_int8, bfloat };
 constexpr int64_t kGroupUnit = 32, kMaxGroupSize = 256, kScaleBytes = kPanel * sizeof(float);
+
+constexpr bool is_integer(Encoding encoding) {
+  return encoding == Encoding::int8 || encoding == Encoding::int4 ||
+         encoding == Encoding::rotated_int8;
+}
 
 constexpr int64_t packed_group_size(const Tensor& weight, Encoding encoding) {
   return (weight.shape[weight.rank - 1] - kScaleBytes) / kPanel *

@@ -1,6 +1,9 @@
 // The choice of an op's kernel for the instruction level in use.
 #pragma once
 
+#include <type_traits>
+
+#include "core/attention_ops.h"
 #include "cpu/level.h"
 #include "cpu/team.h"
 
@@ -12,18 +15,24 @@ void kernel(const Op& op, Thread& thread);
 
 template <class Op>
 Step step_for(const Op& op) {
+  const LevelInfo* level = &current_level();
   auto body = kernel<Level::portable, Op>;
 #if defined(__x86_64__)
-  switch (current_level()) {  // No default: the levels are no chain, so each needs its own case.
-    case Level::portable: break;
-    case Level::avx2: body = kernel<Level::avx2, Op>; break;
-    case Level::avx512:
-    case Level::avx512_vnni:  // kernels/linear.cpp picks its integer products.
-      body = kernel<Level::avx512, Op>;
-      break;
+  if (level->base == Level::avx2) body = kernel<Level::avx2, Op>;
+  if (level->base == Level::avx512) body = kernel<Level::avx512, Op>;
+#if defined(OCTAVO_NEW_LEVELS)
+  // Not with AMX: Intel's cores multiply vectors of bfloat16 no faster than those of float32.
+  if constexpr (std::is_same_v<Op, Attention>) {
+    if (level->level == Level::avx512_bf16 && op.key_cache.dtype == DType::bf16) {
+      body = kernel<Level::avx512_bf16, Op>;
+    }
   }
 #endif
-  return [op, body](Thread& thread) { body(op, thread); };
+#endif
+  return [op, level, body](Thread& thread) {
+    thread.level = level;
+    body(op, thread);
+  };
 }
 
 }  // namespace octavo::cpu

@@ -7,38 +7,56 @@
 namespace octavo::cpu {
 namespace {
 
-struct NamedLevel {
-  Level level;
-  const char* name;
+using L = Level;
+
+// Without dot products of its own, a level widens bfloat16 weights like any other floats.
+template <L level, L base, L integers = level, L bfloats = base>
+constexpr LevelInfo describe(const char* name) {
+  LevelInfo info{level, name, base, float_product<base>, integer_product<integers>, nullptr};
+  if constexpr (bfloats != base) info.bfloats = bfloat_product<bfloats>;
+  return info;
+}
+
+// The levels of this build, slowest first.
+constexpr LevelInfo kBuilt[] = {
+    describe<L::portable, L::portable>("portable"),
+#if defined(__x86_64__)
+    describe<L::avx2, L::avx2>("avx2"),
+#if defined(OCTAVO_NEW_LEVELS)
+    describe<L::avx_vnni, L::avx2>("avx_vnni"),
+#endif
+    describe<L::avx512, L::avx512>("avx512"),
+    describe<L::avx512_vnni, L::avx512>("avx512_vnni"),
+#if defined(OCTAVO_NEW_LEVELS)
+    describe<L::avx512_bf16, L::avx512, L::avx512_vnni, L::avx512_bf16>("avx512_bf16"),
+    describe<L::amx, L::avx512, L::amx, L::amx>("amx"),
+#endif
+#elif defined(__aarch64__) && defined(OCTAVO_NEW_LEVELS)
+    describe<L::neon_dot, L::portable>("neon_dot"),
+    describe<L::neon_i8mm, L::portable>("neon_i8mm"),
+    describe<L::neon_bf16, L::portable, L::neon_i8mm, L::neon_bf16>("neon_bf16"),
+#endif
 };
 
-// The levels that this machine can run, slowest first. A machine may lack one in the middle of the
-// enum, so each has a test of its own.
-std::vector<NamedLevel> detect_levels() {
-  std::vector<NamedLevel> levels{{Level::portable, "portable"}};
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  // Every processor that has these two has F16C as well.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (avx2) levels.push_back({Level::avx2, "avx2"});
-  if (avx512) levels.push_back({Level::avx512, "avx512"});
-  if (avx512_vnni) levels.push_back({Level::avx512_vnni, "avx512_vnni"});
-#endif
+std::vector<LevelInfo> detect_levels() {
+  std::vector<LevelInfo> levels;
+  for (const LevelInfo& each : kBuilt) {
+    if (machine_runs(each.level)) levels.push_back(each);
+  }
   return levels;
 }
 
-const std::vector<NamedLevel> supported = detect_levels();
-std::atomic<const NamedLevel*> current{&supported.back()};
+const std::vector<LevelInfo> supported = detect_levels();
+std::atomic<const LevelInfo*> current{&supported.back()};
 
 }  // namespace
 
-Level current_level() { return current.load()->level; }
+Product LevelInfo::product(const Linear& op) const {
+  if (is_integer(op.encoding)) return integers(op);
+  return bfloats && op.encoding == Encoding::bfloat ? bfloats(op) : floats(op);
+}
 
-std::string current_level_name() { return current.load()->name; }
+const LevelInfo& current_level() { return *current; }
 
 std::vector<std::string> supported_levels() {
   std::vector<std::string> names;

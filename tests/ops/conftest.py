@@ -2,16 +2,19 @@ from pathlib import Path
 
 import pytest
 
+from tests import levels
 from tests.ops import harness
 
+EMULATED_CPUS = [pytest.param(level, marks=pytest.mark.extended) for level in levels.LEVELS]
 
-@pytest.fixture(params=harness.BACKENDS, ids=str)
+
+@pytest.fixture(params=harness.BACKENDS + EMULATED_CPUS, ids=str)
 def backend(request):
     with request.param.selected() as selected:
         yield selected
 
 
-@pytest.fixture(params=harness.CPU_BACKENDS, ids=str)
+@pytest.fixture(params=harness.CPU_BACKENDS + EMULATED_CPUS, ids=str)
 def cpu(request):
     with request.param.selected() as selected:
         yield selected
@@ -29,7 +32,7 @@ def dtype(request, backend):
 
 
 def pytest_collection_modifyitems(items):
-    """Leave out the types that a backend does not run, which are many and no news.
+    """Leave out the types and ops that a backend does not run, which are many and no news.
 
     These files are short, so they go last, where they even out the ends of parallel workers.
     """
@@ -39,6 +42,9 @@ def pytest_collection_modifyitems(items):
 
     def runs(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
+        level = params.get("backend") or params.get("cpu")
+        if isinstance(level, levels.EmulatedCpu) and not level.has_kernels_for(item.nodeid):
+            return False
         return not {"backend", "dtype"} <= params.keys() or params["backend"].supports(
             params["dtype"]
         )

@@ -14,6 +14,19 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 # Relative and absolute. For the 16-bit types, two units in the last place of a value near 1.
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2**-6, torch.float16: 2**-9}
 
+BFLOAT_LEVELS = "avx512_bf16", "amx", "neon_bf16"
+"""Those that multiply in bfloat16, where a layer allows it."""
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
 
 @dataclass(frozen=True)
 class Cpu:

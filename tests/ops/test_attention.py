@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from octavo import ops
-from tests.ops.harness import FLOATS, compare, ints, random_cache, strided
+from tests.ops.harness import FLOATS, compare, ints, random_cache, strided, threads
 
 # (queries, length): decode, whole prefill, a chunk after cached context, and padding.
 MIXED = [(1, 1), (1, 300), (19, 19), (0, 0), (70, 290), (2, 17), (1, 16), (0, 5)]
@@ -76,10 +76,28 @@ def test_a_query_has_the_same_bits_as_prefill_chunk_or_decode(cpu, cache_dtype, 
         [(600, 600)], 6, 2, 64, torch.float32, cache_dtype=cache_dtype
     )
     options = {"scale": 0.3, "window": window}
-    whole = compare(cpu, "attention", query, cache, table, starts, lengths, **options)
+    arguments = cache, table, starts, lengths
+    # One level rounds the queries and weights that meet a bfloat16 cache to that type.
+    rounds = cpu.level == "avx512_bf16" and cache_dtype == torch.bfloat16
+    compare(cpu, "attention", query.bfloat16() if rounds else query, *arguments, **options)
+    whole = ops.attention(query, *arguments, **options)
     for start, end in (0, 1), (255, 256), (256, 257), (250, 263), (301, 600), (599, 600):
         part = query[start:end], cache, table, ints([0, end - start]), ints([end])
-        assert torch.equal(ops.attention(*part, **options), whole[start:end])
+        for count in 1, 2, 5:
+            with threads(count):
+                assert torch.equal(ops.attention(*part, **options), whole[start:end])
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 300}, {"causal": False}], ids=str)
+def test_threads_that_share_out_blocks_of_keys_give_the_bits_of_one(cpu, options):
+    sequences = [(1, 1300), (0, 0), (4, 514), (1, 3), (2, 700)]
+    arguments = paged(sequences, 6, 2, 32, torch.bfloat16, window=options.get("window", 0))
+    arguments = arguments[0].float(), *arguments[1:]
+    with threads(1):
+        alone = ops.attention(*arguments, scale=0.3, **options)
+    for count in 3, 7, 20:
+        with threads(count):
+            assert torch.equal(ops.attention(*arguments, scale=0.3, **options), alone)
 
 
 @pytest.mark.parametrize(("head_size", "rotary_size"), [(64, 64), (80, 20), (256, 128), (16, 0)])

@@ -1,10 +1,8 @@
-"""What the compiler can check about machines and headers that the other tests do not meet."""
+"""What the compiler can check about headers that the other tests do not meet."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
 import torch
 
 CSRC = Path(__file__).parents[2] / "csrc"
@@ -46,10 +44,3 @@ def test_our_dlpack_structs_match_the_header_that_torch_ships():
     compiles(
         "c++", f"-I{Path(torch.__file__).parent / 'include'}", "-xc++", "-", source=SAME_LAYOUT
     )
-
-
-@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a cross compiler")
-@pytest.mark.extended
-def test_the_portable_level_compiles_for_aarch64():
-    sources = sorted((CSRC / "cpu").rglob("*.cpp"))
-    compiles("aarch64-linux-gnu-g++", "-fopenmp", "-DOCTAVO_LEVEL=portable", *sources)

@@ -7,7 +7,7 @@
 // When decoding, a slot has a few tokens and its weights are read once, in pieces too short for the
 // hardware's prefetcher. So a thread fetches its next slot's weights while it works on this one's.
 #include "core/lora_ops.h"
-#include "cpu/kernels/floats.h"
+#include "cpu/products/floats.h"
 
 namespace octavo::cpu {
 namespace {
@@ -75,9 +75,9 @@ void for_own_runs(const Op& op, const Tensor& weights, Thread& thread, Panels pa
 }
 
 // The product of some columns of a run's rows with a matrix in panels.
-class Product {
+class RunProduct {
  public:
-  Product(const Run& run, const Tensor& inputs, Range columns)
+  RunProduct(const Run& run, const Tensor& inputs, Range columns)
       : run_(run),
         depth_(columns.size()),
         // An odd number of lines apart, so that the rows do not compete for one set of the cache.
@@ -159,7 +159,7 @@ void look_up(const LoraLookup& op, const Run& run, int64_t token, int64_t id) {
 template <>
 void kernel<kLevel>(const LoraShrink& op, Thread& thread) {
   for_own_runs_of_a(op, thread, [&](const Run& run) {
-    Product(run, op.x, {0, op.x.shape[1]})
+    RunProduct(run, op.x, {0, op.x.shape[1]})
         .into<false>(op.low, {run.panels.begin * kPanel, run.panels.end * kPanel}, op.a.dtype,
                      op.a.at(run.slot, run.panels.begin));
   });
@@ -196,7 +196,7 @@ void kernel<kLevel>(const LoraExpand& op, Thread& thread) {
       if (first >= last) continue;
       const Range columns{part.column + first * kPanel,
                           part.column + std::min<int64_t>(last * kPanel, part.width)};
-      Product(run, op.low, {part.first, part.end()})
+      RunProduct(run, op.low, {part.first, part.end()})
           .into<true>(op.out, columns, op.b.dtype,
                       op.b.at(run.slot, part.line + first * part.panel_lines()));
     }

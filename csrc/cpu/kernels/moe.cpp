@@ -1,15 +1,15 @@
 // A mixture of experts: routing, and all the experts' MLPs as one kernel with one barrier.
 //
 // Each thread sorts the pairs by expert for itself, which costs less than waiting for one that
-// does. Before the barrier, threads split the experts' gate and up columns by cost. They gather a
-// block of an expert's tokens into a buffer of their own, and write its activations to `hidden`, in
+// does. Before the barrier, threads split the experts' gate and up columns by cost. They prepare a
+// block of an expert's tokens in a buffer of their own, and write its activations to `hidden`, in
 // sorted order. After it, they split the columns of `out`. Each walks all the experts and adds
 // their weighted outputs to its columns, so nothing of size pairs x width is ever stored, the work
 // is even however tokens are routed, and a token's experts are added in one order in any batch.
 #include <numeric>
 
 #include "core/moe_ops.h"
-#include "cpu/kernels/blocked.h"
+#include "cpu/products/blocked.h"
 
 namespace octavo::cpu {
 namespace {
@@ -55,25 +55,26 @@ class SortedPairs {
   int32_t starts_[kMaxExperts + 1];
 };
 
-// Calls body(block, hidden, buffer) for blocks of these sorted rows: with the block's rows of
-// op.hidden, and as many rows of this thread's own that are as wide as op.x.
+// Calls body(block) for near-equal blocks of these rows.
 template <class Body>
-void for_each_block(const FusedMoe& op, Range rows, Body body) {
-  struct alignas(kCacheLine) Line {
-    float values[kPanel];
-  };
-  // An odd number of lines apart, so that a tile's rows do not compete for one set of the cache.
-  const int64_t lines = ceil_div(op.x.shape[1], kPanel) | 1;
-  Tensor hidden = op.hidden, buffer = op.x;
-  buffer.data = scratch<Line>(kBlockRows * lines);
-  buffer.stride[0] = lines * kPanel;
+void for_each_block(Range rows, Body body) {
   const int64_t blocks = ceil_div(rows.size(), kBlockRows);
   for (int64_t b = 0; b < blocks; ++b) {
     const Range part = split(rows.size(), blocks, b);
-    hidden.data = op.hidden.at(rows.begin + part.begin);
-    hidden.shape[0] = buffer.shape[0] = part.size();
-    body(Range{rows.begin + part.begin, rows.begin + part.end}, hidden, buffer);
+    body(Range{rows.begin + part.begin, rows.begin + part.end});
   }
+}
+
+// Multiplies input_of(row), for a block of rows, into layer.out from `first_output` on.
+template <class InputOf>
+void multiply(const Linear& layer, Range rows, InputOf input_of, int64_t first_output,
+              Panels panels, Thread& thread) {
+  const float* x[kBlockRows];
+  for (int64_t r = 0; r < rows.size(); ++r) x[r] = input_of(rows.begin + r);
+  const Product product = thread.level->product(layer);
+  const Block block{scratch<char>(product.block_bytes(layer, rows.size())), rows.size()};
+  product.prepare(layer, block, {0, rows.size()}, x);
+  product.multiply(layer, block, first_output, panels);
 }
 
 void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
@@ -85,22 +86,22 @@ void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
   int64_t total = 0;
   for (int64_t expert = 0; expert < experts; ++expert) total += columns * column_cost(expert);
 
-  const Range own = thread.share(total);
-  for (int64_t expert = 0, start = 0; start < own.end; start += columns * column_cost(expert++)) {
-    const int64_t cost = column_cost(expert);
-    if (!cost) continue;
-    const auto panel_at = [&](int64_t point) {
-      return 2 * std::clamp<int64_t>((point - start + cost / 2) / cost, 0, columns);
-    };
-    const Range panels{panel_at(own.begin), panel_at(own.end)};
-    if (!panels.size()) continue;
-    for_each_block(op, sorted.rows(expert), [&](Range rows, const Tensor& hidden, const Tensor& x) {
-      for (int64_t r = 0; r < rows.size(); ++r) {
-        std::copy_n(op.x.at<float>(sorted.token(rows.begin + r)), x.shape[1], x.at<float>(r));
-      }
-      multiply_block(op.up_of(expert, x, hidden), {0, rows.size()}, panels);
-    });
-  }
+  const auto token_of = [&](int64_t row) { return op.x.at<float>(sorted.token(row)); };
+  thread.balance(total, kStreamingCost * kGroupPanels, [&](Range own, bool) {
+    for (int64_t expert = 0, start = 0; start < own.end; start += columns * column_cost(expert++)) {
+      const int64_t cost = column_cost(expert);
+      if (!cost) continue;
+      const auto panel_at = [&](int64_t point) {
+        return 2 * std::clamp<int64_t>((point - start + cost / 2) / cost, 0, columns);
+      };
+      const Range panels{panel_at(own.begin), panel_at(own.end)};
+      if (!panels.size()) continue;
+      const Linear layer = op.up_of(expert, op.x, op.hidden);
+      for_each_block(sorted.rows(expert), [&](Range rows) {
+        multiply(layer, rows, token_of, rows.begin, {panels}, thread);
+      });
+    }
+  });
 }
 
 // out += scale * y
@@ -111,7 +112,7 @@ void add_scaled(float* out, const float* y, float scale, Range columns) {
 }
 
 // Writes these tokens' rows of `out`, in the columns of these panels.
-void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, Range panels) {
+void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, Range panels, Thread& thread) {
   const Range columns{panels.begin * kPanel, std::min(panels.end * kPanel, op.out.shape[1])};
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     std::fill_n(op.out.at<float>(token) + columns.begin, columns.size(), 0.f);
@@ -119,10 +120,16 @@ void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, R
     const float gate = 1 / (1 + exp(splat(-*op.shared_gate.at<float>(token)))[0]);
     add_scaled(op.out.at<float>(token), op.shared.at<float>(token), gate, columns);
   }
+  struct Output {
+    float value;
+  };
+  Tensor y = op.out;  // A block's outputs, before they are weighted.
+  y.stride[0] = odd_lines(y.shape[1] * sizeof(float)) / sizeof(float);
+  y.data = scratch<Output>(kBlockRows * y.stride[0]);
+  const auto hidden_of = [&](int64_t row) { return op.hidden.at<float>(row); };
   for (int64_t expert = 0; expert < op.down.shape[0]; ++expert) {
-    const Range all = sorted.rows(expert, tokens);
-    for_each_block(op, all, [&](Range rows, const Tensor& hidden, const Tensor& y) {
-      multiply_block(op.down_of(expert, hidden, y), {0, rows.size()}, panels);
+    for_each_block(sorted.rows(expert, tokens), [&](Range rows) {
+      multiply(op.down_of(expert, op.hidden, y), rows, hidden_of, 0, {panels}, thread);
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         add_scaled(op.out.at<float>(sorted.token(row)), y.at<float>(row - rows.begin),
                    op.weights.at<float>()[sorted.pair(row)], columns);
@@ -206,7 +213,7 @@ void kernel<kLevel>(const FusedMoe& op, Thread& thread) {
   const Range tasks = thread.share(bands * panels);
   for (int64_t task = tasks.begin; task < tasks.end;) {
     const int64_t first = task % panels, count = std::min(panels - first, tasks.end - task);
-    project_down(op, sorted, split(tokens, bands, task / panels), {first, first + count});
+    project_down(op, sorted, split(tokens, bands, task / panels), {first, first + count}, thread);
     task += count;
   }
 }

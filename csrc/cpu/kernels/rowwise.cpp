@@ -69,7 +69,8 @@ Vec load_rotated_entry(const Tensor& table, int64_t id, int64_t i) {
 
 Vec load_entry(const Embed& op, int64_t id, int64_t i, int64_t left) {
   switch (op.encoding) {
-    case Encoding::plain: break;
+    case Encoding::plain:
+    case Encoding::bfloat: break;
     case Encoding::e4m3: return load_fp8_entry(op.table, id, i);
     case Encoding::int8: return load_integer_entry<8>(op.table, id, i);
     case Encoding::int4: return load_integer_entry<4>(op.table, id, i);

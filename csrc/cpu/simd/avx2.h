@@ -6,7 +6,7 @@
 #include <cstdint>
 
 namespace octavo::cpu {
-inline namespace avx2 {
+inline namespace OCTAVO_LEVEL {
 
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
@@ -38,5 +38,5 @@ inline void accumulate(Vec& sum, Vec a, Vec b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
-}  // namespace avx2
+}  // namespace OCTAVO_LEVEL
 }  // namespace octavo::cpu

@@ -32,8 +32,9 @@ inline Shorts sign_extend(const void* bytes) {
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec from_half(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
 inline Shorts to_half(Vec x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+inline Words zero_extend(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 // A single vpermw can do this too, but is slower on Ice Lake.
-inline Vec from_bfloat(Shorts x) { return (Vec)((Words)_mm512_cvtepu16_epi32((__m256i)x) << 16); }
+inline Vec from_bfloat(Shorts x) { return (Vec)(zero_extend(x) << 16); }
 
 inline void accumulate(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 

@@ -1,4 +1,8 @@
-// Integer dot products. Each 32-bit lane is an output, and holds a few terms of its sum.
+// Dot products of narrow numbers. Each 32-bit lane is an output, and takes a word of weights and a
+// word of inputs: two or four terms of its sum.
+//
+// A Dot has the types of its Input and its Sum, and add(sum, weights, inputs). An integer Dot
+// multiplies unsigned codes by signed inputs, and its Sum takes kMaxTerms without overflow.
 #pragma once
 
 #include "cpu/simd/vec.h"
@@ -39,6 +43,23 @@ inline Ints dot_shorts(Pairs a, Pairs b) {
 // so the inner loop's instructions are spelled out.
 #if defined(__AVX2__) && !defined(__AVX512F__)
 #define OCTAVO_FULL_TILES
+
+// Zen 3 does a third more when products come two by two than when each is followed by its add.
+#define OCTAVO_MULTIPLY_ADD(multiply, plus)                                    \
+  static constexpr bool kTwins = true;                                         \
+  static void add(Sum& sum, Pairs codes, Pairs inputs) {                       \
+    Sum terms;                                                                 \
+    asm(multiply " %3, %2, %1;" plus " %1, %0, %0"                             \
+        : "+x"(sum), "=&x"(terms)                                              \
+        : "x"(codes), "x"(inputs));                                            \
+  }                                                                            \
+  static void add_twins(Sum (&sums)[2], const Pairs (&codes)[2], Pairs inputs) { \
+    Sum terms;                                                                 \
+    asm(multiply " %3, %4, %2;" multiply " %3, %5, %3;"                        \
+        plus " %2, %0, %0;" plus " %3, %1, %1"                                 \
+        : "+x"(sums[0]), "+x"(sums[1]), "=&x"(terms), "+x"(inputs)             \
+        : "x"(codes[0]), "x"(codes[1]));                                       \
+  }
 #endif
 
 template <uint16_t Mask>
@@ -52,64 +73,88 @@ inline OCTAVO_INLINE Pairs masked(Pairs x) {
 #endif
 }
 
-// Three ways to multiply unsigned codes by signed Inputs. A Sum takes kMaxTerms without overflow.
+struct PlainDot {
+  // Whether add_square(sum, weights, inputs) exists: two outputs by two rows, of two words each.
+  static constexpr bool kSquare = false;
+  // Whether add_twins(sums, weights, inputs) exists, which is `add` for two vectors of outputs.
+  static constexpr bool kTwins = false;
+  static constexpr float kCodeOffset = 0;  // What `recode` takes from each code.
+
+  static Pairs inputs_at(const void* word) { return (Pairs)splat(load_bits<float>(word)); }
+  static Pairs recode(Pairs codes) { return codes; }
+  static Ints total(Ints sum) { return sum; }
+};
 
 // Any code, at twice the rate of float32. Inputs this wide lose nothing that matters.
-struct ShortDot {
+struct ShortDot : PlainDot {
   using Input = int16_t;
   using Sum = Ints;
   static constexpr int kMaxTerms = 256;
 
-  static void add(Sum& sum, Pairs codes, Pairs inputs) {
 #if defined(OCTAVO_FULL_TILES)
-    Sum terms;
-    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-        : "+x"(sum), "=&x"(terms)
-        : "x"(codes), "x"(inputs));
+  OCTAVO_MULTIPLY_ADD("vpmaddwd", "vpaddd")
 #else
-    sum += dot_shorts(codes, inputs);
+  static void add(Sum& sum, Pairs codes, Pairs inputs) { sum += dot_shorts(codes, inputs); }
 #endif
-  }
-  static Ints total(Sum sum) { return sum; }
 };
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 
 // Any code, in one instruction.
-template <int Terms>
-struct ByteDot {
+template <int Bits, int Terms>
+struct ByteDot : PlainDot {
   using Input = int8_t;
   using Sum = Ints;
   static constexpr int kMaxTerms = Terms;
 
+#if defined(__AVX512VNNI__)
   static void add(Sum& sum, Pairs codes, Pairs inputs) {
     sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)inputs);
   }
-  static Ints total(Sum sum) { return sum; }
+#elif defined(__AVXVNNI__)
+  static void add(Sum& sum, Pairs codes, Pairs inputs) {
+    sum = (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)inputs);
+    asm("" : "+x"(sum));
+  }
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+  static constexpr bool kSquare = true;
+
+  static void add(Sum& sum, Pairs codes, Pairs inputs) {
+    sum = vusdotq_s32(sum, (uint8x16_t)codes, (int8x16_t)inputs);
+  }
+  static void add_square(Sum& sum, Pairs codes, Pairs inputs) {
+    sum = vusmmlaq_s32(sum, (uint8x16_t)codes, (int8x16_t)inputs);
+  }
+#else
+  // Both operands are signed here. The instruction picks its word, which saves a broadcast, so the
+  // word after the inputs is read too.
+  static constexpr float kCodeOffset = Bits == 8 ? 128 : 0;
+
+  static int8x8_t inputs_at(const void* word) { return load_bits<int8x8_t>(word); }
+  static Pairs recode(Pairs codes) { return Bits == 8 ? codes ^ 0x8080 : codes; }
+  static void add(Sum& sum, Pairs codes, int8x8_t inputs) {
+    sum = vdotq_lane_s32(sum, (int8x16_t)codes, inputs, 0);
+  }
+#endif
 };
 
 // Bytes need a scale for every 32 inputs, unless a rotation has spread their outliers.
 template <int Bits, bool Rotated>
-using BestDot = ByteDot<Rotated ? 256 : 32>;
+using BestDot = ByteDot<Bits, Rotated ? 256 : 32>;
 
 #elif defined(__AVX2__)
 
 // 4-bit codes only, whose sums stay within 16 bits: 16 * 15 * 127 is less than 2^15.
-struct NibbleDot {
+struct NibbleDot : PlainDot {
   using Input = int8_t;
   using Sum = Pairs;
   static constexpr int kMaxTerms = 32;
 
-  static void add(Sum& sum, Pairs codes, Pairs inputs) {
 #if defined(OCTAVO_FULL_TILES)
-    Sum terms;
-    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
-        : "+x"(sum), "=&x"(terms)
-        : "x"(codes), "x"(inputs));
+  OCTAVO_MULTIPLY_ADD("vpmaddubsw", "vpaddw")
 #else
-    sum += dot_bytes(codes, inputs);
+  static void add(Sum& sum, Pairs codes, Pairs inputs) { sum += dot_bytes(codes, inputs); }
 #endif
-  }
   static Ints total(Sum sum) { return dot_shorts(sum, Pairs{} + 1); }
 };
 
@@ -120,6 +165,31 @@ using BestDot = std::conditional_t<Bits == 4, NibbleDot, ShortDot>;
 
 template <int Bits, bool Rotated>
 using BestDot = ShortDot;
+
+#endif
+
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+
+// Pairs of bfloat16, into float32 sums. Subnormals count as zero.
+struct BFloatDot : PlainDot {
+  using Input = BFloat;
+  using Sum = Vec;
+
+#if defined(__AVX512BF16__)
+  static void add(Sum& sum, Pairs weights, Pairs inputs) {
+    sum = _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)inputs);
+  }
+#else
+  static constexpr bool kSquare = true;  // Arm defines it as `add` twice, so the bits agree.
+
+  static void add(Sum& sum, Pairs weights, Pairs inputs) {
+    sum = vbfdotq_f32(sum, (bfloat16x8_t)weights, (bfloat16x8_t)inputs);
+  }
+  static void add_square(Sum& sum, Pairs weights, Pairs inputs) {
+    sum = vbfmmlaq_f32(sum, (bfloat16x8_t)weights, (bfloat16x8_t)inputs);
+  }
+#endif
+};
 
 #endif
 

@@ -8,7 +8,7 @@
 #endif
 
 namespace octavo::cpu {
-inline namespace portable {
+inline namespace OCTAVO_LEVEL {
 
 constexpr int kLanes = 4;
 using Vec = float __attribute__((vector_size(16)));
@@ -64,5 +64,5 @@ inline Shorts to_half(Vec x) {
 
 inline void accumulate(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 
-}  // namespace portable
+}  // namespace OCTAVO_LEVEL
 }  // namespace octavo::cpu

@@ -13,7 +13,7 @@ inline namespace OCTAVO_LEVEL {
 
 constexpr int kPanelVecs = kPanel / kLanes;
 constexpr int kTileRows = std::min(6, kAccumulators / kPanelVecs);
-constexpr int kTilePanels = 4;
+constexpr int kTilePanels = kGroupPanels;
 // Widening an operand takes a port from the multiplications. A tall tile widens half as much.
 constexpr int kTallRows = std::max(kTileRows, kAccumulators / (2 * kPanelVecs));
 

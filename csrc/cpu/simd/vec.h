@@ -29,7 +29,6 @@ inline namespace OCTAVO_LEVEL {
 
 constexpr Level kLevel = Level::OCTAVO_LEVEL;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr int64_t kCacheLine = 64;
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
@@ -53,16 +52,22 @@ inline void store_bits(void* target, V bits) {
   std::memcpy(target, &bits, sizeof bits);
 }
 
+inline Shorts to_bfloat(Vec x) {
+#if defined(__AVX512BF16__)
+  return (Shorts)_mm512_cvtneps_pbh(x);  // Subnormals become zero, as they would in a product.
+#else
+  const Words bits = (Words)x, to_even = bits + 0x7FFF + (bits >> 16 & 1);
+  return __builtin_convertvector((x == x ? to_even : bits | 0x400000) >> 16, Shorts);
+#endif
+}
+
 inline Vec load(const float* source) { return load_bits<Vec>(source); }
 inline Vec load(const Half* source) { return from_half(load_bits<Shorts>(source)); }
 inline Vec load(const BFloat* source) { return from_bfloat(load_bits<Shorts>(source)); }
 
 inline void store(float* target, Vec x) { store_bits(target, x); }
 inline void store(Half* target, Vec x) { store_bits(target, to_half(x)); }
-inline void store(BFloat* target, Vec x) {
-  const Words bits = (Words)x, to_even = bits + 0x7FFF + (bits >> 16 & 1);
-  store_bits(target, __builtin_convertvector((x == x ? to_even : bits | 0x400000) >> 16, Shorts));
-}
+inline void store(BFloat* target, Vec x) { store_bits(target, to_bfloat(x)); }
 
 // 0, 1, 2, ...
 inline Ints lane_numbers() {

@@ -72,10 +72,10 @@ class Linear(Layer):
             whole = [self._bias(loader, name) for name in self.parts]
             bias = self.shard.of_bias(torch.cat(whole))
         if ops.can_concatenate(weights):
-            self.packed = ops.pack_linear(ops.concatenate(weights), bias, gated=self.gated)
+            self.packed = _pack(loader, ops.concatenate(weights), bias, self.gated)
             return
         biases = [None] * len(weights) if bias is None else bias.split(list(map(len, weights)))
-        self._unfused = list(map(ops.pack_linear, weights, biases))
+        self._unfused = [_pack(loader, *each) for each in zip(weights, biases, strict=True)]
 
     @property
     def packings(self) -> list[ops.PackedLinear]:
@@ -111,3 +111,10 @@ class Linear(Layer):
     def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
         shape = self.parts[name], self.in_features
         return loader.linear(name, *shape, shard=shard, transposed=self.transposed, role=self.role)
+
+
+def _pack(
+    loader: Loader, weight: ops.Weight, bias: Tensor | None, gated: bool = False
+) -> ops.PackedLinear:
+    packed = ops.pack_linear(weight, bias, gated=gated)
+    return packed.rounding_inputs() if loader.dtype == torch.bfloat16 else packed

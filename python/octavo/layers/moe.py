@@ -59,6 +59,8 @@ class Experts(Layer):
                 f"cannot fuse {self.name}: {error}. Use a checkpoint that stores a block's experts "
                 f"alike."
             ) from None
+        if loader.dtype == torch.bfloat16:
+            self.packed = self.packed.rounding_inputs()
 
     def forward(
         self,

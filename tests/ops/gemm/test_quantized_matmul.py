@@ -4,16 +4,15 @@ import torch
 from octavo import ops
 from octavo.ops import reference
 from tests.ops import weights
-from tests.ops.harness import assert_close, ints, strided
+from tests.ops.harness import assert_close, ints, strided, threads
 
 kinds = pytest.mark.parametrize("make", weights.KINDS.values(), ids=weights.KINDS)
 
 
 def rounding_bound(x, weight):
     """Five deviations of what rounding inputs, at this level's width, adds to each output."""
-    narrow = ops.cpu_level() == "avx512_vnni" or (
-        ops.cpu_level() != "portable" and getattr(weight, "bits", 8) == 4
-    )
+    is_nibbles = getattr(weight, "bits", 8) == 4 and ops.cpu_level() != "portable"
+    narrow = is_nibbles or ops.cpu_level() not in ("portable", "avx2", "avx512")
     step = x.abs().amax(1, keepdim=True) / (127 if narrow else 32767)
     return 5 * step / 12**0.5 * weight.dequantize().norm(dim=1) + 1e-4
 
@@ -46,17 +45,13 @@ def test_the_largest_codes_and_inputs_do_not_overflow(cpu, bits):
 
 @pytest.mark.parametrize("make", weights.CPU_KINDS.values(), ids=weights.CPU_KINDS)
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(cpu, make):
-    x, packed = torch.randn(250, 2200), ops.pack_linear(make(140, 2200), gated=True)
+    x, packed = torch.randn(150, 2200), ops.pack_linear(make(140, 2200), gated=True)
     x[0, 5], x[1] = torch.nan, 0
     whole = ops.linear(x, packed, "silu")
     assert whole[0].isnan().all() and not whole[1].any()
-    before = torch.get_num_threads()
-    try:
-        for rows, threads in (1, 1), (2, 3), (3, 2), (5, 1), (11, 3):
-            torch.set_num_threads(threads)
+    for rows, count in (1, 1), (2, 3), (3, 2), (5, 1), (11, 3), (19, 4):
+        with threads(count):
             assert torch.equal(ops.linear(x[7 : 7 + rows], packed, "silu"), whole[7 : 7 + rows])
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("int8", 8.2), ("fp8", 8.2), ("w4-g32", 5)])

@@ -6,7 +6,7 @@ import torch
 from octavo import ops
 from octavo.ops import reference
 from tests.ops import weights
-from tests.ops.harness import FLOATS, assert_close, compare, ints, moved, strided
+from tests.ops.harness import BFLOAT_LEVELS, FLOATS, assert_close, compare, ints, moved, strided, threads
 
 
 def dense(dtype):
@@ -82,6 +82,16 @@ def test_fused_moe(cpu, stored, width, inner):
         assert_close(*run(cpu, x, experts, *lopsided_routing(tokens, 5, 2)))
 
 
+def test_experts_that_may_round_their_inputs(cpu):
+    experts = random_experts(4, 100, 70, dense(torch.bfloat16))
+    x, routing = torch.randn(40, 100), lopsided_routing(40, 4, 2)
+    actual = ops.fused_moe(x, pack(experts).rounding_inputs(), *routing)
+    exact = reference.fused_moe(x, experts, *routing)
+    # Each of three roundings to 8 bits is off by about 2^-9 of its value.
+    error = (actual - exact).norm() / exact.norm()
+    assert 2**-11 < error < 2**-7 if cpu.level in BFLOAT_LEVELS else error < 1e-5
+
+
 def test_a_shared_expert_a_repeated_id_and_another_activation(backend):
     dtype = torch.bfloat16 if ops.is_gpu(torch.device(backend.device)) else torch.float32
     experts = random_experts(3, 40, 24, dense(dtype))
@@ -115,17 +125,13 @@ def test_only_some_experts_have_act_order(backend, width):
 
 @pytest.mark.parametrize("make", [dense(torch.bfloat16), weights.int8, weights.grouped])
 def test_a_token_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(cpu, make):
-    packed = pack(random_experts(6, 112, 80, make))
+    packed = pack(random_experts(6, 112, 80, make)).rounding_inputs()
     x, (scales, ids) = torch.randn(300, 112), lopsided_routing(300, 6, 4)
     whole = ops.fused_moe(x, packed, scales, ids)
-    before = torch.get_num_threads()
-    try:
-        for count, threads in (1, 1), (1, 3), (2, 9), (13, 2), (40, 19), (100, 5), (290, 3):
-            torch.set_num_threads(threads)
-            rows = slice(7, 7 + count)
+    for tokens, count in (1, 1), (1, 3), (2, 9), (13, 2), (40, 19), (100, 5), (290, 3):
+        rows = slice(7, 7 + tokens)
+        with threads(count):
             assert torch.equal(ops.fused_moe(x[rows], packed, scales[rows], ids[rows]), whole[rows])
-    finally:
-        torch.set_num_threads(before)
 
 
 def test_bad_arguments_are_named():

@@ -1,8 +1,9 @@
 """Linear layers on a CPU, dense or quantised."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from octavo.ops.gemm.packed import PackedLinear, floats, present
@@ -37,6 +38,10 @@ class CpuLinear(PackedLinear):
         options = native_activation(activation), self.gated, self.encoding, self.order
         _C.linear(out, x, self.weight, self.bias, *options)
         return out
+
+    def rounding_inputs(self) -> "CpuLinear":
+        is_bfloat = self.weight.dtype == torch.bfloat16
+        return replace(self, encoding=_C.Encoding.bfloat) if is_bfloat else self
 
     def tensors(self) -> list[Tensor]:
         return present(self.weight, self.order, self.bias)

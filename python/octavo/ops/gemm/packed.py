@@ -48,6 +48,13 @@ class PackedLinear(ABC):
         """Which of Octavo's GPU kernels multiplies, if any."""
         return None
 
+    def rounding_inputs(self) -> "PackedLinear":
+        """The same layer, free to round its inputs to bfloat16 if its weights are of that type.
+
+        CPUs with bfloat16 instructions then multiply at least twice as fast.
+        """
+        return self
+
     def quantized_outputs(
         self, x: Rows, activation: Activation, into: InputFormat
     ) -> QuantizedRows:

@@ -1,7 +1,7 @@
 """A mixture of experts: all the experts' MLPs at once, on weights packed for the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,6 +41,15 @@ class PackedExperts:
     def kind(self) -> str:
         """The key for tuned tiles: all that the best one depends on, but the number of pairs."""
         return f"{self.count}x{self.width}x{self.inner}-{self.codes}"
+
+    def rounding_inputs(self) -> "PackedExperts":
+        """The same experts, with the freedom of `PackedLinear.rounding_inputs`."""
+
+        def rounding(packing: Packing) -> Packing:
+            is_bfloat = packing[1] is _C.Encoding.plain and packing[0].dtype == torch.bfloat16
+            return (packing[0], _C.Encoding.bfloat, None) if is_bfloat else packing
+
+        return replace(self, up=rounding(self.up), down=rounding(self.down))
 
 
 def pack_experts(

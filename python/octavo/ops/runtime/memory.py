@@ -11,6 +11,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from octavo.ops.runtime.native import _C
+
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
@@ -44,11 +46,15 @@ class _HugePages:
                     region.madvise(mmap.MADV_HUGEPAGE)
             offset = self._open.get(region, 0)
             self._open[region] = offset + size
+        _C.first_touch(torch.frombuffer(region, dtype=torch.uint8, count=size, offset=offset))
         return _view(region, offset, shape, dtype)
 
 
 streamed_zeros = _HugePages().zeros
-"""Zeros for data that kernels stream through whole, such as packed weights."""
+"""Zeros for data that kernels stream through whole, such as packed weights.
+
+With several NUMA nodes, each part lies on the node whose threads take that part as their share.
+"""
 
 
 def trim_heap() -> None:

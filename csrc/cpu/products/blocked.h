@@ -7,15 +7,14 @@
 //
 // A format says how K divides into steps, and multiplies a tile over some of them:
 //
-//   Format(op, rows)                     prepares at most kBlockRows rows of inputs
-//   kRows                                the height of its tallest tile
-//   steps, step_bytes                    how many steps there are, and a panel's bytes in each
-//   multiply<Rows, Panels>(TileWork)     adds to the sums, always in the order of K
+//   Format(op, block)       a view of a block of inputs, whose size is bytes()
+//   prepare(row, x, next)   fills one of the block's rows. `next` is the input that follows x.
+//   kRows, kRowUnit         the height of its tallest tile, and what tiles start at a multiple of
+//   steps, step_bytes       how many steps there are, and a panel's bytes in each
+//   multiply(Band)          adds to the sums, always in the order of K
 #pragma once
 
-#include <vector>
-
-#include "cpu/kernels/linear.h"
+#include "cpu/products/product.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/tile.h"
 
@@ -23,17 +22,8 @@ namespace octavo::cpu {
 inline namespace OCTAVO_LEVEL {
 
 constexpr int64_t kGroupWidth = kTilePanels * kPanel;
-constexpr int64_t kBlockRows = 24 * kTileRows;  // Keeps a block's inputs and sums in L2.
 constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 constexpr int64_t kPassBytes = 32 << 10;  // Of a panel. Two groups this deep fit in any L2.
-
-// This thread's buffer for values of one type. It grows to the largest layer and then stays.
-template <class T>
-T* scratch(int64_t size) {
-  static thread_local std::vector<T> buffer;
-  if (buffer.size() < static_cast<size_t>(size)) buffer.resize(size);
-  return buffer.data();
-}
 
 // Prefetches the weights that come after a tile's own.
 struct Ahead {
@@ -42,15 +32,15 @@ struct Ahead {
   bool every_panel = true;  // Or only the one at `address`.
 
   // To be called once for each `Lines` cache lines that the tile reads of a panel.
-  template <class TileType, int Lines = 1>
+  template <int Rows, int Panels, int Lines = 1>
   OCTAVO_INLINE void fetch(int64_t panel_bytes) {
     // Ice Lake streams a fifth faster into L1, but there the lines would displace a tall tile's
     // own.
-    constexpr int kLocality = TileType::kRows <= 4 ? 3 : 2;
+    constexpr int kLocality = Rows <= 4 ? 3 : 2;
     const char* line = std::exchange(address, address + Lines * step);
     do {
       __builtin_prefetch(line, 0, kLocality);
-      for (int p = 1; every_panel && p < TileType::kPanels; ++p) {
+      for (int p = 1; every_panel && p < Panels; ++p) {
         __builtin_prefetch(line + p * panel_bytes, 0, kLocality);
       }
     } while (Lines > 1 && (line += kCacheLine) < address);
@@ -74,6 +64,37 @@ struct TileWork {
   const char* weights;  // Of the first panel, at the first of the steps.
   int64_t panel_bytes;
   Ahead ahead;
+};
+
+// One tile's height of rows, by a group of panels, for one pass.
+struct Band {
+  float* sums;
+  Range rows;
+  int64_t panels;
+  Range steps;
+  const char* weights;
+  int64_t panel_bytes;
+  // The weights that come after the pass, of which this band is to prefetch share `index`.
+  const char* next;
+  int64_t next_bytes;
+  int index, bands;
+
+  template <int Panels>
+  TileWork tile(int64_t first_panel) const {
+    const int64_t offset = first_panel * panel_bytes;
+    return {sums + first_panel * kPanel, rows.begin, steps, weights + offset, panel_bytes,
+            Ahead::share<Panels>(next + offset, next_bytes, panel_bytes, index, bands)};
+  }
+
+  // Covers the band with calls of format.multiply_tile<Rows, Panels>(TileWork).
+  template <class Format>
+  void in_registers(const Format& format) const {
+    for_each_tile<Format::kRows>(rows.size(), panels, [&](auto shape, int64_t first) {
+      using TileType = typename decltype(shape)::Type;
+      constexpr int kPanels = TileType::kPanels;
+      format.template multiply_tile<TileType::kRows, kPanels>(tile<kPanels>(first));
+    });
+  }
 };
 
 // The columns of op.out that some panels give.
@@ -118,39 +139,55 @@ int64_t steps_in_pass(const Format& format) {
 }
 
 template <class Format>
-void multiply_blocked(const Linear& op, Range rows, Range panels) {
+void multiply_blocked(const Linear& op, Block block, int64_t first_row, Panels panels) {
+  static_assert(kBlockRows % Format::kRowUnit == 0);
   alignas(kCacheLine) float sums[kBlockRows * kGroupWidth];
-  const Format format(op, rows);
+  const Format format(op, block);
   const int64_t panel_bytes = op.weight.stride[0] * size_of(op.weight.dtype);
-  const int64_t tiles = ceil_div(rows.size(), Format::kRows);
   const int64_t pass = steps_in_pass(format);
+
+  const int64_t units = ceil_div(block.rows, Format::kRowUnit);
+  const int bands = ceil_div(block.rows, Format::kRows);
+  int64_t cuts[kBlockRows + 1];
+  for (int i = 0; i <= bands; ++i) {
+    cuts[i] = std::min(split(units, bands, i).begin * Format::kRowUnit, block.rows);
+  }
 
   for (int64_t first = panels.begin; first < panels.end; first += kTilePanels) {
     const Range group{first, std::min(first + kTilePanels, panels.end)};
     for (int64_t step = 0; step < format.steps; step += pass) {
       const Range steps{step, std::min(step + pass, format.steps)};
       const int64_t bytes = steps.size() * format.step_bytes;
+      const bool last = steps.end == format.steps;
       const char* weights = op.weight.at(first) + step * format.step_bytes;
-      const char* next = steps.end < format.steps ? weights + bytes
-                         : group.end < panels.end ? op.weight.at(group.end)
-                                                  : weights;
-      for (int64_t t = 0; t < tiles; ++t) {
-        const Range part = split(rows.size(), tiles, t);
-        const Range own{rows.begin + part.begin, rows.begin + part.end};
-        const bool last = steps.end == format.steps;
-        if (last) fetch_outputs(op, own, columns_of(op, group));
-        for_each_tile<Format::kRows>(part.size(), group.size(), [&](auto shape, int64_t p) {
-          using TileType = typename decltype(shape)::Type;
-          const auto ahead =
-              Ahead::share<TileType::kPanels>(next + p * panel_bytes, bytes, panel_bytes, t, tiles);
-          format.template multiply<TileType::kRows, TileType::kPanels>(
-              {sums + part.begin * kGroupWidth + p * kPanel, part.begin, steps,
-               weights + p * panel_bytes, panel_bytes, ahead});
-        });
-        if (last) finish(op, sums + part.begin * kGroupWidth, own, group);
+      const char* next = !last                                   ? weights + bytes
+                         : group.end < panels.end || panels.more ? op.weight.at(group.end)
+                                                                 : weights;
+      for (int i = 0; i < bands; ++i) {
+        const Range rows{cuts[i], cuts[i + 1]};
+        const Range outputs{first_row + rows.begin, first_row + rows.end};
+        float* own = sums + rows.begin * kGroupWidth;
+        if (last) fetch_outputs(op, outputs, columns_of(op, group));
+        format.multiply(
+            {own, rows, group.size(), steps, weights, panel_bytes, next, bytes, i, bands});
+        if (last) finish(op, own, outputs, group);
       }
     }
   }
+}
+
+template <class Format>
+Product product_of() {
+  const auto bytes = [](const Linear& op, int64_t rows) {
+    return Format(op, {nullptr, rows}).bytes();
+  };
+  const auto prepare = [](const Linear& op, Block block, Range rows, const float* const* x) {
+    const Format format(op, block);
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      format.prepare(r, x[r], x[std::min(r + 1, rows.end - 1)]);
+    }
+  };
+  return {bytes, prepare, multiply_blocked<Format>};
 }
 
 }  // namespace OCTAVO_LEVEL

@@ -1,6 +1,6 @@
-// Linear layers on 8- and 4-bit weights, by integer dot products.
+// Products with 8- and 4-bit weights, by integer dot products.
 //
-// A thread first rotates its rows of x if the encoding says so, and rounds them to integers, with a
+// A row of x is first rotated if the encoding says so, and rounded to integers, with a
 // scale for each row and block of K. A group of the weights is one or more blocks, and adds to an
 // output
 //
@@ -11,17 +11,14 @@
 //
 // A cache line of codes is one 32-bit word for each of a panel's outputs. Shifts and masks cut a
 // word into slices as wide as the inputs, and each slice meets one broadcast word of inputs.
-#include "cpu/kernels/blocked.h"
-#include "cpu/simd/dot.h"
+#pragma once
+
+#include "cpu/products/blocked.h"
+#include "cpu/simd/dot_tile.h"
 #include "cpu/simd/hadamard.h"
 
 namespace octavo::cpu {
-namespace {
-
-// A row has, for each group: the scale of each block, then minus the sum of its rounded inputs.
-struct InputScale {
-  float value;
-};
+inline namespace OCTAVO_LEVEL {
 
 // Returns the block's scale, and adds its inputs, as rounded, to `total`.
 template <class Input>
@@ -56,55 +53,75 @@ inline OCTAVO_INLINE void with_constants(bool a, bool b, Body body) {
   a ? (b ? body(yes, yes) : body(yes, no)) : (b ? body(no, yes) : body(no, no));
 }
 
-// A step is a group of the weights.
+// The scales and zero points of a vector of outputs, from the header of their group.
+struct GroupScales {
+  Vec scale, zero;
+
+  GroupScales(Words header, float code_offset)
+      : scale((Vec)(header & ~0xFFu)), zero(__builtin_convertvector((Ints)(header & 0xFF), Vec)) {
+    if (code_offset) zero -= code_offset;
+  }
+
+  // Adds the group to one row's `total`, given the sum of its blocks.
+  OCTAVO_INLINE void add_to(float* total, Vec blocks, float minus_inputs) const {
+    store(total, fma(fma(zero, splat(minus_inputs), blocks), scale, load(total)));
+  }
+};
+
+// A step is a group of the weights. A prepared row is its rounded inputs, and then for each group
+// the scale of each block and minus the sum of its inputs.
 template <int Bits, class Dot>
 class Integers {
   using Input = typename Dot::Input;
   static constexpr int kLineDepth = 32 / Bits, kSliceDepth = 4 / sizeof(Input);
   static constexpr int kSlices = kLineDepth / kSliceDepth;
   // Lines in one turn of the inner loop. With 512-bit vectors, instruction issue is what limits it.
-  static constexpr int kLines = kLanes == 16 ? 8 / kSlices : 1;
+  static constexpr int kLines = ceil_div(kLanes == 16 ? 8 : 2, kSlices);
 
  public:
-  static constexpr int kRows = kTileRows;
+  static constexpr int kRows = kTileRows, kRowUnit = 1;
   const int64_t steps, step_bytes;
 
-  Integers(const Linear& op, Range rows)
+  Integers(const Linear& op, Block block)
       : steps(op.weight.shape[1]),
         step_bytes(op.weight.shape[2]),
+        op_(op),
+        block_(block),
         group_size_(packed_group_size(op.weight, op.encoding)),
         depth_(steps * group_size_),
-        scale_count_(depth_ / block_size() + steps),
-        inputs_(scratch<Input>(rows.size() * depth_)),
-        scales_(scratch<InputScale>(rows.size() * scale_count_)) {
+        row_bytes_(odd_lines(depth_ * sizeof(Input) +
+                             (depth_ / block_size() + steps) * sizeof(float))) {}
+
+  int64_t bytes() const { return block_.rows * row_bytes_; }
+
+  void prepare(int64_t row, const float* x, const float* next) const {
+    x = in_packed_order(x);
+    if (op_.encoding == Encoding::rotated_int8) x = rotated(x);
     // As locals, which a store of bytes cannot be taken to change.
     const int64_t depth = depth_, group_size = group_size_, size = block_size();
-    InputScale* scale = scales_;
-    for (int64_t r = 0; r < rows.size(); ++r) {
-      const float* x = in_packed_order(op, rows.begin + r);
-      if (op.encoding == Encoding::rotated_int8) x = rotated(x);
-      Input* rounded = inputs_ + r * depth;
+    Input* rounded = inputs_of(row);
+    float* scale = scales_of(row);
+    for (int64_t k = 0; k < depth;) {
       // A long step's inputs are beyond L2, so the next row comes while this one is rounded.
-      const float* next_row = op.x.at<float>(std::min(rows.begin + r + 1, rows.end - 1));
-      for (int64_t k = 0; k < depth;) {
-        for (int64_t i = k; i < k + group_size; i += kLineFloats) __builtin_prefetch(next_row + i);
-        Vec total{};
-        for (const int64_t end = k + group_size; k < end; k += size) {
-          *scale++ = {round_block(rounded + k, x + k, size, total)};
-        }
-        *scale++ = {-sum_of(total)};
+      for (int64_t i = k; i < k + group_size; i += kLineFloats) __builtin_prefetch(next + i);
+      Vec total{};
+      for (const int64_t end = k + group_size; k < end; k += size) {
+        *scale++ = round_block(rounded + k, x + k, size, total);
       }
+      *scale++ = -sum_of(total);
     }
   }
 
+  void multiply(const Band& band) const { band.in_registers(*this); }
+
   template <int Rows, int Panels>
-  OCTAVO_NOINLINE void multiply(const TileWork& work) const {
+  OCTAVO_NOINLINE void multiply_tile(const TileWork& given) const {
+    const TileWork work = given;  // A copy, which a store of sums cannot be taken to change.
     constexpr int kVecs = Panels * kPanelVecs;
-    const int64_t depth = depth_, count = scale_count_, size = block_size(),
-                  per_group = group_size_ / size;
-    const Input* x = inputs_ + work.row * depth + work.steps.begin * group_size_;
-    const InputScale* scales = scales_ + work.row * count + work.steps.begin * (per_group + 1);
-    const auto sum_at = [&](int r, int v) { return work.sums + r * kGroupWidth + v * kLanes; };
+    const int64_t size = block_size(), per_group = group_size_ / size;
+    const int64_t stride = row_bytes_ / sizeof(Input), scales_stride = row_bytes_ / sizeof(float);
+    const Input* x = inputs_of(work.row) + work.steps.begin * group_size_;
+    const float* scales = scales_of(work.row) + work.steps.begin * (per_group + 1);
     const auto vector_at = [&](const char* line, int v) {
       return load_bits<Words>(line + v / kPanelVecs * work.panel_bytes +
                               v % kPanelVecs * sizeof(Vec));
@@ -116,34 +133,29 @@ class Integers {
     const char* w = work.weights;
     for (int64_t groups = work.steps.size(); groups > 0; --groups, ++scales) {
       const char* header = std::exchange(w, w + kScaleBytes);
-      ahead.fetch<Tile<Rows, Panels>>(work.panel_bytes);
+      ahead.fetch<Rows, Panels>(work.panel_bytes);
       for (int64_t block = 0; block < per_group; ++block, ++scales) {
-        typename Dot::Sum sums[Rows][kVecs] = {};
+        DotTile<Dot, Rows, Panels> tile;
 #pragma GCC unroll 1
         for (const Input* end = x + size; x != end;
              x += kLines * kLineDepth, w += kLines * kCacheLine) {
-          ahead.fetch<Tile<Rows, Panels>, kLines>(work.panel_bytes);
-          unroll<kLines * kSlices>([&](auto i) OCTAVO_INLINE {
+          ahead.fetch<Rows, Panels, kLines>(work.panel_bytes);
+          tile.template add_words<kLines * kSlices>(x, stride, [&](auto i, int v) OCTAVO_INLINE {
             // Load again for each slice: keeping the words would spill the tile.
-            if (Rows > 1 && kSlices > 1) asm("" : "+r"(w));
-            add_slice(sums, x + i * kSliceDepth, depth, [&](int v) OCTAVO_INLINE {
-              return slice<i % kSlices>((Pairs)vector_at(w + i / kSlices * kCacheLine, v));
-            });
+            if (Rows > 1 && kSlices > 1 && !Dot::kSquare && v == 0) asm("" : "+r"(w));
+            return slice<i % kSlices>((Pairs)vector_at(w + i / kSlices * kCacheLine, v));
           });
         }
+        tile.to_rows();
         const auto end_block = [&](auto first, auto last) OCTAVO_INLINE {
           unroll<kVecs>([&](int v) OCTAVO_INLINE {
-            const Words both = last ? vector_at(header, v) : Words{};
-            const Vec scale = (Vec)(both & ~0xFFu);
-            const Vec zero = __builtin_convertvector((Ints)(both & 0xFF), Vec);
+            const GroupScales group(last ? vector_at(header, v) : Words{}, Dot::kCodeOffset);
             unroll<Rows>([&](int r) OCTAVO_INLINE {
-              const InputScale* input = scales + r * count;
-              const Vec dot = __builtin_convertvector(Dot::total(sums[r][v]), Vec);
-              const Vec sum =
-                  first ? dot * input->value : fma(dot, splat(input->value), earlier[r][v]);
+              const float* input = scales + r * scales_stride;
+              const Vec dot = __builtin_convertvector(Dot::total(tile.sums[r][v]), Vec);
+              const Vec sum = first ? dot * input[0] : fma(dot, splat(input[0]), earlier[r][v]);
               if (!last) return void(earlier[r][v] = sum);
-              const Vec centred = fma(zero, splat(input[1].value), sum);
-              store(sum_at(r, v), fma(centred, scale, load(sum_at(r, v))));
+              group.add_to(work.sums + r * kGroupWidth + v * kLanes, sum, input[1]);
             });
           });
         };
@@ -153,6 +165,16 @@ class Integers {
     }
   }
 
+ protected:
+  Input* inputs_of(int64_t row) const {
+    return reinterpret_cast<Input*>(block_.data + row * row_bytes_);
+  }
+  float* scales_of(int64_t row) const { return reinterpret_cast<float*>(inputs_of(row) + depth_); }
+
+  const Linear& op_;
+  const Block block_;
+  const int64_t group_size_, depth_, row_bytes_;
+
  private:
   int64_t block_size() const {
     static_assert(Dot::kMaxTerms == kGroupUnit || Dot::kMaxTerms == kMaxGroupSize);
@@ -160,12 +182,11 @@ class Integers {
   }
 
   // A row of x, gathered and padded with zeros if the weights ask for that.
-  const float* in_packed_order(const Linear& op, int64_t row) const {
-    const float* x = op.x.at<float>(row);
-    const int64_t width = op.x.shape[1];
-    if (!op.order && width == depth_) return x;
+  const float* in_packed_order(const float* x) const {
+    const int64_t width = op_.x.shape[1];
+    if (!op_.order && width == depth_) return x;
     float* gathered = scratch<float>(depth_);
-    const int32_t* order = op.order ? op.order.at<int32_t>() : nullptr;
+    const int32_t* order = op_.order ? op_.order.at<int32_t>() : nullptr;
     for (int64_t i = 0; i < depth_; ++i) {
       const int64_t k = order ? order[i] : i;
       gathered[i] = k >= 0 && k < width ? x[k] : 0;
@@ -193,48 +214,7 @@ class Integers {
     if constexpr ((0xFFFF >> kShift) == kMask) return words >> kShift;
     return masked<kMask>(words >> kShift);
   }
-
-  // As in Tile::add, the operand with fewer vectors waits in registers.
-  template <int Rows, int Vecs, class Codes>
-  static OCTAVO_INLINE void add_slice(typename Dot::Sum (&sums)[Rows][Vecs], const Input* x,
-                                      int64_t stride, Codes codes) {
-    const auto inputs = [&](int r) OCTAVO_INLINE {
-      return (Pairs)(Words{} + load_bits<uint32_t>(x + r * stride));
-    };
-    const auto add = [&](int r, int v, Pairs code, Pairs input)
-                         OCTAVO_INLINE { Dot::add(sums[r][v], code, input); };
-    Pairs held[std::min(Rows, Vecs)];
-    if constexpr (Rows < Vecs) {
-      unroll<Rows>([&](int r) OCTAVO_INLINE { held[r] = inputs(r); });
-      unroll<Vecs>([&](int v) OCTAVO_INLINE {
-        const Pairs code = codes(v);
-        unroll<Rows>([&](int r) OCTAVO_INLINE { add(r, v, code, held[r]); });
-      });
-    } else {
-      unroll<Vecs>([&](int v) OCTAVO_INLINE { held[v] = codes(v); });
-      unroll<Rows>([&](int r) OCTAVO_INLINE {
-        const Pairs input = inputs(r);
-        unroll<Vecs>([&](int v) OCTAVO_INLINE { add(r, v, held[v], input); });
-      });
-    }
-  }
-
-  const int64_t group_size_, depth_, scale_count_;
-  Input* const inputs_;       // [rows, depth_]
-  InputScale* const scales_;  // [rows, scale_count_]
 };
 
-}  // namespace
-
-template <>
-void multiply_integers<kLevel>(const Linear& op, Range rows, Range panels) {
-  if (op.encoding == Encoding::int4) {
-    multiply_blocked<Integers<4, BestDot<4, false>>>(op, rows, panels);
-  } else if (op.encoding == Encoding::int8) {
-    multiply_blocked<Integers<8, BestDot<8, false>>>(op, rows, panels);
-  } else {
-    multiply_blocked<Integers<8, BestDot<8, true>>>(op, rows, panels);
-  }
-}
-
+}  // namespace OCTAVO_LEVEL
 }  // namespace octavo::cpu
