@@ -49,7 +49,7 @@ bool machine_runs(Level level) {
 #elif defined(__aarch64__)
 
 bool machine_runs(Level level) {
-  constexpr unsigned long kDot = 1 << 20;                   // Of AT_HWCAP.
+  constexpr unsigned long kDot = 1 << 20;                    // Of AT_HWCAP.
   constexpr unsigned long kI8mm = 1 << 13, kBf16 = 1 << 14;  // Of AT_HWCAP2.
   switch (level) {
     case Level::neon_dot: return getauxval(AT_HWCAP) & kDot;

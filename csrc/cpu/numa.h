@@ -1,7 +1,7 @@
 // The NUMA nodes that this process runs on.
 //
-// Threads, and the panels of each matrix, are dealt to the nodes in order and in proportion to their
-// cores. So the thread whose share a panel is runs on the node whose memory holds it.
+// Threads, and the panels of each matrix, are dealt to the nodes in order and in proportion to
+// their cores. So the thread whose share a panel is runs on the node whose memory holds it.
 #pragma once
 
 #include <sched.h>

@@ -80,8 +80,8 @@ Thread::Run Thread::take(int owner, int64_t total, int64_t grain) {
     const Range left{share.begin + static_cast<uint32_t>(seen),
                      share.end - static_cast<uint32_t>(seen >> 32)};
     if (!left.size()) return {left, false};
-    const int64_t half = own ? round_up(ceil_div(left.size(), 2), grain)
-                             : left.size() / 2 / grain * grain;
+    const int64_t half =
+        own ? round_up(ceil_div(left.size(), 2), grain) : left.size() / 2 / grain * grain;
     const int64_t cut = std::min(left.begin + half, left.end);
     const Range tasks = own ? Range{left.begin, cut} : Range{cut, left.end};
     const uint64_t now = seen + (static_cast<uint64_t>(tasks.size()) << (own ? 0 : 32));
@@ -139,7 +139,8 @@ void Thread::wait_for_release() {
   if (released()) return;
 
   ++team_.sleepers;
-  while (!released()) syscall(SYS_futex, &team_.generation, FUTEX_WAIT_PRIVATE, generation_, nullptr);
+  while (!released())
+    syscall(SYS_futex, &team_.generation, FUTEX_WAIT_PRIVATE, generation_, nullptr);
   --team_.sleepers;
   slept_ += std::max(team_.woken_at - now, 0.0);
 }

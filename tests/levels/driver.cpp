@@ -1,8 +1,8 @@
 // Runs CPU ops for another process. It first prints a line of the levels that it can run.
 //
-// A call is int64s and doubles on standard input: the level's index, the threads, the op's name, the
-// storages, and then the op's fields in their order. The reply is a line that is empty or an error,
-// and then the bytes of each storage.
+// A call is int64s and doubles on standard input: the level's index, the threads, the op's name,
+// the storages, and then the op's fields in their order. The reply is a line that is empty or an
+// error, and then the bytes of each storage.
 #include <iostream>
 #include <map>
 #include <stdexcept>
@@ -61,7 +61,8 @@ Op read_op(long, Field, Fields... fields) {
   return Op{fields...};
 }
 
-template <class Op, class... Fields, class = decltype(Op{std::declval<Fields>()..., std::declval<Field>()})>
+template <class Op, class... Fields,
+          class = decltype(Op{std::declval<Fields>()..., std::declval<Field>()})>
 Op read_op(int, Field field, Fields... fields) {
   return read_op<Op>(0, field, field, fields...);
 }

@@ -76,7 +76,8 @@ void by_blocks(const Attention& op, const Totals& totals, float* workspace, Thre
   const auto rows_of = [](const SequenceRows& sequence) { return sequence.count(); };
   const Range rows = thread.share(kv_heads * totals.rows);
   for_each_task(rows, rows_of, [&](auto& task, auto& sequence, float* partials, Range own) {
-    for (int64_t r = own.begin; r < own.end; ++r) task.fold_blocks(r, blocks_of(sequence), partials);
+    for (int64_t r = own.begin; r < own.end; ++r)
+      task.fold_blocks(r, blocks_of(sequence), partials);
   });
 }
 

@@ -150,8 +150,9 @@ class Task {
     load_queries();
     for (int64_t block = blocks.begin; block < blocks.end; ++block, partials += rows_ * floats_) {
       for (int64_t r = 0; r < rows_; ++r) at(partials, r).clear(head_size_);
-      const bool found = for_each_tile_of(
-          block, [&](Range rows, Range keys) { attend(rows, keys, at(partials, rows.begin).data); });
+      const bool found = for_each_tile_of(block, [&](Range rows, Range keys) {
+        attend(rows, keys, at(partials, rows.begin).data);
+      });
       if (!found) return false;
     }
     return true;
@@ -260,33 +261,34 @@ class Task {
   // scores = queries @ keys.
   template <bool Cold>
   void score(Range rows, Range keys) {
-    constexpr int kLineChannels = std::max<int>(kCacheLine / sizeof(T) / kStrip, 2);
     const Range strips = covering(keys, kStrip);
-    const int64_t size = head_size_, stride = op_.key_cache.stride[3];
-    const Operand* queries = queries_ + rows.begin * kMaxHeadSize;
-    for_each_tile<kTallRows>(
-        rows.size(), strips.size(), [&](auto shape, int64_t first) OCTAVO_NOINLINE {
-          Sums<decltype(shape)> tile;
-          const int64_t s = strips.begin + first;
-          const T *own[tile.kPanels], *ahead[tile.kPanels];
-          unroll<tile.kPanels>([&](int p) {
-            const int64_t later = s + p + kAhead, past = later - strips.end;
-            own[p] = keys_[s + p];
-            ahead[p] =
-                past < 0 ? keys_[later] : values_[std::min(strips.begin + past, strips.end - 1)];
-          });
-          for (int64_t c = 0; c < size; c += kLineChannels) {
-            if (Cold)
-              unroll<tile.kPanels>(
-                  [&](int p) { fetch<kLineChannels * kStrip>(ahead[p] + c * stride); });
-            unroll<kLineChannels / kTerms>([&](int i) OCTAVO_INLINE {
-              const int64_t channel = c + i * kTerms;
-              const auto strip = [&](int p) { return own[p] + channel * stride; };
-              add_terms(tile, queries + channel, kMaxHeadSize, strip, stride);
-            });
-          }
-          tile.write(scores_[0] + s * kStrip, kBlockKeys);
-        });
+    for_each_tile<kTallRows>(rows.size(), strips.size(), [&](auto shape, int64_t first) {
+      score_tile<Sums<decltype(shape)>, Cold>(rows.begin, strips, strips.begin + first);
+    });
+  }
+
+  template <class TileType, bool Cold>
+  OCTAVO_NOINLINE void score_tile(int64_t row, Range strips, int64_t first) {
+    // How many channels one turn takes: if cold, whole lines to prefetch.
+    constexpr int kChannels = Cold ? std::max<int>(kCacheLine / sizeof(T) / kStrip, 2) : kTerms;
+    constexpr int kPanels = TileType::kPanels;
+    const T *own[kPanels], *ahead[kPanels];
+    unroll<kPanels>([&](int p) {
+      const int64_t later = first + p + kAhead, past = later - strips.end;
+      own[p] = keys_[first + p];
+      ahead[p] = past < 0 ? keys_[later] : values_[std::min(strips.begin + past, strips.end - 1)];
+    });
+    const int64_t stride = op_.key_cache.stride[3];
+    const Operand *queries = queries_ + row * kMaxHeadSize, *end = queries + head_size_;
+    TileType tile;
+    for (int64_t offset = 0; queries != end;) {
+      if (Cold) unroll<kPanels>([&](int p) { fetch<kChannels * kStrip>(ahead[p] + offset); });
+      unroll<kChannels / kTerms>([&](int) OCTAVO_INLINE {
+        add_terms(tile, queries, kMaxHeadSize, [&](int p) { return own[p] + offset; }, stride);
+        queries += kTerms, offset += kTerms * stride;
+      });
+    }
+    tile.write(scores_[0] + first * kStrip, kBlockKeys);
   }
 
   // Caps, biases and masks one row's scores. Returns the largest.
@@ -324,35 +326,41 @@ class Task {
     return sum_of(total);
   }
 
-  // sums = weights @ values, over these keys alone: the rest of a page may hold anything. A term
-  // that lies outside them has a weight of zero, and takes its neighbour's value.
+  // sums = weights @ values.
   template <bool Cold>
-  void gather(Range rows, Range keys, float* sums) {
+  void gather(Range rows, Range keys, float* sums) const {
+    for_each_tile<kTallRows>(rows.size(), head_size_ / kPanel, [&](auto shape, int64_t first) {
+      gather_tile<Sums<decltype(shape)>, Cold>(keys, first * kPanel, sums);
+    });
+  }
+
+  // It reads these keys' values alone, since the rest of a page may hold anything. A term that lies
+  // outside them has a weight of zero, and takes its neighbour's value.
+  template <class TileType, bool Cold>
+  OCTAVO_NOINLINE void gather_tile(Range keys, int64_t channel, float* sums) const {
     const Range strips = covering(keys, kStrip);
     const int64_t stride = op_.value_cache.stride[2];
-    const Operand* weights = reinterpret_cast<const Operand*>(scores_);
-    for_each_tile<kTallRows>(
-        rows.size(), head_size_ / kPanel, [&](auto shape, int64_t first) OCTAVO_NOINLINE {
-          Sums<decltype(shape)> tile;
-          for (int64_t s = strips.begin; s < strips.end; ++s) {
-            const T* strip = values_[s] + first * kPanel;
-            const T* ahead = values_[std::min(s + kAhead, strips.end - 1)] + first * kPanel;
-            const auto add = [&](int64_t key, Range present) OCTAVO_INLINE {
-              for (int i = 0; Cold && i < kTerms; ++i) {
-                fetch<tile.kPanels * kPanel>(ahead + (key + i) * stride);
-              }
-              const auto value = [&](int p) { return strip + present.begin * stride + p * kPanel; };
-              add_terms(tile, weights + s * kStrip + key, kWeightStride, value,
-                        (present.size() - 1) * stride);
-            };
-            const Range part = intersect({keys.begin - s * kStrip, keys.end - s * kStrip}, {0, kStrip});
-            int64_t key = part.begin;
-            if (key % kTerms) add(key - 1, {key, key + 1}), ++key;
-            for (; key + kTerms <= part.end; key += kTerms) add(key, {key, key + kTerms});
-            if (kTerms > 1 && key < part.end) add(key, {key, key + 1});
-          }
-          tile.write(sums + first * kPanel, floats_);
-        });
+    TileType tile;
+    for (int64_t s = strips.begin; s < strips.end; ++s) {
+      const Range part = intersect(keys, {s * kStrip, (s + 1) * kStrip});
+      const Operand* weights = reinterpret_cast<const Operand*>(scores_) + part.begin;
+      const T* value = values_[s] + part.begin % kStrip * stride + channel;
+      const T* ahead = values_[std::min(s + kAhead, strips.end - 1)] + channel;
+      const auto add = [&](int keys_present, int missing_before = 0) OCTAVO_INLINE {
+        for (int i = 0; Cold && i < keys_present; ++i, ahead += stride) {
+          fetch<TileType::kPanels * kPanel>(ahead);
+        }
+        const auto values = [&](int p) { return value + p * kPanel; };
+        add_terms(tile, weights - missing_before, kWeightStride, values,
+                  (keys_present - 1) * stride);
+        weights += keys_present, value += keys_present * stride;
+      };
+      const Operand* end = weights + part.size();
+      if (kTerms == 2 && part.begin % 2) add(1, 1);
+      while (weights + kTerms <= end) add(kTerms);
+      if (kTerms == 2 && weights < end) add(1);
+    }
+    tile.write(sums + channel, floats_);
   }
 
   template <int Count>

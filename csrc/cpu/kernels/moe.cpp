@@ -112,7 +112,8 @@ void add_scaled(float* out, const float* y, float scale, Range columns) {
 }
 
 // Writes these tokens' rows of `out`, in the columns of these panels.
-void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, Range panels, Thread& thread) {
+void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, Range panels,
+                  Thread& thread) {
   const Range columns{panels.begin * kPanel, std::min(panels.end * kPanel, op.out.shape[1])};
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     std::fill_n(op.out.at<float>(token) + columns.begin, columns.size(), 0.f);

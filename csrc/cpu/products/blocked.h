@@ -82,7 +82,11 @@ struct Band {
   template <int Panels>
   TileWork tile(int64_t first_panel) const {
     const int64_t offset = first_panel * panel_bytes;
-    return {sums + first_panel * kPanel, rows.begin, steps, weights + offset, panel_bytes,
+    return {sums + first_panel * kPanel,
+            rows.begin,
+            steps,
+            weights + offset,
+            panel_bytes,
             Ahead::share<Panels>(next + offset, next_bytes, panel_bytes, index, bands)};
   }
 

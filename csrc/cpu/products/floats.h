@@ -26,7 +26,8 @@ inline OCTAVO_INLINE void add_terms(TileType& tile, const float* x, int64_t x_st
   const auto even = [&](int p, int c) { return load_weights<0, W>(w + p * panel_bytes, c); };
   const auto odd = [&](int p, int c) { return load_weights<1, W>(w + p * panel_bytes, c); };
   for (const float* end = x + depth / 2 * 2; x != end; x += 2, w += 2 * kPanel * sizeof(W)) {
-    unroll<ceil_div(sizeof(W), 2)>([&](int) { ahead.fetch<TileType::kRows, TileType::kPanels>(panel_bytes); });
+    unroll<ceil_div(sizeof(W), 2)>(
+        [&](int) { ahead.fetch<TileType::kRows, TileType::kPanels>(panel_bytes); });
     tile.add(x, x_stride, even);
     asm("" : "+r"(w));  // Load again for the odd row: keeping the bits would spill the tile.
     tile.add(x + 1, x_stride, odd);

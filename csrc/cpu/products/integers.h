@@ -23,7 +23,6 @@ inline namespace OCTAVO_LEVEL {
 // Returns the block's scale, and adds its inputs, as rounded, to `total`.
 template <class Input>
 inline OCTAVO_INLINE float round_block(Input* target, const float* x, int64_t size, Vec& total) {
-  using Narrow [[gnu::vector_size(kLanes * sizeof(Input))]] = Input;
   constexpr float kLimit = std::numeric_limits<Input>::max(), kRound = 0x1.8p23f;
   // Compared as integers, NaN is the largest magnitude, and so reaches the outputs.
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
@@ -38,7 +37,7 @@ inline OCTAVO_INLINE float round_block(Input* target, const float* x, int64_t si
     // A word's even codes are one slice and its odd codes the next.
     if constexpr (sizeof(Input) == 2)
       rounded = permute(rounded, [](int l) { return l % 4 % 3 ? l ^ 3 : l; });
-    store_bits(target + i, __builtin_convertvector(rounded, Narrow));
+    store_narrow(target + i, (Ints)rounded);
   }
   const Vec scale = peak * (1 / kLimit);
   total = fma(__builtin_convertvector((Ints)sums, Vec), scale, total);
@@ -89,8 +88,8 @@ class Integers {
         block_(block),
         group_size_(packed_group_size(op.weight, op.encoding)),
         depth_(steps * group_size_),
-        row_bytes_(odd_lines(depth_ * sizeof(Input) +
-                             (depth_ / block_size() + steps) * sizeof(float))) {}
+        row_bytes_(
+            odd_lines(depth_ * sizeof(Input) + (depth_ / block_size() + steps) * sizeof(float))) {}
 
   int64_t bytes() const { return block_.rows * row_bytes_; }
 

@@ -71,7 +71,8 @@ struct AmxSums {
     if (kTall && kWide) _tile_stored(3, lower + kPanel, bytes);
   }
 
-  static OCTAVO_INLINE void add(const Input* x, int64_t stride, const char* w, int64_t panel_bytes) {
+  static OCTAVO_INLINE void add(const Input* x, int64_t stride, const char* w,
+                                int64_t panel_bytes) {
     const int64_t bytes = stride * sizeof(Input);
     TileShapes::before_reading(w);
     _tile_loadd(4, x, bytes);

@@ -26,6 +26,15 @@ inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec from_half(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
 inline Shorts to_half(Vec x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
+// As in vec.h, whose version GCC would compile lane by lane here.
+template <class T>
+inline void store_narrow(T* target, Ints x) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  if constexpr (sizeof(T) == 2) return _mm_storeu_si128(reinterpret_cast<__m128i*>(target), shorts);
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packs_epi16(shorts, shorts));
+}
+
 // One shuffle, as cheap as from_half: the load itself fills both halves of the register.
 inline Vec from_bfloat(Shorts x) {
   constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -35,7 +44,9 @@ inline Vec from_bfloat(Shorts x) {
 
 // sum += a * b in sum's own register. Given the intrinsic, GCC moves sums about and spills a tile.
 inline void accumulate(Vec& sum, Vec a, Vec b) {
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  Vec own = sum;  // An operand that is an array's element would keep that array in memory.
+  asm("vfmadd231ps %2, %1, %0" : "+v"(own) : "v"(a), "v"(b));
+  sum = own;
 }
 
 }  // namespace OCTAVO_LEVEL

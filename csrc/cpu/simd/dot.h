@@ -45,20 +45,19 @@ inline Ints dot_shorts(Pairs a, Pairs b) {
 #define OCTAVO_FULL_TILES
 
 // Zen 3 does a third more when products come two by two than when each is followed by its add.
-#define OCTAVO_MULTIPLY_ADD(multiply, plus)                                    \
-  static constexpr bool kTwins = true;                                         \
-  static void add(Sum& sum, Pairs codes, Pairs inputs) {                       \
-    Sum terms;                                                                 \
-    asm(multiply " %3, %2, %1;" plus " %1, %0, %0"                             \
-        : "+x"(sum), "=&x"(terms)                                              \
-        : "x"(codes), "x"(inputs));                                            \
-  }                                                                            \
-  static void add_twins(Sum (&sums)[2], const Pairs (&codes)[2], Pairs inputs) { \
-    Sum terms;                                                                 \
-    asm(multiply " %3, %4, %2;" multiply " %3, %5, %3;"                        \
-        plus " %2, %0, %0;" plus " %3, %1, %1"                                 \
-        : "+x"(sums[0]), "+x"(sums[1]), "=&x"(terms), "+x"(inputs)             \
-        : "x"(codes[0]), "x"(codes[1]));                                       \
+#define OCTAVO_MULTIPLY_ADD(multiply, plus)                                                    \
+  static constexpr bool kTwins = true;                                                         \
+  static void add(Sum& sum, Pairs codes, Pairs inputs) {                                       \
+    Sum terms;                                                                                 \
+    asm(multiply " %3, %2, %1;" plus " %1, %0, %0"                                             \
+        : "+x"(sum), "=&x"(terms)                                                              \
+        : "x"(codes), "x"(inputs));                                                            \
+  }                                                                                            \
+  static void add_twins(Sum(&sums)[2], const Pairs(&codes)[2], Pairs inputs) {                 \
+    Sum terms;                                                                                 \
+    asm(multiply " %3, %4, %2;" multiply " %3, %5, %3;" plus " %2, %0, %0;" plus " %3, %1, %1" \
+        : "+x"(sums[0]), "+x"(sums[1]), "=&x"(terms), "+x"(inputs)                             \
+        : "x"(codes[0]), "x"(codes[1]));                                                       \
   }
 #endif
 

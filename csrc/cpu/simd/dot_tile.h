@@ -30,7 +30,11 @@ class DotTile {
  public:
   static constexpr int kRows = Rows, kPanels = Panels, kVecs = Panels * kPanelVecs;
 
-  Sum sums[Rows][kVecs] = {};
+  Sum sums[Rows][kVecs];
+
+  OCTAVO_INLINE DotTile() {
+    each([&](int r, int v) OCTAVO_INLINE { sums[r][v] = Sum{}; });
+  }
 
   OCTAVO_INLINE void read(const float* source, int64_t stride) {
     each([&](int r, int v) OCTAVO_INLINE { sums[r][v] = load(source + r * stride + v * kLanes); });

@@ -41,7 +41,12 @@ template <int Rows, int Panels>
 struct Tile {
   static constexpr int kRows = Rows, kPanels = Panels, kVecs = Panels * kPanelVecs;
 
-  Vec sums[Rows][kVecs] = {};
+  Vec sums[Rows][kVecs];
+
+  // One by one: given `= {}`, GCC clears the tile in memory, and then keeps it there.
+  OCTAVO_INLINE Tile() {
+    each([&](int r, int v) OCTAVO_INLINE { sums[r][v] = Vec{}; });
+  }
 
   OCTAVO_INLINE void read(const float* source, int64_t stride) {
     each([&](int r, int v) OCTAVO_INLINE { sums[r][v] = load(source + r * stride + v * kLanes); });
@@ -95,7 +100,7 @@ inline void for_each_tile(int64_t rows, int64_t panels, Body body) {
   with_constant<MaxRows>(rows, [&](auto height) {
     constexpr int kRows = decltype(height)::value;
     constexpr int kFit = std::min(kTilePanels, kAccumulators / (kRows * kPanelVecs));
-    constexpr int kWidest = kRows > kTileRows ? std::min(kFit, kTilePanels / 2) : kFit;
+    constexpr int kWidest = kFit == kTilePanels ? kFit : std::min(kFit, kTilePanels / 2);
     for (int64_t first = 0; first < panels; first += kWidest) {
       with_constant<kWidest>(
           panels - first, [&](auto width) { body(Shape<kRows, decltype(width)::value>{}, first); });

@@ -52,6 +52,15 @@ inline void store_bits(void* target, V bits) {
   std::memcpy(target, &bits, sizeof bits);
 }
 
+#if defined(__AVX512F__) || !defined(__AVX2__)
+// Stores each lane as an int8_t or an int16_t, which it must fit.
+template <class T>
+inline void store_narrow(T* target, Ints x) {
+  using Narrow [[gnu::vector_size(kLanes * sizeof(T))]] = T;
+  store_bits(target, __builtin_convertvector(x, Narrow));
+}
+#endif
+
 inline Shorts to_bfloat(Vec x) {
 #if defined(__AVX512BF16__)
   return (Shorts)_mm512_cvtneps_pbh(x);  // Subnormals become zero, as they would in a product.

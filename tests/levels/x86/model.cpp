@@ -1,5 +1,6 @@
-// The models. An instruction that AVX2 has at half the width runs as two of those. The others follow
-// the operation that Intel's Software Developer's Manual gives, and abort where it has a fault.
+// The models. An instruction that AVX2 has at half the width runs as two of those. The others
+// follow the operation that Intel's Software Developer's Manual gives, and abort where it has a
+// fault.
 #include "model.h"
 
 #include <array>
@@ -40,7 +41,8 @@ auto half(const V& vector, int which) {
 
 template <class Result, class Op, class... Vector>
 Result by_halves(Op op, const Vector&... vector) {
-  const decltype(op(half(vector, 0)...)) halves[] = {op(half(vector, 0)...), op(half(vector, 1)...)};
+  const decltype(op(half(vector, 0)...)) halves[] = {op(half(vector, 0)...),
+                                                     op(half(vector, 1)...)};
   return cast<Result>(halves);
 }
 
@@ -88,7 +90,9 @@ void multiply_tiles(int sums, int a, int b, Dot dot) {
 
 }  // namespace
 
-__m512 vbroadcastss(float x) { return by_halves<__m512>([x] { return _mm256_set1_ps(x); }); }
+__m512 vbroadcastss(float x) {
+  return by_halves<__m512>([x] { return _mm256_set1_ps(x); });
+}
 __m512 vfmaddps(__m512 a, __m512 b, __m512 c) { return TWICE(__m512, _mm256_fmadd_ps, a, b, c); }
 __m512 vmaxps(__m512 a, __m512 b) { return TWICE(__m512, _mm256_max_ps, a, b); }
 __m512 vminps(__m512 a, __m512 b) { return TWICE(__m512, _mm256_min_ps, a, b); }
@@ -103,7 +107,8 @@ __mmask16 vpmovd2m(__m512i a) {
 
 __m256i vcvtps2ph(__m512 a, int rounding) {
   if (rounding != _MM_FROUND_TO_NEAREST_INT) std::abort();
-  return by_halves<__m256i>([](auto x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }, a);
+  return by_halves<__m256i>([](auto x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); },
+                            a);
 }
 
 __m256i vpdpbusd(__m256i sums, __m256i a, __m256i b) {
@@ -114,7 +119,9 @@ __m256i vpdpbusd(__m256i sums, __m256i a, __m256i b) {
   return cast<__m256i>(lanes);
 }
 
-__m512i vpdpbusd(__m512i sums, __m512i a, __m512i b) { return TWICE(__m512i, vpdpbusd, sums, a, b); }
+__m512i vpdpbusd(__m512i sums, __m512i a, __m512i b) {
+  return TWICE(__m512i, vpdpbusd, sums, a, b);
+}
 
 __m256bh vcvtneps2bf16(__m512 a) {
   uint16_t rounded[16];
@@ -139,7 +146,8 @@ void ldtilecfg(const void* config) {
   const auto* bytes = static_cast<const uint8_t*>(config);
   uint8_t expected[64] = {1};  // Palette 1, with zeros in all that is reserved.
   for (int t = 0; t < 8; ++t) {
-    const int width = expected[16 + 2 * t] = bytes[16 + 2 * t], rows = expected[48 + t] = bytes[48 + t];
+    const int width = expected[16 + 2 * t] = bytes[16 + 2 * t],
+              rows = expected[48 + t] = bytes[48 + t];
     fault_unless(width <= 64 && width % 4 == 0 && rows <= 16 && !width == !rows, "a bad shape");
     tiles[t] = {rows, width, {}};
   }
