@@ -18,9 +18,7 @@ file(GLOB core CONFIGURE_DEPENDS ${root}/csrc/core/*.cpp)
 add_executable(_C driver.cpp ${core})
 include(${root}/cmake/cpu.cmake)
 
-if(CMAKE_CROSSCOMPILING)
-  target_link_options(_C PRIVATE -static)
-else()
+if(NOT CMAKE_CROSSCOMPILING)
   include(x86/modelled.cmake)
   # The model copies tiles with memcpy, whose bounds this checks.
   target_link_options(_C PRIVATE -fsanitize=address)

@@ -54,7 +54,7 @@ class Machine:
 
 
 X86 = Machine("x86_64")
-ARM = Machine("aarch64", "aarch64-linux-gnu-g++", ("qemu-aarch64", "-cpu", "max,sve=off"))
+ARM = Machine("aarch64", "aarch64-linux-gnu-g++", ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"))
 
 
 class Driver:

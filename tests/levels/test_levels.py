@@ -100,5 +100,5 @@ def test_the_doctor_finds_its_kernels_right(level):
     [("cortex-a72", "portable"), ("neoverse-n1", "neon_dot"), ("max", "neon_bf16")],
 )
 def test_an_arm_core_gets_the_best_level_that_it_has(core, best):
-    with levels.Driver("qemu-aarch64", "-cpu", core, levels.ARM.build()) as driver:
+    with levels.Driver(*levels.ARM.emulator, "-cpu", core, levels.ARM.build()) as driver:
         assert driver.levels[-1] == best

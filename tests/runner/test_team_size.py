@@ -56,7 +56,7 @@ def with_free(cores):
 def test_it_shrinks_to_the_free_cores_and_grows_back(machine, limit, free):
     assert set(machine.run(2, limit, with_free(limit))) == {limit}
     sizes = machine.run(20, limit, with_free(free))
-    assert free in sizes[:25] and sizes.count(free) > 0.9 * len(sizes)
+    assert free in sizes[: round(1 / STEP)] and sizes.count(free) > 0.9 * len(sizes)
     assert set(machine.run(4, limit, with_free(limit))[200:]) == {limit}
 
 

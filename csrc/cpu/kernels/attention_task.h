@@ -22,8 +22,10 @@ static_assert(kStrip == kPanel);
 constexpr int64_t kBlockKeys = 256;
 constexpr int64_t kBlockStrips = kBlockKeys / kStrip;
 constexpr int64_t kTaskRows = 48;
-// A block's keys and then its values are prefetched as one stream, this many strips ahead.
+// While a block's keys are scored its values are prefetched, and while those are summed the next
+// block's keys. A first block's keys come only this many strips ahead.
 constexpr int64_t kAhead = 4;
+constexpr int kToL1 = 3, kToL2 = 2;
 
 // The whole strips, or blocks, that cover some keys.
 inline Range covering(Range keys, int64_t size) {
@@ -133,7 +135,7 @@ class Task {
     for (int64_t r = 0; r < rows_; ++r) at(whole, r).clear(head_size_);
     const Range blocks = covering(visible({0, rows_}), kBlockKeys);
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      const bool found = for_each_tile_of(block, [&](Range rows, Range keys) {
+      const bool found = for_each_tile_of({block, blocks.end}, [&](Range rows, Range keys) {
         attend(rows, keys, part);
         for (int64_t r = 0; r < rows.size(); ++r) {
           at(whole, rows.begin + r).fold(at(part, r), head_size_);
@@ -150,7 +152,7 @@ class Task {
     load_queries();
     for (int64_t block = blocks.begin; block < blocks.end; ++block, partials += rows_ * floats_) {
       for (int64_t r = 0; r < rows_; ++r) at(partials, r).clear(head_size_);
-      const bool found = for_each_tile_of(block, [&](Range rows, Range keys) {
+      const bool found = for_each_tile_of({block, blocks.end}, [&](Range rows, Range keys) {
         attend(rows, keys, at(partials, rows.begin).data);
       });
       if (!found) return false;
@@ -184,11 +186,13 @@ class Task {
     return sequence_.visible(position_[rows.begin], position_[rows.end - 1]);
   }
 
-  // Makes a block the current one, and calls body(rows, keys) for each tile that sees any of it.
+  // Makes the first of these blocks the current one, and calls body(rows, keys) for each tile that
+  // sees any of it.
   template <class Body>
-  bool for_each_tile_of(int64_t block, Body body) {
-    base_ = block * kBlockKeys;
-    if (!locate(in_block(visible({0, rows_})))) return false;
+  bool for_each_tile_of(Range blocks, Body body) {
+    base_ = blocks.begin * kBlockKeys;
+    const Range keys = visible({0, rows_});
+    if (!locate(in_block(keys), std::min(keys.end, blocks.end * kBlockKeys))) return false;
     const int64_t tiles = ceil_div(rows_, kTallRows);
     for (int64_t t = 0; t < tiles; ++t) {
       const Range rows = split(rows_, tiles, t), seen = in_block(visible(rows));
@@ -229,16 +233,22 @@ class Task {
     });
   }
 
-  // Looks up the strips of the current block in the page table.
-  bool locate(Range keys) {
+  // Looks up the strips of the current block in the page table, and the next block's up to `end`.
+  bool locate(Range keys, int64_t end) {
     const int64_t page_size = op_.key_cache.shape[2];
     const int32_t* pages = op_.page_table.at<int32_t>(sequence_.sequence);
+    const auto strip_at = [&](const Tensor& cache, int64_t key) -> const T* {
+      const int64_t page = pages[key / page_size];
+      return page < 0 || page >= cache.shape[0] ? nullptr
+                                                : cache.at<T>(page, kv_head_, key % page_size);
+    };
     const Range strips = covering(keys, kStrip);
     for (int64_t s = strips.begin; s < strips.end; ++s) {
-      const int64_t key = base_ + s * kStrip, page = pages[key / page_size];
-      if (page < 0 || page >= op_.key_cache.shape[0]) return false;
-      keys_[s] = op_.key_cache.at<T>(page, kv_head_, key % page_size);
-      values_[s] = op_.value_cache.at<T>(page, kv_head_, key % page_size);
+      const int64_t key = base_ + s * kStrip, next = key + kBlockKeys;
+      keys_[s] = strip_at(op_.key_cache, key), values_[s] = strip_at(op_.value_cache, key);
+      if (!keys_[s]) return false;
+      const T* later = next < end ? strip_at(op_.key_cache, next) : nullptr;
+      next_keys_[s] = later ? later : keys_[s];
     }
     return true;
   }
@@ -272,17 +282,20 @@ class Task {
     // How many channels one turn takes: if cold, whole lines to prefetch.
     constexpr int kChannels = Cold ? std::max<int>(kCacheLine / sizeof(T) / kStrip, 2) : kTerms;
     constexpr int kPanels = TileType::kPanels;
-    const T *own[kPanels], *ahead[kPanels];
+    const T *own[kPanels], *ahead[kPanels], *values[kPanels];
     unroll<kPanels>([&](int p) {
-      const int64_t later = first + p + kAhead, past = later - strips.end;
-      own[p] = keys_[first + p];
-      ahead[p] = past < 0 ? keys_[later] : values_[std::min(strips.begin + past, strips.end - 1)];
+      own[p] = keys_[first + p], values[p] = values_[first + p];
+      ahead[p] = keys_[std::min(first + p + kAhead, strips.end - 1)];
     });
     const int64_t stride = op_.key_cache.stride[3];
     const Operand *queries = queries_ + row * kMaxHeadSize, *end = queries + head_size_;
     TileType tile;
-    for (int64_t offset = 0; queries != end;) {
-      if (Cold) unroll<kPanels>([&](int p) { fetch<kChannels * kStrip>(ahead[p] + offset); });
+    for (int64_t offset = 0, fetched = 0; queries != end; fetched += kChannels * kStrip) {
+      unroll<kPanels>([&](int p) OCTAVO_INLINE {
+        if (!Cold) return;
+        fetch<kChannels * kStrip, kToL1>(ahead[p] + offset);
+        fetch<kChannels * kStrip, kToL2>(values[p] + fetched);
+      });
       unroll<kChannels / kTerms>([&](int) OCTAVO_INLINE {
         add_terms(tile, queries, kMaxHeadSize, [&](int p) { return own[p] + offset; }, stride);
         queries += kTerms, offset += kTerms * stride;
@@ -339,16 +352,16 @@ class Task {
   template <class TileType, bool Cold>
   OCTAVO_NOINLINE void gather_tile(Range keys, int64_t channel, float* sums) const {
     const Range strips = covering(keys, kStrip);
-    const int64_t stride = op_.value_cache.stride[2];
+    const int64_t stride = op_.value_cache.stride[2], key_stride = op_.key_cache.stride[3];
     TileType tile;
     for (int64_t s = strips.begin; s < strips.end; ++s) {
       const Range part = intersect(keys, {s * kStrip, (s + 1) * kStrip});
       const Operand* weights = reinterpret_cast<const Operand*>(scores_) + part.begin;
       const T* value = values_[s] + part.begin % kStrip * stride + channel;
-      const T* ahead = values_[std::min(s + kAhead, strips.end - 1)] + channel;
+      const T* ahead = next_keys_[s] + channel * key_stride;
       const auto add = [&](int keys_present, int missing_before = 0) OCTAVO_INLINE {
-        for (int i = 0; Cold && i < keys_present; ++i, ahead += stride) {
-          fetch<TileType::kPanels * kPanel>(ahead);
+        for (int i = 0; Cold && i < keys_present; ++i, ahead += TileType::kPanels * key_stride) {
+          fetch<TileType::kPanels * kStrip, kToL2>(ahead);
         }
         const auto values = [&](int p) { return value + p * kPanel; };
         add_terms(tile, weights - missing_before, kWeightStride, values,
@@ -363,10 +376,12 @@ class Task {
     tile.write(sums + channel, floats_);
   }
 
-  template <int Count>
+  // GCC takes a function that only prefetches for one that does nothing, unless it is inlined.
+  template <int Count, int Locality>
   static OCTAVO_INLINE void fetch(const T* elements) {
-    unroll<ceil_div(Count * sizeof(T), kCacheLine)>(
-        [&](int line) { __builtin_prefetch(elements + line * kCacheLine / sizeof(T)); });
+    unroll<ceil_div(Count * sizeof(T), kCacheLine)>([&](int line) OCTAVO_INLINE {
+      __builtin_prefetch(elements + line * kCacheLine / sizeof(T), 0, Locality);
+    });
   }
 
   const Attention& op_;
@@ -374,8 +389,7 @@ class Task {
   const int64_t head_size_, floats_, kv_head_, first_row_, rows_;
 
   int64_t base_;  // The current block's first key.
-  const T* keys_[kBlockStrips];
-  const T* values_[kBlockStrips];
+  const T *keys_[kBlockStrips], *values_[kBlockStrips], *next_keys_[kBlockStrips];
 
   int64_t position_[kTaskRows];
   alignas(kCacheLine) Operand queries_[kTaskRows * kMaxHeadSize];

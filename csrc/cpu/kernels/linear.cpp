@@ -18,8 +18,8 @@ class Blocks {
         tokens_(thread.tokens(op.x.shape[0])),
         count_(ceil_div(tokens_, kBlockRows)),
         bytes_(product.block_bytes(op, std::min(tokens_, kBlockRows))) {
-    constexpr int64_t kLeastRows = 8, kLeastThreadsToABlock = 4;
-    if (tokens_ < kLeastRows || thread.count() < kLeastThreadsToABlock * count_) return;
+    constexpr int64_t kLeastThreadsToABlock = 4;
+    if (tokens_ < kComputeRows || thread.count() < kLeastThreadsToABlock * count_) return;
     shared_ = thread.shared_buffer(count_ * bytes_);
     const Range own = thread.share(tokens_);
     for (int64_t b = 0; b < count_; ++b) prepare(b, shared_ + b * bytes_, own);
@@ -59,8 +59,9 @@ void kernel<kLevel>(const Linear& op, Thread& thread) {
   const Product product = thread.level->product(op);
   Blocks blocks(op, product, thread);
   const int64_t span = op.gated ? 2 : 1, columns = op.weight.shape[0] / span;
+  const int64_t grain = thread.tokens(op.x.shape[0]) < kComputeRows ? columns : kGroupPanels / span;
   // Tasks are in order of NUMA node, block and column, so a thread reads its own node's weights.
-  thread.balance(blocks.count() * columns, kGroupPanels / span, [&](Range tasks, bool more) {
+  thread.balance(blocks.count() * columns, grain, [&](Range tasks, bool more) {
     for (int64_t task = tasks.begin; task < tasks.end;) {
       const Range local = thread.nodes().part_with(task / blocks.count(), columns);
       const int64_t index = task - local.begin * blocks.count(), b = index / local.size();

@@ -87,7 +87,8 @@ void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
   for (int64_t expert = 0; expert < experts; ++expert) total += columns * column_cost(expert);
 
   const auto token_of = [&](int64_t row) { return op.x.at<float>(sorted.token(row)); };
-  thread.balance(total, kStreamingCost * kGroupPanels, [&](Range own, bool) {
+  const bool few = thread.tokens(op.x.shape[0]) < kComputeRows;
+  thread.balance(total, few ? total : kStreamingCost * kGroupPanels, [&](Range own, bool) {
     for (int64_t expert = 0, start = 0; start < own.end; start += columns * column_cost(expert++)) {
       const int64_t cost = column_cost(expert);
       if (!cost) continue;

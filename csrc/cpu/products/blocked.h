@@ -108,7 +108,7 @@ inline Range columns_of(const Linear& op, Range panels) {
 }
 
 // A group writes a few lines of each row, a pattern that the hardware does not foresee.
-inline void fetch_outputs(const Linear& op, Range rows, Range columns) {
+inline OCTAVO_INLINE void fetch_outputs(const Linear& op, Range rows, Range columns) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     for (int64_t column = columns.begin; column < columns.end; column += kLineFloats) {
       __builtin_prefetch(op.out.at<float>(row, column));

@@ -8,6 +8,9 @@ namespace octavo::cpu {
 
 constexpr int64_t kBlockRows = 144;  // Keeps a block's inputs and sums in L2.
 constexpr int64_t kGroupPanels = 4;  // How many panels are multiplied together.
+// With fewer rows than this, memory sets the pace. A slow core then keeps up, and handing work to
+// another thread only wastes what was prefetched.
+constexpr int64_t kComputeRows = 8;
 
 // Up to kBlockRows rows of x, in the form that a product multiplies: copied, rounded or quantised.
 struct Block {

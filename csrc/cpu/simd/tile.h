@@ -100,7 +100,9 @@ inline void for_each_tile(int64_t rows, int64_t panels, Body body) {
   with_constant<MaxRows>(rows, [&](auto height) {
     constexpr int kRows = decltype(height)::value;
     constexpr int kFit = std::min(kTilePanels, kAccumulators / (kRows * kPanelVecs));
-    constexpr int kWidest = kFit == kTilePanels ? kFit : std::min(kFit, kTilePanels / 2);
+    // With 16 registers, three rows of inputs do not fit beside a full tile.
+    constexpr bool kCramped = kAccumulators == 12 && kRows == 3;
+    constexpr int kWidest = kCramped ? 1 : kFit == kTilePanels ? kFit : std::min(kFit, 2);
     for (int64_t first = 0; first < panels; first += kWidest) {
       with_constant<kWidest>(
           panels - first, [&](auto width) { body(Shape<kRows, decltype(width)::value>{}, first); });
