@@ -81,5 +81,6 @@ void bind_gemm_ops(pybind11::module_& module);
 void bind_lora_ops(pybind11::module_& module);
 void bind_moe_ops(pybind11::module_& module);
 void bind_sampling_ops(pybind11::module_& module);
+void bind_shared_group(pybind11::module_& module);
 
 }  // namespace octavo

@@ -25,6 +25,7 @@ PYBIND11_MODULE(_C, module) {
   bind_lora_ops(module);
   bind_moe_ops(module);
   bind_sampling_ops(module);
+  bind_shared_group(module);
 
   module.def("cpu_levels", &cpu::supported_levels);
   module.def("cpu_level", [] { return cpu::current_level().name; });

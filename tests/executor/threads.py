@@ -1,34 +1,33 @@
 """Ranks as threads of the test's process. Starting real ones takes seconds each."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from queue import SimpleQueue
 
 import torch
 
-from octavo.layers.collectives import ParallelState
+from octavo.layers.collectives import ParallelState, SharedGroups
+from octavo.ops.shared_group import memory_shape, shared_group
 from octavo.runner.model_shard import save_shard
 from octavo.runner.runner import Runner
 
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class ThreadParallelState(ParallelState):
-    """Collectives between threads. `group` has a queue for each sender and receiver."""
+def group(shape, timeout=30):
+    memory = torch.zeros(shape)
+    return [shared_group(memory, rank, timeout) for rank in range(len(memory))]
 
-    def all_gather(self, x):
-        peers = range(self.rank - self.shard, self.rank - self.shard + self.shards)
-        for peer in peers:
-            self.group[self.rank][peer].put(x.clone())
-        return [self.group[peer][self.rank].get(timeout=30) for peer in peers]
 
-    def send_to_next_stage(self, x):
-        self.group[self.rank][self.rank + self.shards].put(x.clone())
-
-    def receive_from_previous_stage(self, x):
-        x.copy_(self.group[self.rank - self.shards][self.rank].get(timeout=30))
+def parallel_states(shards, stages):
+    ranks = range(shards * stages)
+    within = [None] * len(ranks)
+    if shards > 1:
+        within = [each for _ in range(stages) for each in group(memory_shape(shards, sends=False))]
+    pairs = [group(memory_shape(2, sends=True)) for _ in ranks[shards:]]
+    before = [None] * shards + [second for _, second in pairs]
+    after = [first for first, _ in pairs] + [None] * shards
+    shared = map(SharedGroups, within, before, after)
+    return [ParallelState(rank, shards, stages, shared=next(shared)) for rank in ranks]
 
 
 class ThreadExecutor:
@@ -36,9 +35,8 @@ class ThreadExecutor:
         shards = options.parallel.tensor_parallel_size
         self.steps_in_flight = stages = options.parallel.pipeline_parallel_size
         ranks = range(shards * stages)
-        queues = [[SimpleQueue() for _ in ranks] for _ in ranks]
         self._options, self._output_rank = options, len(ranks) - shards
-        self._states = [ThreadParallelState(rank, shards, stages, queues) for rank in ranks]
+        self._states = parallel_states(shards, stages)
         self._threads = [ThreadPoolExecutor(1) for _ in ranks]
         self.runners = [Runner(options, CPU, state) for state in self._states]
         self.limits = min((each.limits for each in self.runners), key=lambda limits: limits.pages)

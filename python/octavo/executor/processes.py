@@ -32,7 +32,8 @@ class Processes:
         self.placements = [
             Placement(host, "127.0.0.1", str(device), replica * ranks + r) for r in range(ranks)
         ]
-        self._children = [Child("octavo.executor.worker", everyone) for _ in range(ranks)]
+        places = [each.device_offset if device.type == "cpu" else None for each in self.placements]
+        self._children = [Child("octavo.executor.worker", everyone, place) for place in places]
         self.sockets = [child.socket for child in self._children]
 
     def cause_of_death(self, rank: int) -> str:

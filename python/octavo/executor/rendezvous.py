@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from datetime import timedelta
 
 import psutil
@@ -12,6 +13,7 @@ from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from octavo.core.options import ParallelOptions
+from octavo.executor.shared_memory import join_shared_groups
 from octavo.executor.wire import Placement
 from octavo.layers.collectives import ParallelState
 
@@ -27,7 +29,8 @@ class Rendezvous:
     def __init__(self, options: ParallelOptions, placements: list[Placement], rank: int) -> None:
         self._options = options
         self._rank = rank
-        self._own = placements[rank].address
+        self._addresses = [placement.address for placement in placements]
+        self._own = self._addresses[rank]
         self._master = options.master_addr or placements[0].address
         self._listener, self.port = None, 0
         if rank == 0:
@@ -74,6 +77,9 @@ class Rendezvous:
             members = [list(range(stage * shards, (stage + 1) * shards)) for stage in range(stages)]
             groups = [distributed.new_group(ranks, timeout=timeout) for ranks in members]
         parallel = ParallelState(self._rank, shards, stages, groups[self._rank // shards])
+        if not on_gpu:
+            shared = join_shared_groups(parallel, self._addresses, store, timeout.total_seconds())
+            parallel = replace(parallel, shared=shared)
         _test_collectives(parallel, device)
         return parallel
 
@@ -96,7 +102,7 @@ def _batch_policy_for_new_threads() -> Iterator[None]:
 
 def _test_collectives(parallel: ParallelState, device: torch.device) -> None:
     """Send known data: a GPU's driver may claim peer-to-peer access, then hang or corrupt it."""
-    ramp = torch.arange(_PROBE, device=device) % 8 + 1
+    ramp = torch.arange(_PROBE, device=device)[None] % 8 + 1
 
     def expect(found: torch.Tensor, factor: int, what: str) -> None:
         if not torch.equal(found, ramp.float() * factor):

@@ -1,10 +1,22 @@
 """A rank's position among the others, and the collectives between them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
+
+from octavo.ops.runtime.callbacks import callback
+from octavo.ops.shared_group import SharedGroup
+
+
+class SharedGroups(NamedTuple):
+    """The ranks that this one reaches through shared memory. Torch's libraries reach the others."""
+
+    stage: SharedGroup | None = None
+    previous: SharedGroup | None = None
+    """This rank and the same shard of the stage before."""
+    next: SharedGroup | None = None
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,7 @@ class ParallelState:
     stages: int = 1
     group: Any = None
     """torch's process group of this stage's ranks."""
+    shared: SharedGroups = SharedGroups()
 
     @property
     def shard(self) -> int:
@@ -38,7 +51,11 @@ class ParallelState:
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
         """Every shard's `x`, in rank order."""
-        pieces = list(x.new_empty(self.shards, *x.shape))
+        gathered = x.new_empty(self.shards, *x.shape)
+        pieces = list(gathered)
+        if self.shared.stage:
+            self.shared.stage.all_gather(gathered, x)
+            return pieces
         if x.is_cuda:
             distributed.all_gather(pieces, x, self.group)
             return pieces
@@ -53,15 +70,13 @@ class ParallelState:
         return pieces
 
     def all_reduce(self, x: Tensor) -> None:
-        """Replace `x` with its sum over the shards."""
-        if x.is_cuda:
+        """Replace `x` with its sum over the shards. A graph repeats this at each replay."""
+        if self.shared.stage:
+            self.shared.stage.all_reduce(x)
+        elif x.is_cuda:
             distributed.all_reduce(x, group=self.group)
-            return
-        # Sum in rank order. A ring's order depends on where in the batch an element lies.
-        first, second, *rest = self.all_gather(x)
-        torch.add(first, second, out=x)
-        for piece in rest:
-            x += piece
+        else:
+            callback(self._add_in_rank_order, x)
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
         """The smallest of all the ranks' values on GPUs; on a CPU, this rank's own."""
@@ -72,10 +87,23 @@ class ParallelState:
         return int(values)
 
     def send_to_next_stage(self, x: Tensor) -> None:
-        distributed.send(x, self.rank + self.shards)
+        if self.shared.next:
+            self.shared.next.send(x)
+        else:
+            distributed.send(x, self.rank + self.shards)
 
     def receive_from_previous_stage(self, x: Tensor) -> None:
-        distributed.recv(x, self.rank - self.shards)
+        if self.shared.previous:
+            self.shared.previous.receive(x)
+        else:
+            distributed.recv(x, self.rank - self.shards)
+
+    def _add_in_rank_order(self, x: Tensor) -> None:
+        """A ring's order would depend on where in the batch an element lies."""
+        first, second, *rest = self.all_gather(x)
+        torch.add(first, second, out=x)
+        for piece in rest:
+            x += piece
 
 
 SINGLE_RANK = ParallelState()

@@ -48,5 +48,7 @@ class ParallelLMHead(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         own = self.head(x)
-        pieces = self._parallel.all_gather(pad(own, (0, max(self._widths) - own.shape[1])))
+        if missing := max(self._widths) - own.shape[1]:
+            own = pad(own, (0, missing))
+        pieces = self._parallel.all_gather(own.contiguous())
         return torch.cat([p[:, :width] for p, width in zip(pieces, self._widths, strict=True)], 1)

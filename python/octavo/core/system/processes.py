@@ -8,9 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import psutil
-
-from octavo.core.system import cgroups
+from octavo.core.system import cores
 from octavo.core.system.channel import Channel
 
 _EXIT_SECONDS = 5
@@ -19,15 +17,17 @@ _EXIT_SECONDS = 5
 class Child:
     """A process that runs a module's `main`, and shares a socket pair with this one.
 
-    `siblings` is how many such processes will compute on this machine's cores.
+    `siblings` is how many such processes will compute on this machine's cores. Given its `place`
+    among them, the child keeps to cores of its own, and so to the memory that is next to those.
     """
 
-    def __init__(self, module: str, siblings: int = 1) -> None:
+    def __init__(self, module: str, siblings: int = 1, place: int | None = None) -> None:
         # Without the working folder on its path, the child imports exactly what the parent would.
         code = f"import sys; del sys.path[0]; from {module} import main; main()"
-        cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
-        cores = min(cores, cgroups.cpu_quota() or cores)
-        threads = {"OMP_NUM_THREADS": str(max(cores // siblings, 1))} if siblings > 1 else {}
+        threads = {"OMP_NUM_THREADS": str(cores.threads_each(siblings))} if siblings > 1 else {}
+        if siblings > 1 and place is not None:  # Before it has any thread, so that all inherit it.
+            cpus = cores.share_of_cpus(place, siblings)
+            code = f"import os; os.sched_setaffinity(0, {cpus}); {code}"
         self.socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(

@@ -10,7 +10,6 @@ from octavo.layers.collectives import ParallelState
 from octavo.layers.vocab_parallel import ParallelLMHead, VocabParallelEmbedding
 from octavo.models.blocks.branch import Branch
 from octavo.models.decoder import Decoder
-from octavo.ops.runtime.callbacks import callback
 from octavo.weights.repository import LoadError
 from octavo.weights.shard_spec import ShardSpec
 
@@ -31,7 +30,7 @@ def keep_shard(model: Decoder, parallel: ParallelState) -> None:
     for branch in _branches(model):
         for each in _with_nested(branch):
             each.keep_shard(parallel, model.quantization)
-        branch.register_forward_hook(lambda _, __, out: callback(parallel.all_reduce, out))
+        branch.register_forward_hook(lambda _, __, out: parallel.all_reduce(out))
 
     held = parallel.local_range(model.vocab_size)
     if hasattr(model, "head"):
