@@ -1,10 +1,13 @@
 import gc
+import itertools
+from functools import partial
 
 import hypothesis
 import pytest
 import torch
 
 from octavo import LLM
+from octavo.engine.engine import Engine
 from octavo.ops.runtime import fallbacks
 from tests import emulator, tiny, tiny_media
 from tests.executor.threads import ThreadExecutor
@@ -34,6 +37,15 @@ def pytest_collection_modifyitems(config, items):
 def own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OCTAVO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steps_take_equal_time():
+    """So that what an engine drafts does not depend on how busy the machine is."""
+    with pytest.MonkeyPatch.context() as patch:
+        ticking = partial(Engine, clock=itertools.count().__next__)
+        patch.setattr("octavo.frontend.client.launch.Engine", ticking)
         yield
 
 

@@ -90,13 +90,14 @@ class SimulatedExecutor:
     def __init__(self, limits, steps_in_flight=1):
         self.limits = limits
         self.steps_in_flight = steps_in_flight
-        self.computed = 0
+        self.steps = self.computed = 0
         self._adapters = {}
         self._cache, self._tables, self._admissions, self._tokens = {}, {}, {}, {}
 
     def forward(self, plan):
         assert 0 < sum(plan.counts) <= self.limits.max_step_tokens
         assert len(set(plan.seq_indices)) == len(plan.seq_indices) <= self.limits.max_sequences
+        self.steps += 1
         self.computed += sum(plan.counts)
         for admission in plan.admissions:
             self._admissions[admission.seq_index] = admission

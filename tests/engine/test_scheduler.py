@@ -31,7 +31,8 @@ from tests.engine.simulation import (
 def make_engine(steps_in_flight=1, prefix_caching=True, speculation=None, **limits):
     defaults = {"max_length": 500, "max_sequences": 8, "max_step_tokens": 64, "pages": 200}
     limits = Limits(vocab_size=VOCABULARY, page_size=4, **defaults | limits)
-    return Engine(SimulatedExecutor(limits, steps_in_flight), prefix_caching, None, speculation)
+    executor = SimulatedExecutor(limits, steps_in_flight)
+    return Engine(executor, prefix_caching, None, speculation, clock=lambda: executor.steps)
 
 
 def request(name, prompt, max_tokens=1, n=1, salt=0, **sampling):

@@ -64,7 +64,8 @@ def make_engine(steps_in_flight=1, speculation=None, **hooks):
     sizes = {"max_length": 99, "max_sequences": 16, "max_step_tokens": 64, "pages": 200}
     limits = Limits(vocab_size=VOCABULARY, page_size=4, cheap_rows=64, **sizes)
     compiler = SimpleNamespace(submit=compiled.get)
-    return Engine(Checking(limits, steps_in_flight), True, compiler, speculation)
+    executor = Checking(limits, steps_in_flight)
+    return Engine(executor, True, compiler, speculation, clock=lambda: executor.steps)
 
 
 def constrained(name, n=1):

@@ -60,7 +60,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     cheap_rows: int = 8
     """About how many tokens a step computes in the time that it takes to read the weights."""
     draft_cost: float = 0.0
-    """The cost of a step of the draft model, as a fraction of a step of the main model."""
+    """The draft model's weights as a fraction of the main model's: a first guess of its cost."""
 
     @property
     def token_groups(self) -> tuple[AnyCacheSpec, ...]:

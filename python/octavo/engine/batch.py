@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.core.step import StepPlan
+from octavo.engine.features.draft_costs import StartedStep
 from octavo.engine.grammars import SLOW_SECONDS
 from octavo.engine.sequence import RunningState, Sequence
 
@@ -33,6 +34,8 @@ class ScheduledBatch:
     seqs: list[ScheduledSeq] = field(default_factory=list)
     parsing: float = 0.0
     """About how many seconds the step's commit will spend in slow grammars."""
+    started: StartedStep | None = None
+    """The drafter's note of the step, by which it times it."""
 
     def can_take(self, sequence: Sequence) -> bool:
         """Whether the sequence's grammar lets it into this step."""

@@ -10,6 +10,7 @@ from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.engine.batch import ScheduledBatch
 from octavo.engine.beams import BeamSearches
+from octavo.engine.features.draft_costs import Clock
 from octavo.engine.features.drafts import Drafter
 from octavo.engine.grammars import Compiler
 from octavo.engine.masks import masks_for
@@ -47,13 +48,14 @@ class Engine:
         prefix_caching: bool = True,
         grammars: Compiler | None = None,
         speculation: Speculation | None = None,
+        clock: Clock = time.perf_counter,
     ) -> None:
         self.executor = executor
         self.limits = executor.limits
         self._prefix_caching = prefix_caching
         self._earlier_preemptions = 0
         self._grammars = grammars
-        self._drafter = Drafter(speculation, self.limits) if speculation else None
+        self._drafter = Drafter(speculation, self.limits, clock) if speculation else None
         self.reset()
 
     def reset(self) -> None:

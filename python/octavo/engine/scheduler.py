@@ -82,12 +82,14 @@ class Scheduler:
         stages, running = self._limits.stages, len(self.running)
         # Each stage of a pipeline should have a step to work on, so the sequences are divided.
         max_running = -(-running // stages)
-        drafting = self._drafter is not None and self._drafter.is_active(running)
+        drafting = self._drafter is not None and self._drafter.choose(self.running)
         step = ScheduledBatch(
             self._limits.max_step_tokens, max_running, lockstep=stages > 1 or drafting
         )
         if self._continue_running(step):
             self._admit_waiting(step)
+        if self._drafter:
+            step.started = self._drafter.start(step.plan)
         return step if step.seqs else None
 
     def commit(self, step: ScheduledBatch, result: StepResult) -> list[Delta]:
@@ -122,6 +124,8 @@ class Scheduler:
         for sequence, *_ in step.seqs:  # Only now, or the others could not have advanced.
             if sequence.constraint and sequence.constraint.slow and sequence in self.running:
                 sequence.constraint.masks([])
+        if self._drafter and step.started:
+            self._drafter.finish(step.started)
         return deltas
 
     def _room(self, sequence: Sequence) -> int:
@@ -215,8 +219,8 @@ class Scheduler:
         if max_tokens and end == known:
             if step.lockstep and sequence.generated:
                 if self._drafter:
-                    spare, running = min(step.budget - (end - start), room), len(self.running)
-                    drafts = self._drafter.draft(sequence, state, self.cache, spare, running)
+                    spare = min(step.budget - (end - start), room)
+                    drafts = self._drafter.draft(sequence, state, self.cache, spare)
                 for position, token in enumerate([sequence.tokens[-1], *drafts], known - 1):
                     plan.new_tokens += state.seq_index, position, token
             plan.sampled.append(len(plan.seq_indices))
@@ -240,6 +244,8 @@ class Scheduler:
             del self.waiting[sequence]
         if sequence.constraint:
             sequence.constraint.abandon()
+        if self._drafter:
+            self._drafter.forget(sequence)
         samples = self.requests[sequence.request.id]
         del samples[sequence.index]
         if not samples:

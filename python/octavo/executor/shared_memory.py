@@ -64,7 +64,9 @@ def _map_together(
                 mapping = _accept(offer, size)
         store.set(f"{key}/{rank}", b"no" if mapping is None else b"yes")
         answers = {store.get(f"{key}/{each}") for each in ranks}
-    return torch.frombuffer(mapping, dtype=torch.float32).view(shape) if answers == {b"yes"} else None
+    return (
+        torch.frombuffer(mapping, dtype=torch.float32).view(shape) if answers == {b"yes"} else None
+    )
 
 
 def _offer(size: int, cleanup: ExitStack) -> _Offer | None:

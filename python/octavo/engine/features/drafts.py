@@ -1,63 +1,136 @@
-"""Speculation: how many tokens to draft for a sequence.
+"""Speculation: how many tokens to draft for each sequence.
 
 A draft is accepted when it equals the token that the model samples in its place. So nothing here
-can change an answer; it only decides whether verifying one more draft is worth a row of the step.
+can change an answer; it only weighs the chance of that against the draft's measured cost. Ranks get
+the outcome in the plan, and so always agree on it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from octavo.core.speculation import Speculation
-from octavo.core.step import Limits
+from octavo.core.step import Limits, StepPlan
 from octavo.engine.cache.manager import CacheManager
+from octavo.engine.features.draft_costs import Clock, DraftCosts, Prices, StartedStep
 from octavo.engine.features.ngrams import NgramLookup
 from octavo.engine.sequence import RunningState, Sequence
 
-_MEMORY = 0.75  # The weight that earlier drafts keep after each new one.
-_FIRST_PAUSE, _LONGEST_PAUSE = 4, 64
+# About how many drafts a rate remembers. N-grams come right in bursts, and a model steadily.
+_NGRAM_MEMORY, _MODEL_MEMORY, _POOLED_MEMORY = 8, 20, 50
+_MARGIN = 1.1  # By this factor a draft's expected gain must exceed its cost.
+
+
+class _Acceptance:
+    """The running share of drafts that are accepted, among those whose predecessors were."""
+
+    def __init__(self, rate: float, memory: int) -> None:
+        self.rate, self._count, self._memory = rate, memory // 2, memory
+
+    def add(self, accepted: int, rejected: bool) -> None:
+        for outcome in [1] * accepted + [0] * rejected:
+            self._count = min(self._count + 1, self._memory)
+            self.rate += (outcome - self.rate) / self._count
 
 
 @dataclass
 class _Record:
-    """How a sequence's recent drafts have fared. It starts out as if they had fared well."""
+    """What is known of one sequence's drafts."""
 
+    acceptance: _Acceptance
     ngrams: NgramLookup
-    accepted: float = 2.0
-    rejected: float = 0.125
-    pause: int = _FIRST_PAUSE
-    next_try: int = 0
-    """The length at which to try a draft even though it is unlikely to pay."""
+    guess: tuple[int, int] | None = None
+    """A position, and an n-gram's token for it that no step verifies. Time tells for nothing."""
+    state: RunningState | None = None
+    seen: int = 0
+    """How many tokens the draft model has computed, if the sequence still runs as `state`."""
+
+
+class _Candidate(NamedTuple):
+    """A sequence that could have drafts in the next step."""
+
+    sequence: Sequence
+    rate: float
+    most: int
+    tokens: list[int]
+    """The drafts, if they are n-grams."""
+    lag: int
+    """The tokens that a draft model must catch up on first."""
 
 
 class Drafter:
-    """The policy that chooses each sequence's number of drafts, and the counts of how they did."""
+    """The policy that chooses each sequence's number of drafts, and the counts of how they did.
 
-    def __init__(self, speculation: Speculation, limits: Limits) -> None:
+    For each step, the scheduler calls `choose`, `draft` for each sequence, and `start`. With the
+    result it calls `record` for each sequence, and `finish`.
+    """
+
+    def __init__(self, speculation: Speculation, limits: Limits, clock: Clock) -> None:
         self._speculation = speculation
-        self._draft_cost = limits.draft_cost
-        self._max_running = speculation.disable_by_batch_size or limits.cheap_rows
+        self._by_model = speculation.model is not None
+        self._is_pipeline = limits.stages > 1
+        self._costs = DraftCosts(limits, clock)
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
-        self.rounds = self.drafted = self.accepted = 0
+        self._pooled = _Acceptance(0.8, _POOLED_MEMORY)  # What a new sequence starts from.
+        self._usual_length = 256.0  # Of an answer.
+        self._chosen: dict[Sequence, tuple[_Candidate, int]] = {}
+        self._is_trial = False
+        self._lag = 0  # Of the step that is being planned.
+        self.rounds = self.drafted = self.accepted = self._accepted_before = 0
 
-    def is_active(self, running: int) -> bool:
-        return running < self._max_running
+    def choose(self, running: Mapping[Sequence, RunningState]) -> bool:
+        """Decide on the next step's drafts. Returns whether it must wait for the last tokens."""
+        self._chosen, self._is_trial, self._lag = {}, False, 0
+        if len(running) >= (self._speculation.disable_by_batch_size or float("inf")):
+            return False
+        if not self._is_pipeline and any(state.drafts for state in running.values()):
+            return True  # Or the others would go ahead in a step of their own.
+        decoding = [
+            (sequence, state)
+            for sequence, state in running.items()
+            if sequence.generated
+            and state.computed >= len(sequence.tokens) - 1
+            and not (state.pending and self._is_pipeline)
+        ]
+        batch = len(decoding)
+        most = min(self._speculation.num_speculative_tokens, self._costs.most_drafts(batch))
+        candidates = [found for each in decoding if (found := self._candidate(*each, most))]
+        if not candidates:
+            return False
+        prices = self._costs.prices(batch)
+        chosen, speed_up = _worthwhile(candidates, batch, prices)
+        saving = (1 - 1 / speed_up) / batch  # For each token still to come.
+        patient = [
+            c for c in candidates if c.lag * prices.lag <= saving * self._to_come(c.sequence)
+        ]
+        if chosen and len(patient) < len(candidates):
+            chosen, _ = _worthwhile(patient, batch, prices)
+        self._is_trial = not chosen
+        self._chosen = chosen or self._trial(candidates, batch, prices)
+        return bool(self._chosen)
 
     def draft(
-        self, sequence: Sequence, state: RunningState, cache: CacheManager, most: int, running: int
+        self, sequence: Sequence, state: RunningState, cache: CacheManager, most: int
     ) -> list[int]:
         """Set `state.drafts` and get their pages. Returns the tokens, if they are n-grams.
 
         No sequence is preempted for a draft.
         """
-        # A proposer in the runner must have seen a step of the sequence.
-        if not self.is_active(running) or (state.fresh and self._speculation.model):
+        if sequence not in self._chosen:
             return []
-        room = min(most, sequence.request.max_tokens - sequence.generated - 1)
-        count, tokens = self._propose(sequence, running, room)
-        if not cache.grow(state, len(sequence.tokens) + count):
+        candidate, count = self._chosen[sequence]
+        count = min(count, most)
+        if not count or not cache.grow(state, len(sequence.tokens) + count):
             return []
-        state.drafts = count
-        return tokens
+        state.drafts, self._records[sequence].guess = count, None
+        self._lag += candidate.lag
+        return candidate.tokens[:count]
+
+    def start(self, plan: StepPlan) -> StartedStep:
+        batch = len(plan.sampled)
+        only_decodes = not plan.admissions and sum(plan.counts) == batch + sum(plan.drafts)
+        return self._costs.start(batch, plan.drafts, self._lag, only_decodes, self._is_trial)
 
     def record(self, sequence: Sequence, state: RunningState, accepted: int) -> None:
         """Count the drafts that a step has verified, and learn from them."""
@@ -66,30 +139,84 @@ class Drafter:
         self.drafted += drafted
         self.accepted += accepted
         record = self._records[sequence]
-        record.accepted = _MEMORY * record.accepted + accepted
-        record.rejected = _MEMORY * record.rejected + (accepted < drafted)
-        record.next_try = len(sequence.tokens) + (record.pause if accepted < drafted else 0)
-        record.pause = _FIRST_PAUSE if accepted else min(2 * record.pause, _LONGEST_PAUSE)
+        record.state, record.seen = state, len(sequence.tokens)
+        self._learn(record, accepted, accepted < drafted)
 
-    def _propose(self, sequence: Sequence, running: int, room: int) -> tuple[int, list[int]]:
-        """How many tokens to draft, and which, unless the runner's proposer is to say."""
-        by_model = self._speculation.model is not None
+    def finish(self, step: StartedStep) -> None:
+        self._costs.finish(step, self.accepted - self._accepted_before)
+        self._accepted_before = self.accepted
+
+    def forget(self, sequence: Sequence) -> None:
+        """Drop a sequence that has ended, and learn from its length."""
+        if self._records.pop(sequence, None):
+            self._usual_length += (sequence.generated - self._usual_length) / 4
+
+    def _candidate(self, sequence: Sequence, state: RunningState, most: int) -> _Candidate | None:
         # A callback would see tokens that never come, and a mask needs the draft before it.
-        if sequence.request.sampling.processors or (by_model and sequence.constraint):
-            return 0, []
+        if sequence.request.sampling.processors or (self._by_model and sequence.constraint):
+            return None
+        most = min(most, sequence.request.max_tokens - sequence.generated - 1)
+        tokens = sequence.tokens
+        # A proposer in the runner must have seen a step of the sequence.
+        if most <= 0 or (self._by_model and state.fresh):
+            return None
         if (record := self._records.get(sequence)) is None:
-            record = self._records[sequence] = _Record(NgramLookup(self._speculation.ngram_sizes))
-        count = min(self._worthwhile(record, running), room)
-        if not count and room and len(sequence.tokens) >= record.next_try:
-            count = 1
-        if by_model or not count:
-            return count, []
-        tokens = record.ngrams.propose(sequence.tokens, count)
-        return len(tokens), tokens
+            record = self._records[sequence] = _Record(
+                _Acceptance(self._pooled.rate, _MODEL_MEMORY if self._by_model else _NGRAM_MEMORY),
+                NgramLookup(self._speculation.ngram_sizes),
+            )
+        if self._by_model:
+            lag = len(tokens) - (record.seen if record.state is state else 0)
+            return _Candidate(sequence, record.acceptance.rate, most, [], lag)
+        if record.guess and record.guess[0] < len(tokens):
+            is_right = tokens[record.guess[0]] == record.guess[1]
+            self._learn(record, is_right, not is_right)
+        drafts = record.ngrams.propose(tokens, most)
+        record.guess = (len(tokens), drafts[0]) if drafts else None
+        return _Candidate(sequence, record.acceptance.rate, most, drafts, 0) if drafts else None
 
-    def _worthwhile(self, record: _Record, running: int) -> int:
-        """Draft `j` saves a step with a chance of `rate ** j`, and costs a fraction of one."""
-        rate = record.accepted / (record.accepted + record.rejected)
-        cost = self._draft_cost + running / self._max_running
-        most = self._speculation.num_speculative_tokens
-        return sum(rate**j > cost for j in range(1, most + 1))
+    def _trial(
+        self, candidates: list[_Candidate], batch: int, prices: Prices
+    ) -> dict[Sequence, tuple[_Candidate, int]]:
+        """One draft each for a quarter of the batch, if the credit allows."""
+        if not self._by_model:  # The rates of n-grams are known without, so only cost is in doubt.
+            candidates = [each for each in candidates if each.rate > 0.5]
+        tried = sorted(candidates, key=lambda each: each.lag)[: -(-batch // 4)]
+        lag = sum(each.lag for each in tried)
+        if not tried or not self._costs.affords_trial(prices.of([1] * len(tried), lag)):
+            return {}
+        return {each.sequence: (each, 1) for each in tried}
+
+    def _to_come(self, sequence: Sequence) -> float:
+        """A guess of how many more tokens the sequence gets."""
+        generated = sequence.generated
+        likely = max(self._usual_length - generated, generated)
+        return min(likely, sequence.request.max_tokens - generated)
+
+    def _learn(self, record: _Record, accepted: int, rejected: bool) -> None:
+        record.acceptance.add(accepted, rejected)
+        self._pooled.add(accepted, rejected)
+
+
+def _worthwhile(
+    candidates: list[_Candidate], batch: int, prices: Prices
+) -> tuple[dict[Sequence, tuple[_Candidate, int]], float]:
+    """The drafts that give the most tokens for the time, and the speed-up expected of them.
+
+    A sequence's draft number `depth` gains a token with a chance of `rate ** depth`. It is worth
+    making if the time that it takes would yield less at the rate that the step has without it.
+    """
+    chosen, tokens, time, depth = {}, float(batch), 1 + prices.step, 1
+    while True:
+        worth = _MARGIN * tokens / time
+        candidates = [
+            c for c in candidates if c.most >= depth and c.rate**depth > worth * prices.draft
+        ]
+        gain = sum(each.rate**depth for each in candidates)
+        cost = prices.depth + prices.draft * len(candidates)
+        if gain <= worth * cost:
+            break
+        chosen |= {each.sequence: (each, depth) for each in candidates}
+        tokens, time, depth = tokens + gain, time + cost, depth + 1
+    speed_up = tokens / batch / time
+    return (chosen, speed_up) if speed_up > 1 else ({}, 1.0)
