@@ -1,4 +1,4 @@
-"""Real ranks, over Gloo."""
+"""Real ranks, in processes."""
 
 import os
 import random

@@ -2,12 +2,15 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from octavo import LLM, SamplingParams, StructuredOutputsParams
+from octavo.frontend.client import launch
+from octavo.runner.model_instance import ModelInstance
 from octavo.runner.speculation.draft_model import DraftModel
 from tests import tiny
 from tests.models.test_families import FAMILIES
@@ -128,10 +131,13 @@ def test_a_real_model_with_stops_and_grammars(smol):
     ]
     with LLM(tiny.SMOL, speculative_config={"method": "ngram"}) as llm:
         found, accepted = run(llm, [text] * 2, params)
-    assert accepted > 12 and found == run(smol, [text] * 2, params)[0]
+    assert accepted > 8 and found == run(smol, [text] * 2, params)[0]
 
 
-def test_drafting_backs_off_when_it_fails_or_the_batch_is_large(make_llm, tmp_path):
+def test_drafting_backs_off_when_it_fails_or_the_batch_is_large(make_llm, tmp_path, monkeypatch):
+    passes, run = [], ModelInstance.run
+    monkeypatch.setattr(ModelInstance, "run", lambda *a: passes.append(1) or run(*a))
+    monkeypatch.setattr(launch, "Engine", partial(launch.Engine, clock=passes.__len__))
     tiny.save_model(tmp_path, LlamaConfig(**tiny.LLAMA | {"hidden_size": 12}))
     llm = make_llm(speculative_config={"model": str(tmp_path)})
     tiny.generate(llm, PROMPT, temperature=0, max_tokens=200, ignore_eos=True)
@@ -140,8 +146,8 @@ def test_drafting_backs_off_when_it_fails_or_the_batch_is_large(make_llm, tmp_pa
     llm = make_llm(speculative_config=NGRAM | {"disable_by_batch_size": 4})
     tiny.generate(llm, [[5, 5]] * 4, allowed_token_ids=[5], max_tokens=30)
     assert llm._engine.stats().draft_tokens == 0
-    (output,) = tiny.generate(llm, [[5, 5]], allowed_token_ids=[5], max_tokens=31)
-    assert output.outputs[0].num_accepted_draft_tokens == 25
+    (output,) = tiny.generate(llm, [[5, 5]], allowed_token_ids=[5], max_tokens=100)
+    assert output.outputs[0].num_accepted_draft_tokens > 70
 
 
 def test_what_cannot_work_is_refused_at_start_up(make_llm, draft, tmp_path):

@@ -45,7 +45,6 @@ def test_the_kernels_keep_within_the_quota(
 
 def test_ranks_divide_the_quota(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
     monkeypatch.setattr(cgroups, "cpu_quota", lambda: 6)
     child = processes.Child("octavo.executor.worker", siblings=2)

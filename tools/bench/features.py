@@ -1,8 +1,12 @@
 #!/usr/bin/env python
-"""What ranks, adapters and speculation cost or gain, each beside an engine without them."""
+"""What ranks, adapters and speculation cost or gain, each beside an engine without them.
+
+The exit status is 1 if a ratio is below its target.
+"""
 
 import argparse
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -10,8 +14,11 @@ from typing import Any
 
 from workloads import Generate, batch, in_turn, on_octavo, seconds
 
-from octavo import LLM, LoRARequest, SamplingParams
+from octavo import LLM, CompletionOutput, LoRARequest, SamplingParams
 from octavo.core.options import DEFAULT_MODEL
+
+# The least ratios. A ratio of two equal engines strays about 0.05 from 1.
+TWO_RANKS, NO_LOSS, COPYING = 0.9, 0.95, 2.0
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EDIT = '''Copy this function exactly, but rename it to summarise_orders.
@@ -34,22 +41,30 @@ def total_orders(orders, tax_rate):
 '''
 
 
-def report(title: str, rates: dict[str, float]) -> None:
+missed: list[str] = []
+
+
+def report(title: str, rates: dict[str, float], target: float | None) -> None:
     plain, changed = rates.values()
     each = ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items())
-    print(f"{title}: {each} tokens/s ({changed / plain:.2f}x)", flush=True)
+    goal = f", target {target}" if target else ""
+    print(f"{title}: {each} tokens/s ({changed / plain:.2f}x{goal})", flush=True)
+    if target and changed / plain < target:
+        missed.append(title)
 
 
-def compare_batches(title: str, engines: dict[str, Generate], repeats: int) -> None:
+def compare_batches(
+    title: str, engines: dict[str, Generate], repeats: int, target: float | None = None
+) -> None:
     for generate in engines.values():
         seconds(generate, [(32, 2)] * 8)
-    report(title, in_turn(engines, batch, repeats))
+    report(title, in_turn(engines, batch, repeats), target)
 
 
 def compare_ranks(model: str, repeats: int, **layout: int) -> None:
     with LLM(model) as one, LLM(model, **layout) as two:
         engines = {"one rank": on_octavo(one), "two ranks": on_octavo(two)}
-        compare_batches(f"{model} {layout}", engines, repeats)
+        compare_batches(f"{model} {layout}", engines, repeats, TWO_RANKS)
 
 
 def pipeline(repeats: int) -> None:
@@ -81,21 +96,29 @@ def adapters(repeats: int) -> None:
 
 
 def compare_drafting(
-    title: str, engines: dict[str, LLM], prompt: Any, params: SamplingParams, repeats: int
+    title: str,
+    engines: dict[str, LLM],
+    prompts: list[Any],
+    params: SamplingParams,
+    repeats: int,
+    target: float = NO_LOSS,
 ) -> None:
-    def rate(llm: LLM) -> float:
-        start = time.perf_counter()
-        (output,) = llm.generate(prompt, params, use_tqdm=False)
-        return len(output.outputs[0].token_ids) / (time.perf_counter() - start)
+    def answer(llm: LLM) -> list[CompletionOutput]:
+        return [each.outputs[0] for each in llm.generate(prompts, params, use_tqdm=False)]
 
-    # This also puts the prompt in the prefix cache, so that what is timed is decoding.
-    plain, drafted = (
-        llm.generate(prompt, params, use_tqdm=False)[0].outputs[0] for llm in engines.values()
-    )
-    if plain.token_ids != drafted.token_ids:
-        raise RuntimeError("drafting changed the answer")
-    accepted = f"{drafted.num_accepted_draft_tokens} of {len(plain.token_ids)} tokens drafted"
-    report(f"{title}, {accepted}", in_turn(engines, rate, repeats))
+    def rate(llm: LLM) -> float:
+        time.sleep(0.1)  # The last engine's threads stop spinning.
+        start = time.perf_counter()
+        return sum(len(each.token_ids) for each in answer(llm)) / (time.perf_counter() - start)
+
+    # This also puts the prompts in the prefix cache, so that what is timed is decoding. A draft
+    # model has no such cache: it reads a prompt again whenever it is to draft for it.
+    plain, drafted = map(answer, engines.values())
+    if [each.token_ids for each in plain] != [each.token_ids for each in drafted]:
+        raise RuntimeError("drafting changed an answer")
+    accepted = sum(each.num_accepted_draft_tokens for each in drafted)
+    title += f", {accepted} of {sum(len(each.token_ids) for each in plain)} tokens drafted"
+    report(title, in_turn(engines, rate, repeats), target)
 
 
 def ngram(repeats: int) -> None:
@@ -106,13 +129,14 @@ def ngram(repeats: int) -> None:
             [{"role": "user", "content": EDIT}], add_generation_prompt=True, tokenize=False
         )
         greedy = SamplingParams(temperature=0, max_tokens=128)
-        compare_drafting("copy and edit", engines, edit, greedy, repeats)
+        compare_drafting("copy and edit", engines, [edit], greedy, repeats, COPYING)
+        compare_drafting("copy and edit, 8 streams", engines, [edit] * 8, greedy, repeats)
 
         # The worst case: so few tokens that there often is a draft, sampled so that it is wrong.
         few = list(range(1000, 1032))
         noise = SamplingParams(temperature=100, seed=0, allowed_token_ids=few, max_tokens=256)
         prompt = {"prompt_token_ids": random.Random(0).choices(few, k=512)}
-        compare_drafting("random tokens", engines, prompt, noise, repeats)
+        compare_drafting("random tokens", engines, [prompt], noise, repeats)
 
 
 def draft(repeats: int) -> None:
@@ -120,7 +144,9 @@ def draft(repeats: int) -> None:
     with LLM(model) as plain, LLM(model, speculative_config=config) as drafting:
         params = SamplingParams(temperature=0.8, seed=0, max_tokens=128, ignore_eos=True)
         engines = {"plain": plain, "drafting": drafting}
-        compare_drafting("distilgpt2 for gpt2", engines, "Once upon a time", params, repeats)
+        compare_drafting("distilgpt2 for gpt2", engines, ["Once upon a time"], params, repeats)
+        years = [f"In the year {1900 + 10 * i}," for i in range(8)]
+        compare_drafting("distilgpt2 for gpt2, 8 streams", engines, years, params, repeats)
 
 
 MEASURES: dict[str, Callable[[int], None]] = {
@@ -134,3 +160,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for name in arguments.measures:
         MEASURES[name](arguments.repeats)
+    sys.exit(f"below target: {'; '.join(missed)}" if missed else 0)

@@ -174,7 +174,7 @@ class BatchOptions(OptionGroup):
     max_num_batched_tokens: Annotated[int, Meta(ge=1, le=2**20)] | None = option(
         None,
         "The most tokens in a step; longer prompts go in chunks. "
-        "Default: 512 on a CPU, 8192 on a GPU.",
+        "Default: 8192 on a GPU; 512 on a CPU, divided among up to four pipeline stages.",
     )
 
 

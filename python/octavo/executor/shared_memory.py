@@ -11,6 +11,7 @@ import os
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -82,9 +83,9 @@ def _offer(size: int, cleanup: ExitStack) -> _Offer | None:
 
 def _accept(offer: _Offer, size: int) -> mmap.mmap | None:
     process, descriptor, name = offer
-    path = f"/proc/{process}/fd/{descriptor}"
+    path = Path(f"/proc/{process}/fd/{descriptor}")
     # In another container, that number is some other process.
-    if os.readlink(path) != f"/memfd:{name} (deleted)" or os.stat(path).st_uid != os.geteuid():
+    if str(path.readlink()) != f"/memfd:{name} (deleted)" or path.stat().st_uid != os.geteuid():
         return None
-    with open(path, "r+b") as file:
+    with path.open("r+b") as file:
         return mmap.mmap(file.fileno(), size)

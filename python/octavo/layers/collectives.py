@@ -1,7 +1,7 @@
 """A rank's position among the others, and the collectives between them."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -10,7 +10,8 @@ from octavo.ops.runtime.callbacks import callback
 from octavo.ops.shared_group import SharedGroup
 
 
-class SharedGroups(NamedTuple):
+@dataclass(frozen=True)
+class SharedGroups:
     """The ranks that this one reaches through shared memory. Torch's libraries reach the others."""
 
     stage: SharedGroup | None = None
@@ -31,7 +32,7 @@ class ParallelState:
     stages: int = 1
     group: Any = None
     """torch's process group of this stage's ranks."""
-    shared: SharedGroups = SharedGroups()
+    shared: SharedGroups = field(default_factory=SharedGroups)
 
     @property
     def shard(self) -> int:

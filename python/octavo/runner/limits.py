@@ -25,7 +25,7 @@ def max_sequences(asked: int | None, model: Model, gpu_bytes: int) -> int:
     return count
 
 
-def max_step_tokens(asked: int | None, model: Model, device: torch.device) -> int:
+def max_step_tokens(asked: int | None, model: Model, device: torch.device, stages: int) -> int:
     """How many tokens one step may compute."""
     least = model.max_length if model.no_chunking else 1
     if asked and asked < least:
@@ -34,7 +34,8 @@ def max_step_tokens(asked: int | None, model: Model, device: torch.device) -> in
             f"at least max_model_len={least}; raise the one or lower the other"
         )
     # A CPU is at its peak rate well before 512, and a longer step only holds up those who decode.
-    return asked or max(512 if device.type == "cpu" else 8192, least)
+    # A pipeline has a step in each stage, and stands partly idle while the first and last pass.
+    return asked or max(max(512 // stages, 128) if device.type == "cpu" else 8192, least)
 
 
 def count_pages(

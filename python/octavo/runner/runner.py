@@ -165,7 +165,7 @@ class Runner:
             max_length=model.max_length,
             max_sequences=max_sequences(options.batch.max_num_seqs, model, gpu_bytes),
             max_step_tokens=max_step_tokens(
-                options.batch.max_num_batched_tokens, model, self.device
+                options.batch.max_num_batched_tokens, model, self.device, self._parallel.stages
             ),
             pages=0 if gpu else self._count_pages(free),  # A profile run must show what is left.
             page_size=options.cache.block_size,

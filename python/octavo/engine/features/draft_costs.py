@@ -2,7 +2,7 @@
 
 Costs are in plain steps: those in which the same number of sequences decode without drafts. A rough
 model says how the cost grows with the drafts, and the clock says by what factor the model is wrong.
-Only steps that lie close together are compared, so it does not matter if the machine's speed drifts.
+Only steps that lie close together are compared, so the machine's speed may drift.
 """
 
 import sys

@@ -19,7 +19,8 @@ from octavo.engine.sequence import RunningState, Sequence
 
 # About how many drafts a rate remembers. N-grams come right in bursts, and a model steadily.
 _NGRAM_MEMORY, _MODEL_MEMORY, _POOLED_MEMORY = 8, 20, 50
-_MARGIN = 1.1  # By this factor a draft's expected gain must exceed its cost.
+_MARGIN = 1.15  # By this factor the expected gain must exceed the cost: a rate is partly luck.
+_REST = 8  # Steps until a draft model that does not pay is weighed again, which takes time too.
 
 
 class _Acceptance:
@@ -63,7 +64,7 @@ class Drafter:
     """The policy that chooses each sequence's number of drafts, and the counts of how they did.
 
     For each step, the scheduler calls `choose`, `draft` for each sequence, and `start`. With the
-    result it calls `record` for each sequence, and `finish`.
+    result it calls `record` for each sequence that had drafts, and `finish`.
     """
 
     def __init__(self, speculation: Speculation, limits: Limits, clock: Clock) -> None:
@@ -76,13 +77,17 @@ class Drafter:
         self._usual_length = 256.0  # Of an answer.
         self._chosen: dict[Sequence, tuple[_Candidate, int]] = {}
         self._is_trial = False
+        self._rest = 0
         self._lag = 0  # Of the step that is being planned.
         self.rounds = self.drafted = self.accepted = self._accepted_before = 0
 
     def choose(self, running: Mapping[Sequence, RunningState]) -> bool:
         """Decide on the next step's drafts. Returns whether it must wait for the last tokens."""
         self._chosen, self._is_trial, self._lag = {}, False, 0
-        if len(running) >= (self._speculation.disable_by_batch_size or float("inf")):
+        self._rest -= 1
+        if self._rest > 0 or len(running) >= (
+            self._speculation.disable_by_batch_size or float("inf")
+        ):
             return False
         if not self._is_pipeline and any(state.drafts for state in running.values()):
             return True  # Or the others would go ahead in a step of their own.
@@ -108,6 +113,8 @@ class Drafter:
             chosen, _ = _worthwhile(patient, batch, prices)
         self._is_trial = not chosen
         self._chosen = chosen or self._trial(candidates, batch, prices)
+        if self._by_model and not self._chosen:
+            self._rest = _REST
         return bool(self._chosen)
 
     def draft(
@@ -218,5 +225,5 @@ def _worthwhile(
             break
         chosen |= {each.sequence: (each, depth) for each in candidates}
         tokens, time, depth = tokens + gain, time + cost, depth + 1
-    speed_up = tokens / batch / time
-    return (chosen, speed_up) if speed_up > 1 else ({}, 1.0)
+    pays = tokens / batch - 1 > _MARGIN * (time - 1)
+    return (chosen, tokens / batch / time) if pays else ({}, 1.0)
