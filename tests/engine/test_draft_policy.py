@@ -8,6 +8,7 @@ import pytest
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, StepResult
 from octavo.engine.engine import Engine
+from octavo.engine.features.draft_costs import DraftCosts, Prices
 from tests.engine.test_scheduler import request, run
 
 NGRAM, MODEL = Speculation(method="ngram"), Speculation(model="draft")
@@ -25,12 +26,14 @@ class Machine:
     """The chance that a draft is right."""
     steps_in_flight: int = 1
     stages: int = 1
+    batch_invariant: bool = True
     now: float = 0.0
 
     def start(self, speculation):
         self._by_model = speculation is MODEL
         sizes = {"max_length": 9999, "max_sequences": 64, "max_step_tokens": 512, "pages": 9999}
         more = {"draft_cost": 0.1 * self._by_model, "stages": self.stages}
+        more["batch_invariant"] = self.batch_invariant
         self.limits = Limits(vocab_size=99, page_size=16, **sizes, **more)
         self._noise, self._tokens, self._seen = random.Random(0), {}, {}
         self.engine = Engine(self, False, None, speculation, lambda: self.now)
@@ -109,18 +112,21 @@ def test_drafts_that_do_not_pay_lose_next_to_nothing(speculation, machine, at_on
 
 
 @pytest.mark.parametrize(
-    ("speculation", "machine", "at_once", "least"),
+    ("speculation", "machine", "at_once"),
     [
-        # Five drafts in every step would give 5.0, 4.5, 2.7, 2.3 and 2.4, after the prompt.
-        (NGRAM, Machine(right=1), 1, 4.0),
-        (NGRAM, Machine(right=1, row=0.002), 32, 3.6),
-        (MODEL, Machine(), 1, 2.3),
-        (MODEL, Machine(row=0.005), 32, 1.7),
-        (MODEL, Machine(steps_in_flight=2, row=0.03), 4, 1.8),
+        (NGRAM, Machine(right=1), 1),
+        (NGRAM, Machine(right=1, row=0.002), 32),
+        (MODEL, Machine(), 1),
+        (MODEL, Machine(row=0.005), 32),
+        (MODEL, Machine(steps_in_flight=2, row=0.03), 4),
     ],
 )
-def test_drafts_that_pay_are_made_in_any_batch(speculation, machine, at_once, least):
-    assert speed_up(machine, speculation, requests=3, at_once=at_once) > least
+def test_drafts_that_pay_keep_their_gain_in_any_batch(speculation, machine, at_once, monkeypatch):
+    measuring = speed_up(machine, speculation, requests=3, at_once=at_once)
+    monkeypatch.setattr(DraftCosts, "prices", lambda *_: Prices(0, 0, 0, 0))
+    monkeypatch.setattr(DraftCosts, "most_drafts", lambda *_: 5)
+    always_five = speed_up(machine, speculation, requests=3, at_once=at_once)
+    assert measuring > 0.85 * always_five > 1.5
 
 
 def test_a_draft_model_reads_no_long_prompt_for_a_short_answer():
@@ -151,6 +157,15 @@ def test_drafting_stops_and_resumes_as_things_change(speculation, bad):
     assert speed_up_once_settled(good) > 2
     assert speed_up_once_settled(bad) > 0.96
     assert speed_up_once_settled(good) > 2
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_the_clock_has_no_say_where_drafts_move_an_answers_last_bits(batch_invariant):
+    machines = [Machine(row=row, batch_invariant=batch_invariant).start(MODEL) for row in (0.01, 5)]
+    for machine in machines:
+        machine.time()
+    quick, slow = (machine.engine.stats().draft_tokens for machine in machines)
+    assert quick > 100 and (quick != slow) == batch_invariant
 
 
 def test_steps_overlap_while_nothing_is_drafted():

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from octavo import SamplingParams
+from octavo.engine.features.drafts import Drafter
 from tests import tiny
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.ops.harness import CPU_BACKENDS, GPU_BACKENDS
@@ -19,7 +20,10 @@ PARAMS = SamplingParams(temperature=0, max_tokens=4, logprobs=2, ignore_eos=True
 
 
 def answer(llm, adapter=None):
-    llm._engine.reset()  # Which forgets the cached pages.
+    engine = llm._engine
+    if drafter := engine._drafter:  # On a GPU, other drafts would round differently.
+        engine._drafter = Drafter(drafter._speculation, engine.limits, clock=float)
+    engine.reset()  # Which forgets the cached pages.
     (output,) = llm.generate(
         {"prompt_token_ids": [5, 6, 7]}, PARAMS, lora_request=adapter, use_tqdm=False
     )

@@ -57,6 +57,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     lora_slots: int = 0
     stages: int = 1
     """Pipeline stages. With several, plans carry each sampled token back to the first."""
+    batch_invariant: bool = True
+    """Whether the device rounds a token's sums alike in any step, as a CPU does."""
     cheap_rows: int = 8
     """About how many tokens a step computes in the time that it takes to read the weights."""
     draft_cost: float = 0.0

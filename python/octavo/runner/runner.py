@@ -176,6 +176,7 @@ class Runner:
             max_source_length=model.max_source_length,
             lora_slots=options.lora.max_loras if shard.adapters else 0,
             stages=self._parallel.stages,
+            batch_invariant=not gpu,
             cheap_rows=128 if gpu else 8,
             draft_cost=draft_bytes / self._target.weight_bytes,
         )

@@ -58,6 +58,10 @@ class _Factor:
         self.value = guess
         self.samples: deque[tuple[float, float]] = deque(maxlen=9)
 
+    @property
+    def is_measured(self) -> bool:
+        return len(self.samples) > 2
+
     def add(self, measured: float, modelled: float) -> None:
         if not self.samples:  # The first drafts also pay for a graph, so one step decides nothing.
             self.samples.append((self.value, 1.5 * modelled))
@@ -86,6 +90,8 @@ class DraftCosts:
     def __init__(self, limits: Limits, clock: Clock) -> None:
         self._cheap_rows, self._draft_cost = limits.cheap_rows, limits.draft_cost
         self._clock = clock
+        # Where a step's size moves an answer's last bits, the clock would make two runs differ.
+        self._measures = limits.batch_invariant
         self._sizes: dict[int, _BatchSize] = {}
         self._last_factor, self._lag_factor = _Factor(), _Factor()
         self._recent: deque[tuple[int, float]] = deque(maxlen=_NEAR)
@@ -100,9 +106,12 @@ class DraftCosts:
     def most_drafts(self, batch: int) -> int:
         """For a sequence in the next step: none if a plain one is due, and few until measured."""
         size = self._size(batch)
+        if not self._measures:
+            return sys.maxsize
         if self._run >= size.longest_run:
             return 0
-        return 1 if len(size.factor.samples) < 3 and size.longest_run <= _NEAR else sys.maxsize
+        is_new = size.longest_run <= _NEAR and not self._last_factor.is_measured
+        return 1 if is_new else sys.maxsize
 
     def affords_trial(self, price: float) -> bool:
         """Whether the credit covers a trial. If not, it may grow until it does."""
@@ -137,7 +146,7 @@ class DraftCosts:
         expected = self.prices(step.batch).of(step.drafts, step.lag)
         # Other work on the machine only ever adds time, so the shortest is the truest.
         plain = min((each for batch, each in self._recent if batch == step.batch), default=0)
-        if not plain or not step.only_decodes:
+        if not (plain and step.only_decodes and self._measures):
             return expected
         cost, modelled, size = (
             seconds / plain - 1,
@@ -149,7 +158,8 @@ class DraftCosts:
             self._lag_factor.add(cost - size.factor.value * drafting, catching_up)
         else:
             size.factor.add(cost - self._lag_factor.value * catching_up, drafting)
-            self._last_factor = size.factor
+            if size.factor.is_measured:
+                self._last_factor = size.factor
         if cost > 2 * expected + 0.5:  # Something may have changed: look again soon.
             size.longest_run = _NEAR
         return max(cost, 0)
