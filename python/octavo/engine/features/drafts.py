@@ -60,6 +60,10 @@ class _Candidate(NamedTuple):
     """The tokens that a draft model must catch up on first."""
 
 
+_Choice = dict[Sequence, tuple[_Candidate, int]]
+"""The sequences that are to have drafts, and how many."""
+
+
 class Drafter:
     """The policy that chooses each sequence's number of drafts, and the counts of how they did.
 
@@ -75,7 +79,7 @@ class Drafter:
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
         self._pooled = _Acceptance(0.8, _POOLED_MEMORY)  # What a new sequence starts from.
         self._usual_length = 256.0  # Of an answer.
-        self._chosen: dict[Sequence, tuple[_Candidate, int]] = {}
+        self._chosen: _Choice = {}
         self._is_trial = False
         self._rest = 0
         self._lag = 0  # Of the step that is being planned.
@@ -182,9 +186,7 @@ class Drafter:
         record.guess = (len(tokens), drafts[0]) if drafts else None
         return _Candidate(sequence, record.acceptance.rate, most, drafts, 0) if drafts else None
 
-    def _trial(
-        self, candidates: list[_Candidate], batch: int, prices: Prices
-    ) -> dict[Sequence, tuple[_Candidate, int]]:
+    def _trial(self, candidates: list[_Candidate], batch: int, prices: Prices) -> _Choice:
         """One draft each for a quarter of the batch, if the credit allows."""
         if not self._by_model:  # The rates of n-grams are known without, so only cost is in doubt.
             candidates = [each for each in candidates if each.rate > 0.5]
@@ -205,15 +207,14 @@ class Drafter:
         self._pooled.add(accepted, rejected)
 
 
-def _worthwhile(
-    candidates: list[_Candidate], batch: int, prices: Prices
-) -> tuple[dict[Sequence, tuple[_Candidate, int]], float]:
+def _worthwhile(candidates: list[_Candidate], batch: int, prices: Prices) -> tuple[_Choice, float]:
     """The drafts that give the most tokens for the time, and the speed-up expected of them.
 
     A sequence's draft number `depth` gains a token with a chance of `rate ** depth`. It is worth
     making if the time that it takes would yield less at the rate that the step has without it.
     """
-    chosen, tokens, time, depth = {}, float(batch), 1 + prices.step, 1
+    chosen: _Choice = {}
+    tokens, time, depth = float(batch), 1 + prices.step, 1
     while True:
         worth = _MARGIN * tokens / time
         candidates = [
