@@ -14,7 +14,7 @@ if(NOT OpenMP_CXX_FOUND)
   octavo_stop("${CMAKE_CXX_COMPILER} has no OpenMP. Set CXX=g++, or install libomp-dev for clang.")
 endif()
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
-target_sources(_C PRIVATE ${cpu_common} csrc/cpu/shared_group.cpp)
+target_sources(_C PRIVATE ${cpu_common})
 
 function(octavo_cpu_level level sources)
   add_library(cpu_${level} OBJECT ${sources})

@@ -8,15 +8,16 @@
 #include <chrono>
 #include <climits>
 #include <ctime>
-#include <thread>
 
 #include "core/check.h"
 
 namespace octavo::cpu {
 namespace {
 
-constexpr int64_t kLine = 64 / sizeof(float);  // Threads share no cache line of a slot.
-constexpr std::chrono::microseconds kYielding{1000};
+using Seconds = std::chrono::duration<double>;
+
+constexpr int64_t kLine = kCacheLine / sizeof(float);  // Threads share no cache line of a slot.
+constexpr double kSpinSeconds = 300e-6;
 constexpr timespec kNap{0, 100'000'000};
 
 long futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout) {
@@ -79,25 +80,31 @@ void SharedGroup::finish(uint32_t round, Thread& thread) {
   if (own.sleepers) futex(own.rounds, FUTEX_WAKE, INT_MAX, nullptr);
 }
 
-// Ranks in step arrive within microseconds, so this polls at first, yielding in case the other
-// needs this core. Then it sleeps. It counts naps, not the clock, so that Ctrl-Z is no timeout.
+// Ranks in step arrive within microseconds, so this polls at first. Then it sleeps, in case the
+// other needs this core.
 void SharedGroup::await(int rank, uint32_t round, Thread& thread) {
-  using Clock = std::chrono::steady_clock;
   Counter& other = counter(rank);
-  for (const auto start = Clock::now(); !broken_ && Clock::now() - start < kYielding;) {
-    if (is_past(other.rounds, round)) return;
-    std::this_thread::yield();
-  }
+  const auto is_over = [&] { return broken_ || is_past(other.rounds, round); };
+  const auto start = std::chrono::steady_clock::now();
+  const auto waited = [&] { return Seconds(std::chrono::steady_clock::now() - start).count(); };
+  double spun = 0;
+  while (!is_over() && spun < kSpinSeconds) spun = waited();
+  if (!is_over()) sleep(other, round);
+  thread.add_wait(std::min(spun, kSpinSeconds), waited() - spun);
+  if (broken_) thread.fail("another rank did not join a collective in time: it is dead or frozen");
+}
+
+// The deadline counts naps, not the clock, so that Ctrl-Z is no timeout.
+void SharedGroup::sleep(Counter& other, uint32_t round) {
   ++other.sleepers;
-  double waited = 0;
+  double slept = 0;
   for (uint32_t seen; !broken_ && !is_past(seen = other.rounds, round);) {
     if (futex(other.rounds, FUTEX_WAIT, seen, &kNap) && errno == ETIMEDOUT) {
-      waited += kNap.tv_nsec * 1e-9;
+      slept += kNap.tv_nsec * 1e-9;
     }
-    if (waited > timeout_) broken_ = true;
+    if (slept > timeout_) broken_ = true;
   }
   --other.sleepers;
-  if (broken_) thread.fail("another rank did not join a collective in time: it is dead or frozen");
 }
 
 // Afterwards the round's slots hold every rank's data. This rank's slot is free to write: whoever

@@ -40,6 +40,7 @@ class SharedGroup {
   void exchange(const float* own, Range part, uint32_t round, Thread& thread);
   void finish(uint32_t round, Thread& thread);
   void await(int rank, uint32_t round, Thread& thread);
+  void sleep(Counter& other, uint32_t round);
 
   Tensor memory_;
   int rank_, ranks_;

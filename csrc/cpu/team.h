@@ -89,6 +89,8 @@ class Thread {
   // The seconds that this thread has waited at barriers, on its core and off it.
   double spun() const { return spun_; }
   double slept() const { return slept_; }
+  // Adds a wait for another process, which is neither work nor the lack of a core.
+  void add_wait(double spun, double slept) { spun_ += spun, slept_ += slept; }
 
  private:
   struct Run {
