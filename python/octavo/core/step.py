@@ -57,10 +57,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     lora_slots: int = 0
     stages: int = 1
     """Pipeline stages. With several, plans carry each sampled token back to the first."""
+    batch_invariant: bool = True
+    """Whether the device rounds a token's sums alike in any step, as a CPU does."""
     cheap_rows: int = 8
     """About how many tokens a step computes in the time that it takes to read the weights."""
     draft_cost: float = 0.0
-    """The cost of a step of the draft model, as a fraction of a step of the main model."""
+    """The draft model's weights as a fraction of the main model's: a first guess of its cost."""
 
     @property
     def token_groups(self) -> tuple[AnyCacheSpec, ...]:

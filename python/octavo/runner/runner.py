@@ -165,7 +165,7 @@ class Runner:
             max_length=model.max_length,
             max_sequences=max_sequences(options.batch.max_num_seqs, model, gpu_bytes),
             max_step_tokens=max_step_tokens(
-                options.batch.max_num_batched_tokens, model, self.device
+                options.batch.max_num_batched_tokens, model, self.device, self._parallel.stages
             ),
             pages=0 if gpu else self._count_pages(free),  # A profile run must show what is left.
             page_size=options.cache.block_size,
@@ -176,6 +176,7 @@ class Runner:
             max_source_length=model.max_source_length,
             lora_slots=options.lora.max_loras if shard.adapters else 0,
             stages=self._parallel.stages,
+            batch_invariant=not gpu,
             cheap_rows=128 if gpu else 8,
             draft_cost=draft_bytes / self._target.weight_bytes,
         )
