@@ -5,6 +5,7 @@ import torch
 
 from octavo.weights.rounding import Scheme, quantize
 from tests import tiny
+from tests.ops.harness import CPU_BACKENDS, FLOATS
 
 INT4 = Scheme("grouped", 4, 32, symmetric=False)
 
@@ -40,6 +41,59 @@ def test_a_row_rounds_alike_in_any_matrix():
     whole = quantize(matrix, INT4).dequantize()
     for rows in slice(0, 1), slice(3, 10), slice(50, 93):
         assert torch.equal(quantize(matrix[rows], INT4).dequantize(), whole[rows])
+
+
+def awkward_matrices(dtype):
+    """Short groups, rows that fill no vector, rows of one sign or of zeros, and other strides."""
+    for rows, columns in (1, 1), (3, 31), (5, 33), (37, 100), (64, 256):
+        matrix = (torch.randn(rows, columns) * torch.rand(rows, 1)).to(dtype)
+        matrix[1::5], matrix[2::5], matrix[3::5] = 0, matrix[2::5].abs(), -matrix[3::5].abs()
+        yield from (matrix, matrix.T, matrix[:, columns // 3 :])
+
+
+@pytest.mark.parametrize("cpu", CPU_BACKENDS, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("search", [True, False])
+def test_a_cpu_rounds_to_the_same_four_bits_as_a_gpu(cpu, dtype, search, monkeypatch):
+    for matrix in awkward_matrices(dtype):
+        with cpu.selected():
+            ours = quantize(matrix, INT4, search=search)
+        with monkeypatch.context() as patch:
+            patch.setattr("octavo.ops.is_gpu", lambda device: True)
+            expected = quantize(matrix, INT4, search=search)
+        assert ours.group_size == expected.group_size
+        for name in "values", "scales", "zeros":
+            assert torch.equal(getattr(ours, name), getattr(expected, name)), name
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_rotated_rows_are_within_half_a_step_and_alike_at_every_level(dtype):
+    hadamard = torch.tensor(
+        [[(-1.0) ** (i & j).bit_count() for i in range(32)] for j in range(32)], dtype=torch.float64
+    )
+    for matrix in awkward_matrices(dtype):
+        padded = torch.nn.functional.pad(matrix.double(), (0, -matrix.shape[1] % 32))
+        exact = (padded.unflatten(1, (-1, 32)) @ hadamard / 32).flatten(1)
+        first = quantize(matrix, Scheme("rotated"))
+        steps = exact.abs().amax(1, keepdim=True).clamp(min=1e-20) / 127
+        torch.testing.assert_close(first.scales.double(), steps, rtol=1e-6, atol=0)
+        assert (first.values - exact / steps).abs().max() < 0.5001
+        for cpu in CPU_BACKENDS:
+            with cpu.selected():
+                weight = quantize(matrix, Scheme("rotated"))
+            assert torch.equal(weight.values, first.values)
+            assert torch.equal(weight.scales, first.scales)
+
+
+@pytest.mark.parametrize("cpu", CPU_BACKENDS, ids=str)
+@pytest.mark.parametrize("scheme", [INT4, Scheme("rotated")])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_weight_that_is_not_finite_is_not_hidden(cpu, scheme, bad):
+    matrix = torch.randn(65, 64)
+    matrix[:64].diagonal().fill_(bad)
+    with cpu.selected():
+        finite = quantize(matrix, scheme).dequantize().isfinite().all(1)
+    assert finite.tolist() == [False] * 64 + [True]
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8_e4m3", "fp8_e5m2"])

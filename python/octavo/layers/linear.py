@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.layers.base import Layer
+from octavo.ops.gemm.matmul import pack_fused
 from octavo.ops.rowwise import activated
 from octavo.weights.formats import Quantization, Role
 from octavo.weights.loader import Loader
@@ -72,10 +73,10 @@ class Linear(Layer):
             whole = [self._bias(loader, name) for name in self.parts]
             bias = self.shard.of_bias(torch.cat(whole))
         if ops.can_concatenate(weights):
-            self.packed = _pack(loader, ops.concatenate(weights), bias, self.gated)
+            self.packed = _pack(loader, weights, bias, self.gated)
             return
         biases = [None] * len(weights) if bias is None else bias.split(list(map(len, weights)))
-        self._unfused = [_pack(loader, *each) for each in zip(weights, biases, strict=True)]
+        self._unfused = [_pack(loader, [w], b) for w, b in zip(weights, biases, strict=True)]
 
     @property
     def packings(self) -> list[ops.PackedLinear]:
@@ -114,7 +115,7 @@ class Linear(Layer):
 
 
 def _pack(
-    loader: Loader, weight: ops.Weight, bias: Tensor | None, gated: bool = False
+    loader: Loader, parts: list[ops.Weight], bias: Tensor | None, gated: bool = False
 ) -> ops.PackedLinear:
-    packed = ops.pack_linear(weight, bias, gated=gated)
+    packed = pack_fused(parts, bias, gated=gated)
     return packed.rounding_inputs() if loader.dtype == torch.bfloat16 else packed

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo import ops
-from octavo.ops.quant.rotated import RotatedWeight, before_rotation
+from octavo.ops.packing.panels import dense_rows
+from octavo.ops.quant.rotated import RotatedWeight
 from octavo.ops.quant.scaled import ScaledWeight
+from octavo.ops.runtime.native import _C
 
 _WEIGHTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # On a CPU the temporaries stay in the cache.
 
@@ -42,18 +44,35 @@ class Scheme:
         return rows * (columns * self.bits // 8 + 4 * -(-columns // self.group_size_in(columns)))
 
 
+INT4 = Scheme("grouped", bits=4, group_size=32, symmetric=False)
+"""The scheme of `quantization="int4"`."""
+
+
 def quantize(matrix: Tensor, scheme: Scheme, *, search: bool = True) -> ops.Weight:
-    """Round to nearest, a few rows at a time. `search` looks for each 4-bit group's best grid."""
+    """Round to nearest. `search` looks for each 4-bit group's best grid."""
+    steps = _EXTRA_STEPS if search else (0,)
+    if scheme.kind == "rotated":
+        return RotatedWeight.nearest(matrix)
+    if scheme == INT4 and matrix.shape[1] >= _C.GROUP_UNIT and not ops.is_gpu(matrix.device):
+        return _round_int4(matrix, steps)
     blocks = max(_WEIGHTS_AT_ONCE[matrix.device.type] // matrix.shape[1] // scheme.block_rows, 1)
     pieces = matrix.split(blocks * scheme.block_rows)
-    return ops.concatenate([_quantize(rows.float(), scheme, search) for rows in pieces])
+    return ops.concatenate([_quantize(rows.float(), scheme, steps) for rows in pieces])
 
 
-def _quantize(rows: Tensor, scheme: Scheme, search: bool) -> ScaledWeight | RotatedWeight:
+def _round_int4(matrix: Tensor, steps: tuple[float, ...]) -> ops.GroupedWeight:
+    """What `_quantize` gives for `INT4`, from a CPU kernel."""
+    rows, columns = matrix.shape
+    groups = -(-columns // _C.GROUP_UNIT)
+    codes = matrix.new_empty(rows, groups * _C.GROUP_UNIT, dtype=torch.uint8)
+    scales = matrix.new_empty(rows, groups, dtype=torch.float32)
+    zeros = codes.new_empty(rows, groups)
+    _C.loading.round_int4(codes, scales, zeros, dense_rows(matrix), scales.new_tensor(steps))
+    return ops.GroupedWeight(codes[:, :columns], scales, _C.GROUP_UNIT, 4, zeros)
+
+
+def _quantize(rows: Tensor, scheme: Scheme, steps: tuple[float, ...]) -> ScaledWeight:
     columns = rows.shape[1]
-    if scheme.kind == "rotated":
-        stored = _quantize(before_rotation(rows), Scheme("int8"), search)
-        return RotatedWeight(stored.values, stored.scales, stored.group_size, columns)
     size = scheme.group_size_in(columns)
     groups = pad(rows, (0, -columns % size)).unflatten(1, (-1, size))
     if scheme.sparse:
@@ -77,7 +96,7 @@ def _quantize(rows: Tensor, scheme: Scheme, search: bool) -> ScaledWeight | Rota
             codes = values.add_(middle).byte()
             weight = ops.GroupedWeight(codes, scales, size, scheme.bits, sparse=scheme.sparse)
     else:
-        codes, scales, zeros = _fit_grids(groups, scheme.bits, _EXTRA_STEPS if search else (0,))
+        codes, scales, zeros = _fit_grids(groups, scheme.bits, steps)
         weight = ops.GroupedWeight(codes, scales, size, scheme.bits, zeros[..., 0])
     return replace(weight, values=weight.values.flatten(1)[:, :columns], scales=scales[..., 0])
 

@@ -1,5 +1,6 @@
 """Linear layers on a CPU, dense or quantised."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.gemm.packed import PackedLinear, floats, present
-from octavo.ops.packing.panels import pack_floats
+from octavo.ops.packing.panels import Panels, pack_floats, pack_parts
 from octavo.ops.quant.inputs import Rows
 from octavo.ops.quant.weights import Weight, to_panels
 from octavo.ops.rowwise import Activation, native_activation, new_rows
@@ -27,10 +28,21 @@ class CpuLinear(PackedLinear):
     @staticmethod
     def pack(weight: Weight, bias: Tensor | None, gated: bool) -> "CpuLinear":
         halves = 2 if gated else 1
+        packed = to_panels(weight, halves, streamed_zeros)
+        return CpuLinear._of(packed, len(weight), weight.shape[1], bias, halves)
+
+    @staticmethod
+    def pack_apart(parts: Sequence[Tensor], bias: Tensor | None, gated: bool) -> "CpuLinear":
+        """Pack the rows of each part in turn. They must pass `can_pack_apart`."""
+        halves = 2 if gated else 1
+        packed = Panels(pack_parts(parts, halves, streamed_zeros))
+        return CpuLinear._of(packed, sum(map(len, parts)), parts[0].shape[1], bias, halves)
+
+    @staticmethod
+    def _of(packed: Panels, rows: int, depth: int, bias: Tensor | None, halves: int) -> "CpuLinear":
         if bias is not None:
             bias = pack_floats(bias.float()[:, None], halves, streamed_zeros).flatten()
-        packed = to_panels(weight, halves, streamed_zeros)
-        return CpuLinear(weight.shape[1], len(weight) // halves, gated, *packed, bias)
+        return CpuLinear(depth, rows // halves, halves == 2, *packed, bias)
 
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
         x = floats(x)

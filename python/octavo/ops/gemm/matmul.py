@@ -1,5 +1,7 @@
 """The ops of a linear layer: packing its weights once for the device, and multiplying by them."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from octavo.ops.gemm.cpu import CpuLinear
@@ -7,8 +9,9 @@ from octavo.ops.gemm.dense import DenseLinear
 from octavo.ops.gemm.packed import PackedLinear
 from octavo.ops.gemm.w8a8 import W8A8Linear
 from octavo.ops.gemm.weight_only import WeightOnlyLinear
+from octavo.ops.packing.panels import can_pack_apart
 from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows
-from octavo.ops.quant.weights import Weight
+from octavo.ops.quant.weights import Weight, concatenate
 from octavo.ops.rowwise import Activation
 from octavo.ops.runtime.devices import is_gpu
 
@@ -31,6 +34,15 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
     if isinstance(weight, Tensor):
         return DenseLinear.pack(weight, bias, gated)
     return W8A8Linear.pack(weight, bias, gated) or WeightOnlyLinear.pack(weight, bias, gated)
+
+
+def pack_fused(parts: Sequence[Weight], bias: Tensor | None, *, gated: bool) -> PackedLinear:
+    """`pack_linear` of the parts concatenated. A CPU packs dense parts from where they lie."""
+    dense = [part for part in parts if isinstance(part, Tensor) and part.numel()]
+    on_cpu = not is_gpu(parts[0].device)
+    if on_cpu and len(dense) == len(parts) and can_pack_apart(dense, 2 if gated else 1):
+        return CpuLinear.pack_apart(dense, bias, gated)
+    return pack_linear(concatenate(parts), bias, gated=gated)
 
 
 def linear(x: Rows, packed: PackedLinear, activation: Activation = "identity") -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -121,23 +122,45 @@ def fused_moe(
     return out
 
 
+class _Stack:
+    """The memory of a CPU's packed matrices, one after another, so that none need be copied."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.matrices: Tensor | None = None
+
+    def zeros(self, expert: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self.matrices is None:
+            self.matrices = streamed_zeros((self._count, *shape), dtype)
+            # Threads that share one small matrix would all wait for the same huge page.
+            self.matrices.view(-1)[::256].zero_()
+        own = self.matrices[expert]
+        # An expert that is unlike the first is refused once it is packed.
+        return own if (own.shape, own.dtype) == (shape, dtype) else torch.zeros(shape, dtype=dtype)
+
+
 def _stack(count: int, read: Callable[[int], Weight], halves: int) -> tuple[list[int], Packing]:
     """The shape of one half of a matrix, and all the matrices packed."""
-    orders = []
+    orders, stack = [], _Stack(count)
+    stacks: list[Any]
     for expert in range(count):
         weight = read(expert)
         if len(weight.shape) != 2 or 0 in weight.shape or len(weight) % halves:
             raise ValueError(f"an expert's matrix cannot have shape {list(weight.shape)}")
-        *packing, order = _pack(weight, halves)
+        on_gpu = is_gpu(weight.device)
+        if on_gpu:
+            *packing, order = _pack_for_gpu(weight, halves)
+        else:
+            *packing, order = to_panels(weight, halves, partial(stack.zeros, expert))
         form = weight.shape, [(p.shape, p.dtype) if isinstance(p, Tensor) else p for p in packing]
         if expert == 0:
             first_form = form
-            stacks = [_new_stack(count, p) if isinstance(p, Tensor) else p for p in packing]
+            stacks = _new_stacks(count, packing) if on_gpu else [stack.matrices, *packing[1:]]
         if form != first_form:
             raise ValueError(f"experts 0 and {expert} differ in shape, dtype or quantisation")
-        for stack, part in zip(stacks, packing, strict=True):
-            if isinstance(part, Tensor):
-                stack[expert] = part
+        for target, part in zip(stacks, packing, strict=True):
+            if on_gpu and isinstance(part, Tensor):
+                target[expert] = part
         orders.append(order)
     depth = weight.shape[1]
     return [len(weight) // halves, depth], (*stacks, _stack_orders(orders, depth))
@@ -158,15 +181,11 @@ def _stack_orders(orders: list[Tensor | None], depth: int) -> Tensor | None:
     return torch.stack([pad(row, (0, length - len(row)), value=padding) for row in rows])
 
 
-def _new_stack(count: int, item: Tensor) -> Tensor:
-    shape = count, *item.shape
-    return item.new_empty(shape) if is_gpu(item.device) else streamed_zeros(shape, item.dtype)
+def _new_stacks(count: int, packing: list[Any]) -> list[Any]:
+    return [p.new_empty(count, *p.shape) if isinstance(p, Tensor) else p for p in packing]
 
 
-def _pack(weight: Weight, halves: int) -> Packing:
-    if not is_gpu(weight.device):
-        # On the heap: among huge pages, a temporary would stay as long as its neighbours.
-        return to_panels(weight, halves, torch.zeros)
+def _pack_for_gpu(weight: Weight, halves: int) -> Packing:
     if isinstance(weight, Tensor):
         return plain_slabs(weight, halves), None, None, _C.Codes.uint8, 0, None
     packed = weight.to_fragments(halves == 2, allow_sparse=False)

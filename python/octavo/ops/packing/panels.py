@@ -5,12 +5,12 @@ A gated matrix has two `halves`, whose panels alternate.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from octavo.ops.runtime.native import _C
 
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 Zeros = Callable[..., Tensor]
 """An allocator for a packed matrix, which is called as `torch.zeros` is."""
-
-_PANELS_AT_ONCE = 256  # Bounds the temporary copies that packing makes.
 
 
 class Panels(NamedTuple):
@@ -32,93 +30,102 @@ class Panels(NamedTuple):
     """The column of the inputs that each packed column takes, unless each takes its own."""
 
 
+class _Groups(NamedTuple):
+    """How a weight's columns fall into the groups that kernels take."""
+
+    size: int
+    owners: Tensor
+    """For each packed group, the weight's group that it is part of."""
+    order: Tensor | None
+    """The weight's column for each packed one, or -1 for padding. None if they are the same."""
+
+
 def pack_floats(matrix: Tensor, halves: int, zeros: Zeros) -> Tensor:
     """Pack a float32, bfloat16 or float16 matrix, keeping its dtype."""
-    run = 2 if matrix.dtype == torch.bfloat16 else 1  # Neighbouring inputs that stay together.
-    runs = -(-matrix.shape[1] // run)
-    packed = zeros((*_panels(len(matrix), halves), runs, _C.PANEL, run), dtype=matrix.dtype)
-    for rows, into in _pieces(len(matrix), packed):
-        padded = pad(matrix[rows], (0, 1)) if matrix.shape[1] % run else matrix[rows]
-        into.copy_(_by_panel(padded.unflatten(1, (runs, run))).transpose(1, 2))
-    return packed.view(-1, runs * run, _C.PANEL)
+    return pack_parts(matrix.chunk(halves), halves, zeros)
+
+
+def can_pack_apart(parts: Sequence[Tensor], halves: int) -> bool:
+    """Whether `pack_parts` takes these: each is a half, or no panel has rows of two."""
+    first, *others = parts
+    if any((each.dtype, each.shape[1]) != (first.dtype, first.shape[1]) for each in others):
+        return False
+    if halves == 2:
+        return [len(each) for each in others] == [len(first)]
+    return all(len(each) % _C.PANEL == 0 for each in parts[:-1])
+
+
+def pack_parts(parts: Sequence[Tensor], halves: int, zeros: Zeros) -> Tensor:
+    """Pack the float matrix that has the rows of each part in turn, without making that matrix."""
+    dtype, depth = parts[0].dtype, parts[0].shape[1]
+    if dtype == torch.bfloat16:
+        depth += depth % 2
+    counts = [_panels(len(part), 1) for part in parts]
+    packed = zeros((sum(counts), depth, _C.PANEL), dtype=dtype)
+    places = (packed[0::2], packed[1::2]) if halves == 2 else packed.split(counts)
+    for place, part in zip(places, parts, strict=True):
+        _C.loading.pack_floats(place, part)
+    return packed
 
 
 def pack_scaled(weight: ScaledWeight, halves: int, zeros: Zeros) -> Panels:
     """Pack a weight as groups, each of its scales and then its codes."""
     bits, is_float = weight.code_bits, weight.dtype.is_floating_point
     encoding = _C.Encoding["e4m3" if is_float else f"int{bits}"]
-    columns, owners = _plan_groups(weight)
-    (groups, size), depth = columns.shape, weight.shape[1]
-    in_order = torch.equal(columns.flatten()[:depth], torch.arange(depth))
-    if is_float and not in_order:
+    size, owners, order = _groups_of(weight)
+    if is_float and order is not None:
         raise ValueError(f"FP8 blocks must be a multiple of 32 wide, not {weight.group_size}")
 
-    run = torch.uint8 if is_float else torch.int32  # An output's codes that stay together.
-    header = 4 * _C.PANEL
-    shape = groups, header + size * bits // 8 * _C.PANEL
-    packed = zeros((*_panels(len(weight), halves), *shape), dtype=torch.uint8)
-    for rows, into in _pieces(len(weight), packed):
-        codes, scales = weight[rows].codes(), _scale_words(weight[rows])
-        # Padding meets inputs of zero, so it may hold any finite code.
-        codes = pad(codes, (0, groups * size - depth)) if in_order else codes[:, columns.flatten()]
-        codes = codes.flatten().view(run)
-        if bits == 4:
-            codes = codes[0::2] | codes[1::2] << 4
-        lines = _by_panel(codes.view(len(scales), groups, -1)).permute(0, 2, 3, 1)
-        into[..., header:].view(run).unflatten(2, lines.shape[2:]).copy_(lines)
-        into[..., :header].view(torch.int32).copy_(_by_panel(scales[:, owners]).mT)
-    return Panels(packed.flatten(0, 1), encoding, None if in_order else columns.flatten().int())
+    shape = _panels(len(weight), halves), len(owners), (4 + size * bits // 8) * _C.PANEL
+    packed = zeros(shape, dtype=torch.uint8)
+    # Padding meets inputs of zero, so it may hold any finite code.
+    codes = dense_rows(weight.values if order is None else weight.values[:, order])
+    scaling = weight.scales, None if is_float else weight.zero_points(), owners
+    _C.loading.pack_codes(packed, codes, *scaling, encoding, halves == 2)
+    return Panels(packed, encoding, None if order is None else order.int())
 
 
 def packed_depth(weight: ScaledWeight) -> int:
     """How many columns the weight has once packed, with its padding."""
-    return _plan_groups(weight)[0].numel()
+    size, owners, _ = _groups_of(weight)
+    return size * len(owners)
 
 
-def _plan_groups(weight: ScaledWeight) -> tuple[Tensor, Tensor]:
-    """The columns of each packed group, padded with -1, and the weight's group that it is part of.
+def dense_rows(matrix: Tensor) -> Tensor:
+    """The matrix, copied only if the neighbours in a row are not neighbours in memory."""
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
-    Kernels take groups of one size, within limits. So large groups are split, small and uneven
+
+def _groups_of(weight: ScaledWeight) -> _Groups:
+    """Kernels take groups of one size, within limits. So large groups are split, small and uneven
     ones are padded, and those of act-order are gathered.
     """
-    unit, limit = _C.GROUP_UNIT, _C.MAX_GROUP_SIZE
-    units = -(-min(weight.group_size, weight.shape[1]) // unit)
+    unit, limit, depth = _C.GROUP_UNIT, _C.MAX_GROUP_SIZE, weight.shape[1]
+    units = -(-min(weight.group_size, depth) // unit)
     if weight.scales.shape[1] == 1:
         size = -(-units // -(-units * unit // limit)) * unit
     else:
         size = next(size for size in range(limit, 0, -unit) if units * unit % size == 0)
+    if weight.has_act_order:
+        return _plan_groups(weight.column_groups(), size)
+    return _plan_even_groups(depth, weight.group_size, size)
 
-    groups, by_group = weight.column_groups().sort(stable=True)
-    counts = groups.bincount()
+
+@lru_cache(32)  # Planning takes longer than packing an expert, and a model has few shapes.
+def _plan_even_groups(depth: int, group_size: int, size: int) -> _Groups:
+    return _plan_groups(torch.arange(depth, device="cpu") // group_size, size)
+
+
+def _plan_groups(column_groups: Tensor, size: int) -> _Groups:
+    groups, by_group = column_groups.sort(stable=True)
+    counts, natural = groups.bincount(), torch.arange(len(groups), device="cpu")
     pieces = -(-counts // size)
     padding = pieces * size - counts
-    columns = torch.full((int(pieces.sum()) * size,), -1)
-    columns[torch.arange(len(groups)) + (padding.cumsum(0) - padding)[groups]] = by_group
-    return columns.view(-1, size), torch.repeat_interleave(pieces)
+    order = groups.new_full((int(pieces.sum()) * size,), -1)
+    order[natural + (padding.cumsum(0) - padding)[groups]] = by_group
+    in_order = torch.equal(order[: len(groups)], natural)
+    return _Groups(size, torch.repeat_interleave(pieces), None if in_order else order)
 
 
-def _scale_words(weight: ScaledWeight) -> Tensor:
-    """The float32 scales as int32. For integer codes, the lowest byte holds the zero point."""
-    words = weight.scales.contiguous().view(torch.int32)
-    if weight.dtype.is_floating_point:
-        return words
-    # The 16 significant bits that remain hold a float16 or bfloat16 scale exactly.
-    return (words + 0x80) & ~0xFF | weight.zero_points()
-
-
-def _panels(rows: int, halves: int) -> tuple[int, int]:
-    return -(-rows // halves // _C.PANEL), halves
-
-
-def _pieces(rows: int, packed: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """A few rows of the matrix at a time, with the panels that they go into."""
-    height, step = rows // packed.shape[1], _PANELS_AT_ONCE * _C.PANEL
-    for half, target in enumerate(packed.unbind(1)):
-        for first, into in zip(range(0, height, step), target.split(_PANELS_AT_ONCE), strict=True):
-            yield slice(half * height + first, half * height + min(first + step, height)), into
-
-
-def _by_panel(rows: Tensor) -> Tensor:
-    if missing := -len(rows) % _C.PANEL:
-        rows = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
-    return rows.unflatten(0, (-1, _C.PANEL))
+def _panels(rows: int, halves: int) -> int:
+    return -(-rows // halves // _C.PANEL) * halves

@@ -10,7 +10,6 @@ from functools import reduce
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from octavo.ops.packing import panels
 from octavo.ops.packing.fragments import FragmentWeight
@@ -26,11 +25,6 @@ _HADAMARD = reduce(torch.kron, [_BUTTERFLY] * (_UNIT.bit_length() - 1))
 def _rotate(matrix: Tensor) -> Tensor:
     """Rotate each unit of columns. Sums are exact in float64, so a row rounds alike anywhere."""
     return (matrix.double().unflatten(1, (-1, _UNIT)) @ _HADAMARD).flatten(1).float()
-
-
-def before_rotation(matrix: Tensor) -> Tensor:
-    """The matrix, of whole units of columns, that rotates to this one."""
-    return _rotate(pad(matrix, (0, -matrix.shape[1] % _UNIT))) / _UNIT
 
 
 def _span(start: int, width: int) -> tuple[int, int]:
@@ -54,6 +48,15 @@ class RotatedWeight(QuantizedWeight, kind="rotated"):
     runs_on_gpu = False
     serves_as_table = True
     _BY_ROW = ("values", "scales")
+
+    @staticmethod
+    def nearest(matrix: Tensor) -> "RotatedWeight":
+        """A float matrix, rounded with a scale for each row."""
+        (rows, width), size = matrix.shape, _span(0, matrix.shape[1])[1]
+        values = matrix.new_empty(rows, size, dtype=torch.int8)
+        scales = matrix.new_empty(rows, 1, dtype=torch.float32)
+        _C.loading.round_rotated(values, scales, panels.dense_rows(matrix))
+        return RotatedWeight(values, scales, size, width)
 
     @property
     def shape(self) -> torch.Size:

@@ -78,6 +78,11 @@ class ScaledWeight(QuantizedWeight):
     def zero_points(self) -> Tensor:
         """The uint8 code that stands for zero, for each of `scales`."""
 
+    @property
+    def has_act_order(self) -> bool:
+        """Whether a group's columns need not be neighbours."""
+        return False
+
     def column_groups(self) -> Tensor:
         """The group of each column."""
         return torch.arange(self.shape[1], device=self.device) // self.group_size
@@ -193,6 +198,10 @@ class GroupedWeight(ScaledWeight, kind="grouped"):
         if self.zeros is not None:
             return self.zeros
         return torch.full_like(self.scales, 2 ** (self.bits - 1), dtype=torch.uint8)
+
+    @property
+    def has_act_order(self) -> bool:
+        return self.group_index is not None
 
     def column_groups(self) -> Tensor:
         return super().column_groups() if self.group_index is None else self.group_index

@@ -13,7 +13,7 @@ from octavo.weights.formats.compressed_tensors import CompressedTensors
 from octavo.weights.formats.fp8 import Fp8
 from octavo.weights.formats.gptq import Gptq
 from octavo.weights.repository import LoadError, Repository
-from octavo.weights.rounding import Scheme
+from octavo.weights.rounding import INT4, Scheme
 
 Role = Literal["block", "head", "exact"]
 """What a matrix is for. An `exact` one, such as a router's, is never quantised at load."""
@@ -34,7 +34,7 @@ _ALIASES = {
 }
 _AT_LOAD = {
     "int8": Scheme("int8", inputs=ops.InputScaling()),
-    "int4": Scheme("grouped", bits=4, group_size=32, symmetric=False),
+    "int4": INT4,
     "fp8": Scheme("fp8", inputs=ops.InputScaling()),
 }
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
