@@ -12,6 +12,7 @@ from octavo.core.options import EngineOptions, option
 from octavo.core.prompts import Prompt, TextPrompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.system.files import reading, without_nul
+from octavo.core.system.imports import importing
 from octavo.core.validation import InvalidValue
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class _Answering:
         given = {name: getattr(self, name) for name in ("temperature", "top_p", "max_tokens")}
         settings = {name: value for name, value in given.items() if value is not None}
         SamplingParams(**settings)  # Refuse bad settings before the model loads.
-        from octavo.frontend.async_llm import AsyncLLM
+        with importing():
+            from octavo.frontend.async_llm import AsyncLLM
 
         llm = AsyncLLM.from_engine_args(self.engine)
         settings = {"temperature": 0} | llm.requests.defaults.fill_in(settings)

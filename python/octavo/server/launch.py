@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack, closing
 
 from octavo.core.options import EngineOptions
+from octavo.core.system.imports import importing
 from octavo.core.validation import InvalidValue
 from octavo.frontend.client.router import engine_processes
 from octavo.frontend.pinning import pinned
@@ -27,11 +28,12 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
         engine = pinned(engine)
         link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
         # These imports take seconds, while the engine does its own and loads the model.
-        from octavo.frontend.async_llm import AsyncLLM
-        from octavo.server.app import build_app
-        from octavo.server.http.server import HttpServer
-        from octavo.server.metrics import Metrics
-        from octavo.server.service import Service
+        with importing():
+            from octavo.frontend.async_llm import AsyncLLM
+            from octavo.server.app import build_app
+            from octavo.server.http.server import HttpServer
+            from octavo.server.metrics import Metrics
+            from octavo.server.service import Service
 
         with AsyncLLM.over(link, engine) as llm:
             service = Service(llm, engine.model.model, api, http.max_open_sequences)

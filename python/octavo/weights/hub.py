@@ -12,14 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 import huggingface_hub as hub
 import msgspec
 from huggingface_hub import constants, errors
-from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from octavo.core.system.disk_cache import keep
+from octavo.core.system.imports import importing
 
 _logger = logging.getLogger("octavo")
 
@@ -38,6 +38,18 @@ class _Listing(msgspec.Struct):
 
     format_version: Literal[1]
     files: list[str]
+
+
+class _File(msgspec.Struct):
+    rfilename: str
+
+
+class _Info(msgspec.Struct):
+    """What is needed of the Hub's description of a commit."""
+
+    sha: str | None = None
+    gated: bool | str | None = None
+    siblings: list[_File] | None = None
 
 
 @dataclass(frozen=True)
@@ -93,9 +105,13 @@ def snapshot_of(
     """The commit that a revision stands for.
 
     A branch or tag is looked up anew at each call. With `retry`, so is a commit that failed.
+    Without, a commit whose listing is cached is not looked up at all: it cannot have changed.
     """
     cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().resolve()
     snapshot = _resolved.get((repository, revision, cache))
+    is_pinned = snapshot is None and not retry and _COMMIT.fullmatch(revision or "")
+    if is_pinned and (listing := _own_listing(repository, str(revision), cache)):
+        return Snapshot(repository, str(revision), cache, listing, None)
     if snapshot is None or (retry and snapshot.obstacle):
         snapshot = _resolve(repository, revision or constants.DEFAULT_REVISION, cache)
         _resolved[repository, snapshot.commit, cache] = snapshot
@@ -103,15 +119,19 @@ def snapshot_of(
 
 
 def _resolve(repository: str, revision: str, cache: Path) -> Snapshot:
+    with importing():
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
     try:
         validate_repo_id(repository)
     except errors.HFValidationError:
         raise HubError(f"{repository!r} is neither a folder nor a Hub id like org/name") from None
     try:
-        info = hub.model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        info = _describe(repository, revision)
     except errors.RevisionNotFoundError:
         raise HubError(f"{repository} has no revision {revision!r}; check its spelling") from None
-    except (*_FAILURES, ValueError) as error:  # A captive portal answers, but not in JSON.
+    # A captive portal answers, but not in JSON.
+    except (*_FAILURES, ValueError, msgspec.DecodeError) as error:
         return _cached(repository, revision, cache, _explained(error, cache))
     if not (info.sha and _COMMIT.fullmatch(info.sha) and info.siblings is not None):
         return _cached(repository, revision, cache, "the Hub lists no files; check HF_ENDPOINT")
@@ -126,6 +146,20 @@ def _resolve(repository: str, revision: str, cache: Path) -> Snapshot:
         keep(_storage(repository, cache) / "refs" / revision, info.sha.encode())
     keep(_listing_path(repository, info.sha, cache), msgspec.json.encode(_Listing(1, files)))
     return Snapshot(repository, info.sha, cache, frozenset(files), obstacle)
+
+
+def _describe(repository: str, revision: str) -> _Info:
+    """What `model_info` gives. Importing that function would take longer than its request."""
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+    )
+
+    url = f"{constants.ENDPOINT}/api/models/{repository}/revision/{quote(revision, safe='')}"
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    response = hub.get_session().get(url, headers=build_hf_headers(), timeout=timeout)
+    hf_raise_for_status(response)
+    return msgspec.json.decode(response.content, type=_Info)
 
 
 def _gate(repository: str, commit: str, files: list[str], cache: Path) -> str | None:
@@ -160,11 +194,17 @@ def _cached_commit(repository: str, revision: str, cache: Path) -> str | None:
     return None
 
 
-def _cached_listing(repository: str, commit: str, cache: Path) -> frozenset[str] | None:
-    """The cached list of a commit's files: Octavo's, or else the one that `hf download` leaves."""
+def _own_listing(repository: str, commit: str, cache: Path) -> frozenset[str] | None:
     with suppress(OSError, msgspec.DecodeError):
         kept = _listing_path(repository, commit, cache).read_bytes()
         return frozenset(msgspec.json.decode(kept, type=_Listing).files)
+    return None
+
+
+def _cached_listing(repository: str, commit: str, cache: Path) -> frozenset[str] | None:
+    """The cached list of a commit's files: Octavo's, or else the one that `hf download` leaves."""
+    if (listing := _own_listing(repository, commit, cache)) is not None:
+        return listing
     with suppress(errors.CachedRepoTreeNotFoundError):
         tree = hub.get_cached_repo_tree(repository, revision=commit, cache_dir=cache)
         return frozenset(each.path for each in tree)
@@ -172,7 +212,7 @@ def _cached_listing(repository: str, commit: str, cache: Path) -> frozenset[str]
 
 
 def _storage(repository: str, cache: Path) -> Path:
-    return cache / repo_folder_name(repo_id=repository, repo_type="model")
+    return cache / "--".join(["models", *repository.split("/")])
 
 
 def _listing_path(repository: str, commit: str, cache: Path) -> Path:

@@ -15,6 +15,7 @@ from octavo.core.options import EngineOptions
 from octavo.core.repeats import Repeats, Shortened
 from octavo.core.step import ExecutorFailed
 from octavo.core.system.channel import Channel
+from octavo.core.system.imports import importing
 from octavo.core.system.processes import join_parent
 from octavo.frontend.client.engine_loop import Inbox, run_engine
 
@@ -32,7 +33,8 @@ def main() -> None:
         return
     options, replica = msgpack.decode(message, type=tuple[EngineOptions, int])
 
-    from octavo.frontend.client.launch import start_engine
+    with importing():
+        from octavo.frontend.client.launch import start_engine
 
     try:
         engine = start_engine(options, replica=replica)
