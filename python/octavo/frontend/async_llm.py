@@ -122,7 +122,7 @@ class AsyncLLM(Frontend):
 
     async def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
-        return self.requests.tokenizer.hf
+        return await asyncio.to_thread(self.requests.tokenizer.original)
 
     def close(self) -> None:
         client, self._client = self._client, None

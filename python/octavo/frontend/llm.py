@@ -152,7 +152,7 @@ class LLM(Frontend):
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
-        return self.requests.tokenizer.hf
+        return self.requests.tokenizer.original()
 
     def close(self) -> None:
         with self._lock:

@@ -3,9 +3,10 @@
 from octavo.core.options import ModelOptions
 from octavo.models.config.hf import HFConfig
 from octavo.models.config.pooling import Pooling
+from octavo.models.config.recorded import original
 from octavo.models.config.sentence_transformers import read_pooling
 from octavo.models.model import Model
-from octavo.models.registry import find_family, is_headless
+from octavo.models.registry import find_family, is_built_in, is_headless
 from octavo.weights.formats import find_quantization
 from octavo.weights.repository import LoadError, Repository
 
@@ -22,6 +23,8 @@ def _for_task(config: HFConfig, options: ModelOptions) -> Model:
     kind = config.model_type
     names = config.architectures or [kind]
     family = find_family(config, names, options.model_impl)
+    if not is_built_in(family):
+        config = original(config)
     try:
         model = family(config, options.max_model_len)
     except AttributeError as error:

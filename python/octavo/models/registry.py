@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 from importlib import import_module
-from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
 
-from octavo.models.config.hf import ENTRY_POINTS, HFConfig, unsupported
+from octavo.models.config.hf import HFConfig, unsupported
+from octavo.models.config.plugins import entry_points
 from octavo.models.model import Model
 from octavo.weights.repository import LoadError
 
@@ -53,6 +53,11 @@ def find_family(config: HFConfig, names: list[str], implementation: str) -> Fami
         raise LoadError(f"cannot import {family}, the family of {names[0]}: {error}") from None
 
 
+def is_built_in(family: Family) -> bool:
+    """Whether a family is one of Octavo's own, which need no more of a config than its values."""
+    return getattr(family, "__module__", "").startswith("octavo.models.families.")
+
+
 def is_headless(name: str) -> bool:
     """Whether an architecture is that of a checkpoint saved without its head."""
     return name.endswith("Model") and not name.endswith("HeadModel")
@@ -79,7 +84,7 @@ def _built_in(names: list[str] | None = None) -> dict[str, Family | str]:
 
 def _plugins() -> dict[str, Family | str]:
     """Other packages' families by architecture."""
-    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+    installed = {point.name: point.value for point in entry_points()}
     return {**installed, **_registered}
 
 

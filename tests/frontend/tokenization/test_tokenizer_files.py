@@ -16,7 +16,7 @@ OWN_CODE = "from transformers import {0}\nclass {1}({0}): ...\n"
 
 def load(folder, trust_remote_code=False, **options):
     model = ModelOptions(str(folder), trust_remote_code=trust_remote_code)
-    return Tokenizer.load(model, FrontendOptions(**options)).hf
+    return Tokenizer.load(model, FrontendOptions(**options)).original()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import uuid
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -31,19 +32,38 @@ def keep(path: Path, content: bytes) -> None:
             draft.unlink(missing_ok=True)
 
 
-class CacheEntry(Generic[T]):
-    """A JSON file that is named for its format's version, and for all that its value depends on."""
+class _Checked(msgspec.Struct):
+    crc32: int
+    value: msgspec.Raw
 
-    def __init__(self, topic: str, version: int, depends_on: object, kind: type[T]) -> None:
+
+class CacheEntry(Generic[T]):
+    """A JSON file that is named for its format's version, and for all that its value depends on.
+
+    With a `limit`, only that many of a topic's entries are kept: those written last.
+    """
+
+    def __init__(
+        self, topic: str, version: int, depends_on: object, kind: type[T], limit: int | None = None
+    ) -> None:
         digest = hashlib.sha256(msgspec.json.encode(depends_on)).hexdigest()[:32]
         self._path = cache_folder() / topic / f"v{version}-{digest}.json"
         self._kind = kind
+        self._limit = limit
 
     def read(self) -> T | None:
         """The value, or None if its file is absent or damaged."""
-        with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(self._path.read_bytes(), type=self._kind)
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            kept = msgspec.json.decode(self._path.read_bytes(), type=_Checked)
+            if zlib.crc32(memoryview(kept.value)) == kept.crc32:
+                return msgspec.json.decode(kept.value, type=self._kind)
         return None
 
     def write(self, value: T) -> None:
-        keep(self._path, msgspec.json.encode(value))
+        encoded, is_new = msgspec.json.encode(value), not os.path.exists(self._path)  # noqa: PTH110
+        keep(self._path, msgspec.json.encode(_Checked(zlib.crc32(encoded), msgspec.Raw(encoded))))
+        if is_new and self._limit:
+            with suppress(OSError):  # Another process may be doing the same.
+                entries = sorted(self._path.parent.glob("v*.json"), key=os.path.getmtime)
+                for path in entries[: -self._limit]:
+                    path.unlink()

@@ -9,7 +9,6 @@ from typing import cast
 from weakref import WeakValueDictionary
 
 from llguidance import LLTokenizer
-from llguidance.hf import from_tokenizer
 
 from octavo.core.options import EngineOptions
 from octavo.engine.grammars import Grammar, GrammarError
@@ -17,6 +16,7 @@ from octavo.frontend.generation_config import eos_tokens
 from octavo.frontend.grammars import trial
 from octavo.frontend.grammars.lark import check_text, refusal
 from octavo.frontend.grammars.matchers import CompiledGrammar
+from octavo.frontend.tokenization.saved import SavedTokenizer
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.weights.repository import LoadError, Repository
 
@@ -107,8 +107,12 @@ class _Vocabulary:
         model = self._options.model
         tokenizer = self._tokenizer or Tokenizer.load(model, self._options.frontend)
         hf, self.added = tokenizer.hf, list(tokenizer.added.values())
-        eos = eos_tokens(Repository(model), tokenizer)
-        return from_tokenizer(hf, eos_token=sorted(t for t in eos if t < len(hf)) or None)
+        eos = sorted(t for t in eos_tokens(Repository(model), tokenizer) if t < len(hf)) or None
+        if isinstance(hf, SavedTokenizer):
+            return LLTokenizer(hf.backend_tokenizer.to_str(), eos_token=eos)
+        from llguidance.hf import from_tokenizer  # This imports transformers.
+
+        return from_tokenizer(hf, eos_token=eos)
 
 
 def _compile(vocabulary: _Vocabulary, source: str) -> CompiledGrammar:

@@ -1,12 +1,10 @@
 """Conversations to prompts, through the model's chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
-
-from transformers.utils import get_json_schema
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
@@ -74,7 +72,7 @@ class Chat:
         images: list[Any] = []
         text = template.render(
             [_checked(message, None if placeholder is None else images) for message in messages],
-            [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()],
+            [_schema_of(tool) if callable(tool) else tool for tool in tools or ()],
             variables,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -88,6 +86,12 @@ class Chat:
         opened = bool(tokenizer.hf.bos_token) and text.startswith(tokenizer.hf.bos_token)
         media = {"image": images}
         return {"prompt": text, "add_special_tokens": not opened, "multi_modal_data": media}
+
+
+def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    return get_json_schema(function)
 
 
 def _checked(message: Message, images: list[Any] | None) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from functools import cached_property
 from itertools import takewhile
 
-from jinja2 import TemplateError
 from tokenizers import normalizers
 
 from octavo.frontend.inputs.processors.text import encode_within
@@ -78,6 +77,8 @@ class EmbeddingTexts:
         return hf.apply_chat_template(messages, **conversation.keywords | {"tokenize": False})
 
     def _renders(self) -> bool:
+        from jinja2 import TemplateError
+
         try:
             return _PROBES[1] in self._rendered(_PROBES[1])
         except (TemplateError, TypeError, ValueError):
@@ -86,8 +87,9 @@ class EmbeddingTexts:
 
 def _lower_case(tokenizer: Tokenizer) -> None:
     """Make the tokenizer lower-case texts. It does so after it has found the special tokens."""
-    if backend := getattr(tokenizer.hf, "backend_tokenizer", None):
+    hf = tokenizer.original()
+    if backend := getattr(hf, "backend_tokenizer", None):
         own = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
     else:
-        getattr(tokenizer.hf, "basic_tokenizer", tokenizer.hf).do_lower_case = True
+        getattr(hf, "basic_tokenizer", hf).do_lower_case = True

@@ -6,7 +6,8 @@ from typing import Any
 from octavo.core.options import FrontendOptions, ModelOptions
 from octavo.core.validation import InvalidValue
 from octavo.frontend.pinning import tokenizer_repository
-from octavo.frontend.tokenization.files import load_tokenizer
+from octavo.frontend.tokenization.loading import load_tokenizer
+from octavo.frontend.tokenization.saved import SavedTokenizer
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_TOKENS = 16 << 10
@@ -23,7 +24,10 @@ _BYTE_LEVEL = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """A transformers tokenizer, `hf`, with what streaming needs: the bytes of each token."""
+    """A transformers tokenizer, `hf`, with what streaming needs: the bytes of each token.
+
+    `hf` may be a `SavedTokenizer`. To change more than its chat template, use `original`.
+    """
 
     def __init__(self, hf: Any) -> None:
         self.hf = hf
@@ -37,6 +41,12 @@ class Tokenizer:
     def load(model: ModelOptions, options: FrontendOptions) -> "Tokenizer":
         repository = tokenizer_repository(model, options)
         return Tokenizer(load_tokenizer(repository, slow=options.tokenizer_mode == "slow"))
+
+    def original(self) -> Any:
+        """The transformers tokenizer itself. It serves from now on, so changes to it apply."""
+        if isinstance(hf := self.hf, SavedTokenizer):
+            self.hf = hf.original()
+        return self.hf
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

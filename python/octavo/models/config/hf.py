@@ -1,24 +1,27 @@
 """Reading config.json, and the settings in it that many families share."""
 
 import inspect
-from importlib.metadata import entry_points
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from octavo import ops
+from octavo.core.system.imports import importing
 from octavo.core.validation import did_you_mean
+from octavo.models.config.derived import derived_entry, is_stock, may_be_customised
+from octavo.models.config.plugins import entry_points
+from octavo.models.config.recorded import Answers, Record
 from octavo.weights.repository import LoadError, Repository
 
 HFConfig = Any
-"""A transformers config, with its family's defaults filled in."""
-
-ENTRY_POINTS = "octavo.models"
+"""A transformers config, with its family's defaults filled in, or a `RecordedConfig` of one."""
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 """The values of `layer_types` that Octavo implements."""
 
+_KEPT_CONFIGS = 256
 _ROPE_KEYS = "rope_parameters", "rope_scaling", "rope_theta"
 # Octavo or transformers reads these from a config whose class does not declare them.
 _UNDECLARED = {
@@ -51,27 +54,21 @@ def read_config(repository: Repository) -> HFConfig:
             f"found no config.json for {repository}. Name a folder that has one, or a model on the "
             f"Hugging Face Hub."
         )
-    overrides = dict(repository.options.hf_overrides or {})
-    rope = {key: overrides.pop(key) for key in _ROPE_KEYS if key in overrides}
-    if repository.options.rope_scaling is not None:
-        rope["rope_scaling"] = repository.options.rope_scaling
-    try:
-        merged = _merged(values, overrides)
-        merged["architectures"] = _architectures(merged)
-        for point in entry_points(group=ENTRY_POINTS):
-            if point.name in (merged["architectures"] or ()):
-                point.load()  # Its module may register a config class.
-        config = AutoConfig.for_model(**merged)
-        _check_overrides(config, values, overrides)
-        if rope:
-            _override_rope(config.get_text_config(), rope)
+    options = repository.options
+    inputs = deepcopy((values, options.hf_overrides or {}, options.rope_scaling))
+    load = partial(_with_transformers, str(repository), *inputs)
+    entry = derived_entry("configs", repr(inputs), Answers, _KEPT_CONFIGS)
+    if entry is None:
+        return load()
+    record = Record(entry, load)
+    if record.answers and not may_be_customised():  # So transformers has accepted these inputs.
+        return record.part(())
+    config = record.config
+    parts = [getattr(config, name, None) for name in config.sub_configs]
+    has_plugin = not entry_points().names.isdisjoint(config.architectures or ())
+    if has_plugin or not all(is_stock(each) for each in (config, *parts) if each is not None):
         return config
-    except LoadError:
-        raise
-    except Exception as error:  # Each family validates in its own way.
-        kind = values.get("model_type")
-        cause = error if kind in CONFIG_MAPPING else f"model_type {kind!r} is unknown; upgrade it"
-        raise LoadError(f"transformers refuses the config.json of {repository}: {cause}") from None
+    return record.part(())
 
 
 def resolve_dtype(config: HFConfig, asked: str) -> torch.dtype:
@@ -130,6 +127,36 @@ def unsupported(setting: str, value: object, supported: str) -> LoadError:
     return LoadError(f"{setting} {value!r} is not implemented. Octavo supports: {supported}.")
 
 
+def _with_transformers(
+    model: str, values: dict[str, Any], given: dict[str, Any], rope_scaling: dict[str, Any] | None
+) -> HFConfig:
+    overrides = dict(given)
+    rope = {key: overrides.pop(key) for key in _ROPE_KEYS if key in overrides}
+    if rope_scaling is not None:
+        rope["rope_scaling"] = rope_scaling
+    with importing():  # A family's config class is imported when it is first used.
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        try:
+            merged = _merged(values, overrides)
+            merged["architectures"] = _architectures(merged)
+            for point in entry_points():
+                if point.name in (merged["architectures"] or ()):
+                    point.load()  # Its module may register a config class.
+            config = AutoConfig.for_model(**merged)
+            _check_overrides(config, values, overrides)
+            if rope:
+                _override_rope(config.get_text_config(), rope)
+            return config
+        except LoadError:
+            raise
+        except Exception as error:  # Each family validates in its own way.
+            kind = values.get("model_type")
+            unknown = f"model_type {kind!r} is unknown; upgrade it"
+            cause = error if kind in CONFIG_MAPPING else unknown
+            raise LoadError(f"transformers refuses the config.json of {model}: {cause}") from None
+
+
 def _architectures(values: dict[str, Any]) -> list[str] | None:
     """The architectures named, less the prefix that FSDP adds, or else the model type's usual."""
     if named := values.get("architectures"):
@@ -145,6 +172,8 @@ def _architectures(values: dict[str, Any]) -> list[str] | None:
 
 def _check_overrides(config: HFConfig, stored: dict[str, Any], overrides: dict[str, Any]) -> None:
     """Refuse unknown keys, which transformers would keep as attributes that nothing reads."""
+    from transformers import PreTrainedConfig
+
     kind = type(config)
     known = {*stored, *dir(kind), *inspect.signature(kind).parameters, *_UNDECLARED}
     for key, value in overrides.items():

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from octavo.layers.rotary import DynamicNtk, LongRope, RotarySpec
 from octavo.models.config.hf import (
@@ -15,6 +14,7 @@ from octavo.models.config.hf import (
     states_scaled_length,
     unsupported,
 )
+from octavo.models.config.recorded import derive
 from octavo.weights.repository import LoadError
 
 _SCALINGS = "default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional"
@@ -60,6 +60,16 @@ def rotary_of(
 
 def _scaled(config: HFConfig, layer_type: str, length: int) -> tuple[tuple[float, ...], float]:
     """transformers' frequencies and amplitude for a forward pass over `length` tokens."""
+    # torch's powers differ in their last bit between instruction sets.
+    question = f"rope({layer_type}, {length}, {torch.backends.cpu.get_cpu_capability()})"
+    return derive(config, question, lambda config: _with_transformers(config, layer_type, length))
+
+
+def _with_transformers(
+    config: HFConfig, layer_type: str, length: int
+) -> tuple[tuple[float, ...], float]:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     parameters = rope_parameters_of(config, layer_type)
     kind = parameters["rope_type"]
     nested = layer_type if layer_type in config.rope_parameters else None

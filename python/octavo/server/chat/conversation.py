@@ -1,12 +1,12 @@
 """Conversations, and their prompts. The template is the server's; requests only set variables."""
 
-import inspect
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.parsers.formats import HERMES, THINK_TAGS, ThinkTags, ToolFormat
+from octavo.frontend.tokenization.saved import template_settings
 from octavo.server.bodies import Json
 from octavo.server.chat.tools import Tools
 from octavo.server.service import Service
@@ -40,7 +40,7 @@ def render_prompt(service: Service, conversation: Conversation) -> ChatPrompt:
     tool_format, parser = _tool_format(service, tools), service.options.reasoning_parser
     think_tags = THINK_TAGS[parser] if parser else None
     # Variables are passed as keywords, like transformers' own settings, the template among them.
-    settings = inspect.signature(requests.tokenizer.hf.apply_chat_template).parameters.keys()
+    settings = template_settings(requests.tokenizer.hf)
     if refused := conversation.template_variables.keys() & (settings - {"documents"}):
         raise InvalidValue(
             f"chat_template_kwargs cannot set {min(refused)}; it takes the template's variables",
