@@ -10,22 +10,12 @@ from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 
+import first_token
+
 from octavo.core.messages import Request
 from octavo.core.options import DEFAULT_MODEL
 from octavo.core.step import Limits, StepResult
 from octavo.engine.scheduler import Scheduler
-
-FIRST_TOKEN = {
-    "octavo": """
-from octavo import LLM, SamplingParams
-LLM(model).generate("Hello", SamplingParams(max_tokens=1), use_tqdm=False)
-""",
-    "transformers": """
-from transformers import AutoModelForCausalLM, AutoTokenizer
-inputs = AutoTokenizer.from_pretrained(model)("Hello", return_tensors="pt")
-AutoModelForCausalLM.from_pretrained(model).generate(**inputs, max_new_tokens=1)
-""",
-}
 
 BATCH = """
 from octavo import LLM
@@ -57,30 +47,31 @@ print(f"{after[0] - before[0]:.2f} s, and {after[1] - before[1]:.0f} MB more", f
 """
 
 
-def fresh_process(code: str) -> tuple[float, float]:
-    """The seconds that a new Python takes to start and run `code`, and its peak memory in MB."""
+def fresh_process(code: str) -> float:
+    """Run `code` in a new Python, and return its peak memory in MB."""
     program = f"import os\nmodel = {DEFAULT_MODEL!r}\n{code}\nos._exit(0)"
-    start = time.perf_counter()
     command = sys.executable, "-c", program
     process = subprocess.Popen(command, cwd=Path(__file__).parent, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"this program failed:\n{program}")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+    return usage.ru_maxrss * 1024 / 1e6
 
 
 def startup() -> None:
-    runs = [[fresh_process(code)[0] for code in FIRST_TOKEN.values()] for _ in range(3)]
-    ours, theirs = map(statistics.median, zip(*runs, strict=True))
-    print(f"first token: {ours:.2f} s, transformers {theirs:.2f} s ({ours / theirs:.2f}x)")
+    first_token.report(first_token.SMALL)
+
+
+def startup_experts() -> None:
+    first_token.report(first_token.EXPERTS)
 
 
 def memory() -> None:
-    print(f"peak memory of the batch workload: {fresh_process(BATCH)[1]:.0f} MB")
+    print(f"peak memory of the batch workload: {fresh_process(BATCH):.0f} MB")
 
 
 def experts() -> None:
-    print(f"peak memory of Granite's experts on 1,024 tokens: {fresh_process(EXPERTS)[1]:.0f} MB")
+    print(f"peak memory of Granite's experts on 1,024 tokens: {fresh_process(EXPERTS):.0f} MB")
 
 
 def growth() -> None:
@@ -122,7 +113,7 @@ def scheduling() -> None:
 
 
 MEASURES: dict[str, Callable[[], None]] = {
-    f.__name__: f for f in (startup, memory, experts, growth, scheduling)
+    f.__name__: f for f in (startup, startup_experts, memory, experts, growth, scheduling)
 }
 
 if __name__ == "__main__":
