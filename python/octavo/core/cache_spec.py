@@ -2,6 +2,7 @@
 learns from them which pages a sequence needs.
 """
 
+import math
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -83,3 +84,16 @@ class CrossCache(CacheSpec, frozen=True):
 
 AnyCacheSpec = FullCache | WindowCache | CrossCache
 """Every kind, listed so that a message can carry one."""
+
+
+class StateSpec(Struct, frozen=True):
+    """What a recurrent layer keeps of a sequence, however long: a float32 tensor of each shape.
+
+    A state is valid at one position only, so it lives in a slot of its own pool and not in pages.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def bytes(self) -> int:
+        return 4 * sum(map(math.prod, self.shapes))

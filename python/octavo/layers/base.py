@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from octavo.core.cache_spec import AnyCacheSpec
+from octavo.core.cache_spec import AnyCacheSpec, StateSpec
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 
@@ -40,6 +40,14 @@ class Batch:
     """By cache group, but for those of cross-attention: each token's slot in the cache."""
     page_tables: Sequence[Tensor]
     """By cache group: each sequence's pages."""
+    state_sources: Tensor
+    """The slot of the recurrent state that each sequence starts from, or -1 for a zero state."""
+    state_targets: Tensor
+    """For each token, the slot that gets the recurrent state after it, or -1 for none.
+
+    No two tokens have the same. A slot is both source and target only for the last token of the
+    one sequence that reads it.
+    """
 
 
 class Layer(nn.Module):
@@ -83,3 +91,20 @@ class CachingLayer(Layer):
     def copy_pages(self, pairs: Tensor) -> None:
         """For each int32 row `(s, t)` of `pairs`, copy page `s` of the cache to page `t`."""
         raise NotImplementedError
+
+
+class RecurrentLayer(Layer):
+    """A layer that keeps a state of fixed size for each sequence.
+
+    The runner gives it a pool of slots. A `Batch` says which slots a step reads and writes.
+    """
+
+    states: Sequence[Tensor]
+    """A contiguous float32 `[slots, *shape]` tensor for each shape of the spec."""
+
+    @property
+    def state_spec(self) -> StateSpec:
+        raise NotImplementedError
+
+    def bind_states(self, states: Sequence[Tensor]) -> None:
+        self.states = states

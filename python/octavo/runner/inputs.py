@@ -24,6 +24,8 @@ class InputBuffers:
         self._by_token = Mirrored((2 + len(limits.token_groups), limits.max_step_tokens), device)
         self._by_sequence = Mirrored((3, limits.max_sequences + 1), device)
         self._page_tables = Mirrored(table.page_tables.shape, device)
+        self._state_sources = Mirrored([limits.max_sequences], device)
+        self._state_targets = Mirrored([limits.max_step_tokens], device)
         self.num_tokens = self._by_sequence.tensor[0, -1:]
         """The step's tokens, without the padding."""
         ids = self._by_token.tensor[0]
@@ -51,6 +53,8 @@ class InputBuffers:
             source_lengths=source_lengths[:sequences],
             slot_mapping=slot_mapping,
             page_tables=self._page_tables.tensor[:, :sequences].unbind(),
+            state_sources=self._state_sources.tensor[:sequences],
+            state_targets=self._state_targets.tensor[:tokens],
         )
 
     def fill(self, plan: StepPlan, padded: int) -> None:
