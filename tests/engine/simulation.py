@@ -2,6 +2,9 @@
 
 A cache entry is a hash of the salt and all tokens up to its own. So a page that was freed early,
 shared wrongly or overwritten shows at once, and tokens and logprobs have a right answer.
+
+A recurrent state is that same hash, carried from token to token. So one that is read from the wrong
+slot, or at the wrong position, shows too.
 """
 
 from octavo.core.messages import TokenLogprobs
@@ -91,7 +94,7 @@ class SimulatedExecutor:
         self.limits = limits
         self.steps_in_flight = steps_in_flight
         self.computed = 0
-        self._adapters = {}
+        self._adapters, self._slots = {}, {}
         self._cache, self._tables, self._admissions, self._tokens = {}, {}, {}, {}
 
     def forward(self, plan):
@@ -139,6 +142,28 @@ class SimulatedExecutor:
                 for position in range(kind.first_needed(start), start + count):
                     found = self._cache[self._address(group, seq_index, position)]
                     assert found == (group, self._states[seq_index][position])
+        if self.limits.state_slots:
+            self._recur(plan)
+
+    def _recur(self, plan):
+        """Check that each sequence starts from its own state, and write those that are kept."""
+        targets = dict(zip(plan.state_targets[::2], plan.state_targets[1::2], strict=True))
+        assert len(set(targets.values())) == len(plan.state_targets) // 2
+        assert all(0 <= slot < self.limits.state_slots for slot in targets.values())
+        row, written = 0, {}
+        runs = zip(plan.seq_indices, plan.starts, plan.counts, plan.state_sources, strict=True)
+        for seq_index, start, count, source in runs:
+            own = self._states[seq_index]
+            found = self._slots.get(source, "unwritten") if source >= 0 else None
+            assert found == (own[start - 1] if start else None)
+            if source in targets.values():
+                assert targets[row + count - 1] == source and plan.state_sources.count(source) == 1
+            written |= {
+                targets[row + i]: own[start + i] for i in range(count) if row + i in targets
+            }
+            row += count
+        assert len(written) == len(targets)
+        self._slots |= written
 
     def sample(self, masks):
         plan, result = self._plan, StepResult()

@@ -110,6 +110,8 @@ def simulate(seed, features=False, cross_groups=0, **limits):
     requests = [random_request(rng, name, stems, engine.limits) for name in range(25)]
     if features:
         requests = [with_features(rng, each, engine.limits) for each in requests]
+    if engine.limits.state_slots:
+        requests = [replace(r, resume_points=(rng.randint(0, len(r.prompt)),)) for r in requests]
     arrivals, aborted, received = list(requests), set(), defaultdict(list)
     idle, rotary = 0, engine.limits.rotary
     while arrivals or engine.busy:

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 import torch
 
+from octavo.core.step import Limits
 from octavo.layers.collectives import ParallelState
 from octavo.runner.model_shard import save_shard
 from octavo.runner.runner import Runner
@@ -41,7 +42,7 @@ class ThreadExecutor:
         self._states = [ThreadParallelState(rank, shards, stages, queues) for rank in ranks]
         self._threads = [ThreadPoolExecutor(1) for _ in ranks]
         self.runners = [Runner(options, CPU, state) for state in self._states]
-        self.limits = min((each.limits for each in self.runners), key=lambda limits: limits.pages)
+        self.limits = Limits.common([each.limits for each in self.runners])
 
     def forward(self, plan):
         self._plan = plan

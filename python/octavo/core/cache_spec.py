@@ -41,14 +41,6 @@ class CacheSpec(Struct, frozen=True, kw_only=True, tag=True):
         """The oldest token whose entry is read to compute `position`."""
         return 0
 
-    def rewind(self, cached: int, position: int) -> int:
-        """Where a sequence with `cached` tokens must resume, so that `position` is still computed.
-
-        A cache with an entry for each token can resume anywhere. The scheduler asks whenever it
-        steps back: for the logits at the end of a prefix hit, and after a rejected draft.
-        """
-        return min(cached, position)
-
     def peak_pages(self, tokens: int, step_tokens: int, page_size: int) -> int:
         """The most pages held at once for the sequence's own `tokens`, in steps of that size."""
         return -(-tokens // page_size)

@@ -89,6 +89,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     source: EncoderInput | None = None
     beams: Beams | None = None
     """If set, the samples are the best beams, built from the top `sampling.logprobs` tokens."""
+    resume_points: tuple[int, ...] = ()
+    """Where later prompts are likely to part from this one. A recurrent state is kept there."""
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -201,6 +201,11 @@ class CacheOptions(OptionGroup):
     num_gpu_blocks_override: Positive | None = option(
         None, "The cache's size in pages, on any device. It overrides the size in bytes."
     )
+    num_state_slots: Annotated[int, Meta(ge=2)] | None = option(
+        None,
+        "For a model with recurrent layers, how many states the cache holds: one for each running "
+        "sequence, and the rest for snapshots and drafts. Default: up to half of the cache's size.",
+    )
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """What passes between engine and runner: a plan for each step, and its result."""
 
 import sys
+from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from octavo.core.cache_spec import AnyCacheSpec, CrossCache, FullCache
 from octavo.core.messages import Adapter, EncoderInput, MultiModalItem, Sampling, TokenLogprobs
@@ -47,6 +49,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     page_size: int
     groups: tuple[AnyCacheSpec, ...] = (FullCache(),)
     """The kind of each cache group. Those of cross-attention come last."""
+    state_slots: int = 0
+    """How many recurrent states the cache holds, or 0 if the model has no recurrent layer."""
     rotary: RotaryRegimes = RotaryRegimes()
     embedding_size: int = 0
     """The width of the model's embeddings, or 0 if it generates."""
@@ -61,6 +65,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     """About how many tokens a step computes in the time that it takes to read the weights."""
     draft_cost: float = 0.0
     """The cost of a step of the draft model, as a fraction of a step of the main model."""
+
+    @staticmethod
+    def common(each: "Sequence[Limits]") -> "Limits":
+        """What all ranks of a model can take. They differ only in their memory."""
+        sized = "pages", "state_slots", "max_sequences"
+        return replace(each[0], **{name: min(getattr(e, name) for e in each) for name in sized})
 
     @property
     def token_groups(self) -> tuple[AnyCacheSpec, ...]:
@@ -129,6 +139,10 @@ class StepPlan(Struct):
     """Pages to copy before the step, two numbers each: from, to."""
     new_pages: list[int] = []
     """Page table entries, four numbers each: group, seq_index, column, page."""
+    state_sources: list[int] = []
+    """With recurrent layers: the slot that each sequence starts from, or -1 for a zero state."""
+    state_targets: list[int] = []
+    """The states to keep, two numbers each: a token's row in the step, and the slot."""
     admissions: list[Admission] = []
 
 

@@ -144,9 +144,7 @@ class BeamSearches:
     def abort(self, request_id: str) -> None:
         if search := self._searches.pop(request_id, None):
             self._scheduler.abort(request_id)
-            self._scheduler.cache.partial_pages.forget(
-                search.parents + [s for s, _ in search.round]
-            )
+            self._scheduler.cache.forget_forks(search.parents + [s for s, _ in search.round])
 
     def filter(self, deltas: Iterable[Delta]) -> Iterator[Delta]:
         """Take the deltas of beams out, and put those of searches that have ended in."""
@@ -174,7 +172,7 @@ class BeamSearches:
             self.abort(delta.request_id)
             yield from search.answers()
             return
-        self._scheduler.cache.partial_pages.forget(search.parents)
+        self._scheduler.cache.forget_forks(search.parents)
         search.parents, search.logprobs = [sequence for sequence, _ in search.round], {}
         search.round = [
             (parent.fork(index, beam.token), beam) for index, (parent, beam) in enumerate(going)

@@ -19,6 +19,11 @@ class Prefix:
     num_top_logprobs: int = -1
     """How many top tokens each logprob keeps, or -1 without logprobs."""
     claim: "Claim | None" = None
+    states: dict[int, int] = field(default_factory=dict)
+    """Under key 0, the slot with a snapshot of the recurrent state after the page, if any."""
+    wants_snapshot: bool = False
+    """Whether the next sequence to compute the page should leave a snapshot that stays."""
+    snapshot_hits: int = 0
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from itertools import count, islice
 from octavo.core.messages import Delta, Request
 from octavo.core.step import Admission, Limits, StepResult
 from octavo.engine.batch import ScheduledBatch, ScheduledSeq
+from octavo.engine.cache.hybrid import HybridCacheManager
 from octavo.engine.cache.manager import CacheManager
 from octavo.engine.features.drafts import Drafter
 from octavo.engine.features.lora_slots import LoraSlots
@@ -33,7 +34,8 @@ class Scheduler:
         self._adapters = LoraSlots(limits.lora_slots, patience=limits.max_sequences)
         self._arrivals = count()
         self.requests: dict[str, dict[int, Sequence]] = {}
-        self.cache = CacheManager(limits, prefix_caching)
+        manager = HybridCacheManager if limits.state_slots else CacheManager
+        self.cache = manager(limits, prefix_caching)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, RunningState] = {}  # Oldest first.
         self.preemptions = 0
@@ -88,6 +90,7 @@ class Scheduler:
         )
         if self._continue_running(step):
             self._admit_waiting(step)
+        self.cache.complete(step)
         return step if step.seqs else None
 
     def commit(self, step: ScheduledBatch, result: StepResult) -> list[Delta]:
@@ -109,10 +112,10 @@ class Scheduler:
                 state.pending -= i in result.tokens
                 delta = sequence.advance(result.tokens.get(i, []), result.logprobs.get(i, []))
                 delta.pooled = result.embeddings.get(i)
-                self.cache.commit(sequence, state, end + delta.accepted_drafts)
                 if self._drafter and state.drafts:
                     self.cache.rewind(state, end + delta.accepted_drafts)
                     self._drafter.record(sequence, state, delta.accepted_drafts)
+                self.cache.commit(sequence, state, end + delta.accepted_drafts)
             deltas.append(delta)
             if delta.finish_reason:
                 self._finish(sequence)
@@ -170,7 +173,7 @@ class Scheduler:
         request, plan = sequence.request, step.plan
         state = self.running[sequence] = self.cache.admit(sequence, hit, self._free_indices.pop())
         source = self.cache.encoder.admit(sequence, state, plan)
-        self.cache.partial_pages.copy(sequence, state, plan)
+        self.cache.fork(sequence, state, plan)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = state.computed
         admission = Admission(

@@ -13,7 +13,7 @@ import torch
 from msgspec import structs
 
 from octavo.core.options import EngineOptions
-from octavo.core.step import ExecutorFailed, Masks, StepPlan, StepResult
+from octavo.core.step import ExecutorFailed, Limits, Masks, StepPlan, StepResult
 from octavo.core.validation import InvalidValue
 from octavo.executor import wire
 from octavo.executor.processes import Processes
@@ -52,8 +52,7 @@ class DistributedExecutor:
         except BaseException as error:
             self.close()
             raise LoadError(error) if isinstance(error, ExecutorFailed) else error from None
-        # Ranks differ only in how many pages they have room for.
-        self.limits = min((r.limits for r in loaded if r.limits), key=lambda limits: limits.pages)
+        self.limits = Limits.common([reply.limits for reply in loaded if reply.limits])
         self.steps_in_flight = parallel.pipeline_parallel_size + loaded[0].on_gpu
 
     def forward(self, plan: StepPlan) -> None:

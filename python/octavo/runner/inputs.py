@@ -22,7 +22,7 @@ class InputBuffers:
         self._table = table
         self._on_gpu = ops.is_gpu(device)
         self._by_token = Mirrored((2 + len(limits.token_groups), limits.max_step_tokens), device)
-        self._by_sequence = Mirrored((3, limits.max_sequences + 1), device)
+        self._by_sequence = Mirrored((3, len(table.shared) + 1), device)
         self._page_tables = Mirrored(table.page_tables.shape, device)
         self._state_sources = Mirrored([limits.max_sequences], device)
         self._state_targets = Mirrored([limits.max_step_tokens], device)
@@ -60,9 +60,20 @@ class InputBuffers:
     def fill(self, plan: StepPlan, padded: int) -> None:
         """Write a plan into the buffers, with padding up to `padded` tokens."""
         columns = self._layout.fill(plan.seq_indices, plan.starts, plan.counts, padded)
+        if plan.state_sources:
+            self._fill_states(plan, padded)
         if self._on_gpu:
             self._by_token.send(np.s_[:, :padded])
             self._by_sequence.send(...)
             self._page_tables.send(np.s_[:, : len(plan.seq_indices), :columns])
             known, places = self._table.tokens.view(-1), self._by_token.tensor[0, :padded]
             torch.index_select(known, 0, places, out=self._token_ids[:padded])
+
+    def _fill_states(self, plan: StepPlan, padded: int) -> None:
+        sources, targets = self._state_sources.host.numpy(), self._state_targets.host.numpy()
+        sources[: len(plan.state_sources)] = plan.state_sources
+        targets[:padded] = -1
+        targets[plan.state_targets[::2]] = plan.state_targets[1::2]
+        if self._on_gpu:
+            self._state_sources.send(np.s_[: len(plan.state_sources)])
+            self._state_targets.send(np.s_[:padded])

@@ -1,15 +1,9 @@
-"""Choosing the limits of a step and the size of the cache, where the options leave them open."""
+"""Choosing the limits of a step, where the options leave them open."""
 
 import torch
 
-from octavo.core.options import CacheOptions
 from octavo.models.model import Model
-from octavo.runner.memory.host import describe_bytes
 from octavo.weights.repository import LoadError
-
-DEFAULT_CPU_BYTES = 4 << 30
-# A small model on a large GPU would get tens of millions of pages, each with its bookkeeping.
-_MOST_DEFAULT_PAGES = 1 << 20
 
 
 def max_sequences(asked: int | None, model: Model, gpu_bytes: int) -> int:
@@ -35,28 +29,3 @@ def max_step_tokens(asked: int | None, model: Model, device: torch.device) -> in
         )
     # A CPU is at its peak rate well before 512, and a longer step only holds up those who decode.
     return asked or max(512 if device.type == "cpu" else 8192, least)
-
-
-def count_pages(
-    options: CacheOptions, page_bytes: int, least: int, free: int, gpu_budget: int | None = None
-) -> int:
-    """The size of the pool, given the memory that the weights leave free and, on a GPU, the part
-    of it that `gpu_memory_utilization` allows.
-    """
-    default = min(DEFAULT_CPU_BYTES, free // 2)
-    if gpu_budget is not None:
-        default = min(gpu_budget, _MOST_DEFAULT_PAGES * page_bytes)
-    size = options.kv_cache_memory_bytes or default
-    pages = options.num_gpu_blocks_override or size // page_bytes
-    if pages * page_bytes > free:
-        raise LoadError(
-            f"a KV cache of {describe_bytes(pages * page_bytes)} does not fit in the "
-            f"{describe_bytes(free)} that the weights leave free; lower "
-            f"kv_cache_memory_bytes or num_gpu_blocks_override"
-        )
-    if pages < least:
-        raise LoadError(
-            f"the KV cache needs at least {least * page_bytes} bytes and has "
-            f"{pages * page_bytes}; raise kv_cache_memory_bytes, or free some memory"
-        )
-    return pages

@@ -20,12 +20,13 @@ from octavo.runner.graphs import Captured, Eager, GraphPool, Graphs, Recorded
 from octavo.runner.inputs import InputBuffers
 from octavo.runner.kernel_check import KernelCheck
 from octavo.runner.memory.kv_storage import KVStorage
+from octavo.runner.memory.state_storage import StateStorage
 from octavo.runner.sequence_table import SequenceTable
 from octavo.weights.repository import Repository
 
 
 class ModelInstance:
-    """A model with its KV cache and graphs on one device.
+    """A model with its KV cache, recurrent states and graphs on one device.
 
     It takes no memory until `load`. Call that, then `connect`, then `allocate_cache`, then `run`.
     """
@@ -41,6 +42,7 @@ class ModelInstance:
     ) -> None:
         self.model = model
         self.storage = KVStorage(model, groups, options.cache, dtype, device)
+        self.states = StateStorage(model, device)
         self.weight_bytes = model.weight_bytes(dtype, device)
         attention = [layer for layer in model.layers() if isinstance(layer, PagedAttention)]
         cache = self.storage.dtype, options.cache.block_size, device
@@ -60,7 +62,7 @@ class ModelInstance:
     def load(self, rank: int) -> None:
         """Load the weights. On a GPU, also check the kernels that will run on them."""
         if self._has_cache:  # Loading needs its room.
-            self.allocate_cache(1)
+            self.allocate_cache(1, 1)
         self.model.load(self.model.open_weights(*self._source, rank))
         if ops.is_gpu(self._device):
             while self._check_kernels(self.model.layers()):
@@ -92,10 +94,11 @@ class ModelInstance:
             self._new_graphs = partial(Recorded, forward, largest)
         self._graphs: Graphs = self._new_graphs()
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, pages: int, slots: int) -> None:
         """Allocate an empty cache, and drop the graphs that point at the old one."""
         self._graphs = self._new_graphs()
         self.storage.allocate(pages)
+        self.states.allocate(slots)
         self._has_cache = True
 
     def padded(self, plan: StepPlan) -> int:

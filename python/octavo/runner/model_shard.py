@@ -15,6 +15,7 @@ from octavo.models.transforms.pipeline_parallel import Stage, plan_stages
 from octavo.models.transforms.tensor_parallel import check_shards, keep_shard
 from octavo.runner.hooks.rotary import rotary_regimes
 from octavo.runner.memory.cache_groups import plan_groups
+from octavo.runner.memory.state_storage import recurrent_layers
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.sharded import Manifest, Saving, ShardWriter, read_manifest
 
@@ -36,6 +37,7 @@ class ModelShard:
         self.model = model
         # These must be the same on every rank, so they come from the whole model.
         self.groups, self.rotary = plan_groups(model), rotary_regimes(model)
+        self.recurrent = bool(recurrent_layers(model))
         self.adapters = AdapterReader(model, options) if options.lora.enable_lora else None
         self.stage: Stage | None = None
         self.blocks_by_stage = [len(model.blocks) if isinstance(model, Decoder) else 0]

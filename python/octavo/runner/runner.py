@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from octavo import ops
@@ -19,7 +18,8 @@ from octavo.runner.hooks.media import MediaHook
 from octavo.runner.hooks.pipeline import PipelineHook
 from octavo.runner.hooks.rotary import RotaryHook
 from octavo.runner.hooks.token_types import TokenTypeHook
-from octavo.runner.limits import count_pages, max_sequences, max_step_tokens
+from octavo.runner.limits import max_sequences, max_step_tokens
+from octavo.runner.memory.budget import CacheCosts, size_cache
 from octavo.runner.memory.gpu import GpuBudget
 from octavo.runner.memory.host import describe_bytes, free_host_memory
 from octavo.runner.model_instance import ModelInstance
@@ -102,13 +102,18 @@ class Runner:
     def allocate_cache(self) -> None:
         """Allocate an empty KV cache, always of the same size. Clear the prefix cache too."""
         for instance in self._instances:
-            instance.allocate_cache(1)  # This frees the old cache, and is enough to profile with.
+            instance.allocate_cache(
+                1, 1
+            )  # This frees the old cache, and is enough to profile with.
         if self._gpu_budget:
             self._profile_run()
-            self.limits = replace(self.limits, pages=self._count_pages(*self._gpu_budget.left()))
+            self.limits = self._with_cache(self.limits, *self._gpu_budget.left())
             self._gpu_budget = None
-        for instance in self._instances:
-            instance.allocate_cache(self.limits.pages)
+        limits = self.limits
+        self._target.allocate_cache(limits.pages, limits.state_slots)
+        if proposer := self._proposer:
+            slots = limits.max_sequences * proposer.slots_per_sequence
+            proposer.instance.allocate_cache(limits.pages, slots)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
@@ -160,14 +165,14 @@ class Runner:
         free = self._free_after_weights(gpu.free_at_start if gpu else free_host_memory())
         gpu_bytes = self._parallel.all_reduce_min(gpu.total, self.device) if gpu else 0
         draft_bytes = self._proposer.instance.weight_bytes if self._proposer else 0
-        return Limits(
+        limits = Limits(
             vocab_size=model.vocab_size,
             max_length=model.max_length,
             max_sequences=max_sequences(options.batch.max_num_seqs, model, gpu_bytes),
             max_step_tokens=max_step_tokens(
                 options.batch.max_num_batched_tokens, model, self.device
             ),
-            pages=0 if gpu else self._count_pages(free),  # A profile run must show what is left.
+            pages=0,
             page_size=options.cache.block_size,
             groups=shard.groups,
             rotary=shard.rotary,
@@ -179,11 +184,18 @@ class Runner:
             cheap_rows=128 if gpu else 8,
             draft_cost=draft_bytes / self._target.weight_bytes,
         )
+        # On a GPU, a profile run must first show what is left.
+        return limits if gpu else self._with_cache(limits, free)
 
-    def _count_pages(self, free: int, gpu_budget: int | None = None) -> int:
-        page_bytes = sum(instance.storage.page_bytes for instance in self._instances)
-        least = len(self._shard.groups)
-        return count_pages(self._options.cache, page_bytes, least, free, gpu_budget)
+    def _with_cache(self, limits: Limits, free: int, gpu_budget: int | None = None) -> Limits:
+        draft = self._proposer
+        costs = CacheCosts(
+            page=sum(instance.storage.page_bytes for instance in self._instances),
+            slot=self._target.states.slot_bytes,
+            sequence=draft.slots_per_sequence * draft.instance.states.slot_bytes if draft else 0,
+            recurrent=self._shard.recurrent,
+        )
+        return size_cache(limits, self._options, costs, free, gpu_budget)
 
     def _profile_run(self) -> None:
         """Leave torch holding the memory of the largest step, and none from loading."""

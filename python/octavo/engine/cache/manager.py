@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import takewhile
 
 from octavo.core.cache_spec import CacheSpec
-from octavo.core.step import Limits
+from octavo.core.step import Limits, StepPlan
+from octavo.engine.batch import ScheduledBatch
 from octavo.engine.cache.encoder import EncoderCache
 from octavo.engine.cache.partial_pages import PartialPageCache
 from octavo.engine.cache.pool import PagePool
@@ -26,7 +27,7 @@ class CacheManager:
         self.pool = PagePool(limits.pages)
         self.index = PrefixIndex()
         self.encoder = EncoderCache(limits, self.pool, self.index, self._namespace)
-        self.partial_pages = PartialPageCache(self.pool, limits.page_size)
+        self.partial_pages = PartialPageCache(self.pool, limits.page_size, len(self._groups))
 
     def find_hit(self, sequence: Sequence) -> int | None:
         """How many of the sequence's leading pages are cached, or None if another is about to add
@@ -35,16 +36,9 @@ class CacheManager:
         if sequence.awaited and sequence.awaited.claim:
             return None
         prefixes = self._prefixes(sequence, len(sequence.tokens))
-        hit = self._longest_hit(sequence, prefixes)
-        coming = list(
-            takewhile(
-                lambda prefix: (
-                    prefix.claim and prefix.claim.num_top_logprobs >= sequence.num_top_logprobs
-                ),
-                prefixes[hit:],
-            )
-        )
-        sequence.awaited = coming[-1] if coming else None
+        hit = max(self._hits(sequence, prefixes))
+        coming = self._coming(sequence, prefixes[hit:])
+        sequence.awaited = prefixes[hit + coming - 1] if coming else None
         return None if coming else hit
 
     def has_room(self, sequence: Sequence, hit: int) -> bool:
@@ -57,22 +51,22 @@ class CacheManager:
 
     def admit(self, sequence: Sequence, hit: int, seq_index: int) -> RunningState:
         """Share the pages of a hit, copy their logprobs, and claim the pages still to come."""
-        while (first := sequence.logprobs_from) is not None and first < hit * self._size:
-            column, offset = divmod(first, self._size)
-            left = len(sequence.request.prompt) - first
-            sequence.prompt_logprobs += sequence.prefixes[column].logprobs[offset : offset + left]
+        self._copy_logprobs(sequence, hit)
         claim = Claim(sequence.num_top_logprobs)
         for prefix in sequence.prefixes[hit:]:
             prefix.claim = claim
         pages = [deque(map(self.pool.share, pages)) for pages in self._shared_pages(sequence, hit)]
-        state = RunningState(seq_index, pages, hit, hit * self._size, published=hit, claim=claim)
         # The next token, and the next logprob, need the logits of the position before them.
-        self.rewind(state, (sequence.logprobs_from or len(sequence.tokens)) - 1)
-        return state
+        computed = min(hit * self._size, (sequence.logprobs_from or len(sequence.tokens)) - 1)
+        return RunningState(seq_index, pages, hit, computed, published=hit, claim=claim)
+
+    def fork(self, sequence: Sequence, state: RunningState, plan: StepPlan) -> None:
+        """Have a beam that was just admitted go on from its parent's last token, if it can."""
+        self.partial_pages.copy(sequence, state, plan)
 
     def rewind(self, state: RunningState, position: int) -> None:
-        """Lower `state.computed` to `position` at most. Nothing else ever lowers it."""
-        state.computed = min(group.rewind(state.computed, position) for group in self._groups)
+        """Go back to `position`, where a draft was rejected. Call it before `commit`."""
+        state.computed = position
 
     def grow(self, state: RunningState, tokens: int) -> bool:
         """Get pages for the first `tokens` tokens, or none if there are too few."""
@@ -84,6 +78,13 @@ class CacheManager:
             for pages in state.pages:
                 pages.extend(self.pool.allocate() for _ in range(missing))
         return True
+
+    def reserve_drafts(self, state: RunningState, known: int, drafts: int) -> bool:
+        """Get what it takes to verify `drafts` tokens after the `known` ones, or nothing."""
+        return self.grow(state, known + drafts)
+
+    def complete(self, step: ScheduledBatch) -> None:
+        """Add to a plan whatever can be decided only once it has all its sequences."""
 
     def commit(self, sequence: Sequence, state: RunningState, computed: int) -> None:
         """Publish the pages that `computed` tokens fill, and free those behind a window."""
@@ -105,6 +106,10 @@ class CacheManager:
             while pages:
                 self.pool.release(pages.pop())
 
+    def forget_forks(self, sequences: list[Sequence]) -> None:
+        """Free what these beams have left for their children."""
+        self.partial_pages.forget(sequences)
+
     def reset_prefix_cache(self, waiting: Iterable[Sequence]) -> None:
         """Forget every cached page and logprob. No sequence may be running."""
         self.pool.withdraw_all()
@@ -122,11 +127,14 @@ class CacheManager:
         digests = (each and each.digest for each in (request.adapter, request.source))
         return request.cache_salt, regime, *digests
 
+    def _shares_pages(self, sequence: Sequence) -> bool:
+        alone = len(sequence.request.seeds) == 1 and not sequence.forks
+        return not sequence.request.no_chunking and (self._prefix_caching or not alone)
+
     def _prefixes(self, sequence: Sequence, tokens: int) -> list[Prefix]:
         """Extend the sequence's prefixes over the full pages among its first `tokens`."""
         request, prefixes = sequence.request, sequence.prefixes
-        alone = len(request.seeds) == 1 and not sequence.forks
-        if request.no_chunking or (alone and not self._prefix_caching):
+        if not self._shares_pages(sequence):
             return prefixes
         namespace = self._namespace(sequence)
         for start in range(len(prefixes) * self._size, tokens - self._size + 1, self._size):
@@ -140,10 +148,12 @@ class CacheManager:
             prefixes.append(self.index.get((namespace, media, types), parent, content))
         return prefixes
 
-    def _longest_hit(self, sequence: Sequence, prefixes: list[Prefix]) -> int:
+    def _hits(self, sequence: Sequence, prefixes: list[Prefix]) -> Iterator[int]:
+        """Each number of leading pages after which all groups have what they need, from 0 up."""
         groups = self._groups
         first_wanted = (sequence.logprobs_from or len(sequence.tokens)) // self._size
-        hit, unbroken_from = 0, [0] * len(groups)
+        unbroken_from = [0] * len(groups)
+        yield 0
         for column, prefix in enumerate(prefixes):
             if column >= first_wanted and prefix.num_top_logprobs < sequence.num_top_logprobs:
                 break
@@ -152,13 +162,26 @@ class CacheManager:
                     unbroken_from[g] = column + 1
             needed = (self._first_column(group, column + 1) for group in groups)
             if all(have <= need for have, need in zip(unbroken_from, needed, strict=True)):
-                hit = column + 1
-        return hit
+                yield column + 1
+
+    def _coming(self, sequence: Sequence, prefixes: list[Prefix]) -> int:
+        """How many of these prefixes, from the first on, running sequences are about to compute."""
+
+        def is_claimed(prefix: Prefix) -> bool:
+            claim = prefix.claim
+            return claim is not None and claim.num_top_logprobs >= sequence.num_top_logprobs
+
+        return len(list(takewhile(is_claimed, prefixes)))
+
+    def _copy_logprobs(self, sequence: Sequence, pages: int) -> None:
+        while (first := sequence.logprobs_from) is not None and first < pages * self._size:
+            column, offset = divmod(first, self._size)
+            left = len(sequence.request.prompt) - first
+            sequence.prompt_logprobs += sequence.prefixes[column].logprobs[offset : offset + left]
 
     def _first_column(self, group: CacheSpec, hit: int) -> int:
         """The oldest page that a group needs after a hit, whose last token may be recomputed."""
-        cached = hit * self._size
-        return group.first_needed(group.rewind(cached, cached - 1)) // self._size
+        return group.first_needed(hit * self._size - 1) // self._size
 
     def _shared_pages(self, sequence: Sequence, hit: int) -> Iterator[list[int]]:
         for g, group in enumerate(self._groups):

@@ -13,9 +13,10 @@ class PartialPageCache:
     evicted, and is not in the prefix index.
     """
 
-    def __init__(self, pool: PagePool, page_size: int) -> None:
+    def __init__(self, pool: PagePool, page_size: int, groups: int) -> None:
         self._pool = pool
         self._size = page_size
+        self._groups = groups
 
     def keep(self, sequence: Sequence, state: RunningState) -> None:
         """Keep a beam's last page, once its whole prompt is computed."""
@@ -25,12 +26,16 @@ class PartialPageCache:
             for group, pages in enumerate(state.pages):
                 self._pool.publish(pages[-1], sequence.partial_page, group)
 
+    def fits(self, sequence: Sequence, hit: int) -> bool:
+        """Whether a fork's parent has left its last pages, and a hit ends where they begin."""
+        kept = sequence.partial_page
+        whole = kept is not None and len(kept.pages) == self._groups
+        return whole and hit == (len(sequence.tokens) - 1) // self._size
+
     def copy(self, sequence: Sequence, state: RunningState, plan: StepPlan) -> None:
         """Start a fork from a copy of its parent's last pages, if they and all before are there."""
-        kept, groups, known = sequence.partial_page, len(state.pages), len(sequence.tokens) - 1
-        if kept is None or len(kept.pages) < groups or state.columns != known // self._size:
-            return
-        if self._pool.available >= 2 * groups:
+        kept, groups, known = sequence.partial_page, self._groups, len(sequence.tokens) - 1
+        if kept and self.fits(sequence, state.columns) and self._pool.available >= 2 * groups:
             state.borrowed = [self._pool.share(kept.pages[group]) for group in range(groups)]
             state.columns += 1
             state.computed = known

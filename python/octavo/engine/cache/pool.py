@@ -1,15 +1,24 @@
 """The pool of equal-sized pages."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from operator import attrgetter
 
 from octavo.engine.prefixes import Prefix
 
 
 class PagePool:
-    """Reference counts of pages. A published page that nobody holds stays cached until evicted."""
+    """Reference counts of pages. A published page that nobody holds stays cached until evicted.
 
-    def __init__(self, size: int) -> None:
+    The slots of recurrent states are pooled in the same way. `entries` is where a prefix lists
+    what it has of this pool.
+    """
+
+    def __init__(
+        self, size: int, entries: Callable[[Prefix], dict[int, int]] = attrgetter("pages")
+    ) -> None:
         self.size = size
+        self._entries = entries
         self._holders: dict[int, int] = {}
         self._published: dict[int, tuple[Prefix, int]] = {}
         # In the order that they are handed out. Recycling first keeps the touched memory small.
@@ -33,7 +42,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             prefix, group = self._published.pop(page)
-            del prefix.pages[group]
+            del self._entries(prefix)[group]
         self._holders[page] = 1
         return page
 
@@ -54,14 +63,14 @@ class PagePool:
 
     def publish(self, page: int, prefix: Prefix, group: int) -> None:
         """Offer a page to others, unless they have one already."""
-        if group not in prefix.pages:
-            prefix.pages[group] = page
+        if group not in (entries := self._entries(prefix)):
+            entries[group] = page
             self._published[page] = prefix, group
 
     def withdraw(self, prefix: Prefix) -> None:
         """Stop offering a prefix's pages, so that they are recycled before any other is evicted."""
-        while prefix.pages:
-            _, page = prefix.pages.popitem()
+        while entries := self._entries(prefix):
+            _, page = entries.popitem()
             del self._published[page]
             if page in self._idle:
                 del self._idle[page]

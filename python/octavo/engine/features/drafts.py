@@ -54,7 +54,7 @@ class Drafter:
             return []
         room = min(most, sequence.request.max_tokens - sequence.generated - 1)
         count, tokens = self._propose(sequence, running, room)
-        if not cache.grow(state, len(sequence.tokens) + count):
+        if not cache.reserve_drafts(state, len(sequence.tokens), count):
             return []
         state.drafts = count
         return tokens

@@ -16,6 +16,7 @@ from octavo.frontend.grammars.lark import grammar_of
 from octavo.frontend.inputs.chat import Chat
 from octavo.frontend.inputs.defaults import GenerationDefaults
 from octavo.frontend.inputs.processors.text import InputProcessor
+from octavo.frontend.inputs.resume_points import resume_points
 from octavo.frontend.parsers.parser import ReplySyntax
 from octavo.frontend.parsers.stop_strings import StopStrings
 from octavo.frontend.tokenization.tokenizer import Tokenizer
@@ -119,6 +120,7 @@ class RequestFactory:
             source=content.source,
             grammar=grammar,
             beams=beams,
+            resume_points=self._resume_points(content.tokens),
         )
         tokenizer = self.tokenizer if params.stop else self._tokenizer
         return PreparedRequest(
@@ -130,6 +132,13 @@ class RequestFactory:
             encoder_prompt=content.source_text,
             encoder_tokens=content.source_tokens,
         )
+
+    def _resume_points(self, tokens: list[int]) -> tuple[int, ...]:
+        if not self.limits.state_slots:
+            return ()
+        end_of_turn = self.defaults.eos_tokens
+        special = self._tokenizer.special_ids if self._tokenizer else end_of_turn
+        return resume_points(tokens, special, end_of_turn)
 
     def _tokens_in(self, pages: int) -> int:
         """The most tokens of one sequence that so many pages can cache."""

@@ -13,6 +13,8 @@ from octavo.models.model import Model
 def plan_groups(model: Model) -> tuple[AnyCacheSpec, ...]:
     """The kind of each group, with those of cross-attention last."""
     specs = [layer.cache_spec for layer in _caching_layers(model)]
+    if not specs:  # Pages of no size still give a prefix its name, and a draft model its table.
+        return (FullCache(),)
     elements: Counter[AnyCacheSpec] = Counter()
     for spec in specs:
         elements[spec.kind] += spec.elements

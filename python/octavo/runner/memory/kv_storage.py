@@ -32,7 +32,8 @@ class KVStorage:
     ) -> None:
         self._groups = assign_layers(model, groups)
         # For each part (keys, values), the group that needs the most of it, and so sizes a page.
-        parts = max(len(layer.cache_spec.parts) for layers in self._groups for layer in layers)
+        specs = (layer.cache_spec for layers in self._groups for layer in layers)
+        parts = max((len(spec.parts) for spec in specs), default=0)
         widest = [max(self._groups, key=partial(_width, part)) for part in range(parts)]
         self._widths = [_width(part, layers) for part, layers in enumerate(widest)]
         self._covering = list(dict.fromkeys(layer for layers in widest for layer in layers))

@@ -21,6 +21,7 @@ from octavo.runner.hooks.rotary import RotaryHook
 from octavo.runner.model_instance import ModelInstance
 from octavo.runner.sampling.sampler import SamplingBatch
 from octavo.runner.sequence_table import SequenceTable
+from octavo.runner.speculation.draft_states import DraftStates
 from octavo.weights.repository import LoadError, Repository
 
 _FULL = FullCache()
@@ -33,6 +34,8 @@ class DraftModel:
     is filled only when the sequence drafts, so one that does not costs nothing. Drafts are sampled
     with the sequence's own noise, which makes the two models agree far more often.
     """
+
+    slots_per_sequence = DraftStates.SLOTS_PER_SEQUENCE
 
     def __init__(
         self,
@@ -75,6 +78,8 @@ class DraftModel:
         own.shared = np.zeros_like(table.shared)
         self._budget = limits.max_step_tokens
         self._computed = [0] * limits.max_sequences
+        recurrent = self.instance.states.slot_bytes > 0
+        self._states = DraftStates(limits.max_sequences) if recurrent else None
         self._hooks = RotaryHook.of(self.instance.model, limits, own)
         self.instance.connect(msgspec.structs.replace(limits, groups=(_FULL,)), own)
 
@@ -85,7 +90,9 @@ class DraftModel:
     def propose(self, plan: StepPlan) -> None:
         for seq_index, start in zip(plan.seq_indices, plan.starts, strict=True):
             # What it cached from `start` on came of drafts that were rejected.
-            self._computed[seq_index] = _FULL.rewind(self._computed[seq_index], start)
+            self._computed[seq_index] = min(self._computed[seq_index], start)
+            if self._states and self._computed[seq_index]:
+                self._computed[seq_index] = self._states.verified[seq_index]
         drafting = [
             (plan.seq_indices[i], plan.starts[i] + plan.counts[i] - count, count)
             for i, count in zip(plan.sampled, plan.drafts, strict=True)
@@ -94,9 +101,9 @@ class DraftModel:
         for ahead in range(max(plan.drafts, default=0)):
             lengths = {index: length + ahead for index, length, count in drafting if ahead < count}
             while lengths:
-                self._step(lengths)
+                self._step(lengths, drafted=ahead > 0)
 
-    def _step(self, lengths: dict[int, int]) -> None:
+    def _step(self, lengths: dict[int, int], drafted: bool) -> None:
         """Compute towards each sequence's length, as far as the budget allows. The sequences that
         get there sample a draft, and are removed from `lengths`.
         """
@@ -108,6 +115,8 @@ class DraftModel:
                 plan.counts.append(count)
                 self._computed[seq_index] += count
                 budget -= count
+        if self._states:
+            self._states.add_slots(plan, drafted)
         for hook in self._hooks:
             hook.before_forward(plan, self.instance.padded(plan))
         hidden = self.instance.run(plan)

@@ -19,6 +19,8 @@ class Proposer(Protocol):
 
     instance: ModelInstance
     """The runner loads its weights and allocates its cache along with the main model's."""
+    slots_per_sequence: int
+    """How many recurrent states it keeps for each running sequence."""
 
     def connect(self, limits: Limits, table: SequenceTable) -> None:
         """Allocate the buffers that its steps read."""

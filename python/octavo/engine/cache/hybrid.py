@@ -1,0 +1,220 @@
+"""The cache of a model with recurrent layers: pages, and snapshots of the state.
+
+A state cannot be rewound, so a prefix hit ends where a snapshot was kept. A snapshot is as large as
+thousands of tokens' pages, so one is kept only where another request is likely to resume:
+
+- at the end of a prompt, and at the `resume_points` that the frontend found in it;
+- where a prompt leaves the pages of another, be they cached or still to be computed;
+- at a sequence's latest full page, for the next turn of a chat, and for after a preemption.
+
+All but a beam's are at the end of a page. Keeping one costs no copy: a step writes it to a slot.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from octavo.core.step import Limits, StepPlan
+from octavo.engine.batch import ScheduledBatch
+from octavo.engine.cache.manager import CacheManager
+from octavo.engine.cache.pool import PagePool
+from octavo.engine.cache.states import SequenceStates
+from octavo.engine.prefixes import Prefix
+from octavo.engine.sequence import RunningState, Sequence
+
+
+class HybridCacheManager(CacheManager):
+    """A `CacheManager` that also owns the pool of state slots."""
+
+    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+        super().__init__(limits, prefix_caching)
+        self.slots = PagePool(limits.state_slots, attrgetter("states"))
+        self._states: dict[RunningState, SequenceStates] = {}
+        self._trails: dict[RunningState, _Trail] = {}
+        self._popular = _PopularSnapshots(self.slots)
+        # Whether a waiting sequence found no slot while this plan was made, and the last one.
+        self._refused = self._crowded = False
+
+    def find_hit(self, sequence: Sequence) -> int | None:
+        if sequence.awaited and sequence.awaited.claim:
+            return None
+        prefixes = self._prefixes(sequence, len(sequence.tokens))
+        hits = list(self._hits(sequence, prefixes))
+        sequence.awaited = None
+        if self._can_fork(sequence, hits[-1]):
+            return hits[-1]
+        reach = self._reach(sequence, hits[-1])
+        hit = max((h for h in hits if 0 < h <= reach and prefixes[h - 1].states), default=0)
+        junction = self._reach(sequence, hits[-1] + self._coming(sequence, prefixes[hits[-1] :]))
+        if junction > hit:
+            prefixes[junction - 1].wants_snapshot = True
+            if self._coming(sequence, [prefixes[junction - 1]]):
+                sequence.awaited = prefixes[junction - 1]
+        return None if sequence.awaited else hit
+
+    def has_room(self, sequence: Sequence, hit: int) -> bool:
+        _, resumed = self._resumed_from(sequence, hit)
+        unheld = resumed is not None and not self.slots.is_held(resumed.states[0])
+        self._refused = self.slots.available < 1 + unheld
+        return not self._refused and super().has_room(sequence, hit)
+
+    def admit(self, sequence: Sequence, hit: int, seq_index: int) -> RunningState:
+        position, resumed = self._resumed_from(sequence, hit)
+        states = SequenceStates(self.slots, position, resumed and resumed.states[0])
+        if resumed and resumed is not sequence.partial_page:
+            self._popular.count_hit(resumed)
+            # The logits before a snapshot cannot be computed again: see `_reach`.
+            if sequence.logprobs_from and sequence.logprobs_from <= position:
+                self._copy_logprobs(sequence, hit + 1)
+        state = super().admit(sequence, hit, seq_index)
+        self._states[state], self._trails[state] = states, _Trail(self.slots, self._size // 4)
+        last = self._reach(sequence, len(sequence.request.prompt) // self._size)
+        for column in last, *(point // self._size for point in sequence.request.resume_points):
+            if hit < column <= len(sequence.prefixes) and not sequence.forks:
+                sequence.prefixes[column - 1].wants_snapshot = True
+        return state
+
+    def fork(self, sequence: Sequence, state: RunningState, plan: StepPlan) -> None:
+        if self._states[state].position > state.computed:  # Its parent's state was still there.
+            super().fork(sequence, state, plan)
+
+    def reserve_drafts(self, state: RunningState, known: int, drafts: int) -> bool:
+        # Starting one more sequence is a better use of a slot than a draft is.
+        if drafts and (self._crowded or self.slots.available < drafts):
+            return False
+        if reserved := super().reserve_drafts(state, known, drafts):
+            self._states[state].reserve(drafts)
+        return reserved
+
+    def complete(self, step: ScheduledBatch) -> None:
+        """Name the slots. Only now is it known which snapshots the waiting sequences want."""
+        plan, row, spent = step.plan, 0, []
+        for (sequence, state, *_), start, count in zip(
+            step.seqs, plan.starts, plan.counts, strict=True
+        ):
+            states = self._states[state]
+            assert states.position == start, "a recurrent state is valid at one position only"
+            snapshots = self._snapshots(sequence, start, start + count)
+            spent += states.plan(plan, row, count, state.drafts, snapshots)
+            row += count
+        for slot in spent:
+            self.slots.release(slot)
+        self._crowded, self._refused = self._refused, False
+
+    def rewind(self, state: RunningState, position: int) -> None:
+        super().rewind(state, position)
+        self._states[state].rewind(position)
+
+    def commit(self, sequence: Sequence, state: RunningState, computed: int) -> None:
+        super().commit(sequence, state, computed)
+        trail = self._trails[state]
+        for position, slot in self._states[state].take_saved(computed):
+            column, offset = divmod(position, self._size)
+            if offset and sequence.forks and sequence.partial_page:
+                self.slots.publish(slot, sequence.partial_page, 0)
+            elif not offset and column <= len(sequence.prefixes):
+                trail.publish(slot, sequence.prefixes[column - 1], position)
+            self.slots.release(slot)
+        trail.advance(computed)
+
+    def release(self, sequence: Sequence, state: RunningState) -> None:
+        super().release(sequence, state)
+        self._states.pop(state).release()
+        del self._trails[state]
+
+    def forget_forks(self, sequences: list[Sequence]) -> None:
+        super().forget_forks(sequences)
+        for sequence in sequences:
+            if sequence.partial_page:
+                self.slots.withdraw(sequence.partial_page)
+
+    def reset_prefix_cache(self, waiting: Iterable[Sequence]) -> None:
+        super().reset_prefix_cache(waiting)
+        self._popular.clear()
+        self.slots.withdraw_all()
+
+    def _reach(self, sequence: Sequence, pages: int) -> int:
+        """The last column at whose start the sequence can resume, if it shares so many pages and
+        their logprobs. The first token or logprob that it then lacks needs the logits before it.
+        """
+        lacking = len(sequence.tokens)
+        if (first := sequence.logprobs_from) and pages * self._size < len(sequence.request.prompt):
+            lacking = max(first, pages * self._size)
+        return min(pages, (lacking - 1) // self._size)
+
+    def _can_fork(self, sequence: Sequence, hit: int) -> bool:
+        """Whether a beam can go on from the state and the pages that its parent left."""
+        parent = sequence.partial_page
+        if not (parent and parent.states and self.partial_pages.fits(sequence, hit)):
+            return False
+        shared = (page for pages in self._shared_pages(sequence, hit) for page in pages)
+        unheld = sum(not self.pool.is_held(page) for page in shared)
+        return self.pool.available >= unheld + 2 * len(self._groups)  # It borrows, and copies.
+
+    def _resumed_from(self, sequence: Sequence, hit: int) -> tuple[int, Prefix | None]:
+        """Where the sequence starts after a hit, and the prefix whose snapshot it starts from."""
+        if self._can_fork(sequence, hit):
+            return len(sequence.tokens) - 1, sequence.partial_page
+        return hit * self._size, sequence.prefixes[hit - 1] if hit else None
+
+    def _snapshots(self, sequence: Sequence, start: int, end: int) -> Iterator[int]:
+        """The positions in `(start, end]` that should get a snapshot, the most useful first."""
+        if sequence.forks and end == len(sequence.request.prompt):
+            yield end
+        first, last = start // self._size, end // self._size
+        if first == last or not self._shares_pages(sequence):
+            return
+        for column, prefix in enumerate(sequence.prefixes[first:last], first + 1):
+            if (prefix.wants_snapshot or column == last) and not prefix.states:
+                yield column * self._size
+        if last > len(sequence.prefixes):  # A page of output, which has no prefix yet.
+            yield last * self._size
+
+
+class _Trail:
+    """The snapshots that a running sequence leaves. One that no request has asked for gives way to
+    the next, so a long answer takes no more slots than a short one.
+    """
+
+    def __init__(self, slots: PagePool, margin: int) -> None:
+        self._slots = slots
+        self._margin = margin
+        self._left: deque[tuple[int, Prefix | None]] = deque()  # None for one that is to stay.
+
+    def publish(self, slot: int, prefix: Prefix, position: int) -> None:
+        self._left.append((position, None if prefix.wants_snapshot or prefix.states else prefix))
+        if not prefix.states:
+            self._slots.publish(slot, prefix, 0)
+            prefix.wants_snapshot, prefix.snapshot_hits = False, 0
+
+    def advance(self, computed: int) -> None:
+        """Withdraw the snapshots before the latest, once that is a few tokens back. An answer's
+        last tokens often do not come back as they were: they are a stop string, or white space.
+        """
+        while len(self._left) > 1 and self._left[1][0] + self._margin <= computed:
+            _, prefix = self._left.popleft()
+            if prefix and not prefix.snapshot_hits:
+                self._slots.withdraw(prefix)
+
+
+class _PopularSnapshots:
+    """Holds the latest snapshots that were hit more than once, such as a system prompt's, in an
+    eighth of the pool. Each request leaves several, so a few requests could push them out.
+    """
+
+    def __init__(self, slots: PagePool) -> None:
+        self._slots = slots
+        self._capacity = (slots.size + 4) // 8
+        self._held: OrderedDict[int, None] = OrderedDict()  # Least recently hit first.
+
+    def count_hit(self, prefix: Prefix) -> None:
+        prefix.snapshot_hits += 1
+        if (slot := prefix.states[0]) in self._held:
+            self._held.move_to_end(slot)
+        elif prefix.snapshot_hits > 1:
+            self._held[self._slots.share(slot)] = None
+            self.clear(leaving=self._capacity)
+
+    def clear(self, leaving: int = 0) -> None:
+        while len(self._held) > leaving:
+            self._slots.release(self._held.popitem(last=False)[0])
