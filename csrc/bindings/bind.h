@@ -80,6 +80,7 @@ void bind_attention_ops(pybind11::module_& module);
 void bind_gemm_ops(pybind11::module_& module);
 void bind_lora_ops(pybind11::module_& module);
 void bind_moe_ops(pybind11::module_& module);
+void bind_recurrent_ops(pybind11::module_& module);
 void bind_sampling_ops(pybind11::module_& module);
 
 }  // namespace octavo

@@ -15,6 +15,8 @@ void bind_layer_ops(pybind11::module_& module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
       .value("tanh", Activation::tanh)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid)
       .finalize();
   module.attr("GROUP_UNIT") = kGroupUnit;
   module.attr("MAX_GROUP_SIZE") = kMaxGroupSize;
@@ -32,6 +34,8 @@ void bind_layer_ops(pybind11::module_& module) {
   bind(module, "norm", &Norm::out, &Norm::x, &Norm::residual, &Norm::weight, &Norm::bias,
        &Norm::eps, &Norm::center, &Norm::branch_scale);
   bind(module, "activate", &Activate::out, &Activate::x, &Activate::activation, &Activate::gated);
+  bind(module, "gate", &Gate::out, &Gate::x, &Gate::gate, &Gate::weight, &Gate::activation,
+       &Gate::eps, &Gate::gate_first);
   bind(module, "linear", &Linear::out, &Linear::x, &Linear::weight, &Linear::bias,
        &Linear::activation, &Linear::gated, &Linear::encoding, &Linear::order);
 }

@@ -24,6 +24,7 @@ PYBIND11_MODULE(_C, module) {
   bind_gemm_ops(module);
   bind_lora_ops(module);
   bind_moe_ops(module);
+  bind_recurrent_ops(module);
   bind_sampling_ops(module);
 
   module.def("cpu_levels", &cpu::supported_levels);

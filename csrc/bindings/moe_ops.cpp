@@ -8,13 +8,17 @@ void bind_moe_ops(pybind11::module_& module) {
   module.attr("MAX_EXPERTS") = kMaxExperts;
   using T = TopkSoftmax;
   bind(module, "topk_softmax", &T::weights, &T::ids, &T::logits, &T::renormalize);
+  module.attr("MAX_EXPERT_GROUPS") = kMaxExpertGroups;
+  using S = TopkSigmoid;
+  bind(module, "topk_sigmoid", &S::weights, &S::ids, &S::logits, &S::bias, &S::groups,
+       &S::top_groups, &S::renormalize, &S::scale);
   using A = AlignBlocks;
   bind(module, "moe_align_block_size", &A::pairs, &A::block_experts, &A::length, &A::ids,
        &A::experts, &A::block_size, &A::num_tokens);
   using F = FusedMoe;
   bind(module, "fused_moe", &F::out, &F::x, &F::weights, &F::ids, &F::up, &F::up_encoding,
-       &F::up_order, &F::down, &F::down_encoding, &F::down_order, &F::activation, &F::shared,
-       &F::shared_gate, &F::hidden);
+       &F::up_order, &F::down, &F::down_encoding, &F::down_order, &F::activation, &F::gated,
+       &F::shared, &F::shared_gate, &F::hidden);
 
   pybind11::list tiles;
   for (const ExpertTile& tile : kExpertTiles)
@@ -23,8 +27,8 @@ void bind_moe_ops(pybind11::module_& module) {
   using M = ExpertMatmul;
   bind<Runs::on_gpu_only>(module, "expert_matmul", &M::products, &M::x, &M::slabs, &M::scales,
                           &M::row_scales, &M::codes, &M::group_shift, &M::pairs, &M::block_experts,
-                          &M::tile_tokens, &M::tile_rows, &M::tickets, &M::activation, &M::out,
-                          &M::weights, &M::shared, &M::shared_gate);
+                          &M::tile_tokens, &M::tile_rows, &M::tickets, &M::activation, &M::gated,
+                          &M::out, &M::weights, &M::shared, &M::shared_gate);
 }
 
 }  // namespace octavo

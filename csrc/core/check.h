@@ -20,6 +20,10 @@ class Expect {
   const Expect& dtype(std::initializer_list<DType> allowed) const;
   const Expect& dtype(DType only) const { return dtype({only}); }
   const Expect& floating() const { return dtype({DType::f32, DType::f16, DType::bf16}); }
+  // Has a dtype that a model computes in on its device.
+  const Expect& activations() const {
+    return tensor_.device.kind == Device::cpu ? dtype(DType::f32) : floating();
+  }
   const Expect& shape(std::initializer_list<int64_t> expected) const;
   // Has the dtype and shape of `other`.
   const Expect& like(const Tensor& other) const;

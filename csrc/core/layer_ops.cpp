@@ -53,6 +53,15 @@ void Activate::check() const {
   Expect("x", x).dtype(out.dtype).shape({out.shape[0], width}).dense_rows();
 }
 
+void Gate::check() const {
+  Expect("x", x).activations().shape({kAny, kAny, kAny}).dense_rows();
+  Expect("gate", gate).like(x).dense_rows();
+  Expect("out", out).like(x).dense_rows();
+  if (weight)
+    Expect("weight", weight).dtype(DType::f32).shape({x.shape[1], x.shape[2]}).dense_rows();
+  require(eps >= 0, "eps must be zero or more");
+}
+
 void Linear::check() const {
   Expect("x", x).dtype(DType::f32).shape({kAny, kAny}).dense_rows();
   require(x.shape[1] > 0, "x must have at least one column");

@@ -8,8 +8,8 @@
 
 namespace octavo {
 
-enum class Activation : uint8_t { identity, silu, gelu, gelu_tanh, relu, tanh };
-constexpr int kActivations = static_cast<int>(Activation::tanh) + 1;
+enum class Activation : uint8_t { identity, silu, gelu, gelu_tanh, relu, tanh, relu2, sigmoid };
+constexpr int kActivations = static_cast<int>(Activation::sigmoid) + 1;
 
 // A packed [N, K] matrix is [N / kPanel, K, kPanel], zero-padded: the weights of kPanel outputs,
 // in the order that a kernel streams them. A bfloat16 panel is really [K / 2, kPanel, 2], with K
@@ -77,6 +77,20 @@ struct Activate {
   Tensor x;    // [tokens, width], or [tokens, 2 * width]
   Activation activation;
   bool gated;
+
+  void check() const;
+};
+
+// out = x * activation(gate). With a weight, each group also goes through an RMSNorm: before the
+// gate, or after it if `gate_first`.
+struct Gate {
+  Tensor out;     // like x
+  Tensor x;       // [tokens, groups, size]; float32 on a CPU
+  Tensor gate;    // like x
+  Tensor weight;  // [groups, size] float32, optional
+  Activation activation;
+  float eps;
+  bool gate_first;
 
   void check() const;
 };

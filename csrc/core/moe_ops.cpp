@@ -39,7 +39,7 @@ int64_t check_routing(const Tensor& weights, const Tensor& ids, int64_t tokens) 
 void check_shared(const Tensor& shared, const Tensor& gate, const Tensor& out) {
   if (!shared && !gate) return;
   Expect("shared", shared).like(out).dense_rows();
-  Expect("shared_gate", gate).dtype(out.dtype).shape({out.shape[0], 1});
+  if (gate) Expect("shared_gate", gate).dtype(out.dtype).shape({out.shape[0], 1});
 }
 
 }  // namespace
@@ -49,6 +49,18 @@ void TopkSoftmax::check() const {
   check_experts(logits.shape[1]);
   check_routing(weights, ids, logits.shape[0]);
   require(ids.shape[1] <= logits.shape[1], "top_k must be at most the number of experts");
+}
+
+void TopkSigmoid::check() const {
+  TopkSoftmax{weights, ids, logits, renormalize}.check();
+  const int64_t experts = logits.shape[1];
+  if (bias) Expect("bias", bias).vector(DType::f32, experts);
+  require(groups > 0 && groups <= kMaxExpertGroups && experts % groups == 0,
+          "groups must be from 1 to 32, and divide the number of experts");
+  require(top_groups > 0 && top_groups <= groups, "top_groups must be from 1 to groups");
+  require(top_groups == groups || experts >= 2 * groups, "a group must have two experts or more");
+  require(ids.shape[1] <= experts / groups * top_groups,
+          "top_k must be at most the number of experts in top_groups");
 }
 
 void AlignBlocks::check() const {
@@ -67,7 +79,7 @@ void AlignBlocks::check() const {
 }
 
 Linear FusedMoe::up_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const {
-  Linear layer{hidden_rows, inputs, item(up, expert), {}, activation, true};
+  Linear layer{hidden_rows, inputs, item(up, expert), {}, activation, gated};
   layer.encoding = up_encoding;
   layer.order = item(up_order, expert);
   return layer;
@@ -111,7 +123,7 @@ void ExpertMatmul::check() const {
   Expect("pairs", pairs).vector(DType::i32, block_experts.shape[0] * tile_tokens);
   Expect("tickets", tickets).dtype(DType::i32).shape({kAny, kAny}).contiguous();
 
-  const int64_t rows = out ? width : 2 * width, depth = x.shape[1];
+  const int64_t rows = out || !gated ? width : 2 * width, depth = x.shape[1];
   Expect("slabs", slabs).shape({kAny, kAny, kAny, kAny}).contiguous();
   check_experts(slabs.shape[0]);
   if (scales) {

@@ -7,7 +7,8 @@
 
 namespace octavo {
 
-constexpr int64_t kMaxExperts = 1024;
+constexpr int64_t kMaxExperts = 1024, kMaxExpertGroups = 32;
+constexpr float kLeastTotalWeight = 1e-20f;  // Added to a sum of sigmoids before dividing by it.
 
 // The largest top_k of softmax(logits), largest first; of equals, the lower expert. A row's ids are
 // distinct and in range whatever it holds, and a NaN in it makes its weights NaN.
@@ -16,6 +17,21 @@ struct TopkSoftmax {
   Tensor ids;        // [tokens, top_k] int32
   Tensor logits;     // [tokens, experts]
   bool renormalize;  // Scale each token's weights to a sum of one.
+
+  void check() const;
+};
+
+// The top_k experts by sigmoid(logits) + bias, likewise, with the weights scale * sigmoid(logits).
+// Experts form equal groups of neighbours, and only the top_groups whose best two add up to the
+// most take part; of equals, the lower group.
+struct TopkSigmoid {
+  Tensor weights;  // [tokens, top_k] float32
+  Tensor ids;      // [tokens, top_k] int32
+  Tensor logits;   // [tokens, experts]
+  Tensor bias;     // [experts] float32, optional
+  int64_t groups, top_groups;
+  bool renormalize;  // Scale each token's weights to a sum of `scale`.
+  float scale;
 
   void check() const;
 };
@@ -36,13 +52,14 @@ struct AlignBlocks {
 };
 
 // For a CPU: out = sigmoid(shared_gate) * shared + the sum over a token's experts e, in order of e,
-// of weight * down[e](activation(gate[e](x)) * up[e](x)).
+// of weight * down[e](activation(gate[e](x)) * up[e](x)), or unless `gated`, of
+// weight * down[e](activation(up[e](x))).
 struct FusedMoe {
   Tensor out;      // [tokens, width] float32
   Tensor x;        // like out
   Tensor weights;  // [tokens, top_k] float32
   Tensor ids;      // [tokens, top_k] int32
-  // A gated Linear's weight and optional order, with a first axis of experts.
+  // A Linear's weight and optional order, with a first axis of experts.
   Tensor up;
   Encoding up_encoding;
   Tensor up_order;
@@ -51,8 +68,9 @@ struct FusedMoe {
   Encoding down_encoding;
   Tensor down_order;
   Activation activation;
+  bool gated;
   Tensor shared;       // like out, optional: the output of an expert that every token has
-  Tensor shared_gate;  // [tokens, 1] float32, with `shared`
+  Tensor shared_gate;  // [tokens, 1] float32, optional: without it, `shared` is added as it is
   Tensor hidden;       // [tokens * top_k, an expert's intermediate size] float32: workspace
 
   // An expert's two layers, with these rows of `hidden` between them.
@@ -69,10 +87,11 @@ struct ExpertTile {
 };
 constexpr ExpertTile kExpertTiles[] = {{8, 32}, {16, 64}, {64, 128}, {128, 128}, {128, 256}};
 
-// For a GPU: one of the experts' two layers, as a grouped GEMM. Without `out` it is the first, in
-// which gate and up rows alternate: products[p] = activation(gate) * up, and it clears the tickets.
-// With `out` it is the second: products[p] = weights[p] * down(x), and `out` is as in FusedMoe but
-// summed in order of choice. A token with a pair that is in no block is not written.
+// For a GPU: one of the experts' two layers, as a grouped GEMM. Without `out` it is the first, and
+// clears the tickets: products[p] = activation(up), or if `gated`, activation(gate) * up, whose
+// rows alternate. With `out` it is the second: products[p] = weights[p] * down(x), and `out` is as
+// in FusedMoe but summed in order of choice. A token with a pair that is in no block is not
+// written.
 struct ExpertMatmul {
   Tensor products;  // [pairs, N]
   Tensor x;         // [tokens, K] or [pairs, K], of the same dtype
@@ -90,6 +109,7 @@ struct ExpertMatmul {
   int tile_rows;
   Tensor tickets;  // [tokens, the width of `out` in the smallest tiles] int32
   Activation activation;
+  bool gated;
   Tensor out;  // optional, and so are all that follow
   Tensor weights;
   Tensor shared;

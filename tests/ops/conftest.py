@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.ops import harness
 
@@ -26,6 +27,12 @@ def gpu(request):
 @pytest.fixture(params=harness.FLOATS, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request, backend):
     return request.param
+
+
+@pytest.fixture
+def activations(backend, dtype):
+    """The type of a model's activations, which on a CPU are always float32."""
+    return torch.float32 if isinstance(backend, harness.Cpu) else dtype
 
 
 def pytest_collection_modifyitems(items):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from octavo import ops
-from tests.ops.harness import compare, ints, strided
+from tests.ops.harness import assert_close, compare, ints, strided
 
 
 @pytest.mark.parametrize("width", [1, 37, 576])
@@ -57,3 +57,26 @@ def test_every_16_bit_value_widens_and_rounds_as_torch_does(cpu, narrow):
     wide = converted(every, torch.float32)
     ties = (wide[1:] / 2) + (wide[:-1] / 2)
     converted(torch.cat([wide, ties, ties * 1.0000002, wide * 1.7]), narrow)
+
+
+@pytest.mark.parametrize(("groups", "size"), [(1, 1), (3, 37), (5, 128), (2, 1100 * 8)])
+def test_gates(backend, activations, groups, size):
+    for tokens in 0, 3:
+        x, gate = (strided(tokens, groups, size, dtype=activations) for _ in range(2))
+        compare(backend, "apply_gate", x, gate)
+        compare(backend, "apply_gate", x[:, 0], gate[:, 0], "silu")
+        compare(backend, "gated_norm", x, gate, torch.randn(size), eps=1e-5)
+        compare(backend, "gated_norm", x, gate, torch.randn(groups, size), eps=0.1, gate_first=True)
+
+
+def test_the_gated_norms_are_those_of_transformers():
+    from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHRMSNormGated
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
+
+    x, gate = torch.randn(2, 5, 3, 24)
+    qwen, mamba = Qwen3_5RMSNormGated(24, eps=0.1), NemotronHRMSNormGated(72, 24, eps=0.1)
+    for module in qwen, mamba:
+        module.weight.requires_grad_(False).normal_()
+    assert_close(ops.gated_norm(x, gate, qwen.weight, eps=0.1), qwen(x, gate))
+    ours = ops.gated_norm(x, gate, mamba.weight.view(3, 24), eps=0.1, gate_first=True)
+    assert_close(ours.flatten(1), mamba(x.flatten(1), gate.flatten(1)))

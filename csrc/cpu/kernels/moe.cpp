@@ -1,4 +1,4 @@
-// A mixture of experts: routing, and all the experts' MLPs as one kernel with one barrier.
+// A mixture of experts: all the experts' MLPs as one kernel with one barrier.
 //
 // Each thread sorts the pairs by expert for itself, which costs less than waiting for one that
 // does. Before the barrier, threads split the experts' gate and up columns by cost. They gather a
@@ -77,7 +77,7 @@ void for_each_block(const FusedMoe& op, Range rows, Body body) {
 }
 
 void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
-  const int64_t experts = op.up.shape[0], columns = op.up.shape[1] / 2;
+  const int64_t experts = op.up.shape[0], span = op.gated ? 2 : 1, columns = op.up.shape[1] / span;
   const auto column_cost = [&](int64_t expert) {
     const int64_t rows = sorted.rows(expert).size();
     return rows ? std::max(rows, kStreamingCost) : 0;
@@ -90,7 +90,7 @@ void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
     const int64_t cost = column_cost(expert);
     if (!cost) continue;
     const auto panel_at = [&](int64_t point) {
-      return 2 * std::clamp<int64_t>((point - start + cost / 2) / cost, 0, columns);
+      return span * std::clamp<int64_t>((point - start + cost / 2) / cost, 0, columns);
     };
     const Range panels{panel_at(own.begin), panel_at(own.end)};
     if (!panels.size()) continue;
@@ -116,7 +116,9 @@ void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, R
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     std::fill_n(op.out.at<float>(token) + columns.begin, columns.size(), 0.f);
     if (!op.shared) continue;
-    const float gate = 1 / (1 + exp(splat(-*op.shared_gate.at<float>(token)))[0]);
+    const float gate =
+        op.shared_gate ? activate(Activation::sigmoid, splat(*op.shared_gate.at<float>(token)))[0]
+                       : 1;
     add_scaled(op.out.at<float>(token), op.shared.at<float>(token), gate, columns);
   }
   for (int64_t expert = 0; expert < op.down.shape[0]; ++expert) {
@@ -131,46 +133,7 @@ void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, R
   }
 }
 
-template <class T>
-void route(const TopkSoftmax& op, int64_t token) {
-  const int64_t experts = op.logits.shape[1], top_k = op.ids.shape[1];
-  float logits[kMaxExperts];
-  convert(logits, op.logits.at<T>(token), experts);
-
-  // An insertion sort that keeps top_k entries. Most experts fail its first comparison.
-  int32_t* ids = op.ids.at<int32_t>(token);
-  for (int64_t expert = 0; expert < experts; ++expert) {
-    int64_t place = std::min(expert, top_k);
-    for (; place > 0 && logits[expert] > logits[ids[place - 1]]; --place) {
-      if (place < top_k) ids[place] = ids[place - 1];
-    }
-    if (place < top_k) ids[place] = expert;
-  }
-
-  const float peak = logits[ids[0]];
-  Vec sums{};
-  for (int64_t i = 0; i < experts; i += kLanes) {
-    const Vec power = exp(load(logits + i, experts - i, -kInfinity) - peak);
-    store(logits + i, power);
-    sums += power;
-  }
-  float total = sum_of(sums);
-  if (op.renormalize && total == total) {
-    total = 0;
-    for (int64_t k = 0; k < top_k; ++k) total += logits[ids[k]];
-  }
-  for (int64_t k = 0; k < top_k; ++k) op.weights.at<float>(token)[k] = logits[ids[k]] / total;
-}
-
 }  // namespace
-
-template <>
-void kernel<kLevel>(const TopkSoftmax& op, Thread& thread) {
-  const Range tokens = thread.share(thread.tokens(op.logits.shape[0]));
-  with_float_type(op.logits.dtype, [&](auto type) {
-    for (int64_t t = tokens.begin; t < tokens.end; ++t) route<decltype(type)>(op, t);
-  });
-}
 
 template <>
 void kernel<kLevel>(const AlignBlocks& op, Thread& thread) {

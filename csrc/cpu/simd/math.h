@@ -66,6 +66,8 @@ inline OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
       return x / (1 + exp(x * polynomial(x * x, {-1.59576912f, -1.59576912f * 0.044715f})));
     case Activation::relu: return max(splat(0), x);
     case Activation::tanh: return tanh(x);
+    case Activation::relu2: return max(splat(0), x) * max(splat(0), x);
+    case Activation::sigmoid: return 1 / (1 + exp(-x));
   }
   return x;
 }

@@ -17,6 +17,8 @@ OCTAVO_DEVICE float activate(Activation activation, float x) {
       return x * sigmoid(1.5957691216057308f * x * (1 + 0.044715f * x * x));
     case Activation::relu: return x < 0 ? 0 : x;
     case Activation::tanh: return tanhf(x);
+    case Activation::relu2: return x < 0 ? 0 : x * x;
+    case Activation::sigmoid: return sigmoid(x);
     default: return x;
   }
 }

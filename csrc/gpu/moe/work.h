@@ -72,10 +72,10 @@ class ExpertWork {
       for (int i = 0; i < 4; ++i) {
         if (op_.scales) y[i] *= at<float>(op_.row_scales, expert)[row + i];
         if (op_.out) y[i] *= at<float>(op_.weights)[pair];
+        if (!op_.out && (!op_.gated || i % 2 == 0)) y[i] = activate(op_.activation, y[i]);
       }
-      if (op_.out) return store_clipped<T>(op_.products, pair, row, y);
-      const auto gated = [&](int i) { return activate(op_.activation, y[i]) * y[i + 1]; };
-      store_clipped<T>(op_.products, pair, row / 2, Floats<2>{gated(0), gated(2)});
+      if (op_.out || !op_.gated) return store_clipped<T>(op_.products, pair, row, y);
+      store_clipped<T>(op_.products, pair, row / 2, Floats<2>{y[0] * y[1], y[2] * y[3]});
     });
     if (op_.out) combine<T>();
   }
@@ -129,7 +129,7 @@ class ExpertWork {
       const int token = pair / top_k;
       Floats<4> y = {};
       if (op_.shared) {
-        const float gate = sigmoid(widen(*at<T>(op_.shared_gate, token)));
+        const float gate = op_.shared_gate ? sigmoid(widen(*at<T>(op_.shared_gate, token))) : 1;
         add(y, load_clipped<T, 4>(op_.shared, token, row), gate);
       }
       for (int k = 0; k < top_k; ++k)

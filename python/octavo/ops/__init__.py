@@ -27,9 +27,11 @@ from octavo.ops.gemm.matmul import linear, linear_and_quantize, pack_linear
 from octavo.ops.gemm.w8a8 import has_scaled_mm
 from octavo.ops.lora import AdapterBank, lora_expand, lora_lookup, lora_shrink
 from octavo.ops.moe.experts import fused_moe, pack_experts
+from octavo.ops.moe.routing import topk_sigmoid
 from octavo.ops.quant.inputs import norm_and_quantize, quantize
 from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, Int8Weight
-from octavo.ops.rowwise import activate, copy, norm
+from octavo.ops.recurrent import causal_conv, gated_delta_rule, mamba2_scan
+from octavo.ops.rowwise import activate, apply_gate, copy, gated_norm, norm
 from octavo.ops.sampling import logprobs, penalize, sample
 
 # isort: split
@@ -46,6 +48,8 @@ from octavo.ops.quant.weights import Weight as Weight
 from octavo.ops.quant.weights import can_concatenate as can_concatenate
 from octavo.ops.quant.weights import concatenate as concatenate
 from octavo.ops.quant.weights import dequantize as dequantize
+from octavo.ops.recurrent import CONV_TAPS as CONV_TAPS
+from octavo.ops.recurrent import MAX_KEY_SIZE as MAX_KEY_SIZE
 from octavo.ops.rowwise import Activation as Activation
 from octavo.ops.runtime.devices import build_backend as build_backend
 from octavo.ops.runtime.devices import gpu_architectures as gpu_architectures
@@ -64,7 +68,9 @@ __all__ = [
     "activate",
     "allocate_kv_cache",
     "allocate_swap_space",
+    "apply_gate",
     "attention",
+    "causal_conv",
     "copy",
     "copy_blocks",
     "copy_pages",
@@ -72,6 +78,8 @@ __all__ = [
     "embed",
     "fused_add_rms_norm",
     "fused_moe",
+    "gated_delta_rule",
+    "gated_norm",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "has_scaled_mm",
@@ -81,6 +89,7 @@ __all__ = [
     "lora_expand",
     "lora_lookup",
     "lora_shrink",
+    "mamba2_scan",
     "moe_align_block_size",
     "norm",
     "norm_and_quantize",
@@ -98,5 +107,6 @@ __all__ = [
     "scaled_int8_quant",
     "silu_and_mul",
     "swap_blocks",
+    "topk_sigmoid",
     "topk_softmax",
 ]

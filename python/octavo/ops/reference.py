@@ -1,6 +1,8 @@
 """Each op in plain torch, with the op's own signature: slow, in float64, and easy to check."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
 _SCORES_AT_ONCE = 1 << 24  # Bounds the memory of attention over a long context.
@@ -68,6 +72,18 @@ def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tenso
     return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
 
 
+def apply_gate(x: Tensor, gate: Tensor, activation: Activation = "sigmoid") -> Tensor:
+    return (x * activate(gate.double(), activation)).to(x.dtype)
+
+
+def gated_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, *, eps: float, gate_first: bool = False
+) -> Tensor:
+    if gate_first:
+        return norm(apply_gate(x.double(), gate, "silu"), weight, eps=eps).to(x.dtype)
+    return apply_gate(norm(x.double(), weight, eps=eps), gate, "silu").to(x.dtype)
+
+
 def linear(
     x: Tensor,
     weight: Weight,
@@ -87,6 +103,28 @@ def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Rou
     if renormalize:
         weights /= weights.sum(-1, keepdim=True)
     return Routing(weights.float(), ids.int())
+
+
+def topk_sigmoid(
+    logits: Tensor,
+    top_k: int,
+    bias: Tensor | None = None,
+    *,
+    groups: int = 1,
+    top_groups: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+) -> Routing:
+    sigmoids = logits.double().sigmoid()
+    scores = (sigmoids + (0 if bias is None else bias)).unflatten(1, (groups, -1))
+    if top_groups < groups:
+        order = scores.topk(2).values.sum(-1).argsort(descending=True, stable=True)
+        scores = scores.masked_fill(order.argsort()[..., None] >= top_groups, -torch.inf)
+    ids = scores.flatten(1).argsort(descending=True, stable=True)[:, :top_k]
+    weights = sigmoids.gather(1, ids)
+    if renormalize:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    return Routing((weights * scale).float(), ids.int())
 
 
 def moe_align_block_size(
@@ -112,14 +150,15 @@ def fused_moe(
     *,
     shared: Tensor | None = None,
     shared_gate: Tensor | None = None,
+    gated: bool = True,
 ) -> Tensor:
     """`pack_experts` and `fused_moe` in one: each of `experts` is its `gate_up` and its `down`."""
     out = torch.zeros_like(x, dtype=torch.float64)
-    if shared is not None and shared_gate is not None:
-        out += shared_gate.double().sigmoid() * shared
+    if shared is not None:
+        out += shared if shared_gate is None else shared_gate.double().sigmoid() * shared
     for expert, (gate_up, down) in enumerate(experts):
         tokens, choices = (ids == expert).nonzero().T
-        y = linear(linear(x[tokens], gate_up, None, activation, gated=True).double(), down)
+        y = linear(linear(x[tokens], gate_up, None, activation, gated=gated).double(), down)
         out.index_add_(0, tokens, weights[tokens, choices, None] * y)
     return out.to(x.dtype)
 
@@ -211,6 +250,82 @@ def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
     target.values[pairs[:, 1]] = source.values[pairs[:, 0]]
 
 
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    query_starts: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+    *,
+    activation: Activation = "identity",
+    input_gate: Tensor | None = None,
+    output_gate: Tensor | None = None,
+    max_queries: int = 0,
+) -> Tensor:
+    inputs = x.double() * (1 if input_gate is None else input_gate)
+
+    def advance(state: Tensor, t: int) -> tuple[Tensor, Tensor]:
+        window = torch.cat([state, inputs[t, None]])
+        y = activate((window * weight).sum(0) + (0 if bias is None else bias), activation)
+        return window[1:], y * (1 if output_gate is None else output_gate[t])
+
+    return _recur(advance, x, states, query_starts, sources, targets)
+
+
+def gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dt: Tensor,
+    beta: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    states: Tensor,
+    query_starts: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> Tensor:
+    q, k = (_for_each_head(x, value) for x in (query, key))
+    q, k = (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    decay = (-a_log.double().exp() * F.softplus(dt.double() + dt_bias)).exp()
+
+    def advance(state: Tensor, t: int) -> tuple[Tensor, Tensor]:
+        state = state * decay[t, :, None, None]
+        change = beta[t, :, None].double().sigmoid() * (value[t] - (k[t] * state).sum(1))
+        state = state + k[t] * change[:, None]
+        return state, (q[t] * state).sum(1) / math.sqrt(key.shape[2])
+
+    return _recur(advance, value, states, query_starts, sources, targets)
+
+
+def mamba2_scan(
+    x: Tensor,
+    b: Tensor,
+    c: Tensor,
+    dt: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    d: Tensor,
+    states: Tensor,
+    query_starts: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+    *,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+) -> Tensor:
+    b, c = _for_each_head(b, x), _for_each_head(c, x)
+    step = F.softplus(dt.double() + dt_bias).clamp(*dt_limit)[..., None, None]
+    decay = (-a_log.double().exp()[:, None, None] * step).exp()
+
+    def advance(state: Tensor, t: int) -> tuple[Tensor, Tensor]:
+        state = decay[t] * state + step[t] * b[t] * x[t, :, None]
+        return state, (c[t] * state).sum(1) + d[:, None].double() * x[t]
+
+    return _recur(advance, x, states, query_starts, sources, targets)
+
+
 Adapters = Sequence[Sequence[Pair | None]]
 """The stand-in for an `AdapterBank`: the pairs that were written to each slot."""
 
@@ -295,6 +410,31 @@ def logprobs(logits: Tensor, targets: Tensor, count: int) -> Logprobs:
     own = targets.long()[:, None]
     ranks = (logits > logits.gather(1, own)).sum(1) + 1
     return Logprobs(scores.gather(1, own)[:, 0], ranks.int(), top.int(), scores.gather(1, top))
+
+
+def _recur(
+    advance: Callable[[Tensor, int], tuple[Tensor, Tensor]],
+    like: Tensor,
+    states: Tensor,
+    query_starts: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> Tensor:
+    """Take each sequence through `advance(state, row)`, which gives a new state and a result."""
+    out, slots = torch.zeros_like(like), targets.tolist()
+    for (start, end), source in zip(pairwise(query_starts.tolist()), sources.tolist(), strict=True):
+        fresh = source < 0 or start == end
+        state = (states.new_zeros(states.shape[1:]) if fresh else states[source]).double()
+        for row in range(start, end):
+            state, out[row] = advance(state, row)
+            if slots[row] >= 0:
+                states[slots[row]] = state
+    return out
+
+
+def _for_each_head(keys: Tensor, values: Tensor) -> Tensor:
+    """Keys or queries as `[tokens, heads, key_size, 1]`."""
+    return keys.double().repeat_interleave(values.shape[1] // keys.shape[1], 1)[..., None]
 
 
 def _adapted_parts(

@@ -8,7 +8,7 @@ from torch import Tensor
 from octavo.ops.runtime.fallbacks import replaceable
 from octavo.ops.runtime.native import _C
 
-Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
+Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "tanh"]
 _ACTIVATIONS = dict(_C.Activation.__members__)  # torch 2.10 cannot compile a look-up in the enum.
 
 
@@ -26,8 +26,7 @@ def new_rows(like: Tensor, *shape: int) -> Tensor:
 @replaceable
 def copy(out: Tensor, x: Tensor, *, accumulate: bool = False) -> None:
     """Write `x` to `out`, or add it. Both are `[tokens, width]` or `[tokens, parts, width]`."""
-    out, x = (each.unsqueeze(1) if each.dim() == 2 else each for each in (out, x))
-    _C.copy(out, x, accumulate)
+    _C.copy(_in_parts(out), _in_parts(x), accumulate)
 
 
 @replaceable
@@ -58,6 +57,36 @@ def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tenso
     return out
 
 
+@replaceable
+def apply_gate(x: Tensor, gate: Tensor, activation: Activation = "sigmoid") -> Tensor:
+    """`x * activation(gate)`, both `[tokens, width]` or `[tokens, heads, size]`.
+
+    A CPU takes float32.
+    """
+    out = new_rows(x, *x.shape[1:])
+    _C.gate(*map(_in_parts, (out, x, gate)), None, native_activation(activation), 0.0, False)
+    return out
+
+
+@replaceable
+def gated_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, *, eps: float, gate_first: bool = False
+) -> Tensor:
+    """The RMSNorm of each group of `x`, times `silu(gate)`. Both are `[tokens, groups, size]`.
+
+    If `gate_first`, as in Mamba-2, the product is what gets normalised. `weight` is float32, and
+    `[size]` or `[groups, size]`. A CPU takes float32.
+    """
+    out = new_rows(x, *x.shape[1:])
+    weights = weight.expand(*x.shape[1:2], -1) if weight.dim() == 1 else weight
+    _C.gate(out, x, gate, weights, native_activation("silu"), eps, gate_first)
+    return out
+
+
 def activated(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     """`activate`, or `x` itself where that would only copy it."""
     return x if activation == "identity" and not gated else activate(x, activation, gated=gated)
+
+
+def _in_parts(x: Tensor) -> Tensor:
+    return x.unsqueeze(1) if x.dim() == 2 else x

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -17,9 +18,12 @@ def random_experts(count, width, inner, make):
     return [(make(2 * inner, width), make(width, inner)) for _ in range(count)]
 
 
-def pack(experts, device="cpu"):
+def pack(experts, device="cpu", gated=True):
     return ops.pack_experts(
-        len(experts), lambda e: experts[e][0].to(device), lambda e: experts[e][1].to(device)
+        len(experts),
+        lambda e: experts[e][0].to(device),
+        lambda e: experts[e][1].to(device),
+        gated=gated,
     )
 
 
@@ -28,12 +32,12 @@ def lopsided_routing(tokens, count, top_k):
     return reference.topk_softmax(torch.randn(tokens, count) + torch.linspace(-2, 2, count), top_k)
 
 
-def run(backend, x, experts, *args, tile=None, **kwargs):
+def run(backend, x, experts, *args, tile=None, gated=True, **kwargs):
     """Our result, and the reference's."""
     (ours, *arguments), keywords = moved(((x, *args), kwargs), backend.device)
-    packed = pack(experts, backend.device)
+    packed = pack(experts, backend.device, gated)
     actual = backend.call(ops.fused_moe, ours, packed, *arguments, tile=tile, **keywords)
-    return actual, reference.fused_moe(x, experts, *args, **kwargs)
+    return actual, reference.fused_moe(x, experts, *args, gated=gated, **kwargs)
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (8, 2), (60, 60), (1024, 5)])
@@ -49,10 +53,50 @@ def test_ties_go_to_the_lower_expert(backend):
     assert ids.tolist() == [[0, 1, 2], [1, 0, 2], [1, 3, 0]]
 
 
-def test_a_nan_gives_valid_ids_and_spoils_only_its_own_token(backend):
+@pytest.mark.parametrize(
+    ("experts", "top_k", "groups", "top_groups"),
+    [(1, 1, 1, 1), (128, 6, 1, 1), (12, 6, 4, 2), (4, 2, 4, 4), (256, 8, 8, 4), (1024, 5, 32, 31)],
+)
+def test_topk_sigmoid(backend, dtype, experts, top_k, groups, top_groups):
+    grouping = {"groups": groups, "top_groups": top_groups}
+    for tokens, bias in (0, None), (1, None), (5, torch.randn(experts) - 1):
+        logits = strided(tokens, experts, dtype=dtype, pad=3)
+        options = {"renormalize": tokens > 1, "scale": 2.5}
+        compare(backend, "topk_sigmoid", logits, top_k, bias, **grouping, **options)
+
+
+def test_sigmoid_routing_is_that_of_transformers():
+    from transformers.models.nemotron_h import modeling_nemotron_h as theirs
+
+    config = theirs.NemotronHConfig(
+        hidden_size=16,
+        n_routed_experts=24,
+        num_experts_per_tok=4,
+        n_group=4,
+        topk_group=2,
+        routed_scaling_factor=2.5,
+    )
+    router = theirs.NemotronHTopkRouter(config).requires_grad_(False)
+    router.weight.normal_(std=0.3)
+    bias = router.e_score_correction_bias.normal_(std=0.3)
+    logits, *expected = router(torch.randn(50, 16))
+    actual = ops.topk_sigmoid(logits, 4, bias, groups=4, top_groups=2, scale=2.5)
+    assert_close(*(torch.zeros(50, 24).scatter(1, i.long(), w) for w, i in (actual, expected)))
+
+
+def test_ties_go_to_the_lower_group_and_vanishing_weights_stay_finite(backend):
+    logits = torch.tensor([[0.0] * 6, [0, 0, 0, 0, 1, 0], [-200] * 6])
+    ids = compare(backend, "topk_sigmoid", logits, 3, groups=3, top_groups=2).ids
+    assert ids.tolist() == [[0, 1, 2], [4, 0, 1], [0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    "route", [ops.topk_softmax, ops.topk_sigmoid, partial(ops.topk_sigmoid, groups=3, top_groups=2)]
+)
+def test_a_nan_gives_valid_ids_and_spoils_only_its_own_token(backend, route):
     logits = torch.randn(4, 9)
     logits[0], logits[1, 0], logits[2, 8] = torch.nan, torch.nan, -torch.nan
-    routing = backend.call(ops.topk_softmax, logits.to(backend.device), 4)
+    routing = backend.call(route, logits.to(backend.device), 4)
     assert all(len(set(row) & set(range(9))) == 4 for row in routing.ids.tolist())
     assert routing.weights.isnan().tolist() == [[True] * 4] * 3 + [[False] * 4]
 
@@ -88,6 +132,25 @@ def test_a_shared_expert_a_repeated_id_and_another_activation(backend):
     x, shared, gate = (strided(2, width, dtype=dtype) for width in (40, 40, 1))
     routing = torch.rand(2, 2), ints([[1, 1], [2, 0]])
     assert_close(*run(backend, x, experts, *routing, "gelu", shared=shared, shared_gate=gate))
+
+
+@pytest.mark.parametrize(("width", "inner"), [(37, 19), (160, 72)])
+def test_ungated_experts_and_a_shared_one_without_a_gate(backend, dtype, activations, width, inner):
+    make = dense(dtype)
+    experts = [(make(inner, width), make(width, inner)) for _ in range(3)]
+    for tokens in 1, 40:
+        x, shared = (strided(tokens, width, dtype=activations) for _ in range(2))
+        routing = lopsided_routing(tokens, 3, 2)
+        assert_close(*run(backend, x, experts, *routing, "relu2", shared=shared, gated=False))
+
+
+@pytest.mark.parametrize("make", [weights.int8, weights.grouped])
+def test_quantised_ungated_experts(backend, make):
+    dtype = torch.bfloat16 if ops.is_gpu(torch.device(backend.device)) else torch.float32
+    experts = [(make(96, 128), make(128, 96)) for _ in range(3)]
+    x = torch.randn(6, 128).to(dtype)
+    actual, exact = run(backend, x, experts, *lopsided_routing(6, 3, 2), "relu2", gated=False)
+    assert (actual.cpu() - exact).norm() < 0.02 * exact.norm()  # A CPU rounds inputs to integers.
 
 
 @pytest.mark.parametrize("kind", weights.CPU_KINDS)
@@ -133,13 +196,21 @@ def test_bad_arguments_are_named():
     x, one = torch.ones(1, 32), torch.ones(1, 1)
     with pytest.raises(ValueError, match="top_k must be at most the number of experts"):
         ops.topk_softmax(x, 33)
+    for groups, top_groups, message in (
+        (5, 1, "divide the number of experts"),
+        (4, 5, "top_groups must be from 1 to groups"),
+        (32, 8, "two experts or more"),
+        (16, 1, "the number of experts in top_groups"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ops.topk_sigmoid(x, 3, groups=groups, top_groups=top_groups)
     with pytest.raises(ValueError, match="block_size must be from 1 to 1024"):
         ops.moe_align_block_size(ints([[0]]), 0, 2)
     for bad in -1, 2:
         with pytest.raises(ValueError, match="an id is not that of an expert"):
             ops.fused_moe(x, pack(experts), one, ints([[bad]]))
-    with pytest.raises(ValueError, match="shared_gate must be a tensor"):
-        ops.fused_moe(x, pack(experts), one, ints([[0]]), shared=x)
+    with pytest.raises(ValueError, match="shared must be a tensor"):
+        ops.fused_moe(x, pack(experts), one, ints([[0]]), shared_gate=one)
     with pytest.raises(ValueError, match="experts 0 and 2 differ"):
         pack(experts + random_experts(1, 32, 32, weights.int8))
     with pytest.raises(ValueError, match=r"down must have shape \[32, 32\]"):

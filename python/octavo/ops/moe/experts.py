@@ -30,6 +30,7 @@ class PackedExperts:
     inner: int
     up: Packing
     down: Packing
+    gated: bool = True
 
     @property
     def codes(self) -> str:
@@ -40,23 +41,30 @@ class PackedExperts:
     @property
     def kind(self) -> str:
         """The key for tuned tiles: all that the best one depends on, but the number of pairs."""
-        return f"{self.count}x{self.width}x{self.inner}-{self.codes}"
+        return f"{self.count}x{self.width}x{self.inner}-{self.codes}" + (
+            "" if self.gated else "-ungated"
+        )
 
 
 def pack_experts(
-    count: int, gate_up: Callable[[int], Weight], down: Callable[[int], Weight]
+    count: int,
+    gate_up: Callable[[int], Weight],
+    down: Callable[[int], Weight],
+    *,
+    gated: bool = True,
 ) -> PackedExperts:
-    """Pack `count` gated MLPs, dense or quantised, asking for one matrix at a time.
+    """Pack `count` MLPs, dense or quantised, asking for one matrix at a time.
 
     `gate_up(expert)` is `[2 * I, width]`, with the gate first, and `down(expert)` is `[width, I]`.
+    Unless `gated`, there is no gate: an MLP is `down(activation(up(x)))`.
     """
     if not 1 <= count <= MAX_EXPERTS:
         raise ValueError(f"there must be from 1 to {MAX_EXPERTS} experts, not {count}")
-    (inner, width), first = _stack(count, gate_up, halves=2)
+    (inner, width), first = _stack(count, gate_up, halves=2 if gated else 1)
     shape, second = _stack(count, down, halves=1)
     if shape != [width, inner]:
         raise ValueError(f"down must have shape {[width, inner]} to follow gate_up, not {shape}")
-    return PackedExperts(count, width, inner, first, second)
+    return PackedExperts(count, width, inner, first, second, gated)
 
 
 def fused_moe(
@@ -75,7 +83,8 @@ def fused_moe(
 
     `x` is as for `linear`, and `weights` and `ids` are as `topk_softmax` gives them. `shared` is
     the output of an expert that every token has. It joins the sum with the weight
-    `sigmoid(shared_gate)`, which is `[tokens, 1]`. `tile` overrides the choice of a GPU kernel.
+    `sigmoid(shared_gate)`, which is `[tokens, 1]`, or else with a weight of one. `tile` overrides
+    the choice of a GPU kernel.
 
     `num_tokens` is one int32 in a GPU's memory. The rows from there on are padding: no expert is
     read for them, and their results are left uninitialised.
@@ -89,8 +98,8 @@ def fused_moe(
     if not is_gpu(x.device):
         if tile or num_tokens is not None:
             raise ValueError("only a GPU takes a tile, or num_tokens")
-        layers = *experts.up, *experts.down
-        _C.fused_moe(out, x, weights, ids, *layers, function, shared, shared_gate, hidden)
+        layers = *experts.up, *experts.down, function, experts.gated
+        _C.fused_moe(out, x, weights, ids, *layers, shared, shared_gate, hidden)
         return out
 
     tile = tile or choose_tile(x.device, experts.kind, ids.numel(), experts.count)
@@ -103,7 +112,7 @@ def fused_moe(
             columns = order[ids.clamp(0, experts.count - 1)].long()
             rows = inputs.unflatten(0, (len(x), 1 if inputs is x else ids.shape[1]))
             inputs = rows.expand(*ids.shape, -1).gather(2, columns).flatten(0, 1)
-        common = pairs, owners, *tile, tickets, function
+        common = pairs, owners, *tile, tickets, function, experts.gated
         _C.expert_matmul(products, inputs, *matrix, *common, *combining)
 
     multiply(hidden, x, experts.up, None, None, None, None)

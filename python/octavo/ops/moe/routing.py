@@ -40,13 +40,31 @@ def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Rou
 
     Of equals, the lower expert wins. If `renormalize`, each token's weights add up to one.
     """
-    if top_k < 1:
-        raise ValueError(f"top_k must be at least 1, not {top_k}")
-    shape, device = (*logits.shape[:1], top_k), logits.device
-    weights = torch.empty(shape, dtype=torch.float32, device=device)
-    ids = torch.empty(shape, dtype=torch.int32, device=device)
-    _C.topk_softmax(weights, ids, logits, renormalize)
-    return Routing(weights, ids)
+    routing = _new_routing(logits, top_k)
+    _C.topk_softmax(*routing, logits, renormalize)
+    return routing
+
+
+@replaceable
+def topk_sigmoid(
+    logits: Tensor,
+    top_k: int,
+    bias: Tensor | None = None,
+    *,
+    groups: int = 1,
+    top_groups: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+) -> Routing:
+    """The `top_k` experts by `sigmoid(logits) + bias`, best first, as DeepSeek-V3 routes.
+
+    Experts form up to 32 `groups` of neighbours, and only the `top_groups` whose best two add up to
+    the most take part. Of equals, the lower wins. The float32 `bias` only chooses: weights are the
+    sigmoids, divided by their sum if `renormalize`, times `scale`.
+    """
+    routing = _new_routing(logits, top_k)
+    _C.topk_sigmoid(*routing, logits, bias, groups, top_groups, renormalize, scale)
+    return routing
 
 
 @replaceable
@@ -64,3 +82,11 @@ def moe_align_block_size(
     result = Blocks(*(torch.empty(size, dtype=torch.int32, device=ids.device) for size in sizes))
     _C.moe_align_block_size(*result, ids, experts, block_size, num_tokens)
     return result
+
+
+def _new_routing(logits: Tensor, top_k: int) -> Routing:
+    if top_k < 1:
+        raise ValueError(f"top_k must be at least 1, not {top_k}")
+    shape, device = (*logits.shape[:1], top_k), logits.device
+    weights = torch.empty(shape, dtype=torch.float32, device=device)
+    return Routing(weights, torch.empty(shape, dtype=torch.int32, device=device))

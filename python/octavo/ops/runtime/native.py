@@ -20,6 +20,7 @@ _QUANTIZED = "Tensor(v!) values, Tensor(s!) scales, float static_scale, int zero
 _ROW_SCALES = "Tensor slabs, Tensor? scales, Tensor? row_scales, Codes codes, int group_shift"
 _SEGMENTS = "Tensor parts, Tensor rows, Tensor starts"
 _SHARED = "Tensor? shared, Tensor? shared_gate"
+_SLOTS = "Tensor(s!) states, Tensor query_starts, Tensor sources, Tensor targets"
 
 KERNELS = {
     "embed": "Tensor(o!) out, Tensor table, Tensor ids, float scale, bool accumulate, "
@@ -27,6 +28,8 @@ KERNELS = {
     "copy": "Tensor(o!) out, Tensor x, bool accumulate",
     "norm": f"Tensor(o!) out, {_NORM}",
     "activate": "Tensor(o!) out, Tensor x, Activation activation, bool gated",
+    "gate": "Tensor(o!) out, Tensor x, Tensor gate, Tensor? weight, Activation activation, "
+    "float eps, bool gate_first",
     "linear": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Activation activation, "
     "bool gated, Encoding encoding, Tensor? order",
     "rotate_and_cache": "Tensor(q!)? query, Tensor(k!) key, Tensor? value, Tensor? query_weight, "
@@ -37,6 +40,10 @@ KERNELS = {
     "bool causal, SymInt window, float soft_cap, Tensor? alibi_slopes, SymInt max_queries, "
     "Tensor(w!)? workspace, Tensor(t!)? tickets",
     "copy_pages": "Tensor(t!) target, Tensor source, Tensor pairs",
+    "causal_conv": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Tensor? input_gate, "
+    f"Tensor? output_gate, Activation activation, SymInt max_queries, {_SLOTS}",
+    "scan": "Tensor(o!) out, Tensor query, Tensor key, Tensor value, Tensor dt, Tensor? beta, "
+    f"Tensor a_log, Tensor dt_bias, Tensor? skip, float dt_min, float dt_max, {_SLOTS}",
     "mixed_matmul": f"Tensor(o!) out, Tensor x, {_ROW_SCALES}, Tensor? bias, "
     "Activation activation, bool gated, Tensor(w!) workspace, Tensor(t!) tickets",
     "unpack": f"Tensor(o!) out, {_ROW_SCALES}, bool gated",
@@ -45,14 +52,16 @@ KERNELS = {
     "scaled_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor x_scales, "
     "Tensor weight_scales, Tensor? bias, Tensor(w!) workspace",
     "topk_softmax": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, bool renormalize",
+    "topk_sigmoid": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, Tensor? bias, int groups, "
+    "int top_groups, bool renormalize, float scale",
     "moe_align_block_size": "Tensor(p!) pairs, Tensor(b!) block_experts, Tensor(l!) length, "
     "Tensor ids, int experts, int block_size, Tensor? num_tokens",
     "fused_moe": "Tensor(o!) out, Tensor x, Tensor weights, Tensor ids, Tensor up, "
     "Encoding up_encoding, Tensor? up_order, Tensor down, Encoding down_encoding, "
-    f"Tensor? down_order, Activation activation, {_SHARED}, Tensor(h!) hidden",
+    f"Tensor? down_order, Activation activation, bool gated, {_SHARED}, Tensor(h!) hidden",
     "expert_matmul": f"Tensor(p!) products, Tensor x, {_ROW_SCALES}, Tensor pairs, "
     "Tensor block_experts, int tile_tokens, int tile_rows, Tensor(t!) tickets, "
-    f"Activation activation, Tensor(o!)? out, Tensor? weights, {_SHARED}",
+    f"Activation activation, bool gated, Tensor(o!)? out, Tensor? weights, {_SHARED}",
     "lora_shrink": f"Tensor(l!) low, Tensor x, Tensor a, {_SEGMENTS}",
     "lora_lookup": f"Tensor(l!) low, Tensor ids, SymInt entries, Tensor a, {_SEGMENTS}",
     "lora_expand": f"Tensor(o!) out, Tensor low, Tensor b, {_SEGMENTS}",

@@ -1,0 +1,52 @@
+#include "core/recurrent_ops.h"
+
+#include "core/check.h"
+
+namespace octavo {
+
+void StateSlots::check(int64_t tokens) const {
+  Expect("sources", sources).vector(DType::i32, kAny);
+  Expect("query_starts", query_starts).vector(DType::i32, sources.shape[0] + 1);
+  Expect("targets", targets).vector(DType::i32, tokens);
+}
+
+void CausalConv::check() const {
+  Expect("x", x).activations().shape({kAny, kAny}).dense_rows();
+  Expect("out", out).like(x).dense_rows();
+  if (input_gate) Expect("input_gate", input_gate).like(x).dense_rows();
+  if (output_gate) Expect("output_gate", output_gate).like(x).dense_rows();
+  const int64_t channels = x.shape[1];
+  Expect("weight", weight).dtype(DType::f32).shape({kAny, channels}).contiguous();
+  const int64_t taps = weight.shape[0];
+  require(taps >= 2 && taps <= kMaxTaps, "a convolution must have from 2 to 4 taps");
+  if (bias) Expect("bias", bias).vector(DType::f32, channels);
+  Expect("states", states).dtype(DType::f32).shape({kAny, taps - 1, channels}).contiguous();
+  require(max_queries >= 0, "max_queries must be zero or more");
+  StateSlots::check(x.shape[0]);
+}
+
+void Scan::check() const {
+  Expect("value", value).activations().shape({kAny, kAny, kAny}).dense_rows();
+  const int64_t tokens = value.shape[0], heads = value.shape[1], value_size = value.shape[2];
+  Expect("out", out).like(value).contiguous();
+  Expect("key", key).dtype(value.dtype).shape({tokens, kAny, kAny}).dense_rows();
+  Expect("query", query).like(key).dense_rows();
+  const int64_t key_heads = key.shape[1], key_size = key.shape[2];
+  require(heads > 0 && key_heads > 0 && heads % key_heads == 0,
+          "the number of heads must be a multiple of the number of key heads, or groups");
+  require(key_size > 0 && key_size <= kMaxKeySize, "the key or state size must be from 1 to 256");
+  require(value_size > 0 && value_size % 2 == 0, "the size of a value head must be even");
+  Expect("dt", dt).dtype(value.dtype).shape({tokens, heads});
+  Expect("a_log", a_log).vector(DType::f32, heads);
+  Expect("dt_bias", dt_bias).vector(DType::f32, heads);
+  require(!beta || !skip, "the delta rule has no skip");
+  beta ? Expect("beta", beta).like(dt) : Expect("skip", skip).vector(DType::f32, heads);
+  require(dt_min <= dt_max, "the lower limit of dt must not be above the upper one");
+  Expect("states", states)
+      .dtype(DType::f32)
+      .shape({kAny, heads, key_size, value_size})
+      .contiguous();
+  StateSlots::check(tokens);
+}
+
+}  // namespace octavo

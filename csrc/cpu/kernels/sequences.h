@@ -1,0 +1,44 @@
+// The sequences of a step, for the kernels that carry a state through them.
+#pragma once
+
+#include <vector>
+
+#include "core/recurrent_ops.h"
+#include "cpu/simd/vec.h"
+
+namespace octavo::cpu {
+inline namespace OCTAVO_LEVEL {
+
+struct Sequence {
+  Range rows;
+  int64_t source;  // Negative for a state of zeros.
+};
+
+// The sequences that have tokens. There are none if an index is out of bounds, which fails the op.
+inline const std::vector<Sequence>& sequences_of(const StateSlots& op, int64_t slots,
+                                                 Thread& thread) {
+  static thread_local std::vector<Sequence> sequences;
+  const auto refuse = [&](const char* message) -> const auto& {
+    thread.fail(message);
+    sequences.clear();
+    return sequences;
+  };
+  sequences.clear();
+  const int32_t *starts = op.query_starts.at<int32_t>(), *targets = op.targets.at<int32_t>();
+  for (int64_t s = 0; s < op.sources.shape[0]; ++s) {
+    const Sequence sequence{{starts[s], starts[s + 1]}, op.sources.at<int32_t>()[s]};
+    const auto [begin, end] = sequence.rows;
+    if (begin == end) continue;
+    if (begin < 0 || end < begin || end > thread.tokens(op.targets.shape[0])) {
+      return refuse("query_starts must ascend, and stay within the tokens");
+    }
+    if (sequence.source >= slots || *std::max_element(targets + begin, targets + end) >= slots) {
+      return refuse("a slot is outside the states");
+    }
+    sequences.push_back(sequence);
+  }
+  return sequences;
+}
+
+}  // namespace OCTAVO_LEVEL
+}  // namespace octavo::cpu
