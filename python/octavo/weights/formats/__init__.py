@@ -12,6 +12,7 @@ from octavo.weights.formats.base import Format, parse, refused
 from octavo.weights.formats.compressed_tensors import CompressedTensors
 from octavo.weights.formats.fp8 import Fp8
 from octavo.weights.formats.gptq import Gptq
+from octavo.weights.formats.modelopt import ModelOpt
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import Scheme
 
@@ -23,6 +24,7 @@ _FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
 }
 # vLLM's other names choose among its kernels. Here the checkpoint and the device do.
 _ALIASES = {
@@ -37,7 +39,11 @@ _AT_LOAD = {
     "int4": Scheme("grouped", bits=4, group_size=32, symmetric=False),
     "fp8": Scheme("fp8", inputs=ops.InputScaling()),
 }
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ def find_quantization(config: Any, repository: Repository) -> Quantization:
 
 def _stored(config: Any, repository: Repository) -> tuple[str | None, dict[str, Any]]:
     for key, method in ("quantization_config", None), ("compression_config", "compressed-tensors"):
-        if values := getattr(config, key, None):
+        if values := getattr(config, key, None) or getattr(config.get_text_config(), key, None):
             values = parse(values, dict[str, Any])
             values |= parse(values.get("quantization_config") or {}, dict[str, Any])  # SparseML
             return str(values.get("quant_method", method)).lower(), values

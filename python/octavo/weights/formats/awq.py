@@ -32,7 +32,7 @@ class Awq(Format):
         self._ignored = config.modules_to_not_convert or []
 
     def scheme(self, module: str) -> Scheme | None:
-        ignored = all(any(part in n for part in self._ignored) for n in self.names_of(module))
+        ignored = self.names_of(module).left_out(lambda n: any(part in n for part in self._ignored))
         return None if ignored else self._scheme
 
     def read(self, module: Module) -> ops.Weight | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.weights.checkpoint import Checkpoint
-from octavo.weights.formats.spellings import spellings
+from octavo.weights.formats.spellings import Spellings
 from octavo.weights.repository import LoadError
 from octavo.weights.rounding import Scheme
 
@@ -104,13 +104,9 @@ class Format(ABC):
 
     model_type = ""
 
-    def names_of(self, module: str) -> list[str]:
-        """All the names that the config may have for a module.
-
-        A rule that chooses a scheme applies if it matches any of them. One that leaves modules out
-        must match them all, since a pattern for "gate" was not written with gate_proj in mind.
-        """
-        return spellings(module, self.model_type)
+    def names_of(self, module: str) -> Spellings:
+        """All the names that the config may have for a module."""
+        return Spellings(module, self.model_type)
 
     @abstractmethod
     def scheme(self, module: str) -> Scheme | None:

@@ -7,6 +7,7 @@ import msgspec
 from octavo import ops
 from octavo.core.validation import Positive
 from octavo.weights.formats.base import matches, parse, refused
+from octavo.weights.formats.spellings import Spellings
 from octavo.weights.rounding import Scheme
 
 _Layout = Literal[
@@ -71,7 +72,7 @@ class Config(msgspec.Struct):
             config.scheme_of(group)
         return config
 
-    def group_of(self, names: list[str]) -> Group | None:
+    def group_of(self, names: Spellings) -> Group | None:
         """A module's group. Exact names come before patterns, and those before the class."""
 
         def rank(target: str, module: str) -> int:
@@ -85,7 +86,7 @@ class Config(msgspec.Struct):
             )
 
         group = max((self.config_groups or {}).values(), key=best, default=None)
-        ignored = all(any(rank(target, name) for target in self.ignore or ()) for name in names)
+        ignored = names.left_out(lambda name: any(rank(each, name) for each in self.ignore or ()))
         return group if group and best(group) and not ignored else None
 
     def scheme_of(self, group: Group) -> Scheme | None:

@@ -32,9 +32,10 @@ class Fp8(Format):
         self._scheme = Scheme("fp8", group_size=columns, block_rows=rows, inputs=inputs)
 
     def scheme(self, module: str) -> Scheme | None:
-        names = (f".{name}." for name in self.names_of(module))
-        ignored = all(any(f".{part}." in name for part in self._ignored) for name in names)
-        return None if ignored else self._scheme
+        def ignored(name: str) -> bool:
+            return any(f".{part}." in f".{name}." for part in self._ignored)
+
+        return None if self.names_of(module).left_out(ignored) else self._scheme
 
     def read(self, module: Module) -> ops.Weight | None:
         if not module.has("weight") or module.peek("weight").dtype in FLOATS:

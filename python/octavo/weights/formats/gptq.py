@@ -1,6 +1,7 @@
 """GPTQ: codes packed along the inputs, zero points along the outputs."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -79,12 +80,11 @@ class Gptq(Format):
 
     def _config_of(self, module: str) -> _Config | None:
         for pattern, overrides in (self._config.dynamic or {}).items():
-            body = pattern.removeprefix("-:").removeprefix("+:")
-            hits = [matches(body, name) for name in self.names_of(module)]
+            hits = partial(matches, pattern.removeprefix("-:").removeprefix("+:"))
             if pattern.startswith("-:") or not isinstance(overrides, dict):
-                if all(hits):
+                if self.names_of(module).left_out(hits):
                     return None
-            elif any(hits):
+            elif any(map(hits, self.names_of(module))):
                 return parse(self._values | overrides, _Config)
         return self._config
 

@@ -1,13 +1,16 @@
-"""The other names that a quantisation config may have for the modules of a mixture of experts.
+"""The other names that a quantisation config may have for a model's modules.
 
-Models use transformers' present names. A config may use those, the original ones, or the original
-name for a block and the present ones for its experts, whatever the tensors beside it are called.
+Models use transformers' present names. For a mixture of experts, a config may use those, the
+original ones, or the original name for a block and the present ones for its experts, whatever the
+tensors beside it are called. And it may have another root than `model.`.
 """
 
 import re
+from collections.abc import Callable, Iterator
 
 _BLOCK = {r"\.mlp\.": ".block_sparse_moe."}
-_NUMBERED = [_BLOCK, {r"\.gate_proj$": ".w1", r"\.down_proj$": ".w2", r"\.up_proj$": ".w3"}]
+_W123 = {r"\.gate_proj$": ".w1", r"\.down_proj$": ".w2", r"\.up_proj$": ".w3"}
+_NUMBERED = [_BLOCK, _W123]
 _STACKED = [
     _BLOCK | {r"\.gate$": ".router.layer"},
     {
@@ -17,17 +20,46 @@ _STACKED = [
 ]
 _STEPS_BACK = {
     "granitemoe": _STACKED,
+    "granitemoehybrid": _STACKED,
     "granitemoeshared": _STACKED,
+    "lfm2_moe": [_W123],
     "minimax_m2": _NUMBERED,
     "mixtral": _NUMBERED,
     "phimoe": _NUMBERED,
 }
+_WRAPPED = ["model.language_model."]
+_OTHER_ROOTS = {
+    "lfm2_vl": _WRAPPED,
+    "nemotron_h": ["backbone."],
+    "qwen3_5": _WRAPPED,
+    "qwen3_5_moe": _WRAPPED,
+    "qwen3_5_moe_text": _WRAPPED,
+    "qwen3_5_text": _WRAPPED,
+}
 
 
-def spellings(module: str, model_type: str) -> list[str]:
-    names = [module]
-    for step in _STEPS_BACK.get(model_type, ()):
-        for pattern, original in step.items():
-            module = re.sub(pattern, original, module)
-        names.append(module)
-    return names
+class Spellings:
+    """All the names that a config may have for a module.
+
+    A rule that chooses a scheme applies if it matches any of them.
+    """
+
+    def __init__(self, module: str, model_type: str) -> None:
+        names = [module]
+        for step in _STEPS_BACK.get(model_type, ()):
+            for pattern, original in step.items():
+                module = re.sub(pattern, original, module)
+            names.append(module)
+        roots = "model.", *_OTHER_ROOTS.get(model_type, ())
+        self._by_root = [[re.sub(r"^model\.", root, name) for name in names] for root in roots]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for names in self._by_root for name in names)
+
+    def left_out(self, matches: Callable[[str], object]) -> bool:
+        """Whether a rule that leaves modules out applies.
+
+        It must match all the names under one root, since a pattern for "gate" was not written with
+        gate_proj in mind.
+        """
+        return any(all(map(matches, names)) for names in self._by_root)
