@@ -78,9 +78,15 @@ class _Scaling(msgspec.Struct):
 
 
 def read_adapter(
-    repository: Repository, find: Callable[[str], tuple[str, Target] | None], max_rank: int
+    repository: Repository,
+    find: Callable[[str], tuple[str, Target] | None],
+    max_rank: int,
+    skipped: re.Pattern[str],
 ) -> LoraWeights:
-    """Read an adapter. `find` gives a module's name in the model, and its shape."""
+    """Read an adapter. `find` gives a module's name in the model, and its shape.
+
+    `skipped` matches the tensors of what the model does not run, such as a vision tower.
+    """
     path, scaling = str(repository), _read_config(repository)
     if repository.has("new_embeddings.safetensors"):
         raise _refused(path, "new_embeddings.safetensors")
@@ -103,6 +109,8 @@ def read_adapter(
     pairs, digest = {}, hashlib.sha256()
     for module, found in sorted(sides.items()):
         if (target := find(module)) is None:
+            if skipped.search(f"{module}.weight"):
+                continue
             raise LoadError(
                 f"the adapter {path} changes {module}, which is no linear layer or embedding of "
                 f"this model that takes adapters; use the base model that it was trained on"
@@ -114,6 +122,11 @@ def read_adapter(
         digest.update(f"{target[0]}:{len(pair.a)}".encode())
         for tensor in pair:
             digest.update(tensor.contiguous().numpy().data)
+    if not pairs:
+        raise LoadError(
+            f"the adapter {path} changes only parts of the model that are not run, such as "
+            f"{min(sides)}; leave it out"
+        )
     return LoraWeights(digest.hexdigest(), pairs, copies)
 
 

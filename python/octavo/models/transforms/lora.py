@@ -24,6 +24,7 @@ class AdapterReader:
         self._max_rank = options.lora.max_lora_rank
         self._download_dir = options.model.download_dir
         self._respelled, self._prefix = decoder.respelled, decoder.base_prefix
+        self._skipped = re.compile(decoder.names.ignored)
         self._targets = {
             name: Target(size, layer.in_features)
             for _, layer in _linear_layers(decoder)
@@ -36,7 +37,7 @@ class AdapterReader:
     def read(self, path: str, revision: str | None = None) -> LoraWeights:
         repository = Repository(ModelOptions(path, revision, download_dir=self._download_dir))
         try:
-            return read_adapter(repository, self._find, self._max_rank)
+            return read_adapter(repository, self._find, self._max_rank, self._skipped)
         except OSError as error:
             raise LoadError(f"cannot read the adapter {path} ({error}); check its files") from None
 
