@@ -77,7 +77,7 @@ def logprob_errors(output, model, **inputs):
     )
 
 
-def assert_matches_transformers(llm, model, prompt, max_tokens=12):
+def assert_matches_transformers(llm, model, prompt, max_tokens=12, tolerance=2e-3):
     scoring = {"logprobs": 3, "prompt_logprobs": 3, "max_tokens": max_tokens, "ignore_eos": True}
     (output,) = generate(llm, prompt, temperature=0, **scoring)
-    assert logprob_errors(output, model).max() < 2e-3
+    assert logprob_errors(output, model).max() < tolerance

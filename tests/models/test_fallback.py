@@ -97,7 +97,7 @@ def test_it_reads_cache_scales_and_drops_what_transformers_drops(tmp_path, make_
 def test_what_it_cannot_run_is_refused_with_the_reason(name, settings, reason, tmp_path, make_llm):
     tiny.save_model(tmp_path, AutoConfig.for_model(name, **settings))
     with pytest.raises(ValueError, match=reason):
-        make_llm(tmp_path)
+        make_llm(tmp_path, model_impl="transformers")
 
 
 @pytest.mark.parametrize(

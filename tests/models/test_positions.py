@@ -105,7 +105,7 @@ def test_windows_free_their_pages_and_still_hit_the_prefix_cache(tmp_path, make_
         ("llama", {"rope_scaling": {"factor": 2}}, "rope_type"),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 0}}, "factor"),
-        ("llama", {"rope_parameters": {"mrope_section": [2, 3, 3]}}, "mrope_section"),
+        ("llama", {"rope_parameters": {"long_mscale": 1.2}}, "long_mscale"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "mish"}, "mish"),
         ("gpt2", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "no rotary"),

@@ -24,11 +24,11 @@ def least_rounding():
         yield
 
 
-def prompt_errors(llm):
+def prompt_errors(llm, folder=WRITTEN):
     prompt = {"prompt_token_ids": list(range(24))}
     (output,) = tiny.generate(llm, prompt, prompt_logprobs=0, max_tokens=1)
     ours = torch.tensor([each[i].logprob for i, each in enumerate(output.prompt_logprobs) if i])
-    exact = load_file(WRITTEN / "logits.safetensors")["logits"].log_softmax(-1).diagonal(1)
+    exact = load_file(folder / "logits.safetensors")["logits"].log_softmax(-1).diagonal(1)
     return (ours - exact).abs()
 
 

@@ -101,7 +101,11 @@ def eos_tokens(repository: Repository, tokenizer: Tokenizer | None) -> frozenset
     """The tokens that end an answer: those in the model's configs, and the tokenizer's."""
     eos = read_generation_config(repository).get("eos_token_id")
     if eos is None:
-        eos = getattr(read_config(repository), "eos_token_id", None)
+        config = read_config(repository)
+        stated = (
+            getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())
+        )
+        eos = next((each for each in stated if each is not None), None)
     with blaming(repository):
         eos = checked("eos_token_id", eos, int | list[int] | None)
     tokens = eos if isinstance(eos, list) else [eos]

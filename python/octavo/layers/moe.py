@@ -8,19 +8,26 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.weights.formats import Quantization
-from octavo.weights.loader import Loader
+from octavo.weights.loader import ExpertMatrix, Loader
 from octavo.weights.repository import LoadError
 from octavo.weights.shard_spec import WHOLE
 
 
 class Experts(Layer):
-    """A block's `count` gated MLPs. A checkpoint has a module for each, or stacks them all."""
+    """A block's `count` MLPs. A checkpoint has a module for each, or stacks them all."""
 
     num_tokens: Tensor | None = None
     """The number of rows that are not padding, if the runner pads its steps."""
 
     def __init__(
-        self, name: str, count: int, width: int, inner: int, activation: ops.Activation
+        self,
+        name: str,
+        count: int,
+        width: int,
+        inner: int,
+        activation: ops.Activation,
+        *,
+        gated: bool = True,
     ) -> None:
         super().__init__()
         self.name = name
@@ -28,6 +35,7 @@ class Experts(Layer):
         self.width = width
         self.inner = inner
         self.activation = activation
+        self.gated = gated
         self.shards = WHOLE, WHOLE
         """This rank's part of each expert's first matrix, and of its second."""
 
@@ -46,11 +54,13 @@ class Experts(Layer):
     def load(self, loader: Loader) -> None:
         name, count, width, inner = self.name, self.count, self.width, self.inner
         up, down = self.shards
+        first: ExpertMatrix = "gate_up_proj" if self.gated else "up_proj"
         try:
             self.packed = ops.pack_experts(
                 count,
-                lambda i: loader.expert(name, i, "gate_up_proj", count, 2 * inner, width, shard=up),
+                lambda i: loader.expert(name, i, first, count, self._up_rows, width, shard=up),
                 lambda i: loader.expert(name, i, "down_proj", count, width, inner, shard=down),
+                gated=self.gated,
             )
         except LoadError:
             raise
@@ -77,6 +87,26 @@ class Experts(Layer):
             num_tokens=self.num_tokens,
         )
 
+    @property
+    def _up_rows(self) -> int:
+        return self.inner * (2 if self.gated else 1)
+
     def _held_shapes(self) -> list[tuple[int, int]]:
         up, down = self.shards
-        return [up.shape(2 * self.inner, self.width), down.shape(self.width, self.inner)]
+        return [up.shape(self._up_rows, self.width), down.shape(self.width, self.inner)]
+
+
+class RoutingBias(Layer):
+    """A number for each expert that is added to its score, only to choose among them."""
+
+    def __init__(self, name: str, experts: int) -> None:
+        super().__init__()
+        self.name = name
+        self.experts = experts
+
+    @property
+    def weight_count(self) -> int:
+        return self.experts
+
+    def load(self, loader: Loader) -> None:
+        self.values = loader.vector(self.name, self.experts)

@@ -9,6 +9,7 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.weights.loader import Loader
+from octavo.weights.shard_spec import WHOLE
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,34 @@ class Norm(Layer):
             residual=stream,
             branch_scale=self.spec.branch_scale,
         )
+
+
+class GatedNorm(Layer):
+    """RMSNorm of each `group_size` columns, with a SiLU gate after it or, if `gate_first`, before.
+
+    A weight as wide as one group serves them all. A rank holds only the rows of its `shard`.
+    """
+
+    def __init__(
+        self, name: str, width: int, group_size: int, eps: float, *, gate_first: bool = False
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.width = width
+        self.group_size = group_size
+        self.eps = eps
+        self.gate_first = gate_first
+        self.shard = WHOLE
+
+    @property
+    def weight_count(self) -> int:
+        return self.shard.shape(self.width, 1)[0]
+
+    def load(self, loader: Loader) -> None:
+        held = self.shard.of_vector(loader.vector(f"{self.name}.weight", self.width))
+        self.weight = held.view(-1, self.group_size).squeeze(0)
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        x, gate = (each.unflatten(1, (-1, self.group_size)) for each in (x, gate))
+        normed = ops.gated_norm(x, gate, self.weight, eps=self.eps, gate_first=self.gate_first)
+        return normed.flatten(1)

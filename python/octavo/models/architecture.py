@@ -10,6 +10,9 @@ from octavo.layers.rotary import RotarySpec
 from octavo.models.config.hf import HFConfig, head_size_of, refuse_settings, unsupported
 from octavo.models.config.rope import resolve_length
 
+WRAPPED_TEXT_MODEL = {r"^(model\.)?language_model\.": "model."}
+"""`Names.respelled` for a decoder that a checkpoint holds beside a vision tower."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
@@ -109,6 +112,8 @@ class Names:
     """The norm of the MLP; empty in a parallel block whose branches share one norm."""
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
     final_norm: str = "norm"
     """The norm after the last block; empty if there is none."""
     head: str = "lm_head"

@@ -13,7 +13,7 @@ from octavo.models.architecture import Architecture, Names
 from octavo.models.blocks.attention import Attention
 from octavo.models.blocks.builder import block_builders
 from octavo.models.blocks.mlp import MLP
-from octavo.models.blocks.transformer import Block, MakeMixer, MakeMLP, Stream
+from octavo.models.blocks.transformer import Block, MakeBlock, MakeMixer, MakeMLP, Stream
 from octavo.models.model import Model
 from octavo.weights.repository import LoadError
 
@@ -33,7 +33,7 @@ class Decoder(Model):
         a: Architecture,
         names: Names,
         *,
-        block: type[Block] = Block,
+        block: MakeBlock = Block,
         mixer: MakeMixer = Attention,
         mlp: MakeMLP = MLP,
         embedding_width: int | None = None,

@@ -16,6 +16,8 @@ from octavo.weights.rounding import quantize
 from octavo.weights.shard_spec import WHOLE, ShardSpec
 from octavo.weights.unstacked import Unstacked
 
+ExpertMatrix = Literal["gate_up_proj", "up_proj", "down_proj"]
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -49,7 +51,7 @@ class Loader:
         self,
         name: str,
         index: int,
-        matrix: Literal["gate_up_proj", "down_proj"],
+        matrix: ExpertMatrix,
         count: int,
         rows: int,
         columns: int,
@@ -61,7 +63,7 @@ class Loader:
         if any(self.checkpoint.peek(probe) is not None for probe in probes):
             view = Unstacked(self.checkpoint, count, index)
             return self._linear(view, f"{name}.{matrix}", rows, columns, shard)
-        modules = [matrix] if matrix == "down_proj" else ["gate_proj", "up_proj"]
+        modules = ["gate_proj", "up_proj"] if matrix == "gate_up_proj" else [matrix]
         parts = {f"{name}.{index}.{module}": rows // len(modules) for module in modules}
         return concatenate(
             [

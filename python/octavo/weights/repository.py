@@ -63,7 +63,7 @@ class Repository:
         if (path := self.find(name)) is None:
             return None
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(path.read_bytes(), object_hook=_special_float)
         except OSError as error:
             raise LoadError(
                 f"cannot read {path} ({error.strerror}); check its permissions"
@@ -86,6 +86,11 @@ class Repository:
             return None
         with _as_load_error():
             return snapshot_of(options.model, options.revision, options.download_dir, retry)
+
+
+def _special_float(values: dict[str, Any]) -> Any:
+    """transformers writes a float that JSON lacks as an object: `{"__float__": "Infinity"}`."""
+    return float(str(values["__float__"])) if values.keys() == {"__float__"} else values
 
 
 @contextmanager

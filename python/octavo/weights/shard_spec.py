@@ -35,9 +35,13 @@ class ShardSpec:
         start, stop = self.columns.start, self.columns.stop
         return weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
 
+    def of_vector(self, vector: Tensor) -> Tensor:
+        """This rank's entries of a tensor that has one for each row."""
+        return ops.dequantize(self.rows_of(vector))
+
     def of_bias(self, bias: Tensor) -> Tensor:
         """This rank's bias. Ranks that split columns sum their outputs, so only one keeps it."""
-        held = ops.dequantize(self.rows_of(bias))
+        held = self.of_vector(bias)
         return held * 0 if self.columns and self.columns.start else held
 
     def by_part(self, parts: Mapping[str, int]) -> dict[str, "ShardSpec"]:

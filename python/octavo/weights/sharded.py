@@ -8,7 +8,7 @@ as JSON in the file's metadata. 4-bit values lie two to a byte, the even column 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 from octavo import ops
 from octavo.ops.quant.weights import KINDS
 from octavo.weights.checkpoint import Files
-from octavo.weights.loader import Loader
+from octavo.weights.loader import ExpertMatrix, Loader
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import Scheme, quantize
 from octavo.weights.shard_spec import WHOLE, ShardSpec
@@ -186,7 +186,7 @@ class Saved(Loader):
         self,
         name: str,
         index: int,
-        matrix: Literal["gate_up_proj", "down_proj"],
+        matrix: ExpertMatrix,
         count: int,
         rows: int,
         columns: int,

@@ -1,5 +1,6 @@
 """Making the layers of one block."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary, make_rotary
 from octavo.models.architecture import Architecture, Names
+from octavo.models.config.hf import unsupported
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class BlockBuilder:
         """A builder for a part whose settings differ from the rest of the model's."""
         return replace(self, architecture=replace(self.architecture, **changes))
 
+    def with_names(self, **changes: Any) -> "BlockBuilder":
+        """A builder for a part whose modules have other names than the usual ones."""
+        return replace(self, names=replace(self.names, **changes))
+
     def norm(self, name: str, width: int | None = None) -> Norm:
         a = self.architecture
         return Norm(self.prefix + name, width or a.hidden_size, a.norm)
@@ -44,6 +50,21 @@ class BlockBuilder:
         return Linear(
             inputs, parts, transposed=names.transposed, unbiased=names.unbiased, **options
         )
+
+
+def by_layer_type(
+    layer_types: Sequence[str] | None, makers: Mapping[str, Any]
+) -> Callable[[BlockBuilder], Any]:
+    """A function that makes each block's branch with the one of `makers` that its type names."""
+    kinds = layer_types or ()
+
+    def make(builder: BlockBuilder) -> Any:
+        kind = kinds[builder.layer] if builder.layer < len(kinds) else ""
+        if kind not in makers:
+            raise unsupported("layer_types", kind, f"one of {', '.join(makers)} for each layer")
+        return makers[kind](builder)
+
+    return make
 
 
 def block_builders(a: Architecture, names: Names) -> list[BlockBuilder]:

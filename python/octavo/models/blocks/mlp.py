@@ -23,21 +23,26 @@ class MLPSplit:
     intermediate_size: int
     group_size: int
     """How many columns of `down` share a scale. No group is split."""
-    gated: bool
+    parts: int
+    """How many times `up` has the intermediate size: twice, if it is gated."""
 
-    def obstacle(self, shards: int) -> str | None:
+    def obstacle(self, shards: int, name: str = "an MLP") -> str | None:
         size, group = self.intermediate_size, self.group_size
         if -(-size // group) < shards:
-            return f"an MLP of {size} has too few quantised groups of {group}"
+            return f"{name} of {size} has too few quantised groups of {group}"
         return None
+
+    def held(self, parallel: ParallelState) -> range:
+        """This rank's part of the intermediate size."""
+        size, unit = self.intermediate_size, math.lcm(self.group_size, _INPUT_BLOCK)
+        return parallel.local_range(
+            size, unit if -(-size // unit) >= parallel.shards else self.group_size
+        )
 
     def shard_specs(self, parallel: ParallelState) -> tuple[ShardSpec, ShardSpec]:
         """This rank's parts of `up` and `down`."""
-        size, unit = self.intermediate_size, math.lcm(self.group_size, _INPUT_BLOCK)
-        held = parallel.local_range(
-            size, unit if -(-size // unit) >= parallel.shards else self.group_size
-        )
-        rows = (held, range(held.start + size, held.stop + size)) if self.gated else (held,)
+        size, held = self.intermediate_size, self.held(parallel)
+        rows = tuple(range(held.start + i * size, held.stop + i * size) for i in range(self.parts))
         return ShardSpec(rows=rows), ShardSpec(columns=held)
 
 
@@ -73,4 +78,4 @@ class MLP(Branch):
 
     def _split(self, quantization: Quantization) -> MLPSplit:
         group = group_size(quantization, *self.down.parts)
-        return MLPSplit(self.down.in_features, group, self.up.gated)
+        return MLPSplit(self.down.in_features, group, 2 if self.up.gated else 1)

@@ -19,6 +19,9 @@ MakeMixer = Callable[[BlockBuilder], Mixer]
 MakeMLP = Callable[[BlockBuilder], nn.Module]
 """Likewise for its MLP. A module that is not a `Branch` stays whole on every rank."""
 
+MakeBlock = Callable[[BlockBuilder, MakeMixer, MakeMLP], nn.Module]
+"""Makes a block, whose `forward` is like `Block`'s."""
+
 
 class Block(nn.Module):
     """The pre-norm block: the token mixer, then the MLP, each after a norm."""

@@ -92,10 +92,13 @@ def _reach(config: HFConfig) -> int:
 
 
 def _checked(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Refuse rotary settings that cannot be run, of which transformers only warns."""
+    """Refuse rotary settings that cannot be run, of which transformers only warns.
+
+    `mrope_section` changes nothing for text, whose positions are the same on each of its axes.
+    """
     if parameters.get("rope_type") not in _SCALINGS:
         raise unsupported("rope_type", parameters.get("rope_type"), ", ".join(_SCALINGS))
-    for name in "mrope_section", "short_mscale", "long_mscale":
+    for name in "short_mscale", "long_mscale":
         if name in parameters:
             raise unsupported(name, parameters[name], "rope_scaling without it")
     for name in "rope_theta", "factor":

@@ -1,5 +1,7 @@
 """Granite: Llama with multipliers on its embeddings, attention, branches and logits."""
 
+from typing import Any
+
 from octavo.layers.norm import NormSpec
 from octavo.models.architecture import Architecture, Names, biases
 from octavo.models.config.hf import HFConfig
@@ -7,7 +9,7 @@ from octavo.models.decoder import Decoder
 from octavo.models.llama import like_llama
 
 
-def like_granite(config: HFConfig, max_length: int | None) -> Architecture:
+def like_granite(config: HFConfig, max_length: int | None, **overrides: Any) -> Architecture:
     return like_llama(
         config,
         max_length,
@@ -16,6 +18,7 @@ def like_granite(config: HFConfig, max_length: int | None) -> Architecture:
         attention_scale=config.attention_multiplier,
         logit_divisor=config.logits_scaling,
         **biases(config.attention_bias, getattr(config, "mlp_bias", False)),
+        **overrides,
     )
 
 

@@ -8,19 +8,22 @@ from octavo.models.config.hf import HFConfig
 from octavo.models.decoder import Decoder
 from octavo.models.families.granite import like_granite
 
-_RESPELLED = STACKED_EXPERTS | {
+RESPELLED = STACKED_EXPERTS | {
     r"\.block_sparse_moe\.": ".mlp.",
     r"\.router\.(layer\.)?": ".gate.",
-    r"\.input_linear\.": ".experts.gate_up_proj.",
-    r"\.output_linear\.": ".experts.down_proj.",
+    r"\.mlp\.input_linear\.": ".mlp.experts.gate_up_proj.",
+    r"\.mlp\.output_linear\.": ".mlp.experts.down_proj.",
 }
 
 
-def granite_moe(config: HFConfig, max_length: int | None) -> Decoder:
-    a = like_granite(config, max_length)
+def moe_of(config: HFConfig) -> MoESpec:
     # Granite's softmax of the top k equals the top k of a softmax, renormalised.
-    moe = MoESpec(config.num_local_experts, config.num_experts_per_tok, a.intermediate_size)
-    return Decoder(a, Names(respelled=_RESPELLED), mlp=partial(SparseMLP, moe=moe))
+    return MoESpec(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
+
+
+def granite_moe(config: HFConfig, max_length: int | None) -> Decoder:
+    mlp = partial(SparseMLP, moe=moe_of(config))
+    return Decoder(like_granite(config, max_length), Names(respelled=RESPELLED), mlp=mlp)
 
 
 ARCHITECTURES = {"GraniteMoeForCausalLM": granite_moe}

@@ -1,57 +1,56 @@
 """Qwen2 and Qwen3 with experts in some or all blocks. Qwen2 adds a shared expert."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from torch import nn
 
-from torch import Tensor, nn
-
-from octavo.models.architecture import Architecture, Names
+from octavo.models.architecture import Names
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.experts import STACKED_EXPERTS, MoESpec, SparseMLP
 from octavo.models.blocks.mlp import MLP
+from octavo.models.blocks.transformer import MakeMLP
 from octavo.models.config.hf import HFConfig, windows_of
 from octavo.models.decoder import Decoder
 from octavo.models.families.qwen import like_qwen3
 from octavo.models.llama import like_llama
 
-
-class _WithSharedExpert(SparseMLP):
-    """Routed experts, and one gated expert that every token passes through."""
-
-    def __init__(self, builder: BlockBuilder, moe: MoESpec, shared_size: int) -> None:
-        super().__init__(builder, moe)
-        a, module = builder.architecture, "mlp.shared_expert"
-        names = Names(up=(f"{module}.gate_proj", f"{module}.up_proj"), down=f"{module}.down_proj")
-        sized = builder.with_architecture(intermediate_size=shared_size)
-        self.shared = MLP(replace(sized, names=names))
-        self.shared_gate = builder.linear(f"{module}_gate", a.hidden_size, 1, role="exact")
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.experts(x, self.route(x), self.shared(x), self.shared_gate(x))
+_NAMES = Names(respelled=STACKED_EXPERTS)
 
 
 def qwen2_moe(config: HFConfig, max_length: int | None) -> Decoder:
     a = like_llama(config, max_length, windows=windows_of(config), qkv_bias=config.qkv_bias)
-    shared_size = config.shared_expert_intermediate_size
-    return _decoder(config, a, partial(_WithSharedExpert, shared_size=shared_size))
+    return Decoder(a, _NAMES, mlp=sparse_mlp(config, shared=True))
 
 
 def qwen3_moe(config: HFConfig, max_length: int | None) -> Decoder:
-    return _decoder(config, like_qwen3(config, max_length), SparseMLP)
+    return Decoder(like_qwen3(config, max_length), _NAMES, mlp=sparse_mlp(config, shared=False))
 
 
-def _decoder(
-    config: HFConfig, a: Architecture, sparse: Callable[[BlockBuilder, MoESpec], nn.Module]
-) -> Decoder:
+def sparse_mlp(config: HFConfig, *, shared: bool) -> MakeMLP:
+    """Experts in the blocks for which the config asks, and a dense MLP in the others."""
+
     def mlp(builder: BlockBuilder) -> nn.Module:
         skipped = (builder.layer + 1) % config.decoder_sparse_step
         if skipped or builder.layer in config.mlp_only_layers or not config.num_experts:
             return MLP(builder)
-        sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-        return sparse(builder, MoESpec(*sizes, renormalize=config.norm_topk_prob))
+        if shared:
+            return with_shared_expert(builder, config, config.norm_topk_prob)
+        return SparseMLP(builder, _moe(config, config.norm_topk_prob))
 
-    return Decoder(a, Names(respelled=STACKED_EXPERTS), mlp=mlp)
+    return mlp
+
+
+def with_shared_expert(builder: BlockBuilder, config: HFConfig, renormalize: bool) -> SparseMLP:
+    """Routed experts, and one with a gate of its own that every token passes through."""
+    module = "mlp.shared_expert"
+    sized = builder.with_architecture(intermediate_size=config.shared_expert_intermediate_size)
+    up = f"{module}.gate_proj", f"{module}.up_proj"
+    shared = MLP(sized.with_names(up=up, down=f"{module}.down_proj"))
+    gate = builder.linear(f"{module}_gate", config.hidden_size, 1, role="exact")
+    return SparseMLP(builder, _moe(config, renormalize), shared, gate)
+
+
+def _moe(config: HFConfig, renormalize: bool) -> MoESpec:
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    return MoESpec(*sizes, renormalize=renormalize)
 
 
 ARCHITECTURES = {"Qwen2MoeForCausalLM": qwen2_moe, "Qwen3MoeForCausalLM": qwen3_moe}
