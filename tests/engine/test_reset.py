@@ -11,7 +11,9 @@ from tests.engine.test_scheduler import simulate
 
 
 @pytest.mark.parametrize(
-    "limits", [{}, {"stages": 3}, {"cross_groups": 1, "max_source_length": 7}], ids=str
+    "limits",
+    [{}, {"stages": 3}, {"cross_groups": 1, "max_source_length": 7}, {"state_slots": 12}],
+    ids=str,
 )
 def test_a_reset_leaves_nothing_cached_and_changes_no_answer(limits, monkeypatch):
     rng, step, preempted = random.Random(0), Engine.step, []
@@ -23,7 +25,7 @@ def test_a_reset_leaves_nothing_cached_and_changes_no_answer(limits, monkeypatch
         preempted.extend(scheduler.running)
         assert engine.control(ResetPrefixCache(preempt=True))
         prefixes = [prefix for sequence in scheduler.waiting for prefix in sequence.prefixes]
-        assert not any(prefix.pages or prefix.logprobs for prefix in prefixes)
+        assert not any(prefix.pages or prefix.states or prefix.logprobs for prefix in prefixes)
         return deltas + step(engine)
 
     monkeypatch.setattr(Engine, "step", reset_and_step)

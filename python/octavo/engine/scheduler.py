@@ -90,7 +90,7 @@ class Scheduler:
         )
         if self._continue_running(step):
             self._admit_waiting(step)
-        self.cache.complete(step)
+        self.cache.complete(step, self.waiting)
         return step if step.seqs else None
 
     def commit(self, step: ScheduledBatch, result: StepResult) -> list[Delta]:

@@ -12,6 +12,7 @@ All but a beam's are at the end of a page. Keeping one costs no copy: a step wri
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from operator import attrgetter
 
 from octavo.core.step import Limits, StepPlan
@@ -21,6 +22,8 @@ from octavo.engine.cache.pool import PagePool
 from octavo.engine.cache.states import SequenceStates
 from octavo.engine.prefixes import Prefix
 from octavo.engine.sequence import RunningState, Sequence
+
+_LOOKAHEAD = 8
 
 
 class HybridCacheManager(CacheManager):
@@ -36,6 +39,7 @@ class HybridCacheManager(CacheManager):
         self._refused = self._crowded = False
 
     def find_hit(self, sequence: Sequence) -> int | None:
+        """A hit that ends at a snapshot. If more pages match, ask for one where they end."""
         if sequence.awaited and sequence.awaited.claim:
             return None
         prefixes = self._prefixes(sequence, len(sequence.tokens))
@@ -86,8 +90,11 @@ class HybridCacheManager(CacheManager):
             self._states[state].reserve(drafts)
         return reserved
 
-    def complete(self, step: ScheduledBatch) -> None:
+    def complete(self, step: ScheduledBatch, waiting: Iterable[Sequence]) -> None:
         """Name the slots. Only now is it known which snapshots the waiting sequences want."""
+        if not step.budget:  # The scheduler has not looked at them, and the step may pass them by.
+            for sequence in islice(waiting, _LOOKAHEAD):
+                self.find_hit(sequence)
         plan, row, spent = step.plan, 0, []
         for (sequence, state, *_), start, count in zip(
             step.seqs, plan.starts, plan.counts, strict=True

@@ -83,7 +83,7 @@ class CacheManager:
         """Get what it takes to verify `drafts` tokens after the `known` ones, or nothing."""
         return self.grow(state, known + drafts)
 
-    def complete(self, step: ScheduledBatch) -> None:
+    def complete(self, step: ScheduledBatch, waiting: Iterable[Sequence]) -> None:
         """Add to a plan whatever can be decided only once it has all its sequences."""
 
     def commit(self, sequence: Sequence, state: RunningState, computed: int) -> None:
