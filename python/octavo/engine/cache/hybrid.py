@@ -64,7 +64,7 @@ class HybridCacheManager(CacheManager):
 
     def admit(self, sequence: Sequence, hit: int, seq_index: int) -> RunningState:
         position, resumed = self._resumed_from(sequence, hit)
-        states = SequenceStates(self.slots, position, resumed and resumed.states[0])
+        states = SequenceStates(self.slots, position, resumed.states[0] if resumed else None)
         if resumed and resumed is not sequence.partial_page:
             self._popular.count_hit(resumed)
             # The logits before a snapshot cannot be computed again: see `_reach`.
