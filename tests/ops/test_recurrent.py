@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from octavo import ops
 from octavo.ops import reference
+from tests import emulator
 from tests.ops.harness import assert_close, ints, moved, strided
 
 SLOTS = 12
@@ -130,6 +131,12 @@ def test_a_convolution_updates_its_state_in_place_at_any_length_and_offset(backe
         [0, 1, 3, -1],
         max_queries=1,
     )
+
+
+def test_no_block_overwrites_a_state_that_another_has_yet_to_read():
+    targets = [-1] * 6 + [0] + [-1] * 29 + [1]
+    with emulator.SM_89.selected() as gpu, emulator.watched(last_block_first=True):
+        check(gpu, conv(len(targets)), [7, 30], [0, 1], targets)
 
 
 @pytest.mark.parametrize("make", [delta, mamba])

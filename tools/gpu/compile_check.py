@@ -3,7 +3,8 @@
 
 layouts  the emulator's fragment layouts are CuTe's
 cuda     `_C` builds for sm_80 and sm_90a and imports, and so do the sm_89 CUTLASS kernels;
-         attention and the matrix products have tensor cores, and our own have no spills
+         attention and the matrix products have tensor cores; our own, and the recurrences,
+         have no spills
 rocm     `_C` builds for gfx906 and gfx90a and imports
 
 Needs nvcc, hipcc and: pip install --no-deps nvidia-cuda-{cuobjdump,nvdisasm} nvidia-cutlass
@@ -20,6 +21,7 @@ import pybind11
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = Path(sysconfig.get_path("purelib"))
+INSPECTED = "attention", "gemm", "cutlass", "recurrent"
 
 # What the machine code of each kind of kernel must have, by a pattern of `file:function`.
 MMA = "HMMA", "LDSM", "LDGSTS"  # mma, ldmatrix and cp.async
@@ -84,7 +86,7 @@ def cuda():
 def inspect(*folders):
     kernels = dict.fromkeys(INSTRUCTIONS, 0)
     for file in (file for folder in folders for file in folder.glob("**/csrc/gpu/*/*.cu.o")):
-        if file.parent.name not in ("attention", "gemm", "cutlass") or "scaled_mm" in file.name:
+        if file.parent.name not in INSPECTED or "scaled_mm" in file.name:
             continue
         for function in run("cuobjdump", "-sass", file).split("Function : ")[1:]:
             name = f"{file.name}:{function.split()[0]}"

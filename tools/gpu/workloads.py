@@ -1,4 +1,5 @@
-"""Kernel calls at the sizes of Llama-3.1-8B and Qwen3-30B-A3B, for tests and the speed table."""
+"""Kernel calls for tests and the speed table, at the sizes of Llama-3.1-8B and Qwen3-30B-A3B
+unless they name another model."""
 
 import copy
 from collections.abc import Callable
@@ -291,6 +292,75 @@ def _grouped_mm_moe(
     return (weights.to(x.dtype)[:, None] @ products.unflatten(0, ids.shape))[:, 0]
 
 
+def _recurrent(
+    op: str,
+    sequences: int,
+    length: int,
+    bench: Bench,
+    inputs: Callable[[int], list[Tensor | None]],
+    shape: tuple[int, ...],
+    **options: Any,
+) -> Workload:
+    """A step of an op whose `inputs(tokens)` come before its states.
+
+    It writes other slots than it reads, so that every replay gives the same result.
+    """
+    sequences, length = bench.size((sequences, length), (min(sequences, 2), min(length, 20)))
+    states = bench.random(2 * sequences, *shape, dtype=torch.float32)
+    targets = torch.full((sequences, length), -1)
+    targets[:, -1] = torch.arange(sequences, 2 * sequences)
+    slots = torch.arange(sequences + 1) * length, torch.arange(sequences), targets.flatten()
+    given = inputs(sequences * length)
+    arguments = *given, states, *map(bench.ints, slots)
+    run = partial(getattr(ops, op), *arguments, **options)
+    return Workload(
+        run,
+        lambda: [getattr(reference, op)(*arguments, **options)],
+        states.nbytes + run().nbytes + sum(x.nbytes for x in tensors_of(given)),
+    )
+
+
+def convolution(sequences: int, length: int, bench: Bench) -> Workload:
+    """The convolution of a Qwen3.5-9B layer."""
+    channels = bench.size(8192, 64)
+
+    def inputs(tokens: int) -> list[Tensor | None]:
+        return [bench.random(tokens, channels), bench.random(4, channels).float(), None]
+
+    options = {"activation": "silu", "max_queries": length}
+    return _recurrent("causal_conv", sequences, length, bench, inputs, (3, channels), **options)
+
+
+def scan(op: str, sequences: int, length: int, bench: Bench) -> Workload:
+    """The delta rule of a Qwen3.5-9B layer, or the scan of a Nemotron 3 Nano layer."""
+    delta = op == "gated_delta_rule"
+    key_heads, heads, size = bench.size((16, 32, 128) if delta else (8, 64, 64), (1, 2, 32))
+
+    def inputs(tokens: int) -> list[Tensor | None]:
+        query, key = bench.random(2, tokens, key_heads, 128)
+        value, (dt, beta) = bench.random(tokens, heads, size), bench.random(2, tokens, heads)
+        a_log, dt_bias, skip = bench.random(3, heads).float()
+        if delta:
+            return [query, key, value, dt, beta, a_log - 3, dt_bias]
+        return [value, key, query, dt, a_log - 3, dt_bias, skip]
+
+    return _recurrent(op, sequences, length, bench, inputs, (heads, 128, size))
+
+
+def gated_norm(bench: Bench) -> Workload:
+    x, gate = bench.random(2, bench.size(32768, 2), 32, 128)
+    arguments = x, gate, bench.random(128).float()
+    run = partial(ops.gated_norm, *arguments, eps=1e-6)
+    return Workload(run, lambda: [reference.gated_norm(*arguments, eps=1e-6)], 3 * x.nbytes)
+
+
+_STEPS = {"decode, 1": (1, 1), "decode, 128": (128, 1), "prefill, 4k": (1, 4096)}
+_RECURRENCES = {
+    "convolution": convolution,
+    "delta rule": partial(scan, "gated_delta_rule"),
+    "Mamba-2": partial(scan, "mamba2_scan"),
+}
+
 WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
     "attention": {
         "decode, 64 x 4k": partial(attention, 64, 1, 4096, goal=(0.85, "ceiling")),
@@ -319,8 +389,14 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "RMSNorm to FP8": partial(rowwise, "norm", ops.InputFormat(FP8)),
         "gated SiLU": partial(rowwise, "activate", None),
         "gated SiLU to FP8": partial(rowwise, "activate", ops.InputFormat(FP8)),
+        "gated RMSNorm": gated_norm,
         "greedy sampling": partial(sampling, 0),
         "top-p sampling": partial(sampling, 1),
+    },
+    "recurrent": {
+        f"{op}, {step}": partial(prepare, *sizes)
+        for op, prepare in _RECURRENCES.items()
+        for step, sizes in _STEPS.items()
     },
     "adapters": {f"8 adapters, {m} tokens": partial(adapters, m) for m in (1, 64, 4096)},
 }

@@ -2,6 +2,7 @@
 // that follow, so each is one launch whose blocks need nothing from each other.
 #include "core/moe_ops.h"
 #include "gpu/device/kernel.h"
+#include "gpu/layers/activation.h"
 
 namespace octavo::gpu {
 namespace {
@@ -15,37 +16,96 @@ OCTAVO_DEVICE uint64_t rank_of(float logit, int expert) {
   return uint64_t{ordered} << 32 | (kMaxExperts - expert);
 }
 
-// Each choice is the highest rank below the last one's, so nothing needs to be struck out.
+// The kTokenLanes lanes that route one token.
 template <class T>
-__global__ void __launch_bounds__(kRouteThreads) topk_softmax_kernel(const TopkSoftmax op) {
-  const int experts = op.logits.shape[1], top_k = op.ids.shape[1], lane = threadIdx.x % kTokenLanes;
-  const int64_t token = (int64_t{blockIdx.x} * kRouteThreads + threadIdx.x) / kTokenLanes;
-  const bool writes = token < op.logits.shape[0] && lane == 0;
-  const T* logits = at<T>(op.logits, lesser(token, op.logits.shape[0] - 1));
-  const auto fold = [&](auto value, auto combine, auto term) {
-    for (int expert = lane; expert < experts; expert += kTokenLanes) {
-      value = combine(value, term(widen(logits[expert]), expert));
+class Router {
+ public:
+  OCTAVO_DEVICE explicit Router(const Tensor& logits)
+      : token_((int64_t{blockIdx.x} * kRouteThreads + threadIdx.x) / kTokenLanes),
+        experts_(logits.shape[1]),
+        writes_(token_ < logits.shape[0] && lane() == 0),
+        logits_(at<T>(logits, lesser(token_, logits.shape[0] - 1))) {}
+
+  static OCTAVO_DEVICE int lane() { return threadIdx.x % kTokenLanes; }
+  OCTAVO_DEVICE float logit(int expert) const { return widen(logits_[expert]); }
+
+  // Combines term(expert) over all experts.
+  template <class Value, class Combine, class Term>
+  OCTAVO_DEVICE Value fold(Value value, Combine combine, Term term) const {
+    for (int expert = lane(); expert < experts_; expert += kTokenLanes) {
+      value = combine(value, term(expert));
     }
     return warp_reduce(value, combine, kTokenLanes);
-  };
-  const float peak = fold(-kInfinity, Max{}, [](float logit, int) { return logit; });
-  const auto power = [&](float logit, int) { return fast_exp2((logit - peak) * kLog2E); };
-  const float all = fold(0.f, Sum{}, power);
-
-  float chosen = 0;
-  uint64_t last = UINT64_MAX;
-  for (int k = 0; k < top_k; ++k) {
-    last = fold(uint64_t{0}, Max{}, [&](float logit, int expert) {
-      const uint64_t rank = rank_of(logit, expert);
-      return rank < last ? rank : 0;
-    });
-    if (!writes) continue;
-    const int expert = kMaxExperts - static_cast<uint32_t>(last);
-    *at<int32_t>(op.ids, token, k) = expert;
-    chosen += *at<float>(op.weights, token, k) = power(widen(logits[expert]), expert);
   }
-  const float total = op.renormalize && all == all ? chosen : all;
-  for (int k = 0; writes && k < top_k; ++k) *at<float>(op.weights, token, k) /= total;
+
+  // Writes the experts of the highest rank(expert), with weight(expert) / total(the sum of those).
+  // Each choice is the highest rank below the last one's, so nothing needs to be struck out.
+  template <class Op, class Rank, class Weight, class Total>
+  OCTAVO_DEVICE void choose(const Op& op, Rank rank, Weight weight, Total total) const {
+    const int top_k = op.ids.shape[1];
+    float sum = 0;
+    uint64_t last = UINT64_MAX;
+    for (int k = 0; k < top_k; ++k) {
+      last = fold(uint64_t{0}, Max{}, [&](int expert) {
+        const uint64_t own = rank(expert);
+        return own < last ? own : 0;
+      });
+      if (!writes_) continue;
+      const int expert = kMaxExperts - static_cast<uint32_t>(last);
+      *at<int32_t>(op.ids, token_, k) = expert;
+      sum += *at<float>(op.weights, token_, k) = weight(expert);
+    }
+    for (int k = 0; writes_ && k < top_k; ++k) *at<float>(op.weights, token_, k) /= total(sum);
+  }
+
+ private:
+  const int64_t token_;
+  const int experts_;
+  const bool writes_;
+  const T* logits_;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kRouteThreads) topk_softmax_kernel(const TopkSoftmax op) {
+  const Router<T> router(op.logits);
+  const float peak = router.fold(-kInfinity, Max{}, [&](int e) { return router.logit(e); });
+  const auto power = [&](int e) { return fast_exp2((router.logit(e) - peak) * kLog2E); };
+  const float all = router.fold(0.f, Sum{}, power);
+  const auto rank = [&](int e) { return rank_of(router.logit(e), e); };
+  const auto total = [&](float chosen) { return op.renormalize && all == all ? chosen : all; };
+  router.choose(op, rank, power, total);
+}
+
+// A bit for each group that stays. A lane scores a group, and counts those that beat it.
+template <class Score>
+OCTAVO_DEVICE uint32_t kept_groups(const TopkSigmoid& op, int group, int size, Score score) {
+  static_assert(kMaxExpertGroups <= kTokenLanes);
+  if (op.top_groups == op.groups) return UINT32_MAX;
+  float best = -kInfinity, second = -kInfinity;
+  for (int i = 0; group < op.groups && i < size; ++i) {
+    const float own = score(group * size + i);
+    second = fmaxf(second, fminf(best, own));
+    best = fmaxf(best, own);
+  }
+  const uint64_t rank = group < op.groups ? rank_of(best + second, group) : 0;
+  int better = 0;
+  for (int mask = 1; mask < kTokenLanes; ++mask) better += shuffle_xor(rank, mask) > rank;
+  return warp_reduce(uint32_t{better < op.top_groups} << group, Sum{}, kTokenLanes);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kRouteThreads) topk_sigmoid_kernel(const TopkSigmoid op) {
+  const Router<T> router(op.logits);
+  const auto weight = [&](int e) { return sigmoid(router.logit(e)); };
+  const auto score = [&](int e) { return weight(e) + (op.bias ? at<float>(op.bias)[e] : 0); };
+  const int size = op.logits.shape[1] / op.groups;
+  const uint32_t kept = kept_groups(op, router.lane(), size, score);
+  const float all = router.fold(0.f, Sum{}, weight);
+  const auto rank = [&](int e) { return kept >> (e / size) & 1 ? rank_of(score(e), e) : 0; };
+  const auto total = [&](float chosen) {
+    return all != all ? all : (op.renormalize ? chosen + kLeastTotalWeight : 1) / op.scale;
+  };
+  router.choose(op, rank, weight, total);
 }
 
 // A block places one expert's pairs. It counts every expert's to learn where its own begin.
@@ -88,10 +148,19 @@ __global__ void __launch_bounds__(kAlignThreads) align_blocks_kernel(const Align
   if (start == 0) *at<int32_t>(op.length) = used * size;
 }
 
+Launch routing_shape(const Tensor& logits) {
+  return {{ceil_div(logits.shape[0], kRouteThreads / kTokenLanes)}, kRouteThreads};
+}
+
 void launch_topk_softmax(const TopkSoftmax& op, const Stream& stream) {
-  const Launch shape{{ceil_div(op.logits.shape[0], kRouteThreads / kTokenLanes)}, kRouteThreads};
   with_float_type(op.logits.dtype, [&](auto type) {
-    launch(topk_softmax_kernel<decltype(type)>, shape, stream, op);
+    launch(topk_softmax_kernel<decltype(type)>, routing_shape(op.logits), stream, op);
+  });
+}
+
+void launch_topk_sigmoid(const TopkSigmoid& op, const Stream& stream) {
+  with_float_type(op.logits.dtype, [&](auto type) {
+    launch(topk_sigmoid_kernel<decltype(type)>, routing_shape(op.logits), stream, op);
   });
 }
 
@@ -100,7 +169,8 @@ void launch_align_blocks(const AlignBlocks& op, const Stream& stream) {
   launch(align_blocks_kernel, {{op.experts}, threads}, stream, op);
 }
 
-const Registration kTopkSoftmax(launch_topk_softmax), kAlignBlocks(launch_align_blocks);
+const Registration kTopkSoftmax(launch_topk_softmax), kTopkSigmoid(launch_topk_sigmoid);
+const Registration kAlignBlocks(launch_align_blocks);
 
 }  // namespace
 }  // namespace octavo::gpu

@@ -82,10 +82,17 @@ def _w8a8(kind: str) -> Iterator[Kernel]:
 _LINEAR_KERNELS = {"mixed_matmul": _weight_only, "scaled_matmul": _w8a8}
 
 
-def experts(codes: str) -> Iterator[Kernel]:
-    yield from map(plain, ("topk_softmax", "moe_align_block_size"))
-    each_tile = [partial(trials.fused_moe, _WEIGHT_KINDS[codes], 13, tile) for tile in TILES]
-    yield Kernel(f"expert_matmul ({codes})", each_tile, [_portable("expert_matmul")])
+def scan(op: str, key_size: int, value_size: int) -> Kernel:
+    """The kernel of `gated_delta_rule` or `mamba2_scan`, for states of this shape."""
+    trial = partial(trials.scan, op, key_size, value_size)
+    return Kernel(f"{op} ({key_size} x {value_size})", [trial], [_torch(op)])
+
+
+def experts(codes: str, gated: bool = True) -> Iterator[Kernel]:
+    yield from map(plain, ("topk_softmax", "topk_sigmoid", "moe_align_block_size"))
+    trial = partial(trials.fused_moe, _WEIGHT_KINDS[codes], 13, gated=gated)
+    name = f"expert_matmul ({codes}{'' if gated else ', ungated'})"
+    yield Kernel(name, [partial(trial, tile) for tile in TILES], [_portable("expert_matmul")])
 
 
 def adapters() -> Kernel:

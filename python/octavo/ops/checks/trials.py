@@ -17,6 +17,7 @@ _FP8 = torch.float8_e4m3fn
 _EIGHT_BITS = 0.08  # What rounding a layer's inputs may cost.
 _TF32 = 4e-3  # What a BLAS library may make of float32, if the program lets it.
 _WIDTH = 256
+_STEP_ROWS = 22
 
 
 class Inputs:
@@ -37,6 +38,9 @@ class Inputs:
     def rows(self, tokens: int, width: int = _WIDTH) -> Tensor:
         """The inputs of a matrix product."""
         return self.floats(tokens, width, dtype=self.dtype if self.on_gpu else torch.float32)
+
+    def parameters(self, *shape: int) -> Tensor:
+        return self.floats(*shape, dtype=torch.float32)
 
     def logits(self) -> Tensor:
         return self.floats(2, 1000, dtype=torch.float32)
@@ -179,15 +183,55 @@ def attention(shape: AttentionShape, queries: int, length: int, make: Inputs) ->
     )
 
 
-def fused_moe(kind: str, tokens: int, tile: Tile | None, make: Inputs) -> Trial:
-    experts = [(make.weight(kind, 2 * _WIDTH), make.weight(kind, _WIDTH)) for _ in range(3)]
+def _states(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
+    """The last arguments of a recurrent op: a decode, a fresh chunk with a snapshot, and drafts."""
+    targets = [0, *[-1] * 9, 2, *[-1] * 8, 3, 4, 1]
+    slots = map(make.tensor, ([0, 1, _STEP_ROWS - 2, _STEP_ROWS], [0, -1, 1], targets))
+    return make.floats(5, *shape, dtype=torch.float32), *slots
+
+
+def causal_conv(taps: int, gated: bool, make: Inputs) -> Trial:
+    x, before, after = make.rows(_STEP_ROWS, 3 * 72).chunk(3, 1)
+    weight, bias = make.parameters(taps, 72), make.parameters(72)
+    options = {"input_gate": before, "output_gate": after} if gated else {"activation": "silu"}
+    return _named("causal_conv", x, weight, bias, *_states(make, taps - 1, 72), **options)
+
+
+def scan(op: str, key_size: int, value_size: int, make: Inputs) -> Trial:
+    """A trial of `gated_delta_rule` or `mamba2_scan`, in which two heads share a key."""
+    query, key = (make.rows(_STEP_ROWS, key_size)[:, None] for _ in "qk")
+    value = make.rows(_STEP_ROWS, 2 * value_size).unflatten(1, (2, -1))
+    dt, beta = make.rows(_STEP_ROWS, 4).chunk(2, 1)
+    a_log, dt_bias, skip = make.parameters(2) - 2, make.parameters(2), make.parameters(2)
+    states = _states(make, 2, key_size, value_size)
+    if op == "mamba2_scan":
+        return _named(op, value, key, query, dt, a_log, dt_bias, skip, *states)
+    return _named(op, query, key, value, dt, beta, a_log, dt_bias, *states)
+
+
+def _gated_norm(size: int, gate_first: bool, make: Inputs) -> Trial:
+    x, gate = (make.rows(2, 3 * size).unflatten(1, (3, size)) for _ in range(2))
+    return _named("gated_norm", x, gate, make.parameters(3, size), eps=1e-5, gate_first=gate_first)
+
+
+def _topk_sigmoid(make: Inputs) -> Trial:
+    options = {"groups": 4, "top_groups": 2, "scale": 2.5}
+    return _named("topk_sigmoid", make.floats(5, 40), 3, make.parameters(40), **options)
+
+
+def fused_moe(kind: str, tokens: int, tile: Tile | None, make: Inputs, gated: bool = True) -> Trial:
+    rows = 2 * _WIDTH if gated else _WIDTH
+    experts = [(make.weight(kind, rows), make.weight(kind, _WIDTH)) for _ in range(3)]
     packed = ops.pack_experts(
-        3, lambda e: experts[e][0].to(make.device), lambda e: experts[e][1].to(make.device)
+        3,
+        lambda e: experts[e][0].to(make.device),
+        lambda e: experts[e][1].to(make.device),
+        gated=gated,
     )
     routing = (each.to(make.device) for each in reference.topk_softmax(make.normal(tokens, 3), 2))
     return Trial(
         lambda x, weights, ids: ops.fused_moe(x, packed, weights, ids, tile=tile),
-        lambda x, weights, ids: reference.fused_moe(x, experts, weights, ids),
+        lambda x, weights, ids: reference.fused_moe(x, experts, weights, ids, gated=gated),
         (make.rows(tokens), *routing),
         tolerance=make.rounding(kind),
     )
@@ -231,6 +275,9 @@ TRIALS: dict[str, Prepare] = {
     "norm": _norm,
     "norm rms": _rms_norm,
     "activate": lambda m: _named("activate", m.floats(3, 80), "gelu", gated=True),
+    "apply_gate": lambda m: _named("apply_gate", m.rows(3), m.rows(3)),
+    "gated_norm": partial(_gated_norm, 128, False),
+    "gated_norm wide": partial(_gated_norm, 1024, True),
     **{
         f"linear {kind} x{tokens}": partial(linear, kind, tokens)
         for kind in ("dense", "int8", "fp8", "fp8-block", "w4", "w8", "w4-sparse")
@@ -241,6 +288,11 @@ TRIALS: dict[str, Prepare] = {
     "attention prefill": partial(attention, AttentionShape(), 37, 45),
     "attention fp8": partial(attention, AttentionShape(cache_dtype=_FP8), 5, 45),
     "copy_pages": lambda m: _named("copy_pages", m.cache(), m.cache(), m.tensor([[0, 3], [5, 1]])),
+    "causal_conv": partial(causal_conv, 4, False),
+    "causal_conv gated": partial(causal_conv, 3, True),
+    "gated_delta_rule": partial(scan, "gated_delta_rule", 128, 40),
+    "mamba2_scan": partial(scan, "mamba2_scan", 128, 40),
+    "topk_sigmoid": _topk_sigmoid,
     "topk_softmax": lambda m: _named("topk_softmax", m.floats(5, 8), 2),
     "moe_align_block_size": lambda m: _named("moe_align_block_size", m.tensor([[2, 0]] * 5), 4, 3),
     "fused_moe dense": partial(fused_moe, "dense", 3, None),
