@@ -10,7 +10,7 @@ import transformers
 from octavo.ops.runtime import fallbacks
 from octavo.ops.runtime.native import _C
 from octavo.runner import kernel_check
-from tests import emulator, tiny
+from tests import emulator, tiny, tiny_hybrids
 from tests.models import test_experts
 
 PROMPT = tiny.random_prompt(random.Random(0), 19)
@@ -72,6 +72,25 @@ def test_plain_torch_is_the_last_resort(error_of, llama, monkeypatch, caplog, na
     assert error_of(*llama) < 0.01
     (line,) = caplog.messages
     assert f"The kernel {name} " in line and "Using plain torch" in line
+
+
+@pytest.mark.parametrize(
+    ("family", "spoiled", "replaced"),
+    [
+        ("qwen3_5_text", ["scan", "gate"], {"gated_delta_rule", "gated_norm", "apply_gate"}),
+        (
+            "nemotron_h",
+            ["scan", "causal_conv", "topk_sigmoid"],
+            {"mamba2_scan", "causal_conv", "topk_sigmoid"},
+        ),
+    ],
+)
+def test_the_kernels_of_hybrids(error_of, tmp_path, monkeypatch, caplog, family, spoiled, replaced):
+    model = tiny_hybrids.save(tmp_path, family)
+    for name in spoiled:
+        spoil(monkeypatch, name)
+    assert error_of(tmp_path, model) < 0.01
+    assert {line.split()[2] for line in caplog.messages if "Using plain torch" in line} == replaced
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
 from octavo.layers.lora import LoraLayer
 from octavo.layers.moe import Experts
+from octavo.layers.norm import GatedNorm
+from octavo.layers.recurrent import CausalConv, DeltaRule, SelectiveScan
 from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.kernels import Fallback, Kernel
@@ -23,8 +25,9 @@ from octavo.ops.runtime import fallbacks
 from octavo.ops.runtime.devices import gpu_capability
 from octavo.weights.repository import LoadError
 
-_VERSION = 1  # Raise it when the trials change.
-_ALWAYS = "copy", "embed", "norm", "activate", "copy_pages", "penalize", "sample", "logprobs"
+_VERSION = 2  # Raise it when the trials change.
+_ALWAYS = ["copy", "embed", "norm", "activate", "apply_gate", "copy_pages"]
+_ALWAYS += ["penalize", "sample", "logprobs"]
 
 _logger = logging.getLogger("octavo")
 
@@ -76,7 +79,15 @@ class KernelCheck:
                         )
                     )
             case Experts():
-                yield from kernels.experts(layer.packed.codes)
+                yield from kernels.experts(layer.packed.codes, layer.gated)
+            case CausalConv():
+                yield kernels.plain("causal_conv")
+            case DeltaRule():
+                yield kernels.scan("gated_delta_rule", layer.key_size, layer.value_size)
+            case SelectiveScan():
+                yield kernels.scan("mamba2_scan", layer.key_size, layer.value_size)
+            case GatedNorm():
+                yield kernels.plain("gated_norm")
             case LoraLayer():
                 yield kernels.adapters()
 

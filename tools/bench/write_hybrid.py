@@ -1,0 +1,74 @@
+#!/usr/bin/env python
+"""Write a hybrid model with random weights, for peers.py: a few layers of a real model's shapes.
+
+It has SmolLM2's tokenizer, which llama.cpp's converter knows.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": {  # After Qwen3.5-0.8B
+        "layer_types": 3 * ["linear_attention"] + ["full_attention"],
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+    },
+    "granitemoehybrid": {  # After Granite 4.0 H 350M
+        "layer_types": 7 * ["mamba"] + ["attention"],
+        "hidden_size": 768,
+        "intermediate_size": 2048,
+        "shared_intermediate_size": 2048,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 48,
+        "mamba_d_head": 32,
+        "mamba_d_state": 128,
+    },
+    "lfm2": {  # After LFM2-350M
+        "layer_types": ["conv", "conv", "full_attention", "conv", "full_attention"],
+        "hidden_size": 1024,
+        "intermediate_size": 4608,
+        "block_auto_adjust_ff_dim": False,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    a = parser.parse_args()
+    tokenizer, shapes = AutoTokenizer.from_pretrained(TOKENIZER), SHAPES[a.family]
+    config = AutoConfig.for_model(
+        a.family,
+        num_hidden_layers=len(shapes["layer_types"]),
+        vocab_size=len(tokenizer),
+        eos_token_id=tokenizer.eos_token_id,
+        max_position_embeddings=16384,
+        tie_word_embeddings=True,
+        **shapes,
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).bfloat16()
+    model.save_pretrained(a.folder)
+    tokenizer.save_pretrained(a.folder)
+    print(f"{model.num_parameters() / 1e6:.0f}M parameters in {a.folder}")
+
+
+if __name__ == "__main__":
+    main()
