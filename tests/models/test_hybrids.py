@@ -24,6 +24,7 @@ pytestmark = [
 ]
 
 PROMPT = tiny.random_prompt(random.Random(0), 75)
+SMALL = {"max_num_seqs": 2, "num_gpu_blocks_override": 64}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 WRAPPED = {
@@ -101,9 +102,22 @@ def test_a_group_that_ranks_share_is_normalised_alike_in_any_batch(tmp_path, mak
 def test_on_a_gpu(name, tmp_path, make_llm):
     model = save(tmp_path, name)
     with GPU_BACKENDS[0].selected() as gpu:
-        small = {"max_num_seqs": 2, "num_gpu_blocks_override": 64}
-        llm = make_llm(tmp_path, device=gpu.device, **CHUNKED, **small)
+        llm = make_llm(tmp_path, device=gpu.device, **CHUNKED, **SMALL)
         assert_matches(llm, model, tiny.random_prompt(random.Random(0), 27), 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["qwen3_5_text", "granitemoehybrid dense", "lfm2"])
+def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(name, tmp_path, make_llm):
+    model, tokens = save(tmp_path, name), PROMPT["prompt_token_ids"][:27]
+    with GPU_BACKENDS[0].selected() as gpu:
+        llm = make_llm(tmp_path, device=gpu.device, **CHUNKED | SMALL | {"dtype": "bfloat16"})
+        scoring = {"prompt_logprobs": 9, "logprobs": 9, "max_tokens": 3, "ignore_eos": True}
+        (output,) = tiny.generate(llm, {"prompt_token_ids": tokens}, **scoring)
+    halved = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    exact, rounded = (tiny.reference_logprobs(each, tokens) for each in (model, halved))
+    assert tiny.logprob_errors(output, model).mean() < 1.5 * (exact - rounded).abs().mean()
 
 
 @pytest.mark.parametrize("name", WRAPPED)
@@ -113,6 +127,17 @@ def test_the_text_model_beside_a_vision_tower(name, tmp_path, make_llm):
     assert_matches(llm, model)
     with pytest.raises(ValueError, match="takes no"):
         tiny.generate(llm, PROMPT | {"multi_modal_data": {"image": Image.new("RGB", (32, 32))}})
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_one_saved_without_its_head_embeds(name, tmp_path, make_llm):
+    model = (save_wrapped if name in WRAPPED else save)(tmp_path / "whole", name).model
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = model(torch.tensor([PROMPT["prompt_token_ids"]])).last_hidden_state[0, -1]
+    (output,) = make_llm(tmp_path, **CHUNKED).embed(PROMPT, use_tqdm=False)
+    found = torch.tensor(output.outputs.embedding)
+    torch.testing.assert_close(found, expected / expected.norm(), atol=1e-5, rtol=0)
 
 
 def test_only_the_text_config_may_name_the_end_token(tmp_path, make_llm):
