@@ -1,12 +1,14 @@
 // The gated delta rule and Mamba-2's scan.
 //
-// A head's state is cut into strips of columns, and every thread has the same strips of every
-// sequence, so the work is even in any mix of them. Lanes are columns, so a sum over the key takes
-// its terms one at a time, in order. Every token makes the same pass over a strip:
+// A head's state is cut into strips of columns. Lanes are columns, so a sum over the key takes its
+// terms one at a time, in order. Each token makes one pass over a strip, which decays it, updates
+// it and reads it out, and for the delta rule looks up the next token's key as well.
 //
-// - In prefill the strip stays in the L1 cache while the whole chunk goes through it. A pass decays
-//   it, updates it and reads it out, and for the delta rule looks up the next token's key as well.
-// - In decoding the pass goes from slot to slot, and fetches the next strip from memory meanwhile.
+// - Prefill is bound by arithmetic. Threads split strips, and a strip stays in the L1 cache while
+// the
+//   whole chunk goes through it.
+// - Decoding is bound by memory. Threads split whole heads, a pass goes from slot to slot, and
+//   meanwhile the next head is fetched in the order of its addresses.
 //
 // So a token has the same bits in both. The matrix forms of these recurrences round by where a
 // chunk begins, and without matrix units they are more arithmetic, not less.
@@ -20,6 +22,7 @@ namespace {
 
 constexpr int kVecs = std::min(4, 32 / kLanes);
 constexpr int64_t kStripWidth = kVecs * kLanes;
+constexpr int64_t kMostShortTokens = 4;  // With more, the arithmetic takes longer than the memory.
 using Row = Vec[kVecs];
 
 // What a token does to every column of a head:
@@ -63,10 +66,11 @@ struct Place {
   int64_t stride;
 };
 
-// The arithmetic on a strip, which unless it is `Whole` ends early.
+// The arithmetic on a strip, which unless it is `Whole` ends before kStripWidth columns.
 template <bool Delta, bool Whole>
 struct Strip {
   int64_t height, width;
+  const float* ahead;  // As many floats as the strip has, to be fetched from memory.
 
   OCTAVO_INLINE Vec get(const float* row, int v) const {
     if (Whole) return load(row + v * kLanes);
@@ -78,44 +82,58 @@ struct Strip {
     if (v * kLanes < width) store(row + v * kLanes, x, width - v * kLanes);
   }
 
-  // recalled = S' key
-  OCTAVO_INLINE void look_up(Place from, const float* key, Row& recalled) const {
+  // One row's share of `ahead`. The delta rule fetches half of it during its first look-up.
+  OCTAVO_INLINE void fetch() {
+    constexpr int64_t kShare = kStripWidth / (Delta ? 2 : 1);
+    for (int64_t i = 0; i < kShare; i += kLineFloats) __builtin_prefetch(ahead + i, 0, 2);
+    ahead += kShare;
+  }
+
+  // recalled += S' key
+  OCTAVO_INLINE void look_up(Place from, const float* key, Row& recalled) {
     for (int64_t i = 0; i < height; ++i, from.data += from.stride) {
+      fetch();
       const Vec k = splat(key[i]);
       unroll<kVecs>([&](int v) OCTAVO_INLINE { accumulate(recalled[v], k, get(from.data, v)); });
     }
   }
 
-  // S = decay * S + key change', read = S' query, and if `Recalls`, recalled = S' next_key.
-  template <bool Recalls, class Fetch>
+  // S = decay * S + key change', read += S' query, and unless it is the `Last` token's, for the
+  // delta rule, recalled += S' next_key.
+  template <bool Last>
   OCTAVO_INLINE void pass(Place from, Place to, Vec decay, const float* key, const Row& change,
-                          const float* query, Row& read, const float* next_key, Row& recalled,
-                          Fetch fetch) const {
+                          const float* query, Row& read, const float* next_key, Row& recalled) {
+    constexpr bool kRecalls = Delta && !Last;
     for (int64_t i = 0; i < height; ++i, from.data += from.stride, to.data += to.stride) {
-      fetch(i);
-      const Vec k = splat(key[i]), q = splat(query[i]), next = splat(Recalls ? next_key[i] : 0);
+      if (Last) fetch();
+      const Vec k = splat(key[i]), q = splat(query[i]), next = splat(kRecalls ? next_key[i] : 0);
       unroll<kVecs>([&](int v) OCTAVO_INLINE {
         const Vec s = fma(k, change[v], decay * get(from.data, v));
         put(to.data, v, s);
         accumulate(read[v], q, s);
-        if (Recalls) accumulate(recalled[v], next, s);
+        if (kRecalls) accumulate(recalled[v], next, s);
       });
     }
   }
 };
 
+// Tokens lie too far apart for the hardware to foresee them.
+void fetch_floats(const float* first, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLineFloats) __builtin_prefetch(first + i);
+}
+
 template <bool Delta, bool Whole>
 OCTAVO_NOINLINE void scan_strip(const Scan& op, const Sequence& sequence, int64_t head,
                                 int64_t column, const Gates* gates, const float* ahead) {
-  const Strip<Delta, Whole> strip{op.key.shape[2], op.value.shape[2] - column};
-  const int64_t key_head = op.key_head(head), stride = op.value.shape[2];
+  const int64_t key_head = op.key_head(head), height = op.key.shape[2], width = op.value.shape[2];
+  Strip<Delta, Whole> strip{height, width - column, ahead};
   alignas(kCacheLine) float buffer[kMaxKeySize * kStripWidth];
   const auto place = [&](int64_t slot) {
     return slot < 0 ? Place{buffer, kStripWidth}
-                    : Place{op.states.at<float>(slot, head) + column, stride};
+                    : Place{op.states.at<float>(slot, head) + column, width};
   };
   Place from = place(sequence.source);
-  if (sequence.source < 0) std::fill_n(buffer, strip.height * kStripWidth, 0.f);
+  if (sequence.source < 0) std::fill_n(buffer, height * kStripWidth, 0.f);
 
   Row recalled = {};
   if (Delta) strip.look_up(from, op.key.at<float>(sequence.rows.begin, key_head), recalled);
@@ -131,24 +149,15 @@ OCTAVO_NOINLINE void scan_strip(const Scan& op, const Sequence& sequence, int64_
     });
     const Place to = place(*op.targets.at<int32_t>(row));
     const Vec decay = splat(gates->decay);
+    const float* next_key = key + op.key.stride[0];
     if (row + 1 < sequence.rows.end) {
-      for (int64_t i = 0; i < strip.height; i += kLineFloats) {
-        __builtin_prefetch(key + 2 * op.key.stride[0] + i);
-        __builtin_prefetch(query + op.query.stride[0] + i);
-      }
-      for (int64_t i = 0; i < kStripWidth; i += kLineFloats) {
-        __builtin_prefetch(value + op.value.stride[0] + i);
-        __builtin_prefetch(out + i);
-      }
-      strip.template pass<Delta>(from, to, decay, key, change, query, read, key + op.key.stride[0],
-                                 recalled, [](int64_t) {});
+      fetch_floats(next_key + op.key.stride[0], height);
+      fetch_floats(query + op.query.stride[0], height);
+      fetch_floats(value + op.value.stride[0], kStripWidth);
+      fetch_floats(out, kStripWidth);
+      strip.template pass<false>(from, to, decay, key, change, query, read, next_key, recalled);
     } else {
-      strip.template pass<false>(from, to, decay, key, change, query, read, key, recalled,
-                                 [&](int64_t i) OCTAVO_INLINE {
-                                   for (int64_t j = 0; j < kStripWidth; j += kLineFloats) {
-                                     __builtin_prefetch(ahead + i * stride + j, 0, 2);
-                                   }
-                                 });
+      strip.template pass<true>(from, to, decay, key, change, query, read, next_key, recalled);
     }
     const Vec skip = splat(Delta ? 0 : *op.skip.at<float>(head));
     unroll<kVecs>([&](int v) OCTAVO_INLINE {
@@ -158,29 +167,44 @@ OCTAVO_NOINLINE void scan_strip(const Scan& op, const Sequence& sequence, int64_
   }
 }
 
+// Takes a sequence through these strips of a head, and fetches the same share of the head `ahead`.
+void scan_head(const Scan& op, const Sequence& sequence, int64_t head, Range strips,
+               const float* ahead) {
+  const Gates* gates = gates_of(op, sequence.rows, head);
+  for (int64_t strip = strips.begin; strip < strips.end; ++strip) {
+    const int64_t column = strip * kStripWidth;
+    const bool whole = column + kStripWidth <= op.value.shape[2];
+    const auto scan = op.beta ? (whole ? scan_strip<true, true> : scan_strip<true, false>)
+                              : (whole ? scan_strip<false, true> : scan_strip<false, false>);
+    scan(op, sequence, head, column, gates, ahead + column * op.key.shape[2]);
+  }
+}
+
 }  // namespace
 
 template <>
 void kernel<kLevel>(const Scan& op, Thread& thread) {
-  const int64_t width = op.value.shape[2], strips = ceil_div(width, kStripWidth);
-  const Range own = thread.share(op.value.shape[1] * strips);
-  const auto& sequences = sequences_of(op, op.states.shape[0], thread);
-  const auto source_of = [&](const Sequence& sequence, int64_t task) {
-    const int64_t slot = std::max<int64_t>(sequence.source, 0);
-    return op.states.at<float>(slot, task / strips) + task % strips * kStripWidth;
+  const int64_t heads = op.value.shape[1], strips = ceil_div(op.value.shape[2], kStripWidth);
+  const auto source = [&](const Sequence& sequence, int64_t head) {
+    return op.states.at<float>(std::max<int64_t>(sequence.source, 0), head);
   };
-  for (size_t s = 0; s < sequences.size(); ++s) {
-    const Gates* gates = nullptr;
-    for (int64_t task = own.begin; task < own.end; ++task) {
-      const int64_t head = task / strips, column = task % strips * kStripWidth;
-      if (!gates || !column) gates = gates_of(op, sequences[s].rows, head);
-      const float* ahead = task + 1 < own.end         ? source_of(sequences[s], task + 1)
-                           : s + 1 < sequences.size() ? source_of(sequences[s + 1], own.begin)
-                                                      : source_of(sequences[s], task);
-      const bool whole = column + kStripWidth <= width;
-      const auto scan = op.beta ? (whole ? scan_strip<true, true> : scan_strip<true, false>)
-                                : (whole ? scan_strip<false, true> : scan_strip<false, false>);
-      scan(op, sequences[s], head, column, gates, ahead);
+  std::vector<Sequence>& sequences = sequences_of(op, op.states.shape[0], thread);
+  const auto is_short = [](const Sequence& each) { return each.rows.size() <= kMostShortTokens; };
+  const auto long_ones = std::partition(sequences.begin(), sequences.end(), is_short);
+
+  const Range whole_heads = thread.share((long_ones - sequences.begin()) * heads);
+  for (int64_t task = whole_heads.begin; task < whole_heads.end; ++task) {
+    const int64_t next = std::min(task + 1, whole_heads.end - 1);
+    const float* ahead = source(sequences[next / heads], next % heads);
+    scan_head(op, sequences[task / heads], task % heads, {0, strips}, ahead);
+  }
+
+  const Range own = thread.share(heads * strips);
+  for (auto sequence = long_ones; own.size() && sequence != sequences.end(); ++sequence) {
+    for (int64_t head = own.begin / strips; head * strips < own.end; ++head) {
+      const int64_t first = head * strips;
+      const Range part{std::max(own.begin, first) - first, std::min(own.end - first, strips)};
+      scan_head(op, *sequence, head, part, source(*sequence, head));
     }
   }
 }

@@ -15,10 +15,9 @@ struct Sequence {
 };
 
 // The sequences that have tokens. There are none if an index is out of bounds, which fails the op.
-inline const std::vector<Sequence>& sequences_of(const StateSlots& op, int64_t slots,
-                                                 Thread& thread) {
+inline std::vector<Sequence>& sequences_of(const StateSlots& op, int64_t slots, Thread& thread) {
   static thread_local std::vector<Sequence> sequences;
-  const auto refuse = [&](const char* message) -> const auto& {
+  const auto refuse = [&](const char* message) -> auto& {
     thread.fail(message);
     sequences.clear();
     return sequences;

@@ -22,7 +22,11 @@ OCTAVO_DEVICE int sequence_at(const StateSlots& op, int row) {
   if (row < high && starts[row] <= row && row < starts[row + 1]) return row;  // As in decoding.
   while (high - low > 1) {
     const int middle = (low + high) / 2;
-    (starts[middle] <= row ? low : high) = middle;
+    if (starts[middle] <= row) {
+      low = middle;
+    } else {
+      high = middle;
+    }
   }
   return low;
 }
@@ -61,7 +65,8 @@ class Window {
     for (int c = 0; c < N; ++c) y[c] = activate(op_.activation, y[c]);
     store(at<T>(op_.out, row) + channel_, gated(y, op_.output_gate, row));
 #pragma unroll
-    for (int i = kMaxTaps - 2; i >= 0; --i) inputs_[i] = i ? inputs_[i - 1] : x;
+    for (int i = kMaxTaps - 2; i > 0; --i) inputs_[i] = inputs_[i - 1];
+    inputs_[0] = x;
   }
 
   // Writes the window to the target of `row`, which it must have just passed.

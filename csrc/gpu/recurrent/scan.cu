@@ -3,7 +3,8 @@
 // A block has 32 columns of one head's state for one sequence, in registers from its first token to
 // its last. Eight lanes share two columns, and take every eighth row. So a sum over the key is
 // three shuffles, a warp moves whole 32-byte sectors, and 32 heads of 128 give an H100 a block for
-// each processor even with one prompt.
+// each processor even with one prompt. Keys of over 128 take sixteen lanes, and a block half the
+// columns.
 //
 // - A sequence of one token is a stream of the state: no shared memory and no barrier.
 // - A longer one goes in chunks. Each eight lanes prepare one token of a chunk in shared memory, so
@@ -17,33 +18,20 @@
 namespace octavo::gpu {
 namespace {
 
-constexpr int kThreads = 128, kKeyLanes = 8, kColumns = 2;
-constexpr int kChunk = kThreads / kKeyLanes, kStripWidth = kChunk * kColumns;
+constexpr int kThreads = 128, kRows = 16, kColumns = 2;
+// Left to itself, CUDA's compiler spills to fit a fifth block. HIP counts waves here, not blocks.
+constexpr int kResidentBlocks = OCTAVO_PTX ? 4 : 1;
 using Columns = Floats<kColumns>;
 
-OCTAVO_DEVICE int key_lane() { return threadIdx.x % kKeyLanes; }
-OCTAVO_DEVICE float sum_over_key(float x) { return warp_reduce(x, Sum{}, kKeyLanes); }
-
 // A token, as a lane needs it. Its size puts eight of them in different banks of shared memory.
-template <int kRows>
 struct Token {
   Floats<kRows> key, query;
   float decay, rate;
   int32_t target;
 };
 
-template <int kRows>
-OCTAVO_DEVICE void scale_to_length(Floats<kRows>& x, float length) {
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) squares += x[i] * x[i];
-  const float scale = length * rsqrtf(sum_over_key(squares) + kL2NormEps);
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) x[i] *= scale;
-}
-
 // A thread's part of the state. Whatever lies beyond the head's edges is zero.
-template <class T, bool kDelta, int kRows>
+template <class T, bool kDelta, int kKeyLanes>
 class Tile {
  public:
   OCTAVO_DEVICE Tile(const Scan& op, int head, int column, int source)
@@ -53,8 +41,8 @@ class Tile {
     for_each_row(source, [&](int i, const float* row) { state_[i] = load<kColumns>(row); });
   }
 
-  OCTAVO_DEVICE Token<kRows> prepare(int row) const {
-    Token<kRows> token;
+  OCTAVO_DEVICE Token prepare(int row) const {
+    Token token;
     const int key_size = op_.key.shape[2], key_head = op_.key_head(head_);
     const T *key = at<T>(op_.key, row, key_head), *query = at<T>(op_.query, row, key_head);
 #pragma unroll
@@ -81,7 +69,7 @@ class Tile {
     return {widen(value[0]), widen(value[1])};
   }
 
-  OCTAVO_DEVICE void advance(int row, const Token<kRows>& token, const Columns& value) {
+  OCTAVO_DEVICE void advance(int row, const Token& token, const Columns& value) {
     Columns out;
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
@@ -101,6 +89,18 @@ class Tile {
   }
 
  private:
+  static OCTAVO_DEVICE int key_lane() { return threadIdx.x % kKeyLanes; }
+  static OCTAVO_DEVICE float sum_over_key(float x) { return warp_reduce(x, Sum{}, kKeyLanes); }
+
+  static OCTAVO_DEVICE void scale_to_length(Floats<kRows>& x, float length) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) squares += x[i] * x[i];
+    const float scale = length * rsqrtf(sum_over_key(squares) + kL2NormEps);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) x[i] *= scale;
+  }
+
   OCTAVO_DEVICE float product(const Floats<kRows>& x, int c) const {
     float sum = 0;
 #pragma unroll
@@ -126,28 +126,28 @@ class Tile {
   Columns state_[kRows];
 };
 
-template <class T, bool kDelta, int kRows>
-__global__ void __launch_bounds__(kThreads) scan_kernel(const Scan op) {
-  __shared__ Token<kRows> tokens[kChunk][kKeyLanes];
+template <class T, bool kDelta, int kKeyLanes>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) scan_kernel(const Scan op) {
+  constexpr int kChunk = kThreads / kKeyLanes;
+  __shared__ Token tokens[kChunk][kKeyLanes];
   __shared__ Columns values[kChunk][kChunk];
-  const int sequence = blockIdx.z, head = blockIdx.y, group = threadIdx.x / kKeyLanes;
+  const int sequence = blockIdx.z, head = blockIdx.y;
+  const int group = threadIdx.x / kKeyLanes, lane = threadIdx.x % kKeyLanes;
   const int begin = *at<int32_t>(op.query_starts, sequence);
   const int end = lesser<int64_t>(*at<int32_t>(op.query_starts, sequence + 1), op.out.shape[0]);
   if (begin < 0 || begin >= end) return;
-  const int first_column = blockIdx.x * kStripWidth, column = first_column + group * kColumns;
-  Tile<T, kDelta, kRows> tile(op, head, column, *at<int32_t>(op.sources, sequence));
+  const int first_column = blockIdx.x * kChunk * kColumns, column = first_column + group * kColumns;
+  Tile<T, kDelta, kKeyLanes> tile(op, head, column, *at<int32_t>(op.sources, sequence));
   if (end - begin == 1) return tile.advance(begin, tile.prepare(begin), tile.values(begin, column));
 
   for (int first = begin; first < end; first += kChunk) {
     const int count = lesser(end - first, kChunk), own = first + lesser(group, count - 1);
-#pragma unroll
-    for (int pair = key_lane(); pair < kChunk; pair += kKeyLanes) {
+    for (int pair = lane; pair < kChunk; pair += kKeyLanes) {
       values[group][pair] = tile.values(own, first_column + pair * kColumns);
     }
-    tokens[group][key_lane()] = tile.prepare(own);
+    tokens[group][lane] = tile.prepare(own);
     __syncthreads();
-    for (int t = 0; t < count; ++t)
-      tile.advance(first + t, tokens[t][key_lane()], values[t][group]);
+    for (int t = 0; t < count; ++t) tile.advance(first + t, tokens[t][lane], values[t][group]);
     __syncthreads();
   }
 }
@@ -155,17 +155,17 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(const Scan op) {
 void launch_scan(const Scan& op, const Stream& stream) {
   require(reinterpret_cast<uintptr_t>(op.states.data) % sizeof(Columns) == 0,
           "states must start at a multiple of 8 bytes");
-  const Grid grid{ceil_div(op.value.shape[2], kStripWidth), op.value.shape[1], op.sources.shape[0]};
-  with_float_type(op.value.dtype, [&](auto type) {
+  const auto launch_with = [&](auto type, auto lanes) {
     using T = decltype(type);
-    const auto launch_with = [&](auto rows) {
-      constexpr int kRows = decltype(rows)::value;
-      const auto kernel = op.beta ? scan_kernel<T, true, kRows> : scan_kernel<T, false, kRows>;
-      launch(kernel, {grid, kThreads}, stream, op);
-    };
-    constexpr int kMostRows = kMaxKeySize / kKeyLanes;
-    op.key.shape[2] <= kMaxKeySize / 2 ? launch_with(Constant<kMostRows / 2>{})
-                                       : launch_with(Constant<kMostRows>{});
+    constexpr int kLanes = decltype(lanes)::value;
+    const int64_t strips = ceil_div(op.value.shape[2], kThreads / kLanes * kColumns);
+    const auto kernel = op.beta ? scan_kernel<T, true, kLanes> : scan_kernel<T, false, kLanes>;
+    launch(kernel, {{strips, op.value.shape[1], op.sources.shape[0]}, kThreads}, stream, op);
+  };
+  static_assert(kMaxKeySize <= 16 * kRows);
+  with_float_type(op.value.dtype, [&](auto type) {
+    op.key.shape[2] <= 8 * kRows ? launch_with(type, Constant<8>{})
+                                 : launch_with(type, Constant<16>{});
   });
 }
 
