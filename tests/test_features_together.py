@@ -8,13 +8,13 @@ from transformers import AutoConfig
 
 from octavo import SamplingParams, StructuredOutputsParams
 from octavo.core.messages import Abort
-from tests import tiny, tiny_media
+from tests import tiny, tiny_hybrids, tiny_media
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.models import test_experts, test_families
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
-KINDS = "windows", "experts", "images"
+KINDS = "windows", "experts", "images", "hybrid"
 REQUESTS = 10
 
 
@@ -30,11 +30,13 @@ def models(tmp_path_factory):
             tokenizer = processor.tokenizer
         elif kind == "experts":
             base = test_experts.save(folder, "qwen2_moe", **size)
+        elif kind == "hybrid":
+            base = tiny_hybrids.save(folder, "qwen3_5_text", **size)
         else:
             config = AutoConfig.for_model("gemma2", **test_families.FAMILIES["gemma2"] | size)
             base = tiny.save_model(folder, config)
         tokenizer.save_pretrained(folder)
-        targets = {"target_modules": r"(?!.*vision).*\.[qvo]_proj"}
+        targets = {"target_modules": r"(?!.*vision).*\.([qvo]_proj|in_proj_qkv)"}
         found[kind] = folder, [save_adapter(folder / str(i), base, i, **targets)[1] for i in (1, 2)]
     return found
 
@@ -70,7 +72,7 @@ def abort_at_random(engine, rng):
     return aborted
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_random_mix(seed, models, make_llm, threaded_ranks):
     rng, kind = random.Random(seed), KINDS[seed % len(KINDS)]
     folder, adapters = models[kind]
@@ -90,6 +92,8 @@ def test_a_random_mix(seed, models, make_llm, threaded_ranks):
         "enable_prefix_caching": rng.random() < 0.75,
         "pipeline_parallel_size": rng.choice([1, 1, 2]),
     }
+    if kind == "hybrid":
+        crowding["num_state_slots"] = rng.choice([2, 7, None])
     stem = "".join(rng.choices("abc ", k=70))
     requests = [draw_request(rng, stem, kind == "images", adapters) for _ in range(REQUESTS)]
 

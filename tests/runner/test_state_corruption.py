@@ -179,13 +179,24 @@ def test_a_slot_may_hold_nan_when_it_is_handed_out(bench, graphs):
     assert own.run("second", RECURRING * 6) == 16
 
 
-def test_each_sequence_keeps_its_own_accepted_state_while_the_batch_changes(bench):
-    own = bench(steps_in_flight=2, speculative_config=NGRAMS, num_state_slots=14)
-    for i in range(8):
-        own.submit(str(i), text(i, 5 + i), 6 + 5 * i % 17, allowed_tokens=RECURRING)
-    own.finish()
+def test_each_sequence_keeps_its_own_accepted_state_while_the_batch_changes(bench, monkeypatch):
+    def submit_all(to):
+        for i in range(8):
+            to.submit(str(i), text(i, 5 + i), 6 + 5 * i % 17)
+        to.finish()
+
+    def partly_right(sequence):
+        coming = plain.tokens[sequence.request.id][len(sequence.tokens) :][:DRAFTS]
+        right = rng.randint(0, DRAFTS)
+        return [token ^ (i >= right) for i, token in enumerate(coming)]
+
+    plain, rng = bench(), random.Random(0)
+    submit_all(plain)
+    script_drafts(monkeypatch, partly_right)
+    own = bench(steps_in_flight=2, speculative_config=NGRAMS, num_state_slots=18)
+    submit_all(own)
     stats = own.engine.stats()
-    assert stats.draft_tokens > stats.accepted_drafts > 5
+    assert own.tokens == plain.tokens and stats.draft_tokens > stats.accepted_drafts > 20
 
 
 def test_a_step_in_flight_writes_no_slot_that_has_become_a_snapshot(bench):
@@ -203,11 +214,11 @@ def test_a_step_in_flight_writes_no_slot_that_has_become_a_snapshot(bench):
 def test_a_slot_that_a_step_reads_is_not_written_by_another_of_its_sequences(bench):
     own, stem = bench(num_state_slots=3), text(0, 16)
     own.run("stem", [*stem, 9])
-    own.submit("wants a snapshot", text(1, 20))
-    own.submit("reads the idle one", stem + text(2, 3))
-    own.finish()
-    own.submit("reads", stem + text(3, 3))
-    own.submit("wants", text(4, 20))
+    own.submit("reads the snapshot", stem + text(1, 3))
+    own.submit("has no slot for one", text(2, 20))
+    own.step()
+    plan = own.runner._plan  # Whether the numbers would show it depends on the threads' timing.
+    assert plan.state_sources[0] not in [-1, *plan.state_targets[1::2]] and len(plan.counts) == 2
     own.finish()
 
 
