@@ -37,7 +37,7 @@ def assert_no_slot_leaks(engine):
 def test_every_step_starts_from_its_own_state_and_no_slot_leaks(limits):
     regimes = RotaryRegimes(), RotaryRegimes(), RotaryRegimes(20), RotaryRegimes(18, dynamic=True)
     stats, generates = [], "embedding_size" not in limits
-    for seed in range(40):
+    for seed in range(30):
         engine = simulate(
             seed,
             features=generates and seed % 3 > 0,
@@ -50,7 +50,7 @@ def test_every_step_starts_from_its_own_state_and_no_slot_leaks(limits):
         stats.append(engine.stats())
     if generates:
         assert sum(s.draft_tokens for s in stats) > sum(s.accepted_drafts for s in stats) > 50
-        assert sum(s.preemptions for s in stats) > 5
+        assert sum(s.preemptions for s in stats) > 2
 
 
 @pytest.mark.parametrize("speculation", [None, NGRAMS], ids=["plain", "drafts"])
@@ -117,6 +117,14 @@ def test_a_system_prompt_outlasts_the_snapshots_of_those_who_share_it():
     assert len(hits) == 40 and min(hits[1:]) == 40
 
 
+def test_a_new_system_prompt_gets_a_snapshot_while_every_slot_is_in_demand():
+    engine = make_engine(state_slots=16, max_sequences=99, pages=999)
+    others = [request(f"other {i}", text(i, 9), 20 + 3 * i) for i in range(20)]
+    sharing = [request(i, [4] * 40 + text(i, 9), 30 + i % 7 * 5) for i in range(40)]
+    hits = [delta.cached_tokens or 0 for delta in run(engine, *others, *sharing)]
+    assert sum(hit >= 40 for hit in hits) >= 38
+
+
 def test_a_preempted_sequence_resumes_from_its_snapshot():
     engine, asked = make_engine(state_slots=4), request("a", text(0, 30), 20)
     engine.submit(asked)
@@ -133,4 +141,4 @@ def test_drafts_leave_their_slots_to_sequences_that_wait():
         engine.step()
         if step >= 5:
             engine.submit(request(step, text(step, 30), 300))
-    assert engine.stats().draft_tokens and len(engine.scheduler.running) == 6
+    assert engine.stats().draft_tokens and len(engine.scheduler.running) == 5

@@ -13,6 +13,7 @@ from octavo.runner.memory.state_storage import recurrent_layers
 from tests import tiny, tiny_hybrids, tiny_media
 from tests.engine.scripted_drafts import script_drafts
 from tests.executor.test_layouts import layout
+from tests.ops.harness import GPU_BACKENDS
 from tests.runner.test_same_answer import workload
 from tests.runner.test_speculation import NGRAM, run
 
@@ -56,7 +57,7 @@ def drafting_workload(seed):
     "name",
     [
         "delta rule",
-        "mamba",
+        pytest.param("mamba", marks=pytest.mark.extended),
         pytest.param("convolution", marks=pytest.mark.extended),
         pytest.param("no attention", marks=pytest.mark.extended),
     ],
@@ -231,3 +232,28 @@ def test_a_cache_that_cannot_fit_is_refused_with_the_numbers(
 ):
     with pytest.raises(ValueError, match=message):
         make_llm(models.get(name, [tiny_llama])[0], dtype="float32", **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.extended
+def test_a_gpu_sizes_both_pools_after_its_profile_run_and_can_start_again(models, make_llm):
+    (folder, model), prompt = models["delta rule"], tiny.random_prompt(random.Random(0), 17)
+    options = {"speculative_config": {"model": str(folder)}, "max_num_batched_tokens": 16}
+    with GPU_BACKENDS[0].selected() as gpu:
+        options |= {"device": gpu.device, "kv_cache_memory_bytes": 30 * STATE, "max_num_seqs": 8}
+        llm = make_llm(folder, dtype="float32", **options)
+        assert (llm._engine.limits.state_slots, llm._engine.limits.max_sequences) == (5, 5)
+        for _ in range(2):
+            tiny.assert_matches_transformers(llm, model, prompt, 4)
+            llm._engine.executor.runner.load_weights()
+            llm._engine.reset()
+    assert llm._engine.stats().draft_tokens
+
+
+@pytest.mark.extended
+def test_ranks_in_other_processes(models, make_llm, monkeypatch):
+    monkeypatch.undo()  # The ranks are not threads.
+    (folder, model), prompt = models["mamba"], tiny.random_prompt(random.Random(0), 40)
+    llm = make_llm(folder, dtype="float32", **layout(1, 2))
+    tiny.assert_matches_transformers(llm, model, prompt, 4)
+    assert tiny.generate(llm, prompt)[0].num_cached_tokens == 32

@@ -23,7 +23,8 @@ class Prefix:
     """Under key 0, the slot with a snapshot of the recurrent state after the page, if any."""
     wants_snapshot: bool = False
     """Whether the next sequence to compute the page should leave a snapshot that stays."""
-    snapshot_hits: int = 0
+    demand: int = 0
+    """How many sequences have resumed from its snapshot. One that could not counts as two."""
 
 
 @dataclass(eq=False)

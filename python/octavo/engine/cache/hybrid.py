@@ -11,7 +11,7 @@ All but a beam's are at the end of a page. Keeping one costs no copy: a step wri
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from operator import attrgetter
 
@@ -23,7 +23,8 @@ from octavo.engine.cache.states import SequenceStates
 from octavo.engine.prefixes import Prefix
 from octavo.engine.sequence import RunningState, Sequence
 
-_LOOKAHEAD = 8
+_LOOKAHEAD = 8  # Waiting sequences that can ask a full step for a snapshot.
+_POPULAR = 2  # The least demand of a snapshot that is held.
 
 
 class HybridCacheManager(CacheManager):
@@ -34,9 +35,11 @@ class HybridCacheManager(CacheManager):
         self.slots = PagePool(limits.state_slots, attrgetter("states"))
         self._states: dict[RunningState, SequenceStates] = {}
         self._trails: dict[RunningState, _Trail] = {}
-        self._popular = _PopularSnapshots(self.slots)
-        # Whether a waiting sequence found no slot while this plan was made, and the last one.
-        self._refused = self._crowded = False
+        # An eighth of the slots is for popular snapshots, and another is left by admissions. Or a
+        # long queue would take every slot as it comes free, and no snapshot could be made.
+        self._eighth = (limits.state_slots + 4) // 8
+        self._popular = _PopularSnapshots(self.slots, self._eighth)
+        self._crowded = False  # Whether the last plan left sequences waiting, and few slots.
 
     def find_hit(self, sequence: Sequence) -> int | None:
         """A hit that ends at a snapshot. If more pages match, ask for one where they end."""
@@ -51,22 +54,22 @@ class HybridCacheManager(CacheManager):
         hit = max((h for h in hits if 0 < h <= reach and prefixes[h - 1].states), default=0)
         junction = self._reach(sequence, hits[-1] + self._coming(sequence, prefixes[hits[-1] :]))
         if junction > hit:
-            prefixes[junction - 1].wants_snapshot = True
-            if self._coming(sequence, [prefixes[junction - 1]]):
-                sequence.awaited = prefixes[junction - 1]
+            shared = prefixes[junction - 1]
+            shared.wants_snapshot, shared.demand = True, max(shared.demand, _POPULAR)
+            sequence.awaited = shared if self._coming(sequence, [shared]) else None
         return None if sequence.awaited else hit
 
     def has_room(self, sequence: Sequence, hit: int) -> bool:
         _, resumed = self._resumed_from(sequence, hit)
         unheld = resumed is not None and not self.slots.is_held(resumed.states[0])
-        self._refused = self.slots.available < 1 + unheld
-        return not self._refused and super().has_room(sequence, hit)
+        return self.slots.available > self._eighth + unheld and super().has_room(sequence, hit)
 
     def admit(self, sequence: Sequence, hit: int, seq_index: int) -> RunningState:
         position, resumed = self._resumed_from(sequence, hit)
         states = SequenceStates(self.slots, position, resumed.states[0] if resumed else None)
         if resumed and resumed is not sequence.partial_page:
-            self._popular.count_hit(resumed)
+            resumed.demand += 1
+            self._popular.offer(resumed)
             # The logits before a snapshot cannot be computed again: see `_reach`.
             if sequence.logprobs_from and sequence.logprobs_from <= position:
                 self._copy_logprobs(sequence, hit + 1)
@@ -90,11 +93,12 @@ class HybridCacheManager(CacheManager):
             self._states[state].reserve(drafts)
         return reserved
 
-    def complete(self, step: ScheduledBatch, waiting: Iterable[Sequence]) -> None:
+    def complete(self, step: ScheduledBatch, waiting: Collection[Sequence]) -> None:
         """Name the slots. Only now is it known which snapshots the waiting sequences want."""
         if not step.budget:  # The scheduler has not looked at them, and the step may pass them by.
             for sequence in islice(waiting, _LOOKAHEAD):
                 self.find_hit(sequence)
+        self._crowded = bool(waiting) and self.slots.available <= self._eighth + 1
         plan, row, spent = step.plan, 0, []
         for (sequence, state, *_), start, count in zip(
             step.seqs, plan.starts, plan.counts, strict=True
@@ -106,7 +110,6 @@ class HybridCacheManager(CacheManager):
             row += count
         for slot in spent:
             self.slots.release(slot)
-        self._crowded, self._refused = self._refused, False
 
     def rewind(self, state: RunningState, position: int) -> None:
         super().rewind(state, position)
@@ -121,6 +124,7 @@ class HybridCacheManager(CacheManager):
                 self.slots.publish(slot, sequence.partial_page, 0)
             elif not offset and column <= len(sequence.prefixes):
                 trail.publish(slot, sequence.prefixes[column - 1], position)
+                self._popular.offer(sequence.prefixes[column - 1])
             self.slots.release(slot)
         trail.advance(computed)
 
@@ -171,10 +175,13 @@ class HybridCacheManager(CacheManager):
         first, last = start // self._size, end // self._size
         if first == last or not self._shares_pages(sequence):
             return
+        # While slots are short, one that no request has asked for would not last until it is hit.
+        guessing = not self._crowded
         for column, prefix in enumerate(sequence.prefixes[first:last], first + 1):
-            if (prefix.wants_snapshot or column == last) and not prefix.states:
+            wanted = prefix.wants_snapshot or column == last
+            if wanted and not prefix.states and (guessing or prefix.demand):
                 yield column * self._size
-        if last > len(sequence.prefixes):  # A page of output, which has no prefix yet.
+        if guessing and last > len(sequence.prefixes):  # A page of output has no prefix yet.
             yield last * self._size
 
 
@@ -190,9 +197,8 @@ class _Trail:
 
     def publish(self, slot: int, prefix: Prefix, position: int) -> None:
         self._left.append((position, None if prefix.wants_snapshot or prefix.states else prefix))
-        if not prefix.states:
-            self._slots.publish(slot, prefix, 0)
-            prefix.wants_snapshot, prefix.snapshot_hits = False, 0
+        self._slots.publish(slot, prefix, 0)
+        prefix.wants_snapshot = False
 
     def advance(self, computed: int) -> None:
         """Withdraw the snapshots before the latest, once that is a few tokens back. An answer's
@@ -200,25 +206,24 @@ class _Trail:
         """
         while len(self._left) > 1 and self._left[1][0] + self._margin <= computed:
             _, prefix = self._left.popleft()
-            if prefix and not prefix.snapshot_hits:
+            if prefix and not prefix.demand:
                 self._slots.withdraw(prefix)
 
 
 class _PopularSnapshots:
-    """Holds the latest snapshots that were hit more than once, such as a system prompt's, in an
-    eighth of the pool. Each request leaves several, so a few requests could push them out.
+    """Holds the latest snapshots that several requests have wanted, such as a system prompt's.
+    Each request leaves a few of its own, which would soon push them out.
     """
 
-    def __init__(self, slots: PagePool) -> None:
+    def __init__(self, slots: PagePool, capacity: int) -> None:
         self._slots = slots
-        self._capacity = (slots.size + 4) // 8
+        self._capacity = capacity
         self._held: OrderedDict[int, None] = OrderedDict()  # Least recently hit first.
 
-    def count_hit(self, prefix: Prefix) -> None:
-        prefix.snapshot_hits += 1
+    def offer(self, prefix: Prefix) -> None:
         if (slot := prefix.states[0]) in self._held:
             self._held.move_to_end(slot)
-        elif prefix.snapshot_hits > 1:
+        elif prefix.demand >= _POPULAR:
             self._held[self._slots.share(slot)] = None
             self.clear(leaving=self._capacity)
 

@@ -1,7 +1,7 @@
 """Which pages each sequence holds: prefix hits, growth, publishing and release."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import takewhile
 
 from octavo.core.cache_spec import CacheSpec
@@ -83,7 +83,7 @@ class CacheManager:
         """Get what it takes to verify `drafts` tokens after the `known` ones, or nothing."""
         return self.grow(state, known + drafts)
 
-    def complete(self, step: ScheduledBatch, waiting: Iterable[Sequence]) -> None:
+    def complete(self, step: ScheduledBatch, waiting: Collection[Sequence]) -> None:
         """Add to a plan whatever can be decided only once it has all its sequences."""
 
     def commit(self, sequence: Sequence, state: RunningState, computed: int) -> None:
