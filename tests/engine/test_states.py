@@ -27,6 +27,7 @@ def ask(engine, prompt, max_tokens=1, points=(), **sampling):
 
 
 def assert_no_slot_leaks(engine):
+    assert engine.stats().slots_held == 0
     assert engine.control(ResetPrefixCache())
     assert engine.scheduler.cache.slots.available == engine.limits.state_slots
 
@@ -141,4 +142,5 @@ def test_drafts_leave_their_slots_to_sequences_that_wait():
         engine.step()
         if step >= 5:
             engine.submit(request(step, text(step, 30), 300))
-    assert engine.stats().draft_tokens and len(engine.scheduler.running) == 5
+    stats = engine.stats()
+    assert stats.draft_tokens and stats.running == stats.slots_held == stats.slots == 5

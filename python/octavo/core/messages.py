@@ -168,6 +168,9 @@ class EngineStats(Struct, frozen=True, array_like=True):
     """Counts sequences, as `running` does. A request has one for each sample."""
     pages_held: int = 0
     pages: int = 0
+    slots_held: int = 0
+    slots: int = 0
+    """The slots of recurrent state that sequences can get."""
     preemptions: int = 0
     """A total since the engine started, as are the fields below."""
     draft_rounds: int = 0

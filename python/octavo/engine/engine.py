@@ -73,11 +73,14 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, pool, drafter = self.scheduler, self.scheduler.cache.pool, self._drafter
+        slots_held, slots = scheduler.cache.slot_use()
         return EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages_held=pool.size - pool.available,
             pages=pool.size,
+            slots_held=slots_held,
+            slots=slots,
             preemptions=self._earlier_preemptions + scheduler.preemptions,
             draft_rounds=drafter.rounds if drafter else 0,
             draft_tokens=drafter.drafted if drafter else 0,

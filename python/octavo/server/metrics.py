@@ -80,7 +80,7 @@ class Metrics:
         for family, name, help, value in [
             (gauge, "num_requests_running", "Sequences that hold pages.", stats.running),
             (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
-            (gauge, "kv_cache_usage_perc", "The share of pages held, 0 to 1.", self._cache_use()),
+            (gauge, "kv_cache_usage_perc", "The share of the cache held.", self._cache_use()),
             (counter, "num_preemptions", "Sequences put back in the queue.", stats.preemptions),
             (counter, "prefix_cache_queries", "Prompt tokens looked up.", tokens.prompt),
             (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", tokens.cached),
@@ -112,4 +112,4 @@ class Metrics:
 
     def _cache_use(self) -> float:
         stats = self._streams.stats
-        return stats.pages_held / max(stats.pages, 1)
+        return max(stats.pages_held / max(stats.pages, 1), stats.slots_held / max(stats.slots, 1))

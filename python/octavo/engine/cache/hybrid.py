@@ -144,6 +144,10 @@ class HybridCacheManager(CacheManager):
         self._popular.clear()
         self.slots.withdraw_all()
 
+    def slot_use(self) -> tuple[int, int]:
+        slots = self.slots.size - len(self._popular) - self._eighth
+        return slots - max(self.slots.available - self._eighth, 0), slots
+
     def _reach(self, sequence: Sequence, pages: int) -> int:
         """The last column at whose start the sequence can resume, if it shares so many pages and
         their logprobs. The first token or logprob that it then lacks needs the logits before it.
@@ -219,6 +223,9 @@ class _PopularSnapshots:
         self._slots = slots
         self._capacity = capacity
         self._held: OrderedDict[int, None] = OrderedDict()  # Least recently hit first.
+
+    def __len__(self) -> int:
+        return len(self._held)
 
     def offer(self, prefix: Prefix) -> None:
         if (slot := prefix.states[0]) in self._held:

@@ -117,6 +117,10 @@ class CacheManager:
             for prefix in sequence.prefixes:
                 prefix.logprobs, prefix.num_top_logprobs = [], -1
 
+    def slot_use(self) -> tuple[int, int]:
+        """How many slots of recurrent state sequences hold, and how many they can get."""
+        return 0, 0
+
     def _namespace(self, sequence: Sequence) -> Hashable:
         """All that the sequence's pages depend on, other than tokens, their types and media."""
         request = sequence.request

@@ -161,7 +161,7 @@ class Streams:
 
     def on_failure(self, reason: str) -> None:
         self.failure = self.failure or reason
-        self.stats = replace(self.stats, running=0, waiting=0, pages_held=0)
+        self.stats = replace(self.stats, running=0, waiting=0, pages_held=0, slots_held=0)
         self.controls.fail_all(EngineUnavailable(self.failure))
         for consumer in {stream.consumer for stream in list(self._open.values())}:
             with suppress(RuntimeError):
