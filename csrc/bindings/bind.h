@@ -81,6 +81,7 @@ void bind_gemm_ops(pybind11::module_& module);
 void bind_lora_ops(pybind11::module_& module);
 void bind_moe_ops(pybind11::module_& module);
 void bind_packing_ops(pybind11::module_& module);
+void bind_recurrent_ops(pybind11::module_& module);
 void bind_sampling_ops(pybind11::module_& module);
 void bind_shared_group(pybind11::module_& module);
 

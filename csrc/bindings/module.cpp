@@ -25,6 +25,7 @@ PYBIND11_MODULE(_C, module) {
   bind_lora_ops(module);
   bind_moe_ops(module);
   bind_packing_ops(module);
+  bind_recurrent_ops(module);
   bind_sampling_ops(module);
   bind_shared_group(module);
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from octavo.core.step import Limits
 from octavo.layers.collectives import ParallelState, SharedGroups
 from octavo.ops.shared_group import memory_shape, shared_group
 from octavo.runner.model_shard import save_shard
@@ -39,7 +40,7 @@ class ThreadExecutor:
         self._states = parallel_states(shards, stages)
         self._threads = [ThreadPoolExecutor(1) for _ in ranks]
         self.runners = [Runner(options, CPU, state) for state in self._states]
-        self.limits = min((each.limits for each in self.runners), key=lambda limits: limits.pages)
+        self.limits = Limits.common([each.limits for each in self.runners])
 
     def forward(self, plan):
         self._plan = plan

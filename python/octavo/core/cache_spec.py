@@ -2,6 +2,7 @@
 learns from them which pages a sequence needs.
 """
 
+import math
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -40,14 +41,6 @@ class CacheSpec(Struct, frozen=True, kw_only=True, tag=True):
         """The oldest token whose entry is read to compute `position`."""
         return 0
 
-    def rewind(self, cached: int, position: int) -> int:
-        """Where a sequence with `cached` tokens must resume, so that `position` is still computed.
-
-        A cache with an entry for each token can resume anywhere. The scheduler asks whenever it
-        steps back: for the logits at the end of a prefix hit, and after a rejected draft.
-        """
-        return min(cached, position)
-
     def peak_pages(self, tokens: int, step_tokens: int, page_size: int) -> int:
         """The most pages held at once for the sequence's own `tokens`, in steps of that size."""
         return -(-tokens // page_size)
@@ -83,3 +76,16 @@ class CrossCache(CacheSpec, frozen=True):
 
 AnyCacheSpec = FullCache | WindowCache | CrossCache
 """Every kind, listed so that a message can carry one."""
+
+
+class StateSpec(Struct, frozen=True):
+    """What a recurrent layer keeps of a sequence, however long: a float32 tensor of each shape.
+
+    A state is valid at one position only, so it lives in a slot of its own pool and not in pages.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def bytes(self) -> int:
+        return 4 * sum(map(math.prod, self.shapes))

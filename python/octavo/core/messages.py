@@ -89,6 +89,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     source: EncoderInput | None = None
     beams: Beams | None = None
     """If set, the samples are the best beams, built from the top `sampling.logprobs` tokens."""
+    resume_points: tuple[int, ...] = ()
+    """Where later prompts are likely to part from this one. A recurrent state is kept there."""
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -166,6 +168,9 @@ class EngineStats(Struct, frozen=True, array_like=True):
     """Counts sequences, as `running` does. A request has one for each sample."""
     pages_held: int = 0
     pages: int = 0
+    slots_held: int = 0
+    slots: int = 0
+    """The slots of recurrent state that sequences can get."""
     preemptions: int = 0
     """A total since the engine started, as are the fields below."""
     draft_rounds: int = 0

@@ -132,7 +132,7 @@ class Drafter:
             return []
         candidate, count = self._chosen[sequence]
         count = min(count, most)
-        if not count or not cache.grow(state, len(sequence.tokens) + count):
+        if not count or not cache.reserve_drafts(state, len(sequence.tokens), count):
             return []
         state.drafts, self._records[sequence].guess = count, None
         self._lag += candidate.lag
