@@ -17,7 +17,6 @@ from unittest import mock
 import pytest
 import torch
 
-from octavo import ops
 from octavo.ops.runtime.native import _C, KERNELS
 
 SOURCE = Path(__file__).parent
@@ -73,6 +72,8 @@ class Driver:
         self._process.__exit__(*exception)
 
     def call(self, level, name, *arguments):
+        if "Tensor sources" in KERNELS.get(name, ""):  # StateSlots is the base of its op.
+            arguments = *arguments[-3:], *arguments[:-3]
         storages = {}
         fields = b"".join(_field(argument, storages) for argument in arguments)
         contents = [torch.empty(0, dtype=torch.uint8).set_(s).numpy() for s in storages.values()]
@@ -127,9 +128,14 @@ class EmulatedCpu:
         if not self.machine.is_available():
             pytest.skip("needs an x86 machine with AVX2, and for Arm a cross compiler and qemu")
         with Driver(*self.machine.emulator, self.machine.build()) as driver:
-            calls = {name: functools.partial(driver.call, self.level, name) for name in KERNELS}
-            with mock.patch.multiple(_C, cpu_level=lambda: self.level, **calls):
-                assert ops.cpu_level() == self.level
+
+            def calls(names):
+                return {name: functools.partial(driver.call, self.level, name) for name in names}
+
+            with (
+                mock.patch.multiple(_C, cpu_level=lambda: self.level, **calls(KERNELS)),
+                mock.patch.multiple(_C.loading, **calls(n for n in dir(_C.loading) if n[0] != "_")),
+            ):
                 yield self
 
     def has_kernels_for(self, test):

@@ -11,6 +11,8 @@
 #include "core/layer_ops.h"
 #include "core/lora_ops.h"
 #include "core/moe_ops.h"
+#include "core/packing_ops.h"
+#include "core/recurrent_ops.h"
 #include "core/sampling_ops.h"
 #include "cpu/kernel.h"
 
@@ -47,6 +49,8 @@ struct Field {
       tensor.data = storage ? storage + read() : (read(), &nothing);
       for (int i = 0; i < tensor.rank; ++i) tensor.shape[i] = read(), tensor.stride[i] = read();
       return tensor;
+    } else if constexpr (std::is_same_v<T, StateSlots>) {
+      return {*this, *this, *this};
     } else if constexpr (std::is_enum_v<T>) {
       return static_cast<T>(static_cast<int>(read<double>()));
     } else {
@@ -77,10 +81,12 @@ void run(Storages& storages, int threads) {
 const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"activate", run<Activate>},
     {"attention", run<Attention>},
+    {"causal_conv", run<CausalConv>},
     {"copy", run<Copy>},
     {"copy_pages", run<CopyPages>},
     {"embed", run<Embed>},
     {"fused_moe", run<FusedMoe>},
+    {"gate", run<Gate>},
     {"linear", run<Linear>},
     {"logprobs", run<Logprobs>},
     {"lora_expand", run<LoraExpand>},
@@ -88,9 +94,15 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"lora_shrink", run<LoraShrink>},
     {"moe_align_block_size", run<AlignBlocks>},
     {"norm", run<Norm>},
+    {"pack_codes", run<PackCodes>},
+    {"pack_floats", run<PackFloats>},
     {"penalize", run<Penalize>},
     {"rotate_and_cache", run<RotateAndCache>},
+    {"round_int4", run<RoundInt4>},
+    {"round_rotated", run<RoundRotated>},
     {"sample", run<Sample>},
+    {"scan", run<Scan>},
+    {"topk_sigmoid", run<TopkSigmoid>},
     {"topk_softmax", run<TopkSoftmax>},
 };
 

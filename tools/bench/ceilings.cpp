@@ -1,5 +1,4 @@
-// The machine's limits, against which docs/guide/performance.md states its figures:
-//   g++ -O2 -march=native -fopenmp tools/bench/ceilings.cpp -o ceilings && ./ceilings
+// The machine's limits on all its threads. targets.py builds this for the machine, and runs it.
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -8,11 +7,9 @@
 #include <cstdlib>
 #include <cstring>
 
-#if defined(__AVX512F__)
-using Vec = float __attribute__((vector_size(64)));
-#else
-using Vec = float __attribute__((vector_size(32)));
-#endif
+#include "cpu/simd/dot_tile.h"
+
+using namespace octavo::cpu;
 
 template <class Body>
 double best_seconds(Body body) {
@@ -26,11 +23,50 @@ double best_seconds(Body body) {
   return best;
 }
 
+// A full tile of sums, with operands that stay in the L1 cache. `add` adds `terms` to each.
+template <class TileType, class Add>
+void print_peak(const char* name, int terms, Add add) {
+  constexpr int kRounds = 5'000'000;
+  const double seconds = best_seconds([&](int, int) {
+    TileType tile;
+    for (int round = 0; round < kRounds; ++round) add(tile);
+    for (const auto& row : tile.sums) {
+      for (const auto& sum : row) [[maybe_unused]]
+        volatile auto kept = sum;
+    }
+  });
+  const double products = 1.0 * kRounds * terms * TileType::kRows * TileType::kVecs * kLanes;
+  std::printf("%s: %.0f GOP/s\n", name, 2 * products * omp_get_max_threads() / seconds / 1e9);
+}
+
+constexpr int kPanels = kAccumulators / kTileRows / kPanelVecs;
+
+// Values that the compiler knows nothing of.
+template <class T>
+const T* unknown() {
+  alignas(64) static T zeros[256];
+  T* pointer = zeros;
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
+template <class Dot>
+void print_dot_peak(const char* name) {
+  using Input = typename Dot::Input;
+  print_peak<DotTile<Dot, kTileRows, kPanels>>(
+      name, 8 / sizeof(Input), [](auto& tile) OCTAVO_INLINE {
+        const Pairs* weights = unknown<Pairs>();
+        tile.template add_words<2>(unknown<Input>(), 8,
+                                   [&](int i, int v) { return weights[4 * i + v]; });
+      });
+}
+
 int main() {
   constexpr size_t kBytes = 512 << 20, kLine = 64;
   auto* data = static_cast<char*>(std::aligned_alloc(2 << 20, kBytes));
   madvise(data, kBytes, MADV_HUGEPAGE);
   std::memset(data, 1, kBytes);
+  double fastest = 1e9;
   for (const size_t streams : {1, 2, 4, 8}) {
     const double seconds = best_seconds([&](size_t thread, size_t threads) {
       const size_t length = kBytes / threads / streams;
@@ -39,20 +75,16 @@ int main() {
         for (size_t s = 0; s < streams; ++s) own[s * length + i];
       }
     });
-    std::printf("read, %zu streams a thread: %.1f GB/s\n", streams, kBytes / seconds / 1e9);
+    fastest = std::min(fastest, seconds);
   }
+  std::printf("read: %.1f GB/s\n", kBytes / fastest / 1e9);
 
-  constexpr int kChains = 12, kRounds = 10'000'000;
-  const double seconds = best_seconds([](int thread, int) {
-    Vec sums[kChains] = {}, x = Vec{} + 0.5f / (thread + 1);
-    for (int i = 0; i < kChains; ++i) sums[i] += static_cast<float>(i);
-    for (int round = 0; round < kRounds; ++round) {
-#pragma GCC unroll 12
-      for (Vec& sum : sums) sum = sum * x + x;
-    }
-    for (const Vec& sum : sums) [[maybe_unused]]
-      volatile Vec kept = sum;
+  print_peak<Tile<kTileRows, kPanels>>("float32", 1, [](auto& tile) OCTAVO_INLINE {
+    const float* x = unknown<float>();
+    tile.add(x, 1, [&](int panel, int lane) { return load(x + panel * octavo::kPanel + lane); });
   });
-  const double operations = 2.0 * kChains * kRounds * sizeof(Vec) / 4 * omp_get_max_threads();
-  std::printf("float32: %.0f GFLOP/s\n", operations / seconds / 1e9);
+  print_dot_peak<BestDot<8, true>>("int8");
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  print_dot_peak<BFloatDot>("bfloat16");
+#endif
 }

@@ -1,24 +1,28 @@
 #!/usr/bin/env python
-"""What ranks, adapters and speculation cost or gain, each beside an engine without them.
+"""What threads, ranks, adapters and speculation cost or gain, beside an engine without them.
 
 The exit status is 1 if a ratio is below its target.
 """
 
 import argparse
 import random
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from workloads import Generate, batch, in_turn, on_octavo, seconds
+import torch
+from workloads import Generate, batch, decode, in_turn, on_octavo, prefill, seconds
 
 from octavo import LLM, CompletionOutput, LoRARequest, SamplingParams
 from octavo.core.options import DEFAULT_MODEL
 
 # The least ratios. A ratio of two equal engines strays about 0.05 from 1.
-TWO_RANKS, NO_LOSS, COPYING = 0.9, 0.95, 2.0
+CROWDED, TWO_RANKS, NO_LOSS, COPYING = 0.45, 0.9, 0.95, 2.0
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EDIT = '''Copy this function exactly, but rename it to summarise_orders.
@@ -65,6 +69,39 @@ def compare_ranks(model: str, repeats: int, **layout: int) -> None:
     with LLM(model) as one, LLM(model, **layout) as two:
         engines = {"one rank": on_octavo(one), "two ranks": on_octavo(two)}
         compare_batches(f"{model} {layout}", engines, repeats, TWO_RANKS)
+
+
+def threads(repeats: int) -> None:
+    """Each power of two of threads, and all of them, beside one."""
+    cores = torch.get_num_threads()
+    with LLM(DEFAULT_MODEL) as llm:
+
+        def on(count: int) -> Generate:
+            return lambda requests: torch.set_num_threads(count) or on_octavo(llm)(requests)
+
+        for count in sorted({min(2**i, cores) for i in range(1, cores.bit_length() + 1)}):
+            for workload in decode, prefill:
+                rates = in_turn(
+                    {"1 thread": on(1), f"{count} threads": on(count)}, workload, repeats
+                )
+                report(workload.__name__, rates, None)
+
+
+def crowded(repeats: int) -> None:
+    """Other processes spin on half of the cores."""
+    spin = sys.executable, "-c", "while True: pass"
+
+    def rate(workload: Callable[[Generate], float], others: int) -> float:
+        with ExitStack() as stack:
+            for _ in range(others):
+                stack.callback(stack.enter_context(subprocess.Popen(spin)).kill)
+            time.sleep(1.5)  # The engine forgets how crowded the last round was.
+            return workload(on_octavo(llm))
+
+    others = {"alone": 0, "on half of the cores": max(torch.get_num_threads() // 2, 1)}
+    with LLM(DEFAULT_MODEL) as llm:
+        for workload in decode, prefill:
+            report(workload.__name__, in_turn(others, partial(rate, workload), repeats), CROWDED)
 
 
 def pipeline(repeats: int) -> None:
@@ -150,7 +187,7 @@ def draft(repeats: int) -> None:
 
 
 MEASURES: dict[str, Callable[[int], None]] = {
-    f.__name__: f for f in (pipeline, tensor, adapters, ngram, draft)
+    f.__name__: f for f in (threads, crowded, pipeline, tensor, adapters, ngram, draft)
 }
 
 if __name__ == "__main__":

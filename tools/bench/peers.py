@@ -128,7 +128,7 @@ def _answers(url: str) -> bool:
     return True
 
 
-def parse() -> argparse.Namespace:
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -141,10 +141,11 @@ def parse() -> argparse.Namespace:
     add("--repeats", type=int, default=3)
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--json", type=Path, help="also save the medians here")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
-def compare(a: argparse.Namespace) -> None:
+def compare(a: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Print and return each engine's median rate, by workload."""
     results = {}
     with ExitStack() as stack:
         starters = {"octavo": worker(sys.executable, "octavo", a.model, a.threads, a.options)}
@@ -157,9 +158,10 @@ def compare(a: argparse.Namespace) -> None:
         if a.transformers:
             arguments = "transformers", a.model, a.threads, a.transformers
             starters["transformers"] = worker(sys.executable, *arguments)
-        engines = {name: stack.enter_context(starter) for name, starter in starters.items()}
-        for generate in engines.values():
-            seconds(generate, [(128, 4)])
+        engines = {}
+        for name, starter in starters.items():  # One by one: loads that compete are slow.
+            engines[name] = stack.enter_context(starter)
+            seconds(engines[name], [(128, 4)])
 
         for workload in a.workloads:
             medians = in_turn(engines, WORKLOADS[workload], a.repeats)
@@ -170,6 +172,7 @@ def compare(a: argparse.Namespace) -> None:
             print(f"{line} tokens/s{ratio}", flush=True)
     if a.json:
         a.json.write_text(json.dumps(results, indent=2) + "\n")
+    return results
 
 
 if __name__ == "__main__":

@@ -14,19 +14,19 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from targets import BITS, measure_ceilings
 from workloads import on_octavo, seconds
 
 from octavo import LLM
 
 PARTS = {
     "attention": r"Task<|Attention",
-    "linear": r"multiply|Linear|finish|round_block|memmove",
-    "waiting": r"barrier|libgomp|sched_yield|schedule|syscall",
+    "linear": r"multiply|Linear|finish|prepare|memmove",
+    "waiting": r"barrier|wait_for_release|libgomp|vdso|futex|schedule|syscall",
     "other kernels": r"octavo::",
     "Python and the system": r"",
 }
 LAYERS, LAYER_WEIGHTS, HEAD_WEIGHTS, WIDTH, KV_BYTES = 30, 3_538_944, 28_311_552, 576, 768
-BITS = {None: (16, 16), "int8": (8.2, 8.2), "int4": (5, 8.2)}  # Of the layers, and of the head.
 
 
 def milliseconds_by_part(run: Callable[[], float], repeats: int = 5) -> Counter[str]:
@@ -48,30 +48,29 @@ def milliseconds_by_part(run: Callable[[], float], repeats: int = 5) -> Counter[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantization", choices=["int8", "int4"])
-    parser.add_argument("--bandwidth", type=float, required=True, help="GB/s")
-    parser.add_argument("--flops", type=float, required=True, help="GFLOP/s in float32")
-    parser.add_argument("--integer-gain", type=float, default=4, help="over that: 4 with VNNI")
     a = parser.parse_args()
+    peak = measure_ceilings()
     (symbols,) = Path(__file__).parents[2].glob("build/dev/_C*.so")
     subprocess.run(["perf", "buildid-cache", "--add", symbols], check=True)
     generate = on_octavo(LLM(quantization=a.quantization))
     seconds(generate, [(128, 4)])
 
     bits, head_bits = BITS[a.quantization]
-    weights, rate = LAYERS * LAYER_WEIGHTS, a.flops * (a.integer_gain if a.quantization else 1)
+    weights, floats = LAYERS * LAYER_WEIGHTS, peak.get("bfloat16", peak["float32"])
+    rate = peak["int8"] if a.quantization else floats
     decode = milliseconds_by_part(lambda: seconds(generate, [(1, 384)]) / 384, 2)
     decode_floors = {
-        "linear": (weights * bits + HEAD_WEIGHTS * head_bits) / 8 / a.bandwidth,
-        "attention": LAYERS * KV_BYTES * 192 / a.bandwidth,
+        "linear": (weights * bits + HEAD_WEIGHTS * head_bits) / 8 / peak["read"],
+        "attention": LAYERS * KV_BYTES * 192 / peak["read"],
     }
     prefill = milliseconds_by_part(lambda: seconds(generate, [(1024, 1)]))
     prefill_floors = {
         "linear": 1024 * 2 * weights / rate,
-        "attention": LAYERS * 2 * WIDTH * 1024**2 / a.flops,
+        "attention": LAYERS * 2 * WIDTH * 1024**2 / floats,
     }
     print(f"{'ms':22} {'decode':>8} {'floor':>8} {'prefill':>8} {'floor':>8}")
     for part in PARTS:
-        floors = [each.get(part, 0) / 1e6 for each in (decode_floors, prefill_floors)]
+        floors = [each.get(part, 0) * 1e3 for each in (decode_floors, prefill_floors)]
         print(
             f"{part:22} {decode[part]:8.2f} {floors[0]:8.2f} {prefill[part]:8.0f} {floors[1]:8.0f}"
         )

@@ -51,9 +51,13 @@ def long_decode(generate: Generate) -> float:
     return 127 / (_time(generate, [(prompt, 128)]) - _time(generate, [(prompt, 1)]))
 
 
-def batch(generate: Generate) -> float:
+def batch_shapes() -> list[tuple[int, int]]:
     r = random.Random(0)
-    shapes = [(r.randint(32, 256), r.randint(32, 192)) for _ in range(32)]
+    return [(r.randint(32, 256), r.randint(32, 192)) for _ in range(32)]
+
+
+def batch(generate: Generate) -> float:
+    shapes = batch_shapes()
     return sum(new for _, new in shapes) / seconds(generate, shapes)
 
 

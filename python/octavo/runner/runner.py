@@ -30,7 +30,7 @@ from octavo.runner.sampling.sampler import Sampler
 from octavo.runner.sequence_table import SequenceTable
 from octavo.runner.speculation.draft_model import DraftModel
 from octavo.runner.speculation.proposer import Proposer
-from octavo.runner.threads import follow_cpu_quota
+from octavo.runner.threads import follow_cpu_quota, spread_over_nodes
 from octavo.weights.repository import LoadError
 
 
@@ -46,6 +46,7 @@ class Runner:
         self, options: EngineOptions, device: torch.device, parallel: ParallelState = SINGLE_RANK
     ) -> None:
         follow_cpu_quota()
+        spread_over_nodes()
         self._options, self.device, self._parallel = options, device, parallel
         self._shard = shard = ModelShard(options, parallel)
         self.model = shard.model

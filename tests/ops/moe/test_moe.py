@@ -7,7 +7,16 @@ import torch
 from octavo import ops
 from octavo.ops import reference
 from tests.ops import weights
-from tests.ops.harness import BFLOAT_LEVELS, FLOATS, assert_close, compare, ints, moved, strided, threads
+from tests.ops.harness import (
+    BFLOAT_LEVELS,
+    FLOATS,
+    assert_close,
+    compare,
+    ints,
+    moved,
+    strided,
+    threads,
+)
 
 
 def dense(dtype):

@@ -1,4 +1,4 @@
-"""Dividing this process's cores among children that compute side by side."""
+"""This process's cores: where they lie, and dividing them among children."""
 
 import os
 from collections import defaultdict
@@ -26,15 +26,27 @@ def share_of_cpus(index: int, count: int) -> list[int]:
     return [cpu for core in cores for cpu in core]
 
 
+def cpus_by_node() -> list[list[int]]:
+    """The CPUs that this process may use, for each NUMA node that has any."""
+    nodes = defaultdict(list)
+    for cpu in sorted(os.sched_getaffinity(0)):
+        nodes[_node_of(cpu)].append(cpu)
+    return list(nodes.values())
+
+
 def _cores() -> list[list[int]]:
     """The CPUs that this process may use, by core, in order of NUMA node and then of L3 cache."""
     cores = defaultdict(list)
     for cpu in sorted(os.sched_getaffinity(0)):
         folder = _CPUS / f"cpu{cpu}"
-        node = next((int(each.name[4:]) for each in folder.glob("node[0-9]*")), 0)
         cache = _first_cpu(folder / "cache/index3/shared_cpu_list", 0)
-        cores[node, cache, _first_cpu(folder / "topology/thread_siblings_list", cpu)].append(cpu)
+        core = _first_cpu(folder / "topology/thread_siblings_list", cpu)
+        cores[_node_of(cpu), cache, core].append(cpu)
     return [cores[place] for place in sorted(cores)]
+
+
+def _node_of(cpu: int) -> int:
+    return next((int(each.name[4:]) for each in _CPUS.glob(f"cpu{cpu}/node[0-9]*")), 0)
 
 
 def _first_cpu(listing: Path, default: int) -> int:

@@ -1,0 +1,143 @@
+#!/usr/bin/env python
+"""Octavo's speed targets on a CPU: each ratio to the fastest peer, beside the machine's limit.
+
+It prints the first table of docs/guide/performance.md, which also says what the folder of peers
+holds. The exit status is 1 if a row reaches neither its target nor 90% of its limit.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import peers
+import transformers
+from workloads import batch_shapes
+
+from octavo import ops
+from octavo.core.options import DEFAULT_MODEL
+
+HERE = Path(__file__).parent
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+WIDE = transformers.LlamaConfig(
+    num_hidden_layers=4,
+    hidden_size=3072,
+    intermediate_size=8192,
+    num_attention_heads=24,
+    num_key_value_heads=8,
+    vocab_size=49152,
+    tie_word_embeddings=True,
+)
+BITS = {None: (16, 16), "int8": (8.2, 8.2), "int4": (5, 8.2)}  # Of the layers, and of the head.
+PEERS = "llama.cpp", "openvino", "transformers"
+NEAR_THE_LIMIT = 0.9
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    model: str
+    targets: dict[str, float]
+    quantization: str | None = None
+    gguf: str | None = None
+    openvino: str | None = None
+    """The exported model's folder. A case with none is also measured in transformers."""
+
+
+def targets(decode: float, prefill: float, batch: float) -> dict[str, float]:
+    return {"decode": decode, "prefill": prefill, "batch": batch}
+
+
+SMOL = "SmolLM2-135M"
+CASES = {
+    "16": Case(f"{SMOL}, 16-bit", DEFAULT_MODEL, targets(1.45, 1.4, 1.65), None, "F16", "ov-fp16"),
+    "int8": Case(f"{SMOL}, int8", DEFAULT_MODEL, targets(1.8, 2.1, 2.8), "int8", "Q8_0", "ov-int8"),
+    "int4": Case(f"{SMOL}, int4", DEFAULT_MODEL, {"decode": 2.3}, "int4", "Q4_0"),
+    "moe": Case(
+        "Granite MoE, 16-bit", GRANITE, {"decode": 1.3, "prefill": 1.7}, gguf="granite-f16"
+    ),
+    "wide": Case("Wide Llama, 16-bit", "wide", {"prefill": 1.25}),
+}
+
+
+def measure_ceilings() -> dict[str, float]:
+    """Bytes read a second, and operations a second in each type that the machine multiplies."""
+    flags = "-std=c++17 -O3 -march=native -fopenmp -DOCTAVO_LEVEL=portable"
+    with tempfile.TemporaryDirectory() as folder:
+        source = f"-I{HERE.parents[1] / 'csrc'}", HERE / "ceilings.cpp"
+        subprocess.run(["c++", *flags.split(), *source, "-o", f"{folder}/ceilings"], check=True)
+        lines = subprocess.check_output(f"{folder}/ceilings", text=True)
+    print(lines, end="")
+    return {name: float(value) * 1e9 for name, value in re.findall(r"(\w+): ([\d.]+)", lines)}
+
+
+def limit(model: str, quantization: str | None, workload: str, peak: dict[str, float]) -> float:
+    """The tokens a second if decoding took only its reads, and the others only their products."""
+    c = transformers.AutoConfig.from_pretrained(model)
+    keys = c.hidden_size * c.num_key_value_heads // c.num_attention_heads
+    mlp = 3 * c.intermediate_size * getattr(c, "num_experts_per_tok", 1)
+    weights = c.num_hidden_layers * c.hidden_size * (2 * c.hidden_size + 2 * keys + mlp)
+    head = c.vocab_size * c.hidden_size
+    if workload == "decode":
+        bits, head_bits = BITS[quantization]
+        cache = c.num_hidden_layers * 2 * keys * 2 * 192  # At the mean length.
+        return peak["read"] / ((weights * bits + head * head_bits) / 8 + cache)
+    floats = peak.get("bfloat16", peak["float32"])
+    shapes = batch_shapes() if workload == "batch" else [(1024, 1)]
+    seconds = 0.0
+    for size, new in shapes:
+        tokens = size + new - 1
+        seconds += 2 * (tokens * weights + new * head) / (peak["int8"] if quantization else floats)
+        seconds += 2 * c.num_hidden_layers * c.hidden_size * tokens**2 / floats
+    return (sum(new for _, new in shapes) if workload == "batch" else 1024) / seconds
+
+
+def flags_for(case: Case, model: str, a: argparse.Namespace) -> list[str]:
+    flags = ["--model", model, "--options", json.dumps({"quantization": case.quantization})]
+    flags += ["--repeats", a.repeats, "--workloads", *case.targets]
+    if case.gguf:
+        flags += ["--llama-cpp", a.peers / "llama-server", a.peers / f"{case.gguf}.gguf"]
+    if case.openvino:
+        flags += ["--openvino", a.peers / "ov/bin/python", a.peers / case.openvino]
+        flags += ["--openvino-cache", "u8" if case.quantization else "f16"]
+    elif not case.quantization:
+        flags += ["--transformers", a.transformers]
+    return list(map(str, flags))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path, help="the folder of peers and their models")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--transformers", default="float32", help="its faster dtype here")
+    a = parser.parse_args()
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(f"{name[1] if name else 'This processor'}, at the level {ops.cpu_level()}")
+    peak, rows, missed = measure_ceilings(), [], []
+
+    for case in map(CASES.get, a.cases):
+        model = str(a.peers / "wide") if case.model == "wide" else case.model
+        if case.model == "wide" and not Path(model).exists():
+            wide = transformers.AutoModelForCausalLM.from_config(WIDE, dtype="bfloat16")
+            wide.save_pretrained(model)
+            transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(model)
+        for workload, rates in peers.compare(peers.parse(flags_for(case, model, a))).items():
+            ours, target = rates.pop("octavo"), case.targets[workload]
+            ratio = ours / max(rates.values())
+            reached = ours / limit(model, case.quantization, workload, peak)
+            theirs = [f"{rates[peer]:,.0f}" if peer in rates else "" for peer in PEERS]
+            cells = case.title, workload, f"{ours:,.0f}", *theirs, f"{reached:.0%}", target
+            rows.append(f"| {' | '.join(map(str, cells))} | {ratio:.2f} |")
+            if ratio < target and reached < NEAR_THE_LIMIT:
+                missed.append(f"{case.title} {workload}")
+    print(*rows, sep="\n")
+    sys.exit(f"below target: {'; '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
