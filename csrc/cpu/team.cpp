@@ -155,7 +155,6 @@ void submit(Step step, int threads) {
 
 void first_touch(const Tensor& zeros, int threads) {
   Expect("zeros", zeros).vector(DType::u8, kAny);
-  if (!Nodes::current()->several()) return;
   const Step touch = [&, page = getpagesize()](Thread& thread) {
     const Range bytes = thread.share(zeros.shape[0]);
     for (int64_t i = bytes.begin; i < bytes.end; i += page) *zeros.at<volatile char>(i) = 0;

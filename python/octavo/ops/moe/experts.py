@@ -141,8 +141,6 @@ class _Stack:
     def zeros(self, expert: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.matrices is None:
             self.matrices = streamed_zeros((self._count, *shape), dtype)
-            # Threads that share one small matrix would all wait for the same huge page.
-            self.matrices.view(-1)[::256].zero_()
         own = self.matrices[expert]
         # An expert that is unlike the first is refused once it is packed.
         return own if (own.shape, own.dtype) == (shape, dtype) else torch.zeros(shape, dtype=dtype)

@@ -51,7 +51,7 @@ class _HugePages:
 
 
 streamed_zeros = _HugePages().zeros
-"""Zeros for data that kernels stream through whole, such as packed weights.
+"""Resident zeros for data that kernels stream through whole, such as packed weights.
 
 With several NUMA nodes, each part lies on the node whose threads take that part as their share.
 """
