@@ -14,8 +14,8 @@
 // chunk begins, and without matrix units they are more arithmetic, not less.
 #include <cmath>
 
-#include "cpu/kernels/blocked.h"
 #include "cpu/kernels/sequences.h"
+#include "cpu/products/blocked.h"
 
 namespace octavo::cpu {
 namespace {
