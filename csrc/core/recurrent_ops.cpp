@@ -3,12 +3,16 @@
 #include "core/check.h"
 
 namespace octavo {
+namespace {
 
-void StateSlots::check(int64_t tokens) const {
-  Expect("sources", sources).vector(DType::i32, kAny);
-  Expect("query_starts", query_starts).vector(DType::i32, sources.shape[0] + 1);
-  Expect("targets", targets).vector(DType::i32, tokens);
+template <class Op>
+void check_slots(const Op& op) {
+  Expect("sources", op.sources).vector(DType::i32, kAny);
+  Expect("query_starts", op.query_starts).vector(DType::i32, op.sources.shape[0] + 1);
+  Expect("targets", op.targets).vector(DType::i32, op.out.shape[0]);
 }
+
+}  // namespace
 
 void CausalConv::check() const {
   Expect("x", x).activations().shape({kAny, kAny}).dense_rows();
@@ -22,7 +26,7 @@ void CausalConv::check() const {
   if (bias) Expect("bias", bias).vector(DType::f32, channels);
   Expect("states", states).dtype(DType::f32).shape({kAny, taps - 1, channels}).contiguous();
   require(max_queries >= 0, "max_queries must be zero or more");
-  StateSlots::check(x.shape[0]);
+  check_slots(*this);
 }
 
 void Scan::check() const {
@@ -46,7 +50,7 @@ void Scan::check() const {
       .dtype(DType::f32)
       .shape({kAny, heads, key_size, value_size})
       .contiguous();
-  StateSlots::check(tokens);
+  check_slots(*this);
 }
 
 }  // namespace octavo

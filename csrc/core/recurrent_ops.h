@@ -1,7 +1,16 @@
 // The ops of layers that carry a state from token to token.
 //
 // States lie in the slots of a pool, and are float32 on every device. Decoding, prefill, snapshots
-// and the verification of drafts differ only in the slots that a step names.
+// and the verification of drafts differ only in the slots that a step names:
+//
+// - Sequence s owns rows [query_starts[s], query_starts[s + 1]), which may be none. Rows of `out`
+// that
+//   no sequence owns are left alone.
+// - It starts from slot sources[s], or from zeros if that is negative.
+// - The state after token t goes to slot targets[t], unless that is negative.
+//
+// No two tokens have the same target. A slot is both read and written only by one sequence, whose
+// last token then has it as its target.
 #pragma once
 
 #include "core/layer_ops.h"
@@ -12,21 +21,8 @@ constexpr int kMaxTaps = 4;
 constexpr int64_t kMaxKeySize = 256;
 constexpr float kL2NormEps = 1e-6f;
 
-// Which states a step reads and writes. Sequence s owns rows [query_starts[s], query_starts[s+1]),
-// which may be none. Rows of `out` that no sequence owns are left alone.
-//
-// No two tokens have the same target. A slot is both read and written only by one sequence, whose
-// last token then has it as its target.
-struct StateSlots {
-  Tensor query_starts;  // [sequences + 1] int32
-  Tensor sources;       // [sequences] int32: the slot to start from; negative for zeros
-  Tensor targets;  // [tokens] int32: the slot for the state after this token; negative for none
-
-  void check(int64_t tokens) const;
-};
-
 // A causal depthwise convolution: out = output_gate * activation(conv(input_gate * x) + bias).
-struct CausalConv : StateSlots {
+struct CausalConv {
   Tensor out;          // like x
   Tensor x;            // [tokens, channels]; float32 on a CPU
   Tensor weight;       // [taps, channels] float32. The last tap takes the token itself.
@@ -34,8 +30,11 @@ struct CausalConv : StateSlots {
   Tensor input_gate;   // like x, optional
   Tensor output_gate;  // like x, optional
   Activation activation;
-  Tensor states;        // [slots, taps - 1, channels]: the last gated inputs, oldest first
   int64_t max_queries;  // For a GPU: no sequence has more tokens; 0 if unknown.
+  Tensor states;        // [slots, taps - 1, channels]: the last gated inputs, oldest first
+  Tensor query_starts;  // [sequences + 1] int32
+  Tensor sources;       // [sequences] int32
+  Tensor targets;       // [tokens] int32
 
   void check() const;
 };
@@ -53,7 +52,7 @@ struct CausalConv : StateSlots {
 //   S += sigmoid(beta) * key (value - S' key)'                out = S' query / sqrt(key_size)
 //
 // Consecutive heads share a key head. A column of S depends on no other, so kernels split those.
-struct Scan : StateSlots {
+struct Scan {
   Tensor out;      // like value
   Tensor query;    // [tokens, key_heads, key_size]; float32 on a CPU
   Tensor key;      // like query
@@ -64,7 +63,10 @@ struct Scan : StateSlots {
   Tensor dt_bias;  // like a_log
   Tensor skip;     // like a_log, for Mamba-2 only
   float dt_min, dt_max;
-  Tensor states;  // [slots, heads, key_size, value_size]
+  Tensor states;        // [slots, heads, key_size, value_size]
+  Tensor query_starts;  // [sequences + 1] int32
+  Tensor sources;       // [sequences] int32
+  Tensor targets;       // [tokens] int32
 
   constexpr int64_t key_head(int64_t head) const { return head / (value.shape[1] / key.shape[1]); }
   void check() const;

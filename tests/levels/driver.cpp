@@ -11,6 +11,7 @@
 #include "core/layer_ops.h"
 #include "core/lora_ops.h"
 #include "core/moe_ops.h"
+#include "core/recurrent_ops.h"
 #include "core/sampling_ops.h"
 #include "cpu/kernel.h"
 
@@ -76,10 +77,12 @@ void run(Storages& storages, int threads) {
 const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"activate", run<Activate>},
     {"attention", run<Attention>},
+    {"causal_conv", run<CausalConv>},
     {"copy", run<Copy>},
     {"copy_pages", run<CopyPages>},
     {"embed", run<Embed>},
     {"fused_moe", run<FusedMoe>},
+    {"gate", run<Gate>},
     {"linear", run<Linear>},
     {"logprobs", run<Logprobs>},
     {"lora_expand", run<LoraExpand>},
@@ -90,6 +93,8 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"penalize", run<Penalize>},
     {"rotate_and_cache", run<RotateAndCache>},
     {"sample", run<Sample>},
+    {"scan", run<Scan>},
+    {"topk_sigmoid", run<TopkSigmoid>},
     {"topk_softmax", run<TopkSoftmax>},
 };
 

@@ -35,7 +35,7 @@ def dtype(request, backend):
 @pytest.fixture
 def activations(backend, dtype):
     """The type of a model's activations, which on a CPU are always float32."""
-    return torch.float32 if isinstance(backend, harness.Cpu) else dtype
+    return torch.float32 if isinstance(backend, harness.Cpu | levels.EmulatedCpu) else dtype
 
 
 def pytest_collection_modifyitems(items):

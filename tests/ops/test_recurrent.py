@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from octavo import ops
 from octavo.ops import reference
 from tests import emulator
-from tests.ops.harness import assert_close, ints, moved, strided
+from tests.ops.harness import assert_close, ints, moved, strided, threads
 
 SLOTS = 12
 
@@ -151,13 +151,12 @@ def test_extreme_gates(backend, make):
 
 @pytest.mark.parametrize("make", KINDS)
 def test_a_token_has_the_same_bits_however_its_sequence_is_cut(cpu, make):
-    tokens, rng, before = 40, random.Random(0), torch.get_num_threads()
+    tokens, rng = 40, random.Random(0)
     layer = make(tokens)
     every = torch.empty(tokens, *layer.shape)
     whole = layer(every, [tokens], [-1], range(tokens))
-    try:
-        for threads in 1, 3, 2, 7, 11:
-            torch.set_num_threads(threads)
+    for count in 1, 3, 2, 7, 11:
+        with threads(count):
             # The pieces run at once, as different sequences, each from the state before it.
             ends = sorted(rng.sample(range(1, tokens), rng.choice([0, 3, 30])))
             sources, lasts = (
@@ -171,8 +170,6 @@ def test_a_token_has_the_same_bits_however_its_sequence_is_cut(cpu, make):
             states = every.clone()
             assert torch.equal(layer(states, lengths, sources, targets), whole)
             assert torch.equal(states[sources], every[lasts])
-    finally:
-        torch.set_num_threads(before)
 
 
 def from_a_state(backend, layer, tokens):

@@ -64,7 +64,7 @@ void kernel<kLevel>(const CausalConv& op, Thread& thread) {
   const Range panels = thread.share(ceil_div(op.x.shape[1], kPanel));
   const Range channels{panels.begin * kPanel, std::min(panels.end * kPanel, op.x.shape[1])};
   with_constant<kMaxTaps - 1>(op.states.shape[1], [&](auto remembered) {
-    for (const Sequence& sequence : sequences_of(op, op.states.shape[0], thread)) {
+    for (const Sequence& sequence : sequences_of(op, thread)) {
       for (int64_t row = sequence.rows.begin; row < sequence.rows.end; ++row) {
         convolve<remembered + 1>(op, sequence, row, channels);
       }

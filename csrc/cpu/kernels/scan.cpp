@@ -188,7 +188,7 @@ void kernel<kLevel>(const Scan& op, Thread& thread) {
   const auto source = [&](const Sequence& sequence, int64_t head) {
     return op.states.at<float>(std::max<int64_t>(sequence.source, 0), head);
   };
-  std::vector<Sequence>& sequences = sequences_of(op, op.states.shape[0], thread);
+  std::vector<Sequence>& sequences = sequences_of(op, thread);
   const auto is_short = [](const Sequence& each) { return each.rows.size() <= kMostShortTokens; };
   const auto long_ones = std::partition(sequences.begin(), sequences.end(), is_short);
 

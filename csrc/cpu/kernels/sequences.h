@@ -15,7 +15,8 @@ struct Sequence {
 };
 
 // The sequences that have tokens. There are none if an index is out of bounds, which fails the op.
-inline std::vector<Sequence>& sequences_of(const StateSlots& op, int64_t slots, Thread& thread) {
+template <class Op>
+std::vector<Sequence>& sequences_of(const Op& op, Thread& thread) {
   static thread_local std::vector<Sequence> sequences;
   const auto refuse = [&](const char* message) -> auto& {
     thread.fail(message);
@@ -23,9 +24,11 @@ inline std::vector<Sequence>& sequences_of(const StateSlots& op, int64_t slots, 
     return sequences;
   };
   sequences.clear();
-  const int32_t *starts = op.query_starts.at<int32_t>(), *targets = op.targets.at<int32_t>();
+  const auto ints = [](const Tensor& tensor) { return tensor.at<int32_t>(); };
+  const int32_t *starts = ints(op.query_starts), *targets = ints(op.targets);
+  const int64_t slots = op.states.shape[0];
   for (int64_t s = 0; s < op.sources.shape[0]; ++s) {
-    const Sequence sequence{{starts[s], starts[s + 1]}, op.sources.at<int32_t>()[s]};
+    const Sequence sequence{{starts[s], starts[s + 1]}, ints(op.sources)[s]};
     const auto [begin, end] = sequence.rows;
     if (begin == end) continue;
     if (begin < 0 || end < begin || end > thread.tokens(op.targets.shape[0])) {

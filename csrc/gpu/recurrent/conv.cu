@@ -16,7 +16,7 @@ namespace {
 constexpr int kThreads = 128, kRunRows = 8;
 
 // The last sequence that starts at or before this row.
-OCTAVO_DEVICE int sequence_at(const StateSlots& op, int row) {
+OCTAVO_DEVICE int sequence_at(const CausalConv& op, int row) {
   const int32_t* starts = at<int32_t>(op.query_starts);
   int low = 0, high = op.sources.shape[0];
   if (row < high && starts[row] <= row && row < starts[row + 1]) return row;  // As in decoding.
