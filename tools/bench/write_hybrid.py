@@ -5,6 +5,7 @@ It has SmolLM2's tokenizer, which llama.cpp's converter knows.
 """
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,10 @@ def main() -> None:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config).bfloat16()
     model.save_pretrained(a.folder)
+    # transformers renames Granite's layer types, and the converter knows only the published names.
+    file = a.folder / "config.json"
+    saved = json.loads(file.read_text()) | {"layer_types": shapes["layer_types"]}
+    file.write_text(json.dumps(saved, indent=2))
     tokenizer.save_pretrained(a.folder)
     print(f"{model.num_parameters() / 1e6:.0f}M parameters in {a.folder}")
 
