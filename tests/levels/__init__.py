@@ -72,8 +72,6 @@ class Driver:
         self._process.__exit__(*exception)
 
     def call(self, level, name, *arguments):
-        if "Tensor sources" in KERNELS.get(name, ""):  # StateSlots is the base of its op.
-            arguments = *arguments[-3:], *arguments[:-3]
         storages = {}
         fields = b"".join(_field(argument, storages) for argument in arguments)
         contents = [torch.empty(0, dtype=torch.uint8).set_(s).numpy() for s in storages.values()]

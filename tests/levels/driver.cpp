@@ -49,8 +49,6 @@ struct Field {
       tensor.data = storage ? storage + read() : (read(), &nothing);
       for (int i = 0; i < tensor.rank; ++i) tensor.shape[i] = read(), tensor.stride[i] = read();
       return tensor;
-    } else if constexpr (std::is_same_v<T, StateSlots>) {
-      return {*this, *this, *this};
     } else if constexpr (std::is_enum_v<T>) {
       return static_cast<T>(static_cast<int>(read<double>()));
     } else {
