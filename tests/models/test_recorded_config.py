@@ -65,6 +65,13 @@ def test_a_family_is_built_alike_without_transformers(name, tmp_path, read, load
     assert getattr(model, "architecture", None) == getattr(expected, "architecture", None)
 
 
+def test_a_config_that_is_asked_nothing_is_kept_too(read, loads):
+    """As that of a tokenizer which has a folder of its own."""
+    read()
+    read()
+    assert len(loads) == 1
+
+
 def test_values_keep_their_types(read, loads):
     value = {1: (0.1, math.inf, -0.0), "a": [None, True, 1, 1.0, "list", torch.float16, (), {}]}
     for _ in range(2):

@@ -69,6 +69,8 @@ def read_config(repository: Repository) -> HFConfig:
     has_plugin = not entry_points().names.isdisjoint(config.architectures or ())
     if has_plugin or not all(is_stock(each) for each in (config, *parts) if each is not None):
         return config
+    # A tokenizer's loader asks nothing, and only a record with an answer is kept.
+    record.answer((), "model_type", lambda part: part.model_type)
     return record.part(())
 
 
