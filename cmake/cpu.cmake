@@ -1,6 +1,6 @@
 # The CPU backend: one set of kernel sources, compiled once for each instruction level.
 
-include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 
 cmake_path(SET cpu_dir NORMALIZE ${CMAKE_CURRENT_LIST_DIR}/../csrc/cpu)
 file(GLOB cpu_common CONFIGURE_DEPENDS ${cpu_dir}/*.cpp)
@@ -25,27 +25,30 @@ function(octavo_cpu_level level sources)
   target_sources(_C PRIVATE $<TARGET_OBJECTS:cpu_${level}>)
 endfunction()
 
-# Sets `new_levels` if the compiler takes these flags.
-function(octavo_check_new_levels flags)
-  check_cxx_compiler_flag("${flags}" new_levels)
+# Sets `new_levels` if the compiler takes these flags, and its assembler these instructions.
+function(octavo_check_new_levels flags instructions)
+  set(CMAKE_REQUIRED_FLAGS "${flags}")
+  check_cxx_source_compiles("int main() { asm(\"${instructions}\"); }" new_levels)
   if(new_levels)
     target_compile_definitions(_C PRIVATE OCTAVO_NEW_LEVELS)
   else()
-    message(WARNING "This compiler lacks ${flags}, so the newest CPUs will run slower kernels. "
-                    "Use g++ 11 or clang 12, or later.")
+    message(WARNING "This compiler or its assembler lacks ${flags}, so the newest CPUs will run "
+                    "slower kernels. Use g++ 11 and binutils 2.36, or later.")
   endif()
 endfunction()
 
 # Lowest level first. Of an inline function that several levels share, the linker keeps the first
 # copy, and every machine that reaches the function must be able to run that copy.
-octavo_cpu_level(portable "${cpu_kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  octavo_check_new_levels("-mavxvnni -mavx512bf16 -mamx-bf16")
-  set(avx2 -mavx2 -mfma -mf16c)
+  octavo_check_new_levels("-mavxvnni -mavx512bf16 -mamx-bf16"
+                          "{vex} vpdpbusd %ymm0, %ymm0, %ymm0\\n tilerelease")
+  set(portable -march=x86-64)  # Overrides a -march in CXXFLAGS, which would give every level more.
+  set(avx2 ${portable} -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(avx512_vnni ${avx512} -mavx512vnni)
   set(avx512_bf16 ${avx512_vnni} -mavx512bf16)
   set(amx -mamx-tile -mamx-bf16 -mamx-int8)
+  octavo_cpu_level(portable "${cpu_kernels}" ${portable})
   octavo_cpu_level(avx2 "${cpu_kernels}" ${avx2})
   if(new_levels)
     octavo_cpu_level(avx_vnni ${integers} ${avx2} -mavxvnni)
@@ -58,10 +61,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   set(neon_dot -march=armv8.2-a+dotprod)
-  octavo_check_new_levels(${neon_dot}+i8mm+bf16)
+  octavo_check_new_levels(${neon_dot}+i8mm+bf16 "usmmla v0.4s, v1.16b, v2.16b")
+  octavo_cpu_level(portable "${cpu_kernels}")
   if(new_levels)
     octavo_cpu_level(neon_dot ${integers} ${neon_dot})
     octavo_cpu_level(neon_i8mm ${integers} ${neon_dot}+i8mm)
     octavo_cpu_level(neon_bf16 ${bfloats} ${neon_dot}+i8mm+bf16)
   endif()
+else()
+  octavo_cpu_level(portable "${cpu_kernels}")
 endif()

@@ -32,8 +32,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_levels", &cpu::supported_levels);
   module.def("cpu_level", [] { return cpu::current_level().name; });
   module.def("set_cpu_level", &cpu::set_level);
-  module.def("set_numa_nodes", &cpu::Nodes::set);
-  module.def("first_touch", [](Tensor zeros) {
+
+  py::module_ numa = module.def_submodule("numa");
+  numa.def("set_nodes", &cpu::Nodes::set);
+  numa.def("first_touch", [](Tensor zeros) {
     const int threads = torch::thread_count();
     const py::gil_scoped_release unlocked;
     cpu::first_touch(zeros, threads);

@@ -22,8 +22,10 @@ class Buffer {
       lines_.reset(new Line[ceil_div(size, kCacheLine)]);
       size_ = size;
     }
-    return reinterpret_cast<char*>(lines_.get());
+    return data();
   }
+
+  char* data() const { return reinterpret_cast<char*>(lines_.get()); }
 
  private:
   struct alignas(kCacheLine) Line {

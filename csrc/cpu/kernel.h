@@ -21,7 +21,6 @@ Step step_for(const Op& op) {
   if (level->base == Level::avx2) body = kernel<Level::avx2, Op>;
   if (level->base == Level::avx512) body = kernel<Level::avx512, Op>;
 #if defined(OCTAVO_NEW_LEVELS)
-  // Not with AMX: Intel's cores multiply vectors of bfloat16 no faster than those of float32.
   if constexpr (std::is_same_v<Op, Attention>) {
     if (level->level == Level::avx512_bf16 && op.key_cache.dtype == DType::bf16) {
       body = kernel<Level::avx512_bf16, Op>;

@@ -24,7 +24,7 @@ enum class Level {
   neon_bf16,
 };
 
-// Whether this machine and its system can run a level.
+// Whether this machine and its system can run a level, and would gain from it.
 bool machine_runs(Level level);
 
 // Each file in products/ specialises one of these, at the level that it is being compiled for.

@@ -92,8 +92,12 @@ Thread::Run Thread::take(int owner, int64_t total, int64_t grain) {
 }
 
 char* Thread::shared_buffer(int64_t size) {
-  const std::lock_guard lock(team_.buffer_lock);
-  return team_.buffer.reserve(size);
+  if (size > team_.reserved.load(std::memory_order_acquire)) {  // Seldom: all would queue here.
+    const std::lock_guard lock(team_.buffer_lock);
+    team_.buffer.reserve(size);
+    team_.reserved.store(size, std::memory_order_release);
+  }
+  return team_.buffer.data();
 }
 
 // Additions to one counter take turns. So a large team counts as a tree of two levels: neighbouring

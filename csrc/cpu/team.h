@@ -35,7 +35,8 @@ struct Team {
   const Nodes& nodes;
   std::vector<Progress> progress;
   Buffer& buffer;
-  alignas(kCacheLine) std::mutex buffer_lock{};
+  alignas(kCacheLine) std::atomic<int64_t> reserved{0};  // Of the buffer, in this region.
+  std::mutex buffer_lock{};
   std::atomic<const char*> fault{nullptr};
   alignas(kCacheLine) std::atomic<int64_t> next_task{0};
   alignas(kCacheLine) std::atomic<unsigned> generation{0};

@@ -43,6 +43,7 @@ def valid_calls():
             two()[:, None],
             *experts,
             silu,
+            True,
             r(2, 8),
             r(2, 1),
             r(2, 4),

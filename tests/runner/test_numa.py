@@ -26,7 +26,7 @@ def on_a_new_thread(function):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(function).result()
     finally:
-        _C.set_numa_nodes([])
+        _C.numa.set_nodes([])
 
 
 def tasks():
@@ -70,7 +70,7 @@ def test_an_engine_binds_its_workers_leaves_its_caller_free_and_answers_alike(
 @needs_two
 def test_each_thread_is_the_first_to_touch_its_share():
     def faults_by_thread():
-        _C.set_numa_nodes([CPUS[:1], CPUS[1:2]])
+        _C.numa.set_nodes([CPUS[:1], CPUS[1:2]])
         before = tasks()
         with threads(2):
             streamed_zeros((1,), torch.uint8)
@@ -92,7 +92,7 @@ def test_any_nodes_and_threads_cover_every_output(seed):
     packed = ops.pack_linear(torch.randn(2 * rng.randint(1, 700), 40), gated=seed % 2 == 0)
 
     def multiply():
-        _C.set_numa_nodes([CPUS[:1] * rng.randint(1, 5) for _ in range(rng.randint(2, 4))])
+        _C.numa.set_nodes([CPUS[:1] * rng.randint(1, 5) for _ in range(rng.randint(2, 4))])
         with threads(rng.randint(2, 13)):
             return ops.linear(x, packed)
 

@@ -127,6 +127,7 @@ void kernel<kLevel>(const Attention& op, Thread& thread) {
     return thread.fail(fault);
   }
 #if defined(__AVX512BF16__)
+  static_assert(kLevel == Level::avx512_bf16, "remove -mavx512bf16 from CXXFLAGS");
   attend<BFloat>(op, thread);  // kernel.h sends this level no other cache.
 #else
   with_cache_type(op.key_cache.dtype, [&](auto type) { attend<decltype(type)>(op, thread); });

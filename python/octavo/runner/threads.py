@@ -25,4 +25,4 @@ def spread_over_nodes() -> None:
     With fewer threads than nodes, both are left to the system.
     """
     nodes = cores.cpus_by_node()
-    _C.set_numa_nodes(nodes if len(nodes) <= torch.get_num_threads() else [])
+    _C.numa.set_nodes(nodes if len(nodes) <= torch.get_num_threads() else [])

@@ -46,7 +46,7 @@ class _HugePages:
                     region.madvise(mmap.MADV_HUGEPAGE)
             offset = self._open.get(region, 0)
             self._open[region] = offset + size
-        _C.first_touch(torch.frombuffer(region, dtype=torch.uint8, count=size, offset=offset))
+        _C.numa.first_touch(torch.frombuffer(region, dtype=torch.uint8, count=size, offset=offset))
         return _view(region, offset, shape, dtype)
 
 
