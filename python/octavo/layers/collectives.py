@@ -51,11 +51,11 @@ class ParallelState:
         return range(start, min(stop, total))
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
-        """Every shard's `x`, in rank order."""
+        """Every shard's `x`, in rank order. It is contiguous, and is `[tokens, ...]`."""
         gathered = x.new_empty(self.shards, *x.shape)
         pieces = list(gathered)
         if self.shared.stage:
-            self.shared.stage.all_gather(gathered, x)
+            self.shared.stage.all_gather(gathered.flatten(2), x.flatten(1))
             return pieces
         if x.is_cuda:
             distributed.all_gather(pieces, x, self.group)
