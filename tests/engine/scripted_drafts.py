@@ -7,7 +7,7 @@ def script_drafts(monkeypatch, choose):
     """`choose(sequence)` gives the next step's drafts. A draft model takes only their number."""
 
     class Scripted(Drafter):
-        def choose(self, running):
+        def choose(self, *_):
             return True
 
         def draft(self, sequence, state, cache, most, *_):

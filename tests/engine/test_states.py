@@ -144,3 +144,25 @@ def test_drafts_leave_their_slots_to_sequences_that_wait():
             engine.submit(request(step, text(step, 30), 300))
     stats = engine.stats()
     assert stats.draft_tokens and stats.running == stats.slots_held == stats.slots == 5
+
+
+def test_a_sequence_drafts_as_many_tokens_as_there_are_slots_for():
+    def drafts_with(slots):
+        engine = make_engine(speculation=NGRAMS, state_slots=slots, cheap_rows=64)
+        run(engine, request("a", text(0, 30), 300))
+        return engine.stats().draft_rounds
+
+    # In every few steps, a snapshot has the one spare slot.
+    assert drafts_with(2) > drafts_with(20) / 2 > 20
+
+
+def test_no_step_waits_for_drafts_that_can_have_no_slot(monkeypatch):
+    engine = make_engine(2, speculation=NGRAMS, state_slots=4, cheap_rows=64)
+    steps, start = [], engine._start
+    monkeypatch.setattr(engine, "_start", lambda step: steps.append(step) or start(step))
+    for i in range(4):
+        engine.submit(request(i, text(i, 30), 300))
+    for _ in range(50):
+        engine.step()
+    assert engine.stats().waiting and not engine.stats().draft_tokens
+    assert len(steps) > 20 and not any(step.lockstep for step in steps)

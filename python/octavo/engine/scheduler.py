@@ -84,7 +84,7 @@ class Scheduler:
         stages, running = self._limits.stages, len(self.running)
         # Each stage of a pipeline should have a step to work on, so the sequences are divided.
         max_running = -(-running // stages)
-        drafting = self._drafter is not None and self._drafter.choose(self.running)
+        drafting = self._drafter is not None and self._drafter.choose(self.running, self.cache)
         step = ScheduledBatch(
             self._limits.max_step_tokens, max_running, lockstep=stages > 1 or drafting
         )

@@ -85,9 +85,12 @@ class HybridCacheManager(CacheManager):
         if self._states[state].position > state.computed:  # Its parent's state was still there.
             super().fork(sequence, state, plan)
 
-    def reserve_drafts(self, state: RunningState, known: int, drafts: int) -> bool:
+    def most_drafts(self) -> int:
         # Starting one more sequence is a better use of a slot than a draft is.
-        if drafts and (self._crowded or self.slots.available < drafts):
+        return 0 if self._crowded else self.slots.available
+
+    def reserve_drafts(self, state: RunningState, known: int, drafts: int) -> bool:
+        if drafts > self.most_drafts():
             return False
         if reserved := super().reserve_drafts(state, known, drafts):
             self._states[state].reserve(drafts)

@@ -1,5 +1,6 @@
 """Which pages each sequence holds: prefix hits, growth, publishing and release."""
 
+import sys
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import takewhile
@@ -78,6 +79,10 @@ class CacheManager:
             for pages in state.pages:
                 pages.extend(self.pool.allocate() for _ in range(missing))
         return True
+
+    def most_drafts(self) -> int:
+        """A bound on the drafts that a sequence could reserve now."""
+        return sys.maxsize
 
     def reserve_drafts(self, state: RunningState, known: int, drafts: int) -> bool:
         """Get what it takes to verify `drafts` tokens after the `known` ones, or nothing."""

@@ -85,7 +85,7 @@ class Drafter:
         self._lag = 0  # Of the step that is being planned.
         self.rounds = self.drafted = self.accepted = self._accepted_before = 0
 
-    def choose(self, running: Mapping[Sequence, RunningState]) -> bool:
+    def choose(self, running: Mapping[Sequence, RunningState], cache: CacheManager) -> bool:
         """Decide on the next step's drafts. Returns whether it must wait for the last tokens."""
         self._chosen, self._is_trial, self._lag = {}, False, 0
         self._rest -= 1
@@ -104,6 +104,7 @@ class Drafter:
         ]
         batch = len(decoding)
         most = min(self._speculation.num_speculative_tokens, self._costs.most_drafts(batch))
+        most = min(most, cache.most_drafts())
         candidates = [found for each in decoding if (found := self._candidate(*each, most))]
         if not candidates:
             return False
@@ -131,7 +132,7 @@ class Drafter:
         if sequence not in self._chosen:
             return []
         candidate, count = self._chosen[sequence]
-        count = min(count, most)
+        count = min(count, most, cache.most_drafts())
         if not count or not cache.reserve_drafts(state, len(sequence.tokens), count):
             return []
         state.drafts, self._records[sequence].guess = count, None
