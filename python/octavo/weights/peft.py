@@ -81,11 +81,11 @@ def read_adapter(
     repository: Repository,
     find: Callable[[str], tuple[str, Target] | None],
     max_rank: int,
-    skipped: re.Pattern[str],
+    is_skipped: Callable[[str], bool],
 ) -> LoraWeights:
     """Read an adapter. `find` gives a module's name in the model, and its shape.
 
-    `skipped` matches the tensors of what the model does not run, such as a vision tower.
+    `is_skipped` says whether a module is in a part that is not run, such as a vision tower.
     """
     path, scaling = str(repository), _read_config(repository)
     if repository.has("new_embeddings.safetensors"):
@@ -109,7 +109,7 @@ def read_adapter(
     pairs, digest = {}, hashlib.sha256()
     for module, found in sorted(sides.items()):
         if (target := find(module)) is None:
-            if skipped.search(f"{module}.weight"):
+            if is_skipped(module):
                 continue
             raise LoadError(
                 f"the adapter {path} changes {module}, which is no linear layer or embedding of "

@@ -24,7 +24,8 @@ class AdapterReader:
         self._max_rank = options.lora.max_lora_rank
         self._download_dir = options.model.download_dir
         self._respelled, self._prefix = decoder.respelled, decoder.base_prefix
-        self._skipped = re.compile(decoder.names.ignored)
+        self._ignored = re.compile(decoder.names.ignored)
+        self._run = {name for layer in decoder.layers() for name in layer.names}
         self._targets = {
             name: Target(size, layer.in_features)
             for _, layer in _linear_layers(decoder)
@@ -37,7 +38,7 @@ class AdapterReader:
     def read(self, path: str, revision: str | None = None) -> LoraWeights:
         repository = Repository(ModelOptions(path, revision, download_dir=self._download_dir))
         try:
-            return read_adapter(repository, self._find, self._max_rank, self._skipped)
+            return read_adapter(repository, self._find, self._max_rank, self._is_skipped)
         except OSError as error:
             raise LoadError(f"cannot read the adapter {path} ({error}); check its files") from None
 
@@ -48,9 +49,18 @@ class AdapterReader:
         return tensor
 
     def _find(self, module: str) -> tuple[str, Target] | None:
+        names = (name for name in self._names(module) if name in self._targets)
+        return next(((name, self._targets[name]) for name in names), None)
+
+    def _is_skipped(self, module: str) -> bool:
+        """A family's `ignored` only lets tensors go unread, so it may also match some that run."""
+        is_ignored = self._ignored.search(f"{module}.weight") is not None
+        return is_ignored and self._run.isdisjoint(self._names(module))
+
+    def _names(self, module: str) -> tuple[str, str]:
+        """What the model may call an adapter's module."""
         name = self.respell(f"{module}.weight").removesuffix(".weight")
-        name = name if name in self._targets else self._prefix + name
-        return (name, self._targets[name]) if name in self._targets else None
+        return name, self._prefix + name
 
 
 def apply_lora(model: Model, options: LoraOptions) -> list[LoraLayer]:
