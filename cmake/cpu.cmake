@@ -25,10 +25,10 @@ function(octavo_cpu_level level sources)
   target_sources(_C PRIVATE $<TARGET_OBJECTS:cpu_${level}>)
 endfunction()
 
-# Sets `new_levels` if the compiler takes these flags, and its assembler these instructions.
-function(octavo_check_new_levels flags instructions)
+# Sets `new_levels` if the compiler takes these flags, and its assembler this instruction.
+function(octavo_check_new_levels flags instruction)
   set(CMAKE_REQUIRED_FLAGS "${flags}")
-  check_cxx_source_compiles("int main() { asm(\"${instructions}\"); }" new_levels)
+  check_cxx_source_compiles("int main() { asm(\"${instruction}\"); }" new_levels)
   if(new_levels)
     target_compile_definitions(_C PRIVATE OCTAVO_NEW_LEVELS)
   else()
@@ -41,7 +41,7 @@ endfunction()
 # copy, and every machine that reaches the function must be able to run that copy.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   octavo_check_new_levels("-mavxvnni -mavx512bf16 -mamx-bf16"
-                          "{vex} vpdpbusd %ymm0, %ymm0, %ymm0\\n tilerelease")
+                          "{vex} vpdpbusd %ymm0, %ymm0, %ymm0")
   set(portable -march=x86-64)  # Overrides a -march in CXXFLAGS, which would give every level more.
   set(avx2 ${portable} -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

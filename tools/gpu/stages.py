@@ -20,7 +20,9 @@ _PYTEST += "--timeout=90", "-p", "pytest_timeout", "-p", "no:cacheprovider", "-r
 # The machine's own plug-ins would slow every start, and may fail it.
 _ONLINE = {"PATH": PATH, "COLUMNS": "300", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 _ENV = _ONLINE | {"HF_HUB_OFFLINE": "1"}
-_MARKED = re.compile(r"^(@|pytestmark = )pytest\.mark\.(gpu$|parametrize.*GPU_BACKENDS)", re.M)
+_MARKED = re.compile(
+    r"^(@|pytestmark = )pytest\.mark\.(gpu$|parametrize.*GPU_BACKENDS)|marks=.*mark\.gpu", re.M
+)
 _TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(backend|gpu|nvidia)\b")
 
 

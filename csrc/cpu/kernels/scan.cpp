@@ -4,9 +4,8 @@
 // terms one at a time, in order. Each token makes one pass over a strip, which decays it, updates
 // it and reads it out, and for the delta rule looks up the next token's key as well.
 //
-// - Prefill is bound by arithmetic. Threads split strips, and a strip stays in the L1 cache while
-// the
-//   whole chunk goes through it.
+// - Prefill is bound by arithmetic. Threads split strips, and a strip stays in the L1 cache
+//   while the whole chunk goes through it.
 // - Decoding is bound by memory. Threads split whole heads, a pass goes from slot to slot, and
 //   meanwhile the next head is fetched in the order of its addresses.
 //

@@ -19,6 +19,7 @@ from octavo.models.model import Model
 from octavo.runner.graphs import Captured, Eager, GraphPool, Graphs, Recorded
 from octavo.runner.inputs import InputBuffers
 from octavo.runner.kernel_check import KernelCheck
+from octavo.runner.level_check import check_cpu_level
 from octavo.runner.memory.kv_storage import KVStorage
 from octavo.runner.memory.state_storage import StateStorage
 from octavo.runner.sequence_table import SequenceTable
@@ -60,9 +61,11 @@ class ModelInstance:
         )
 
     def load(self, rank: int) -> None:
-        """Load the weights. On a GPU, also check the kernels that will run on them."""
+        """Load the weights. Also check the kernels that will run on them."""
         if self._has_cache:  # Loading needs its room.
             self.allocate_cache(1, 1)
+        if not ops.is_gpu(self._device):
+            check_cpu_level()
         self.model.load(self.model.open_weights(*self._source, rank))
         if ops.is_gpu(self._device):
             while self._check_kernels(self.model.layers()):

@@ -12,6 +12,7 @@ from octavo import ops
 from octavo.ops import reference
 from octavo.ops.checks.compare import Trial
 from octavo.ops.moe.tiles import Tile
+from octavo.ops.quant.rotated import RotatedWeight
 
 _FP8 = torch.float8_e4m3fn
 _EIGHT_BITS = 0.08  # What rounding a layer's inputs may cost.
@@ -135,6 +136,21 @@ def linear(kind: str, tokens: int, make: Inputs) -> Trial:
         (x,),
         tolerance=make.rounding(kind),
     )
+
+
+def _linear_rounding(tokens: int, make: Inputs) -> Trial:
+    """Its inputs need no rounding, so even a level that multiplies in bfloat16 must be exact."""
+    weight, x = make.normal(80, 200).bfloat16(), make.normal(tokens, 200).bfloat16().float()
+    packed = ops.pack_linear(weight).rounding_inputs()
+    return Trial(lambda x: ops.linear(x, packed), lambda x: reference.linear(x, weight), (x,))
+
+
+def _linear_rotated(tokens: int, make: Inputs) -> Trial:
+    codes = (make.normal(80, 512) * 20).to(torch.int8)
+    weight = RotatedWeight(codes, make.normal(80, 1).sigmoid() / 64, 512, 512)
+    packed, x = ops.pack_linear(weight), make.normal(tokens, 512)
+    calls = (lambda x: ops.linear(x, packed)), (lambda x: reference.linear(x, weight))
+    return Trial(*calls, (x,), tolerance=_EIGHT_BITS)
 
 
 def quantize(name: str, into: ops.InputFormat, make: Inputs) -> Trial:
@@ -304,6 +320,12 @@ TRIALS: dict[str, Prepare] = {
     "logprobs": lambda m: _named("logprobs", m.logits(), m.tensor([3, 999]), 5),
 }
 """The trials for every device."""
+
+CPU_TRIALS: dict[str, Prepare] = {
+    f"linear {name} x{tokens}": partial(prepare, tokens)
+    for name, prepare in (("rounding", _linear_rounding), ("rotated", _linear_rotated))
+    for tokens in (1, 45)
+}
 
 GPU_TRIALS: dict[str, Prepare] = {
     "linear w4 x513": partial(linear, "w4", 513),
