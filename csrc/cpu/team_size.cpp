@@ -12,6 +12,8 @@ constexpr double kWindow = 0.1;  // Many of the system's time slices.
 constexpr double kShortestRegion = 0.5e-3;
 constexpr double kForgetAfter = 1;  // Of idleness.
 constexpr double kShortestPause = 0.4, kLongestPause = 1.6;
+// The system may start two threads on one core, and part them a little later.
+constexpr double kLeastGain = 1.1;
 constexpr double kNoise = 0.1;  // Cores.
 
 }  // namespace
@@ -35,7 +37,7 @@ void TeamSize::observe(Usage usage, double now) {
   if (before_trial_) return end_trial(cores_at_work, now);
   if (now < next_trial_) return;
   const int fewer = std::max<int>(size_ - std::ceil(delayed / wall - kNoise), 1);
-  const int next = fewer < size_ && fewer > cores_at_work ? fewer : limit_;
+  const int next = fewer < size_ && fewer > kLeastGain * cores_at_work ? fewer : limit_;
   if (next != size_) before_trial_ = {std::exchange(size_, next), cores_at_work};
 }
 

@@ -73,3 +73,7 @@ def test_delays_that_fewer_threads_would_not_cure_cost_few_threads(machine):
 
 def test_the_wakeups_of_short_regions_do_not_count(machine):
     assert set(machine.run(0.5, 8, with_free(2), step=1e-4)) == {8}
+
+
+def test_two_threads_that_start_on_one_core_both_stay(machine):
+    assert set(machine.run(0.5, 2, lambda size: (0.99, 1))) == {2}

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import peers
+import torch
 import transformers
 from workloads import batch_shapes
 
@@ -34,6 +35,7 @@ WIDE = transformers.LlamaConfig(
 )
 BITS = {None: (16, 16), "int8": (8.2, 8.2), "int4": (5, 8.2)}  # Of the layers, and of the head.
 PEERS = "llama.cpp", "openvino", "transformers"
+WORKLOADS = "decode", "prefill", "batch"
 NEAR_THE_LIMIT = 0.9
 
 
@@ -41,11 +43,13 @@ NEAR_THE_LIMIT = 0.9
 class Case:
     title: str
     model: str
+    """A model on the Hub, or a folder among the peers'."""
     targets: dict[str, float]
     quantization: str | None = None
     gguf: str | None = None
     openvino: str | None = None
-    """The exported model's folder. A case with none is also measured in transformers."""
+    """The exported model's folder."""
+    transformers: bool = False
 
 
 def targets(decode: float, prefill: float, batch: float) -> dict[str, float]:
@@ -53,14 +57,23 @@ def targets(decode: float, prefill: float, batch: float) -> dict[str, float]:
 
 
 SMOL = "SmolLM2-135M"
+HYBRIDS = {"qwen3_5_text": "Qwen3.5", "granitemoehybrid": "Granite 4", "lfm2": "LFM2"}
 CASES = {
     "16": Case(f"{SMOL}, 16-bit", DEFAULT_MODEL, targets(1.45, 1.4, 1.65), None, "F16", "ov-fp16"),
     "int8": Case(f"{SMOL}, int8", DEFAULT_MODEL, targets(1.8, 2.1, 2.8), "int8", "Q8_0", "ov-int8"),
     "int4": Case(f"{SMOL}, int4", DEFAULT_MODEL, {"decode": 2.3}, "int4", "Q4_0"),
     "moe": Case(
-        "Granite MoE, 16-bit", GRANITE, {"decode": 1.3, "prefill": 1.7}, gguf="granite-f16"
+        "Granite 1B MoE, 16-bit",
+        GRANITE,
+        {"decode": 1.3, "prefill": 1.7},
+        gguf="granite-f16",
+        transformers=True,
     ),
-    "wide": Case("Wide Llama, 16-bit", "wide", {"prefill": 1.25}),
+    "wide": Case("Wide Llama, 16-bit", "wide", {"prefill": 1.25}, transformers=True),
+    **{
+        name: Case(f"Small {title}, 16-bit", name, targets(1.3, 1.5, 2), gguf=name)
+        for name, title in HYBRIDS.items()
+    },
 }
 
 
@@ -76,15 +89,25 @@ def measure_ceilings() -> dict[str, float]:
 
 
 def limit(model: str, quantization: str | None, workload: str, peak: dict[str, float]) -> float:
-    """The tokens a second if decoding took only its reads, and the others only their products."""
+    """The tokens a second if decoding took only its reads, and the others only their products.
+
+    A recurrent layer's state and its arithmetic count for nothing.
+    """
     c = transformers.AutoConfig.from_pretrained(model)
-    keys = c.hidden_size * c.num_key_value_heads // c.num_attention_heads
-    mlp = 3 * c.intermediate_size * getattr(c, "num_experts_per_tok", 1)
-    weights = c.num_hidden_layers * c.hidden_size * (2 * c.hidden_size + 2 * keys + mlp)
+    with torch.device("meta"):
+        network = transformers.AutoModelForCausalLM.from_config(c)
+    weights = queries = keys = 0.0  # Those that a token meets; the widths of all attention layers.
+    for name, matrix in network.named_parameters():
+        if "layers." in name and matrix.dim() > 1:
+            is_experts = matrix.dim() == 3 and "conv" not in name
+            weights += matrix.numel() * (c.num_experts_per_tok / len(matrix) if is_experts else 1)
+        if name.endswith("k_proj.weight"):
+            keys += len(matrix)
+            queries += len(matrix) * c.num_attention_heads / c.num_key_value_heads
     head = c.vocab_size * c.hidden_size
     if workload == "decode":
         bits, head_bits = BITS[quantization]
-        cache = c.num_hidden_layers * 2 * keys * 2 * 192  # At the mean length.
+        cache = 2 * keys * 2 * 192  # At the mean length.
         return peak["read"] / ((weights * bits + head * head_bits) / 8 + cache)
     floats = peak.get("bfloat16", peak["float32"])
     shapes = batch_shapes() if workload == "batch" else [(1024, 1)]
@@ -92,19 +115,19 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
     for size, new in shapes:
         tokens = size + new - 1
         seconds += 2 * (tokens * weights + new * head) / (peak["int8"] if quantization else floats)
-        seconds += 2 * c.num_hidden_layers * c.hidden_size * tokens**2 / floats
+        seconds += 2 * queries * tokens**2 / floats
     return (sum(new for _, new in shapes) if workload == "batch" else 1024) / seconds
 
 
 def flags_for(case: Case, model: str, a: argparse.Namespace) -> list[str]:
     flags = ["--model", model, "--options", json.dumps({"quantization": case.quantization})]
-    flags += ["--repeats", a.repeats, "--workloads", *case.targets]
+    flags += ["--repeats", a.repeats, "--workloads", *(w for w in a.workloads if w in case.targets)]
     if case.gguf:
         flags += ["--llama-cpp", a.peers / "llama-server", a.peers / f"{case.gguf}.gguf"]
     if case.openvino:
         flags += ["--openvino", a.peers / "ov/bin/python", a.peers / case.openvino]
         flags += ["--openvino-cache", "u8" if case.quantization else "f16"]
-    elif not case.quantization:
+    if case.transformers:
         flags += ["--transformers", a.transformers]
     return list(map(str, flags))
 
@@ -113,29 +136,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder of peers and their models")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--transformers", default="float32", help="its faster dtype here")
     a = parser.parse_args()
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{name[1] if name else 'This processor'}, at the level {ops.cpu_level()}")
-    peak, rows, missed = measure_ceilings(), [], []
-
+    results, ceilings = [], []
     for case in map(CASES.get, a.cases):
-        model = str(a.peers / "wide") if case.model == "wide" else case.model
+        if not case.targets.keys() & a.workloads:
+            continue
+        model = case.model if "/" in case.model else str(a.peers / case.model)
         if case.model == "wide" and not Path(model).exists():
             wide = transformers.AutoModelForCausalLM.from_config(WIDE, dtype="bfloat16")
             wide.save_pretrained(model)
             transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(model)
-        for workload, rates in peers.compare(peers.parse(flags_for(case, model, a))).items():
-            ours, target = rates.pop("octavo"), case.targets[workload]
-            ratio = ours / max(rates.values())
-            reached = ours / limit(model, case.quantization, workload, peak)
-            theirs = [f"{rates[peer]:,.0f}" if peer in rates else "" for peer in PEERS]
-            cells = case.title, workload, f"{ours:,.0f}", *theirs, f"{reached:.0%}", target
-            rows.append(f"| {' | '.join(map(str, cells))} | {ratio:.2f} |")
-            if ratio < target and reached < NEAR_THE_LIMIT:
-                missed.append(f"{case.title} {workload}")
-    print(*rows, sep="\n")
+        ceilings.append(measure_ceilings())
+        measured = peers.compare(peers.parse(flags_for(case, model, a)))
+        results += [(case, model, *each) for each in measured.items()]
+
+    # Neighbours on a shared machine lower its ceilings for a while. The limit is the best seen.
+    peak, missed = {name: max(each[name] for each in ceilings) for name in ceilings[0]}, []
+    for case, model, workload, rates in results:
+        ours, target = rates.pop("octavo"), case.targets[workload]
+        ratio = ours / max(rates.values())
+        most = limit(model, case.quantization, workload, peak)
+        theirs = [f"{rates[peer]:,.0f}" if peer in rates else "" for peer in PEERS]
+        cells = case.title, workload, f"{ours:,.0f}", *theirs, f"{most:,.0f}", f"{ours / most:.0%}"
+        print(f"| {' | '.join(cells)} | {target} | {ratio:.2f} |")
+        if ratio < target and ours < NEAR_THE_LIMIT * most:
+            missed.append(f"{case.title} {workload}")
     sys.exit(f"below target: {'; '.join(missed)}" if missed else 0)
 
 

@@ -16,7 +16,7 @@ labels = [f"{model}: {workload}" for model, workload, _ in rows]
 ratios = [float(ratio) for _, _, ratio in rows]
 
 pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "octavo"}
-figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+figure, axes = pyplot.subplots(figsize=(7, 0.9 + 0.27 * len(rows)), layout="constrained")
 axes.bar_label(
     axes.barh(labels, ratios, color="#3b6ea5"), fmt="%.2f", label_type="center", color="w"
 )
