@@ -4,9 +4,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.core.step import StepPlan
-from octavo.engine.features.draft_costs import StartedStep
 from octavo.engine.grammars import SLOW_SECONDS
 from octavo.engine.sequence import RunningState, Sequence
+
+
+class StartedStep(NamedTuple):
+    """What `DraftCosts` must know of a step when it is done."""
+
+    time: float
+    batch: int
+    """How many sequences decode."""
+    drafts: list[int]
+    lag: int
+    only_decodes: bool
+    is_trial: bool
 
 
 class ScheduledSeq(NamedTuple):

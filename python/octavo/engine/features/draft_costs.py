@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from octavo.core.step import Limits
+from octavo.engine.batch import StartedStep
 
 Clock = Callable[[], float]
 
@@ -37,18 +38,6 @@ class Prices(NamedTuple):
     def of(self, drafts: list[int], lag: int = 0) -> float:
         """The cost of a step's drafts, given how many each sequence has."""
         return self.step + self.depth * max(drafts) + self.draft * sum(drafts) + self.lag * lag
-
-
-class StartedStep(NamedTuple):
-    """What `DraftCosts` must know of a step when it is done."""
-
-    time: float
-    batch: int
-    """How many sequences decode."""
-    drafts: list[int]
-    lag: int
-    only_decodes: bool
-    is_trial: bool
 
 
 class _Factor:

@@ -12,8 +12,9 @@ from weakref import WeakKeyDictionary
 
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, StepPlan
+from octavo.engine.batch import StartedStep
 from octavo.engine.cache.manager import CacheManager
-from octavo.engine.features.draft_costs import Clock, DraftCosts, Prices, StartedStep
+from octavo.engine.features.draft_costs import Clock, DraftCosts, Prices
 from octavo.engine.features.ngrams import NgramLookup
 from octavo.engine.sequence import RunningState, Sequence
 
