@@ -16,6 +16,8 @@ every_level = pytest.mark.parametrize("level", levels.LEVELS, ids=str)
 bfloat_levels = pytest.mark.parametrize(
     "level", [each for each in levels.LEVELS if each.level in BFLOAT_LEVELS], ids=str
 )
+# A call copies each of its tensors whole, so the cache must be small.
+SMALL = {"enforce_eager": True, "num_gpu_blocks_override": 40, "max_num_seqs": 4}
 SCORING = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 3, "ignore_eos": True}
 
 
@@ -49,14 +51,14 @@ def test_a_bfloat16_model_is_no_further_from_float32_than_in_transformers(
 ):
     prompt = tiny.random_prompt(random.Random(0), 300)["prompt_token_ids"]
     with level.selected():
-        ours, theirs = mean_errors(make_llm(bfloat_model, enforce_eager=True), bfloat_model, prompt)
+        ours, theirs = mean_errors(make_llm(bfloat_model, **SMALL), bfloat_model, prompt)
     assert ours <= theirs
 
 
 @bfloat_levels
 @pytest.mark.slow
 def test_so_is_a_real_one(level, make_llm):
-    llm = make_llm(tiny.SMOL, skip_tokenizer_init=False, enforce_eager=True)
+    llm = make_llm(tiny.SMOL, skip_tokenizer_init=False, **SMALL)
     prompt = llm.get_tokenizer().encode((levels.SOURCE / "driver.cpp").read_text())[:64]
     with level.selected():
         ours, theirs = mean_errors(llm, tiny.SMOL, prompt)
@@ -68,7 +70,7 @@ def test_so_is_a_real_one(level, make_llm):
 def test_float32_rounds_no_input_of_bfloat16_weights(level, bfloat_model, make_llm):
     prompt = tiny.random_prompt(random.Random(0), 40)["prompt_token_ids"]
     with level.selected():
-        llm = make_llm(bfloat_model, dtype="float32", enforce_eager=True)
+        llm = make_llm(bfloat_model, dtype="float32", **SMALL)
         assert mean_errors(llm, bfloat_model, prompt)[0] < 1e-5
 
 
@@ -77,11 +79,11 @@ def test_float32_rounds_no_input_of_bfloat16_weights(level, bfloat_model, make_l
 def test_an_answer_is_the_same_in_any_batch(level, quantization, make_llm):
     rng = random.Random(0)
     prompts = [tiny.random_prompt(rng, length) for length in (290, 1, 17, 40)]
-    options = {"enforce_eager": True, "enable_prefix_caching": False, "quantization": quantization}
+    options = SMALL | {"enable_prefix_caching": False, "quantization": quantization}
     answers = []
     with level.selected():
         for batching in {"max_num_seqs": 1}, {"max_num_batched_tokens": 75}:
-            llm = make_llm(num_gpu_blocks_override=40, **options, **batching)
+            llm = make_llm(**options | batching)
             outputs = tiny.generate(llm, prompts, max_tokens=3, **SCORING)
             answers.append([(each.prompt_logprobs, each.outputs) for each in outputs])
     assert answers[0] == answers[1]
