@@ -81,10 +81,13 @@ def test_beams_and_best_of(client, reference):
 
 
 def test_acceptance_is_in_the_metrics(server, client):
-    before = server.metric("spec_decode_num_accepted_tokens_total")
+    """Every draft is right here. How many there are depends on the clock."""
+    names = [f"spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
+    before = list(map(server.metric, names))
     only = {"allowed_token_ids": [9]}
-    client.completions.create(model="tiny", prompt=[9, 9], max_tokens=13, extra_body=only)
-    assert server.metric("spec_decode_num_accepted_tokens_total") == before + 10
+    client.completions.create(model="tiny", prompt=[9, 9], max_tokens=600, extra_body=only)
+    drafted, accepted = (server.metric(n) - old for n, old in zip(names, before, strict=True))
+    assert 0 < drafted == accepted < 600
 
 
 def test_a_frozen_rank_fails_open_requests_and_health(server):
