@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import gguf
+import numpy as np
 import torch
 
 from octavo import ops
@@ -58,3 +60,21 @@ KINDS = {
     "w8-g64-zeros": lambda n, k: grouped(n, k, 8, 64, zeros=True),
 }
 CPU_KINDS = KINDS | {"rotated": rotated}
+
+
+def block_bytes(type, n, k):
+    """Random blocks of a GGUF type, of which none has a huge, tiny or broken scale."""
+    kind, (weights, size) = gguf.GGMLQuantizationType[type], ops.BLOCK_TYPES[type]
+    pool = torch.randint(256, (4096, size), dtype=torch.uint8)
+    with np.errstate(all="ignore"):
+        peaks = torch.from_numpy(gguf.quants.dequantize(pool.numpy(), kind)).abs().amax(1)
+    pool = pool[(peaks > 0.5) & (peaks < (4 if type != "NVFP4" else 64))]
+    return pool[torch.randint(len(pool), (n, k // weights))].flatten(1)
+
+
+def blocks(type, n, k):
+    """A block weight. If `k` is not whole blocks, the last is cut."""
+    size = ops.BLOCK_TYPES[type][0]
+    data = block_bytes(type, n, -(-k // size) * size)
+    scales = (torch.rand(n) + 0.5) / k**0.5 / (1 if type != "NVFP4" else 8)
+    return ops.BlockWeight.from_gguf(data, type, scales).columns(0, k)

@@ -39,6 +39,8 @@ from octavo.ops.gemm.packed import PackedLinear as PackedLinear
 from octavo.ops.lora import Segments as Segments
 from octavo.ops.moe.routing import MAX_EXPERTS as MAX_EXPERTS
 from octavo.ops.moe.routing import Routing as Routing
+from octavo.ops.quant.blocks import BLOCK_TYPES as BLOCK_TYPES
+from octavo.ops.quant.blocks import BlockWeight as BlockWeight
 from octavo.ops.quant.inputs import InputFormat as InputFormat
 from octavo.ops.quant.inputs import QuantizedRows as QuantizedRows
 from octavo.ops.quant.inputs import Rows as Rows
