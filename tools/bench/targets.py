@@ -58,6 +58,7 @@ def targets(decode: float, prefill: float, batch: float) -> dict[str, float]:
 
 SMOL = "SmolLM2-135M"
 HYBRIDS = {"qwen3_5_text": "Qwen3.5", "granitemoehybrid": "Granite 4", "lfm2": "LFM2"}
+CUT_DOWN = {"gemma4-small": "Gemma 4 E2B, 8 layers", "gemma4-dense": "Gemma 4 12B, 2 layers"}
 CASES = {
     "16": Case(f"{SMOL}, 16-bit", DEFAULT_MODEL, targets(1.45, 1.4, 1.65), None, "F16", "ov-fp16"),
     "int8": Case(f"{SMOL}, int8", DEFAULT_MODEL, targets(1.8, 2.1, 2.8), "int8", "Q8_0", "ov-int8"),
@@ -73,6 +74,10 @@ CASES = {
     **{
         name: Case(f"Small {title}, 16-bit", name, targets(1.3, 1.5, 2), gguf=name)
         for name, title in HYBRIDS.items()
+    },
+    **{
+        name: Case(f"{title}, 16-bit", name, {"decode": 1.3, "prefill": 1.5}, gguf=name)
+        for name, title in CUT_DOWN.items()
     },
 }
 
@@ -97,13 +102,22 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
     with torch.device("meta"):
         network = transformers.AutoModelForCausalLM.from_config(c)
     weights = queries = keys = 0.0  # Those that a token meets; the widths of all attention layers.
+    skipped = 0.0  # Those of layers that cache nothing, which a prompt's tokens need not meet.
+    caching = c.num_hidden_layers - getattr(c, "num_kv_shared_layers", 0)
     for name, matrix in network.named_parameters():
-        if "layers." in name and matrix.dim() > 1:
-            is_experts = matrix.dim() == 3 and "conv" not in name
-            weights += matrix.numel() * (c.num_experts_per_tok / len(matrix) if is_experts else 1)
-        if name.endswith("k_proj.weight"):
+        if "embed_tokens" in name or "lm_head" in name or matrix.dim() == 1:
+            continue
+        is_experts = matrix.dim() == 3 and "conv" not in name
+        met = matrix.numel() * (c.num_experts_per_tok / len(matrix) if is_experts else 1)
+        weights += met
+        if (layer := re.search(r"layers\.(\d+)", name)) and int(layer[1]) >= caching:
+            skipped += met
+        elif name.endswith("k_proj.weight"):
             keys += len(matrix)
-            queries += len(matrix) * c.num_attention_heads / c.num_key_value_heads
+        elif (
+            name.endswith(("attn.o_proj.weight", "attn.out_proj.weight")) and "linear_" not in name
+        ):
+            queries += matrix.shape[1]
     head = c.vocab_size * c.hidden_size
     if workload == "decode":
         bits, head_bits = BITS[quantization]
@@ -114,7 +128,8 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
     seconds = 0.0
     for size, new in shapes:
         tokens = size + new - 1
-        seconds += 2 * (tokens * weights + new * head) / (peak["int8"] if quantization else floats)
+        products = tokens * (weights - skipped) + new * (skipped + head)
+        seconds += 2 * products / (peak["int8"] if quantization else floats)
         seconds += 2 * queries * tokens**2 / floats
     return (sum(new for _, new in shapes) if workload == "batch" else 1024) / seconds
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Write a hybrid model with random weights, for peers.py: a few layers of a real model's shapes.
+"""Write a model with random weights, for peers.py: a few layers of a real model's shapes.
 
 It has SmolLM2's tokenizer, which llama.cpp's converter knows.
 """
@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import decoders
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOWED, FULL = "sliding_attention", "full_attention"
+# A shape's name is its model type, unless it states another.
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": {  # After Qwen3.5-0.8B
         "layer_types": 3 * ["linear_attention"] + ["full_attention"],
@@ -46,6 +49,31 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "num_key_value_heads": 8,
     },
+    "gemma4-small": {  # After Gemma 4 E2B, in which 20 of 35 layers share keys and values
+        "model_type": "gemma4_text",
+        "layer_types": [*3 * [WINDOWED], FULL, *3 * [WINDOWED], FULL],
+        "num_kv_shared_layers": 4,
+        "use_double_wide_mlp": True,
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "vocab_size_per_layer_input": 49152,
+        "final_logit_softcapping": 30.0,
+    },
+    "gemma4-dense": {  # After Gemma 4 12B
+        "model_type": "gemma4_text",
+        "layer_types": [WINDOWED, FULL],
+        "sliding_window": 1024,
+        "hidden_size": 3840,
+        "intermediate_size": 15360,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    },
 }
 
 
@@ -54,9 +82,9 @@ def main() -> None:
     parser.add_argument("family", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     a = parser.parse_args()
-    tokenizer, shapes = AutoTokenizer.from_pretrained(TOKENIZER), SHAPES[a.family]
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    shapes = {"model_type": a.family} | SHAPES[a.family]
     config = AutoConfig.for_model(
-        a.family,
         num_hidden_layers=len(shapes["layer_types"]),
         vocab_size=len(tokenizer),
         eos_token_id=tokenizer.eos_token_id,
@@ -71,6 +99,9 @@ def main() -> None:
     file = a.folder / "config.json"
     saved = json.loads(file.read_text()) | {"layer_types": shapes["layer_types"]}
     file.write_text(json.dumps(saved, indent=2))
+    if config.model_type == "gemma4_text":  # The converter takes no other kind of tokenizer for it.
+        pipeline = tokenizer.backend_tokenizer
+        pipeline.model.byte_fallback, pipeline.decoder = True, decoders.Sequence([pipeline.decoder])
     tokenizer.save_pretrained(a.folder)
     print(f"{model.num_parameters() / 1e6:.0f}M parameters in {a.folder}")
 
