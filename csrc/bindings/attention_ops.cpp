@@ -12,11 +12,12 @@ void bind_attention_ops(pybind11::module_& module) {
   using R = RotateAndCache;
   bind(module, "rotate_and_cache", &R::query, &R::key, &R::value, &R::query_weight, &R::key_weight,
        &R::eps, &R::positions, &R::cos_sin, &R::interleaved, &R::key_cache, &R::value_cache,
-       &R::cache_scales, &R::slots);
+       &R::cache_scales, &R::slots, &R::normalize_values);
   using A = Attention;
   bind(module, "attention", &A::out, &A::query, &A::key_cache, &A::value_cache, &A::cache_scales,
        &A::page_table, &A::query_starts, &A::lengths, &A::scale, &A::causal, &A::window,
-       &A::soft_cap, &A::alibi_slopes, &A::max_queries, &A::workspace, &A::tickets);
+       &A::soft_cap, &A::alibi_slopes, &A::sinks, &A::last_keys, &A::max_queries, &A::workspace,
+       &A::tickets);
   bind<Runs::across_devices>(module, "copy_pages", &CopyPages::target, &CopyPages::source,
                              &CopyPages::pairs);
 }

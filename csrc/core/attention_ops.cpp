@@ -63,6 +63,8 @@ void Attention::check() const {
   Expect("query_starts", query_starts).vector(DType::i32, page_table.shape[0] + 1);
   Expect("lengths", lengths).vector(DType::i32, page_table.shape[0]);
   if (alibi_slopes) Expect("alibi_slopes", alibi_slopes).vector(DType::f32, heads);
+  if (sinks) Expect("sinks", sinks).vector(DType::f32, heads);
+  if (last_keys) Expect("last_keys", last_keys).vector(DType::i32, query.shape[0]);
   require(window >= 0, "window must be zero (none) or more");
   require(soft_cap >= 0, "soft_cap must be zero (none) or more");
   require(max_queries >= 0, "max_queries must be zero (unknown) or more");

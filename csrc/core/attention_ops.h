@@ -12,7 +12,7 @@
 
 namespace octavo {
 
-constexpr int64_t kMaxHeadSize = 256;
+constexpr int64_t kMaxHeadSize = 512;
 constexpr int64_t kStrip = 16;  // Page sizes and head sizes are multiples of this.
 
 // What a GPU that splits keys can use, for each of its processors: blocks enough that uneven
@@ -27,7 +27,7 @@ constexpr int kSplitBlocks = 4, kSplitRows = 256;
 struct RotateAndCache {
   Tensor query;         // [tokens, heads, head_size], optional
   Tensor key;           // [tokens, kv_heads, head_size]
-  Tensor value;         // like key; only with a cache
+  Tensor value;         // like key, and may be it; only with a cache
   Tensor query_weight;  // [head_size] float32, optional
   Tensor key_weight;    // with query_weight
   float eps;
@@ -36,8 +36,9 @@ struct RotateAndCache {
   bool interleaved;  // Pairs are (2i, 2i + 1), not (i, i + rotary_size / 2).
   Tensor key_cache;  // optional
   Tensor value_cache;
-  Tensor cache_scales;  // [2, kv_heads] float32, optional: of keys, then of values
-  Tensor slots;         // [tokens] int32; a token with a negative slot is not written
+  Tensor cache_scales;    // [2, kv_heads] float32, optional: of keys, then of values
+  Tensor slots;           // [tokens] int32; a token with a negative slot is not written
+  bool normalize_values;  // Values are cached after an RMSNorm that has no weight.
 
   void check() const;
 };
@@ -60,6 +61,10 @@ struct Attention {
   int64_t window;       // A query sees only keys less than this far behind it; 0 for no window.
   float soft_cap;       // Scores become soft_cap * tanh(score / soft_cap); 0 for no cap.
   Tensor alibi_slopes;  // [heads] float32, optional: adds slope * (key - query position)
+  Tensor sinks;         // [heads] float32, optional: one more score in the softmax, with no value
+  // [tokens] int32, optional: under a causal mask, a query also sees the keys after its own up to
+  // this one. No query may see further than the next one of its sequence does.
+  Tensor last_keys;
   // Only a GPU reads the rest.
   int64_t max_queries;  // No sequence has more; 0 if unknown. A small bound saves a launch.
   // To split keys over several blocks. The larger they are, the further keys can be split.

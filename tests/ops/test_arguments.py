@@ -21,7 +21,7 @@ def valid_calls():
     r, two = torch.rand, lambda: ints([1, 1])
     projections = r(2, 2, 16), r(2, 1, 16), r(2, 1, 16)
     sequences = ints([[1]]), ints([0, 2]), ints([5])
-    attention_options = 1.0, True, 0, 0.0, r(2), 0, None, None
+    attention_options = 1.0, True, 0, 0.0, r(2), r(2), two(), 0, None, None
     plain = _C.Encoding.plain, None
     experts = r(2, 2, 8, 16), *plain, r(2, 1, 4, 16), *plain
     adapted = ints([[[0, 8, 0, 3, 0]]]), ints([1, 0]), ints([0, 2])
@@ -31,7 +31,18 @@ def valid_calls():
         "norm": [r(2, 8), r(2, 8), r(2, 8), r(8), r(8), 1e-5, True, 1.0],
         "activate": [r(2, 8), r(2, 16), silu, True],
         "linear": [r(2, 8), r(2, 4), r(1, 4, 16), r(16), silu, False, _C.Encoding.plain, None],
-        "rotate_and_cache": [*projections, r(16), r(16), 1e-6, two(), r(2, 8), 0, *caches, two()],
+        "rotate_and_cache": [
+            *projections,
+            r(16),
+            r(16),
+            1e-6,
+            two(),
+            r(2, 8),
+            0,
+            *caches,
+            two(),
+            1,
+        ],
         "attention": [r(2, 2, 16), r(2, 2, 16), *caches, *sequences, *attention_options],
         "copy_pages": [r(1, 2, 8), r(1, 2, 8), ints([[0, 1]])],
         "topk_softmax": [r(2, 1), two()[:, None], r(2, 8), True],

@@ -4,7 +4,17 @@ import pytest
 import torch
 
 from octavo import ops
-from tests.ops.harness import FLOATS, compare, ints, random_cache, strided, threads
+from octavo.ops import reference
+from tests.ops.harness import (
+    FLOATS,
+    assert_close,
+    compare,
+    ints,
+    moved,
+    random_cache,
+    strided,
+    threads,
+)
 
 # (queries, length): decode, whole prefill, a chunk after cached context, and padding.
 MIXED = [(1, 1), (1, 300), (19, 19), (0, 0), (70, 290), (2, 17), (1, 16), (0, 5)]
@@ -34,6 +44,15 @@ def test_head_sizes(backend, dtype, head_size):
     compare(backend, "attention", *paged(MIXED, 4, 2, head_size, dtype), scale=head_size**-0.5)
 
 
+@pytest.mark.parametrize(
+    ("head_size", "cache_dtype"), [(320, None), (512, None), (512, torch.float8_e4m3fn)], ids=str
+)
+def test_the_widest_heads(backend, dtype, head_size, cache_dtype):
+    sequences = [(1, 270), (0, 0), (21, 40), (5, 17)]
+    arguments = paged(sequences, 4, 1, head_size, dtype, cache_dtype=cache_dtype)
+    compare(backend, "attention", *arguments, scale=head_size**-0.5)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 3), (9, 3), (7, 1), (71, 1)])
 @pytest.mark.parametrize("page_size", [16, 48])
 def test_query_groups(backend, dtype, heads, kv_heads, page_size):
@@ -51,6 +70,7 @@ def test_query_groups(backend, dtype, heads, kv_heads, page_size):
         {"window": 260, "causal": False},
         {"soft_cap": 1.5},
         {"alibi_slopes": torch.tensor([0.5, 0.1, 0.02, 0.0])},
+        {"sinks": torch.tensor([3.0, -200.0, 0.5, 200.0]), "window": 128},
         {"window": 20, "soft_cap": 50.0, "alibi_slopes": torch.tensor([0.3, 0.2, 0.1, 0.4])},
     ],
     ids=lambda options: "+".join(options),
@@ -58,6 +78,24 @@ def test_query_groups(backend, dtype, heads, kv_heads, page_size):
 def test_masks_and_biases(backend, dtype, options):
     arguments = paged(MIXED, 4, 2, 64, dtype, window=options.get("window", 0))
     compare(backend, "attention", *arguments, scale=0.15, **options)
+
+
+@pytest.mark.parametrize(("head_size", "window"), [(32, 0), (32, 9), (512, 0)])
+def test_the_tokens_of_a_span_see_each_other(backend, dtype, head_size, window):
+    """Spans cross a block of keys and a tile of rows, touch each other, and end a sequence."""
+    sequences = [(70, 290), (1, 20), (6, 6)]
+    last_keys = [0] * 5 + [264] * 40 + [269] * 5 + [0] * 10 + [999] * 10 + [0] + [0, 4, 4, 4, 4, 0]
+    arguments = paged(sequences, 2, 1, head_size, dtype, window=window)
+    options = {"scale": head_size**-0.5, "window": window, "last_keys": ints(last_keys)}
+    compare(backend, "attention", *arguments, **options)
+
+
+def test_a_span_is_attention_that_is_not_causal(cpu):
+    arguments = paged([(40, 300)], 4, 2, 32, torch.float32)
+    spanned = ops.attention(*arguments, scale=0.2, last_keys=ints([299] * 40))
+    assert torch.equal(spanned, ops.attention(*arguments, scale=0.2, causal=False))
+    with pytest.raises(ValueError, match="further than the next"):
+        ops.attention(*arguments, scale=0.2, last_keys=ints([299] + [0] * 39))
 
 
 def test_queries_may_outnumber_keys_unless_causal(backend, dtype):
@@ -88,7 +126,9 @@ def test_a_query_has_the_same_bits_as_prefill_chunk_or_decode(cpu, cache_dtype, 
                 assert torch.equal(ops.attention(*part, **options), whole[start:end])
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 300}, {"causal": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 300, "sinks": torch.arange(6.0)}, {"causal": False}], ids="+".join
+)
 def test_threads_that_share_out_blocks_of_keys_give_the_bits_of_one(cpu, options):
     sequences = [(1, 1300), (0, 0), (4, 514), (1, 3), (2, 700)]
     arguments = paged(sequences, 6, 2, 32, torch.bfloat16, window=options.get("window", 0))
@@ -119,6 +159,24 @@ def test_rotate_and_cache(backend, dtype, head_size, rotary_size, interleaved, n
         cache=random_cache(3, 2, 32, head_size, dtype),
         slots=ints([95, 0, -1, 33, 32]),
     )
+
+
+@pytest.mark.parametrize("head_size", [48, 512])
+@pytest.mark.parametrize("keys_as_values", [False, True])
+def test_values_are_normed_and_may_be_the_keys(backend, dtype, head_size, keys_as_values):
+    def write(source, device):
+        query, key, value, *weights, table, cache, positions, slots = moved(given, device)
+        value = key if keys_as_values else value
+        options = {"positions": positions, "cos_sin": table, "cache": cache, "slots": slots}
+        source(query, key, value, norm_weights=weights, normalize_values=True, **options)
+        return query, key, value, cache
+
+    heads = [3 * torch.randn(3, count, head_size).to(dtype) for count in (6, 3, 3)]
+    cache = random_cache(2, 3, 16, head_size, dtype)
+    given = *heads, *torch.randn(2, head_size), torch.rand(4, head_size), cache
+    given += ints([3, 0, 1]), ints([17, -1, 2])
+    ours = write(ops.rotate_and_cache, backend.device)
+    assert_close(ours, write(reference.rotate_and_cache, "cpu"))
 
 
 def test_rotary_alone(backend, dtype):

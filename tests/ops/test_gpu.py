@@ -40,6 +40,8 @@ def test_decoding_with_a_bound_on_the_queries(gpu):
         ([(17, 1100)], 128, {}),
         ([(40, 1300), (1, 600), (20, 30)], 80, {"soft_cap": 3.0}),
         ([(19, 900)], 256, {"window": 600}),
+        ([(17, 300), (1, 1200)], 512, {"sinks": torch.tensor([9.0, 6, 12, -3])}),
+        ([(17, 600), (1, 600)], 64, {"sinks": torch.tensor([9.0, 6, 12, -3])}),
         ([(33, 600)], 32, {"causal": False}),
         ([(600, 600)], 16, {}),  # The first tile's second part has hardly a key.
     ],
@@ -87,7 +89,7 @@ def test_portable_attention_on_32_lanes():
 def test_attention_reads_shared_memory_without_bank_conflicts():
     with emulator.SM_89.selected() as gpu:
         before = emulator.library().bank_conflicts()
-        for size in 64, 96, 128, 192, 256:
+        for size in 64, 96, 128, 192, 256, 512:
             compare(
                 gpu, "attention", *paged([(1, 40), (70, 70)], 1, 1, size, torch.half), scale=0.1
             )

@@ -134,7 +134,7 @@ def test_a_truncated_file(make_llm, folder, kept):
         ({"architectures": ["GPT2LMHeadModel"]}, {}, "n_inner, which a llama config lacks"),
         ({"num_hidden_layers": 0}, {}, "num_hidden_layers 0"),
         ({"max_position_embeddings": -1}, {}, "positive max_position_embeddings"),
-        ({"head_dim": 24}, {"attention_backend": "native"}, "up to 256, not 24"),
+        ({"head_dim": 24}, {"attention_backend": "native"}, "up to 512, not 24"),
         ({"intermediate_size": 2**40}, {}, r"weights need .* GiB.* is free"),
         ({}, {"kv_cache_memory_bytes": 2**50}, "KV cache of .* does not fit"),
         ({}, {"kv_cache_memory_bytes": 100}, "needs at least 4096 bytes"),

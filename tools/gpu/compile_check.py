@@ -26,7 +26,7 @@ INSPECTED = "attention", "gemm", "cutlass", "recurrent"
 # What the machine code of each kind of kernel must have, by a pattern of `file:function`.
 MMA = "HMMA", "LDSM", "LDGSTS"  # mma, ldmatrix and cp.async
 INSTRUCTIONS = {
-    "attention_(prefill|decode)_kernel": MMA,
+    "attention_(prefill|decode|sliced)_kernel": MMA,
     "mixed_mma_kernel.*CodesE[012]": MMA,
     "mixed_mma_kernel.*CodesE[34]": ("HMMA.SP", "LDSM", "LDGSTS"),
     "^sm80_int8": ("IMMA", "LDGSTS"),

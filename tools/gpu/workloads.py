@@ -76,9 +76,13 @@ def attention(
     kv_heads: int = 8,
     stored: torch.dtype = torch.bfloat16,
     goal: Goal | None = None,
+    heads: int = 32,
+    size: int = 128,
+    sinks: bool = False,
+    span: int = 0,
 ) -> Workload:
-    """Attention over shuffled pages. torch's is over contiguous keys."""
-    heads, size, page = 32, 128, 16
+    """Attention over shuffled pages. torch's is over contiguous keys, with no sinks or spans."""
+    page = 16
     if bench.rehearsal:
         heads, kv_heads, sequences = heads // kv_heads, 1, min(sequences, 2)
         queries, length = min(queries, 32), 32 if queries == length else 528
@@ -91,6 +95,11 @@ def attention(
     query = 3 * bench.random(sequences * queries, heads, size)
     arguments = query, cache, table, starts, bench.ints(lengths)
     options = {"scale": size**-0.5, "max_queries": queries, "tickets": split_tickets(bench.device)}
+    if sinks:
+        options["sinks"] = bench.random(heads, dtype=torch.float32) + 8
+    if span:
+        ends = torch.arange(length - queries, length) // span * span + span - 1
+        options["last_keys"] = bench.ints(ends.repeat(sequences))
 
     dense = [bench.random(sequences, heads, queries, size)]
     dense += bench.random(2, sequences, kv_heads, length, size)
@@ -371,6 +380,11 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "prefill, 1k": partial(attention, 1, 1024, 1024),
         "prefill, 8k": partial(attention, 1, 8192, 8192, goal=(330, "TFLOP/s")),
         "prefill, 32k": partial(attention, 1, 32768, 32768),
+        "prefill, 8k, images of 256": partial(attention, 1, 8192, 8192, span=256),
+        "gpt-oss decode, 64 x 4k": partial(attention, 64, 1, 4096, heads=64, size=64, sinks=True),
+        "gpt-oss prefill, 8k": partial(attention, 1, 8192, 8192, heads=64, size=64, sinks=True),
+        "heads of 512, decode, 64 x 4k": partial(attention, 64, 1, 4096, kv_heads=4, size=512),
+        "heads of 512, prefill, 8k": partial(attention, 1, 8192, 8192, kv_heads=4, size=512),
     },
     "products": {
         **{f"FP8, {m} tokens": partial(w8a8, FP8, m) for m in (32, 256, 4096)},

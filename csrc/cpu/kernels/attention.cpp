@@ -115,6 +115,12 @@ const char* find_fault(const Attention& op, int64_t tokens) {
     if (length < (op.causal ? queries : 1) || length > capacity) {
       return "a length must cover its sequence's queries and fit its page table";
     }
+    const SequenceRows rows{op, s};
+    for (int64_t position = length - queries + 1; op.last_keys && position < length; ++position) {
+      if (rows.end_for(position - 1) > rows.end_for(position)) {
+        return "last_keys lets a query see further than the next one does";
+      }
+    }
   }
   return nullptr;
 }

@@ -10,6 +10,8 @@
 // rows beside it, on whether it came as prefill or as decode, or on which thread took which block.
 #pragma once
 
+#include <cmath>
+
 #include "core/attention_ops.h"
 #include "cpu/simd/dot_tile.h"
 #include "cpu/simd/fp8.h"
@@ -103,10 +105,17 @@ struct SequenceRows {
 
   int64_t count() const { return queries * group; }  // For each KV head.
 
+  // One past the last key that the token at this position sees.
+  int64_t end_for(int64_t position) const {
+    if (!op.causal) return length;
+    if (!op.last_keys) return position + 1;
+    const int64_t last = *op.last_keys.at<int32_t>(first_token + position - (length - queries));
+    return std::clamp(last, position, length - 1) + 1;
+  }
+
   // The keys that at least one token from the first position to the last sees.
   Range visible(int64_t first, int64_t last) const {
-    return {op.window ? std::max<int64_t>(first - op.window + 1, 0) : 0,
-            op.causal ? last + 1 : length};
+    return {op.window ? std::max<int64_t>(first - op.window + 1, 0) : 0, end_for(last)};
   }
 
   Range blocks() const { return covering(visible(length - queries, length - 1), kBlockKeys); }
@@ -171,6 +180,8 @@ class Task {
 
  private:
   static constexpr int64_t kMostFloats = Partial::floats_for(kMaxHeadSize);
+  // Not a power of two, which would put a tile's rows in the same sets of the L1 cache.
+  static constexpr int64_t kQueryStride = kMaxHeadSize + kCacheLine / sizeof(Operand);
   static constexpr int64_t kWeightStride = kBlockKeys * sizeof(float) / sizeof(Operand);
 
   int64_t token(int64_t r) const {
@@ -217,14 +228,16 @@ class Task {
       for (int64_t r = 0; r < rows_; ++r) {
         const auto* query = op_.query.at<decltype(type)>(token(r), head(r));
         for (int64_t c = 0; c < head_size_; c += kLanes) {
-          store(queries_ + r * kMaxHeadSize + c, load(query + c) * scale);
+          store(queries_ + r * kQueryStride + c, load(query + c) * scale);
         }
       }
     });
   }
 
   void write(int64_t r, Partial whole) const {
-    const float inverse = cache_scale(1) / whole.total();
+    float total = whole.total();
+    if (op_.sinks) total += std::exp2(*op_.sinks.at<float>(head(r)) * kLog2E - whole.peak());
+    const float inverse = cache_scale(1) / total;
     with_float_type(op_.out.dtype, [&](auto type) {
       auto* out = op_.out.at<decltype(type)>(token(r), head(r));
       for (int64_t c = 0; c < head_size_; c += kLanes) {
@@ -288,7 +301,7 @@ class Task {
       ahead[p] = keys_[std::min(first + p + kAhead, strips.end - 1)];
     });
     const int64_t stride = op_.key_cache.stride[3];
-    const Operand *queries = queries_ + row * kMaxHeadSize, *end = queries + head_size_;
+    const Operand *queries = queries_ + row * kQueryStride, *end = queries + head_size_;
     TileType tile;
     for (int64_t offset = 0, fetched = 0; queries != end; fetched += kChannels * kStrip) {
       unroll<kPanels>([&](int p) OCTAVO_INLINE {
@@ -297,7 +310,7 @@ class Task {
         fetch<kChannels * kStrip, kToL2>(values[p] + fetched);
       });
       unroll<kChannels / kTerms>([&](int) OCTAVO_INLINE {
-        add_terms(tile, queries, kMaxHeadSize, [&](int p) { return own[p] + offset; }, stride);
+        add_terms(tile, queries, kQueryStride, [&](int p) { return own[p] + offset; }, stride);
         queries += kTerms, offset += kTerms * stride;
       });
     }
@@ -392,7 +405,7 @@ class Task {
   const T *keys_[kBlockStrips], *values_[kBlockStrips], *next_keys_[kBlockStrips];
 
   int64_t position_[kTaskRows];
-  alignas(kCacheLine) Operand queries_[kTaskRows * kMaxHeadSize];
+  alignas(kCacheLine) Operand queries_[kTaskRows * kQueryStride];
   alignas(kCacheLine) float scores_[kTallRows][kBlockKeys];
 };
 

@@ -41,15 +41,28 @@ void transform(const RotateAndCache& op, T* head, const Tensor& weight, const fl
   if (x == widened) convert(head, x, size);
 }
 
+// Copies a value, as it is to be cached.
+template <class T>
+void read_value(const RotateAndCache& op, const T* given, float* value) {
+  const int64_t size = op.key.shape[2];
+  convert(value, given, size);
+  if (!op.normalize_values) return;
+  Vec squares{};
+  for (int64_t c = 0; c < size; c += kLanes)
+    squares = fma(load(value + c), load(value + c), squares);
+  const float scale = 1 / std::sqrt(sum_of(squares) / size + op.eps);
+  for (int64_t c = 0; c < size; c += kLanes) store(value + c, load(value + c) * scale);
+}
+
 template <class T, class C>
-void write(const RotateAndCache& op, int64_t token, int64_t head, int64_t slot) {
+void write(const RotateAndCache& op, const T* given_key, const float* given_value, int64_t head,
+           int64_t slot) {
   const int64_t size = op.key.shape[2], page_size = op.key_cache.shape[2];
   const int64_t page = slot / page_size, offset = slot % page_size;
   const auto fitted = [&](Vec x, int of) {
     if (op.cache_scales) x /= *op.cache_scales.at<float>(of, head);
     return min(splat(kLargest<C>), max(splat(-kLargest<C>), x));
   };
-  const T *given_key = op.key.at<T>(token, head), *given_value = op.value.at<T>(token, head);
   C key[kMaxHeadSize], *value = op.value_cache.at<C>(page, head, offset);
   for (int64_t c = 0; c < size; c += kLanes) {
     const Vec k = load(given_key + c), v = load(given_value + c);
@@ -74,15 +87,18 @@ void rotate_and_cache(const RotateAndCache& op, Thread& thread, int64_t token, i
   for (int64_t head = heads.begin; head < heads.end; ++head) {
     transform(op, op.query.at<T>(token, head), op.query_weight, cos_sin);
   }
-  transform(op, op.key.at<T>(token, kv_head), op.key_weight, cos_sin);
 
   const int64_t slot = op.key_cache ? *op.slots.at<int32_t>(token) : -1;
+  float value[kMaxHeadSize];  // Read first, since it may be the key.
+  if (slot >= 0) read_value(op, op.value.at<T>(token, kv_head), value);
+  T* key = op.key.at<T>(token, kv_head);
+  transform(op, key, op.key_weight, cos_sin);
   if (slot < 0) return;
   if (slot >= op.key_cache.shape[0] * op.key_cache.shape[2]) {
     return thread.fail("a slot is outside the cache");
   }
   with_cache_type(op.key_cache.dtype,
-                  [&](auto cached) { write<T, decltype(cached)>(op, token, kv_head, slot); });
+                  [&](auto cached) { write<T, decltype(cached)>(op, key, value, kv_head, slot); });
 }
 
 }  // namespace

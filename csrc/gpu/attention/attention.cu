@@ -44,8 +44,11 @@ void launch_attention(const Attention& op, const Stream& stream) {
 #if OCTAVO_PTX
   if (stream.gpu.has_mma() && op.query.dtype != DType::f32) {
     const int short_rows = greater(group, kShortRows);
-    if (plan.most_rows() > short_rows) launch_prefill(plan, short_rows, stream);
-    return launch_decode(plan, short_rows, stream);
+    if (plan.head_size == kMaxHeadSize) return launch_sliced(plan, short_rows, stream);
+    if (plan.head_size <= kWidestWarp) {
+      if (plan.most_rows() > short_rows) launch_prefill(plan, short_rows, stream);
+      return launch_decode(plan, short_rows, stream);
+    }
   }
 #endif
   launch_portable(plan, stream);

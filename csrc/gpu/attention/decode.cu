@@ -66,7 +66,7 @@ OCTAVO_DEVICE void join_warps(const Plan& plan, const Part& part, const Sums& su
 template <class T, int kBytes, int D>
 OCTAVO_DEVICE void decode(const Plan& plan) {
   using S = Shape<D>;
-  using Operands = std::conditional_t<kBytes == 1, Fp8Operands<T, D>, WideOperands<T, D>>;
+  using Operands = OperandsFor<T, kBytes, D>;
   using Layout = typename Operands::Layout;
   using Sums = WarpTile<T, D, 1, kStrip, false, Operands>;
   const Part found = Part::find<&Demand::blocks>(plan);

@@ -101,4 +101,8 @@ class Fp8Operands {
   uint32_t shift_, rebias_;
 };
 
+// For a cache whose elements have kBytes, and stay so in shared memory.
+template <class T, int kBytes, int D>
+using OperandsFor = std::conditional_t<kBytes == 1, Fp8Operands<T, D>, WideOperands<T, D>>;
+
 }  // namespace octavo::gpu

@@ -16,6 +16,9 @@ namespace octavo::gpu {
 // Stands in for the peak of a row that has seen no key. It is finite, so it can be subtracted.
 constexpr float kNoPeak = -1e30f;
 
+// The most channels whose sums one warp has the registers for.
+constexpr int kWidestWarp = 256;
+
 // Division of a non-negative int by one that is fixed for a launch, as a multiply and a shift.
 struct Divisor {
   int value;
@@ -131,7 +134,7 @@ struct Tile {
     const int first_row = index * height, rows = lesser(sequence.rows(plan) - first_row, height);
     Tile tile{sequence, static_cast<int>(blockIdx.x % plan.kv_heads), first_row, rows, 0, 0};
     tile.begin = greater(tile.position(plan, 0) - plan.window + 1, 0);
-    tile.end = plan.op.causal ? tile.position(plan, rows - 1) + 1 : sequence.length;
+    tile.end = tile.end_for(plan, rows - 1);
     return tile;
   }
 
@@ -142,11 +145,30 @@ struct Tile {
     return kv_head * plan.group.value + plan.group.remainder(first_row + row);
   }
 
+  OCTAVO_DEVICE int token(const Plan& plan, int row) const {
+    return sequence.first_query + plan.group.quotient(first_row + row);
+  }
+
+  // One past the last key that a row sees. It does not fall from one row to the next.
+  OCTAVO_DEVICE int end_for(const Plan& plan, int row) const {
+    if (!plan.op.causal) return sequence.length;
+    const auto* last_keys = static_cast<const int32_t*>(plan.op.last_keys.data);
+    const int last = last_keys ? lesser(last_keys[token(plan, row)], sequence.length - 1) : 0;
+    return greater(last, position(plan, row)) + 1;
+  }
+
+  // What turns a row's sums into its output. A row that has seen no key comes out as zeros.
+  OCTAVO_DEVICE float inverse(const Plan& plan, int row, float peak, float total) const {
+    if (const auto* sinks = static_cast<const float*>(plan.op.sinks.data)) {
+      total += fast_exp2(kLog2E * sinks[head(plan, row)] - peak);
+    }
+    return total == 0 ? 0 : __fdividef(1, total);
+  }
+
   // A row of the query or of the output.
   template <class T>
   OCTAVO_DEVICE T* row_of(const Plan& plan, const Tensor& tensor, int row) const {
-    const int token = sequence.first_query + plan.group.quotient(first_row + row);
-    return at<T>(tensor, token, head(plan, row));
+    return at<T>(tensor, token(plan, row), head(plan, row));
   }
 
   // Rows past the last repeat it.
@@ -154,7 +176,7 @@ struct Tile {
     row = lesser(row, rows - 1);
     const Tensor& slopes = plan.op.alibi_slopes;
     const int own = position(plan, row);
-    return {own, own - plan.window + 1, plan.op.causal ? lesser(own + 1, end) : end,
+    return {own, own - plan.window + 1, lesser(end_for(plan, row), end),
             slopes ? kLog2E * *at<float>(slopes, head(plan, row)) : 0};
   }
 };
@@ -204,6 +226,8 @@ OCTAVO_DEVICE Owner find_owner(const Plan& plan, DemandOf demand_of) {
 // The first takes the sequences with more than `short_rows` rows, and the second the others.
 void launch_prefill(const Plan& plan, int short_rows, const Stream& stream);
 void launch_decode(const Plan& plan, int short_rows, const Stream& stream);
+// Takes all sequences, with heads of kMaxHeadSize.
+void launch_sliced(const Plan& plan, int short_rows, const Stream& stream);
 void launch_portable(const Plan& plan, const Stream& stream);
 
 }  // namespace octavo::gpu

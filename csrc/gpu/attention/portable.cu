@@ -1,4 +1,5 @@
-// Attention without tensor cores: for AMD, for sm_75, and for float32.
+// Attention without tensor cores: for AMD, for sm_75, for float32, and for head sizes between 256
+// and 512.
 //
 // A block takes 8 rows through 128 keys at a time. For the scores a thread owns a key, and reads
 // the queries as broadcasts from shared memory; for the output it owns 8 channels of every few

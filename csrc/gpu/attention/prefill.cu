@@ -36,8 +36,8 @@ template <class T, int D, class Sums>
 OCTAVO_DEVICE void write_rows(const Plan& plan, const Tile& tile, const Sums& sums) {
   const int first_row = warp_index() * Shape<D>::kStrips * 16;
   char* staging = dynamic_shared() + Swizzled<D>::offset(first_row, 0);
-  sums.hand_over([&](int row, float, float total) {
-    const float scale = Part::inverse(total);
+  sums.hand_over([&](int row, float peak, float total) {
+    const float scale = tile.inverse(plan, first_row + row, peak, total);
     return [=](int channel, float first, float second) {
       char* target = staging + Swizzled<D>::offset(row, channel / 8) + channel % 8 * 2;
       *reinterpret_cast<uint32_t*>(target) = narrow_pair<T>(first * scale, second * scale);

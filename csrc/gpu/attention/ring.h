@@ -14,7 +14,7 @@ void with_head_width(int head_size, Body body) {
   if (head_size <= 96) return body(Constant<96>{});
   if (head_size <= 128) return body(Constant<128>{});
   if (head_size <= 192) return body(Constant<192>{});
-  body(Constant<256>{});
+  body(Constant<kWidestWarp>{});
 }
 
 // Calls body(Constant<bytes>) with the size of a cache's elements.
@@ -106,14 +106,16 @@ class Ring {
 
  public:
   // This warp's keys start at `key` and move on by `stride`; they go to a buffer from `row` on.
+  // Of each it takes the channels from `channel` on.
   OCTAVO_DEVICE Ring(const Plan& plan, const Tile& tile, uint32_t buffers, int row, int key,
-                     int stride)
+                     int stride, int channel = 0)
       : plan_(plan),
         tile_(tile),
         buffers_(buffers),
         target_(Layout::offset(row + Layout::copied_row(), Layout::copied_chunk())),
         key_(key + Layout::copied_row()),
-        stride_(stride) {
+        stride_(stride),
+        channel_(channel) {
     look_up_page();
 #pragma unroll
     for (int slot = 0; slot < kSlots - 1; ++slot) fetch(slot % 2);
@@ -170,9 +172,10 @@ class Ring {
     const uint32_t page = page_, page_bytes = kBytes * cache.stride[0],
                    row_bytes = kBytes * plan_.head_size;
     const uint32_t offset = plan_.page_size.remainder(key_);
-    const char* source = reinterpret_cast<const char*>(at<char[kBytes]>(cache, 0, tile_.kv_head)) +
-                         uint64_t{page} * page_bytes +
-                         (offset * row_bytes + kChunkBytes * Layout::copied_chunk());
+    const char* source =
+        reinterpret_cast<const char*>(at<char[kBytes]>(cache, 0, tile_.kv_head)) +
+        uint64_t{page} * page_bytes +
+        (offset * row_bytes + kBytes * channel_ + kChunkBytes * Layout::copied_chunk());
     // One unsigned comparison tests both ends of the range.
     const uint32_t wanted =
         page < static_cast<uint32_t>(cache.shape[0]) ? tile_.end - tile_.begin : 0;
@@ -189,7 +192,7 @@ class Ring {
   const Tile& tile_;
   uint32_t buffers_;
   uint32_t target_;  // This lane's place in the buffer that is read now and filled next.
-  int key_, stride_, page_;
+  int key_, stride_, channel_, page_;
 };
 
 }  // namespace octavo::gpu

@@ -64,7 +64,7 @@ struct Part : Tile {
   OCTAVO_DEVICE void finish(const Plan& plan, int row, int channel, float sum, float peak,
                             float total) const {
     if (count == 1) {
-      row_of<T>(plan, plan.op.out, row)[channel] = narrow<T>(sum * inverse(total));
+      row_of<T>(plan, plan.op.out, row)[channel] = narrow<T>(sum * inverse(plan, row, peak, total));
       return;
     }
     float* partial = workspace_row(plan, index, row);
@@ -108,7 +108,7 @@ struct Part : Tile {
     }
     total = warp_reduce(total, Sum{});
 
-    const float scale = whole ? inverse(total) : 1;
+    const float scale = whole ? inverse(plan, row, peak, total) : 1;
     for (int channel = 4 * lane_index(); channel < size; channel += 4 * warp_size()) {
       Floats<4> sum = {};
 #pragma unroll 4
@@ -124,9 +124,6 @@ struct Part : Tile {
     sync_warp();  // Every lane has read the first member's peak.
     if (!whole && lane_index() == 0) store(member(0) + size, Floats<2>{peak, total});
   }
-
-  // What turns a row's sums into its output. A row that has seen no key comes out as zeros.
-  static OCTAVO_DEVICE float inverse(float total) { return total == 0 ? 0 : __fdividef(1, total); }
 
  private:
   OCTAVO_DEVICE int place_of(const Plan& plan, int part) const {

@@ -18,7 +18,7 @@ struct SharedPart : Part {
   OCTAVO_DEVICE void publish(const Plan& plan, const Part& part) {
     if (threadIdx.x == 0) {
       *this = {part, part.position(plan, part.rows - 1) - plan.window + 1,
-               plan.op.causal ? lesser(part.position(plan, 0) + 1, part.end) : part.end};
+               lesser(part.end_for(plan, 0), part.end)};
     }
     __syncthreads();
   }
@@ -28,6 +28,8 @@ struct SharedPart : Part {
 template <class T, int D, int kStrips, int kKeys, bool kOwnRows, class Operands>
 class WarpTile {
  public:
+  using Scores = float[kStrips][kKeys / 8][4];
+
   OCTAVO_DEVICE WarpTile(const Plan& plan, const SharedPart& tile)
       : plan_(plan),
         tile_(tile),
@@ -39,8 +41,15 @@ class WarpTile {
   // Takes in the keys from `key` on. query(a, strip, column) gives a 16 x 16 square of queries.
   template <class Ring, class Sync, class Query>
   OCTAVO_DEVICE void attend(int key, Ring& ring, Sync sync, Query query) {
+    attend(key, ring, sync, query, [](Scores&) {});
+  }
+
+  // For a warp that has only some of a head's channels: complete(dots) adds the others' share.
+  template <class Ring, class Sync, class Query, class Complete>
+  OCTAVO_DEVICE void attend(int key, Ring& ring, Sync sync, Query query, Complete complete) {
     Scores scores = {};
     multiply_keys(scores, ring.next_keys(sync), query);
+    complete(scores);
     if constexpr (Operands::kScaled) {
       rewrite(scores, key, [&](float dot, Row, int) { return dot * operands_.key_scale; });
     }
@@ -83,7 +92,6 @@ class WarpTile {
 
  private:
   using Layout = typename Operands::Layout;
-  using Scores = float[kStrips][kKeys / 8][4];
 
   // A peak may lag this many powers of two behind the true one. Weights then reach 256, which
   // costs no precision, and most steps skip both the shuffles and the rescaling of every sum.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from octavo import ops
 from octavo.core.cache_spec import AnyCacheSpec, CachePart, CrossCache, FullCache, WindowCache
@@ -22,7 +22,11 @@ class PagedAttention(CachingLayer):
 
     A projection holds all queries, then all keys, then all values; or, if `interleaved`, each KV
     head's queries, key and value in turn. That order is undone here and not in the weights, so
-    quantised formats and adapters need know nothing of it.
+    quantised formats and adapters need know nothing of it. With `keys_as_values` it has no values:
+    those are the keys before their norm and rotary.
+
+    `value_norm` is an RMSNorm of the values that has no weight. `bidirectional_spans` makes the
+    layer follow `Batch.last_keys`.
     """
 
     cache: ops.KVCache
@@ -42,6 +46,10 @@ class PagedAttention(CachingLayer):
         soft_cap: float = 0.0,
         alibi_slopes: tuple[float, ...] = (),
         head_norms: tuple[Norm, ...] = (),
+        value_norm: bool = False,
+        keys_as_values: bool = False,
+        sinks: bool = False,
+        bidirectional_spans: bool = False,
         interleaved: bool = False,
         name: str = "",
     ) -> None:
@@ -61,13 +69,18 @@ class PagedAttention(CachingLayer):
         self.alibi_slopes = alibi_slopes
         self.query_norm = head_norms[0] if head_norms else None
         self.key_norm = head_norms[1] if head_norms else None
+        self.value_norm = value_norm
+        self.keys_as_values = keys_as_values
+        self.has_sinks = sinks
+        self.bidirectional_spans = bidirectional_spans
         self.interleaved = interleaved
         self.name = name
+        self._stored_heads, self._held_heads = heads, slice(None)
         self._stored_kv_heads, self._held_kv_heads = kv_heads, slice(None)
 
     @property
     def weight_count(self) -> int:
-        return 0
+        return self.heads if self.has_sinks else 0
 
     @property
     def cache_spec(self) -> AnyCacheSpec:
@@ -85,7 +98,8 @@ class PagedAttention(CachingLayer):
     def keep_heads(self, heads: range, kv_heads: range) -> None:
         """Keep only one rank's heads. The projection is then no longer interleaved."""
         self.heads, self.kv_heads, self.interleaved = len(heads), len(kv_heads), False
-        self.alibi_slopes = self.alibi_slopes[heads.start : heads.stop]
+        self._held_heads = slice(heads.start, heads.stop)
+        self.alibi_slopes = self.alibi_slopes[self._held_heads]
         self._held_kv_heads = slice(kv_heads.start, kv_heads.stop)
 
     def load(self, loader: Loader) -> None:
@@ -93,6 +107,9 @@ class PagedAttention(CachingLayer):
         self.kv_scales = None if scales is None else scales[:, self._held_kv_heads].contiguous()
         slopes = torch.tensor(self.alibi_slopes, dtype=torch.float32, device=loader.device)
         self._slopes = slopes if self.alibi_slopes else None
+        self._sinks = None
+        if self.has_sinks:
+            self._sinks = loader.vector(f"{self.name}.sinks", self._stored_heads)[self._held_heads]
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
         return self.attend(*self._split(qkv), batch).flatten(1)
@@ -102,7 +119,7 @@ class PagedAttention(CachingLayer):
 
         Norms and rotary change `query` and `key` in place.
         """
-        norm_weights, eps = None, 0.0
+        norm_weights, eps = None, 1e-6
         if self.query_norm and self.key_norm:
             norm_weights = self.query_norm.weight, self.key_norm.weight
             eps = self.query_norm.spec.eps
@@ -112,11 +129,21 @@ class PagedAttention(CachingLayer):
             value,
             norm_weights=norm_weights,
             eps=eps,
-            positions=self.rotary.rows(batch) if self.rotary else None,
-            cos_sin=self.rotary.cos_sin if self.rotary else None,
+            **self.rotation(batch),
             cache=self.cache,
             slots=batch.slot_mapping[self.group],
+            normalize_values=self.value_norm,
         )
+        return self.read(query, batch)
+
+    def rotation(self, batch: Batch) -> dict[str, Tensor]:
+        """The arguments with which `ops.rotate_and_cache` turns this step's heads."""
+        if not self.rotary:
+            return {}
+        return {"positions": self.rotary.rows(batch), "cos_sin": self.rotary.cos_sin}
+
+    def read(self, query: Tensor, batch: Batch) -> Tensor:
+        """Attend from queries that are normed and rotated to a cache that has this step's keys."""
         return self.backend.attend(
             query,
             self.cache,
@@ -127,10 +154,15 @@ class PagedAttention(CachingLayer):
             window=self.window,
             soft_cap=self.soft_cap,
             alibi_slopes=self._slopes,
+            sinks=self._sinks,
+            last_keys=batch.last_keys if self.bidirectional_spans else None,
         )
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         size, kv_heads = self.head_size, self.kv_heads
+        if self.keys_as_values:
+            query, key = qkv.unflatten(1, (-1, size)).split([self.heads, kv_heads], dim=1)
+            return query, key, key
         if not self.interleaved or kv_heads == 1:
             return qkv.unflatten(1, (-1, size)).split([self.heads, kv_heads, kv_heads], dim=1)
         by_kv_head = qkv.unflatten(1, (kv_heads, -1))
@@ -141,6 +173,30 @@ class PagedAttention(CachingLayer):
         gathered = torch.empty(query.shape, dtype=qkv.dtype, device=qkv.device)
         ops.copy(gathered, query)
         return gathered.view(-1, self.heads, size), key, value
+
+
+class SharedCacheAttention(nn.Module):
+    """Attention that has only queries, and reads the cache of an earlier layer.
+
+    Its rotary table, mask, scale and backend are also those of that `source`.
+    """
+
+    def __init__(self, source: PagedAttention, query_norm: Norm | None = None) -> None:
+        super().__init__()
+        self.query_norm = query_norm
+        self._source = (source,)  # In a tuple, so that it does not become a child of this module.
+
+    @property
+    def source(self) -> PagedAttention:
+        return self._source[0]
+
+    def forward(self, query: Tensor, batch: Batch) -> Tensor:
+        source, norm = self.source, self.query_norm
+        query = query.unflatten(1, (-1, source.head_size))
+        normed = {"norm_weights": (norm.weight,) * 2, "eps": norm.spec.eps} if norm else {}
+        # With no cache, the op treats a key as it does a query.
+        source.backend.write(None, query, None, **normed, **source.rotation(batch))
+        return source.read(query, batch).flatten(1)
 
 
 class CrossAttention(PagedAttention):

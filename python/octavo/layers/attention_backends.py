@@ -24,6 +24,8 @@ class Needs(NamedTuple):
     """The dtype of the KV cache."""
     page_size: int
     device: torch.device
+    sinks: bool = False
+    bidirectional_spans: bool = False
 
 
 class Native:
@@ -45,7 +47,9 @@ class Native:
             return f"it takes head sizes that are {sizes}, not {needs.head_size}"
         return None
 
-    def write(self, query: Tensor | None, key: Tensor, value: Tensor, **options: Any) -> None:
+    def write(
+        self, query: Tensor | None, key: Tensor, value: Tensor | None, **options: Any
+    ) -> None:
         """`ops.rotate_and_cache`."""
         source = ops if has_kernels(key.shape[2]) else reference
         source.rotate_and_cache(query, key, value, **options)
@@ -70,6 +74,8 @@ class FlashAttn(Native):
     def refusal(self, needs: Needs) -> str | None:
         if not ops.is_gpu(needs.device):
             return "it needs a GPU"
+        if needs.sinks or needs.bidirectional_spans:
+            return "it has neither attention sinks nor bidirectional attention within an image"
         if needs.dtype not in (torch.float16, torch.bfloat16):
             return f"it takes float16 and bfloat16, not {needs.dtype}"
         if needs.head_size % 8 or needs.head_size > 256:
@@ -119,6 +125,7 @@ class Torch(Native):
     ) -> Tensor:
         out, starts = query.new_zeros(query.shape), batch.query_starts.tolist()
         window, page_size = options.get("window", 0), cache.keys.shape[2]
+        last_keys = options.pop("last_keys", None)
         for index, length in enumerate(batch.lengths.tolist()):
             start, end = starts[index : index + 2]
             if start == end:
@@ -130,25 +137,29 @@ class Torch(Native):
             keys, values = (x[pages, :, at % page_size] for x in (cache.keys, cache.values))
             heads = (x.to(query.dtype).transpose(0, 1) for x in (query[start:end], keys, values))
             ahead = at - torch.arange(first, length, device=query.device)[:, None]
-            out[start:end] = _attend_densely(*heads, ahead=ahead, **options).transpose(0, 1)
+            in_span = False if last_keys is None else at <= last_keys[start:end, None]
+            attended = _attend_densely(*heads, ahead=ahead, in_span=in_span, **options)
+            out[start:end] = attended.transpose(0, 1)
         return out
 
 
 def _attend_densely(
     *heads: Tensor,
     ahead: Tensor,
+    in_span: Tensor | bool,
     scale: float,
     causal: bool = True,
     window: int = 0,
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     query, keys, values = heads
     keys, values = (x.repeat_interleave(len(query) // len(x), dim=0) for x in (keys, values))
-    seen = ahead <= 0 if causal else torch.ones_like(ahead, dtype=torch.bool)
+    seen = (ahead <= 0) | in_span if causal else torch.ones_like(ahead, dtype=torch.bool)
     if window:
         seen &= ahead > -window
-    if not soft_cap and alibi_slopes is None:
+    if not soft_cap and alibi_slopes is None and sinks is None:
         return scaled_dot_product_attention(
             query[None], keys[None], values[None], seen, scale=scale
         )[0]
@@ -157,7 +168,10 @@ def _attend_densely(
         scores = soft_cap * torch.tanh(scores / soft_cap)
     if alibi_slopes is not None:
         scores += alibi_slopes[:, None, None] * ahead
-    return scores.masked_fill_(~seen, -torch.inf).softmax(-1).to(values.dtype) @ values
+    weights = scores.masked_fill_(~seen, -torch.inf).softmax(-1)
+    if sinks is not None:
+        weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
+    return weights.to(values.dtype) @ values
 
 
 def has_kernels(head_size: int) -> bool:

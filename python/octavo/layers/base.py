@@ -48,6 +48,10 @@ class Batch:
     No two tokens have the same. A slot is both source and target only for the last token of the
     one sequence that reads it.
     """
+    last_keys: Tensor | None = None
+    """For each token of an image, the index in its sequence of the image's last token; otherwise
+    zero. Layers with `bidirectional_spans` let a token see that far ahead.
+    """
 
 
 class Layer(nn.Module):

@@ -72,6 +72,7 @@ def rotate_and_cache(
     interleaved: bool = False,
     cache: KVCache | None = None,
     slots: Tensor | None = None,
+    normalize_values: bool = False,
 ) -> None:
     """Prepare `[tokens, heads, head_size]` projections for attention. Each stage is optional.
 
@@ -80,12 +81,13 @@ def rotate_and_cache(
        width is how many channels turn. `interleaved` pairs neighbouring channels, as GPT-J does.
     3. Keys and values go to their int32 `slots` in `cache`. A negative slot is skipped. Both
        saturate, and a value's NaN moves to its key, so that it cannot reach earlier tokens.
+       With `normalize_values`, values are cached after an RMSNorm that has no weight. `value` is
+       never changed, and may be `key` itself, as it is before its norm and rotary.
     """
     weights = norm_weights or (None, None)
     caches = (cache.keys, cache.values, cache.scales) if cache else (None, None, None)
-    _C.rotate_and_cache(
-        query, key, value, *weights, eps, positions, cos_sin, interleaved, *caches, slots
-    )
+    rotary = positions, cos_sin, interleaved
+    _C.rotate_and_cache(query, key, value, *weights, eps, *rotary, *caches, slots, normalize_values)
 
 
 @replaceable
@@ -101,6 +103,8 @@ def attention(
     window: int = 0,
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    last_keys: Tensor | None = None,
     max_queries: int = 0,
     tickets: Tensor | None = None,
 ) -> Tensor:
@@ -109,13 +113,19 @@ def attention(
     Sequence `s` has `lengths[s]` tokens in the pages `page_table[s]`. The last of them are its
     queries, `query_starts[s]:query_starts[s + 1]`, of which it may have none. Indices are int32.
     Unless `causal`, queries may outnumber keys, as in cross-attention. With a `window`, a query
-    sees only keys less than that far behind it. `max_queries`, if not zero, promises that no
-    sequence has more queries; in decoding that saves a GPU launches. Passing `tickets` from
-    `split_tickets` saves another, but two calls that share them must not run at once.
+    sees only keys less than that far behind it.
+
+    `sinks` gives each head one more float32 score in its softmax, which has no value. With
+    `last_keys`, causal query `t` also sees the keys after its own up to `last_keys[t]`, as an
+    image's tokens see each other. None may see further than the next of its sequence does.
+
+    `max_queries`, if not zero, promises that no sequence has more queries; in decoding that saves
+    a GPU launches. Passing `tickets` from `split_tickets` saves another, but two calls that share
+    them must not run at once.
     """
     out = new_rows(query, *query.shape[1:])
     sequences = page_table, query_starts, lengths
-    options = scale, causal, window, soft_cap, alibi_slopes, max_queries
+    options = scale, causal, window, soft_cap, alibi_slopes, sinks, last_keys, max_queries
     scratch = split_scratch(query, tickets)
     _C.attention(out, query, cache.keys, cache.values, cache.scales, *sequences, *options, *scratch)
     return out

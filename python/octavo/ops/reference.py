@@ -175,7 +175,12 @@ def rotate_and_cache(
     interleaved: bool = False,
     cache: KVCache | None = None,
     slots: Tensor | None = None,
+    normalize_values: bool = False,
 ) -> None:
+    if value is not None:  # A copy, since it may be the key.
+        value = value.to(torch.float64, copy=True)
+        if normalize_values:
+            value *= value.square().mean(-1, keepdim=True).add(eps).rsqrt()
     for heads, weight in zip((query, key), norm_weights or (None, None), strict=True):
         if heads is None:
             continue
@@ -210,6 +215,8 @@ def attention(
     window: int = 0,
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    last_keys: Tensor | None = None,
     max_queries: int = 0,
     tickets: Tensor | None = None,
 ) -> Tensor:
@@ -237,10 +244,14 @@ def attention(
             if alibi_slopes is not None:
                 scores += alibi_slopes.double().view(kv_heads, -1, 1, 1) * ahead
             if causal:
-                scores.masked_fill_(ahead > 0, -torch.inf)
+                in_span = False if last_keys is None else at <= last_keys[rows, None]
+                scores.masked_fill_(~((ahead <= 0) | in_span), -torch.inf)
             if window:
                 scores.masked_fill_(ahead <= -window, -torch.inf)
-            attended = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values)
+            if sinks is not None:
+                column = sinks.double().view(kv_heads, -1, 1, 1).expand(-1, -1, len(rows), 1)
+                scores = torch.cat([scores, column], -1)
+            attended = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(at)], values)
             out[rows] = attended.flatten(1, 2).to(out.dtype)
     return out
 

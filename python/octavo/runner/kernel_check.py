@@ -25,7 +25,7 @@ from octavo.ops.runtime import fallbacks
 from octavo.ops.runtime.devices import gpu_capability
 from octavo.weights.repository import LoadError
 
-_VERSION = 2  # Raise it when the trials change.
+_VERSION = 3  # Raise it when the trials change.
 _ALWAYS = ["copy", "embed", "norm", "activate", "apply_gate", "copy_pages"]
 _ALWAYS += ["penalize", "sample", "logprobs"]
 
@@ -68,7 +68,7 @@ class KernelCheck:
             case PagedAttention() if has_kernels(layer.head_size):
                 group = layer.heads // layer.kv_heads
                 shape = AttentionShape(group, layer.head_size, self._page_size, self._cache_dtype)
-                yield kernels.cache_writes(shape)
+                yield kernels.cache_writes(shape._replace(value_norm=layer.value_norm))
                 if layer.backend.name == "native":
                     yield kernels.attention(
                         shape._replace(
@@ -76,6 +76,8 @@ class KernelCheck:
                             window=bool(layer.window),
                             soft_cap=layer.soft_cap,
                             alibi=bool(layer.alibi_slopes),
+                            sinks=layer.has_sinks,
+                            spans=layer.bidirectional_spans,
                         )
                     )
             case Experts():

@@ -47,7 +47,7 @@ class ModelInstance:
         self.weight_bytes = model.weight_bytes(dtype, device)
         attention = [layer for layer in model.layers() if isinstance(layer, PagedAttention)]
         cache = self.storage.dtype, options.cache.block_size, device
-        needs = (Needs(layer.head_size, *cache) for layer in attention)
+        needs = (Needs(x.head_size, *cache, x.has_sinks, x.bidirectional_spans) for x in attention)
         backend = choose_backend(options.device.attention_backend, needs)
         for layer in attention:
             layer.backend = backend

@@ -106,6 +106,9 @@ class AttentionShape(NamedTuple):
     window: bool = False
     soft_cap: float = 0.0
     alibi: bool = False
+    sinks: bool = False
+    spans: bool = False
+    value_norm: bool = False
 
 
 def _named(name: str, *args: Any, **kwargs: Any) -> Trial:
@@ -177,6 +180,7 @@ def rotate_and_cache(shape: AttentionShape, make: Inputs) -> Trial:
         cos_sin=make.floats(8, size, dtype=torch.float32),
         cache=make.cache(shape.cache_dtype, 2, shape.page_size, size),
         slots=make.tensor([5, -1, shape.page_size + 9]),
+        normalize_values=shape.value_norm,
     )
 
 
@@ -185,6 +189,7 @@ def attention(shape: AttentionShape, queries: int, length: int, make: Inputs) ->
     pages, heads = -(-length // shape.page_size), 2 * shape.group
     cache = make.cache(shape.cache_dtype, 2 * pages, shape.page_size, shape.head_size)
     table = make.normal(2 * pages).argsort().view(2, pages).tolist()
+    last_keys = [0] * (queries // 4) + [length - 2] * (queries - queries // 4) + [0]
     return _named(
         "attention",
         make.floats(queries + 1, heads, shape.head_size) * 2,
@@ -195,6 +200,8 @@ def attention(shape: AttentionShape, queries: int, length: int, make: Inputs) ->
         window=shape.window * (length * 3 // 4),
         soft_cap=shape.soft_cap,
         alibi_slopes=make.floats(heads).float().abs() / 64 if shape.alibi else None,
+        sinks=make.parameters(heads) + 5 if shape.sinks else None,
+        last_keys=make.tensor(last_keys) if shape.spans else None,
         max_queries=queries,
     )
 
@@ -300,9 +307,14 @@ TRIALS: dict[str, Prepare] = {
         for tokens in (1, 130)
     },
     "rotate_and_cache": partial(rotate_and_cache, AttentionShape()),
+    "rotate_and_cache 512": partial(
+        rotate_and_cache, AttentionShape(head_size=512, value_norm=True)
+    ),
     "attention decode": partial(attention, AttentionShape(), 1, 45),
     "attention prefill": partial(attention, AttentionShape(), 37, 45),
     "attention fp8": partial(attention, AttentionShape(cache_dtype=_FP8), 5, 45),
+    "attention sinks": partial(attention, AttentionShape(window=True, sinks=True), 37, 45),
+    "attention 512 spans": partial(attention, AttentionShape(head_size=512, spans=True), 37, 45),
     "copy_pages": lambda m: _named("copy_pages", m.cache(), m.cache(), m.tensor([[0, 3], [5, 1]])),
     "causal_conv": partial(causal_conv, 4, False),
     "causal_conv gated": partial(causal_conv, 3, True),

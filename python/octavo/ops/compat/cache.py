@@ -111,7 +111,7 @@ def paged_attention(
     else:
         starts, max_queries = torch.arange(len(query) + 1, device=query.device, dtype=torch.int), 1
     sequences = indices(block_tables), starts, indices(seq_lens)
-    options = scale, True, 0, 0.0, alibi_slopes, max_queries
+    options = scale, True, 0, 0.0, alibi_slopes, None, None, max_queries
     scratch = split_scratch(query)
     _C.attention(out, query, key_cache, value_cache, cache.scales, *sequences, *options, *scratch)
 

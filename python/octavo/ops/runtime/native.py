@@ -34,11 +34,12 @@ KERNELS = {
     "bool gated, Encoding encoding, Tensor? order",
     "rotate_and_cache": "Tensor(q!)? query, Tensor(k!) key, Tensor? value, Tensor? query_weight, "
     "Tensor? key_weight, float eps, Tensor? positions, Tensor? cos_sin, bool interleaved, "
-    "Tensor(a!)? key_cache, Tensor(b!)? value_cache, Tensor? cache_scales, Tensor? slots",
+    "Tensor(a!)? key_cache, Tensor(b!)? value_cache, Tensor? cache_scales, Tensor? slots, "
+    "bool normalize_values",
     "attention": "Tensor(o!) out, Tensor query, Tensor key_cache, Tensor value_cache, "
     "Tensor? cache_scales, Tensor page_table, Tensor query_starts, Tensor lengths, float scale, "
-    "bool causal, SymInt window, float soft_cap, Tensor? alibi_slopes, SymInt max_queries, "
-    "Tensor(w!)? workspace, Tensor(t!)? tickets",
+    "bool causal, SymInt window, float soft_cap, Tensor? alibi_slopes, Tensor? sinks, "
+    "Tensor? last_keys, SymInt max_queries, Tensor(w!)? workspace, Tensor(t!)? tickets",
     "copy_pages": "Tensor(t!) target, Tensor source, Tensor pairs",
     "causal_conv": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Tensor? input_gate, "
     f"Tensor? output_gate, Activation activation, SymInt max_queries, {_SLOTS}",
