@@ -18,7 +18,8 @@ void bind_moe_ops(pybind11::module_& module) {
   using F = FusedMoe;
   bind(module, "fused_moe", &F::out, &F::x, &F::weights, &F::ids, &F::up, &F::up_encoding,
        &F::up_order, &F::down, &F::down_encoding, &F::down_order, &F::activation, &F::gated,
-       &F::shared, &F::shared_gate, &F::hidden);
+       &F::shared, &F::shared_gate, &F::hidden, &F::up_bias, &F::down_bias, &F::limit, &F::alpha,
+       &F::beta);
 
   pybind11::list tiles;
   for (const ExpertTile& tile : kExpertTiles)
@@ -28,7 +29,8 @@ void bind_moe_ops(pybind11::module_& module) {
   bind<Runs::on_gpu_only>(module, "expert_matmul", &M::products, &M::x, &M::slabs, &M::scales,
                           &M::row_scales, &M::codes, &M::group_shift, &M::pairs, &M::block_experts,
                           &M::tile_tokens, &M::tile_rows, &M::tickets, &M::activation, &M::gated,
-                          &M::out, &M::weights, &M::shared, &M::shared_gate);
+                          &M::bias, &M::limit, &M::alpha, &M::beta, &M::out, &M::weights,
+                          &M::shared, &M::shared_gate);
 }
 
 }  // namespace octavo

@@ -42,6 +42,11 @@ void check_shared(const Tensor& shared, const Tensor& gate, const Tensor& out) {
   if (gate) Expect("shared_gate", gate).dtype(out.dtype).shape({out.shape[0], 1});
 }
 
+void check_limit(float limit, Activation activation, bool gated) {
+  require(limit == 0 || (limit > 0 && gated && activation == Activation::silu),
+          "a limit must be positive, and needs gated experts with silu");
+}
+
 }  // namespace
 
 void TopkSoftmax::check() const {
@@ -79,14 +84,16 @@ void AlignBlocks::check() const {
 }
 
 Linear FusedMoe::up_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const {
-  Linear layer{hidden_rows, inputs, item(up, expert), {}, activation, gated};
+  Linear layer{hidden_rows, inputs, item(up, expert), item(up_bias, expert), activation, gated};
   layer.encoding = up_encoding;
   layer.order = item(up_order, expert);
   return layer;
 }
 
 Linear FusedMoe::down_of(int64_t expert, const Tensor& hidden_rows, const Tensor& outputs) const {
-  Linear layer{outputs, hidden_rows, item(down, expert), {}, Activation::identity, false};
+  Linear layer{
+      outputs, hidden_rows, item(down, expert), item(down_bias, expert), Activation::identity,
+      false};
   layer.encoding = down_encoding;
   layer.order = item(down_order, expert);
   return layer;
@@ -103,6 +110,9 @@ void FusedMoe::check() const {
   Expect("down", down).shape({experts, kAny, kAny, kAny});
   if (up_order) Expect("up_order", up_order).shape({experts, kAny});
   if (down_order) Expect("down_order", down_order).shape({experts, kAny});
+  if (up_bias) Expect("up_bias", up_bias).shape({experts, kAny});
+  if (down_bias) Expect("down_bias", down_bias).shape({experts, kAny});
+  check_limit(limit, activation, gated);
 
   Tensor hidden_rows = hidden;
   hidden_rows.shape[0] = x.shape[0];
@@ -136,6 +146,13 @@ void ExpertMatmul::check() const {
     const int64_t along = parts(depth, kSlabColumns), strips = parts(rows, kSlabRows);
     Expect("slabs", slabs).dtype(x.dtype).shape({kAny, along, strips, kSlabRows * kSlabColumns});
   }
+  if (bias) {
+    Expect("bias", bias)
+        .dtype(DType::f32)
+        .shape({slabs.shape[0], slabs.shape[2] * kSlabRows})
+        .dense_rows();
+  }
+  check_limit(limit, activation, gated);
   if (!out) return;
   Expect("out", out).dtype(x.dtype).shape({kAny, width}).dense_rows();
   const int64_t tokens = out.shape[0];

@@ -54,6 +54,9 @@ struct AlignBlocks {
 // For a CPU: out = sigmoid(shared_gate) * shared + the sum over a token's experts e, in order of e,
 // of weight * down[e](activation(gate[e](x)) * up[e](x)), or unless `gated`, of
 // weight * down[e](activation(up[e](x))).
+//
+// With a `limit`, gated silu becomes the clamped SwiGLU: g * sigmoid(alpha * g) * (u + beta), where
+// g is the gate, cut off above at the limit, and u is `up`, cut off on both sides.
 struct FusedMoe {
   Tensor out;      // [tokens, width] float32
   Tensor x;        // like out
@@ -72,6 +75,10 @@ struct FusedMoe {
   Tensor shared;       // like out, optional: the output of an expert that every token has
   Tensor shared_gate;  // [tokens, 1] float32, optional: without it, `shared` is added as it is
   Tensor hidden;       // [tokens * top_k, an expert's intermediate size] float32: workspace
+  Tensor up_bias;      // A Linear's, with a first axis of experts; optional
+  Tensor down_bias;    // likewise
+  float limit;         // 0 for none
+  float alpha, beta;
 
   // An expert's two layers, with these rows of `hidden` between them.
   Linear up_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const;
@@ -110,7 +117,9 @@ struct ExpertMatmul {
   Tensor tickets;  // [tokens, the width of `out` in the smallest tiles] int32
   Activation activation;
   bool gated;
-  Tensor out;  // optional, and so are all that follow
+  Tensor bias;               // [experts, the slabs' rows] float32, optional
+  float limit, alpha, beta;  // As in FusedMoe.
+  Tensor out;                // optional, and so are all that follow
   Tensor weights;
   Tensor shared;
   Tensor shared_gate;

@@ -266,22 +266,26 @@ def adapters(tokens: int, bench: Bench) -> Workload:
     return _block(bench, tokens, 2, calls, goal=(0.8, "torch"))
 
 
-def experts(tokens: int, bench: Bench, bits: int = 16) -> Workload:
-    count, top_k, width, inner = bench.size((128, 8, 2048, 768), (4, 2, 128, 128))
+def experts(tokens: int, bench: Bench, bits: int = 16, gpt_oss: bool = False) -> Workload:
+    sizes = (32, 4, 2880, 2880) if gpt_oss else (128, 8, 2048, 768)
+    count, top_k, width, inner = bench.size(sizes, (4, 2, 128, 128))
     tokens = bench.size(tokens, min(tokens, 17))
     shapes = (2 * inner, width), (width, inner)
     if bits == 16:
         gate_up, down = (bench.random(count, n, k) / k**0.5 for n, k in shapes)
     else:
         gate_up, down = ([_grouped(bench, n, k, bits) for _ in range(count)] for n, k in shapes)
-    packed = ops.pack_experts(count, gate_up.__getitem__, down.__getitem__)
+    biases = tuple(bench.random(count, n) for n, _ in shapes) if gpt_oss else None
+    activation = ops.ClampedSwiGLU(2.0, 1.702, 1.0) if gpt_oss else "silu"
+    packed = ops.pack_experts(count, gate_up.__getitem__, down.__getitem__, biases=biases)
+    pairs = list(zip(gate_up, down, strict=True))
     x, routing = bench.random(tokens, width), ops.topk_softmax(bench.random(tokens, count), top_k)
     on_hopper = bench.rehearsal or (
         torch.version.cuda and torch.cuda.get_device_capability()[0] == 9
     )
     return Workload(
-        partial(ops.fused_moe, x, packed, *routing),
-        lambda: [reference.fused_moe(x, list(zip(gate_up, down, strict=True)), *routing)],
+        partial(ops.fused_moe, x, packed, *routing, activation),
+        lambda: [reference.fused_moe(x, pairs, *routing, activation, biases=biases)],
         len(routing.ids.unique()) * 3 * width * inner * bits / 8,
         2 * routing.ids.numel() * 3 * width * inner,
         partial(_grouped_mm_moe, x, gate_up, down, *routing) if on_hopper and bits == 16 else None,
@@ -397,6 +401,7 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
     "experts": {
         **{f"128 experts, {m} tokens": partial(experts, m) for m in (1, 16, 512, 4096)},
         "128 4-bit experts, 16 tokens": partial(experts, 16, bits=4),
+        "gpt-oss's 32 experts, 16 tokens": partial(experts, 16, gpt_oss=True),
     },
     "rowwise": {
         "RMSNorm": partial(rowwise, "norm", None),

@@ -77,6 +77,30 @@ void multiply(const Linear& layer, Range rows, InputOf input_of, int64_t first_o
   product.multiply(layer, block, first_output, panels);
 }
 
+// This thread's room for a block of a layer's outputs.
+Tensor block_of_outputs(int64_t width) {
+  struct Output {
+    float value;
+  };
+  const int64_t stride = odd_lines(width * sizeof(float)) / sizeof(float);
+  return {
+      scratch<Output>(kBlockRows * stride), DType::f32, {}, 2, {kBlockRows, width}, {stride, 1}};
+}
+
+// Writes a block's rows of `hidden` from their gate and up panels, which alternate in `sums`.
+void clamped_swiglu(const FusedMoe& op, const Tensor& sums, Range rows, Range panels) {
+  const Vec limit = splat(op.limit);
+  const int64_t end = std::min(panels.end / 2 * kPanel, op.hidden.shape[1]);
+  for (int64_t r = 0; r < rows.size(); ++r) {
+    float* hidden = op.hidden.at<float>(rows.begin + r);
+    for (int64_t column = panels.begin / 2 * kPanel; column < end; column += kLanes) {
+      const float* pair = sums.at<float>(r, column + (column & -kPanel));
+      const Vec gate = min(limit, load(pair)), up = min(limit, max(-limit, load(pair + kPanel)));
+      store(hidden + column, gate / (1 + exp(-op.alpha * gate)) * (up + op.beta), end - column);
+    }
+  }
+}
+
 void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
   const int64_t experts = op.up.shape[0], span = op.gated ? 2 : 1, columns = op.up.shape[1] / span;
   const auto column_cost = [&](int64_t expert) {
@@ -97,9 +121,14 @@ void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
       };
       const Range panels{panel_at(own.begin), panel_at(own.end)};
       if (!panels.size()) continue;
-      const Linear layer = op.up_of(expert, op.x, op.hidden);
+      Linear layer = op.up_of(expert, op.x, op.hidden);
+      if (op.limit) {
+        layer.out = block_of_outputs(op.up.shape[1] * kPanel);
+        layer.activation = Activation::identity, layer.gated = false;
+      }
       for_each_block(sorted.rows(expert), [&](Range rows) {
-        multiply(layer, rows, token_of, rows.begin, {panels}, thread);
+        multiply(layer, rows, token_of, op.limit ? 0 : rows.begin, {panels}, thread);
+        if (op.limit) clamped_swiglu(op, layer.out, rows, panels);
       });
     }
   });
@@ -124,12 +153,7 @@ void project_down(const FusedMoe& op, const SortedPairs& sorted, Range tokens, R
                        : 1;
     add_scaled(op.out.at<float>(token), op.shared.at<float>(token), gate, columns);
   }
-  struct Output {
-    float value;
-  };
-  Tensor y = op.out;  // A block's outputs, before they are weighted.
-  y.stride[0] = odd_lines(y.shape[1] * sizeof(float)) / sizeof(float);
-  y.data = scratch<Output>(kBlockRows * y.stride[0]);
+  const Tensor y = block_of_outputs(op.out.shape[1]);  // Before they are weighted.
   const auto hidden_of = [&](int64_t row) { return op.hidden.at<float>(row); };
   for (int64_t expert = 0; expert < op.down.shape[0]; ++expert) {
     for_each_block(sorted.rows(expert, tokens), [&](Range rows) {

@@ -68,6 +68,25 @@ OCTAVO_DEVICE void add_slices(float (&own)[kStrips][2][4], int warp,
   }
 }
 
+// To the output, or to the workspace if the tile has other parts.
+template <class T, class Sums>
+OCTAVO_DEVICE void write_slice(const Plan& plan, const Part& part, int first_channel,
+                               const Sums& sums) {
+  sums.hand_over([&](int row, float peak, float total) {
+    const bool whole = row < part.rows && part.count == 1, split = row < part.rows && !whole;
+    T* out = part.row_of<T>(plan, plan.op.out, row) + first_channel;
+    float* partial = part.workspace_row(plan, part.index, row) + first_channel;
+    const float scale = part.inverse(plan, row, peak, total);
+    if (split && first_channel == 0 && lane_index() % 4 == 0) {
+      store(partial + kMaxHeadSize, Floats<2>{peak, total});
+    }
+    return [=](int channel, float first, float second) {
+      if (whole) store(out + channel, Floats<2>{first * scale, second * scale});
+      if (split) store(partial + channel, Floats<2>{first, second});
+    };
+  });
+}
+
 template <class T, int kBytes, int kStrips>
 OCTAVO_DEVICE void sliced(const Plan& plan) {
   using Operands = OperandsFor<T, kBytes, kSlice>;
@@ -97,13 +116,7 @@ OCTAVO_DEVICE void sliced(const Plan& plan) {
         [&](auto& dots) { add_slices(dots, warp, shared.dots[key / kStrip % 2]); });
   }
   await_copies<0>();
-  sums.hand_over([&](int row, float peak, float total) {
-    return [&, row, peak, total](int channel, float first, float second) {
-      if (row >= part.rows) return;
-      part.finish<T>(plan, row, warp * kSlice + channel, first, peak, total);
-      part.finish<T>(plan, row, warp * kSlice + channel + 1, second, peak, total);
-    };
-  });
+  write_slice<T>(plan, part, warp * kSlice, sums);
   part.merge_if_last<T>(plan);
 }
 

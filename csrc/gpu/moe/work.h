@@ -71,8 +71,8 @@ class ExpertWork {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (op_.scales) y[i] *= at<float>(op_.row_scales, expert)[row + i];
-        if (op_.out) y[i] *= at<float>(op_.weights)[pair];
-        if (!op_.out && (!op_.gated || i % 2 == 0)) y[i] = activate(op_.activation, y[i]);
+        if (op_.bias) y[i] += at<float>(op_.bias, expert)[row + i];
+        y[i] = op_.out ? y[i] * at<float>(op_.weights)[pair] : activated(y[i], i % 2);
       }
       if (op_.out || !op_.gated) return store_clipped<T>(op_.products, pair, row, y);
       store_clipped<T>(op_.products, pair, row / 2, Floats<2>{y[0] * y[1], y[2] * y[3]});
@@ -88,6 +88,13 @@ class ExpertWork {
   static OCTAVO_DEVICE void add(Floats<4>& sum, const Floats<4>& term, float scale = 1) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) sum[i] += scale * term[i];
+  }
+
+  // A sum of the first layer. If that is gated, the odd rows are `up`. A NaN stays one.
+  OCTAVO_DEVICE float activated(float y, bool odd) const {
+    if (op_.limit == 0) return op_.gated && odd ? y : activate(op_.activation, y);
+    y = y > op_.limit ? op_.limit : y;
+    return odd ? (y < -op_.limit ? -op_.limit : y) + op_.beta : y * sigmoid(op_.alpha * y);
   }
 
   OCTAVO_DEVICE int pair(int slot) const {

@@ -10,7 +10,7 @@ from octavo.layers.base import Layer
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import ExpertMatrix, Loader
 from octavo.weights.repository import LoadError
-from octavo.weights.shard_spec import WHOLE
+from octavo.weights.shard_spec import WHOLE, ShardSpec
 
 
 class Experts(Layer):
@@ -25,9 +25,10 @@ class Experts(Layer):
         count: int,
         width: int,
         inner: int,
-        activation: ops.Activation,
+        activation: ops.Activation | ops.ClampedSwiGLU,
         *,
         gated: bool = True,
+        bias: bool = False,
     ) -> None:
         super().__init__()
         self.name = name
@@ -36,6 +37,7 @@ class Experts(Layer):
         self.inner = inner
         self.activation = activation
         self.gated = gated
+        self.has_bias = bias
         self.shards = WHOLE, WHOLE
         """This rank's part of each expert's first matrix, and of its second."""
 
@@ -61,6 +63,7 @@ class Experts(Layer):
                 lambda i: loader.expert(name, i, first, count, self._up_rows, width, shard=up),
                 lambda i: loader.expert(name, i, "down_proj", count, width, inner, shard=down),
                 gated=self.gated,
+                biases=self._biases(loader, first) if self.has_bias else None,
             )
         except LoadError:
             raise
@@ -88,6 +91,13 @@ class Experts(Layer):
             shared_gate=gate,
             num_tokens=self.num_tokens,
         )
+
+    def _biases(self, loader: Loader, first: ExpertMatrix) -> tuple[Tensor, Tensor]:
+        def held(matrix: ExpertMatrix, rows: int, shard: ShardSpec) -> Tensor:
+            return shard.of_bias(loader.vector(f"{self.name}.{matrix}.bias", self.count, rows).T).T
+
+        up, down = self.shards
+        return held(first, self._up_rows, up), held("down_proj", self.width, down)
 
     @property
     def _up_rows(self) -> int:

@@ -26,7 +26,7 @@ from octavo.ops.embedding import embed
 from octavo.ops.gemm.matmul import linear, linear_and_quantize, pack_linear
 from octavo.ops.gemm.w8a8 import has_scaled_mm
 from octavo.ops.lora import AdapterBank, lora_expand, lora_lookup, lora_shrink
-from octavo.ops.moe.experts import fused_moe, pack_experts
+from octavo.ops.moe.experts import ClampedSwiGLU, fused_moe, pack_experts
 from octavo.ops.moe.routing import topk_sigmoid
 from octavo.ops.quant.inputs import norm_and_quantize, quantize
 from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, Int8Weight
@@ -63,6 +63,7 @@ from octavo.ops.runtime.levels import set_cpu_level as set_cpu_level
 
 __all__ = [
     "AdapterBank",
+    "ClampedSwiGLU",
     "Fp8Weight",
     "GroupedWeight",
     "Int8Weight",

@@ -13,6 +13,7 @@ from torch import Tensor
 from octavo.ops.attention import KVCache
 from octavo.ops.gemm.packed import PackedLinear
 from octavo.ops.lora import Pair, Segments
+from octavo.ops.moe.experts import ClampedSwiGLU
 from octavo.ops.moe.routing import Blocks, Routing
 from octavo.ops.quant.weights import Weight, dequantize
 from octavo.ops.rowwise import Activation
@@ -146,11 +147,12 @@ def fused_moe(
     experts: Sequence[tuple[Weight, Weight]],
     weights: Tensor,
     ids: Tensor,
-    activation: Activation = "silu",
+    activation: Activation | ClampedSwiGLU = "silu",
     *,
     shared: Tensor | None = None,
     shared_gate: Tensor | None = None,
     gated: bool = True,
+    biases: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """`pack_experts` and `fused_moe` in one: each of `experts` is its `gate_up` and its `down`."""
     out = torch.zeros_like(x, dtype=torch.float64)
@@ -158,7 +160,14 @@ def fused_moe(
         out += shared if shared_gate is None else shared_gate.double().sigmoid() * shared
     for expert, (gate_up, down) in enumerate(experts):
         tokens, choices = (ids == expert).nonzero().T
-        y = linear(linear(x[tokens], gate_up, None, activation, gated=gated).double(), down)
+        up_bias, down_bias = (bias[expert] for bias in biases) if biases else (None, None)
+        if isinstance(activation, ClampedSwiGLU):
+            limit, alpha, beta = activation
+            gate, up = linear(x[tokens].double(), gate_up, up_bias).clamp(max=limit).chunk(2, -1)
+            hidden = (gate * (alpha * gate).sigmoid() * (up.clamp(min=-limit) + beta)).to(x.dtype)
+        else:
+            hidden = linear(x[tokens], gate_up, up_bias, activation, gated=gated)
+        y = linear(hidden.double(), down, down_bias)
         out.index_add_(0, tokens, weights[tokens, choices, None] * y)
     return out.to(x.dtype)
 

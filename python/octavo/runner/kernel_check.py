@@ -81,7 +81,8 @@ class KernelCheck:
                         )
                     )
             case Experts():
-                yield from kernels.experts(layer.packed.codes, layer.gated)
+                clamped = isinstance(layer.activation, ops.ClampedSwiGLU)
+                yield from kernels.experts(layer.packed.codes, layer.gated, layer.has_bias, clamped)
             case CausalConv():
                 yield kernels.plain("causal_conv")
             case DeltaRule():

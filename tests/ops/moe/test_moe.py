@@ -27,12 +27,13 @@ def random_experts(count, width, inner, make):
     return [(make(2 * inner, width), make(width, inner)) for _ in range(count)]
 
 
-def pack(experts, device="cpu", gated=True):
+def pack(experts, device="cpu", gated=True, biases=None):
     return ops.pack_experts(
         len(experts),
         lambda e: experts[e][0].to(device),
         lambda e: experts[e][1].to(device),
         gated=gated,
+        biases=biases,
     )
 
 
@@ -230,3 +231,26 @@ def test_bad_arguments_are_named():
         pack(experts + random_experts(1, 32, 32, weights.int8))
     with pytest.raises(ValueError, match=r"down must have shape \[32, 32\]"):
         pack([(torch.ones(64, 32), torch.ones(32, 16))])
+
+
+@pytest.mark.parametrize("activation", ["gelu", ops.ClampedSwiGLU(1.25, 1.702, 1.0)], ids=str)
+@pytest.mark.parametrize("tokens", [1, 170])
+def test_experts_with_biases_and_a_clamp(backend, dtype, activation, tokens):
+    experts, biases = random_experts(3, 72, 40, dense(dtype)), torch.randn(3, 152).split(80, 1)
+    on_gpu = ops.is_gpu(torch.device(backend.device))
+    x = torch.randn(tokens, 72).to(dtype if on_gpu else torch.float32)
+    routing = lopsided_routing(tokens, 3, 2)
+    packed = pack(experts, backend.device, biases=biases)
+    rows, *chosen = moved((x, *routing), backend.device)
+    actual = backend.call(ops.fused_moe, rows, packed, *chosen, activation)
+    assert_close(actual, reference.fused_moe(x, experts, *routing, activation, biases=biases))
+
+
+def test_biases_and_clamps_that_cannot_be_right_are_refused():
+    experts = random_experts(2, 16, 8, dense(torch.float32))
+    with pytest.raises(ValueError, match=r"biases must have the shapes \[\[2, 16\], \[2, 16\]\]"):
+        pack(experts, biases=(torch.zeros(2, 8), torch.zeros(2, 16)))
+    with pytest.raises(ValueError, match="limit must be positive"):
+        ops.fused_moe(
+            torch.ones(1, 16), pack(experts), *lopsided_routing(1, 2, 1), ops.ClampedSwiGLU(0)
+        )

@@ -88,10 +88,15 @@ def scan(op: str, key_size: int, value_size: int) -> Kernel:
     return Kernel(f"{op} ({key_size} x {value_size})", [trial], [_torch(op)])
 
 
-def experts(codes: str, gated: bool = True) -> Iterator[Kernel]:
+def experts(
+    codes: str, gated: bool = True, biased: bool = False, clamped: bool = False
+) -> Iterator[Kernel]:
     yield from map(plain, ("topk_softmax", "topk_sigmoid", "moe_align_block_size"))
-    trial = partial(trials.fused_moe, _WEIGHT_KINDS[codes], 13, gated=gated)
-    name = f"expert_matmul ({codes}{'' if gated else ', ungated'})"
+    trial = partial(
+        trials.fused_moe, _WEIGHT_KINDS[codes], 13, gated=gated, biased=biased, clamped=clamped
+    )
+    traits = [codes] + ["ungated"] * (not gated) + ["biased"] * biased + ["clamped"] * clamped
+    name = f"expert_matmul ({', '.join(traits)})"
     yield Kernel(name, [partial(trial, tile) for tile in TILES], [_portable("expert_matmul")])
 
 

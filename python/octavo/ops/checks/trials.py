@@ -242,19 +242,32 @@ def _topk_sigmoid(make: Inputs) -> Trial:
     return _named("topk_sigmoid", make.floats(5, 40), 3, make.parameters(40), **options)
 
 
-def fused_moe(kind: str, tokens: int, tile: Tile | None, make: Inputs, gated: bool = True) -> Trial:
+def fused_moe(
+    kind: str,
+    tokens: int,
+    tile: Tile | None,
+    make: Inputs,
+    gated: bool = True,
+    biased: bool = False,
+    clamped: bool = False,
+) -> Trial:
     rows = 2 * _WIDTH if gated else _WIDTH
     experts = [(make.weight(kind, rows), make.weight(kind, _WIDTH)) for _ in range(3)]
+    biases = (make.normal(3, rows), make.normal(3, _WIDTH)) if biased else None
+    activation: Any = ops.ClampedSwiGLU(1.5, 1.7, 1.0) if clamped else "silu"
     packed = ops.pack_experts(
         3,
         lambda e: experts[e][0].to(make.device),
         lambda e: experts[e][1].to(make.device),
         gated=gated,
+        biases=biases,
     )
     routing = (each.to(make.device) for each in reference.topk_softmax(make.normal(tokens, 3), 2))
     return Trial(
-        lambda x, weights, ids: ops.fused_moe(x, packed, weights, ids, tile=tile),
-        lambda x, weights, ids: reference.fused_moe(x, experts, weights, ids, gated=gated),
+        lambda x, weights, ids: ops.fused_moe(x, packed, weights, ids, activation, tile=tile),
+        lambda x, weights, ids: reference.fused_moe(
+            x, experts, weights, ids, activation, gated=gated, biases=biases
+        ),
         (make.rows(tokens), *routing),
         tolerance=make.rounding(kind),
     )
@@ -325,6 +338,7 @@ TRIALS: dict[str, Prepare] = {
     "moe_align_block_size": lambda m: _named("moe_align_block_size", m.tensor([[2, 0]] * 5), 4, 3),
     "fused_moe dense": partial(fused_moe, "dense", 3, None),
     "fused_moe w4": partial(fused_moe, "w4", 3, None),
+    "fused_moe clamped": partial(fused_moe, "dense", 3, None, biased=True, clamped=True),
     "lora": partial(_lora, False),
     "lora_lookup": partial(_lora, True),
     "penalize": _penalize,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 
 from octavo.ops.moe.routing import MAX_EXPERTS, moe_align_block_size
 from octavo.ops.moe.tiles import TILES, Tile, choose_tile
-from octavo.ops.packing.fragments import plain_slabs
+from octavo.ops.packing.fragments import plain_slabs, row_order
+from octavo.ops.packing.panels import pack_floats
 from octavo.ops.quant.weights import Weight, to_panels
 from octavo.ops.rowwise import Activation, native_activation, new_rows
 from octavo.ops.runtime.devices import is_gpu
@@ -20,6 +21,17 @@ from octavo.ops.runtime.native import _C
 
 Packing = tuple[Any, ...]
 """The arguments that describe a matrix to its kernel. The last is its inputs' order, or None."""
+
+
+class ClampedSwiGLU(NamedTuple):
+    """The activation `g * sigmoid(alpha * g) * (u + beta)` of gated experts.
+
+    `g` is the gate, cut off above at `limit`, and `u` is the up projection, cut off on both sides.
+    """
+
+    limit: float
+    alpha: float = 1.0
+    beta: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,8 @@ class PackedExperts:
     up: Packing
     down: Packing
     gated: bool = True
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
     @property
     def codes(self) -> str:
@@ -62,19 +76,29 @@ def pack_experts(
     down: Callable[[int], Weight],
     *,
     gated: bool = True,
+    biases: tuple[Tensor, Tensor] | None = None,
 ) -> PackedExperts:
     """Pack `count` MLPs, dense or quantised, asking for one matrix at a time.
 
     `gate_up(expert)` is `[2 * I, width]`, with the gate first, and `down(expert)` is `[width, I]`.
-    Unless `gated`, there is no gate: an MLP is `down(activation(up(x)))`.
+    Unless `gated`, there is no gate: an MLP is `down(activation(up(x)))`. `biases` are those of
+    both matrices, `[count, their rows]`.
     """
     if not 1 <= count <= MAX_EXPERTS:
         raise ValueError(f"there must be from 1 to {MAX_EXPERTS} experts, not {count}")
-    (inner, width), first = _stack(count, gate_up, halves=2 if gated else 1)
+    halves = 2 if gated else 1
+    (inner, width), first = _stack(count, gate_up, halves)
     shape, second = _stack(count, down, halves=1)
     if shape != [width, inner]:
         raise ValueError(f"down must have shape {[width, inner]} to follow gate_up, not {shape}")
-    return PackedExperts(count, width, inner, first, second, gated)
+    packed = PackedExperts(count, width, inner, first, second, gated)
+    if biases is None:
+        return packed
+    shapes, given = [[count, halves * inner], [count, width]], [list(b.shape) for b in biases]
+    if given != shapes:
+        raise ValueError(f"biases must have the shapes {shapes}, not {given}")
+    up_bias, down_bias = (bias.to(first[0].device, torch.float32) for bias in biases)
+    return replace(packed, up_bias=_pack_bias(up_bias, halves), down_bias=_pack_bias(down_bias, 1))
 
 
 def fused_moe(
@@ -82,7 +106,7 @@ def fused_moe(
     experts: PackedExperts,
     weights: Tensor,
     ids: Tensor,
-    activation: Activation = "silu",
+    activation: Activation | ClampedSwiGLU = "silu",
     *,
     shared: Tensor | None = None,
     shared_gate: Tensor | None = None,
@@ -103,31 +127,39 @@ def fused_moe(
         raise ValueError(f"x must have shape [*, {experts.width}], not {list(x.shape)}")
     if ids.shape != weights.shape or ids.shape[:-1] != x.shape[:1]:
         raise ValueError(f"weights and ids must both have shape [{len(x)}, top_k]")
+    clamp = ClampedSwiGLU(0.0)
+    if isinstance(activation, ClampedSwiGLU):
+        if not activation.limit > 0:
+            raise ValueError(f"limit must be positive, not {activation.limit}")
+        activation, clamp = "silu", activation
     out, function = new_rows(x, experts.width), native_activation(activation)
     hidden = torch.empty(ids.numel(), experts.inner, dtype=x.dtype, device=x.device)
     if not is_gpu(x.device):
         if tile or num_tokens is not None:
             raise ValueError("only a GPU takes a tile, or num_tokens")
         layers = *experts.up, *experts.down, function, experts.gated
-        _C.fused_moe(out, x, weights, ids, *layers, shared, shared_gate, hidden)
+        biases = experts.up_bias, experts.down_bias
+        _C.fused_moe(out, x, weights, ids, *layers, shared, shared_gate, hidden, *biases, *clamp)
         return out
 
     tile = tile or choose_tile(x.device, experts.kind, ids.numel(), experts.count)
     pairs, owners, _ = moe_align_block_size(ids, tile.tokens, experts.count, num_tokens=num_tokens)
     tickets = ids.new_empty(len(x), -(-experts.width // TILES[0].rows))
 
-    def multiply(products: Tensor, inputs: Tensor, packing: Packing, *combining: Any) -> None:
+    def multiply(
+        products: Tensor, inputs: Tensor, packing: Packing, bias: Tensor | None, *combining: Any
+    ) -> None:
         *matrix, order = packing
         if order is not None:  # Each expert has its own, so each pair needs a row of its own.
             columns = order[ids.clamp(0, experts.count - 1)].long()
             rows = inputs.unflatten(0, (len(x), 1 if inputs is x else ids.shape[1]))
             inputs = rows.expand(*ids.shape, -1).gather(2, columns).flatten(0, 1)
-        common = pairs, owners, *tile, tickets, function, experts.gated
+        common = pairs, owners, *tile, tickets, function, experts.gated, bias, *clamp
         _C.expert_matmul(products, inputs, *matrix, *common, *combining)
 
-    multiply(hidden, x, experts.up, None, None, None, None)
+    multiply(hidden, x, experts.up, experts.up_bias, None, None, None, None)
     products = new_rows(hidden, experts.width)
-    multiply(products, hidden, experts.down, out, weights, shared, shared_gate)
+    multiply(products, hidden, experts.down, experts.down_bias, out, weights, shared, shared_gate)
     return out
 
 
@@ -186,6 +218,13 @@ def _stack_orders(orders: list[Tensor | None], depth: int) -> Tensor | None:
     length = max(map(len, given))
     rows = (natural if order is None else order for order in orders)
     return torch.stack([pad(row, (0, length - len(row)), value=padding) for row in rows])
+
+
+def _pack_bias(bias: Tensor, halves: int) -> Tensor:
+    """Each expert's bias, in the order of its packed rows."""
+    if is_gpu(bias.device):
+        return bias[:, row_order(bias.shape[1], halves == 2, bias.device)].contiguous()
+    return pack_floats(bias.T, halves, streamed_zeros).transpose(0, 1).flatten(1).contiguous()
 
 
 def _new_stacks(count: int, packing: list[Any]) -> list[Any]:

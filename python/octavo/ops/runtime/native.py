@@ -20,6 +20,7 @@ _QUANTIZED = "Tensor(v!) values, Tensor(s!) scales, float static_scale, int zero
 _ROW_SCALES = "Tensor slabs, Tensor? scales, Tensor? row_scales, Codes codes, int group_shift"
 _SEGMENTS = "Tensor parts, Tensor rows, Tensor starts"
 _SHARED = "Tensor? shared, Tensor? shared_gate"
+_CLAMP = "float limit, float alpha, float beta"
 _SLOTS = "Tensor(s!) states, Tensor query_starts, Tensor sources, Tensor targets"
 
 KERNELS = {
@@ -59,10 +60,12 @@ KERNELS = {
     "Tensor ids, int experts, int block_size, Tensor? num_tokens",
     "fused_moe": "Tensor(o!) out, Tensor x, Tensor weights, Tensor ids, Tensor up, "
     "Encoding up_encoding, Tensor? up_order, Tensor down, Encoding down_encoding, "
-    f"Tensor? down_order, Activation activation, bool gated, {_SHARED}, Tensor(h!) hidden",
+    f"Tensor? down_order, Activation activation, bool gated, {_SHARED}, Tensor(h!) hidden, "
+    f"Tensor? up_bias, Tensor? down_bias, {_CLAMP}",
     "expert_matmul": f"Tensor(p!) products, Tensor x, {_ROW_SCALES}, Tensor pairs, "
     "Tensor block_experts, int tile_tokens, int tile_rows, Tensor(t!) tickets, "
-    f"Activation activation, bool gated, Tensor(o!)? out, Tensor? weights, {_SHARED}",
+    f"Activation activation, bool gated, Tensor? bias, {_CLAMP}, Tensor(o!)? out, "
+    f"Tensor? weights, {_SHARED}",
     "lora_shrink": f"Tensor(l!) low, Tensor x, Tensor a, {_SEGMENTS}",
     "lora_lookup": f"Tensor(l!) low, Tensor ids, SymInt entries, Tensor a, {_SEGMENTS}",
     "lora_expand": f"Tensor(o!) out, Tensor low, Tensor b, {_SEGMENTS}",
