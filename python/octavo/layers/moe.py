@@ -1,6 +1,7 @@
 """The routed experts of a block."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from octavo.layers.base import Layer
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import ExpertMatrix, Loader
 from octavo.weights.repository import LoadError
-from octavo.weights.shard_spec import WHOLE, ShardSpec
+from octavo.weights.shard_spec import WHOLE
+from octavo.weights.unstacked import Stacking
 
 
 class Experts(Layer):
@@ -29,6 +31,7 @@ class Experts(Layer):
         *,
         gated: bool = True,
         bias: bool = False,
+        stacking: Stacking | None = None,
     ) -> None:
         super().__init__()
         self.name = name
@@ -38,6 +41,7 @@ class Experts(Layer):
         self.activation = activation
         self.gated = gated
         self.has_bias = bias
+        self.stacking = stacking or Stacking()
         self.shards = WHOLE, WHOLE
         """This rank's part of each expert's first matrix, and of its second."""
 
@@ -57,11 +61,12 @@ class Experts(Layer):
         name, count, width, inner = self.name, self.count, self.width, self.inner
         up, down = self.shards
         first: ExpertMatrix = "gate_up_proj" if self.gated else "up_proj"
+        read = partial(loader.expert, name, stacking=self.stacking)
         try:
             self.packed = ops.pack_experts(
                 count,
-                lambda i: loader.expert(name, i, first, count, self._up_rows, width, shard=up),
-                lambda i: loader.expert(name, i, "down_proj", count, width, inner, shard=down),
+                lambda i: read(i, first, count, self._up_rows, width, shard=up),
+                lambda i: read(i, "down_proj", count, width, inner, shard=down),
                 gated=self.gated,
                 biases=self._biases(loader, first) if self.has_bias else None,
             )
@@ -93,11 +98,11 @@ class Experts(Layer):
         )
 
     def _biases(self, loader: Loader, first: ExpertMatrix) -> tuple[Tensor, Tensor]:
-        def held(matrix: ExpertMatrix, rows: int, shard: ShardSpec) -> Tensor:
-            return shard.of_bias(loader.vector(f"{self.name}.{matrix}.bias", self.count, rows).T).T
-
-        up, down = self.shards
-        return held(first, self._up_rows, up), held("down_proj", self.width, down)
+        up = loader.vector(f"{self.name}.{first}.bias", self.count, self._up_rows).T
+        down = loader.vector(f"{self.name}.down_proj.bias", self.count, self.width).T
+        if self.stacking.interleaved:
+            up = torch.cat([up[0::2], up[1::2]])
+        return self.shards[0].of_bias(up).T, self.shards[1].of_bias(down).T
 
     @property
     def _up_rows(self) -> int:

@@ -48,6 +48,8 @@ class Architecture:
     """The factor on attention scores; by default 1 / sqrt(head_size)."""
     attention_cap: float = 0.0
     """The soft cap on attention scores; 0 for none. `logit_cap` is the same for logits."""
+    attention_sinks: bool = False
+    """Whether each head has a learned score that joins its softmax, with no value."""
     head_norms: bool = False
     """Whether each query and key head has an RMSNorm (QK-norm)."""
 

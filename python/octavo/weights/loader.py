@@ -1,6 +1,7 @@
 """The loader, which layers ask for their weights."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,7 +15,7 @@ from octavo.weights.formats.kv_scales import read_kv_scales
 from octavo.weights.repository import LoadError
 from octavo.weights.rounding import quantize
 from octavo.weights.shard_spec import WHOLE, ShardSpec
-from octavo.weights.unstacked import Unstacked
+from octavo.weights.unstacked import Stacking, Unstacked
 
 ExpertMatrix = Literal["gate_up_proj", "up_proj", "down_proj"]
 
@@ -57,12 +58,18 @@ class Loader:
         columns: int,
         *,
         shard: ShardSpec,
+        stacking: Stacking,
     ) -> Weight:
         """Like `linear`. Files have a module for each of `count` experts, or stack them all."""
-        probes = (f"{name}.down_proj.{suffix}" for suffix in ("weight", "weight_packed"))
+        probes = (f"{name}.down_proj.{suffix}" for suffix in ("weight", "weight_packed", "blocks"))
         if any(self.checkpoint.peek(probe) is not None for probe in probes):
             view = Unstacked(self.checkpoint, count, index)
-            return self._linear(view, f"{name}.{matrix}", rows, columns, shard)
+            read = partial(self._linear, view, f"{name}.{matrix}", rows, columns)
+            if not (stacking.interleaved and matrix == "gate_up_proj"):
+                return read(shard, stacking.transposed)
+            gate = shard.rows[0] if shard.rows else range(rows // 2)
+            pairs = read(ShardSpec((range(2 * gate.start, 2 * gate.stop),)), stacking.transposed)
+            return concatenate([pairs[0::2], pairs[1::2]])
         modules = ["gate_proj", "up_proj"] if matrix == "gate_up_proj" else [matrix]
         parts = {f"{name}.{index}.{module}": rows // len(modules) for module in modules}
         return concatenate(

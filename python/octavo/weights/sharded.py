@@ -23,6 +23,7 @@ from octavo.weights.loader import ExpertMatrix, Loader
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import Scheme, quantize
 from octavo.weights.shard_spec import WHOLE, ShardSpec
+from octavo.weights.unstacked import Stacking
 
 MANIFEST = "sharded_state.json"
 FORMAT_VERSION = 2
@@ -117,10 +118,8 @@ class Saving(Loader):
     def linear(self, module: str, rows: int, columns: int, **options: Any) -> ops.Weight:
         return self._kept(module, super().linear(module, rows, columns, **options))
 
-    def expert(
-        self, name: str, index: int, matrix: Any, *shape: Any, shard: ShardSpec
-    ) -> ops.Weight:
-        weight = super().expert(name, index, matrix, *shape, shard=shard)
+    def expert(self, name: str, index: int, matrix: Any, *shape: Any, **options: Any) -> ops.Weight:
+        weight = super().expert(name, index, matrix, *shape, **options)
         return self._kept(f"{name}.{index}.{matrix}", weight)
 
     def kv_scales(self, attention: str, kv_heads: int) -> Tensor | None:
@@ -192,6 +191,7 @@ class Saved(Loader):
         columns: int,
         *,
         shard: ShardSpec,
+        stacking: Stacking,
     ) -> ops.Weight:
         return self.linear(f"{name}.{index}.{matrix}", rows, columns, shard=shard)
 

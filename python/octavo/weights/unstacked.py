@@ -1,10 +1,20 @@
 """A view of one expert in a checkpoint that stacks all the experts' tensors on a first axis."""
 
 from re import Pattern
+from typing import NamedTuple
 
 from torch import Tensor
 
 from octavo.weights.checkpoint import Checkpoint
+
+
+class Stacking(NamedTuple):
+    """How a family lays out each expert's matrices in their stack."""
+
+    transposed: bool = False
+    """Whether those of floats are `[in, out]`."""
+    interleaved: bool = False
+    """Whether the gate's rows and the up projection's alternate. Their biases then do too."""
 
 
 class Unstacked(Checkpoint):

@@ -38,6 +38,7 @@ class Attention(Mixer):
             head_norms=tuple(
                 builder.norm(n, a.head_size) for n in names.head_norms if a.head_norms
             ),
+            sinks=a.attention_sinks,
             interleaved=names.interleaved_qkv,
             name=(builder.prefix + names.qkv[0]).rpartition(".")[0],
         )

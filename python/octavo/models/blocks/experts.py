@@ -13,6 +13,7 @@ from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.mlp import MLP, MLPSplit
 from octavo.models.config.hf import unsupported
 from octavo.weights.formats import Quantization
+from octavo.weights.unstacked import Stacking
 
 STACKED_EXPERTS = {
     r"\.experts\.(gate_up_proj|up_proj|down_proj)(_scale|_scale_inv)?$": r".experts.\1.weight\2"
@@ -56,6 +57,11 @@ class MoESpec:
     """Whether the weights of a token's chosen experts are scaled to sum to one."""
     sigmoid: SigmoidRouting | None = None
     """None if a softmax scores the experts."""
+    bias: bool = False
+    """Whether the router's projection and the experts' have biases."""
+    clamp: ops.ClampedSwiGLU | None = None
+    """The experts' activation, in place of the architecture's."""
+    stacking: Stacking | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.experts <= ops.MAX_EXPERTS:
@@ -84,7 +90,9 @@ class SparseMLP(Branch):
         super().__init__()
         a, names = builder.architecture, builder.names
         self.moe = moe
-        self.router = builder.linear(names.router, a.hidden_size, moe.experts, role="exact")
+        self.router = builder.linear(
+            names.router, a.hidden_size, moe.experts, bias=moe.bias, role="exact"
+        )
         bias = moe.sigmoid and moe.sigmoid.bias
         self.bias = RoutingBias(builder.prefix + bias, moe.experts) if bias else None
         self.experts = Experts(
@@ -92,8 +100,10 @@ class SparseMLP(Branch):
             moe.experts,
             width or a.hidden_size,
             moe.intermediate_size,
-            a.activation,
+            moe.clamp or a.activation,
             gated=a.gated,
+            bias=moe.bias,
+            stacking=moe.stacking,
         )
         self.shared = shared
         self.shared_gate = shared_gate

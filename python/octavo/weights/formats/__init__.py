@@ -13,6 +13,7 @@ from octavo.weights.formats.compressed_tensors import CompressedTensors
 from octavo.weights.formats.fp8 import Fp8
 from octavo.weights.formats.gptq import Gptq
 from octavo.weights.formats.modelopt import ModelOpt
+from octavo.weights.formats.mxfp4 import Mxfp4
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import INT4, Scheme
 
@@ -25,6 +26,7 @@ _FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "fp8": Fp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 # vLLM's other names choose among its kernels. Here the checkpoint and the device do.
 _ALIASES = {
