@@ -87,6 +87,7 @@ def test_quantised_at_load(quantization, most, tmp_path, make_llm):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("saved", ["dense"], indirect=True)
 def test_on_a_gpu(saved, make_llm):
     folder, model = saved
     with GPU_BACKENDS[0].selected() as gpu:
