@@ -125,7 +125,7 @@ def test_the_text_model_beside_a_vision_tower(name, tmp_path, make_llm):
     model = save_wrapped(tmp_path, name)
     llm = make_llm(tmp_path, **CHUNKED)
     assert_matches(llm, model)
-    with pytest.raises(ValueError, match="takes no"):
+    with pytest.raises(ValueError, match=r"takes no|has no preprocessor_config"):
         tiny.generate(llm, PROMPT | {"multi_modal_data": {"image": Image.new("RGB", (32, 32))}})
 
 
@@ -225,7 +225,7 @@ def test_an_adapter_that_also_changes_the_vision_tower(tmp_path, make_llm):
     assert (
         error_with(llm, *save_adapter(tmp_path / "all", base, target_modules="all-linear")) < 1e-3
     )
-    with pytest.raises(ValueError, match="changes only parts of the model that are not run"):
+    with pytest.raises(ValueError, match="changes only parts of the model that take no adapter"):
         error_with(llm, *save_adapter(tmp_path / "tower", base, target_modules=["linear_fc1"]))
 
 

@@ -8,9 +8,7 @@ import torch
 import transformers
 
 from octavo import LLM, LoRARequest, SamplingParams
-from octavo.models.architecture import Names
-from octavo.models.families import llava
-from octavo.models.vision import VisionTower
+from octavo.models.vision.tower import VisionTower
 from octavo.runner.hooks import media
 from tests import tiny, tiny_media
 from tests.ops.harness import GPU_BACKENDS
@@ -210,12 +208,9 @@ def test_an_adapter_of_the_language_model(load, tmp_path):
     )
 
 
-@pytest.mark.parametrize("may_go_unread", [False, True])
-def test_an_adapter_of_the_tower_is_refused(may_go_unread, load, tmp_path, monkeypatch):
+def test_an_adapter_of_the_tower_is_refused(load, tmp_path):
     import peft
 
-    if may_go_unread:  # As in a family that runs its tower, but says that it need not be read.
-        monkeypatch.setattr(llava, "Names", lambda **names: Names(**names | {"ignored": "tower"}))
     model, _ = tiny_media.save_llava(tmp_path)
     peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(
         folder := tmp_path / "adapter"

@@ -39,6 +39,8 @@ class Adapter(Struct, frozen=True):
     path: str
     revision: str | None = None
     """The commit, for an adapter from the Hub."""
+    tower_module: str | None = None
+    """A module of the vision tower that it would change, so that it can serve only text."""
 
 
 class MultiModalItem(Struct, frozen=True):
@@ -49,6 +51,19 @@ class MultiModalItem(Struct, frozen=True):
     """The positions in the prompt that its embeddings fill, in rising order."""
     data: bytes
     """The preprocessed input, in a form that the model's family chooses."""
+    grid: tuple[int, int] | None = None
+    """The rows and columns of its embeddings, if the model's rotary positions follow them."""
+    bidirectional: bool = False
+    """Whether the tokens of each unbroken run of its positions see each other both ways."""
+
+    @property
+    def spans(self) -> list[range]:
+        """The runs of tokens that see each other both ways, so that no chunk may end within one."""
+        spans: list[range] = []
+        for position in self.positions if self.bidirectional else ():
+            start = spans.pop().start if spans and spans[-1].stop == position else position
+            spans.append(range(start, position + 1))
+        return spans
 
 
 class EncoderInput(Struct, frozen=True):

@@ -56,6 +56,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     """The width of the model's embeddings, or 0 if it generates."""
     no_chunking: bool = False
     """Whether each prompt must be computed in one step, which then has room for the longest."""
+    longest_span: int = 0
+    """The most tokens in a row, such as an image's, that see each other both ways."""
     max_source_length: int = 0
     """The most states that the encoder of an encoder-decoder model makes."""
     lora_slots: int = 0
@@ -96,6 +98,10 @@ class Limits(Struct, frozen=True, kw_only=True):
         return sum(g.peak_pages(tokens, self.max_step_tokens, self.page_size) for g in self.groups)
 
 
+Grid = tuple[int, int, int]
+"""An image whose positions follow its grid: its first token's place, its rows and its columns."""
+
+
 class Admission(Struct, frozen=True, kw_only=True):
     """A sequence that starts or resumes, and takes over row `seq_index` of the runner's table."""
 
@@ -116,6 +122,8 @@ class Admission(Struct, frozen=True, kw_only=True):
     lora_index: int | None = None
     media: tuple[MultiModalItem, ...] = ()
     """The items that have a position still to be computed."""
+    grids: tuple[Grid, ...] = ()
+    """Those of all the prompt's images, which shift the positions of the text after them."""
     source_length: int = 0
     source: EncoderInput | None = None
     """What the runner must encode before this step, or None if its pages are written already."""

@@ -163,7 +163,7 @@ class Scheduler:
             hit = self.cache.find_hit(sequence)
             if hit is None:
                 continue
-            if not self.cache.has_room(sequence, hit):
+            if not (self._can_begin(sequence, hit, step) and self.cache.has_room(sequence, hit)):
                 break
             admitted.append(sequence)
             if not self._schedule(step, sequence, self._admit(step, sequence, hit)):
@@ -172,6 +172,11 @@ class Scheduler:
                 step.budget = max(step.budget - source.length, 0)
         for sequence in admitted:
             del self.waiting[sequence]
+
+    def _can_begin(self, sequence: Sequence, hit: int, step: ScheduledBatch) -> bool:
+        """Whether the step has room for a first chunk, which may recompute a hit's last token."""
+        starts = hit * self._limits.page_size - 1, hit * self._limits.page_size
+        return all(sequence.chunk_end(start, start + step.budget) > start for start in starts)
 
     def _admit(self, step: ScheduledBatch, sequence: Sequence, hit: int) -> RunningState:
         request, plan = sequence.request, step.plan
@@ -193,6 +198,7 @@ class Scheduler:
             adapter=request.adapter,
             lora_index=self._adapters.acquire(request.adapter),
             media=tuple(m for m in request.media if m.positions[-1] >= state.computed),
+            grids=tuple((m.positions[0], *m.grid) for m in request.media if m.grid),
             source_length=request.source.length if request.source else 0,
             source=source,
         )
@@ -213,7 +219,7 @@ class Scheduler:
             return True
         known = len(sequence.tokens) + state.pending
         start, columns = state.computed, state.columns
-        end = min(known, start + step.budget)
+        end = sequence.chunk_end(start, min(known, start + step.budget))
         if end == start:
             return True
         if not self.cache.grow(state, end):

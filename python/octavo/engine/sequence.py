@@ -67,6 +67,11 @@ class Sequence:
     """Whether beams will go on from the end of the prompt, so that a partly filled page is kept."""
     partial_page: Prefix | None = None
     """That page: the parent's until this sequence has run, and then its own."""
+    spans: list[range] = field(init=False)
+    """The runs of the prompt's tokens that see each other both ways."""
+
+    def __post_init__(self) -> None:
+        self.spans = [span for media in self.request.media for span in media.spans]
 
     @property
     def key(self) -> tuple[str, int]:
@@ -89,6 +94,13 @@ class Sequence:
         """The first token of the prompt that still needs its logprob."""
         done = len(self.prompt_logprobs)
         return done if self.num_top_logprobs >= 0 and done < len(self.request.prompt) else None
+
+    def chunk_end(self, start: int, end: int) -> int:
+        """Where a chunk may end, at `end` or before: anywhere but within a span."""
+        for span in self.spans:
+            if span.start < end < span.stop:
+                return max(span.start, start)
+        return end
 
     def fork(self, index: int, token: int) -> "Sequence":
         """A sequence whose prompt is this one's and one more token."""

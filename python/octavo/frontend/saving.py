@@ -47,6 +47,7 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
             stages=shard.blocks_by_stage,
             quantization=shard.quantization,
             files=files,
+            text_only=shard.text_only,
         )
         _write(staging, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)), to)
         if fills:  # Nothing loads without the manifest, so that goes last.

@@ -57,6 +57,8 @@ class RotarySpec:
     """A factor on the channels that rotate, with which YaRN and LongRoPE sharpen attention."""
     by_length: LongRope | DynamicNtk | None = None
     """The scaling that changes the frequencies as a sequence grows, if any."""
+    axes: tuple[int, ...] = ()
+    """With multimodal positions, what each pair follows: 0 time, 1 the row, 2 the column."""
 
 
 class Rotary(Layer):
@@ -91,7 +93,6 @@ class StepRotary(Rotary):
 
     def __init__(self, spec: RotarySpec) -> None:
         super().__init__(spec, max_length=0)
-        assert spec.by_length
         self.scaling = spec.by_length
 
     def allocate(self, tokens: int, device: torch.device) -> None:
@@ -99,9 +100,11 @@ class StepRotary(Rotary):
         self._rows = torch.arange(tokens, dtype=torch.int32, device=device)
 
     def write(self, positions: Tensor, frequencies: Tensor) -> None:
-        """Fill the table from float32 `[tokens]` positions and `[tokens, pairs]` frequencies."""
+        """Fill the table from float32 positions and frequencies, which broadcast to
+        `[tokens, pairs]`.
+        """
         # In float64, or the last bit of a cosine could depend on its row in the batch.
-        angles = (positions[:, None] * frequencies).double()
+        angles = (positions * frequencies).double()
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         self.cos_sin[: len(table)] = table.mul_(self.spec.amplitude)
 
@@ -110,4 +113,4 @@ class StepRotary(Rotary):
 
 
 def make_rotary(spec: RotarySpec, max_length: int) -> Rotary:
-    return StepRotary(spec) if spec.by_length else Rotary(spec, max_length)
+    return StepRotary(spec) if spec.by_length or spec.axes else Rotary(spec, max_length)

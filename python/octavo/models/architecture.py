@@ -85,7 +85,7 @@ class Architecture:
             "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
             "head_size": head_size_of(config),
             "causal": getattr(config, "is_causal", True),
-            "tied_head": config.tie_word_embeddings,
+            "tied_head": getattr(config, "tie_word_embeddings", False),
         }
         return Architecture(**common | overrides)
 

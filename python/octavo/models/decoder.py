@@ -27,6 +27,8 @@ class Decoder(Model):
 
     last_stage_modules: tuple[str, ...] = ("norm", "head", "pooler")
     """The modules after the blocks. A pipeline's first stage gets all others outside the blocks."""
+    first_stage_blocks = 0
+    """How many blocks need those others, and so must be in the first stage too."""
 
     def __init__(
         self,

@@ -1,29 +1,27 @@
 """What the frontend needs to know of a model, as plain values: no layers and no tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
 from octavo.models.config.pooling import Pooling
-
-Encode = Callable[[str], list[int]]
-"""Tokenises a text, adding no special tokens."""
+from octavo.models.image_input import PreparedImage, Preprocessor
 
 
 class ImageEncoderInfo(Struct, frozen=True, kw_only=True):
-    """A vision tower. The `data` of each image that it encodes is a `Tiles`."""
+    """A vision tower. The `data` of each image that it encodes is an `ImageInput`."""
 
     placeholder: int
-    """The token that stands for an image, and then for each of the image's embeddings."""
-    tile_side: int
-    """In pixels."""
-    tile_tokens: int
-    """How many embeddings a tile becomes."""
-    processor_kwargs: Mapping[str, Any]
-    """Keywords for each call of transformers' image processor."""
-    expand_placeholder: Callable[[list[int], Any, Encode], list[int]]
-    """Gives an image's tokens, from one tile's tokens and the image processor's output."""
+    """The token that stands for an image in a prompt."""
+    image_token: int
+    """The token that then stands for each of the image's embeddings."""
+    bidirectional: bool
+    """Whether those tokens see each other both ways."""
+    prepare: Callable[[Any, Preprocessor], PreparedImage]
+    """Gives a Pillow image's tokens, and the tower's inputs."""
+    refusal: str | None = None
+    """If the tower is not loaded, the error for a prompt with images."""
 
 
 class TextEncoderInfo(Struct, frozen=True):

@@ -63,6 +63,8 @@ class Model(nn.Module):
     max_length: int
     max_source_length = 0
     """The most states that the encoder of an encoder-decoder model makes."""
+    longest_span = 0
+    """The most tokens in a row, such as an image's, that see each other both ways."""
     quantization = Quantization()
     hidden_size: int
     pooling: Pooling | None = None
@@ -81,6 +83,8 @@ class Model(nn.Module):
     """Patterns for other names that checkpoints use, each with its replacement."""
     tied: tuple[str, str] | None = None
     """The names of the embedding's and the head's weights, if the first serves as both."""
+    stand_in: tuple[str, str] | None = None
+    """The name of a weight that files may lack, and of the one to read in its place."""
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""
@@ -97,6 +101,9 @@ class Model(nn.Module):
     def drop_head(self) -> None:
         """Remove the language-model head, so that its weights are not loaded."""
         raise NotImplementedError
+
+    def drop_tower(self) -> None:
+        """Remove the vision tower, if there is one, so that its weights are not loaded."""
 
     def check_loaded(self, device: torch.device) -> None:
         """Raise if the weights show that the model cannot be run."""
@@ -115,6 +122,7 @@ class Model(nn.Module):
 
     def use_pooling(self, pooling: Pooling) -> None:
         """Replace the language-model head with a pooler, so that the model embeds."""
+        self.drop_tower()
         self.drop_head()
         self.pooling, self.pooler = pooling, Pooler(pooling, self.hidden_size)
         self.embedding_size = self.pooler.size
@@ -129,8 +137,8 @@ class Model(nn.Module):
         if repository.options.load_format == "sharded_state":
             return Saved.open(repository, rank, dtype, device)
         checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
-        if self.tied:
-            checkpoint.tie(*self.tied)
+        if pair := self.tied or self.stand_in:
+            checkpoint.tie(*pair)
         if self.tied and not self.pooling and checkpoint.differ(*self.tied):
             raise LoadError(
                 f"config.json of {repository} ties {' and '.join(self.tied)}, but they differ. To "

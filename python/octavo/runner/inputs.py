@@ -26,6 +26,8 @@ class InputBuffers:
         self._page_tables = Mirrored(table.page_tables.shape, device)
         self._state_sources = Mirrored([limits.max_sequences], device)
         self._state_targets = Mirrored([limits.max_step_tokens], device)
+        self._last_keys = Mirrored([limits.max_step_tokens], device)
+        self._span_rows = 0  # No row from this one on has a last key.
         self.num_tokens = self._by_sequence.tensor[0, -1:]
         """The step's tokens, without the padding."""
         ids = self._by_token.tensor[0]
@@ -55,6 +57,7 @@ class InputBuffers:
             page_tables=self._page_tables.tensor[:, :sequences].unbind(),
             state_sources=self._state_sources.tensor[:sequences],
             state_targets=self._state_targets.tensor[:tokens],
+            last_keys=self._last_keys.tensor[:tokens] if self._limits.longest_span else None,
         )
 
     def fill(self, plan: StepPlan, padded: int) -> None:
@@ -62,12 +65,29 @@ class InputBuffers:
         columns = self._layout.fill(plan.seq_indices, plan.starts, plan.counts, padded)
         if plan.state_sources:
             self._fill_states(plan, padded)
+        if self._limits.longest_span:
+            self._fill_spans(plan)
         if self._on_gpu:
             self._by_token.send(np.s_[:, :padded])
             self._by_sequence.send(...)
             self._page_tables.send(np.s_[:, : len(plan.seq_indices), :columns])
             known, places = self._table.tokens.view(-1), self._by_token.tensor[0, :padded]
             torch.index_select(known, 0, places, out=self._token_ids[:padded])
+
+    def _fill_spans(self, plan: StepPlan) -> None:
+        """Let each token of an image see up to the image's last."""
+        last_keys, stale, row = self._last_keys.host.numpy(), self._span_rows, 0
+        last_keys[:stale] = self._span_rows = 0
+        for seq_index, start, count in zip(plan.seq_indices, plan.starts, plan.counts, strict=True):
+            for media in self._table.admissions[seq_index].media:
+                for span in media.spans if media.positions[-1] >= start else ():
+                    first, end = max(span.start - start, 0), min(span.stop - start, count)
+                    if first < end:
+                        last_keys[row + first : row + end] = span[-1]
+                        self._span_rows = row + end
+            row += count
+        if self._on_gpu and (changed := max(stale, self._span_rows)):
+            self._last_keys.send(np.s_[:changed])
 
     def _fill_states(self, plan: StepPlan, padded: int) -> None:
         sources, targets = self._state_sources.host.numpy(), self._state_targets.host.numpy()

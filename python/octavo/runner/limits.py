@@ -29,4 +29,6 @@ def max_step_tokens(asked: int | None, model: Model, device: torch.device, stage
         )
     # A CPU is at its peak rate well before 512, and a longer step only holds up those who decode.
     # A pipeline has a step in each stage, and stands partly idle while the first and last pass.
-    return asked or max(max(512 // stages, 128) if device.type == "cpu" else 8192, least)
+    return asked or max(
+        max(512 // stages, 128) if device.type == "cpu" else 8192, least, model.longest_span
+    )

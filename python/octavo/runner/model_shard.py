@@ -9,6 +9,7 @@ from octavo.core.options import EngineOptions
 from octavo.layers.collectives import ParallelState
 from octavo.models.build import build_model
 from octavo.models.config.hf import read_config, resolve_dtype
+from octavo.models.config.images import why_text_only
 from octavo.models.decoder import Decoder, native_decoder
 from octavo.models.transforms.lora import AdapterReader
 from octavo.models.transforms.pipeline_parallel import Stage, plan_stages
@@ -35,6 +36,9 @@ class ModelShard:
         self.dtype = resolve_dtype(config, options.model.dtype)
         model = build_model(config, replace(options.model, quantization=self.quantization))
         self.model = model
+        self.text_only = hasattr(model, "tower") and why_text_only(config, options) is not None
+        if self.text_only:
+            model.drop_tower()
         # These must be the same on every rank, so they come from the whole model.
         self.groups, self.rotary = plan_groups(model), rotary_regimes(model)
         self.recurrent = bool(recurrent_layers(model))

@@ -179,6 +179,7 @@ class Runner:
             rotary=shard.rotary,
             embedding_size=model.embedding_size,
             no_chunking=model.no_chunking,
+            longest_span=model.longest_span,
             max_source_length=model.max_source_length,
             lora_slots=options.lora.max_loras if shard.adapters else 0,
             stages=self._parallel.stages,

@@ -56,6 +56,8 @@ class LoraWeights:
     pairs: dict[str, Pair]
     base_copies: dict[str, Tensor]
     """Tensors of the base model, which PEFT saves beside an adapter of an embedding or head."""
+    skipped: tuple[str, ...] = ()
+    """The modules that it changes in parts that take no adapter."""
 
 
 class _Scaling(msgspec.Struct):
@@ -85,7 +87,7 @@ def read_adapter(
 ) -> LoraWeights:
     """Read an adapter. `find` gives a module's name in the model, and its shape.
 
-    `is_skipped` says whether a module is in a part that is not run, such as a vision tower.
+    `is_skipped` says whether a module is in a part that takes no adapter, such as a vision tower.
     """
     path, scaling = str(repository), _read_config(repository)
     if repository.has("new_embeddings.safetensors"):
@@ -106,10 +108,11 @@ def read_adapter(
     if not sides:
         raise LoadError(f"the adapter {path} has no lora_A or lora_B tensors; save it again")
 
-    pairs, digest = {}, hashlib.sha256()
+    pairs, skipped, digest = {}, [], hashlib.sha256()
     for module, found in sorted(sides.items()):
         if (target := find(module)) is None:
             if is_skipped(module):
+                skipped.append(module)
                 continue
             raise LoadError(
                 f"the adapter {path} changes {module}, which is no linear layer or embedding of "
@@ -124,10 +127,10 @@ def read_adapter(
             digest.update(tensor.contiguous().numpy().data)
     if not pairs:
         raise LoadError(
-            f"the adapter {path} changes only parts of the model that are not run, such as "
+            f"the adapter {path} changes only parts of the model that take no adapter, such as "
             f"{min(sides)}; leave it out"
         )
-    return LoraWeights(digest.hexdigest(), pairs, copies)
+    return LoraWeights(digest.hexdigest(), pairs, copies, tuple(skipped))
 
 
 def _read_config(repository: Repository) -> _Scaling:

@@ -41,6 +41,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The `quantization` option that the model was loaded with."""
     files: list[list[str]]
     """The names of each rank's files."""
+    text_only: bool | None = None
+    """Whether the model has a vision tower that was left out."""
 
 
 def read_manifest(repository: Repository) -> Manifest:

@@ -26,6 +26,10 @@ class Unstacked(Checkpoint):
         self._index = index
 
     def read(self, name: str, *shape: int) -> Tensor:
+        stack = self._stacks.peek(name)
+        # Qwen3-VL stores its matrices `[in, out]`. As in transformers, only the shape tells.
+        if stack is not None and shape != stack.shape[1:] == shape[::-1]:
+            return self._stacks.read(name, *stack.shape)[self._index].T
         return self._stacks.read(name, self._count, *shape)[self._index]
 
     def peek(self, name: str) -> Tensor | None:

@@ -42,6 +42,12 @@ class Adapters:
                 f"expected a LoRARequest, not {type(given).__name__}", "lora_request"
             )
         adapter = given if isinstance(given, Adapter) else self._requested(given)
+        if adapter.tower_module and prepared.request.media:
+            raise InvalidValue(
+                f"the adapter {adapter.path} changes {adapter.tower_module}, and a vision tower "
+                f"takes no adapter; merge it into its base model, or send only text",
+                "lora_request",
+            )
         return replace(prepared, request=msgspec.structs.replace(prepared.request, adapter=adapter))
 
     def find(self, path: str) -> Adapter:

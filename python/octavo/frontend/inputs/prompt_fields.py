@@ -9,6 +9,8 @@ from octavo.core.validation import InvalidValue, checked
 Fields = Mapping[str, Any]
 """A prompt as a dictionary."""
 
+NO_VIDEO = "video is not supported; send some of its frames as images"
+
 _TEXT_FIELDS = {"prompt", "prompt_token_ids", "token_type_ids", "cache_salt", "add_special_tokens"}
 
 
@@ -29,6 +31,8 @@ def fields_of(prompt: Any, modality: str | None = None, token_types: bool = Fals
     if prompt.get("token_type_ids") is not None and not token_types:
         raise InvalidValue("this model has no token types; leave token_type_ids out", "prompt")
     data = prompt.get("multi_modal_data")
+    if isinstance(data, Mapping) and "video" in data:
+        raise InvalidValue(NO_VIDEO, "prompt")
     if data is not None and (not isinstance(data, Mapping) or data.keys() - {modality}):
         cure = f'multi_modal_data={{"{modality}": ...}}' if modality else "no multi_modal_data"
         raise InvalidValue(

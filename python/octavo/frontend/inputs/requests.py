@@ -5,7 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from octavo.core.messages import Beams, EncoderInput, Request, Sampling
+from octavo.core.messages import Beams, EncoderInput, MultiModalItem, Request, Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
@@ -108,6 +108,7 @@ class RequestFactory:
         checked = given if isinstance(given, CheckedParams) else self.check_params(given)
         params, sampling, grammar, stops = checked
         content = self.processor.process(prompt, params.truncate_prompt_tokens)
+        self._check_spans(content.media)
         beams = Beams(params.candidates, params.length_penalty) if params.use_beam_search else None
         request = Request(
             id=request_id,
@@ -144,6 +145,15 @@ class RequestFactory:
         """The most tokens of one sequence that so many pages can cache."""
         lengths = range(1, self.limits.max_length + 1)
         return bisect_right(lengths, pages, key=self.limits.peak_pages)
+
+    def _check_spans(self, media: tuple[MultiModalItem, ...]) -> None:
+        longest = max((len(span) for each in media for span in each.spans), default=0)
+        if longest > self.limits.max_step_tokens:
+            raise InvalidValue(
+                f"this model takes an image's {longest} tokens in one step, which has room for "
+                f"{self.limits.max_step_tokens}; raise max_num_batched_tokens",
+                "prompt",
+            )
 
     def _max_tokens(self, prompt: int, source: EncoderInput | None, params: SamplingParams) -> int:
         """How many tokens to generate at most. The end of the context cuts an answer short."""

@@ -6,6 +6,7 @@ from octavo import ops
 from octavo.layers.attention import PagedAttention
 from octavo.layers.base import Batch
 from octavo.layers.collectives import ParallelState
+from octavo.layers.query_scale import QueryScale
 from octavo.models.blocks.branch import Mixer, group_size
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.heads import HeadSplit, span
@@ -78,6 +79,20 @@ class Attention(Mixer):
         queries = [head // per_kv_head * stride + head % per_kv_head for head in heads]
         others = [head * stride + per_kv_head + i for i in (0, 1) for head in kv_heads]
         return [range(head, head + 1) for head in queries + others]
+
+
+class ScaledQueryAttention(Attention):
+    """Attention whose queries are scaled by their position. It may have no norms of its heads."""
+
+    def __init__(self, builder: BlockBuilder, scale: QueryScale) -> None:
+        super().__init__(builder)
+        self.scale = scale
+
+    def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
+        qkv = self.qkv(x)
+        query = qkv[:, : self.paged.heads * self.paged.head_size]
+        ops.copy(query, self.scale(query, batch.positions))
+        return self.out(self.paged(qkv, batch))
 
 
 class GatedAttention(Attention):

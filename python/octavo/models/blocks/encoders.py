@@ -4,20 +4,20 @@ An encoder runs on one input at a time, outside the step's graph. So it may use 
 its output cannot depend on the batch.
 """
 
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from octavo import ops
-from octavo.layers.base import Batch
 from octavo.layers.norm import Norm, layer_norm
 from octavo.models.architecture import Architecture, Names, biases
 from octavo.models.blocks.branch import Mixer
 from octavo.models.blocks.builder import BlockBuilder, block_builders
 from octavo.models.blocks.mlp import MLP
-from octavo.models.blocks.transformer import Block, MakeMLP
+from octavo.models.blocks.transformer import Block, MakeBlock, MakeMixer, MakeMLP
 
 _ALIGNMENT = 16  # The attention kernel takes page and head sizes in multiples of this.
 
@@ -39,61 +39,109 @@ def like_original_transformer(
     )
 
 
+class Layout(NamedTuple):
+    """Where the tokens of one input lie. An encoder's blocks get it in place of a `Batch`."""
+
+    cos_sin: Tensor | None = None
+    """Each token's rotary cosines and then its sines, in float32."""
+    windows: Sequence[tuple[int, int]] = ()
+    """If tokens see only their own window: for each run of equal ones, their count and length."""
+
+
 class FullAttention(Mixer):
     """Bidirectional attention within one input, which keeps no cache."""
 
     def __init__(self, builder: BlockBuilder) -> None:
         super().__init__()
-        width, names = builder.architecture.hidden_size, builder.names
-        self.heads = builder.architecture.heads
-        self.qkv = builder.linear(names.qkv, width, width, width, width, bias=True)
-        self.out = builder.linear(names.attention_out, width, width, bias=True)
+        a, names = builder.architecture, builder.names
+        width, self.heads = a.hidden_size, a.heads
+        self.qkv = builder.linear(names.qkv, width, width, width, width, bias=a.qkv_bias)
+        self.out = builder.linear(names.attention_out, width, width, bias=a.attention_out_bias)
 
     @property
     def input_format(self) -> ops.InputFormat | None:
         return self.qkv.inputs
 
-    def forward(self, x: ops.Rows, batch: Batch | None) -> Tensor:
-        heads = self.qkv(x).unflatten(1, (3, self.heads, -1))
-        attend = _attend_in_torch if ops.is_gpu(heads.device) else _attend_natively
-        return self.out(attend(heads).flatten(1))
+    def forward(self, x: ops.Rows, batch: Any) -> Tensor:
+        query, key, value = self.qkv(x).unflatten(1, (3, self.heads, -1)).unbind(1)
+        return self.out(attend(query, key, value, batch, query.shape[2] ** -0.5))
 
 
 class EncoderStack(nn.Module):
     """An encoder's blocks, from embeddings to states. The input is overwritten."""
 
     def __init__(
-        self, a: Architecture, names: Names, block: type[Block] = Block, mlp: MakeMLP = MLP
+        self,
+        a: Architecture,
+        names: Names,
+        block: MakeBlock = Block,
+        mlp: MakeMLP = MLP,
+        mixer: MakeMixer = FullAttention,
     ) -> None:
         super().__init__()
-        builders = block_builders(a, names)
-        self.blocks = nn.ModuleList(block(builder, FullAttention, mlp) for builder in builders)
+        self.blocks = nn.ModuleList(block(each, mixer, mlp) for each in block_builders(a, names))
         final = names.final_norm
         self.norm = Norm(names.base + final, a.hidden_size, a.norm) if final else None
 
-    def forward(self, residual: Tensor) -> Tensor:
+    def forward(self, residual: Tensor, layout: Layout | None = None) -> Tensor:
+        (states,) = self.tapped(residual, [layout or Layout()] * len(self.blocks))
+        return states
+
+    def tapped(
+        self, residual: Tensor, layouts: Sequence[Layout], taps: Container[int] = ()
+    ) -> Iterator[Tensor]:
+        """The states after each block in `taps`, then the final ones. Each block has a layout."""
         branch = None
-        for block in self.blocks:
-            residual, branch = block(residual, branch, None)
+        for layer, (block, layout) in enumerate(zip(self.blocks, layouts, strict=True)):
+            residual, branch = block(residual, branch, layout)
+            if layer in taps:
+                yield residual + branch
         if self.norm:
-            return self.norm(residual, branch)
-        return residual if branch is None else residual.add_(branch)
+            yield self.norm(residual, branch)
+        else:
+            yield residual if branch is None else residual.add_(branch)
 
 
-def _attend_in_torch(heads: Tensor) -> Tensor:
-    query, key, value = heads[None].permute(2, 0, 3, 1, 4)
-    return scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+    """Bidirectional attention, from `[tokens, heads, head_size]` to `[tokens, heads * head_size]`.
 
-
-def _attend_natively(heads: Tensor) -> Tensor:
-    """Run our kernel on a temporary cache. Unlike torch's, it sums alike on any thread count."""
-    length, _, count, size = heads.shape
+    Rotary may change `query` and `key` in place.
+    """
+    size = query.shape[2]
     if size % _ALIGNMENT:
-        heads = pad(heads, (0, -size % _ALIGNMENT))
-    query, key, value = heads.unbind(1)
-    pages, slots = -(-length // _ALIGNMENT), torch.arange(length, dtype=torch.int32)
-    cache = ops.KVCache.allocate(pages, count, _ALIGNMENT, key.shape[2], heads.dtype)
-    ops.rotate_and_cache(None, key, value, cache=cache, slots=slots)
-    starts = torch.tensor([0, length], dtype=torch.int32)
-    sequence = slots[None, :pages], starts, starts[1:]
-    return ops.attention(query, cache, *sequence, scale=size**-0.5, causal=False)[..., :size]
+        query, key, value = (pad(each, (0, -size % _ALIGNMENT)) for each in (query, key, value))
+    if layout.cos_sin is not None:
+        rows = torch.arange(len(query), dtype=torch.int32, device=query.device)
+        ops.rotate_and_cache(query, key, positions=rows, cos_sin=layout.cos_sin)
+    run = _attend_in_torch if ops.is_gpu(query.device) else _attend_natively
+    return run(query, key, value, layout.windows or [(1, len(query))], scale)[..., :size].flatten(1)
+
+
+def _attend_in_torch(
+    query: Tensor, key: Tensor, value: Tensor, windows: Sequence[tuple[int, int]], scale: float
+) -> Tensor:
+    runs = (
+        each.split([count * length for count, length in windows]) for each in (query, key, value)
+    )
+    outputs = []
+    for shape, *parts in zip(windows, *runs, strict=True):
+        by_head = (each.unflatten(0, shape).transpose(1, 2) for each in parts)
+        out = scaled_dot_product_attention(*by_head, scale=scale)
+        outputs.append(out.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)
+
+
+def _attend_natively(
+    query: Tensor, key: Tensor, value: Tensor, windows: Sequence[tuple[int, int]], scale: float
+) -> Tensor:
+    """Run our kernel on a temporary cache. Unlike torch's, it sums alike on any thread count."""
+    lengths = torch.tensor([length for count, length in windows for _ in range(count)])
+    starts, pages = pad(lengths.cumsum(0), (1, 0)), -(-int(lengths.max()) // _ALIGNMENT)
+    table = torch.arange(len(lengths) * pages).view(-1, pages)
+    slots = torch.arange(len(key)) + (table[:, 0] * _ALIGNMENT - starts[:-1]).repeat_interleave(
+        lengths
+    )
+    cache = ops.KVCache.allocate(table.numel(), key.shape[1], _ALIGNMENT, key.shape[2], key.dtype)
+    ops.rotate_and_cache(None, key, value, cache=cache, slots=slots.int())
+    sequences = table.int(), starts.int(), lengths.int()
+    return ops.attention(query, cache, *sequences, scale=scale, causal=False)

@@ -1,6 +1,7 @@
 """A config's rotary settings: the frequencies that they give, and how far they reach."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,6 +57,30 @@ def rotary_of(
         long, _ = _scaled(config, layer_type, longest)
         by_length = LongRope(parameters["original_max_position_embeddings"], long)
     return RotarySpec(frequencies, amplitude, by_length)
+
+
+def in_sections(rotary: RotarySpec, config: HFConfig, usual: tuple[int, ...]) -> RotarySpec:
+    """Multimodal positions, in which a run of the frequencies follows each axis."""
+    sections, pairs = _sections(rotary, config, usual), len(rotary.frequencies)
+    if sum(sections) != pairs:
+        raise unsupported("mrope_section", sections, f"three numbers whose sum is {pairs}")
+    return replace(rotary, axes=tuple(axis for axis in range(3) for _ in range(sections[axis])))
+
+
+def interleaved(rotary: RotarySpec, config: HFConfig, usual: tuple[int, ...]) -> RotarySpec:
+    """Multimodal positions, in which the frequencies take the axes in turn, and the rest time."""
+    sections, pairs = _sections(rotary, config, usual), range(len(rotary.frequencies))
+    return replace(rotary, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in pairs))
+
+
+def _sections(rotary: RotarySpec, config: HFConfig, usual: tuple[int, ...]) -> list[int]:
+    parameters = rope_parameters_of(config)
+    if rotary.by_length:
+        raise unsupported("rope_type", parameters["rope_type"], "yarn, for a model with images")
+    sections = list(parameters.get("mrope_section") or usual)
+    if len(sections) != 3:
+        raise unsupported("mrope_section", sections, "three numbers")
+    return sections
 
 
 def _scaled(config: HFConfig, layer_type: str, length: int) -> tuple[tuple[float, ...], float]:

@@ -16,17 +16,15 @@ from octavo.models.config.hf import SLIDING, HFConfig, activation_of, refuse_set
 from octavo.models.config.rope import rotary_of
 from octavo.models.decoder import Decoder
 from octavo.models.llama import like_llama
+from octavo.models.vision import siglip
+from octavo.models.vision.decoder import LLAVA_NAMES, VisionLanguageModel
 
 NAMES = Names(mlp_norm="pre_feedforward_layernorm")
 MULTIMODAL_NAMES = replace(
-    NAMES,
-    base="language_model.model.",
-    head="language_model.lm_head",
-    ignored=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
-    respelled={
-        r"^model\.language_model\.": "language_model.model.",
-        r"^lm_head\.": "language_model.lm_head.",
-    },
+    LLAVA_NAMES,
+    mlp_norm=NAMES.mlp_norm,
+    ignored=rf"\.(inv_freq|position_ids)$|{siglip.UNREAD}",
+    respelled={**LLAVA_NAMES.respelled, **siglip.RESPELLED},
 )
 
 
@@ -55,13 +53,15 @@ def gemma2(config: HFConfig, max_length: int | None) -> Decoder:
 
 
 def gemma3(config: HFConfig, max_length: int | None) -> Decoder:
-    """The language model alone, also of a checkpoint that has a vision tower."""
     text = config.get_text_config()
     refuse_settings(text, "attn_logit_softcapping")
     architecture = _like_gemma2(
         text, max_length, head_norms=True, window_rotary=rotary_of(text, max_length, SLIDING)
     )
-    return Decoder(architecture, NAMES if text is config else MULTIMODAL_NAMES, block=SandwichBlock)
+    if text is config:
+        return Decoder(architecture, NAMES, block=SandwichBlock)
+    tower = siglip.Gemma3Tower(config)
+    return VisionLanguageModel(architecture, MULTIMODAL_NAMES, tower, block=SandwichBlock)
 
 
 def _like_gemma(config: HFConfig, max_length: int | None, **overrides: Any) -> Architecture:

@@ -1,8 +1,7 @@
 """Idefics3 and SmolVLM: an image is split into tiles, and each is shrunk by a pixel shuffle."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,18 +11,19 @@ from octavo.layers.linear import Linear
 from octavo.models.architecture import Names
 from octavo.models.blocks.encoders import EncoderStack
 from octavo.models.config.hf import HFConfig, activation_of
-from octavo.models.info import Encode
-from octavo.models.vision import TOWER_NAMES, VisionLanguageModel, VisionTower, tower_architecture
+from octavo.models.image_input import PreparedImage, Preprocessor
+from octavo.models.vision.decoder import VisionLanguageModel, llama_beside
+from octavo.models.vision.tiled import TOWER_NAMES, TiledTower, tower_architecture
+from octavo.models.vision.tower import in_squares
 
 _BASE = "model.vision_model."
 _SEPARATOR = "<fake_token_around_image>"
 
 
-class Idefics3Tower(VisionTower):
+class Idefics3Tower(TiledTower):
     """A SigLIP tower, then a pixel shuffle and a projection."""
 
-    # The tiles all have one size, so padding would only turn them into floats.
-    processor_kwargs: ClassVar[Mapping[str, Any]] = {"return_row_col_info": True, "do_pad": False}
+    tensors = r"^model\.(vision_model|connector)\."
 
     def __init__(self, config: HFConfig) -> None:
         super().__init__(config, _BASE + "embeddings.patch_embedding", bias=True)
@@ -37,22 +37,24 @@ class Idefics3Tower(VisionTower):
             width * self.shrink**2, {"model.connector.modality_projection.proj": outputs}
         )
 
-    @staticmethod
-    def expand_placeholder(tile: list[int], processed: Any, encode: Encode) -> list[int]:
-        rows, columns = processed["rows"][0][0], processed["cols"][0][0]
+    def prepare(self, picture: Any, preprocessor: Preprocessor) -> PreparedImage:
+        # The tiles all have one size, so padding would only turn them into floats.
+        resized = preprocessor.resize(picture, return_row_col_info=True, do_pad=False)
+        arrays, tile, encode = self.tiles_in(resized), self.tile, preprocessor.encode
+        rows, columns = resized["rows"][0][0], resized["cols"][0][0]
         tokens, ending = [], ""
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
                 tokens += encode(f"{ending}{_SEPARATOR}<row_{row}_col_{column}>") + tile
                 ending = ""
             ending = "\n\n" if row == rows else "\n"
-        return tokens + encode(f"{ending}{_SEPARATOR}<global-img>") + tile + encode(_SEPARATOR)
+        tokens += encode(f"{ending}{_SEPARATOR}<global-img>") + tile + encode(_SEPARATOR)
+        return PreparedImage(tokens, arrays)
 
-    def forward(self, patches: Tensor) -> Tensor:
+    def encode_tile(self, patches: Tensor) -> Tensor:
         self.positions.add_to(patches, self._position_ids().to(patches.device))
-        side, shrink = self.grid // self.shrink, self.shrink
-        blocks = self.stack(patches).view(side, shrink, side, shrink, -1).transpose(1, 2)
-        return self.projection(blocks.reshape(self.tile_tokens, -1))
+        states = self.stack(patches).unflatten(0, (self.grid, self.grid))
+        return self.projection(in_squares(states, self.shrink).flatten(1))
 
     def _position_ids(self) -> Tensor:
         """The patches' positions: 0, 1, 2 and so on, but for transformers' rounding of buckets."""
@@ -64,7 +66,7 @@ class Idefics3Tower(VisionTower):
 
 def idefics3(config: HFConfig, max_length: int | None) -> VisionLanguageModel:
     names = Names(base="model.text_model.")
-    return VisionLanguageModel(config, max_length, names, Idefics3Tower(config))
+    return VisionLanguageModel(llama_beside(config, max_length), names, Idefics3Tower(config))
 
 
 ARCHITECTURES = {"Idefics3ForConditionalGeneration": idefics3}

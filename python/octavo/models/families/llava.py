@@ -9,20 +9,19 @@ from octavo import ops
 from octavo.layers.embedding import Positions
 from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm
-from octavo.models.architecture import Names
 from octavo.models.blocks.encoders import EncoderStack
 from octavo.models.blocks.mlp import MLP
 from octavo.models.config.hf import HFConfig, activation_of, unsupported
-from octavo.models.vision import TOWER_NAMES, VisionLanguageModel, VisionTower, tower_architecture
+from octavo.models.vision.decoder import (
+    LLAVA_NAMES,
+    LLAVA_TENSORS,
+    VisionLanguageModel,
+    llama_beside,
+)
+from octavo.models.vision.tiled import TOWER_NAMES, TiledTower, tower_architecture
 from octavo.weights.loader import Loader
 
 _BASE = "vision_tower."
-_RESPELLED = {
-    r"^model\.language_model\.": "language_model.model.",
-    r"^lm_head\.": "language_model.lm_head.",
-    r"^model\.(?=vision_tower|multi_modal_projector)": "",
-    r"^vision_tower\.vision_model\.": _BASE,
-}
 
 
 class QuickGeluMLP(MLP):
@@ -45,8 +44,10 @@ class ClassAndPositions(Positions):
         self.table[0] += loader.vector(_BASE + "embeddings.class_embedding", self.shape[1])
 
 
-class ClipTower(VisionTower):
+class ClipTower(TiledTower):
     """CLIP's blocks up to `vision_feature_layer`, then LLaVA's two-layer projector."""
+
+    tensors = LLAVA_TENSORS
 
     def __init__(self, config: HFConfig) -> None:
         vision, layer = config.vision_config, config.vision_feature_layer
@@ -74,7 +75,7 @@ class ClipTower(VisionTower):
         later = "".join(rf"|encoder\.layers\.{i}" for i in outputs[a.layers : -1])
         self.unread = rf"^vision_tower\.(post_layernorm{later})\."
 
-    def forward(self, patches: Tensor) -> Tensor:
+    def encode_tile(self, patches: Tensor) -> Tensor:
         x = torch.cat([torch.zeros_like(patches[:1]), patches])
         self.positions.add_to(x, torch.arange(len(x), dtype=torch.int32, device=x.device))
         return self.down(self.up(self.stack(self.norm(x))[-self.tile_tokens :]))
@@ -82,13 +83,8 @@ class ClipTower(VisionTower):
 
 def llava(config: HFConfig, max_length: int | None) -> VisionLanguageModel:
     tower = ClipTower(config)
-    names = Names(
-        base="language_model.model.",
-        head="language_model.lm_head",
-        ignored=rf"\.(inv_freq|position_ids)$|{tower.unread}",
-        respelled=_RESPELLED,
-    )
-    return VisionLanguageModel(config, max_length, names, tower)
+    names = replace(LLAVA_NAMES, ignored=rf"\.(inv_freq|position_ids)$|{tower.unread}")
+    return VisionLanguageModel(llama_beside(config, max_length), names, tower)
 
 
 ARCHITECTURES = {"LlavaForConditionalGeneration": llava}

@@ -13,17 +13,16 @@ from octavo.models.blocks.experts import STACKED_EXPERTS
 from octavo.models.blocks.mlp import MLP
 from octavo.models.blocks.transformer import MakeMLP
 from octavo.models.config.hf import FULL, HFConfig, unsupported
-from octavo.models.config.rope import rotary_of
+from octavo.models.config.rope import interleaved, rotary_of
 from octavo.models.decoder import Decoder
 from octavo.models.families.qwen_moe import sparse_mlp, with_shared_expert
 from octavo.models.llama import like_llama
+from octavo.models.vision.decoder import VisionLanguageModel
+from octavo.models.vision.qwen import RESPELLED, Qwen3Tower
 
 _NAMES = Names(ignored=r"\.inv_freq$|^mtp\.", respelled=STACKED_EXPERTS)
-_WRAPPED_NAMES = replace(
-    _NAMES,
-    ignored=rf"{_NAMES.ignored}|^(model\.)?visual\.",
-    respelled=STACKED_EXPERTS | WRAPPED_TEXT_MODEL,
-)
+_WRAPPED_NAMES = replace(_NAMES, respelled=STACKED_EXPERTS | WRAPPED_TEXT_MODEL | RESPELLED)
+_TEXT_NAMES = replace(_WRAPPED_NAMES, ignored=f"{_NAMES.ignored}|{Qwen3Tower.tensors}")
 
 
 def qwen3_next(config: HFConfig, max_length: int | None) -> Decoder:
@@ -32,13 +31,17 @@ def qwen3_next(config: HFConfig, max_length: int | None) -> Decoder:
 
 
 def qwen3_5(config: HFConfig, max_length: int | None) -> Decoder:
-    """The language model alone, also of a checkpoint that has a vision tower."""
-    return _decoder(config, max_length, _WRAPPED_NAMES, MLP)
+    return _decoder(config, max_length, _names(config), MLP)
 
 
 def qwen3_5_moe(config: HFConfig, max_length: int | None) -> Decoder:
     mlp = partial(with_shared_expert, config=config.get_text_config(), renormalize=True)
-    return _decoder(config, max_length, _WRAPPED_NAMES, mlp)
+    return _decoder(config, max_length, _names(config), mlp)
+
+
+def _names(config: HFConfig) -> Names:
+    """A config of the language model alone may come with a checkpoint that has the tower too."""
+    return _TEXT_NAMES if config.get_text_config() is config else _WRAPPED_NAMES
 
 
 def _decoder(
@@ -47,12 +50,13 @@ def _decoder(
     text = config.get_text_config()
     if (gate := getattr(text, "output_gate_type", None)) not in (None, "silu", "swish"):
         raise unsupported("output_gate_type", gate, "silu, swish")
+    rotary = rotary_of(text, max_length, partial=True)
     architecture = like_llama(
         text,
         max_length,
         tied_head=config.tie_word_embeddings,
         norm=NormSpec(text.rms_norm_eps, weight_offset=1),
-        rotary=rotary_of(text, max_length, partial=True),
+        rotary=rotary if text is config else interleaved(rotary, text, (11, 11, 10)),
         head_norms=True,
         **biases(text.attention_bias, mlp=False),
     )
@@ -65,7 +69,9 @@ def _decoder(
         **layout,
     )
     mixers = {FULL: GatedAttention, "linear_attention": partial(GatedDeltaNet, spec=spec)}
-    return Decoder(architecture, names, mixer=by_layer_type(text.layer_types, mixers), mlp=mlp)
+    tower = None if text is config else Qwen3Tower(config, architecture.max_length)
+    mixer = by_layer_type(text.layer_types, mixers)
+    return VisionLanguageModel(architecture, names, tower, mixer=mixer, mlp=mlp)
 
 
 ARCHITECTURES = {

@@ -24,16 +24,20 @@ def qwen3_moe(config: HFConfig, max_length: int | None) -> Decoder:
     return Decoder(like_qwen3(config, max_length), _NAMES, mlp=sparse_mlp(config, shared=False))
 
 
-def sparse_mlp(config: HFConfig, *, shared: bool) -> MakeMLP:
-    """Experts in the blocks for which the config asks, and a dense MLP in the others."""
+def sparse_mlp(config: HFConfig, *, shared: bool, renormalize: bool = False) -> MakeMLP:
+    """Experts in the blocks for which the config asks, and a dense MLP in the others.
+
+    With `renormalize` the experts' weights sum to 1, whatever the config says.
+    """
 
     def mlp(builder: BlockBuilder) -> nn.Module:
         skipped = (builder.layer + 1) % config.decoder_sparse_step
         if skipped or builder.layer in config.mlp_only_layers or not config.num_experts:
             return MLP(builder)
+        sums_to_one = renormalize or config.norm_topk_prob
         if shared:
-            return with_shared_expert(builder, config, config.norm_topk_prob)
-        return SparseMLP(builder, _moe(config, config.norm_topk_prob))
+            return with_shared_expert(builder, config, sums_to_one)
+        return SparseMLP(builder, _moe(config, sums_to_one))
 
     return mlp
 

@@ -25,6 +25,7 @@ class AdapterReader:
         self._download_dir = options.model.download_dir
         self._respelled, self._prefix = decoder.respelled, decoder.base_prefix
         self._ignored = re.compile(decoder.names.ignored)
+        self._tower = re.compile(decoder.tower.tensors) if hasattr(decoder, "tower") else None
         self._run = {name for layer in decoder.layers() for name in layer.names}
         self._targets = {
             name: Target(size, layer.in_features)
@@ -48,6 +49,10 @@ class AdapterReader:
             tensor = re.sub(pattern, spelling, tensor)
         return tensor
 
+    def in_tower(self, module: str) -> bool:
+        """Whether a module is the vision tower's, so that changing it does nothing to text."""
+        return bool(self._tower and self._tower.search(f"{module}.weight"))
+
     def _find(self, module: str) -> tuple[str, Target] | None:
         names = (name for name in self._names(module) if name in self._targets)
         return next(((name, self._targets[name]) for name in names), None)
@@ -55,7 +60,7 @@ class AdapterReader:
     def _is_skipped(self, module: str) -> bool:
         """A family's `ignored` only lets tensors go unread, so it may also match some that run."""
         is_ignored = self._ignored.search(f"{module}.weight") is not None
-        return is_ignored and self._run.isdisjoint(self._names(module))
+        return self.in_tower(module) or (is_ignored and self._run.isdisjoint(self._names(module)))
 
     def _names(self, module: str) -> tuple[str, str]:
         """What the model may call an adapter's module."""

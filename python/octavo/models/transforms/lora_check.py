@@ -24,7 +24,8 @@ class AdapterChecker:
         weights = self._reader.read(path, revision)
         if weights.base_copies and self._repository.options.load_format != "dummy":
             self._check_copies(path, weights)
-        return Adapter(weights.digest, path, revision)
+        in_tower = next(filter(self._reader.in_tower, weights.skipped), None)
+        return Adapter(weights.digest, path, revision, in_tower)
 
     def _check_copies(self, path: str, weights: LoraWeights) -> None:
         """An adapter's copies of base tensors must equal the model's, as PEFT would use them."""

@@ -26,7 +26,13 @@ def plan_stages(model: Decoder, stages: int) -> list[int]:
     head = 0 if model.pooling else model.head.weight_count / weights / 2
     last = min(max(round((blocks + head) / stages - head), 1), blocks - stages + 1)
     each, extra = divmod(blocks - last, max(stages - 1, 1))
-    return [each + (i < extra) for i in range(stages - 1)] + [last]
+    counts = [each + (i < extra) for i in range(stages - 1)] + [last]
+    if counts[0] < model.first_stage_blocks:
+        raise LoadError(
+            f"pipeline_parallel_size={stages} cannot work: the first stage would have {counts[0]} "
+            f"layers, and images feed the first {model.first_stage_blocks}. Use fewer stages."
+        )
+    return counts
 
 
 class Stage:

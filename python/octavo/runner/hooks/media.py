@@ -36,19 +36,27 @@ class MediaHook(StepHook):
         # By `seq_index`: an image that spans two chunks, between which the cache may drop it.
         self._begun: dict[int, Tensor] = {}
         rows, device = limits.max_step_tokens, encoder.device
-        splice.values = self._values = lazy_zeros((rows, model.hidden_size), encoder.dtype, device)
+        splice.values = lazy_zeros(
+            (rows, 1 + splice.depth, model.hidden_size), encoder.dtype, device
+        )
+        self._values = splice.values.flatten(1)
+        self._filled = 0  # No row from this one on is chosen.
         splice.chosen = self._chosen = torch.zeros(rows, 1, dtype=torch.bool, device=device)
 
     def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
         for admission in plan.admissions:
             self._begun.pop(admission.seq_index, None)
-        self._chosen[:padded] = False
+        if self._filled:
+            self._chosen[: self._filled] = False
+            self._values[: self._filled] = 0
+            self._filled = 0
         row = 0
         for seq_index, start, count in zip(plan.seq_indices, plan.starts, plan.counts, strict=True):
             for media in self._table.admissions[seq_index].media:
                 first, end = (bisect_left(media.positions, at) for at in (start, start + count))
                 if first < end:
                     rows = [row + position - start for position in media.positions[first:end]]
+                    self._filled = rows[-1] + 1
                     index = upload(rows, self._values.device, "int64")
                     self._values.index_copy_(0, index, self._take(seq_index, media, end)[first:end])
                     self._chosen.index_fill_(0, index, True)

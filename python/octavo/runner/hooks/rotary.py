@@ -1,8 +1,11 @@
-"""Rotary frequencies that depend on a sequence's length: LongRoPE and dynamic NTK."""
+"""Rotary angles that a token's place alone does not give: LongRoPE, dynamic NTK and M-RoPE."""
+
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from octavo.core.step import Limits, RotaryRegimes, StepPlan
+from octavo.core.step import Grid, Limits, RotaryRegimes, StepPlan
 from octavo.layers.rotary import StepRotary
 from octavo.models.model import Model
 from octavo.runner.device import upload
@@ -13,7 +16,7 @@ from octavo.weights.repository import LoadError
 
 def rotary_regimes(model: Model) -> RotaryRegimes:
     """How the model's frequencies follow a sequence's length. All its layers must agree."""
-    found = {rotary.scaling.regimes for rotary in _rotaries(model)}
+    found = {rotary.scaling.regimes for rotary in _rotaries(model) if rotary.scaling}
     if len(found) > 1:
         raise LoadError(
             "the model's kinds of layer follow a sequence's length in different ways; give them "
@@ -28,22 +31,49 @@ class RotaryHook(StepHook):
     def __init__(self, rotary: StepRotary, limits: Limits, table: SequenceTable) -> None:
         self._rotary = rotary
         self._admissions, self._device = table.admissions, table.tokens.device
+        self._frequencies = upload(rotary.spec.frequencies, self._device, np.float32)
+        self._axes = np.array(rotary.spec.axes)
         rotary.allocate(limits.max_step_tokens, self._device)
 
     @classmethod
     def of(cls, model: Model, limits: Limits, table: SequenceTable) -> list["RotaryHook"]:
-        """A hook for each of the model's rotary tables that depends on length."""
+        """A hook for each of the model's rotary tables that is written for each step."""
         return [cls(rotary, limits, table) for rotary in _rotaries(model)]
 
     def before_forward(self, plan: StepPlan, padded: int) -> dict[int, str]:
-        counts, rotary = np.array(plan.counts), self._rotary
+        counts, rotary, frequencies = np.array(plan.counts), self._rotary, self._frequencies
         first_rows = counts.cumsum() - counts
-        positions = np.arange(counts.sum()) + np.repeat(plan.starts - first_rows, counts)
-        least = np.repeat([self._admissions[i].rotary_length for i in plan.seq_indices], counts)
-        lengths, rows = np.unique(np.maximum(positions + 1, least), return_inverse=True)
-        frequencies = rotary.scaling.frequencies(rotary.spec.frequencies, lengths)[rows]
-        rotary.write(*(upload(each, self._device, np.float32) for each in (positions, frequencies)))
+        places = np.arange(counts.sum()) + np.repeat(plan.starts - first_rows, counts)
+        admissions = [self._admissions[i] for i in plan.seq_indices]
+        if rotary.scaling:
+            least = np.repeat([each.rotary_length for each in admissions], counts)
+            lengths, rows = np.unique(np.maximum(places + 1, least), return_inverse=True)
+            scaled = rotary.scaling.frequencies(rotary.spec.frequencies, lengths)[rows]
+            frequencies = upload(scaled, self._device, np.float32)
+        positions = places[:, None]
+        if rotary.spec.axes and any(each.grids for each in admissions):
+            runs = zip(np.split(places, first_rows[1:]), admissions, strict=True)
+            positions = np.vstack([_on_axes(run, each.grids) for run, each in runs])
+            positions = positions.take(self._axes, axis=1)
+        rotary.write(upload(positions, self._device, np.float32), frequencies)
         return {}
+
+
+def _on_axes(places: NDArray[np.int_], grids: Sequence[Grid]) -> NDArray[np.int_]:
+    """The time, row and column of the tokens at these rising places of a sequence.
+
+    Text has one position on all three. An image's tokens count their rows and columns from the
+    position of its first, and text goes on after the greatest of those.
+    """
+    positions = places[:, None].repeat(3, axis=1)
+    for start, rows, columns in grids:
+        first, end = places.searchsorted([start, start + rows * columns])
+        if first < end:
+            within = places[first:end] - start
+            positions[first:end] -= within[:, None]
+            positions[first:end, 1:] += np.stack(np.divmod(within, columns), axis=1)
+        positions[end:] -= rows * columns - max(rows, columns)
+    return positions
 
 
 def _rotaries(model: Model) -> list[StepRotary]:

@@ -51,6 +51,7 @@ class DraftModel:
             model = build_model(config, repository.options)
         except LoadError as error:
             raise LoadError(f"the draft model {repository}: {error}") from None
+        model.drop_tower()  # It drafts from the text alone.
         if model.max_source_length or target.max_source_length:
             raise LoadError(
                 "an encoder-decoder model can neither draft nor have a draft model; use "

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from octavo.core.messages import EncoderInput, MultiModalItem
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
@@ -99,8 +101,7 @@ class InputProcessor:
             if content.media and content.media[0].positions[0] < dropped:
                 raise _cuts_an_image(keep)
             media = (
-                MultiModalItem(m.digest, [p - dropped for p in m.positions], m.data)
-                for m in content.media
+                replace(m, positions=[p - dropped for p in m.positions]) for m in content.media
             )
             content = content._replace(tokens=content.tokens[dropped:], media=tuple(media))
         if not content.tokens:

@@ -1,0 +1,1 @@
+"""Vision-language models: a decoder, and a tower that turns an image into its embeddings."""

@@ -1,0 +1,154 @@
+"""Small random models of the families that take images of any size, with their own processors."""
+
+import sys
+from importlib import import_module
+from unittest import mock
+
+import pytest
+import transformers
+
+from tests import tiny, tiny_hybrids
+from tests.tiny_media import TEMPLATE, byte_tokenizer
+
+_QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+_QWEN_TOWER = {
+    "depth": 3,
+    "hidden_size": 48,
+    "intermediate_size": 52,
+    "num_heads": 2,
+    "patch_size": 4,
+    "out_hidden_size": 48,
+}
+_QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}
+_TOWER = {
+    "hidden_size": 48,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": 4,
+    "image_size": 32,
+}
+_ROTARY = tiny_hybrids.ROTARY
+_QWEN3 = tiny.LLAMA | {
+    "num_hidden_layers": 4,
+    "rope_parameters": _ROTARY | {"mrope_section": [4, 3, 1]},
+}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+MINISTRAL3 = tiny.LLAMA | {
+    "pad_token_id": 0,
+    "max_position_embeddings": 384,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 300.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 24,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.3,
+    },
+}
+
+
+def _qwen(kind, text, vision, processor="Qwen3VLProcessor", **settings):
+    names = "vision_start", "image_pad", "vision_end", "video_pad"
+    tokenizer = byte_tokenizer(*(f"<|{name}|>" for name in names), single="$A")
+    keys = "vision_start", "image", "vision_end", "video"
+    ids = {f"{key}_token_id": len(tokenizer) - 4 + i for i, key in enumerate(keys)}
+    text = text | {"vocab_size": len(tokenizer)}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, **ids | settings
+    )
+    size = {"shortest_edge": 256, "longest_edge": 2400}
+    images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size=size)
+    kind = getattr(transformers, processor)
+    # It would want a processor of videos, which needs torchvision.
+    with mock.patch.object(kind, "check_argument_for_proper_class"):
+        return config, kind(images, tokenizer, None, chat_template=_template(_QWEN_IMAGE))
+
+
+def _gemma3():
+    marks = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
+    tokenizer = byte_tokenizer(*marks.values())
+    tokenizer.add_tokens(["\n" * count for count in range(1, 8)])  # As Gemma's has them.
+    ids = {}
+    for name, token in marks.items():
+        ids[f"{name}_token_index"] = tokenizer.convert_tokens_to_ids(token)
+    tokenizer._set_model_specific_special_tokens({f"{k}_token": v for k, v in marks.items()})
+    text = tiny.LLAMA | {
+        "vocab_size": len(tokenizer),
+        "sliding_window": 12,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "query_pre_attn_scalar": 20,
+    }
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=_TOWER, mm_tokens_per_image=16, **ids
+    )
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    return config, transformers.Gemma3Processor(images, tokenizer, _template(marks["boi"]), 16)
+
+
+def _mistral3(text, **settings):
+    tokenizer = byte_tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+    config = transformers.Mistral3Config(
+        text_config=text | {"vocab_size": len(tokenizer)},
+        vision_config=_TOWER | {"model_type": "pixtral", "hidden_act": "silu"},
+        image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
+        **settings,
+    )
+    images = transformers.PixtralImageProcessorPil(size={"longest_edge": 44}, patch_size=4)
+    return config, _pixtral_processor()(images, tokenizer, 4, 2, _template("[IMG]"))
+
+
+def _pixtral_processor():
+    """Its module imports a function from one that needs torchvision. Pillow's has the same."""
+    package = "transformers.models.pixtral"
+    for_pillow = import_module(f"{package}.image_processing_pil_pixtral")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, f"{package}.image_processing_pixtral", for_pillow)
+        return import_module(f"{package}.processing_pixtral").PixtralProcessor
+
+
+def _template(image):
+    return TEMPLATE.replace("<image>\n", image)
+
+
+FAMILIES = {
+    "qwen2_5_vl": lambda: _qwen(
+        "qwen2_5_vl",
+        tiny.LLAMA
+        | {"num_attention_heads": 4, "hidden_size": 64}
+        | {"rope_parameters": _ROTARY | {"mrope_section": [2, 3, 3]}},
+        _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1], "out_hidden_size": 64},
+        "Qwen2_5_VLProcessor",
+    ),
+    "qwen3_vl": lambda: _qwen("qwen3_vl", _QWEN3, _QWEN3_TOWER, tie_word_embeddings=True),
+    "qwen3_vl_moe": lambda: _qwen("qwen3_vl_moe", _QWEN3 | _EXPERTS, _QWEN3_TOWER),
+    "qwen3_5": lambda: _qwen("qwen3_5", tiny_hybrids.QWEN3_5, _QWEN3_TOWER),
+    "qwen3_5_moe": lambda: _qwen(
+        "qwen3_5_moe", tiny_hybrids.QWEN3_5 | tiny_hybrids.QWEN_EXPERTS, _QWEN3_TOWER
+    ),
+    "gemma3": _gemma3,
+    "mistral3": lambda: _mistral3(
+        tiny.LLAMA | {"model_type": "mistral", "sliding_window": None},
+        multimodal_projector_bias=True,
+    ),
+    "ministral3": lambda: _mistral3(
+        MINISTRAL3 | {"model_type": "ministral3"}, tie_word_embeddings=False
+    ),
+}
+
+
+def save(folder, name, **saving):
+    """Write a folder as the Hub has them. Returns transformers' model and processor."""
+    config, processor = FAMILIES[name]()
+    processor.image_processor.save_pretrained(folder)
+    processor.tokenizer.chat_template = processor.chat_template
+    processor.tokenizer.save_pretrained(folder)
+    auto = transformers.AutoModelForImageTextToText
+    return tiny_hybrids.save_config(folder, config, auto, **saving), processor
+
+
+def marked(text, processor):
+    """A text in which each `<image>` is spelled as the processor's model wants it."""
+    is_qwen = type(processor).__name__.startswith("Qwen")
+    return text.replace("<image>", _QWEN_IMAGE if is_qwen else processor.image_token)
