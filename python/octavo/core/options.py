@@ -46,7 +46,11 @@ class OptionGroup:
 class ModelOptions(OptionGroup):
     """Which model to load, and how."""
 
-    model: str = option(DEFAULT_MODEL, "A Hugging Face model id, or a folder.")
+    model: str = option(
+        DEFAULT_MODEL,
+        "A Hugging Face model id, a folder or a GGUF file. org/name:Q4_K_M or org/name:file.gguf "
+        "picks a GGUF file on the Hub.",
+    )
     revision: str | None = option(None, "A branch, tag or commit of the model on the Hub.")
     trust_remote_code: bool = option(
         False, "Let a tokenizer run its own Python code. A model's is never run."
@@ -60,10 +64,10 @@ class ModelOptions(OptionGroup):
     max_model_len: Positive | None = option(
         None, "The most tokens in a sequence, prompt and output together. Default: the model's."
     )
-    load_format: Literal["auto", "safetensors", "pt", "dummy", "sharded_state"] = option(
+    load_format: Literal["auto", "safetensors", "pt", "gguf", "dummy", "sharded_state"] = option(
         "auto",
-        "auto prefers safetensors to .bin files (pt). dummy makes random weights. sharded_state "
-        "reads what save_sharded_state wrote.",
+        "auto prefers safetensors to .bin files (pt), and both to gguf. dummy makes random "
+        "weights. sharded_state reads what save_sharded_state wrote.",
     )
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those in config.json.")
     model_impl: Literal["auto", "octavo", "transformers"] = option(
@@ -93,6 +97,11 @@ class ModelOptions(OptionGroup):
     )
     override_generation_config: dict[str, Any] | None = option(
         None, 'Values that replace those in generation_config.json, as in {"top_h": null}.'
+    )
+    mmproj: str | None = option(
+        None,
+        "The projector file that lets a GGUF model take images, or none. Default: the one beside "
+        "the model.",
     )
 
 

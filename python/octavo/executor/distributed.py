@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -20,6 +20,7 @@ from octavo.executor.processes import Processes
 from octavo.executor.worker_group import Launcher, WorkerGroup
 from octavo.layers.collectives import ParallelState
 from octavo.runner.model_shard import ModelShard
+from octavo.weights.location import absolute_name
 from octavo.weights.repository import LoadError
 
 _STEP_TIMEOUTS, _LOAD_TIMEOUTS = 5, 60  # In multiples of distributed_timeout_seconds.
@@ -94,17 +95,12 @@ class DistributedExecutor:
 
 
 def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
-    """The options with absolute folders: a rank on Ray has another working folder than ours."""
-
-    def absolute(name: str) -> str:
-        folder = Path(name).expanduser()
-        return str(folder.absolute()) if folder.is_dir() else name
-
-    model, drafting = replace(options.model, model=absolute(options.model.model)), options.drafting
-    if model.download_dir:
-        model = replace(model, download_dir=absolute(model.download_dir))
+    """The options with absolute paths: a rank on Ray has another working folder than ours."""
+    named = {key: vars(options.model)[key] for key in ("model", "download_dir", "mmproj")}
+    absolute: dict[str, Any] = {key: absolute_name(name) for key, name in named.items() if name}
+    model, drafting = replace(options.model, **absolute), options.drafting
     if draft := (config := drafting.speculative_config or {}).get("model"):
-        drafting = replace(drafting, speculative_config=config | {"model": absolute(draft)})
+        drafting = replace(drafting, speculative_config=config | {"model": absolute_name(draft)})
     return replace(options, model=model, drafting=drafting)
 
 

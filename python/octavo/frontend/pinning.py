@@ -26,12 +26,12 @@ def pinned(options: EngineOptions) -> EngineOptions:
 def tokenizer_repository(model: ModelOptions, frontend: FrontendOptions) -> Repository:
     """The repository that holds the tokenizer: the model's, unless the options name another."""
     if frontend.tokenizer and frontend.tokenizer != model.model:
-        return _other_repository(model, frontend.tokenizer, frontend.tokenizer_revision)
+        other = _other_repository(model, frontend.tokenizer, frontend.tokenizer_revision)
+        return replace(other, sought=("tokenizer*", "*vocab*", "*.model"))
     return Repository(replace(model, revision=frontend.tokenizer_revision or model.revision))
 
 
 def _other_repository(model: ModelOptions, name: str, revision: str | None) -> Repository:
     """Another repository, with the model's download folder and its trust in remote code."""
-    return Repository(
-        ModelOptions(name, revision, model.trust_remote_code, download_dir=model.download_dir)
-    )
+    trust, folder = model.trust_remote_code, model.download_dir
+    return Repository(ModelOptions(name, revision, trust, download_dir=folder, mmproj="none"))

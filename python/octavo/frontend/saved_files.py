@@ -21,11 +21,12 @@ def saved_files(options: EngineOptions) -> dict[str, bytes]:
     repository = Repository(options.model)
     names = [*_SETTINGS, *sentence_transformers.file_names(repository)]
     # Loading has fetched those of these that it needs.
-    paths = {name: repository.folder / name for name in (*names, *_MEDIA_SETTINGS)}
-    paths |= {name: path for name in repository.matching(*names) if (path := repository.find(name))}
+    needed = (n for n in _MEDIA_SETTINGS if repository.gguf or (repository.folder / n).is_file())
+    contents = {name: repository.read(name) for name in repository.matching(*names, *needed)}
+    files = {name: data for name, data in contents.items() if data is not None}
     with suppress(*([LoadError] if options.frontend.skip_tokenizer_init else [])):
-        paths |= tokenizer_files(tokenizer_repository(options.model, options.frontend), True)
-    files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+        source = tokenizer_repository(options.model, options.frontend)
+        files = tokenizer_files(source, with_code=True).contents | files
     return files | {name: text.encode() for name, text in _overridden(repository).items()}
 
 

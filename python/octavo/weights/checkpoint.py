@@ -1,4 +1,4 @@
-"""Checkpoints: tensors by name, from safetensors or .bin files, or random for a dummy model."""
+"""Checkpoints: tensors by name, from safetensors, .bin or GGUF files, or random ones."""
 
 import pickle
 import re
@@ -15,8 +15,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from octavo.ops import Weight, dequantize
 from octavo.weights.mapped_file import MappedFile
-from octavo.weights.repository import LoadError, Repository
+from octavo.weights.repository import LoadError, Repository, as_load_error
 
 _FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 _INDEX = ".index.json"
@@ -40,13 +41,23 @@ class Checkpoint(ABC):
         It may be a view of the file: do not write to it, and copy what you keep.
         """
 
+    def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> Weight:
+        """A layer's `[rows, columns]` weight, quantised if the container itself quantises.
+
+        `transposed` says that transformers stores it as `[columns, rows]`.
+        """
+        return self.read(name, columns, rows).T if transposed else self.read(name, rows, columns)
+
+    def has(self, name: str) -> bool:
+        return self.peek(name) is not None
+
     def tie(self, first: str, second: str) -> None:
         """Let `first` be read from files that store the two only as `second`."""
         return
 
     def differ(self, first: str, second: str) -> bool:
         """Whether both tensors are stored, and are not equal."""
-        a, b = self.peek(first), self.peek(second)
+        a, b = (self.peek(first), self.peek(second)) if self.has(second) else (None, None)
         return a is not None and b is not None and not torch.equal(a, b.to(a.dtype))
 
     @abstractmethod
@@ -72,6 +83,8 @@ def open_checkpoint(
     """
     if repository.options.load_format == "dummy":
         return _Dummy(dtype, device)
+    if repository.gguf:
+        return _Gguf(str(repository), repository.gguf.tensors(), prefix)
     candidates = file_names(repository.options.load_format)
     # In transformers' order. Saving a model whole leaves the index of an earlier save behind.
     names = [each for name in candidates for each in (name, name + _INDEX)]
@@ -105,50 +118,80 @@ def _shards(repository: Repository, name: str) -> list[Path]:
     return paths
 
 
-class Files(Checkpoint):
-    """A checkpoint in safetensors or .bin files. It notes which tensors have been read."""
+class _Listed(Checkpoint):
+    """A checkpoint with a function that reads each tensor. It notes which have been read."""
+
+    _settings = "config.json"
+    """What describes the model, for errors."""
 
     def __init__(
-        self, model: str, paths: list[Path], prefix: str, respelled: Mapping[str, str]
+        self, model: str, readers: Mapping[str, Callable[[], Weight]], prefix: str
     ) -> None:
         self._model = model
         self._prefix = prefix
-        self._readers = {name: reader for path in paths for name, reader in list_tensors(path)}
-        for pattern, spelling in respelled.items():
-            self._readers = {re.sub(pattern, spelling, n): r for n, r in self._readers.items()}
-        self._unread = set(self._readers)
+        self._readers = dict(readers)
+        self._unread = set(readers)
 
     def read(self, name: str, *shape: int) -> Tensor:
-        stored = name if name in self._readers else name.removeprefix(self._prefix)
-        if stored not in self._readers:
-            raise LoadError(
-                f"{self._model} has no tensor {name}. The checkpoint is incomplete, or "
-                f"config.json describes another model."
-            )
-        tensor = self._readers[stored]()
-        if tensor.shape != shape:
-            raise LoadError(
-                f"tensor {stored} of {self._model} has shape {list(tensor.shape)}, but config.json "
-                f"implies {list(shape)}. The two must come from the same model."
-            )
-        self._unread.discard(stored)
-        return tensor
+        return dequantize(self._as_stored(name, shape))
+
+    def has(self, name: str) -> bool:
+        return name in self._readers or name.removeprefix(self._prefix) in self._readers
 
     def tie(self, first: str, second: str) -> None:
-        if second in self._readers and self.peek(first) is None:
+        if second in self._readers and not self.has(first):
             self._readers[first] = self._readers[second]
 
     def peek(self, name: str) -> Tensor | None:
         reader = self._readers.get(name) or self._readers.get(name.removeprefix(self._prefix))
-        return reader() if reader else None
+        with as_load_error():
+            return dequantize(reader()) if reader else None
 
     def check_all_read(self, ignored: Pattern[str]) -> None:
         if unused := sorted(name for name in self._unread if not ignored.search(name)):
             raise LoadError(
-                f"{self._model} has {len(unused)} tensors that the model in its config.json does "
-                f"not use, such as {', '.join(unused[:3])}. Running without them would give wrong "
-                f"answers; check that config.json belongs to these weights."
+                f"{self._model} has {len(unused)} tensors that the model in its {self._settings} "
+                f"does not use, such as {', '.join(unused[:3])}. Running without them would give "
+                f"wrong answers; check that {self._settings} belongs to these weights."
             )
+
+    def _as_stored(self, name: str, shape: tuple[int, ...]) -> Weight:
+        stored = name if name in self._readers else name.removeprefix(self._prefix)
+        if stored not in self._readers:
+            raise LoadError(
+                f"{self._model} has no tensor {name}. The checkpoint is incomplete, or "
+                f"{self._settings} describes another model."
+            )
+        with as_load_error():
+            weight = self._readers[stored]()
+        if weight.shape != shape:
+            raise LoadError(
+                f"tensor {stored} of {self._model} has shape {list(weight.shape)}, but "
+                f"{self._settings} implies {list(shape)}. The two must come from the same model."
+            )
+        self._unread.discard(stored)
+        return weight
+
+
+class Files(_Listed):
+    """A checkpoint in safetensors or .bin files."""
+
+    def __init__(
+        self, model: str, paths: list[Path], prefix: str, respelled: Mapping[str, str]
+    ) -> None:
+        readers = {name: reader for path in paths for name, reader in list_tensors(path)}
+        for pattern, spelling in respelled.items():
+            readers = {re.sub(pattern, spelling, name): each for name, each in readers.items()}
+        super().__init__(model, readers, prefix)
+
+
+class _Gguf(_Listed):
+    """A checkpoint in GGUF files, which store every matrix as `[rows, columns]`."""
+
+    _settings = "GGUF metadata"
+
+    def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> Weight:
+        return self._as_stored(name, (rows, columns))
 
 
 def list_tensors(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:

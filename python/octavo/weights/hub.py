@@ -94,6 +94,19 @@ class Snapshot:
                 obstacle = _explained(error, self.cache)
         raise HubError(f"{name} of {self.repository} is not in the cache, and {obstacle}")
 
+    def sizes(self, names: list[str]) -> dict[str, int]:
+        """The bytes of some of the commit's files. Offline, one that is not cached counts as 0."""
+        paths = {name: self.folder / name for name in names}
+        sizes = {name: path.stat().st_size if path.is_file() else 0 for name, path in paths.items()}
+        if self.obstacle or all(sizes.values()):
+            return sizes
+        try:
+            tree = hub.list_repo_tree(self.repository, recursive=True, revision=self.commit)
+            return sizes | {e.path: getattr(e, "size", 0) for e in tree if e.path in sizes}
+        except _FAILURES as error:
+            cause = _explained(error, self.cache)
+            raise HubError(f"cannot list the files of {self.repository}: {cause}") from None
+
 
 _resolved: dict[tuple[str, str | None, Path], Snapshot] = {}
 """Snapshots by commit, so that a process asks about each only once."""
@@ -164,7 +177,7 @@ def _describe(repository: str, revision: str) -> _Info:
 
 def _gate(repository: str, commit: str, files: list[str], cache: Path) -> str | None:
     """Why a gated repository's files cannot be had, if so. Its README and licence always can."""
-    for name in [name for name in files if name.endswith(".json")][:1]:
+    for name in [name for name in files if name.endswith((".json", ".gguf"))][:1]:
         try:
             url = hub.hf_hub_url(repository, name, revision=commit)
             hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)

@@ -31,7 +31,7 @@ class Loader:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A float tensor as it is stored. Do not write to it, and copy what you keep."""
-        return _read_floats(self.checkpoint, name, *shape)
+        return _floats(name, self.checkpoint.read(name, *shape))
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """A bias or a norm's weight: small, so always float32."""
@@ -100,10 +100,11 @@ class Loader:
             weight, scheme = format.read(Module(checkpoint, module, rows, columns)), None
             if weight is not None:
                 return self._placed(shard.of(weight))
-        shape = (columns, rows) if transposed else (rows, columns)
-        stored = _read_floats(checkpoint, f"{module}.weight", *shape)
+        stored = checkpoint.matrix(name := f"{module}.weight", rows, columns, transposed)
+        if not isinstance(stored, Tensor):
+            return self._placed(shard.of(stored))
         # The tensor is mapped, so other ranks' rows are never read.
-        matrix = dequantize(shard.rows_of(stored.T if transposed else stored))
+        matrix = dequantize(shard.rows_of(_floats(name, stored)))
         if scheme is None:
             return self._placed(shard.columns_of(matrix))
         # A scale may cover a whole row, and must not depend on how many ranks there are.
@@ -117,8 +118,7 @@ class Loader:
         return matrix.to(self.device, matrix.dtype if as_stored else self.dtype)
 
 
-def _read_floats(checkpoint: Checkpoint, name: str, *shape: int) -> Tensor:
-    tensor = checkpoint.read(name, *shape)
+def _floats(name: str, tensor: Tensor) -> Tensor:
     if tensor.dtype not in FLOATS:
         raise LoadError(
             f"tensor {name} is {tensor.dtype}, but config.json does not say that the model is "

@@ -1,4 +1,4 @@
-"""Reads a safetensors file through one memory map, without the whole file becoming resident."""
+"""Reads a file of tensors through one memory map, without the whole file becoming resident."""
 
 import mmap
 import weakref
@@ -13,37 +13,25 @@ _FAULT_REACH = 2 << 20  # A page fault also maps cached neighbours, up to a huge
 
 
 class _Entry(NamedTuple):
-    dtype: torch.dtype
-    shape: torch.Size
     start: int
     stop: int
+    dtype: torch.dtype
+    shape: torch.Size
 
 
-class MappedFile:
-    """The tensors of a safetensors file, as views of one map. Callers must not write to them.
+class MappedBytes:
+    """A file whose tensors are views of one map. Callers must not write to them.
 
     A tensor's pages leave this process when its last view is freed. They stay in the system's
     page cache, and come back if the tensor is read again.
     """
 
     def __init__(self, path: Path) -> None:
-        self._entries: dict[str, _Entry] = {}
         self._in_use: list[tuple[int, int]] = []
-        with safe_open(path, "pt") as header, path.open("rb") as file:
+        with path.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            # The library has checked that the tensors leave no gaps, and end where the file does.
-            stop = len(self._map)
-            for name in reversed(header.offset_keys()):
-                unread = header.get_tensor(name)
-                self._entries[name] = _Entry(unread.dtype, unread.shape, stop - unread.nbytes, stop)
-                stop -= unread.nbytes
 
-    @property
-    def names(self) -> list[str]:
-        return sorted(self._entries)
-
-    def read(self, name: str) -> Tensor:
-        dtype, shape, start, stop = self._entries[name]
+    def view(self, start: int, stop: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         if start == stop:
             return torch.empty(shape, dtype=dtype)
         data = memoryview(self._map)[start:stop]  # The tensor's storage keeps this alive.
@@ -65,3 +53,25 @@ class MappedFile:
         start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
         if start < stop:
             self._map.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+class MappedFile(MappedBytes):
+    """The tensors of a safetensors file."""
+
+    def __init__(self, path: Path) -> None:
+        self._entries: dict[str, _Entry] = {}
+        with safe_open(path, "pt") as header:
+            super().__init__(path)
+            # The library has checked that the tensors leave no gaps, and end where the file does.
+            stop = len(self._map)
+            for name in reversed(header.offset_keys()):
+                unread = header.get_tensor(name)
+                self._entries[name] = _Entry(stop - unread.nbytes, stop, unread.dtype, unread.shape)
+                stop -= unread.nbytes
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._entries)
+
+    def read(self, name: str) -> Tensor:
+        return self.view(*self._entries[name])

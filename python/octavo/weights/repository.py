@@ -1,4 +1,4 @@
-"""A model's files, in a folder or at one commit on the Hugging Face Hub."""
+"""A model's files as transformers names them, whether they exist or a GGUF file stands for them."""
 
 import json
 from collections.abc import Iterator
@@ -6,10 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from octavo.core.options import ModelOptions
-from octavo.weights.hub import HubError, Snapshot, snapshot_of
+from octavo.weights.gguf.errors import GgufError
+from octavo.weights.gguf.finding import Choice, Sizes, find_gguf
+from octavo.weights.hub import HubError
+from octavo.weights.location import Location
+
+if TYPE_CHECKING:
+    from octavo.weights.gguf.model import GgufModel
 
 
 class LoadError(ValueError):
@@ -18,12 +24,14 @@ class LoadError(ValueError):
 
 @dataclass(frozen=True)
 class Repository:
-    """The folder or Hub repository that `options.model` names.
+    """The folder, Hub repository or GGUF file that `options.model` names.
 
     Two instances read the same commit only if their options name it: see `pinned`.
     """
 
     options: ModelOptions
+    sought: tuple[str, ...] = ("*.safetensors", "*.bin")
+    """Patterns for the files that are wanted of it. If it has none, a GGUF file in it serves."""
 
     def __str__(self) -> str:
         return self.options.model
@@ -31,43 +39,65 @@ class Repository:
     @property
     def folder(self) -> Path:
         """The local folder of the files that `find` has returned."""
-        return self._snapshot.folder if self._snapshot else Path(str(self)).expanduser()
+        with as_load_error():
+            return self._location.folder
+
+    @cached_property
+    def gguf(self) -> "GgufModel | None":
+        """The GGUF model, downloaded if need be. It hides all other files."""
+        with as_load_error():
+            return self._choice.open() if self._choice else None
+
+    def gguf_sizes(self) -> Sizes | None:
+        """The bytes of the GGUF model and of its other quantisations. Nothing is downloaded."""
+        with as_load_error():
+            return self._choice.sizes() if self._choice else None
 
     def pinned(self) -> ModelOptions:
         """The options, with their revision replaced by the commit that it stands for now."""
-        snapshot = self._look_up(retry=True)
+        with as_load_error():
+            snapshot = self._location.look_up(retry=True)
         return replace(self.options, revision=snapshot.commit) if snapshot else self.options
 
     def has(self, name: str) -> bool:
-        with _as_load_error():
-            return self._snapshot.has(name) if self._snapshot else (self.folder / name).is_file()
+        with as_load_error():
+            return name in self.gguf.settings if self.gguf else self._location.has(name)
 
     def matching(self, *patterns: str) -> list[str]:
         """The names of the files that match. Offline they may be only those in the cache."""
-        if self._snapshot is None or self._snapshot.listing is None:
-            paths = (path for each in patterns for path in self.folder.glob(each) if path.is_file())
-            return sorted({path.relative_to(self.folder).as_posix() for path in paths})
-        paths_listed = (PurePosixPath("/", name) for name in self._snapshot.listing)
-        found = (path for path in paths_listed if any(path.match(f"/{p}") for p in patterns))
-        return sorted(str(path).removeprefix("/") for path in found)
+        with as_load_error():
+            if not self.gguf:
+                return self._location.matching(*patterns)
+            paths = {name: PurePosixPath("/", name) for name in sorted(self.gguf.settings)}
+        return [name for name, path in paths.items() if any(path.match(f"/{p}") for p in patterns)]
 
     def find(self, name: str) -> Path | None:
-        """The local path of a file, downloaded if need be. None if the model has no such file."""
-        if not self.has(name):
+        """The local path of a file, downloaded if need be. None if it has none on disk."""
+        if self.gguf or not self.has(name):
             return None
-        with _as_load_error():
-            return self._snapshot.fetch(name) if self._snapshot else self.folder / name
+        with as_load_error():
+            return self._location.fetch(name)
 
-    def read_json(self, name: str, kind: type = dict) -> Any:
-        """An object, or an array if `kind` is `list`. None if the model has no such file."""
+    def read(self, name: str) -> bytes | None:
+        """A small file's contents. None if the model has no such file."""
+        if self.gguf and self.has(name):
+            return json.dumps(self.gguf.settings[name], indent=2).encode()
         if (path := self.find(name)) is None:
             return None
         try:
-            content = json.loads(path.read_bytes(), object_hook=_special_float)
+            return path.read_bytes()
         except OSError as error:
             raise LoadError(
                 f"cannot read {path} ({error.strerror}); check its permissions"
             ) from None
+
+    def read_json(self, name: str, kind: type = dict) -> Any:
+        """An object, or an array if `kind` is `list`. None if the model has no such file."""
+        if (data := self.read(name)) is None:
+            return None
+        path = self.folder / name
+        try:
+            content = json.loads(data, object_hook=_special_float)
         except (ValueError, RecursionError) as error:
             raise LoadError(f"{path} is not valid JSON ({error}); mend or replace it") from None
         if not isinstance(content, kind):
@@ -76,16 +106,12 @@ class Repository:
         return content
 
     @cached_property
-    def _snapshot(self) -> Snapshot | None:
-        return self._look_up(retry=False)
+    def _location(self) -> Location:
+        return Location(self.options)
 
-    def _look_up(self, retry: bool) -> Snapshot | None:
-        """The commit on the Hub, or None for a folder."""
-        options = self.options
-        if Path(options.model).expanduser().is_dir():
-            return None
-        with _as_load_error():
-            return snapshot_of(options.model, options.revision, options.download_dir, retry)
+    @cached_property
+    def _choice(self) -> Choice | None:
+        return find_gguf(self._location, self.sought)
 
 
 def _special_float(values: dict[str, Any]) -> Any:
@@ -94,8 +120,9 @@ def _special_float(values: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _as_load_error() -> Iterator[None]:
+def as_load_error() -> Iterator[None]:
+    """Turn the errors of the Hub and of GGUF files into `LoadError`."""
     try:
         yield
-    except HubError as error:
+    except (HubError, GgufError) as error:
         raise LoadError(str(error)) from None

@@ -3,13 +3,18 @@
 import codecs
 import hashlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from octavo.core.system.files import reading, without_nul
 from octavo.weights.repository import LoadError, Repository
+
+if TYPE_CHECKING:
+    from octavo.weights.gguf.file import GgufFile
 
 _WHOLE = "tokenizer.json"
 _SETTINGS = "tokenizer_config.json"
@@ -33,9 +38,9 @@ class TokenizerFiles:
     A tokenizer may be loaded from them long afterwards, when the folder has changed or gone.
     """
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, with_code: bool) -> None:
         self._folder = repository.folder
-        paths = tokenizer_files(repository, with_code=repository.options.trust_remote_code)
+        paths = _paths(repository, with_code)
         if config := repository.find("config.json"):
             paths[config.name] = config
         self.contents: dict[str, bytes] = {}
@@ -67,14 +72,56 @@ class TokenizerFiles:
         if unmarked == self.contents and self.are_unchanged():
             yield self._folder
             return
-        with TemporaryDirectory() as temporary:
-            for name, data in unmarked.items():
-                Path(temporary, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(temporary, name).write_bytes(data)
-            yield Path(temporary)
+        with _written(unmarked) as folder:
+            yield folder
 
 
-def tokenizer_files(repository: Repository, with_code: bool) -> dict[str, Path]:
+class GgufTokenizerFiles:
+    """Like `TokenizerFiles`, for the files that a GGUF header stands for, made on demand."""
+
+    def __init__(self, file: "GgufFile") -> None:
+        self._name, self._digest = str(file), file.header.digest
+        with reading(file), file.paths[0].open("rb") as opened:
+            self._header = opened.read(file.header.length)
+
+    @cached_property
+    def contents(self) -> dict[str, bytes]:
+        from octavo.frontend.tokenization.gguf.files import files_in_header
+
+        return files_in_header(self._header, self._name)
+
+    def digests(self) -> dict[str, str]:
+        return {"gguf": self._digest}
+
+    def cover(self, names: Iterable[str]) -> bool:
+        return True
+
+    def are_unchanged(self) -> bool:
+        return hashlib.sha256(self._header).hexdigest() == self._digest
+
+    def folder(self) -> AbstractContextManager[Path]:
+        return _written(self.contents)
+
+
+AnyTokenizerFiles = TokenizerFiles | GgufTokenizerFiles
+
+
+def tokenizer_files(repository: Repository, with_code: bool) -> AnyTokenizerFiles:
+    if repository.gguf:
+        return GgufTokenizerFiles(repository.gguf.file)
+    return TokenizerFiles(repository, with_code)
+
+
+@contextmanager
+def _written(contents: dict[str, bytes]) -> Iterator[Path]:
+    with TemporaryDirectory() as temporary:
+        for name, data in contents.items():
+            Path(temporary, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(temporary, name).write_bytes(data)
+        yield Path(temporary)
+
+
+def _paths(repository: Repository, with_code: bool) -> dict[str, Path]:
     """The paths of a tokenizer's files by name, downloaded if need be."""
     names = [*_DECISIVE, *repository.matching(*_MORE)]
     files = {name: path for name in names if (path := repository.find(name))}

@@ -7,7 +7,7 @@ from typing import Any
 
 from octavo.core.system.files import FileError
 from octavo.core.system.imports import importing
-from octavo.frontend.tokenization.files import TokenizerFiles, own_classes
+from octavo.frontend.tokenization.files import AnyTokenizerFiles, own_classes, tokenizer_files
 from octavo.frontend.tokenization.saved import Saved, SavedTokenizer, save
 from octavo.models.config.derived import code_digest, derived_entry, is_stock, may_be_customised
 from octavo.models.config.hf import HFConfig, read_config
@@ -21,7 +21,7 @@ _CODE = code_digest(__file__)
 def load_tokenizer(repository: Repository, slow: bool) -> Any:
     """What `AutoTokenizer` gives for the repository's commit, or a `SavedTokenizer` of that."""
     config, options = _config(repository), repository.options
-    files = TokenizerFiles(repository)
+    files = tokenizer_files(repository, with_code=options.trust_remote_code)
     load = partial(_with_transformers, repository, files, config, slow)
     # transformers corrects the class of some tokenizers by their model's name or config.
     asked = options.model, repr(options.hf_overrides), options.trust_remote_code
@@ -41,6 +41,7 @@ def load_tokenizer(repository: Repository, slow: bool) -> Any:
 
 
 def _config(repository: Repository) -> HFConfig | None:
+    """None for a GGUF file, whose pipeline must not be rebuilt by the class of its family."""
     if repository.find("config.json"):
         with suppress(LoadError):  # A tokenizer may come from a model that is unknown here.
             return read_config(repository)
@@ -48,7 +49,7 @@ def _config(repository: Repository) -> HFConfig | None:
 
 
 def _with_transformers(
-    repository: Repository, files: TokenizerFiles, config: HFConfig | None, slow: bool
+    repository: Repository, files: AnyTokenizerFiles, config: HFConfig | None, slow: bool
 ) -> Any:
     with importing():
         from transformers import AutoTokenizer, PreTrainedConfig

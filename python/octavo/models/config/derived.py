@@ -25,8 +25,8 @@ _OPTIONAL_LIBRARIES = "sentencepiece", "tiktoken", "mistral_common"
 
 
 def code_digest(module: str) -> str:
-    """The digest of the modules beside this file. Take it on import, before an upgrade can come."""
-    paths = sorted(Path(module).parent.glob("*.py"))
+    """The digest of the modules in this file's package. Take it on import, before any upgrade."""
+    paths = sorted(Path(module).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
 
 

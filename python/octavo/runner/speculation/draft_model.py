@@ -140,4 +140,5 @@ def _draft_options(main: ModelOptions, speculation: Speculation, max_length: int
         runner="generate",
         hf_overrides=None,
         rope_scaling=None,
+        mmproj="none",
     )

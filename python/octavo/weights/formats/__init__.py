@@ -11,6 +11,7 @@ from octavo.weights.formats.awq import Awq
 from octavo.weights.formats.base import Format, parse, refused
 from octavo.weights.formats.compressed_tensors import CompressedTensors
 from octavo.weights.formats.fp8 import Fp8
+from octavo.weights.formats.gguf import Gguf
 from octavo.weights.formats.gptq import Gptq
 from octavo.weights.formats.modelopt import ModelOpt
 from octavo.weights.formats.mxfp4 import Mxfp4
@@ -24,6 +25,7 @@ _FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "gguf": Gguf,
     "gptq": Gptq,
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
@@ -57,7 +59,8 @@ class Quantization:
 
     def scheme(self, module: str, role: Role, device: torch.device) -> Scheme | None:
         if self.format:
-            return self.format.scheme(module) if role == "block" else None
+            is_covered = role == "block" or self.format.covers_every_role
+            return self.format.scheme(module) if is_covered else None
         if not self.at_load or role == "exact":
             return None
         if ops.is_gpu(device):
@@ -74,6 +77,8 @@ def find_quantization(config: Any, repository: Repository) -> Quantization:
             f"quantization={asked!r} is not implemented. Use one of {', '.join(known)}."
         )
     method, values = _stored(config, repository)
+    if method is None and asked == "gguf" and repository.gguf:  # A file of floats.
+        return Quantization()
     if method is None:
         if asked and asked not in _AT_LOAD:
             raise LoadError(

@@ -103,6 +103,8 @@ class Format(ABC):
     """A reader of one family of quantised checkpoints into the canonical weights."""
 
     model_type = ""
+    covers_every_role = False
+    """Whether `scheme` also knows of embeddings, heads and routers, which most leave as floats."""
 
     def names_of(self, module: str) -> Spellings:
         """All the names that the config may have for a module."""
