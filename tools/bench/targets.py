@@ -79,6 +79,9 @@ CASES = {
         name: Case(f"{title}, 16-bit", name, {"decode": 1.3, "prefill": 1.5}, gguf=name)
         for name, title in CUT_DOWN.items()
     },
+    "gpt_oss": Case(
+        "gpt-oss, 4 layers, MXFP4", "gpt_oss", {"decode": 1.3, "prefill": 1.5}, gguf="gpt_oss"
+    ),
 }
 
 
@@ -102,6 +105,7 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
     with torch.device("meta"):
         network = transformers.AutoModelForCausalLM.from_config(c)
     weights = queries = keys = 0.0  # Those that a token meets; the widths of all attention layers.
+    mxfp4 = 0.0  # Those of experts in that format, whose products are of integers.
     skipped = 0.0  # Those of layers that cache nothing, which a prompt's tokens need not meet.
     caching = c.num_hidden_layers - getattr(c, "num_kv_shared_layers", 0)
     for name, matrix in network.named_parameters():
@@ -109,6 +113,9 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
             continue
         is_experts = matrix.dim() == 3 and "conv" not in name
         met = matrix.numel() * (c.num_experts_per_tok / len(matrix) if is_experts else 1)
+        if is_experts and hasattr(c, "quantization_config"):
+            mxfp4 += met
+            continue
         weights += met
         if (layer := re.search(r"layers\.(\d+)", name)) and int(layer[1]) >= caching:
             skipped += met
@@ -122,7 +129,7 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
     if workload == "decode":
         bits, head_bits = BITS[quantization]
         cache = 2 * keys * 2 * 192  # At the mean length.
-        return peak["read"] / ((weights * bits + head * head_bits) / 8 + cache)
+        return peak["read"] / ((weights * bits + mxfp4 * 4.25 + head * head_bits) / 8 + cache)
     floats = peak.get("bfloat16", peak["float32"])
     shapes = batch_shapes() if workload == "batch" else [(1024, 1)]
     seconds = 0.0
@@ -130,6 +137,7 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
         tokens = size + new - 1
         products = tokens * (weights - skipped) + new * (skipped + head)
         seconds += 2 * products / (peak["int8"] if quantization else floats)
+        seconds += 2 * tokens * mxfp4 / peak["int8"]
         seconds += 2 * queries * tokens**2 / floats
     return (sum(new for _, new in shapes) if workload == "batch" else 1024) / seconds
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import decoders
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -74,7 +75,30 @@ SHAPES: dict[str, dict[str, Any]] = {
         "hidden_size_per_layer_input": 0,
         "final_logit_softcapping": 30.0,
     },
+    "gpt_oss": {  # After gpt-oss-20b, which has 32 experts
+        "layer_types": 2 * [WINDOWED, FULL],
+        "num_local_experts": 12,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
 }
+
+
+def save_with_mxfp4_experts(config: Any, folder: Path) -> None:
+    """Random blocks take the place of the experts, which are never made as floats."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj"):
+            experts, columns, rows = parameter.shape
+            shape = experts, rows, columns // 32
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(118, 121, shape, dtype=torch.uint8)
+        else:
+            tensors[name] = (0.02 * torch.randn(parameter.shape) + ("norm" in name)).bfloat16()
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors")
 
 
 def main() -> None:
@@ -93,8 +117,10 @@ def main() -> None:
         **shapes,
     )
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).bfloat16()
-    model.save_pretrained(a.folder)
+    if "quantization_config" in shapes:
+        save_with_mxfp4_experts(config, a.folder)
+    else:
+        AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(a.folder)
     # transformers renames Granite's layer types, and the converter knows only the published names.
     file = a.folder / "config.json"
     saved = json.loads(file.read_text()) | {"layer_types": shapes["layer_types"]}
@@ -103,7 +129,9 @@ def main() -> None:
         pipeline = tokenizer.backend_tokenizer
         pipeline.model.byte_fallback, pipeline.decoder = True, decoders.Sequence([pipeline.decoder])
     tokenizer.save_pretrained(a.folder)
-    print(f"{model.num_parameters() / 1e6:.0f}M parameters in {a.folder}")
+    print(
+        f"{(a.folder / 'model.safetensors').stat().st_size / 1e6:.0f} MB of weights in {a.folder}"
+    )
 
 
 if __name__ == "__main__":

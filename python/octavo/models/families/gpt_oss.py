@@ -12,7 +12,9 @@ from octavo.weights.unstacked import Stacking
 
 _NAMES = Names(
     router="mlp.router",
-    respelled=STACKED_EXPERTS | {r"(\.experts\.\w+_proj)_(bias|blocks|scales)$": r"\1.\2"},
+    # Some tools that save MXFP4 again write `_blocks_blocks` and `_blocks_scales`.
+    respelled=STACKED_EXPERTS
+    | {r"(\.experts\.\w+_proj)(_blocks)?_(bias|blocks|scales)$": r"\1.\3"},
 )
 
 
