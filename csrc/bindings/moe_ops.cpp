@@ -7,7 +7,8 @@ namespace octavo {
 void bind_moe_ops(pybind11::module_& module) {
   module.attr("MAX_EXPERTS") = kMaxExperts;
   using T = TopkSoftmax;
-  bind(module, "topk_softmax", &T::weights, &T::ids, &T::logits, &T::renormalize);
+  bind(module, "topk_softmax", &T::weights, &T::ids, &T::logits, &T::renormalize,
+       &T::expert_scales);
   module.attr("MAX_EXPERT_GROUPS") = kMaxExpertGroups;
   using S = TopkSigmoid;
   bind(module, "topk_sigmoid", &S::weights, &S::ids, &S::logits, &S::bias, &S::groups,

@@ -54,6 +54,7 @@ void TopkSoftmax::check() const {
   check_experts(logits.shape[1]);
   check_routing(weights, ids, logits.shape[0]);
   require(ids.shape[1] <= logits.shape[1], "top_k must be at most the number of experts");
+  if (expert_scales) Expect("expert_scales", expert_scales).vector(DType::f32, logits.shape[1]);
 }
 
 void TopkSigmoid::check() const {

@@ -17,6 +17,8 @@ struct TopkSoftmax {
   Tensor ids;        // [tokens, top_k] int32
   Tensor logits;     // [tokens, experts]
   bool renormalize;  // Scale each token's weights to a sum of one.
+  // [experts] float32, optional: a factor on each expert's weight, after all else.
+  Tensor expert_scales = {};
 
   void check() const;
 };

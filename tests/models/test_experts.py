@@ -33,6 +33,26 @@ def save(folder, name, original=True, **changes):
     return tiny.save_model(folder, config, save_original_format=original)
 
 
+def round_to_fp8(folder, model):
+    """Makes a saved model an FP8 checkpoint. Returns transformers' model of those weights."""
+    path = folder / "model.safetensors"
+    rounded, stored = load_file(path), load_file(path)
+    for key, matrix in rounded.items():
+        routes = any(part in key for part in (".gate.", ".router."))
+        if matrix.dim() > 1 and ".layers." in key and "vision" not in key and not routes:
+            scales = matrix.abs().amax((-2, -1), keepdim=True) / 448
+            stored[key], stored[f"{key}_scale"] = (matrix / scales).to(torch.float8_e4m3fn), scales
+            rounded[key] = stored[key].float() * scales
+    save_file(rounded, path)
+    model = type(model).from_pretrained(folder)
+    (folder / "model.safetensors").unlink()  # transformers may still have it mapped.
+    save_file(stored, path)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
 def assert_same_in_any_batch(llm):
     prompts = [tiny.random_prompt(random.Random(n), n) for n in (50, 1, 19)]
     salted = [prompt | {"cache_salt": "alone"} for prompt in prompts]
@@ -61,24 +81,7 @@ def test_on_a_gpu(tmp_path, make_llm):
     ("name", "original"), [("mixtral", True), ("granitemoe", True), ("qwen3_moe", False)]
 )
 def test_an_fp8_checkpoint_matches_its_dequantised_model(name, original, tmp_path, make_llm):
-    from transformers import AutoModelForCausalLM
-
-    save(tmp_path, name, original)
-    path = tmp_path / "model.safetensors"
-    rounded, stored = load_file(path), load_file(path)
-    for key, matrix in rounded.items():
-        routes = any(part in key for part in (".gate.", ".router."))
-        if matrix.dim() > 1 and ".layers." in key and not routes:
-            scales = matrix.abs().amax((-2, -1), keepdim=True) / 448
-            stored[key], stored[f"{key}_scale"] = (matrix / scales).to(torch.float8_e4m3fn), scales
-            rounded[key] = stored[key].float() * scales
-    save_file(rounded, path)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    (tmp_path / "model.safetensors").unlink()  # transformers may still have it mapped.
-    save_file(stored, path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8"}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = round_to_fp8(tmp_path, save(tmp_path, name, original))
     tiny.assert_matches_transformers(make_llm(tmp_path, **CHUNKED), model, PROMPT)
 
 

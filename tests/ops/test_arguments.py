@@ -45,7 +45,7 @@ def valid_calls():
         ],
         "attention": [r(2, 2, 16), r(2, 2, 16), *caches, *sequences, *attention_options],
         "copy_pages": [r(1, 2, 8), r(1, 2, 8), ints([[0, 1]])],
-        "topk_softmax": [r(2, 1), two()[:, None], r(2, 8), True],
+        "topk_softmax": [r(2, 1), two()[:, None], r(2, 8), True, r(8)],
         "moe_align_block_size": [r(8).int(), two(), ints([0]), two()[:, None], 2, 4, None],
         "fused_moe": [
             r(2, 8),

@@ -45,7 +45,10 @@ void route(const TopkSoftmax& op, int64_t token, float* logits) {
     total = 0;
     for (int64_t k = 0; k < top_k; ++k) total += logits[ids[k]];
   }
-  for (int64_t k = 0; k < top_k; ++k) op.weights.at<float>(token)[k] = logits[ids[k]] / total;
+  for (int64_t k = 0; k < top_k; ++k) {
+    const float scale = op.expert_scales ? *op.expert_scales.at<float>(ids[k]) : 1;
+    op.weights.at<float>(token)[k] = logits[ids[k]] / total * scale;
+  }
 }
 
 // Writes the numbers of the groups that stay, in ascending order.

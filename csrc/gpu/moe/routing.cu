@@ -58,6 +58,14 @@ class Router {
     for (int k = 0; writes_ && k < top_k; ++k) *at<float>(op.weights, token_, k) /= total(sum);
   }
 
+  // Multiplies each weight that choose() wrote by its expert's scale.
+  OCTAVO_DEVICE void scale_by_expert(const TopkSoftmax& op) const {
+    for (int k = 0; writes_ && k < op.ids.shape[1]; ++k) {
+      const int expert = *at<int32_t>(op.ids, token_, k);
+      *at<float>(op.weights, token_, k) *= at<float>(op.expert_scales)[expert];
+    }
+  }
+
  private:
   const int64_t token_;
   const int experts_;
@@ -74,6 +82,7 @@ __global__ void __launch_bounds__(kRouteThreads) topk_softmax_kernel(const TopkS
   const auto rank = [&](int e) { return rank_of(router.logit(e), e); };
   const auto total = [&](float chosen) { return op.renormalize && all == all ? chosen : all; };
   router.choose(op, rank, power, total);
+  if (op.expert_scales) router.scale_by_expert(op);
 }
 
 // A bit for each group that stays. A lane scores a group, and counts those that beat it.

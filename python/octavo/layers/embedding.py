@@ -6,6 +6,7 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
+from octavo.layers.norm import Norm
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.loader import Loader
 from octavo.weights.shard_spec import ShardSpec
@@ -17,6 +18,8 @@ class Embedding(Linear):
     def __init__(self, name: str, entries: int, width: int, scale: float = 1.0) -> None:
         super().__init__(width, {name: entries}, role="exact")
         self.scale = scale
+        self.norm: Norm | None = None
+        """A norm of the rows that are looked up. As in PEFT, an adapter adds to its output."""
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
@@ -27,7 +30,7 @@ class Embedding(Linear):
     def lookup(self, ids: Tensor) -> Tensor:
         out = torch.empty(len(ids), self.in_features, dtype=self._dtype, device=ids.device)
         ops.embed(out, self.packed, ids, scale=self.scale)
-        return out
+        return self.norm(out) if self.norm else out
 
     def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
         table = super()._matrix(loader, name, shard)

@@ -29,6 +29,10 @@ class Architecture:
     tied_head: bool
     """Whether the head shares the token embedding's weight."""
     norm: NormSpec
+    embedding_norm: NormSpec | None = None
+    """A norm of the token embeddings, which has no weight."""
+    final_norm: NormSpec | None = None
+    """The norm after the last block, if it differs from `norm`."""
     activation: ops.Activation
     gated: bool = False
     """Whether the MLP has a gate projection, as in SwiGLU."""
@@ -52,6 +56,12 @@ class Architecture:
     """Whether each head has a learned score that joins its softmax, with no value."""
     head_norms: bool = False
     """Whether each query and key head has an RMSNorm (QK-norm)."""
+    value_norm: bool = False
+    """Whether each value head has an RMSNorm without a weight."""
+    keys_as_values: bool = False
+    """Whether the key projection, before its norm and rotary, also gives the values."""
+    query_only_layers: int = 0
+    """How many of the last layers cache nothing, and read the keys and values of earlier ones."""
 
     qkv_bias: bool = False
     attention_out_bias: bool = False
@@ -68,9 +78,9 @@ class Architecture:
     @staticmethod
     def of(config: HFConfig, max_length: int | None, **overrides: Any) -> "Architecture":
         """Read the sizes that every config names alike. `overrides` add or replace fields."""
-        refuse_settings(
-            config, "add_cross_attention", "use_bidirectional_attention", "is_heterogeneous"
-        )
+        refuse_settings(config, "add_cross_attention", "is_heterogeneous")
+        if getattr(config, "use_bidirectional_attention", None) != "vision":
+            refuse_settings(config, "use_bidirectional_attention")
         for name in "vocab_size", "hidden_size", "num_hidden_layers":
             if (size := getattr(config, name)) < 1:
                 raise unsupported(name, size, "a positive number")

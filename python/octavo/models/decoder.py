@@ -1,6 +1,7 @@
 """The stack of blocks that a family describes with an `Architecture` and its `Names`."""
 
 import re
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
@@ -46,6 +47,8 @@ class Decoder(Model):
         self.vocab_size = a.vocab_size
         self.max_length = a.max_length
         self.hidden_size = width = embedding_width or a.hidden_size
+        self.stream_width = a.hidden_size
+        """The width of what `embed` returns, and of what passes between a pipeline's stages."""
         self.base_prefix = names.base
         self.respelled = names.respelled
         tied_copy = rf"|^{re.escape(names.head)}\.weight$" if a.tied_head else ""
@@ -53,15 +56,16 @@ class Decoder(Model):
 
         base = names.base
         self.embedding = Embedding(base + names.embedding, a.vocab_size, width, a.embedding_scale)
+        if a.embedding_norm:
+            self.embedding.norm = Norm("", width, a.embedding_norm)
         self.positions: Positions | None = None
         if a.learned_positions:
             self.positions = Positions(
                 base + names.positions, a.learned_positions, a.hidden_size, a.position_offset
             )
         self.blocks = nn.ModuleList(block(each, mixer, mlp) for each in block_builders(a, names))
-        self.norm = (
-            Norm(base + names.final_norm, a.hidden_size, a.norm) if names.final_norm else None
-        )
+        last = Norm(base + names.final_norm, a.hidden_size, a.final_norm or a.norm)
+        self.norm = last if names.final_norm else None
         if a.tied_head:
             self.head: Linear = self.embedding
             self.tied = f"{base}{names.embedding}.weight", f"{names.head}.weight"
@@ -82,8 +86,12 @@ class Decoder(Model):
         return x
 
     def run_blocks(self, residual: Tensor, batch: Batch) -> Stream:
+        return self.run_through(self.blocks, residual, batch)
+
+    def run_through(self, blocks: Iterable[nn.Module], residual: Tensor, batch: Batch) -> Stream:
+        """Run some consecutive blocks."""
         branch = None
-        for block in self.blocks:
+        for block in blocks:
             residual, branch = block(residual, branch, batch)
         return residual, branch
 

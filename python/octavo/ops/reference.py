@@ -78,11 +78,17 @@ def apply_gate(x: Tensor, gate: Tensor, activation: Activation = "sigmoid") -> T
 
 
 def gated_norm(
-    x: Tensor, gate: Tensor, weight: Tensor, *, eps: float, gate_first: bool = False
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    *,
+    eps: float,
+    gate_first: bool = False,
+    activation: Activation = "silu",
 ) -> Tensor:
     if gate_first:
-        return norm(apply_gate(x.double(), gate, "silu"), weight, eps=eps).to(x.dtype)
-    return apply_gate(norm(x.double(), weight, eps=eps), gate, "silu").to(x.dtype)
+        return norm(apply_gate(x.double(), gate, activation), weight, eps=eps).to(x.dtype)
+    return apply_gate(norm(x.double(), weight, eps=eps), gate, activation).to(x.dtype)
 
 
 def linear(
@@ -98,11 +104,15 @@ def linear(
     return activate(y, activation, gated=gated).to(x.dtype)
 
 
-def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Routing:
+def topk_softmax(
+    logits: Tensor, top_k: int, *, renormalize: bool = True, expert_scales: Tensor | None = None
+) -> Routing:
     ids = logits.argsort(descending=True, stable=True)[:, :top_k]
     weights = logits.double().softmax(-1).gather(1, ids)
     if renormalize:
         weights /= weights.sum(-1, keepdim=True)
+    if expert_scales is not None:
+        weights *= expert_scales[ids]
     return Routing(weights.float(), ids.int())
 
 

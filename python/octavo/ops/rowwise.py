@@ -70,16 +70,22 @@ def apply_gate(x: Tensor, gate: Tensor, activation: Activation = "sigmoid") -> T
 
 @replaceable
 def gated_norm(
-    x: Tensor, gate: Tensor, weight: Tensor, *, eps: float, gate_first: bool = False
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    *,
+    eps: float,
+    gate_first: bool = False,
+    activation: Activation = "silu",
 ) -> Tensor:
-    """The RMSNorm of each group of `x`, times `silu(gate)`. Both are `[tokens, groups, size]`.
+    """The RMSNorm of each group of `x`, times `activation(gate)`.
 
-    If `gate_first`, as in Mamba-2, the product is what gets normalised. `weight` is float32, and
-    `[size]` or `[groups, size]`. A CPU takes float32.
+    Both are `[tokens, groups, size]`. If `gate_first`, as in Mamba-2, the product is what gets
+    normalised. `weight` is float32, and `[size]` or `[groups, size]`. A CPU takes float32.
     """
     out = new_rows(x, *x.shape[1:])
     weights = weight.expand(*x.shape[1:2], -1) if weight.dim() == 1 else weight
-    _C.gate(out, x, gate, weights, native_activation("silu"), eps, gate_first)
+    _C.gate(out, x, gate, weights, native_activation(activation), eps, gate_first)
     return out
 
 

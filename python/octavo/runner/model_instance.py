@@ -2,21 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import add
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from octavo import ops
 from octavo.core.cache_spec import AnyCacheSpec
 from octavo.core.options import EngineOptions
-from octavo.core.step import Limits, StepPlan
+from octavo.core.step import Limits
 from octavo.layers.attention import PagedAttention
 from octavo.layers.attention_backends import Needs, choose_backend
 from octavo.layers.base import Batch, Extent
 from octavo.layers.moe import Experts
 from octavo.models.model import Model
-from octavo.runner.graphs import Captured, Eager, GraphPool, Graphs, Recorded
+from octavo.ops.runtime.devices import activation_dtype
+from octavo.runner.forward_pass import ForwardPass
+from octavo.runner.graphs import Captured, Eager, Forward, GraphPool, Graphs, Recorded
 from octavo.runner.inputs import InputBuffers
 from octavo.runner.kernel_check import KernelCheck
 from octavo.runner.level_check import check_cpu_level
@@ -54,7 +55,7 @@ class ModelInstance:
         self._eager = options.device.enforce_eager or not (backend.replayable and model.recordable)
         self._longest_captured = options.device.max_seq_len_to_capture
         self._source = repository, dtype, device
-        self._device = device
+        self.device, self.activation_dtype = device, activation_dtype(dtype, device)
         self._has_cache = False
         self._check_kernels = KernelCheck(
             device, dtype, self.storage.dtype, options.cache.block_size
@@ -64,10 +65,10 @@ class ModelInstance:
         """Load the weights. Also check the kernels that will run on them."""
         if self._has_cache:  # Loading needs its room.
             self.allocate_cache(1, 1)
-        if not ops.is_gpu(self._device):
+        if not ops.is_gpu(self.device):
             check_cpu_level()
         self.model.load(self.model.open_weights(*self._source, rank))
-        if ops.is_gpu(self._device):
+        if ops.is_gpu(self.device):
             while self._check_kernels(self.model.layers()):
                 self.model.load(self.model.open_weights(*self._source, rank))
 
@@ -75,45 +76,39 @@ class ModelInstance:
         self, limits: Limits, table: SequenceTable, run: Callable[[Batch], Tensor] | None = None
     ) -> None:
         """Allocate the input buffers. `run`, if given, replaces the model's own forward pass."""
-        inputs, run = InputBuffers(limits, table, self._device), run or self.model
-        largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
+        self._passes: list[ForwardPass] = []
+        main = self.add_pass(limits, table, run or self.model, self.model)
+        self.run, self.padded, self.profile_run = main.run, main.padded, main.profile_run
 
-        def forward(extent: Extent = largest) -> Tensor:
-            return run(inputs.batch(extent))
-
-        self._inputs, self.profile_run = inputs, forward
-        self._new_graphs: Callable[[], Graphs]
-        if self._eager:
-            self._new_graphs = partial(Eager, forward)
-        elif ops.is_gpu(self._device):
-            captured = largest._replace(length=self._longest_captured or largest.length)
-            self._new_graphs = partial(
-                Captured, forward, captured, partial(GraphPool, self._device)
-            )
-            for layer in self.model.layers():
+    def add_pass(
+        self,
+        limits: Limits,
+        table: SequenceTable,
+        function: Callable[[Batch], Tensor],
+        part: nn.Module,
+    ) -> ForwardPass:
+        """A pass with buffers and graphs of its own, in which `function` runs a `part`."""
+        inputs = InputBuffers(limits, table, self.device)
+        if ops.is_gpu(self.device) and not self._eager:
+            for layer in part.modules():
                 if isinstance(layer, Experts):
                     layer.num_tokens = inputs.num_tokens
-        else:
-            self._new_graphs = partial(Recorded, forward, largest)
-        self._graphs: Graphs = self._new_graphs()
+        largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
+        self._passes.append(ForwardPass(function, inputs, largest, self._new_graphs))
+        return self._passes[-1]
 
     def allocate_cache(self, pages: int, slots: int) -> None:
         """Allocate an empty cache, and drop the graphs that point at the old one."""
-        self._graphs = self._new_graphs()
+        for each in self._passes:
+            each.drop_graphs()
         self.storage.allocate(pages)
         self.states.allocate(slots)
         self._has_cache = True
 
-    def padded(self, plan: StepPlan) -> int:
-        """How many rows the plan's step has, with the padding that its graph needs."""
-        return self._graphs.padded(_extent(plan))
-
-    def run(self, plan: StepPlan) -> Tensor:
-        """The hidden state of each token of the plan, valid until the next run."""
-        extent = _extent(plan)
-        self._inputs.fill(plan, self._graphs.padded(extent))
-        return self._graphs.run(extent)[: extent.tokens]
-
-
-def _extent(plan: StepPlan) -> Extent:
-    return Extent(sum(plan.counts), max(plan.counts), max(map(add, plan.starts, plan.counts)))
+    def _new_graphs(self, forward: Forward, largest: Extent) -> Graphs:
+        if self._eager:
+            return Eager(forward)
+        if not ops.is_gpu(self.device):
+            return Recorded(forward, largest)
+        captured = largest._replace(length=self._longest_captured or largest.length)
+        return Captured(forward, captured, partial(GraphPool, self.device))

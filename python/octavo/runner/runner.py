@@ -30,6 +30,7 @@ from octavo.runner.sampling.sampler import Sampler
 from octavo.runner.sequence_table import SequenceTable
 from octavo.runner.speculation.draft_model import DraftModel
 from octavo.runner.speculation.proposer import Proposer
+from octavo.runner.tail import Tail, has_tail
 from octavo.runner.threads import follow_cpu_quota, spread_over_nodes
 from octavo.weights.repository import LoadError
 
@@ -82,7 +83,12 @@ class Runner:
     def build_hooks(self) -> None:
         """Allocate the buffers that a step reads, and make the hooks that fill them."""
         model, shard, limits, table = self.model, self._shard, self.limits, self._table
-        self._target.connect(limits, table, shard.stage)
+        self._tail: Tail | None = None
+        # A proposer may read every token's hidden state.
+        if self._is_last_stage and has_tail(model) and not self._proposer:
+            self._tail = Tail(self._target, shard.stage, limits, table)
+        else:
+            self._target.connect(limits, table, shard.stage)
         if self._proposer:
             self._proposer.connect(limits, table)
         hooks: list[StepHook] = [
@@ -128,6 +134,8 @@ class Runner:
             failed |= hook.before_forward(plan, self._target.padded(plan))
         self._errors = {plan.seq_indices.index(index): error for index, error in failed.items()}
         self._plan, self._hidden = plan, self._target.run(plan)
+        if self._tail:
+            self._hidden = self._tail.run(plan, self._hidden, self._hooks)
         for hook in self._hooks:
             hook.after_forward(self._hidden)
 
@@ -205,6 +213,8 @@ class Runner:
         torch.cuda.empty_cache()
         kept = [hook.profile_run() for hook in self._hooks]
         hidden = self._target.profile_run()
+        if self._tail:
+            hidden = self._tail.profile_run()
         if self._is_last_stage and not self.model.pooling:
             logits = self.model.logits(hidden[: self.limits.max_sequences])
             logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.

@@ -55,6 +55,7 @@ def test_topk_softmax(backend, dtype, experts, top_k):
     for tokens, renormalize in (0, True), (1, False), (5, True):
         logits = strided(tokens, experts, dtype=dtype, pad=3)
         compare(backend, "topk_softmax", logits, top_k, renormalize=renormalize)
+    compare(backend, "topk_softmax", logits, top_k, expert_scales=torch.randn(experts))
 
 
 def test_ties_go_to_the_lower_expert(backend):

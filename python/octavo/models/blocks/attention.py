@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from octavo import ops
-from octavo.layers.attention import PagedAttention
+from octavo.layers.attention import PagedAttention, SharedCacheAttention
 from octavo.layers.base import Batch
 from octavo.layers.collectives import ParallelState
 from octavo.layers.query_scale import QueryScale
@@ -17,15 +17,16 @@ from octavo.weights.shard_spec import ShardSpec
 class Attention(Mixer):
     """Multi-head, grouped-query or multi-query attention, full or windowed. Sharded by heads."""
 
-    _rows_per_query = 1
-    """How many heads' worth of rows the projection has for each query head."""
+    _query_parts: tuple[int, ...] = (1,)
+    """The projections before the keys', each as its heads' worth of rows for a query head."""
 
     def __init__(self, builder: BlockBuilder) -> None:
         super().__init__()
         a, names = builder.architecture, builder.names
         query, key = a.heads * a.head_size, a.kv_heads * a.head_size
-        sizes = self._rows_per_query * query, key, key
-        self.qkv = builder.linear(names.qkv, a.hidden_size, *sizes, bias=a.qkv_bias)
+        sizes = [*(n * query for n in self._query_parts), key, key]
+        kept = slice(-1 if a.keys_as_values else None)
+        self.qkv = builder.linear(names.qkv[kept], a.hidden_size, *sizes[kept], bias=a.qkv_bias)
         self.paged = PagedAttention(
             a.heads,
             a.kv_heads,
@@ -40,6 +41,8 @@ class Attention(Mixer):
                 builder.norm(n, a.head_size) for n in names.head_norms if a.head_norms
             ),
             sinks=a.attention_sinks,
+            value_norm=a.value_norm,
+            keys_as_values=a.keys_as_values,
             interleaved=names.interleaved_qkv,
             name=(builder.prefix + names.qkv[0]).rpartition(".")[0],
         )
@@ -72,13 +75,17 @@ class Attention(Mixer):
         """Where these queries, keys and values lie in the fused projection, counted in heads."""
         paged = self.paged
         if not paged.interleaved:
-            firsts = paged.heads, paged.heads + paged.kv_heads
-            return [heads, *(range(kv_heads.start + i, kv_heads.stop + i) for i in firsts)]
+            return [heads, *self._keys_and_values(kv_heads)]
         per_kv_head = paged.heads // paged.kv_heads
         stride = per_kv_head + 2
         queries = [head // per_kv_head * stride + head % per_kv_head for head in heads]
         others = [head * stride + per_kv_head + i for i in (0, 1) for head in kv_heads]
         return [range(head, head + 1) for head in queries + others]
+
+    def _keys_and_values(self, kv_heads: range) -> list[range]:
+        paged = self.paged
+        first, parts = sum(self._query_parts) * paged.heads, 1 if paged.keys_as_values else 2
+        return [span(kv_heads, 1, first + part * paged.kv_heads) for part in range(parts)]
 
 
 class ScaledQueryAttention(Attention):
@@ -95,25 +102,61 @@ class ScaledQueryAttention(Attention):
         return self.out(self.paged(qkv, batch))
 
 
-class GatedAttention(Attention):
-    """Attention whose output is scaled by the sigmoid of a gate.
+class QueryOnlyAttention(Mixer):
+    """Attention that computes no keys or values, and reads those that `source` has cached."""
 
-    A checkpoint's query projection has each head's query and then its gate. The rows are reordered
-    as they load, so that all the gates come first.
-    """
+    def __init__(self, builder: BlockBuilder, source: Attention) -> None:
+        super().__init__()
+        a, names = builder.architecture, builder.names
+        width, norm = a.heads * a.head_size, builder.norm(names.head_norms[0], a.head_size)
+        self.query = builder.linear(names.qkv[0], a.hidden_size, width, bias=a.qkv_bias)
+        self.shared = SharedCacheAttention(source.paged, norm if a.head_norms else None)
+        self.out = builder.linear(
+            names.attention_out, width, a.hidden_size, bias=a.attention_out_bias
+        )
+        self._split = source._split
 
-    _rows_per_query = 2
+    @property
+    def input_format(self) -> ops.InputFormat | None:
+        return self.query.inputs
 
-    def __init__(self, builder: BlockBuilder) -> None:
-        super().__init__(builder)
-        self._keep_rows(range(self.paged.heads), range(self.paged.kv_heads))
+    def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
+        return self.out(self.shared(self.query(x), batch))
+
+    def shard_obstacle(self, shards: int, quantization: Quantization) -> str | None:
+        return self._split.obstacle(shards, group_size(quantization, *self.out.parts))
+
+    def keep_shard(self, parallel: ParallelState, quantization: Quantization) -> None:
+        held = span(self._split.held(parallel)[0], self._split.head_size)
+        self.query.shard, self.out.shard = ShardSpec(rows=(held,)), ShardSpec(columns=held)
+
+
+class GateFirstAttention(Attention):
+    """Attention whose output is scaled by the sigmoid of a gate, the first of four projections."""
+
+    _query_parts: tuple[int, ...] = 1, 1
 
     def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
         gate, qkv = self.qkv(x).tensor_split([self.paged.heads * self.paged.head_size], dim=1)
         return self.out(ops.apply_gate(self.paged(qkv, batch), gate))
 
     def _qkv_heads(self, heads: range, kv_heads: range) -> list[range]:
+        return [heads, span(heads, 1, self.paged.heads), *self._keys_and_values(kv_heads)]
+
+
+class GatedAttention(GateFirstAttention):
+    """Gated attention whose query projection has each head's query and then its gate.
+
+    The rows are reordered as they load, so that all the gates come first.
+    """
+
+    _query_parts = (2,)
+
+    def __init__(self, builder: BlockBuilder) -> None:
+        super().__init__(builder)
+        self._keep_rows(range(self.paged.heads), range(self.paged.kv_heads))
+
+    def _qkv_heads(self, heads: range, kv_heads: range) -> list[range]:
         gates_and_queries = [2 * head + i for i in (1, 0) for head in heads]
-        firsts = 2 * self.paged.heads, 2 * self.paged.heads + self.paged.kv_heads
-        keys_and_values = [span(kv_heads, 1, first) for first in firsts]
-        return [range(head, head + 1) for head in gates_and_queries] + keys_and_values
+        own = [range(head, head + 1) for head in gates_and_queries]
+        return own + self._keys_and_values(kv_heads)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from octavo import ops
 from octavo.layers.base import Batch
+from octavo.layers.norm import NormSpec
 from octavo.models.blocks.branch import Branch, Mixer
 from octavo.models.blocks.builder import BlockBuilder
 
@@ -43,6 +44,22 @@ class Block(nn.Module):
     def feed_forward(self, residual: Tensor, branch: Tensor) -> Tensor:
         into = self.mlp.input_format if isinstance(self.mlp, Branch) else None
         return self.mlp(self.mlp_norm(residual, branch, into))
+
+
+class SandwichBlock(Block):
+    """A block with a norm both before and after each branch. `after` is for those that follow."""
+
+    def __init__(
+        self, builder: BlockBuilder, mixer: MakeMixer, mlp: MakeMLP, after: NormSpec | None = None
+    ) -> None:
+        super().__init__(builder, mixer, mlp)
+        builder = builder.with_architecture(norm=after) if after else builder
+        self.after_mixer = builder.norm("post_attention_layernorm")
+        self.after_mlp = builder.norm("post_feedforward_layernorm")
+
+    def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
+        branch = self.after_mixer(self.mix(residual, branch, batch))
+        return residual, self.after_mlp(self.feed_forward(residual, branch))
 
 
 class ParallelBlock(Block):

@@ -12,7 +12,7 @@ from octavo.core.system.imports import importing
 from octavo.core.validation import did_you_mean
 from octavo.models.config.derived import derived_entry, is_stock, may_be_customised
 from octavo.models.config.plugins import entry_points
-from octavo.models.config.recorded import Answers, Record
+from octavo.models.config.recorded import Answers, Record, derive, of_layer_type
 from octavo.weights.repository import LoadError, Repository
 
 HFConfig = Any
@@ -116,6 +116,23 @@ def windows_of(config: HFConfig) -> list[int]:
         if kind not in (FULL, SLIDING):
             raise unsupported("layer_types", kind, f"{FULL}, {SLIDING}")
     return [window if kind == SLIDING else 0 for kind in kinds]
+
+
+def layer_type_configs(config: HFConfig, varying: tuple[str, ...]) -> dict[str, HFConfig]:
+    """The config of each type of layer. Only `varying` settings may differ, and only by type."""
+
+    def by_layer(config: HFConfig) -> dict[str, list[Any]]:
+        layers = list(config.per_layer_config)
+        names = sorted(config.per_layer_attributes or ())
+        names += ["skip"] * any(getattr(layer, "skip", None) for layer in layers)
+        return {name: [getattr(layer, name) for layer in layers] for name in names}
+
+    kinds = config.layer_types
+    for name, values in derive(config, "settings by layer", by_layer).items():
+        if name not in varying or len(set(zip(kinds, values, strict=True))) > len(set(kinds)):
+            supported = f"{' and '.join(varying)}, the same for all layers of a type"
+            raise unsupported("per_layer_config with", name, supported)
+    return {kind: of_layer_type(config, kind) for kind in kinds}
 
 
 def refuse_settings(config: HFConfig, *names: str) -> None:

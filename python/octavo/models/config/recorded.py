@@ -21,6 +21,7 @@ Answers = dict[str, Any]
 
 _Path = tuple[str, ...]
 _ABSENT = object()
+_LAYER_TYPE = "per_layer_config:"
 _SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "dict": dict}
 
 
@@ -44,7 +45,7 @@ class Record:
     def answer(self, path: _Path, question: str, ask: Callable[[Any], Any]) -> Any:
         key = ".".join([*path, question])
         if key not in self.answers:
-            part = reduce(getattr, path, self.config)
+            part = reduce(_follow, path, self.config)
             value = ask(part)
             if self._entry is None:
                 return value
@@ -112,7 +113,7 @@ class RecordedConfig:
 def original(config: Any) -> Any:
     """The transformers config itself, for code that needs more of it than its attributes."""
     if isinstance(config, RecordedConfig):
-        return reduce(getattr, config._path, config._record.config)
+        return reduce(_follow, config._path, config._record.config)
     return config
 
 
@@ -121,6 +122,19 @@ def derive(config: Any, question: str, ask: Callable[[Any], T]) -> T:
     if isinstance(config, RecordedConfig):
         return config._record.answer(config._path, question, ask)
     return ask(config)
+
+
+def of_layer_type(config: Any, layer_type: str) -> Any:
+    """A config as its layers of one type see it, with their own settings in place of the usual."""
+    if isinstance(config, RecordedConfig):
+        return config._record.part((*config._path, _LAYER_TYPE + layer_type))
+    return config.per_layer_config[layer_type]
+
+
+def _follow(config: Any, step: str) -> Any:
+    if step.startswith(_LAYER_TYPE):
+        return of_layer_type(config, step.removeprefix(_LAYER_TYPE))
+    return getattr(config, step)
 
 
 def _encoded(value: Any, part: Any, path: _Path) -> Any:

@@ -5,13 +5,9 @@ Gemma 3 normalises each head and gives its windowed layers a rotary table of the
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from octavo.layers.base import Batch
 from octavo.layers.norm import NormSpec
 from octavo.models.architecture import Architecture, Names, biases
-from octavo.models.blocks.builder import BlockBuilder
-from octavo.models.blocks.transformer import Block, MakeMixer, MakeMLP, Stream
+from octavo.models.blocks.transformer import SandwichBlock
 from octavo.models.config.hf import SLIDING, HFConfig, activation_of, refuse_settings, windows_of
 from octavo.models.config.rope import rotary_of
 from octavo.models.decoder import Decoder
@@ -26,19 +22,6 @@ MULTIMODAL_NAMES = replace(
     ignored=rf"\.(inv_freq|position_ids)$|{siglip.UNREAD}",
     respelled={**LLAVA_NAMES.respelled, **siglip.RESPELLED},
 )
-
-
-class SandwichBlock(Block):
-    """A block with a norm both before and after each branch."""
-
-    def __init__(self, builder: BlockBuilder, mixer: MakeMixer, mlp: MakeMLP) -> None:
-        super().__init__(builder, mixer, mlp)
-        self.after_mixer = builder.norm("post_attention_layernorm")
-        self.after_mlp = builder.norm("post_feedforward_layernorm")
-
-    def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
-        branch = self.after_mixer(self.mix(residual, branch, batch))
-        return residual, self.after_mlp(self.feed_forward(residual, branch))
 
 
 def gemma(config: HFConfig, max_length: int | None) -> Decoder:

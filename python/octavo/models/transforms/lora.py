@@ -30,6 +30,7 @@ class AdapterReader:
         self._targets = {
             name: Target(size, layer.in_features)
             for _, layer in _linear_layers(decoder)
+            if not isinstance(layer, Embedding)
             for name, size in layer.parts.items()
         }
         self._targets[_embedding_name(decoder)] = Target(decoder.hidden_size, decoder.vocab_size)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo import ops
+from octavo.layers.attention import SharedCacheAttention
 from octavo.layers.base import Batch, Layer
 from octavo.layers.norm import Norm
 from octavo.models.decoder import Decoder
@@ -16,15 +17,17 @@ from octavo.weights.repository import LoadError
 def plan_stages(model: Decoder, stages: int) -> list[int]:
     """How many blocks each stage gets. The last has fewer, as it also has the head."""
     blocks = len(model.blocks)
-    if stages > blocks:
+    together = _inseparable(model)
+    if stages > (most := blocks - together + 1):
+        sharing = f", and its last {together} share keys and values" if together > 1 else ""
         raise LoadError(
-            f"pipeline_parallel_size={stages} cannot work: the model has {blocks} layers. "
-            f"It may be 1 to {blocks}."
+            f"pipeline_parallel_size={stages} cannot work: the model has {blocks} layers{sharing}. "
+            f"It may be 1 to {most}."
         )
     weights = sum(layer.weight_count for layer in _layers(model.blocks)) / blocks
     # Only a token that is sampled from passes through the head: about every second one.
     head = 0 if model.pooling else model.head.weight_count / weights / 2
-    last = min(max(round((blocks + head) / stages - head), 1), blocks - stages + 1)
+    last = min(max(round((blocks + head) / stages - head), together), blocks - stages + 1)
     each, extra = divmod(blocks - last, max(stages - 1, 1))
     counts = [each + (i < extra) for i in range(stages - 1)] + [last]
     if counts[0] < model.first_stage_blocks:
@@ -47,7 +50,7 @@ class Stage:
     def __init__(self, model: Decoder, counts: list[int], stage: int) -> None:
         self._model = model
         self.first, self.last = stage == 0, stage == len(counts) - 1
-        self.width = model.architecture.hidden_size
+        self.width = model.stream_width
         held = range(sum(counts[:stage]), sum(counts[: stage + 1]))
         names, before = model.names, set(_layers(model))
         others = [f"{names.base}{names.block}.{i}" for i in range(sum(counts)) if i not in held]
@@ -64,24 +67,36 @@ class Stage:
         )
         if not self.last:
             # A weightless norm adds the last branch just as the next stage's first norm would.
-            self._adder = Norm(
-                "", self.width, replace(model.architecture.norm, weight=False, bias=False)
-            )
+            a = model.architecture
+            self._adder = Norm("", a.hidden_size, replace(a.norm, weight=False, bias=False))
             model.add_module("adder", self._adder)
 
+    def embed(self, batch: Batch) -> Tensor:
+        """The input of this stage's first block."""
+        return self._model.embed(batch) if self.first else working_copy(self.received, batch)
+
     def __call__(self, batch: Batch) -> Tensor:
-        if self.first:
-            residual = self._model.embed(batch)
-        else:  # Blocks work in place, and a GPU runs a step twice when it captures it.
-            received = self.received[: len(batch.token_ids)]
-            residual = torch.empty(received.shape, dtype=received.dtype, device=received.device)
-            ops.copy(residual, received)
-        residual, branch = self._model.run_blocks(residual, batch)
+        residual, branch = self._model.run_blocks(self.embed(batch), batch)
         if self.last:
             return self._model.finish(residual, branch)
         if branch is not None:
             self._adder(residual, branch)
         return residual
+
+
+def working_copy(buffer: Tensor, batch: Batch) -> Tensor:
+    """A copy of a step's rows: blocks work in place, and a GPU runs a captured step twice."""
+    rows = buffer[: len(batch.token_ids)]
+    copy = torch.empty(rows.shape, dtype=rows.dtype, device=rows.device)
+    ops.copy(copy, rows)
+    return copy
+
+
+def _inseparable(model: Decoder) -> int:
+    """How many blocks the last stage must have: all from the first whose cache another reads."""
+    read = {each.source for each in model.modules() if isinstance(each, SharedCacheAttention)}
+    sources = (i for i, block in enumerate(model.blocks) if not read.isdisjoint(block.modules()))
+    return len(model.blocks) - next(sources, len(model.blocks) - 1)
 
 
 def _layers(module: nn.Module) -> list[Layer]:

@@ -335,6 +335,9 @@ TRIALS: dict[str, Prepare] = {
     "mamba2_scan": partial(scan, "mamba2_scan", 128, 40),
     "topk_sigmoid": _topk_sigmoid,
     "topk_softmax": lambda m: _named("topk_softmax", m.floats(5, 8), 2),
+    "topk_softmax scaled": lambda m: _named(
+        "topk_softmax", m.floats(5, 8), 2, expert_scales=m.parameters(8)
+    ),
     "moe_align_block_size": lambda m: _named("moe_align_block_size", m.tensor([[2, 0]] * 5), 4, 3),
     "fused_moe dense": partial(fused_moe, "dense", 3, None),
     "fused_moe w4": partial(fused_moe, "w4", 3, None),

@@ -20,7 +20,7 @@ def _topk_softmax_into(
     renormalize: bool = False,
 ) -> None:
     expect_shape("token_expert_indices", token_expert_indices, *topk_ids.shape)
-    _C.topk_softmax(topk_weights, topk_ids, gating_output, renormalize)
+    _C.topk_softmax(topk_weights, topk_ids, gating_output, renormalize, None)
     numbers = torch.arange(topk_ids.numel(), device=topk_ids.device)
     token_expert_indices.copy_(numbers.view(topk_ids.T.shape).T)
 
@@ -46,7 +46,9 @@ def _align_into(
 
 
 @overload
-def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> routing.Routing: ...
+def topk_softmax(
+    logits: Tensor, top_k: int, *, renormalize: bool = True, expert_scales: Tensor | None = None
+) -> routing.Routing: ...
 @overload
 def topk_softmax(
     topk_weights: Tensor,

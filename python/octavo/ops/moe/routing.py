@@ -35,13 +35,16 @@ class Blocks(NamedTuple):
 
 
 @replaceable
-def topk_softmax(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Routing:
+def topk_softmax(
+    logits: Tensor, top_k: int, *, renormalize: bool = True, expert_scales: Tensor | None = None
+) -> Routing:
     """The `top_k` largest of `softmax(logits)` for `[tokens, experts]` logits, largest first.
 
-    Of equals, the lower expert wins. If `renormalize`, each token's weights add up to one.
+    Of equals, the lower expert wins. If `renormalize`, each token's weights add up to one. They
+    are then multiplied by their experts' float32 `expert_scales`, if given.
     """
     routing = _new_routing(logits, top_k)
-    _C.topk_softmax(*routing, logits, renormalize)
+    _C.topk_softmax(*routing, logits, renormalize, expert_scales)
     return routing
 
 

@@ -53,7 +53,8 @@ KERNELS = {
     "norm_and_quantize": f"{_QUANTIZED}, {_NORM}",
     "scaled_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor x_scales, "
     "Tensor weight_scales, Tensor? bias, Tensor(w!) workspace",
-    "topk_softmax": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, bool renormalize",
+    "topk_softmax": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, bool renormalize, "
+    "Tensor? expert_scales",
     "topk_sigmoid": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, Tensor? bias, int groups, "
     "int top_groups, bool renormalize, float scale",
     "moe_align_block_size": "Tensor(p!) pairs, Tensor(b!) block_experts, Tensor(l!) length, "

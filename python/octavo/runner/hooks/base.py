@@ -19,7 +19,7 @@ class StepHook:
         """
 
     def before_logits(self, rows: list[int]) -> None:
-        """Prepare for the model's head to run on these rows of the pass."""
+        """Prepare for the model's head, or its `Tail`, to run on these rows of the pass."""
 
     def after_forward(self, hidden: Tensor) -> None:
         """Take the output of the pass."""
