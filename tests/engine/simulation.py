@@ -128,6 +128,8 @@ class SimulatedExecutor:
         runs = list(zip(plan.seq_indices, plan.starts, plan.counts, strict=True))
         for seq_index, start, count in runs:
             admission = self._admissions[seq_index]
+            for span in (span for media in admission.media for span in media.spans):
+                assert start + count not in span[1:], "a chunk ends where its tokens see beyond it"
             turning = self.limits.rotary, admission.rotary_length
             own = self._states[seq_index] = states(
                 self._tokens[seq_index], admission.sampling.top_k, *turning

@@ -84,7 +84,10 @@ def with_features(rng, plain, limits):
     elif limits.cross_groups:
         changes = {"source": EncoderInput(str(kind), limits.max_source_length - 3 * kind, b"")}
     elif kind:
-        changes = {"media": (MultiModalItem(str(kind), [0], b""),)}
+        # An image that begins the prompt. Some are seen both ways, in runs that a step can hold.
+        run, length = min(limits.max_step_tokens, 7), len(plain.prompt)
+        positions = [p for p in range(min(length, 24)) if p % (run + 1) < run]
+        changes = {"media": (MultiModalItem(str(kind), positions, b"", None, kind == 2),)}
     sampling = replace(plain.sampling, top_k=plain.sampling.top_k + 2 * kind)
     if plain.max_tokens and sampling.prompt_logprobs is None and rng.random() < 0.4:
         changes["beams"] = Beams(3, rng.choice([0.0, 1.0, 2.0]))

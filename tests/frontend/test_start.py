@@ -9,7 +9,7 @@ import pytest
 from transformers import LlamaConfig
 
 from octavo.core.system.imports import importing
-from tests import tiny, tiny_media
+from tests import tiny, tiny_media, tiny_vision
 
 ANSWERS = """
 from octavo import LLM, SamplingParams, StructuredOutputsParams
@@ -25,11 +25,20 @@ answers = [[o.prompt_token_ids, list(o.outputs[0].token_ids), o.outputs[0].text]
 """
 
 
-def test_a_second_start_needs_no_transformers(tmp_path):
+def save_llama(tmp_path):
     tokenizer = tiny_media.byte_tokenizer()
     tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}[{{ m.content }}]{% endfor %}"
     tokenizer.save_pretrained(tmp_path)
     tiny.save_model(tmp_path, LlamaConfig(**tiny.LLAMA | {"vocab_size": len(tokenizer)}))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["llama", *(pytest.param(n, marks=pytest.mark.extended) for n in ("qwen3_5", "gemma3"))],
+)
+def test_a_second_start_needs_no_transformers(name, tmp_path):
+    """Nor does one of a model that takes images, until it is sent one."""
+    save_llama(tmp_path) if name == "llama" else tiny_vision.save(tmp_path, name)
     first = {"model": str(tmp_path)}
     exec(ANSWERS, first)
     report = "import json, sys, octavo.server.app; print(json.dumps([answers, list(sys.modules)]))"

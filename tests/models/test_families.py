@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from tests import tiny
+from tests.tiny_vision import MINISTRAL3
 
 SIZES = {key: value for key, value in tiny.LLAMA.items() if key != "head_dim"}
 WIDE = SIZES | {"hidden_size": 96, "pad_token_id": 0}  # For families with no head_dim.
@@ -25,6 +26,7 @@ FAMILIES = {
     "llama": LLAMA | {"tie_word_embeddings": True, "hidden_act": "gelu"},
     "llama biases": LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 192},
     "mistral": LLAMA | {"sliding_window": 21},
+    "ministral3": MINISTRAL3 | {"sliding_window": 40},
     "qwen2": LLAMA | QWEN_WINDOW,
     "qwen3": LLAMA | QWEN_WINDOW | {"attention_bias": True, "tie_word_embeddings": True},
     "granite": LLAMA

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -177,6 +178,17 @@ def test_qwen_takes_a_bound_on_pixels(load, family, copied, settings):
     assert family.error(output, prompt, size=size) < 1e-3
 
 
+@only("qwen3_vl")
+def test_an_image_has_one_digest_for_each_setting_of_the_processor(load, family):
+    def digests(**settings):
+        processor = load(mm_processor_kwargs=settings).requests.processor
+        prompt = family.prompt("<image><image>", WIDE, WIDE)
+        return {each.digest for each in processor.process(prompt).media}
+
+    assert len(digests() | digests()) == 1
+    assert len(digests() | digests(image_mean=[0, 0, 0])) == 2
+
+
 @only("qwen3_vl", "mistral3")
 def test_photos_as_people_send_them(load, family):
     from transformers.image_utils import load_image
@@ -238,6 +250,27 @@ def test_the_other_spelling_on_disk(load, family, copied):
     save_file(tensors, copied / "model.safetensors")
     prompt = family.prompt(*PAIR)
     assert family.error(*family.scored(load(copied), prompt), prompt) < 1e-3
+
+
+@only("qwen3_vl_moe")
+def test_stacked_fp8_experts_as_they_were_published(load, family, copied):
+    """Values and their blocks' scales are both `[in, out]`."""
+    model = deepcopy(family.model)
+    tensors = {name: each.clone() for name, each in model.state_dict().items()}
+    for name, weight in model.state_dict().items():
+        if ".experts." in name:
+            count, rows, columns = weight.shape
+            scales = (1 + torch.rand(count, rows // 8, -(-columns // 32))) / 200
+            each = scales.repeat_interleave(8, 1).repeat_interleave(32, 2)[..., :columns]
+            values = (weight / each).to(torch.float8_e4m3fn)
+            weight.copy_(values.float() * each)
+            tensors[name] = values.mT.contiguous()
+            tensors[f"{name}_scale_inv"] = scales.mT.contiguous()
+    save_file(tensors, copied / "model.safetensors")
+    others = "visual", "self_attn", "mlp.gate", "lm_head"
+    fp8 = {"quant_method": "fp8", "weight_block_size": [8, 32], "ignored_layers": others}
+    llm, prompt = load(copied, hf_overrides={"quantization_config": fp8}), family.prompt(*PAIR)
+    assert family._replace(model=model).error(*family.scored(llm, prompt), prompt) < 1e-3
 
 
 @only("ministral3")

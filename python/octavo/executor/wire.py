@@ -78,3 +78,5 @@ class Reply(Struct, omit_defaults=True):
     error: str | None = None
     fatal: bool = False
     """The rank exits after this reply, which belongs to no command."""
+    progress: bool = False
+    """This too belongs to no command, and says only that a long one is getting on."""

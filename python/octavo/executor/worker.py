@@ -14,6 +14,7 @@ from msgspec import msgpack
 
 from octavo.core.system.channel import Channel
 from octavo.core.system.processes import join_parent
+from octavo.core.system.progress import reporting_progress
 from octavo.executor.wire import Command, Reply
 
 _logger = logging.getLogger("octavo")
@@ -34,10 +35,11 @@ def serve(channel: Channel) -> NoReturn:
 
         rank = Rank(msgpack.decode(commands.get(), type=int))
         decoder = msgpack.Decoder(tuple[int, Command])
-        while True:
-            command_id, command = decoder.decode(commands.get())
-            if collect := rank.execute(command):
-                pending.put((command_id, collect))
+        with reporting_progress(lambda: channel.send(msgpack.encode(Reply(progress=True)))):
+            while True:
+                command_id, command = decoder.decode(commands.get())
+                if collect := rank.execute(command):
+                    pending.put((command_id, collect))
     except BaseException as error:
         _fail(channel, error)
 

@@ -11,6 +11,7 @@ from msgspec import msgpack
 
 from octavo.core.step import ExecutorFailed
 from octavo.core.system.channel import HEARTBEAT_SECONDS, Channel, Deadline, Outbox
+from octavo.core.system.progress import note_progress
 from octavo.executor.wire import Command, Placement, Reply
 
 # How long to gather failures before naming one. A dead rank's peers fail too, and may say so first.
@@ -44,7 +45,7 @@ class WorkerGroup:
         self._errors: dict[int, str] = {}
         self._deaths: dict[int, str] = {}
         self._failure: str | None = None
-        self._closed = False
+        self._closed = self._progressed = False
         silent = f"silent for {silence_limit:g} s, so it is frozen or cut off"
         for rank, channel in enumerate(channels):
             channel.send(msgpack.encode(rank))
@@ -59,10 +60,16 @@ class WorkerGroup:
         return command_id
 
     def replies(self, command_id: int, seconds: float, task: str) -> list[Reply]:
-        """Wait for each rank's reply to a command. Replies to earlier commands are dropped."""
+        """Wait for each rank's reply to a command. Replies to earlier commands are dropped.
+
+        The `seconds` begin anew whenever a rank reports progress.
+        """
         waited = 0.0  # Counts naps, not the clock, so that a suspended driver sees no stall.
         with self._changed:
             while late := [rank for rank in self._ranks if command_id not in self._replies[rank]]:
+                if self._progressed:
+                    waited, self._progressed = 0.0, False
+                    note_progress()
                 if self._errors or self._deaths or self._failure or waited > seconds:
                     break
                 waited += 0 if self._changed.wait(HEARTBEAT_SECONDS) else HEARTBEAT_SECONDS
@@ -107,6 +114,8 @@ class WorkerGroup:
         with self._changed:
             if reply.fatal:
                 self._errors[rank] = reply.error or ""
+            elif reply.progress:
+                self._progressed = True
             else:
                 self._replies[rank][reply.command_id] = reply
             self._changed.notify_all()

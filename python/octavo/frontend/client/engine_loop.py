@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 
 from octavo.core.messages import Answer, Control, Delta, EngineInput, Report
 from octavo.core.step import ExecutorFailed
+from octavo.core.system.progress import reporting_progress
 from octavo.engine.engine import Engine
 
 IDLE_REPORT_SECONDS = 0.5
@@ -21,7 +22,9 @@ def run_engine(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -
     """Step until `None` arrives or `ExecutorFailed` is raised, then close the engine."""
     with closing(engine):
         while _receive(engine, inbox, report):
-            report(Report(_advance(engine, engine.step), engine.stats()))
+            with reporting_progress(lambda: report(Report([], engine.stats()))):
+                deltas = _advance(engine, engine.step)
+            report(Report(deltas, engine.stats()))
 
 
 def _receive(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from octavo import ops
+from octavo.core.system.progress import note_progress
 from octavo.layers.norm import Norm, layer_norm
 from octavo.models.architecture import Architecture, Names, biases
 from octavo.models.blocks.branch import Mixer
@@ -94,6 +95,7 @@ class EncoderStack(nn.Module):
         branch = None
         for layer, (block, layout) in enumerate(zip(self.blocks, layouts, strict=True)):
             residual, branch = block(residual, branch, layout)
+            note_progress()  # On a CPU, a large image takes minutes.
             if layer in taps:
                 yield residual + branch
         if self.norm:

@@ -14,7 +14,8 @@ def why_text_only(config: HFConfig, options: EngineOptions) -> str | None:
     repository = Repository(options.model)
     if options.media.max_images == 0:
         return "limit_mm_per_prompt allows no images; raise it, or send only text"
-    if not any(map(repository.has, ("preprocessor_config.json", "processor_config.json"))):
+    combined = repository.read_json("processor_config.json") or {}
+    if not (combined.get("image_processor") or repository.has("preprocessor_config.json")):
         return f"{repository} has no preprocessor_config.json; save its processor too"
     if options.model.load_format == "sharded_state":
         text_only = read_manifest(repository).text_only

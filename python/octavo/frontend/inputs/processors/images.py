@@ -16,6 +16,7 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.inputs.media.images import open_picture
 from octavo.frontend.inputs.media.urls import MediaUrls
+from octavo.frontend.inputs.processors.config import processor_settings
 from octavo.frontend.inputs.processors.preprocessor import PillowPreprocessor
 from octavo.frontend.inputs.processors.text import InputProcessor, ProcessedPrompt
 from octavo.frontend.inputs.prompt_fields import Fields, attached, digest_of
@@ -51,6 +52,8 @@ class ImageProcessor(InputProcessor):
         self._urls = MediaUrls(options.media)
         self._cache = BoundedCache[_Processed](_CACHE_BYTES, lambda each: len(each.data))
         self._digests = BoundedCache[str](_CACHED_DIGESTS, lambda _: 1)
+        stored = {} if self._tower.refusal else processor_settings(repository, "image_processor")
+        self._settings = stored, options.media.mm_processor_kwargs or {}
         self._preprocessor: PillowPreprocessor | None = None
         self._loading = threading.Lock()
         if options.media.mm_processor_kwargs and not self._tower.refusal:
@@ -122,13 +125,14 @@ class ImageProcessor(InputProcessor):
     def _load(self, image: Any, salt: str | None) -> tuple[str, _Processed]:
         """An image's digest, and its tokens and pixels.
 
-        The salt is in the digest, or the speed of an answer would tell what others had sent.
+        The salt is in the digest, or the speed of an answer would tell what others had sent. So
+        are the processor's settings, as pages may be kept from one start to the next.
         """
         given = self._urls.read(image) if isinstance(image, str) else image
         picture = cache(lambda: open_picture(given, self._options.max_image_pixels))
 
         def identify() -> str:
-            return digest_of(picture().tobytes(), picture().size, salt)
+            return digest_of(picture().tobytes(), picture().size, salt, self._settings)
 
         # A file that has been seen is not decoded. Pixels in memory may have changed since.
         is_file = isinstance(given, bytes)
@@ -155,8 +159,7 @@ class ImageProcessor(InputProcessor):
         """It is made for the first image, as importing transformers would slow every start."""
         with self._loading:
             if self._preprocessor is None:
-                settings = self._repository, self._options.mm_processor_kwargs or {}
-                self._preprocessor = PillowPreprocessor(*settings, lambda: self.tokenizer)
+                self._preprocessor = PillowPreprocessor(*self._settings, lambda: self.tokenizer)
             return self._preprocessor
 
     def _extend(self, tokens: list[int], more: list[int]) -> None:

@@ -1,14 +1,14 @@
 """transformers' image processor, which scales and cuts pictures as a model was trained on them."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
-from octavo.frontend.inputs.processors.config import processor_settings
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.image_input import Array, ImageInput, PreparedImage
-from octavo.weights.repository import LoadError, Repository
+from octavo.weights.repository import LoadError
 
 
 class PillowPreprocessor:
@@ -17,9 +17,9 @@ class PillowPreprocessor:
     """
 
     def __init__(
-        self, repository: Repository, overrides: dict[str, Any], tokenizer: Callable[[], Tokenizer]
+        self, values: dict[str, Any], overrides: dict[str, Any], tokenizer: Callable[[], Tokenizer]
     ) -> None:
-        self.image_processor = _image_processor(repository, overrides)
+        self.image_processor = _image_processor(values, overrides)
         self._tokenizer = tokenizer
 
     @property
@@ -44,20 +44,19 @@ class PillowPreprocessor:
         return image
 
 
-def _image_processor(repository: Repository, overrides: dict[str, Any]) -> Any:
+def _image_processor(values: dict[str, Any], overrides: dict[str, Any]) -> Any:
     import transformers
 
-    values = processor_settings(repository, "image_processor")
     name = str(values.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil") + "Pil"
     name = name.replace("Qwen2_5_VL", "Qwen2VL")  # A name that early fine-tunes were saved with.
     if (kind := getattr(transformers, name, None)) is None:
-        raise LoadError(f"transformers has no {name}, which {repository} needs; upgrade it")
+        raise LoadError(f"transformers has no {name}, which the model needs; upgrade it")
     known = {*dir(kind), *kind.valid_kwargs.__annotations__}
     if unknown := [key for key in overrides if key not in known]:
         raise LoadError(f"{name} has no setting {unknown[0]}; take it out of mm_processor_kwargs")
     if "size" in overrides:  # Qwen's older names for its bounds would win over it.
         values = {key: values[key] for key in values.keys() - {"min_pixels", "max_pixels"}}
     try:
-        return kind.from_dict(values | overrides)
+        return kind.from_dict(deepcopy(values | overrides))  # Some change what they are given.
     except (TypeError, ValueError) as error:
         raise LoadError(f"{name} refuses its settings: {error}") from None
