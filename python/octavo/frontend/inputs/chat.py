@@ -9,14 +9,17 @@ from typing import Any
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.processors.text import InputProcessor
-from octavo.frontend.inputs.prompt_fields import NO_VIDEO
+from octavo.frontend.inputs.prompt_fields import NO_AUDIO, NO_VIDEO
 from octavo.frontend.inputs.templates.template import ChatTemplate
 from octavo.frontend.parsers.formats import ThinkTags, ToolFormat
 
 Message = Mapping[str, Any]
 
 _IMAGE_PARTS = "image_url", "image_pil", "image"
-_VIDEO_PARTS = "video_url", "input_video", "video"
+_REFUSED_PARTS = {
+    NO_VIDEO: ("video_url", "input_video", "video"),
+    NO_AUDIO: ("audio_url", "input_audio", "audio"),
+}
 _CACHED_TEMPLATES = 16
 
 
@@ -111,8 +114,9 @@ def _checked(message: Message, images: list[Any] | None) -> dict[str, Any]:
     if (content := message.get("content")) is None:
         content = message.get("refusal") or ""
     parts: list[Any] = content if isinstance(content, list) else [content]
-    if any(isinstance(part, Mapping) and part.get("type") in _VIDEO_PARTS for part in parts):
-        raise InvalidValue(NO_VIDEO, "messages")
+    for refusal, kinds in _REFUSED_PARTS.items():
+        if any(isinstance(part, Mapping) and part.get("type") in kinds for part in parts):
+            raise InvalidValue(refusal, "messages")
     if not any(map(_is_image, parts)):
         return {**message, "content": "\n".join(map(_text_of, parts))}
     if images is None:

@@ -10,6 +10,7 @@ Fields = Mapping[str, Any]
 """A prompt as a dictionary."""
 
 NO_VIDEO = "video is not supported; send some of its frames as images"
+NO_AUDIO = "audio is not supported here; transcribe it with a Whisper model, and send the text"
 
 _TEXT_FIELDS = {"prompt", "prompt_token_ids", "token_type_ids", "cache_salt", "add_special_tokens"}
 
@@ -33,6 +34,8 @@ def fields_of(prompt: Any, modality: str | None = None, token_types: bool = Fals
     data = prompt.get("multi_modal_data")
     if isinstance(data, Mapping) and "video" in data:
         raise InvalidValue(NO_VIDEO, "prompt")
+    if isinstance(data, Mapping) and "audio" in data and modality == "image":
+        raise InvalidValue(NO_AUDIO, "prompt")
     if data is not None and (not isinstance(data, Mapping) or data.keys() - {modality}):
         cure = f'multi_modal_data={{"{modality}": ...}}' if modality else "no multi_modal_data"
         raise InvalidValue(

@@ -34,18 +34,19 @@ from octavo.models.config.hf import (
 from octavo.models.config.rope import rotary_of
 from octavo.models.decoder import Decoder
 from octavo.models.llama import like_llama
+from octavo.models.vision.decoder import VisionLanguageModel
+from octavo.models.vision.gemma4 import RESPELLED, encoder_of
 
 NAMES = Names(
     mlp_norm="pre_feedforward_layernorm",
     router="router.proj",
     experts="experts",
     ignored=r"\.inv_freq$|^(model\.)?(audio_tower|embed_audio)\.",
-    respelled=STACKED_EXPERTS | WRAPPED_TEXT_MODEL,
+    respelled=STACKED_EXPERTS | WRAPPED_TEXT_MODEL | RESPELLED,
 )
-_VISION = r"^(model\.)?(vision_tower|vision_embedder|embed_vision)\."
 
 
-class PerLayerDecoder(Decoder):
+class PerLayerDecoder(VisionLanguageModel):
     """A decoder whose stream has the blocks' per-layer inputs to the right of the residual."""
 
     def __init__(self, a: Architecture, names: Names, inputs: PerLayerInputs, **parts: Any) -> None:
@@ -99,7 +100,7 @@ def gemma4(config: HFConfig, max_length: int | None) -> Decoder:
     sharing = range(a.layers - a.query_only_layers, a.layers)
     # Files may hold the keys' and values' weights of layers that compute none.
     unread = "".join(rf"|layers\.{i}\.self_attn\.[kv]_" for i in sharing)
-    names = replace(NAMES, ignored=f"{NAMES.ignored}|{_VISION}{unread}")
+    names = replace(NAMES, ignored=NAMES.ignored + unread)
 
     def mlp(builder: BlockBuilder) -> MLP:
         factor = 2 if text.use_double_wide_mlp and builder.layer in sharing else 1
@@ -109,10 +110,15 @@ def gemma4(config: HFConfig, max_length: int | None) -> Decoder:
     if getattr(text, "enable_moe_block", False):
         moe = MoESpec(text.num_experts or 0, text.top_k_experts or 0, text.moe_intermediate_size)
     size = getattr(text, "hidden_size_per_layer_input", 0) or 0
-    block = partial(Gemma4Block, moe=moe, input_size=size)
-    parts: dict[str, Any] = {"block": block, "mixer": _mixer(text, by_type, sharing), "mlp": mlp}
+    parts: dict[str, Any] = {
+        "block": partial(Gemma4Block, moe=moe, input_size=size),
+        "mixer": _mixer(text, by_type, sharing),
+        "mlp": mlp,
+        "tower": encoder_of(config),
+        "both_ways": [layer for layer, kind in enumerate(text.layer_types) if kind == SLIDING],
+    }
     if not size:
-        return Decoder(a, names, **parts)
+        return VisionLanguageModel(a, names, **parts)
     if (entries := text.vocab_size_per_layer_input) != a.vocab_size:
         raise unsupported("vocab_size_per_layer_input", entries, f"the vocabulary's {a.vocab_size}")
     placeholders = (

@@ -11,12 +11,13 @@ from octavo.models.blocks.transformer import SandwichBlock
 from octavo.models.config.hf import HFConfig, activation_of, head_size_of, unsupported, windows_of
 from octavo.models.decoder import Decoder
 from octavo.models.llama import like_llama
+from octavo.models.vision.decoder import VisionLanguageModel
+from octavo.models.vision.muse import MuseTower
 
 NAMES = Names(
     qkv=("self_attn.gate_proj", *Names.qkv),
     mlp_norm="pre_feedforward_layernorm",
     unbiased=("self_attn.gate_proj",),
-    ignored=r"\.inv_freq$|^(model\.)?vision_(tower|adapter|projection)\.",
     respelled=WRAPPED_TEXT_MODEL,
 )
 
@@ -49,7 +50,8 @@ def muse(config: HFConfig, max_length: int | None) -> Decoder:
         return GateFirstAttention(builder.with_architecture(norm=weightless))
 
     block = partial(SandwichBlock, after=replace(a.norm, eps=text.post_norm_eps))
-    return Decoder(a, NAMES, block=block, mixer=attention)
+    tower = None if text is config else MuseTower(config)
+    return VisionLanguageModel(a, NAMES, tower, block=block, mixer=attention)
 
 
 ARCHITECTURES = {"MuseGlimmerForConditionalGeneration": muse}

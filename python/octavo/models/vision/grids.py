@@ -28,3 +28,12 @@ def grid_layout(
     places = rows.astype(np.float32), columns.astype(np.float32)
     angles = np.hstack([np.outer(places[0], by_row), np.outer(places[1], by_column)])
     return Layout(torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)])).to(device))
+
+
+def by_window(rows: int, columns: int, side: int) -> tuple[NDArray[np.int_], list[tuple[int, int]]]:
+    """A grid's cells, numbered in row order, sorted into square windows; and `Layout.windows`."""
+    row, column = np.indices((rows, columns))
+    window = (row // side * columns + column // side).ravel()
+    sizes = np.bincount(window)[window]  # Those at the edges are smaller.
+    runs = zip(*np.unique(sizes, return_counts=True), strict=True)
+    return np.lexsort((window, sizes)), [(int(total // size), int(size)) for size, total in runs]

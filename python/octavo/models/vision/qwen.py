@@ -20,7 +20,7 @@ from octavo.models.architecture import Names
 from octavo.models.blocks.encoders import EncoderStack, Layout, like_original_transformer
 from octavo.models.config.hf import HFConfig, activation_of, unsupported
 from octavo.models.image_input import ImageInput, PreparedImage, Preprocessor
-from octavo.models.vision.grids import grid_layout, inverse_frequencies
+from octavo.models.vision.grids import by_window, grid_layout, inverse_frequencies
 from octavo.models.vision.tower import VisionTower, blank
 
 RESPELLED = {r"^model\.visual\.": "visual."}
@@ -130,14 +130,10 @@ class Qwen25Tower(QwenTower):
 
     def forward(self, image: ImageInput) -> Tensor:
         patches = self.embed_patches(image)
-        rows, columns = np.indices([each // self.merge for each in patches.shape[:2]])
-        window = (rows // self._window * columns.shape[1] + columns // self._window).ravel()
-        sizes = np.bincount(window)[window]
-        order = np.lexsort((window, sizes))  # Those at the edges are smaller.
+        rows, columns = (each // self.merge for each in patches.shape[:2])
+        order, windows = by_window(rows, columns, self._window)
         x, whole = self.arrange(patches, order)
-        runs = zip(*np.unique(sizes, return_counts=True), strict=True)
-        windows = [(int(total // size), int(size) * self.merge**2) for size, total in runs]
-        windowed = whole._replace(windows=windows)
+        windowed = whole._replace(windows=[(n, size * self.merge**2) for n, size in windows])
         blocks = range(len(self.stack.blocks))
         (states,) = self.stack.tapped(x, [whole if i in self._full else windowed for i in blocks])
         return self.merger(states)[torch.from_numpy(np.argsort(order))]

@@ -47,9 +47,11 @@ class PillowPreprocessor:
 def _image_processor(values: dict[str, Any], overrides: dict[str, Any]) -> Any:
     import transformers
 
+    from octavo.frontend.inputs.processors.stand_ins import stand_in
+
     name = str(values.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil") + "Pil"
     name = name.replace("Qwen2_5_VL", "Qwen2VL")  # A name that early fine-tunes were saved with.
-    if (kind := getattr(transformers, name, None)) is None:
+    if (kind := getattr(transformers, name, None) or stand_in(name)) is None:
         raise LoadError(f"transformers has no {name}, which the model needs; upgrade it")
     known = {*dir(kind), *kind.valid_kwargs.__annotations__}
     if unknown := [key for key in overrides if key not in known]:
