@@ -54,6 +54,10 @@ class ThreadExecutor:
         futures = [thread.submit(step, runner, self._plan) for thread, runner in pairs]
         return lambda: [future.result() for future in futures][self._output_rank]
 
+    def transfer(self, transfers, on_outcome):
+        for thread, runner in zip(self._threads, self.runners, strict=True):
+            thread.submit(runner.transfer, transfers, on_outcome)
+
     def check(self):
         pass
 

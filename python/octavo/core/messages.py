@@ -191,6 +191,16 @@ class EngineStats(Struct, frozen=True, array_like=True):
     draft_rounds: int = 0
     draft_tokens: int = 0
     accepted_drafts: int = 0
+    offload_sought: int = 0
+    """Prompt tokens that were looked for in host memory and on disk."""
+    offload_loaded: int = 0
+    offload_skipped: int = 0
+    """Those that were found, and that were faster to compute."""
+    offload_written_bytes: int = 0
+    offload_dropped_bytes: int = 0
+    offload_disk_errors: int = 0
+    offload_host_bytes: int = 0
+    """Not a total, but what host memory holds now."""
 
 
 class Report(Struct, frozen=True, omit_defaults=True):

@@ -218,6 +218,34 @@ class CacheOptions(OptionGroup):
 
 
 @dataclass(frozen=True)
+class OffloadOptions(OptionGroup):
+    """The prefix cache in host memory and on disk."""
+
+    kv_offloading_size: Annotated[float, Meta(ge=0, le=2**20)] | None = option(
+        None,
+        "GiB of host memory for the prefixes that the KV cache evicts, for all ranks of an engine "
+        "together. Default: none on a CPU; on GPUs, a quarter of the free memory.",
+    )
+    kv_offloading_backend: Literal["native"] = option("native", "Octavo has only its own.")
+    kv_offloading_dir: str | None = option(
+        None, "A folder that keeps prefixes on disk, also between runs. Default: none."
+    )
+    kv_offloading_disk_size: Annotated[float, Meta(gt=0, le=2**30)] = option(
+        32.0, "GiB that the folder may hold, for all engines that share it."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kv_offloading_dir == "":
+            name = "kv_offloading_dir"
+            raise InvalidValue(f"{name} is empty; name a folder, or leave it out", name)
+        default = OffloadOptions.kv_offloading_disk_size
+        if self.kv_offloading_disk_size != default and not self.kv_offloading_dir:
+            name = "kv_offloading_disk_size"
+            raise InvalidValue(f"{name} needs kv_offloading_dir; set that too", name)
+
+
+@dataclass(frozen=True)
 class DeviceOptions(OptionGroup):
     """Where the model runs."""
 
@@ -319,6 +347,7 @@ class EngineOptions:
     media: MediaOptions = field(default_factory=MediaOptions)
     batch: BatchOptions = field(default_factory=BatchOptions)
     cache: CacheOptions = field(default_factory=CacheOptions)
+    offload: OffloadOptions = field(default_factory=OffloadOptions)
     device: DeviceOptions = field(default_factory=DeviceOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     lora: LoraOptions = field(default_factory=LoraOptions)
@@ -332,6 +361,9 @@ class EngineOptions:
                 "tensor_parallel_size",
                 "speculative_config",
             )
+        for name in "kv_offloading_size", "kv_offloading_dir":
+            if getattr(self.offload, name) and not self.cache.enable_prefix_caching:
+                raise InvalidValue(f"{name} needs enable_prefix_caching; leave one out", name)
         for name in "master_addr", "master_port":
             if getattr(parallel, name) and not parallel.has_workers:
                 raise InvalidValue(f"a single rank meets no other; leave {name} out", name)

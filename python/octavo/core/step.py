@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from octavo.core.cache_spec import AnyCacheSpec, CrossCache, FullCache
 from octavo.core.messages import Adapter, EncoderInput, MultiModalItem, Sampling, TokenLogprobs
+from octavo.core.transfers import Offloading
 
 
 class ExecutorFailed(RuntimeError):
@@ -69,12 +72,16 @@ class Limits(Struct, frozen=True, kw_only=True):
     """About how many tokens a step computes in the time that it takes to read the weights."""
     draft_cost: float = 0.0
     """The draft model's weights as a fraction of the main model's: a first guess of its cost."""
+    offloading: Offloading | None = None
+    """The tiers of the prefix cache below the device's, if there are any."""
 
     @staticmethod
     def common(each: "Sequence[Limits]") -> "Limits":
-        """What all ranks of a model can take. They differ only in their memory."""
+        """What all ranks of a model can take. They differ only in their memory and tiers."""
         sized = "pages", "state_slots", "max_sequences"
-        return replace(each[0], **{name: min(getattr(e, name) for e in each) for name in sized})
+        least = {name: min(getattr(e, name) for e in each) for name in sized}
+        tiers = [e.offloading for e in each if e.offloading]
+        return replace(each[0], **least, offloading=reduce(add, tiers) if tiers else None)
 
     @property
     def token_groups(self) -> tuple[AnyCacheSpec, ...]:

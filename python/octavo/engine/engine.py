@@ -1,6 +1,7 @@
 """The step loop: plan, execute, commit, with a queue of steps in flight."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -8,12 +9,14 @@ from typing import Protocol
 from octavo.core.messages import Abort, Delta, EngineStats, Operation, Request, ResetPrefixCache
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
+from octavo.core.transfers import OnOutcome, Transfer
 from octavo.engine.batch import ScheduledBatch
 from octavo.engine.beams import BeamSearches
 from octavo.engine.features.draft_costs import Clock
 from octavo.engine.features.drafts import Drafter
 from octavo.engine.grammars import Compiler
 from octavo.engine.masks import masks_for
+from octavo.engine.offload.offloader import Offloader
 from octavo.engine.scheduler import Scheduler
 
 
@@ -29,6 +32,9 @@ class Executor(Protocol):
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         """Start sampling for that plan. Calling the result waits for it."""
+
+    def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
+        """Give these to each runner's tiers, in order with the plans. Any thread may answer."""
 
     def check(self) -> None:
         """Raise `ExecutorFailed` if a runner is gone, as the other methods would."""
@@ -56,10 +62,15 @@ class Engine:
         self._earlier_preemptions = 0
         self._grammars = grammars
         self._drafter = Drafter(speculation, self.limits, clock) if speculation else None
+        self._offloader: Offloader | None = None
+        if self.limits.offloading:
+            self._offloader = Offloader(self.limits, executor.transfer, executor.check, clock)
+            # A program that never closes its engine still leaves its prefixes on the disk.
+            self._close_offloader = weakref.finalize(self, self._offloader.close)
         self.reset()
 
     def reset(self) -> None:
-        """Forget every request and cached page.
+        """Forget every request, and every page that the device has cached.
 
         This is how to recover from an exception in a step, which may have struck anywhere. The
         runner needs no repair: it sets a sequence's row up afresh at each admission.
@@ -68,6 +79,8 @@ class Engine:
         self._beams = BeamSearches(self.scheduler)
         self._in_flight: deque[tuple[ScheduledBatch, Callable[[], StepResult]]] = deque()
         self._deltas: list[Delta] = []  # Committed and not yet returned: an exception loses none.
+        if self._offloader:
+            self._offloader.attach(self.scheduler, self.limits)
 
     @property
     def busy(self) -> bool:
@@ -76,7 +89,7 @@ class Engine:
     def stats(self) -> EngineStats:
         scheduler, pool, drafter = self.scheduler, self.scheduler.cache.pool, self._drafter
         slots_held, slots = scheduler.cache.slot_use()
-        return EngineStats(
+        stats = EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages_held=pool.size - pool.available,
@@ -88,6 +101,7 @@ class Engine:
             draft_tokens=drafter.drafted if drafter else 0,
             accepted_drafts=drafter.accepted if drafter else 0,
         )
+        return self._offloader.add_to(stats) if self._offloader else stats
 
     def submit(self, message: Request | Abort) -> None:
         if isinstance(message, Abort):
@@ -103,15 +117,19 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Start a step if there is work, and commit the oldest if no more may be started."""
+        if self._offloader:
+            self._offloader.poll()
         if step := self.scheduler.plan():
             self._start(step)
             self._commit(leaving=self.executor.steps_in_flight - 1)
         elif self._in_flight:
             self._commit(leaving=len(self._in_flight) - 1)
         elif self.busy:
-            time.sleep(0.001)  # Every sequence waits for a grammar: leave the core to those.
+            time.sleep(0.001)  # Every sequence waits for a grammar or a load: leave them the core.
         else:
             self.executor.check()
+        if self._offloader:
+            self._offloader.send()
         return self._take_deltas()
 
     def drain(self) -> list[Delta]:
@@ -137,10 +155,15 @@ class Engine:
         ]
 
     def close(self) -> None:
+        if self._offloader:
+            self._close_offloader()
+            self._offloader = None
         self.reset()
         self.executor.close()
 
     def _start(self, step: ScheduledBatch) -> None:
+        if self._offloader:
+            self._offloader.before_step(step.plan)
         self.executor.forward(step.plan)
         masks = masks_for(step, self.scheduler, self._commit)
         self._in_flight.append((step, self.executor.sample(masks)))
@@ -150,6 +173,8 @@ class Engine:
         while len(self._in_flight) > leaving:
             step, result = self._in_flight.popleft()
             self._deltas += self._beams.filter(self.scheduler.commit(step, result()))
+            if self._offloader:
+                self._offloader.after_step()
 
     def _take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
@@ -162,4 +187,6 @@ class Engine:
         for sequence in reversed(list(scheduler.running)):  # The oldest ends up first in the queue.
             scheduler.preempt(sequence)
         scheduler.cache.reset_prefix_cache(scheduler.waiting)
+        if self._offloader:
+            self._offloader.clear()
         return True

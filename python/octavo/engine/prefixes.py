@@ -1,11 +1,15 @@
 """The prefix index: one object for each distinct run of full pages."""
 
+import hashlib
 from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
+from msgspec import msgpack
+
 from octavo.core.messages import TokenLogprobs
+from octavo.core.transfers import STATE
 
 
 @dataclass(eq=False)
@@ -25,6 +29,14 @@ class Prefix:
     """Whether the next sequence to compute the page should leave a snapshot that stays."""
     demand: int = 0
     """How many sequences have resumed from its snapshot. One that could not counts as two."""
+    length: int = 0
+    """How many pages it has, with those before it."""
+    digest: bytes = b""
+    """Its name outside this process, if the index gives names."""
+
+    def place_of(self, part: int) -> int | None:
+        """Its cached page of a cache group, or for `STATE` the slot of its snapshot."""
+        return self.states.get(0) if part == STATE else self.pages.get(part)
 
 
 @dataclass(eq=False)
@@ -38,9 +50,12 @@ class PrefixIndex:
     """A table of prefixes, keyed by their parent and their tokens themselves, so a match is exact.
 
     A prefix lives as long as a cached page, a sequence or a longer prefix refers to it.
+    With `named`, each prefix of tokens also gets a SHA-256 of its key and its parent's digest.
+    A namespace must then be made of strings, numbers, None and tuples.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, named: bool = False) -> None:
+        self._named = named
         self._prefixes: WeakValueDictionary[Hashable, Prefix] = WeakValueDictionary()
 
     def __len__(self) -> int:
@@ -49,8 +64,12 @@ class PrefixIndex:
     def get(self, namespace: Hashable, parent: Prefix | None, tokens: list[int]) -> Prefix:
         """The prefix that extends `parent` by these tokens. It is made if there is none."""
         # A parent outlives its children's entries, so its id cannot be reused under them.
-        key = namespace, id(parent), array("i", tokens).tobytes()
+        content = array("i", tokens).tobytes()
+        key = namespace, id(parent), content
         prefix = self._prefixes.get(key)
         if prefix is None:
-            prefix = self._prefixes[key] = Prefix(parent)
+            prefix = self._prefixes[key] = Prefix(parent, length=parent.length + 1 if parent else 1)
+            if self._named and tokens:
+                described = msgpack.encode((namespace, parent and parent.digest, content))
+                prefix.digest = hashlib.sha256(described).digest()
         return prefix

@@ -7,6 +7,7 @@ head of the queue. A prompt that cannot be chunked waits there for a step with r
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count, islice
 
@@ -39,6 +40,8 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, RunningState] = {}  # Oldest first.
         self.preemptions = 0
+        self.delays: Callable[[Sequence, int], bool] = lambda sequence, hit: False
+        """Whether a sequence that could start with this hit should wait for a longer one."""
 
     def add(self, request: Request, grammar: Future[Grammar] | None = None) -> list[Sequence]:
         """Queue a sequence for each sample of the request."""
@@ -165,6 +168,8 @@ class Scheduler:
                 continue
             if not (self._can_begin(sequence, hit, step) and self.cache.has_room(sequence, hit)):
                 break
+            if self.delays(sequence, hit):
+                continue
             admitted.append(sequence)
             if not self._schedule(step, sequence, self._admit(step, sequence, hit)):
                 break

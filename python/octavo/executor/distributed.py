@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -14,6 +15,7 @@ from msgspec import structs
 
 from octavo.core.options import EngineOptions
 from octavo.core.step import ExecutorFailed, Limits, Masks, StepPlan, StepResult
+from octavo.core.transfers import OnOutcome, Transfer
 from octavo.core.validation import InvalidValue
 from octavo.executor import wire
 from octavo.executor.processes import Processes
@@ -73,6 +75,10 @@ class DistributedExecutor:
 
         return collect
 
+    def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
+        self._workers.on_outcome = on_outcome
+        self._workers.command(wire.Transfers(transfers))
+
     def check(self) -> None:
         self._workers.check()
 
@@ -101,7 +107,9 @@ def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
     model, drafting = replace(options.model, **absolute), options.drafting
     if draft := (config := drafting.speculative_config or {}).get("model"):
         drafting = replace(drafting, speculative_config=config | {"model": absolute_name(draft)})
-    return replace(options, model=model, drafting=drafting)
+    if kept := (offload := options.offload).kv_offloading_dir:
+        offload = replace(offload, kv_offloading_dir=str(Path(kept).expanduser().absolute()))
+    return replace(options, model=model, drafting=drafting, offload=offload)
 
 
 def _launch(options: EngineOptions, replica: int) -> Launcher:

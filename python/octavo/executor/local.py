@@ -5,6 +5,7 @@ from pathlib import Path
 
 from octavo.core.options import EngineOptions
 from octavo.core.step import Masks, StepPlan, StepResult
+from octavo.core.transfers import OnOutcome, Transfer
 from octavo.layers.collectives import SINGLE_RANK
 from octavo.runner.device import resolve_device, working_on
 from octavo.runner.model_shard import save_shard
@@ -29,6 +30,10 @@ class LocalExecutor:
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         with working_on(self.runner.device):
             return self.runner.sample(masks)
+
+    def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
+        with working_on(self.runner.device):
+            self.runner.transfer(transfers, on_outcome)
 
     def check(self) -> None:
         """A runner in this process cannot be lost."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from octavo import ops
+from octavo.core.transfers import OnOutcome
 from octavo.executor import wire
 from octavo.executor.rendezvous import Rendezvous
 from octavo.executor.wire import Reply
@@ -17,8 +18,9 @@ class Rank:
 
     _runner: Runner
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, on_outcome: OnOutcome) -> None:
         self._rank = rank
+        self._on_outcome = on_outcome
         self._repeats = wire.admission_repeats()
 
     def execute(self, command: wire.Command) -> Callable[[], Reply] | None:
@@ -31,6 +33,9 @@ class Rank:
             case wire.Sample(masks):
                 collect = self._runner.sample(masks)
                 return lambda: Reply(result=collect())
+            case wire.Transfers(transfers):
+                self._runner.transfer(transfers, self._on_outcome)
+                return None
             case wire.Start(options, placements):
                 placement, self._options = placements[self._rank], options
                 self._device = resolve_device(placement.device, placement.device_offset)

@@ -1,6 +1,6 @@
 """The messages between the driver and its ranks, sent as MessagePack and never as pickles.
 
-Every command but `Forward` gets one reply, which carries the command's id.
+Every command but `Forward` and `Transfers` gets one reply, which carries the command's id.
 """
 
 from msgspec import Struct
@@ -9,6 +9,7 @@ from octavo.core.messages import Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.repeats import Repeats, Shortened
 from octavo.core.step import Admission, Limits, Masks, StepPlan, StepResult
+from octavo.core.transfers import Outcome, Transfer
 
 
 class Placement(Struct, frozen=True):
@@ -64,7 +65,13 @@ class Save(Struct, tag=True):
     part_bytes: int
 
 
-Command = Start | Join | Load | Forward | Sample | Save
+class Transfers(Struct, tag=True):
+    """Work for the tiers of the prefix cache. Each outcome comes in a reply of its own."""
+
+    transfers: list[Transfer]
+
+
+Command = Start | Join | Load | Forward | Sample | Save | Transfers
 
 
 class Reply(Struct, omit_defaults=True):
@@ -75,6 +82,7 @@ class Reply(Struct, omit_defaults=True):
     limits: Limits | None = None
     on_gpu: bool = False
     result: StepResult | None = None
+    outcome: Outcome | None = None
     error: str | None = None
     fatal: bool = False
     """The rank exits after this reply, which belongs to no command."""

@@ -33,7 +33,10 @@ def serve(channel: Channel) -> NoReturn:
     try:
         from octavo.executor.rank import Rank
 
-        rank = Rank(msgpack.decode(commands.get(), type=int))
+        rank = Rank(
+            msgpack.decode(commands.get(), type=int),
+            lambda outcome: channel.send(msgpack.encode(Reply(outcome=outcome))),
+        )
         decoder = msgpack.Decoder(tuple[int, Command])
         with reporting_progress(lambda: channel.send(msgpack.encode(Reply(progress=True)))):
             while True:

@@ -12,6 +12,7 @@ from msgspec import msgpack
 from octavo.core.step import ExecutorFailed
 from octavo.core.system.channel import HEARTBEAT_SECONDS, Channel, Deadline, Outbox
 from octavo.core.system.progress import note_progress
+from octavo.core.transfers import OnOutcome
 from octavo.executor.wire import Command, Placement, Reply
 
 # How long to gather failures before naming one. A dead rank's peers fail too, and may say so first.
@@ -46,6 +47,7 @@ class WorkerGroup:
         self._deaths: dict[int, str] = {}
         self._failure: str | None = None
         self._closed = self._progressed = False
+        self.on_outcome: OnOutcome = lambda _: None
         silent = f"silent for {silence_limit:g} s, so it is frozen or cut off"
         for rank, channel in enumerate(channels):
             channel.send(msgpack.encode(rank))
@@ -111,6 +113,9 @@ class WorkerGroup:
 
     def _on_reply(self, rank: int, message: bytes) -> None:
         reply = self._decoder.decode(message)
+        if reply.outcome:
+            self.on_outcome(reply.outcome)
+            return
         with self._changed:
             if reply.fatal:
                 self._errors[rank] = reply.error or ""

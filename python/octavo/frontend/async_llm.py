@@ -110,7 +110,7 @@ class AsyncLLM(Frontend):
         """Forget every cached prefix, on every replica, and return whether that was done.
 
         An engine that is running requests keeps its cache, unless `reset_running_requests` has
-        them compute their tokens again. There is no connector's cache to reset besides.
+        them compute their tokens again. Host memory and the disk are always cleared too.
         """
         checked("reset_connector", reset_connector, bool)
         preempt = checked("reset_running_requests", reset_running_requests, bool)

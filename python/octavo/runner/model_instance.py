@@ -67,7 +67,10 @@ class ModelInstance:
             self.allocate_cache(1, 1)
         if not ops.is_gpu(self.device):
             check_cpu_level()
-        self.model.load(self.model.open_weights(*self._source, rank))
+        loader = self.model.open_weights(*self._source, rank)
+        self.weight_files = loader.checkpoint.paths
+        self.model.load(loader)
+        del loader
         if ops.is_gpu(self.device):
             while self._check_kernels(self.model.layers()):
                 self.model.load(self.model.open_weights(*self._source, rank))

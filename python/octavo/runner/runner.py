@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from octavo import ops
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
+from octavo.core.transfers import OnOutcome, Transfer
 from octavo.layers.collectives import SINGLE_RANK, ParallelState
 from octavo.models.transforms.lora import apply_lora
 from octavo.runner.device import upload, working_on
@@ -24,6 +26,7 @@ from octavo.runner.memory.gpu import GpuBudget
 from octavo.runner.memory.host import describe_bytes, free_host_memory
 from octavo.runner.model_instance import ModelInstance
 from octavo.runner.model_shard import ModelShard
+from octavo.runner.offload.setup import Offload
 from octavo.runner.sampling.logprobs import prompt_logprobs
 from octavo.runner.sampling.pooling import pool
 from octavo.runner.sampling.sampler import Sampler
@@ -61,6 +64,9 @@ class Runner:
         if (speculation := options.drafting.speculation) and speculation.model:
             self._proposer = DraftModel(self.model, shard.groups, speculation, options, device)
             self._instances.append(self._proposer.instance)
+        self.offload: Offload | None = None
+        if Offload.is_wanted(options, device):
+            self.offload = Offload(self._target, options, device, parallel.rank)
 
         self._gpu_budget: GpuBudget | None = None  # Only until the cache has its size.
         if ops.is_gpu(device):
@@ -73,8 +79,12 @@ class Runner:
     @torch.inference_mode()
     def load_weights(self) -> None:
         """Read the weights, and make hooks and an empty cache for them. Clear the prefix cache."""
+        if self.offload:
+            self.offload.tiers.detach()
         for instance in self._instances:
             instance.load(self._parallel.rank)
+        if self.offload:
+            self.offload.identify_weights()
         # The old graphs point at the old weights, and the old hooks keep adapters and images.
         self.build_hooks()
         self.allocate_cache()
@@ -108,6 +118,8 @@ class Runner:
     @torch.inference_mode()
     def allocate_cache(self) -> None:
         """Allocate an empty KV cache, always of the same size. Clear the prefix cache too."""
+        if self.offload:
+            self.offload.tiers.detach()
         for instance in self._instances:
             instance.allocate_cache(
                 1, 1
@@ -121,6 +133,13 @@ class Runner:
         if proposer := self._proposer:
             slots = limits.max_sequences * proposer.slots_per_sequence
             proposer.instance.allocate_cache(limits.pages, slots)
+        if self.offload:
+            self.limits = replace(limits, offloading=self.offload.attach(limits))
+
+    def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
+        """Move pages and snapshots between the cache and its lower tiers."""
+        assert self.offload
+        self.offload.tiers.execute(transfers, on_outcome)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
@@ -212,6 +231,7 @@ class Runner:
         """Leave torch holding the memory of the largest step, and none from loading."""
         torch.cuda.empty_cache()
         kept = [hook.profile_run() for hook in self._hooks]
+        kept.append(self.offload.profile_run(self.limits) if self.offload else None)
         hidden = self._target.profile_run()
         if self._tail:
             hidden = self._tail.profile_run()

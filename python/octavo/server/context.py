@@ -30,7 +30,7 @@ class RequestContext:
     def __init__(self, service: Service, tenant: int = 0) -> None:
         self.service = service
         self.tenant = tenant
-        """The number of the request's API key, from 1. Tenants share no cache they could time."""
+        """The number of the request's API key, or 0. Tenants share no cache they could time."""
         self.id = uuid.uuid4().hex
         self.arrival = time.monotonic()
         self.adapter: Adapter | None = None

@@ -4,10 +4,12 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from octavo.core.messages import EngineStats
 from octavo.core.outputs import RequestOutput
 from octavo.frontend.client.streams import Streams
 from octavo.server.process_metrics import ProcessTree
@@ -89,6 +91,7 @@ class Metrics:
             (counter, "spec_decode_num_drafts", "Runs of drafts checked.", stats.draft_rounds),
             (counter, "spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
             (counter, "spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_drafts),
+            *_offloading(stats),
         ]:
             metric = family(f"octavo:{name}", help, labels=["model_name"])
             metric.add_metric([self._model_name], value)
@@ -113,3 +116,17 @@ class Metrics:
     def _cache_use(self) -> float:
         stats = self._streams.stats
         return max(stats.pages_held / max(stats.pages, 1), stats.slots_held / max(stats.slots, 1))
+
+
+def _offloading(stats: EngineStats) -> list[tuple[Any, str, str, int]]:
+    """The figures of the prefix cache in host memory and on disk."""
+    counters = [
+        ("external_prefix_cache_queries", "Prompt tokens sought there.", stats.offload_sought),
+        ("external_prefix_cache_hits", "Prompt tokens loaded.", stats.offload_loaded),
+        ("kv_offload_skipped_tokens", "Found, but faster to compute.", stats.offload_skipped),
+        ("kv_offload_written_bytes", "Bytes written to disk.", stats.offload_written_bytes),
+        ("kv_offload_dropped_bytes", "Bytes that missed a tier.", stats.offload_dropped_bytes),
+        ("kv_offload_disk_errors", "Failed writes, and damaged files.", stats.offload_disk_errors),
+    ]
+    held = "kv_offload_host_bytes", "Bytes of prefixes in host memory.", stats.offload_host_bytes
+    return [(GaugeMetricFamily, *held), *((CounterMetricFamily, *each) for each in counters)]

@@ -5,7 +5,7 @@ import re
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,8 @@ class Checkpoint(ABC):
 
     is_dummy = False
     """If set, every name reads as a float tensor, and `peek` finds nothing."""
+    paths: Sequence[Path] = ()
+    """The files that hold the tensors. Their content is the identity of the weights."""
 
     @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
@@ -84,7 +86,9 @@ def open_checkpoint(
     if repository.options.load_format == "dummy":
         return _Dummy(dtype, device)
     if repository.gguf:
-        return _Gguf(str(repository), repository.gguf.tensors(), prefix)
+        gguf = _Gguf(str(repository), repository.gguf.tensors(), prefix)
+        gguf.paths = repository.gguf.paths
+        return gguf
     candidates = file_names(repository.options.load_format)
     # In transformers' order. Saving a model whole leaves the index of an earlier save behind.
     names = [each for name in candidates for each in (name, name + _INDEX)]
@@ -183,6 +187,7 @@ class Files(_Listed):
         for pattern, spelling in respelled.items():
             readers = {re.sub(pattern, spelling, name): each for name, each in readers.items()}
         super().__init__(model, readers, prefix)
+        self.paths = paths
 
 
 class _Gguf(_Listed):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from octavo.core.system import cores
 from octavo.core.system.channel import Channel
 
-_EXIT_SECONDS = 5
+EXIT_SECONDS = 5
 
 
 class Child:
@@ -37,7 +37,7 @@ class Child:
                 env=threads | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
 
-    def end(self, patience: float = _EXIT_SECONDS) -> str:
+    def end(self, patience: float = EXIT_SECONDS) -> str:
         """Wait `patience` seconds for the process to exit, then kill it. Returns how it ended."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)

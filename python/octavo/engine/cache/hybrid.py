@@ -12,14 +12,17 @@ All but a beam's are at the end of a page. Keeping one costs no copy: a step wri
 
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator
+from heapq import merge
 from itertools import islice
 from operator import attrgetter
 
 from octavo.core.step import Limits, StepPlan
+from octavo.core.transfers import STATE
 from octavo.engine.batch import ScheduledBatch
 from octavo.engine.cache.manager import CacheManager
 from octavo.engine.cache.pool import PagePool
 from octavo.engine.cache.states import SequenceStates
+from octavo.engine.cache.watcher import CacheWatcher
 from octavo.engine.prefixes import Prefix
 from octavo.engine.sequence import RunningState, Sequence
 
@@ -41,6 +44,24 @@ class HybridCacheManager(CacheManager):
         self._popular = _PopularSnapshots(self.slots, self._eighth)
         self._crowded = False  # Whether the last plan left sequences waiting, and few slots.
 
+    def watch(self, watcher: CacheWatcher) -> None:
+        super().watch(watcher)
+        self.slots.on_removal = lambda prefix, _, *how: watcher.removed(prefix, STATE, *how)
+
+    def pool_of(self, part: int) -> PagePool:
+        return self.slots if part == STATE else self.pool
+
+    def longest_hit(self, sequence: Sequence, prefixes: list[Prefix]) -> int:
+        return self._last_snapshot(sequence, prefixes, list(self._hits(sequence, prefixes)))
+
+    def parts_of_hit(self, sequence: Sequence, hit: int) -> Iterator[tuple[Prefix, int]]:
+        yield from super().parts_of_hit(sequence, hit)
+        yield sequence.prefixes[hit - 1], STATE
+
+    def parts_beyond(self, sequence: Sequence, hit: int) -> Iterator[tuple[Prefix, int]]:
+        states = ((prefix, STATE) for prefix in sequence.prefixes[hit:])
+        return merge(super().parts_beyond(sequence, hit), states, key=lambda part: part[0].length)
+
     def find_hit(self, sequence: Sequence) -> int | None:
         """A hit that ends at a snapshot. If more pages match, ask for one where they end."""
         if sequence.awaited and sequence.awaited.claim:
@@ -50,8 +71,7 @@ class HybridCacheManager(CacheManager):
         sequence.awaited = None
         if self._can_fork(sequence, hits[-1]):
             return hits[-1]
-        reach = self._reach(sequence, hits[-1])
-        hit = max((h for h in hits if 0 < h <= reach and prefixes[h - 1].states), default=0)
+        hit = self._last_snapshot(sequence, prefixes, hits)
         junction = self._reach(sequence, hits[-1] + self._coming(sequence, prefixes[hits[-1] :]))
         if junction > hit:
             shared = prefixes[junction - 1]
@@ -150,6 +170,11 @@ class HybridCacheManager(CacheManager):
     def slot_use(self) -> tuple[int, int]:
         slots = self.slots.size - len(self._popular) - self._eighth
         return slots - max(self.slots.available - self._eighth, 0), slots
+
+    def _last_snapshot(self, sequence: Sequence, prefixes: list[Prefix], hits: list[int]) -> int:
+        """The longest of these hits from whose end the sequence can resume."""
+        reach = self._reach(sequence, hits[-1])
+        return max((h for h in hits if 0 < h <= reach and prefixes[h - 1].states), default=0)
 
     def _reach(self, sequence: Sequence, pages: int) -> int:
         """The last column at whose start the sequence can resume, if it shares so many pages and

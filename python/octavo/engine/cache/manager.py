@@ -11,6 +11,7 @@ from octavo.engine.batch import ScheduledBatch
 from octavo.engine.cache.encoder import EncoderCache
 from octavo.engine.cache.partial_pages import PartialPageCache
 from octavo.engine.cache.pool import PagePool
+from octavo.engine.cache.watcher import CacheWatcher
 from octavo.engine.prefixes import Claim, Prefix, PrefixIndex
 from octavo.engine.sequence import RunningState, Sequence
 
@@ -26,9 +27,29 @@ class CacheManager:
         self._size = limits.page_size
         self._prefix_caching = prefix_caching
         self.pool = PagePool(limits.pages)
-        self.index = PrefixIndex()
+        self.index = PrefixIndex(named=limits.offloading is not None)
         self.encoder = EncoderCache(limits, self.pool, self.index, self._namespace)
         self.partial_pages = PartialPageCache(self.pool, limits.page_size, len(self._groups))
+        self._watcher = CacheWatcher()
+
+    def watch(self, watcher: CacheWatcher) -> None:
+        self._watcher, self.pool.on_removal = watcher, watcher.removed
+
+    def pool_of(self, part: int) -> PagePool:
+        """The pool for a part of a prefix: a cache group's number, or `STATE`."""
+        return self.pool
+
+    def longest_hit(self, sequence: Sequence, prefixes: list[Prefix]) -> int:
+        """How many pages the sequence would hit if these were its prefixes."""
+        return max(self._hits(sequence, prefixes))
+
+    def parts_of_hit(self, sequence: Sequence, hit: int) -> Iterator[tuple[Prefix, int]]:
+        """What a hit of so many pages needs of each prefix, from the first on."""
+        return self._parts(sequence.prefixes[:hit], hit)
+
+    def parts_beyond(self, sequence: Sequence, hit: int) -> Iterator[tuple[Prefix, int]]:
+        """All that a longer hit than this one might need."""
+        return self._parts(sequence.prefixes, hit + 1)
 
     def find_hit(self, sequence: Sequence) -> int | None:
         """How many of the sequence's leading pages are cached, or None if another is about to add
@@ -37,7 +58,7 @@ class CacheManager:
         if sequence.awaited and sequence.awaited.claim:
             return None
         prefixes = self._prefixes(sequence, len(sequence.tokens))
-        hit = max(self._hits(sequence, prefixes))
+        hit = self.longest_hit(sequence, prefixes)
         coming = self._coming(sequence, prefixes[hit:])
         sequence.awaited = prefixes[hit + coming - 1] if coming else None
         return None if coming else hit
@@ -106,6 +127,8 @@ class CacheManager:
         for prefix in sequence.prefixes[state.published :]:
             if prefix.claim is state.claim:
                 prefix.claim = None
+        if not sequence.forks:  # A beam stops after every token.
+            self._watcher.released(sequence.prefixes[: state.published])
         # Last pages first: they are then evicted first, and what stays cached is still a prefix.
         for pages in state.borrowed, *state.pages, state.source_pages:
             while pages:
@@ -192,6 +215,12 @@ class CacheManager:
         """The oldest page that a group needs after a hit, whose last token may be recomputed."""
         return group.first_needed(hit * self._size - 1) // self._size
 
+    def _parts(self, prefixes: list[Prefix], hit: int) -> Iterator[tuple[Prefix, int]]:
+        """Each prefix with each group, but for what lies behind its window after a hit."""
+        firsts = [self._first_column(group, hit) for group in self._groups]
+        for column, prefix in enumerate(prefixes):
+            yield from ((prefix, g) for g, first in enumerate(firsts) if column >= first)
+
     def _shared_pages(self, sequence: Sequence, hit: int) -> Iterator[list[int]]:
         for g, group in enumerate(self._groups):
             yield [p.pages[g] for p in sequence.prefixes[self._first_column(group, hit) : hit]]
@@ -208,3 +237,4 @@ class CacheManager:
             if prefix.claim is state.claim:
                 prefix.claim = None
         state.published = full
+        self._watcher.published(prefixes)

@@ -25,6 +25,8 @@ class PagePool:
         self._recycled: list[int] = []
         self._untouched = 0
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self.on_removal: Callable[[Prefix, int, int, bool], None] = lambda *_: None
+        """Gets the prefix, group and page that stop being offered, and whether by eviction."""
 
     @property
     def available(self) -> int:
@@ -43,6 +45,7 @@ class PagePool:
             page, _ = self._idle.popitem(last=False)
             prefix, group = self._published.pop(page)
             del self._entries(prefix)[group]
+            self.on_removal(prefix, group, page, True)
         self._holders[page] = 1
         return page
 
@@ -70,8 +73,9 @@ class PagePool:
     def withdraw(self, prefix: Prefix) -> None:
         """Stop offering a prefix's pages, so that they are recycled before any other is evicted."""
         while entries := self._entries(prefix):
-            _, page = entries.popitem()
+            group, page = entries.popitem()
             del self._published[page]
+            self.on_removal(prefix, group, page, False)
             if page in self._idle:
                 del self._idle[page]
                 self._recycled.append(page)

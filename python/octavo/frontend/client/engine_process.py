@@ -14,7 +14,8 @@ from octavo.core.messages import EngineInput, Report, Request
 from octavo.core.options import EngineOptions
 from octavo.core.step import Limits
 from octavo.core.system.channel import Channel, Deadline, Outbox
-from octavo.core.system.processes import Child
+from octavo.core.system.processes import EXIT_SECONDS, Child
+from octavo.core.transfers import FLUSH_SECONDS
 from octavo.frontend.client import engine_main
 from octavo.frontend.client.base import Listener
 from octavo.frontend.client.engine_loop import IDLE_REPORT_SECONDS
@@ -43,6 +44,9 @@ class EngineProcess:
         self._sending, self._repeats = threading.Lock(), engine_main.request_repeats()
         self._decoder = msgpack.Decoder(Report | str)
         self._loaded = False
+        self._exit_seconds = EXIT_SECONDS + (
+            FLUSH_SECONDS if options.offload.kv_offloading_dir else 0
+        )
         self._fatal_error: str | None = None
         parallel = options.parallel
         # An engine with ranks computes nothing, and Ray would reserve its cores for each rank.
@@ -76,7 +80,7 @@ class EngineProcess:
         self._outbox.close()
         if not self._loaded:
             self._child.end(patience=0)
-        self._child.end()
+        self._child.end(self._exit_seconds)
 
     def _on_message(self, message: bytes) -> None:
         report = self._decoder.decode(message)

@@ -64,6 +64,11 @@ def in_use() -> bool:
     return bool(_portable or _withdrawn or _substitutes)
 
 
+def taken() -> list[list[str]]:
+    """The kernels that are portable, withdrawn and substituted."""
+    return [sorted(names) for names in (_portable, _withdrawn, _substitutes)]
+
+
 def restore() -> None:
     """Undo every fallback."""
     for kernel in _portable:

@@ -4,6 +4,7 @@ from functools import partial
 from itertools import zip_longest
 
 import torch
+from torch import Tensor
 
 from octavo.core.cache_spec import AnyCacheSpec
 from octavo.core.options import CacheOptions
@@ -41,9 +42,12 @@ class KVStorage:
         self._device = device
         self.dtype = FP8_CACHES.get(options.kv_cache_dtype, dtype)
         self.page_bytes = sum(self._widths) * self._page_size * self.dtype.itemsize
+        self.pieces: list[list[Tensor]] = []
+        """By group: each tensor of each layer, as `[pages, heads, elements]`."""
 
     def allocate(self, pages: int) -> None:
         """Give each layer a zeroed cache, in place of any that it has."""
+        self.pieces = [[] for _ in self._groups]
         shapes = ([layer.cache_spec.parts for layer in layers] for layers in self._groups)
         if all(len(set(filter(None, ith))) == 1 for ith in zip_longest(*shapes)):
             self._allocate_by_head(pages)
@@ -71,7 +75,7 @@ class KVStorage:
             ]
             for group, layer in enumerate(layers):
                 if layer is not None:
-                    layer.bind_cache(tensors, group)
+                    self._bind(layer, tensors, group)
 
     def _allocate_by_page(self, pages: int) -> None:
         """Each page is one run of memory for each part, which each group divides in its own way."""
@@ -83,7 +87,11 @@ class KVStorage:
                 for i, part in enumerate(layer.cache_spec.parts):
                     own = memory[i].narrow(1, _width(i, layers[:count]), part.elements)
                     tensors.append(own.view(pages, part.heads, size, part.head_size))
-                layer.bind_cache(tensors, group)
+                self._bind(layer, tensors, group)
+
+    def _bind(self, layer: CachingLayer, tensors: list[Tensor], group: int) -> None:
+        layer.bind_cache(tensors, group)
+        self.pieces[group] += (tensor.view(*tensor.shape[:2], -1) for tensor in tensors)
 
 
 def _width(part: int, layers: list[CachingLayer]) -> int:

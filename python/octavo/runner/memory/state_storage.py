@@ -20,6 +20,11 @@ class StateStorage:
         self._device = device
         self.slot_bytes = sum(layer.state_spec.bytes for layer in self._layers)
 
+    @property
+    def pieces(self) -> list[Tensor]:
+        """Each tensor of each layer, as `[slots, 1, elements]`."""
+        return [pool.view(len(pool), 1, -1) for layer in self._layers for pool in layer.states]
+
     def allocate(self, slots: int) -> None:
         """Give each layer a pool, in place of any that it has."""
         for layer in self._layers:

@@ -13,7 +13,8 @@ from octavo.server.http.apis import Api, Apis, KeyHeader
 class RequireKey:
     """Middleware that refuses a request with no valid key in a header that its API reads.
 
-    It puts the key's number, from 1, in the scope as `auth`.
+    It puts the key's number in the scope as `auth`. That comes from the key itself, and not from
+    its place in the list: prefixes on disk outlive the server, and the next may have other keys.
     """
 
     def __init__(self, app: ASGIApp, apis: Apis, keys: Sequence[str]) -> None:
@@ -39,9 +40,9 @@ class RequireKey:
         prefix = header.prefix.lower().encode()
         digest = hashlib.sha256(value[len(prefix) :].strip()).digest()
         matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return (
-            matches.index(True) + 1 if value.lower().startswith(prefix) and any(matches) else None
-        )
+        if not (value.lower().startswith(prefix) and any(matches)):
+            return None
+        return int.from_bytes(hashlib.sha256(digest).digest()[:8], "big") // 2 or 1
 
 
 def _refusal(api: Api) -> ASGIApp:

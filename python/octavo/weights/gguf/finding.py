@@ -41,6 +41,7 @@ class Choice:
         if projector := self._projector(wanted=is_asked or model.may_take_images):
             path = projector if isinstance(projector, Path) else self.location.fetch(projector)
             model.add_projector(path, required=is_asked)
+            model.paths.append(path)
         return model
 
     def sizes(self) -> Sizes:

@@ -20,6 +20,8 @@ class GgufModel:
     """A language model's file, and the projector that lets it take images."""
 
     def __init__(self, file: GgufFile) -> None:
+        self.paths = list(file.paths)
+        """Every file that has weights of the model, its projector too."""
         self.file = file
         with _blaming(file):
             self._text = translate(file)

@@ -1,0 +1,1 @@
+"""Offloading the prefix cache to host memory and disk: the half that decides."""
