@@ -46,7 +46,7 @@ def _settings(options: EngineOptions) -> list[object]:
         (options.cache.block_size, options.cache.kv_cache_dtype),
         (parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
         (lora.enable_lora, lora.max_lora_rank),
-        options.media.mm_processor_kwargs,
+        (options.media.mm_processor_kwargs, options.media.max_images > 0),
     ]
 
 
