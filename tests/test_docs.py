@@ -19,8 +19,8 @@ from tests.server.running import Server
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md")))}
-# Their Python needs a large model or a reader's files, or changes the registry of models.
-ONLY_SLOW = {"adding-a-model", "encoder-decoder", "images", "lora"}
+# Their Python needs a large model, a server or a reader's files, or changes the registry of models.
+ONLY_SLOW = {"adding-a-model", "agents", "encoder-decoder", "images", "lora"}
 # The other programs of the docs install or build, or need a GPU or a cluster.
 PROGRAMS = {"octavo", "curl", "echo", "lm-eval"}
 ADDRESS = "http://127.0.0.1:8000"

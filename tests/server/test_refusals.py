@@ -136,7 +136,9 @@ def test_the_key_guards_all_but_health(server):
     assert VALID.keys() < paths
     for path in [*paths, "/openapi.json", "/llm/metrics", "/unknown"]:
         for header in "", "Bearer ", f"Bearer {KEY}s", f"Basic {KEY}", "Bearer é":
-            error_of(server.fetch(path, VALID.get(path), {"Authorization": header}), 401)
+            response = server.fetch(path, VALID.get(path), {"Authorization": header})
+            assert response.status == 401
+            assert json.loads(response.data)["error"]["type"] == "authentication_error"
     assert server.fetch("/health", headers={}).status == 200
     assert server.fetch("/llm/health", headers={}).status == 200
     assert server.fetch("/llm/version", headers={"Authorization": "bearer other"}).status == 200

@@ -26,12 +26,20 @@ class InvalidValue(ValueError):
 
 
 class PromptTooLong(InvalidValue):
-    """A prompt that does not fit. Client frameworks match this wording to shorten a history."""
+    """A prompt that does not fit. Client frameworks match this wording to shorten a history.
 
-    def __init__(self, limit: int, reason: str, field: str | None = "prompt") -> None:
+    `limit` is the most tokens of a prompt and its output. `length` is the prompt's, or None if it
+    was refused before all of it was tokenised.
+    """
+
+    def __init__(
+        self, limit: int, reason: str, field: str | None = "prompt", length: int | None = None
+    ) -> None:
         super().__init__(
             f"This model's maximum context length is {limit} tokens, but {reason}", field
         )
+        self.limit = limit
+        self.length = length
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InvalidValue, (str(self), self.field)  # For a process pool to hand back.

@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 import octavo
 from octavo.core.outputs import GenerationError
+from octavo.server.anthropic.api import anthropic_api
 from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
 from octavo.server.http import status
@@ -22,7 +23,7 @@ from octavo.server.openai.api import openai_api
 from octavo.server.options import HttpOptions
 from octavo.server.service import Service
 
-APIS = [openai_api]
+APIS = [openai_api, anthropic_api]
 """What makes each API that is served. The first is the default."""
 
 

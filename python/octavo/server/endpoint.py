@@ -1,9 +1,11 @@
 """Routes that take a body, apart from how the body reaches them."""
 
 import reprlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
+
+import msgspec
 
 from octavo.server.bodies import B, Json
 from octavo.server.context import RequestContext
@@ -16,6 +18,16 @@ class EventStream(NamedTuple):
     events: AsyncGenerator[bytes, None]
     on_error: Callable[[ApiError], bytes]
     """Gives the last events if `events` raises. A stream that just ends passes for a success."""
+    keep_alive: Callable[[], bytes] | None = None
+    """Gives the events that break a long silence, such as that of a long prompt's prefill."""
+
+
+def named_events(events: Iterable[Json]) -> bytes:
+    """Server-sent events, each of which is named by its `type`."""
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+        for event in events
+    )
 
 
 Answer = Json | EventStream | str

@@ -38,15 +38,22 @@ class Usage(Struct, frozen=True):
 class GenerationOptions:
     """What a client asked for beside its prompts, checked against the server's limits.
 
-    `sampling` holds the keywords of `SamplingParams` that the client gave, and no defaults.
+    `sampling` holds the keywords of `SamplingParams` that the client gave, and no defaults. With
+    `clamp`, a `max_tokens` that does not fit beside the prompt is lowered, and not refused.
     """
 
     def __init__(
-        self, service: Service, sampling: Json, stream: bool, cache_salt: str | None = None
+        self,
+        service: Service,
+        sampling: Json,
+        stream: bool,
+        cache_salt: str | None = None,
+        clamp: bool = False,
     ) -> None:
         self.sampling = sampling
         self.stream = stream
         self.cache_salt = cache_salt
+        self.clamp = clamp
         n = sampling.get("n", 1)
         largest = "best_of" if sampling.get("best_of", n) > n else "n"
         if stream and "prompt_logprobs" in sampling:
@@ -100,12 +107,12 @@ def _prepare(
     longest = llm.requests.limits.max_length
     kind = RequestOutputKind.DELTA if options.stream else RequestOutputKind.FINAL_ONLY
     params = SamplingParams(**settings, output_kind=kind)
-    # Offline, the end of the context cuts an answer short. Clients expect a refusal.
-    asked = options.sampling.get("max_tokens", 0)
+    # Offline, the end of the context cuts an answer short. Most clients expect a refusal.
+    asked = 0 if options.clamp else options.sampling.get("max_tokens", 0)
     shares_context = not llm.requests.limits.max_source_length  # An encoder has its own.
     if params.truncate_prompt_tokens == -1 and 0 < asked < longest and shares_context:
         params.truncate_prompt_tokens = longest - asked
-    checked_params = llm.requests.check_params(params, context.tenant)
+    checked_params = llm.requests.check_params(params, context.tenant)._replace(clamp=options.clamp)
     listed = _listed_tokens(checked_params)
     room = context.service.options.max_request_tokens
     for prompt in context.salted(prompts, options.cache_salt):
@@ -115,6 +122,7 @@ def _prepare(
                 longest,
                 f"the prompt has {length} and max_tokens asks for {asked} more; shorten either",
                 "max_tokens",
+                length,
             )
         # The prompt's cost in memory, in tokens. A small body can multiply into a great many.
         scored = length * (1 + (params.prompt_logprobs or 0))

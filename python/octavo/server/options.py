@@ -50,6 +50,9 @@ class ApiOptions(OptionGroup):
         "The most tokens in one request's prompts and lists, where a prompt's tokens count again "
         "for each sample and each logprob.",
     )
+    max_stored_bytes: Annotated[int, Meta(ge=0)] = option(
+        256 << 20, "The memory for what /v1/responses stores, over all keys. 0 stores nothing."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,7 +93,7 @@ class HttpOptions(OptionGroup):
     port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, "0 takes a free port, and logs it.")
     api_key: _Keys | None = option(
         None,
-        "Every route but /health needs one of these as a bearer token. "
+        "Every route but /health needs one of these. "
         "Default: $OCTAVO_API_KEY or $VLLM_API_KEY, or else none is needed.",
     )
     root_path: str = option("", "The path under which a proxy publishes the server.")

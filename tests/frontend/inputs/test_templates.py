@@ -149,6 +149,13 @@ def test_without_a_system_role_the_user_begins_with_its_words(render):
     assert render("gemma", [says("system", "SYS"), ASK]) == "[user]SYS\n\nASK[assistant]"
 
 
+def test_a_later_system_message_stays_in_place_if_the_template_would_move_it_up(render):
+    on_top = "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    source = template("{% if m.role != 'system' %}" + TURN + "{% endif %}", on_top)
+    messages = [says("system", "SYS"), ASK, says("system", "LATER")]
+    assert render(source, messages) == "SYS[user]ASK[user]LATER[assistant]"
+
+
 def test_arguments_are_a_string_for_a_template_that_joins_them_to_one(render):
     expected = f"[user]ASK[assistant]function NAME0```{OSLO}```[result]RESULT0[assistant]"
     assert render("string arguments", [ASK, *calls(OSLO)]) == expected

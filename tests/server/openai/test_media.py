@@ -75,6 +75,31 @@ def test_an_image_from_any_url_is_answered_as_by_transformers(llava, tiny_llava,
     assert tokens == inputs.input_ids[0].tolist() and len(tokens) == reply.usage.prompt_tokens
 
 
+def test_the_agents_protocols_show_an_image_as_a_chat_does(llava):
+    def texts(items, messages):
+        fields = {"temperature": 0, "max_tokens": 4, "max_output_tokens": 4}
+        response = llava.json("/v1/responses", fields | {"input": items})
+        message = llava.json("/v1/messages", fields | {"messages": messages})
+        counted = llava.json("/v1/messages/count_tokens", {"messages": messages})
+        assert counted["input_tokens"] == response["usage"]["input_tokens"]
+        return {response["output"][0]["content"][0]["text"], message["content"][0]["text"]}
+
+    def user(*content):
+        return {"role": "user", "content": list(content)}
+
+    part, text = {"type": "input_image", "image_url": URL}, {"type": "text", "text": "What?"}
+    source = {"type": "base64", "media_type": "image/png", "data": URL.partition(",")[2]}
+    block = {"type": "image", "source": source}
+    expected = ask(llava, asking("What?", URL)).choices[0].message.content
+    assert texts([user(part, text)], [user(block, text)]) == {expected}
+
+    note = {"role": "tool", "content": "[An image, which follows.]"}
+    expected = ask(llava, [note, user({"type": "image_url", "image_url": {"url": URL}})])
+    output = {"type": "function_call_output", "call_id": "a", "output": [part]}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [block]}
+    assert texts([output], [user(result)]) == {expected.choices[0].message.content}
+
+
 def test_a_bad_image_fails_its_request_alone(llava, site):
     good = asking("Which?", URL, data_url(saved(picture(1), "JPEG")))
     expected = ask(llava, good).choices

@@ -92,12 +92,14 @@ class Embedder:
                 self._limits.max_length,
                 f"the input has {len(tokens)} tokens, and max_model_len is "
                 f"{self._limits.max_length}; shorten it, or set truncate_prompt_tokens=-1",
+                length=len(tokens),
             )
         if self._limits.peak_pages(len(tokens)) > self._limits.pages:
             raise PromptTooLong(
                 self._limits.pages * self._limits.page_size,
                 f"an input of {len(tokens)} tokens can never fit the KV cache; shorten it, or "
                 f"raise kv_cache_memory_bytes",
+                length=len(tokens),
             )
         self._requests.processor.check_tokens("prompt", tokens)
         return tokens

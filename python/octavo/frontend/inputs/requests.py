@@ -31,6 +31,8 @@ class CheckedParams(NamedTuple):
     sampling: Sampling
     grammar: str | None
     stops: StopStrings
+    clamp: bool = False
+    """Whether to lower a `max_tokens` that the KV cache can never hold, and not refuse it."""
 
 
 @dataclass(frozen=True)
@@ -106,14 +108,14 @@ class RequestFactory:
     ) -> PreparedRequest:
         """Tokenise and check a prompt. Raises `InvalidValue` if the engine could not run it."""
         checked = given if isinstance(given, CheckedParams) else self.check_params(given)
-        params, sampling, grammar, stops = checked
+        params, sampling, grammar, stops, clamp = checked
         content = self.processor.process(prompt, params.truncate_prompt_tokens)
         self._check_spans(content.media)
         beams = Beams(params.candidates, params.length_penalty) if params.use_beam_search else None
         request = Request(
             id=request_id,
             prompt=content.tokens,
-            max_tokens=self._max_tokens(len(content.tokens), content.source, params),
+            max_tokens=self._max_tokens(len(content.tokens), content.source, params, clamp),
             sampling=sampling,
             seeds=self._seeds(params),
             cache_salt=content.cache_salt,
@@ -155,7 +157,9 @@ class RequestFactory:
                 "prompt",
             )
 
-    def _max_tokens(self, prompt: int, source: EncoderInput | None, params: SamplingParams) -> int:
+    def _max_tokens(
+        self, prompt: int, source: EncoderInput | None, params: SamplingParams, clamp: bool
+    ) -> int:
         """How many tokens to generate at most. The end of the context cuts an answer short."""
         limit, cached = self.limits.max_length, self._cache_tokens
         if source:
@@ -166,12 +170,14 @@ class RequestFactory:
                 limit,
                 f"the prompt has {prompt} tokens and the output at least {least}, and "
                 f"max_model_len is {limit}; shorten the prompt, or set truncate_prompt_tokens",
+                length=prompt,
             )
         # The last token is sampled but never cached.
-        wanted = max(cached + 1 - prompt, least) if params.max_tokens is None else params.max_tokens
+        room = max(cached + 1 - prompt, least)
+        wanted = room if params.max_tokens is None else params.max_tokens
         if params.max_tokens is None and params.rules:
             wanted = params.rules.room(prompt, wanted)
-        max_tokens = min(wanted, limit - prompt)
+        max_tokens = min(wanted, limit - prompt, room if clamp else limit)
         if prompt + max(max_tokens - 1, 0) > cached:
             beside = f" beside the encoder's {source.length}" if source else ""
             raise PromptTooLong(
@@ -180,6 +186,7 @@ class RequestFactory:
                 f"which holds {cached} tokens{beside}; ask for less, or raise "
                 f"kv_cache_memory_bytes",
                 "prompt" if prompt > cached else "max_tokens",
+                prompt,
             )
         return max_tokens
 

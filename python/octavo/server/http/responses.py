@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import time
+from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -14,6 +16,8 @@ from octavo.server.endpoint import Endpoint, EventStream
 from octavo.server.errors import ApiError
 from octavo.server.http.apis import Api, json_response
 from octavo.server.service import Service
+
+KEEP_ALIVE_SECONDS = 10.0
 
 _UPLOAD_SECONDS = 120
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -90,11 +94,35 @@ async def _send_events(stream: EventStream, request_id: str, send: Send) -> None
         (b"x-request-id", request_id.encode()),
     ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    ending = b""
+    body, ending = _EventBody(send), b""
+    pings = asyncio.create_task(body.keep_alive(stream.keep_alive)) if stream.keep_alive else None
     try:
         async with aclosing(stream.events) as events:
             async for event in events:
-                await send({"type": "http.response.body", "body": event, "more_body": True})
+                await body.write(event)
     except Exception as error:
         ending = stream.on_error(ApiError.of(error))
+    finally:
+        if pings:
+            pings.cancel()
     await send({"type": "http.response.body", "body": ending})
+
+
+class _EventBody:
+    """The body of a stream of events, which knows how long it has been silent."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._written_at = time.monotonic()
+
+    async def write(self, events: bytes) -> None:
+        if events:
+            self._written_at = time.monotonic()
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def keep_alive(self, events: Callable[[], bytes]) -> None:
+        while True:
+            if (left := self._written_at + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(left)
+            else:
+                await self.write(events())

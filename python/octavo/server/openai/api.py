@@ -1,16 +1,20 @@
 """OpenAI's API, as the HTTP layer sees it."""
 
+from fastapi import APIRouter
+
 from octavo.server.http.apis import BEARER, Api
 from octavo.server.openai.errors import error_body
-from octavo.server.openai.routes import ENDPOINTS, lora, models, transcriptions
+from octavo.server.openai.responses.store import ResponseStore
+from octavo.server.openai.routes import ENDPOINTS, lora, models, responses, transcriptions
 from octavo.server.service import Service
 
 
 def openai_api(service: Service) -> Api:
     optional = lora.ENDPOINTS if service.options.enable_lora_routes else []
+    store = ResponseStore(service.options.max_stored_bytes)
     return Api(
-        endpoints=[*ENDPOINTS, transcriptions.ENDPOINT, *optional],
-        router=models.router(service),
+        endpoints=[*ENDPOINTS, responses.endpoint(store), transcriptions.ENDPOINT, *optional],
+        router=APIRouter(routes=[*models.router(service).routes, *responses.router(store).routes]),
         key_headers=[BEARER],
         error_body=error_body,
     )

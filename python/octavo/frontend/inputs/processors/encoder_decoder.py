@@ -79,6 +79,7 @@ class TextToTextProcessor(EncoderDecoderProcessor):
                 limit,
                 f"the prompt has {len(tokens)} tokens for the encoder; shorten it, or set "
                 f"truncate_prompt_tokens=-1",
+                length=len(tokens),
             )
         self.check_tokens("prompt", tokens)
         data = np.array(tokens, np.int32).tobytes()

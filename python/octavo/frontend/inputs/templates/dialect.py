@@ -38,7 +38,7 @@ class Dialect:
     system_before_results: bool = True
     """Whether the system message stays when a call's result ends the conversation."""
     later_system: bool = True
-    """Whether any message but the first may be the system's."""
+    """Whether any message but the first may be the system's, and then stays in its place."""
     developer: bool = True
     tools: Literal["variable", "system", "text"] = "variable"
     """Where tools go: in the variable `tools`, that key of the system message, or its text."""

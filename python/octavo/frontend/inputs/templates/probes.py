@@ -84,7 +84,10 @@ class Prober:
         self._set(system=self._shows([_SYSTEM, USER]))
         self._set(repeats=self._shows([USER, _AGAIN, _ANSWER, _says("assistant", "more"), USER]))
         self._set(empty_answers=self._shows([USER, _ANSWER | {"content": ""}, _AGAIN]))
-        self._set(later_system=self._shows(self._instructed("system")))
+        instructed = self._instructed("system")
+        # A template that moves it to the top would change the prefix with each such message.
+        in_place = "probe_later" in self.render(instructed).partition(_ANSWER["content"])[2]
+        self._set(later_system=in_place and self._shows(instructed))
         instructed = self._instructed("developer")
         self._set(developer=self._shows(instructed) and self._knows("developer", instructed))
 

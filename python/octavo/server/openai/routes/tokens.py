@@ -7,14 +7,13 @@ import msgspec
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import Count, InvalidValue
-from octavo.frontend.inputs.prompt_fields import has_media
-from octavo.frontend.tokenization.long_texts import pieces
 from octavo.server.bodies import Body, Json
 from octavo.server.chat.conversation import render_prompt
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint
 from octavo.server.openai.conversations import conversation_of
 from octavo.server.service import Service
+from octavo.server.tokens import token_runs
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -43,12 +42,7 @@ class DetokenizeBody(Body, kw_only=True):
 async def tokenize(context: RequestContext, body: TokenizeBody) -> Json:
     service, requests = context.service, context.service.llm.requests
     prompt = await context.offload(_prompt, service, body)
-    runs: Iterable[list[int]]
-    if has_media(prompt):
-        (fetched,) = context.salted([await requests.processor.download(prompt)])
-        runs = [(await service.media_pool.run(requests.processor.process, fetched)).tokens]
-    else:
-        runs = pieces(requests.tokenizer, prompt["prompt"], prompt["add_special_tokens"])
+    runs = await token_runs(context, prompt)
     encoded = await context.pool.collect(_encoded(service, body, runs))
     names = (each.names for each in encoded)
     return {

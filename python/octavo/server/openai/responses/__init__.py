@@ -1,0 +1,1 @@
+"""The parts of the Responses API: its request, items, tools, output and store."""

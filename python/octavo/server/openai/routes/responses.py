@@ -1,0 +1,73 @@
+"""/v1/responses, and the routes that read and delete a stored response."""
+
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from octavo.core.validation import InvalidValue, PromptTooLong
+from octavo.server.bodies import Json
+from octavo.server.chat.conversation import Conversation, render_prompt
+from octavo.server.chat.turn import ChatTurn
+from octavo.server.context import RequestContext
+from octavo.server.endpoint import Endpoint, EventStream
+from octavo.server.errors import ApiError
+from octavo.server.openai.responses.body import ResponsesBody
+from octavo.server.openai.responses.envelope import ResponseEnvelope
+from octavo.server.openai.responses.items import exchange_of
+from octavo.server.openai.responses.store import ResponseStore
+from octavo.server.openai.responses.truncation import truncated_turn
+
+_OWN_NAMES = {
+    "prompt": "input",
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "logprobs": "top_logprobs",
+}
+
+
+def endpoint(store: ResponseStore) -> Endpoint[ResponsesBody]:
+    async def responses(context: RequestContext, body: ResponsesBody) -> Json | EventStream:
+        exchange = await context.offload(exchange_of, context, store, body)
+        envelope = ResponseEnvelope(context, store, body, exchange)
+        conversation, prepare = exchange.conversation, partial(_turn, context, body)
+        truncates = body.truncation == "auto"
+        try:
+            turn = await (
+                truncated_turn(conversation, prepare) if truncates else prepare(conversation)
+            )
+        except InvalidValue as error:
+            error.field = _OWN_NAMES.get(error.field or "", error.field)
+            if body.stream and isinstance(error, PromptTooLong):
+                return envelope.stream(error)  # Only there does Codex recognise it.
+            raise
+        return envelope.stream(turn) if body.stream else await envelope.whole(turn)
+
+    return Endpoint("/v1/responses", ResponsesBody, responses)
+
+
+async def _turn(
+    context: RequestContext, body: ResponsesBody, conversation: Conversation
+) -> ChatTurn:
+    prompt = await context.offload(render_prompt, context.service, conversation)
+    answer = await context.offload(body.constraint)
+    return await body.turn(
+        context, prompt, answer, max_tokens=body.max_output_tokens, logprobs=body.logprobs
+    )
+
+
+def router(store: ResponseStore) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise ApiError(400, "a stored response cannot be streamed; drop stream", "stream")
+        stored = store.get(request.scope.get("auth", 0), response_id)
+        return Response(stored.response, media_type="application/json")
+
+    @routes.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str, request: Request) -> Json:
+        store.delete(request.scope.get("auth", 0), response_id)
+        return {"id": response_id, "object": "response.deleted", "deleted": True}
+
+    return routes
