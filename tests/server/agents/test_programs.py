@@ -113,6 +113,7 @@ def claude(arguments):
 )
 def test_a_tool_round_trip(model, run, program, reading):
     model.say("<think>It is in a file.</think>I will look." + reading, "They hunt in the dark.")
+    model.replies += ["Too many turns."] * 9  # Or it would babble to the end of its context.
     result = run(program("'When do they hunt?'"))
     assert (result.returncode, result.stdout.strip()) == (0, "They hunt in the dark."), (
         result.stderr

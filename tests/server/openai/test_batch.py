@@ -41,6 +41,9 @@ def test_a_bad_line_fails_alone(run, server):
             line("lost", url="/v1/images"),
             line("streamed", CHAT | {"stream": True}),
             line("text", {"prompt": "Hi"}, "/v1/completions"),
+            line(
+                "items", {"input": "Hi", "max_output_tokens": 3, "temperature": 0}, "/v1/responses"
+            ),
         ]
     )
     errors = {
@@ -55,10 +58,12 @@ def test_a_bad_line_fails_alone(run, server):
     }
     responses = {r["custom_id"]: r["response"] for r in results if not r["error"]}
     statuses = {name: response["status_code"] for name, response in responses.items()}
-    assert statuses == {"chat": 200, "text": 200, "hot": 400, "streamed": 400}
+    assert statuses == {"chat": 200, "text": 200, "items": 200, "hot": 400, "streamed": 400}
     assert responses["hot"]["body"]["error"]["param"] == "temperature"
     expected = server.json("/v1/chat/completions", CHAT)["choices"]
     assert responses["chat"]["body"]["choices"] == expected
+    (part,) = responses["items"]["body"]["output"][0]["content"]
+    assert part["text"] == expected[0]["message"]["content"]
 
 
 def test_a_run_that_fails_altogether_says_so_and_keeps_earlier_results(run, tmp_path):

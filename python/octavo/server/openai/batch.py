@@ -13,10 +13,12 @@ from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
 from octavo.server.openai.errors import error_body, error_type
-from octavo.server.openai.routes import ENDPOINTS
+from octavo.server.openai.responses.store import ResponseStore
+from octavo.server.openai.routes import ENDPOINTS, responses
 from octavo.server.service import Service
 
-_ENDPOINTS = {endpoint.path: endpoint for endpoint in ENDPOINTS}
+_RESPONSES = responses.endpoint(ResponseStore(0))  # Lines run in any order, so none continues one.
+_ENDPOINTS = {endpoint.path: endpoint for endpoint in (*ENDPOINTS, _RESPONSES)}
 
 
 @dataclass

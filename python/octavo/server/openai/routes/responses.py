@@ -1,8 +1,6 @@
-"""/v1/responses, and the routes that read and delete a stored response."""
+"""/v1/responses."""
 
 from functools import partial
-
-from fastapi import APIRouter, Request, Response
 
 from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.server.bodies import Json
@@ -10,7 +8,6 @@ from octavo.server.chat.conversation import Conversation, render_prompt
 from octavo.server.chat.turn import ChatTurn
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint, EventStream
-from octavo.server.errors import ApiError
 from octavo.server.openai.responses.body import ResponsesBody
 from octavo.server.openai.responses.envelope import ResponseEnvelope
 from octavo.server.openai.responses.items import exchange_of
@@ -53,21 +50,3 @@ async def _turn(
     return await body.turn(
         context, prompt, answer, max_tokens=body.max_output_tokens, logprobs=body.logprobs
     )
-
-
-def router(store: ResponseStore) -> APIRouter:
-    routes = APIRouter()
-
-    @routes.get("/v1/responses/{response_id}")
-    async def get_response(response_id: str, request: Request) -> Response:
-        if request.query_params.get("stream", "false").lower() != "false":
-            raise ApiError(400, "a stored response cannot be streamed; drop stream", "stream")
-        stored = store.get(request.scope.get("auth", 0), response_id)
-        return Response(stored.response, media_type="application/json")
-
-    @routes.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str, request: Request) -> Json:
-        store.delete(request.scope.get("auth", 0), response_id)
-        return {"id": response_id, "object": "response.deleted", "deleted": True}
-
-    return routes
