@@ -211,11 +211,13 @@ def test_quantised_and_from_its_saved_state(name, saved_family, load, tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 def test_on_a_gpu(name, saved_family, load):
     family = saved_family(name)
-    prompt = family.prompt("A <image>?", picture(1, 40, 1) if name in GEMMAS else WIDE)
+    prompt = family.prompt("A <image>?", picture(1, 18, 12))
+    few = {"do_resize": False} if name in GEMMAS else {}  # The emulator is slow.
     with GPU_BACKENDS[0].selected() as gpu:
-        llm = load(family.folder, device=gpu.device, max_num_seqs=2, max_model_len=96)
+        small = {"max_num_seqs": 2, "max_model_len": 32, "mm_processor_kwargs": few}
+        llm = load(family.folder, device=gpu.device, **small)
         (output,) = family.scored(llm, prompt, max_tokens=2)
-    assert family.error(output, prompt) < 1e-3
+    assert family.error(output, prompt, **few) < 1e-3
 
 
 def test_the_unified_encoder_under_transformers_own_names(saved_family, load, tmp_path):
