@@ -8,8 +8,8 @@ from transformers import AutoConfig
 
 from octavo import SamplingParams
 from octavo.core.step import Limits
+from octavo.models.blocks.gemma4 import Gemma4Block
 from octavo.models.families.gemma4 import gemma4
-from octavo.runner.forward_pass import ForwardPass
 from octavo.runner.memory.cache_groups import assign_layers, plan_groups
 from tests import tiny
 from tests.executor.test_layouts import layout
@@ -54,7 +54,9 @@ def test_matches_transformers_and_itself_in_any_batch(name, saved, make_llm):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_on_two_shards_and_two_stages(name, saved, make_llm):
     folder, model = saved(name)
-    assert_matches(make_llm(folder, **CHUNKED, **layout(2, 2)), model)
+    llm = make_llm(folder, **CHUNKED, **layout(2, 2))
+    assert_matches(llm, model)
+    assert_continues_alike(llm, model, random_prompts()[2:])
 
 
 @pytest.mark.gpu
@@ -113,17 +115,19 @@ def assert_continues_alike(llm, model, prompts, adapters=None, base=None):
             assert max(abs(entry.logprob - row[token]) for token, entry in entries.items()) < 1e-3
 
 
-def test_query_only_layers_run_only_for_wanted_logits(saved, make_llm, monkeypatch):
-    rows, run = {}, ForwardPass.run
+@pytest.mark.parametrize("name", ["gemma4_text experts", SHARING])
+def test_the_last_layers_run_only_for_wanted_logits(name, saved, make_llm, monkeypatch):
+    rows, forward = [], Gemma4Block.forward
 
-    def counting(self, plan):
-        rows[self] = rows.get(self, 0) + sum(plan.counts)
-        return run(self, plan)
+    def counting(self, residual, *others):
+        rows.append(len(residual))
+        return forward(self, residual, *others)
 
-    monkeypatch.setattr(ForwardPass, "run", counting)
-    folder, model = saved(SHARING)
-    assert_continues_alike(make_llm(folder, **CHUNKED), model, random_prompts())
-    assert list(rows.values()) == [61 + 2 + 30 + 3 * 2, 3 * 3]
+    monkeypatch.setattr(Gemma4Block, "forward", counting)
+    folder, model = saved(name)
+    assert_continues_alike(make_llm(folder, enforce_eager=True, **CHUNKED), model, random_prompts())
+    every, sampled = 61 + 2 + 30 + 3 * 2, 3 * 3
+    assert sum(rows) == (3 * every + 3 * sampled if name == SHARING else every + sampled)
 
 
 def test_skipping_layers_changes_no_bit_with_scores_hits_and_drafts(saved, make_llm, monkeypatch):

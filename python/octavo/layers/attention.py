@@ -119,6 +119,14 @@ class PagedAttention(CachingLayer):
 
         Norms and rotary change `query` and `key` in place.
         """
+        self._store(query, key, value, batch)
+        return self.read(query, batch)
+
+    def write_cache(self, qkv: Tensor, batch: Batch) -> None:
+        """Cache a projection's keys and values, and attend to nothing."""
+        self._store(None, *self._split(qkv)[1:], batch)
+
+    def _store(self, query: Tensor | None, key: Tensor, value: Tensor, batch: Batch) -> None:
         norm_weights, eps = None, 1e-6
         if self.query_norm and self.key_norm:
             norm_weights = self.query_norm.weight, self.key_norm.weight
@@ -134,7 +142,6 @@ class PagedAttention(CachingLayer):
             slots=batch.slot_mapping[self.group],
             normalize_values=self.value_norm,
         )
-        return self.read(query, batch)
 
     def rotation(self, batch: Batch) -> dict[str, Tensor]:
         """The arguments with which `ops.rotate_and_cache` turns this step's heads."""

@@ -14,7 +14,7 @@ from octavo.models.architecture import Architecture, Names
 from octavo.models.blocks.attention import Attention
 from octavo.models.blocks.builder import block_builders
 from octavo.models.blocks.mlp import MLP
-from octavo.models.blocks.transformer import Block, MakeBlock, MakeMixer, MakeMLP, Stream
+from octavo.models.blocks.transformer import Block, MakeBlock, MakeMixer, MakeMLP, RunBlock, Stream
 from octavo.models.model import Model
 from octavo.weights.repository import LoadError
 
@@ -88,7 +88,7 @@ class Decoder(Model):
     def run_blocks(self, residual: Tensor, batch: Batch) -> Stream:
         return self.run_through(self.blocks, residual, batch)
 
-    def run_through(self, blocks: Iterable[nn.Module], residual: Tensor, batch: Batch) -> Stream:
+    def run_through(self, blocks: Iterable[RunBlock], residual: Tensor, batch: Batch) -> Stream:
         """Run some consecutive blocks."""
         branch = None
         for block in blocks:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from octavo import ops
 from octavo.core.cache_spec import AnyCacheSpec
@@ -80,22 +80,21 @@ class ModelInstance:
     ) -> None:
         """Allocate the input buffers. `run`, if given, replaces the model's own forward pass."""
         self._passes: list[ForwardPass] = []
-        main = self.add_pass(limits, table, run or self.model, self.model)
+        main = self.add_pass(limits, table, run or self.model)
         self.run, self.padded, self.profile_run = main.run, main.padded, main.profile_run
 
     def add_pass(
-        self,
-        limits: Limits,
-        table: SequenceTable,
-        function: Callable[[Batch], Tensor],
-        part: nn.Module,
+        self, limits: Limits, table: SequenceTable, run: Callable[[Batch], Tensor]
     ) -> ForwardPass:
-        """A pass with buffers and graphs of its own, in which `function` runs a `part`."""
-        inputs = InputBuffers(limits, table, self.device)
-        if ops.is_gpu(self.device) and not self._eager:
-            for layer in part.modules():
-                if isinstance(layer, Experts):
-                    layer.num_tokens = inputs.num_tokens
+        """Another way through the model or a part of it, with buffers and graphs of its own."""
+        inputs, pads = InputBuffers(limits, table, self.device), ops.is_gpu(self.device)
+        experts = [layer for layer in self.model.layers() if isinstance(layer, Experts)]
+
+        def function(batch: Batch) -> Tensor:
+            for layer in experts if pads and not self._eager else ():
+                layer.num_tokens = inputs.num_tokens
+            return run(batch)
+
         largest = Extent(limits.max_step_tokens, limits.max_step_tokens, limits.max_length)
         self._passes.append(ForwardPass(function, inputs, largest, self._new_graphs))
         return self._passes[-1]

@@ -93,12 +93,10 @@ class Runner:
     def build_hooks(self) -> None:
         """Allocate the buffers that a step reads, and make the hooks that fill them."""
         model, shard, limits, table = self.model, self._shard, self.limits, self._table
-        self._tail: Tail | None = None
+        self._target.connect(limits, table, shard.stage)
         # A proposer may read every token's hidden state.
-        if self._is_last_stage and has_tail(model) and not self._proposer:
-            self._tail = Tail(self._target, shard.stage, limits, table)
-        else:
-            self._target.connect(limits, table, shard.stage)
+        skips = self._is_last_stage and has_tail(model) and not self._proposer
+        self._tail = Tail(self._target, shard.stage, limits, table) if skips else None
         if self._proposer:
             self._proposer.connect(limits, table)
         hooks: list[StepHook] = [
@@ -152,9 +150,8 @@ class Runner:
         for hook in self._hooks:
             failed |= hook.before_forward(plan, self._target.padded(plan))
         self._errors = {plan.seq_indices.index(index): error for index, error in failed.items()}
-        self._plan, self._hidden = plan, self._target.run(plan)
-        if self._tail:
-            self._hidden = self._tail.run(plan, self._hidden, self._hooks)
+        hidden = self._tail.run(plan, self._hooks) if self._tail else self._target.run(plan)
+        self._plan, self._hidden = plan, hidden
         for hook in self._hooks:
             hook.after_forward(self._hidden)
 
@@ -233,8 +230,6 @@ class Runner:
         kept = [hook.profile_run() for hook in self._hooks]
         kept.append(self.offload.profile_run(self.limits) if self.offload else None)
         hidden = self._target.profile_run()
-        if self._tail:
-            hidden = self._tail.profile_run()
         if self._is_last_stage and not self.model.pooling:
             logits = self.model.logits(hidden[: self.limits.max_sequences])
             logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.

@@ -1,7 +1,7 @@
 """Running a model's last blocks only for the tokens whose logits are wanted.
 
-Blocks that cache nothing leave no trace of a token but its logits. So a step is two passes: all
-tokens go through the blocks before, and the end of each sequence's chunk through the rest.
+Once the last cache is written, a token leaves no trace but its logits. So a prompt takes two
+passes: all its tokens go as far as that write, and only the end of each chunk from there on.
 """
 
 from collections.abc import Sequence
@@ -24,15 +24,15 @@ from octavo.runner.sequence_table import SequenceTable
 
 
 def has_tail(model: Model) -> bool:
-    """Whether the model ends in query-only blocks, which need no more of a token than a `Batch`."""
+    """Whether the model's last caching block can stop at its write, and `Batch` is all it needs."""
     if not isinstance(model, Decoder) or model.pooling:
         return False
     by_row = any(isinstance(each, StepRotary) for each in model.modules())
-    return model.architecture.query_only_layers > 0 and not by_row
+    return hasattr(model.blocks[_last_caching(model)], "write_cache") and not by_row
 
 
 class Tail:
-    """A model's query-only blocks. It connects the `instance` to run the blocks before them."""
+    """A model's last caching block, and the query-only blocks after it."""
 
     def __init__(
         self, instance: ModelInstance, stage: Stage | None, limits: Limits, table: SequenceTable
@@ -40,31 +40,29 @@ class Tail:
         model = instance.model
         assert isinstance(model, Decoder)
         self._table = table
-        count = model.architecture.query_only_layers
-        before, own = model.blocks[:-count], model.blocks[-count:]
+        own = list(model.blocks[_last_caching(model) :])
+        before = [*model.blocks[: -len(own)], own[0].write_cache]
         self._stream, self._hidden = (
             lazy_zeros((limits.max_step_tokens, width), instance.activation_dtype, instance.device)
             for width in (model.stream_width, model.hidden_size)
         )
 
         def begin(batch: Batch) -> Tensor:
-            stream, branch = model.run_through(before, (stage or model).embed(batch), batch)
-            assert branch is None
-            return stream
+            return model.run_through(before, (stage or model).embed(batch), batch)[0]
 
         def finish(batch: Batch) -> Tensor:
             return model.finish(*model.run_through(own, working_copy(self._stream, batch), batch))
 
-        instance.connect(limits, table, begin)
-        self._pass = instance.add_pass(limits, table, finish, own)
-        self.profile_run = self._pass.profile_run
+        self._whole = instance.run
+        self._begin, self._finish = (instance.add_pass(limits, table, f) for f in (begin, finish))
 
-    def run(self, plan: StepPlan, stream: Tensor, hooks: Sequence[StepHook]) -> Tensor:
+    def run(self, plan: StepPlan, hooks: Sequence[StepHook]) -> Tensor:
         """A row for each token of the plan: its final hidden state, if its logits are wanted."""
-        wanted, hidden = self._wanted(plan), self._hidden[: len(stream)]
+        wanted = self._wanted(plan)
         if wanted == plan.counts:
-            self._stream[: len(stream)] = stream
-            return self._pass.run(plan)
+            return self._whole(plan)
+        stream = self._begin.run(plan)
+        hidden = self._hidden[: len(stream)]
         ends, rows = StepPlan(), list[int]()
         for i, end in enumerate(accumulate(plan.counts)):
             if count := wanted[i]:
@@ -78,7 +76,7 @@ class Tail:
             hook.before_logits(rows)
         index = upload(rows, stream.device, "int64")
         torch.index_select(stream, 0, index, out=self._stream[: len(rows)])
-        return hidden.index_copy_(0, index, self._pass.run(ends))
+        return hidden.index_copy_(0, index, self._finish.run(ends))
 
     def _wanted(self, plan: StepPlan) -> list[int]:
         """How many of each sequence's last tokens reach the head."""
@@ -92,3 +90,7 @@ class Tail:
                 if first < admission.prompt_length - 1:
                     wanted[i] = max(wanted[i], start + count - first)
         return wanted
+
+
+def _last_caching(model: Decoder) -> int:
+    return -1 - model.architecture.query_only_layers

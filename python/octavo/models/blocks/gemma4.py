@@ -7,6 +7,7 @@ from octavo.layers.base import Batch
 from octavo.layers.moe import RoutingBias
 from octavo.layers.norm import Norm
 from octavo.layers.scale import Scale
+from octavo.models.blocks.attention import Attention
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.experts import MoESpec, SparseMLP
 from octavo.models.blocks.per_layer_inputs import PerLayerBranch
@@ -77,3 +78,13 @@ class Gemma4Block(SandwichBlock):
         if self.per_layer:
             ops.copy(residual, self.per_layer(residual, inputs), accumulate=True)
         return self.scale(residual), None
+
+    def write_cache(
+        self, residual: Tensor, branch: Tensor | None, batch: Batch, *_: Tensor
+    ) -> Stream:
+        """Only cache the tokens' keys and values, and return the stream as it came in."""
+        mixer = self.mixer
+        assert isinstance(mixer, Attention)
+        x = self.mixer_norm(residual, branch, mixer.input_format)
+        mixer.paged.write_cache(mixer.qkv(x), batch)
+        return residual, None

@@ -20,6 +20,9 @@ MakeMixer = Callable[[BlockBuilder], Mixer]
 MakeMLP = Callable[[BlockBuilder], nn.Module]
 """Likewise for its MLP. A module that is not a `Branch` stays whole on every rank."""
 
+RunBlock = Callable[..., Stream]
+"""A block, or a method of one that takes the same arguments."""
+
 MakeBlock = Callable[[BlockBuilder, MakeMixer, MakeMLP], nn.Module]
 """Makes a block, whose `forward` is like `Block`'s."""
 

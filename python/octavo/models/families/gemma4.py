@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from octavo import ops
 from octavo.layers.base import Batch
@@ -21,7 +21,7 @@ from octavo.models.blocks.experts import STACKED_EXPERTS, MoESpec
 from octavo.models.blocks.gemma4 import Gemma4Block
 from octavo.models.blocks.mlp import MLP
 from octavo.models.blocks.per_layer_inputs import PerLayerInputs
-from octavo.models.blocks.transformer import MakeMixer, Stream
+from octavo.models.blocks.transformer import MakeMixer, RunBlock, Stream
 from octavo.models.config.hf import (
     FULL,
     SLIDING,
@@ -62,7 +62,7 @@ class PerLayerDecoder(VisionLanguageModel):
         ops.copy(inputs, self.per_layer_inputs(x, batch.token_ids))
         return stream
 
-    def run_through(self, blocks: Iterable[nn.Module], stream: Tensor, batch: Batch) -> Stream:
+    def run_through(self, blocks: Iterable[RunBlock], stream: Tensor, batch: Batch) -> Stream:
         residual, inputs = self._split(stream)
         x = residual
         for block in blocks:
