@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from octavo.core.validation import InvalidValue, checked, did_you_mean
+from octavo.frontend.parsers.recognition import end_tokens
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.config.hf import read_config
 from octavo.weights.repository import LoadError, Repository
@@ -98,7 +99,7 @@ def read_generation_config(repository: Repository) -> dict[str, Any]:
 
 
 def eos_tokens(repository: Repository, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """The tokens that end an answer: those in the model's configs, and the tokenizer's."""
+    """The tokens that end an answer: those of the model's configs, tokenizer and chat format."""
     eos = read_generation_config(repository).get("eos_token_id")
     if eos is None:
         config = read_config(repository)
@@ -109,7 +110,9 @@ def eos_tokens(repository: Repository, tokenizer: Tokenizer | None) -> frozenset
     with blaming(repository):
         eos = checked("eos_token_id", eos, int | list[int] | None)
     tokens = eos if isinstance(eos, list) else [eos]
-    tokens += [tokenizer.hf.eos_token_id] if tokenizer else []
+    if tokenizer:
+        ids = {text: token for token, text in tokenizer.added.items()}
+        tokens += [tokenizer.hf.eos_token_id, *map(ids.get, end_tokens(ids.keys()))]
     return frozenset(token for token in tokens if token is not None)
 
 

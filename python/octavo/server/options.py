@@ -9,7 +9,8 @@ from msgspec import DecodeError, Meta, Struct, json
 
 from octavo.core.options import OptionGroup, option
 from octavo.core.validation import InvalidValue, Positive
-from octavo.frontend.parsers.formats import ReasoningParserName, ToolParserName
+from octavo.frontend.parsers.formats import ToolParserName
+from octavo.frontend.parsers.reasoning import ReasoningParserName
 
 _Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 # `--api-key $UNSET` must not leave the server open.
@@ -27,13 +28,15 @@ class ApiOptions(OptionGroup):
         None, "A Jinja file, or the template itself. Default: the tokenizer's."
     )
     tool_call_parser: ToolParserName | None = option(
-        None, "How the model writes tool calls. Default: as its chat template suggests."
+        None, "How the model writes tool calls. Default: as its chat template and tokens show."
     )
     enable_auto_tool_choice: bool = option(
         True, "Let the model choose whether to call a tool. Without it, such requests are refused."
     )
     reasoning_parser: ReasoningParserName | None = option(
-        None, "Move the text between this family's think tags from content to reasoning."
+        None,
+        "How the model marks its reasoning; none leaves that in the content. Default: as its chat "
+        "template and tokens show.",
     )
     lora_modules: tuple[str, ...] = option(
         (), "Adapters, each as name=path. A request chooses one by giving its name as the model."

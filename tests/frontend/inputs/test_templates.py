@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from octavo import SamplingParams
 from octavo.frontend.inputs.chat import Chat
 from octavo.frontend.parsers import formats
+from octavo.frontend.parsers.reasoning import THINK
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from tests import tiny
 
@@ -30,6 +31,7 @@ def each_call(text):
 TURN = "[{{ m.role }}]{{ m.content }}"
 TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
 CALLS = each_call("<tool_call>{{ f.name }}{{ f.arguments | tojson }}</tool_call>")
+OBJECTS = each_call("<tool_call>{{ f | tojson }}</tool_call>")
 RESULT = "{% if m.role == 'tool' %}[result]{{ m.content }}{% else %}" + TURN + "{% endif %}"
 ANSWER_ONLY = "[{{ m.role }}]{{ m.content.split('</think>')[-1] }}"
 FENCED = each_call("{{ c.type + ' ' + f.name + '```' + f.arguments + '```' }}")
@@ -100,8 +102,8 @@ def chat(tokenizer):
 
 @pytest.fixture
 def render(chat):
-    def render(source, messages, tools=None, think_tags=None, **variables):
-        options = {"tools": tools, "think_tags": think_tags, "chat_template_kwargs": variables}
+    def render(source, messages, tools=None, reasoning=None, **variables):
+        options = {"tools": tools, "reasoning": reasoning, "chat_template_kwargs": variables}
         return chat.prompt(messages, chat_template=TEMPLATES.get(source, source), **options)[
             "prompt"
         ]
@@ -209,10 +211,10 @@ def test_earlier_reasoning_has_the_name_that_the_template_reads(render, sent, re
 
 
 def test_earlier_reasoning_goes_back_between_its_tags_if_the_template_reads_no_key(render):
-    messages, tags = [ASK, says("assistant", "SAID", reasoning="WHY"), ASK], formats.THINK_TAGS
+    messages = [ASK, says("assistant", "SAID", reasoning="WHY"), ASK]
     expected = "[assistant]<think>\nWHY\n</think>\n\nSAID"
     assert expected in render(template(TURN, opening="<think>"), messages)
-    assert expected in render("plain", messages, think_tags=tags["qwen3"])
+    assert expected in render("plain", messages, reasoning=THINK)
     assert "WHY" not in render("plain", messages)
 
 
@@ -245,16 +247,13 @@ def test_reasoning_effort_sets_the_templates_own_switch(render, source, none, hi
     [
         (template(TURN), formats.HERMES),
         (template(TURN, "{# tools [TOOL_CALLS] #}"), formats.HERMES),
-        (template(TURN + CALLS, TOOLS), formats.HERMES),
-        (template(TURN + CALLS, TOOLS + "<|start_of_role|>"), formats.HERMES),
+        (template(TURN + OBJECTS, TOOLS), formats.HERMES),
+        (template(TURN + OBJECTS, TOOLS + "<|start_of_role|>"), formats.HERMES),
         (template(TURN, TOOLS + "<|start_of_role|>"), formats.GRANITE),
         (template(TURN, TOOLS + "<|start_header_id|>"), formats.LLAMA),
+        (template(TURN, TOOLS + "<tool_call><function=x></tool_call>"), formats.QWEN_XML),
         (template(TURN + each_call("[TOOL_CALLS]{{ f | tojson }}"), TOOLS), formats.MISTRAL),
-        (
-            template(TURN + each_call("[TOOL_CALLS][ARGS]{{ f | tojson }}"), TOOLS),
-            formats.MISTRAL_V11,
-        ),
-        (template(TURN + CALLS, TOOLS + "<function=x>"), None),
+        (template(TURN + CALLS, TOOLS), None),
         (template(TURN, TOOLS), None),
     ],
 )

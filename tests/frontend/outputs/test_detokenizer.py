@@ -7,8 +7,8 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaTokenizer
 
 from octavo import SamplingParams
 from octavo.frontend.outputs.detokenizer import TextStream
-from octavo.frontend.parsers.formats import THINK_TAGS
 from octavo.frontend.parsers.parser import ReplySyntax
+from octavo.frontend.parsers.reasoning import THINK, Place
 from octavo.frontend.parsers.stop_strings import StopStrings
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from tests import tiny
@@ -95,7 +95,7 @@ def test_stop_strings_that_nearly_match_take_linear_time(tokenizer):
 def test_stop_strings_count_only_after_the_reasoning(tokenizer, thinking, text, cut):
     tokens = tokenizer.encode(f"7{text}{cut}", add_special_tokens=False)
     tokens = tokens[list(map(tokenizer.token_bytes, tokens)).index(b"7") + 1 :]
-    syntax = ReplySyntax(THINK_TAGS["qwen3"], thinking)
+    syntax = ReplySyntax(THINK, Place.REASONING if thinking else Place.START)
     expected = text, cut[:1] or None
     assert streamed(tokenizer, [], tokens, syntax, stop=[".", "\n"]) == expected
 

@@ -11,6 +11,7 @@ import pytest
 import transformers
 
 from tests import tiny
+from tests.frontend.parsers.families import FAMILIES, byte_tokenizer
 from tests.server.running import Server
 
 ASK = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "seed": 3}
@@ -192,17 +193,10 @@ def thinker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("thinker")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.SMOL)
     tokenizer.add_tokens(["<think>", "</think>", "<|tool_call|>"], special_tokens=True)
-    tokenizer.chat_template = "{{ tools }}<|start_of_role|>{{ messages }}{{ ending }}"
+    tokenizer.chat_template = "<think>{{ tools }}<|start_of_role|>{{ messages }}{{ ending }}"
     tokenizer.save_pretrained(folder)
     tiny.save_model(folder, transformers.LlamaConfig(**tiny.LLAMA | {"vocab_size": len(tokenizer)}))
-    flags = [
-        "--served-model-name",
-        "tiny",
-        "--reasoning-parser",
-        "qwen3",
-        "--enable-auto-tool-choice",
-    ]
-    with Server(folder / "log", folder, *flags) as server:
+    with Server(folder / "log", folder, "--served-model-name", "tiny") as server:
         yield server.client
 
 
@@ -282,3 +276,41 @@ def test_reasoning_that_is_sent_back_reaches_the_model(thinker):
         ).usage.prompt_tokens
 
     assert prompt_tokens(message) > prompt_tokens({"role": "assistant", "content": ""}) + 15
+
+
+def test_a_reply_that_the_client_began_in_its_reasoning_goes_on_there(thinker):
+    messages = [*ASK["messages"], {"role": "assistant", "content": "<think>Let me"}]
+    fields = {"messages": messages, "extra_body": {"continue_final_message": True}, "max_tokens": 3}
+    reasoning, content, *_ = summary(ask(thinker, **fields)[0])
+    assert reasoning and not content
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "qwen3.5"])
+def test_a_family_needs_no_flag(tmp_path, name):
+    family = FAMILIES[name]
+    tokenizer = byte_tokenizer(family.tokens.split())
+    tokenizer.chat_template = family.template
+    tokenizer.save_pretrained(tmp_path)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192, "eos_token_id": 256}
+    tiny.save_model(tmp_path, transformers.LlamaConfig(**tiny.LLAMA | sizes))
+    end_of_reasoning = tokenizer.encode(family.reasoning.closing)[0]
+    fields = {"reasoning_effort": "high", "logit_bias": {end_of_reasoning: 3}, "max_tokens": 2000}
+    with Server(tmp_path / "log", tmp_path, "--served-model-name", "tiny") as server:
+        client, messages = server.client, list(ASK["messages"])
+        for _ in range(2):
+            choices = ask(
+                client, **fields, messages=messages, tools=TOOLS, tool_choice="required", n=6
+            )
+            for choice in choices:
+                assert_valid_calls(choice)
+                assert choice.message.content is None
+            assert any(summary(choice)[0] for choice in choices)
+            messages.append(message := choices[0].message)
+            for call in message.tool_calls:
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": "Sun."})
+        for choice in ask(client, **fields, messages=messages, response_format=CITY_FORMAT, n=4):
+            jsonschema.validate(json.loads(choice.message.content), CITY)
+        for stop in set(family.tools.stops) & set(family.tokens.split()):
+            (choice,) = ask(client, logit_bias={tokenizer.convert_tokens_to_ids(stop): 100})
+            assert summary(choice) == ("", "", [], "stop")

@@ -1,6 +1,8 @@
 """Every kind of constraint in llguidance's dialect of Lark, where they can be nested."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -47,18 +49,25 @@ def json_rule(
     # These replace the schema's own options, which could ask for keywords to be ignored.
     spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     options = {"x-guidance": {**spacing, "lenient": lenient}}
-    try:
+    with reading_schema():
         root = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
         if not isinstance(root, dict):
             raise TypeError("it must be an object")
         text = json.dumps(schemas.closed(root) if closed else root, allow_nan=False)
         check_size(len(text))
         return "%json " + json.dumps(schemas.enforceable(text, lenient) | options)
+
+
+@contextmanager
+def reading_schema() -> Iterator[None]:
+    """Turn whatever a malformed JSON schema raises into a refusal."""
+    try:
+        yield
     except InvalidValue:
         raise
     except schemas.Unenforceable as error:
         raise refusal(str(error)) from None
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
         raise refusal(f"cannot read the JSON schema: {error}") from None
 
 

@@ -21,6 +21,9 @@ _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1
 _TIME = r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _EMAIL = r"[\w+-]+(\.[\w+-]+)*@([0-9a-zA-Z]+(-[0-9a-zA-Z]+)*\.)+[a-zA-Z]{2,}"
 _URI = r"[a-zA-Z][0-9a-zA-Z+.-]*://[\w.~:/?#@!$&'()*+,;=%-]+"
+_LABEL = "[0-9a-zA-Z]([0-9a-zA-Z-]{0,60}[0-9a-zA-Z])?"
+_DAYS, _HOURS = (rf"(\d+{a}(\d+M)?(\d+{b})?|\d+M(\d+{b})?|\d+{b})" for a, b in ("YD", "HS"))
+_DURATION = rf"P(\d+W|{_DAYS}|{_DAYS}?T{_HOURS})"
 
 
 def _uuid(version: str, variant: str = "[89abAB]") -> str:
@@ -33,11 +36,13 @@ def _base64(last_two: str) -> str:
 
 
 _FORMATS = {
-    # Built in for values, but not for keys.
+    # Built in for JSON's values, but not for its keys or for bare text.
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
+    "duration": _DURATION,
     "email": _EMAIL,
+    "hostname": rf"{_LABEL}(\.{_LABEL}){{0,3}}",
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "uri": _URI,
@@ -63,8 +68,6 @@ _COMPLEMENTS = {r"\.": r"([^.]|$)", r".*\.\.": r"([^.]|\.[^.])*\.?$"}
 _ZOD_DURATION = (
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 )
-_DAYS, _HOURS = (rf"(\d+{a}(\d+M)?(\d+{b})?|\d+M(\d+{b})?|\d+{b})" for a, b in ("YD", "HS"))
-_DURATION = rf"^P(\d+W|{_DAYS}|{_DAYS}?T{_HOURS})$"
 
 
 def format_pattern(name: str) -> str | None:
@@ -80,7 +83,7 @@ def is_supported(pattern: str) -> bool:
 def split_look_aheads(pattern: str) -> list[str]:
     """Patterns that a string must all match, one for each look-ahead at the start of this one."""
     if pattern == _ZOD_DURATION:
-        return [_DURATION]
+        return [f"^{_DURATION}$"]
     if not pattern.startswith(("^(?=", "^(?!")):
         return [pattern]
     terms, depth = [], 0  # At the top level.

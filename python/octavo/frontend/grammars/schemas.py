@@ -29,7 +29,7 @@ _LARGEST_BOUND = 10**18  # llguidance's have 64 bits.
 # The keywords whose values are schemas: by name, or one or several in a row.
 _NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
 _PLAIN_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf"
-_ANNOTATIONS = {
+ANNOTATIONS = {
     "title",
     "description",
     "default",
@@ -64,8 +64,8 @@ def closed(schema: Any) -> Any:
 def enforceable(text: str, lenient: bool) -> Schema:
     """The schema in a JSON text, rewritten. If `lenient`, sets and patterns may go unenforced."""
     root = json.loads(text)
-    references = _References(root, _STEPS_PER_CHARACTER * len(text))
-    for schema in list(_subschemas(root)):
+    references = References(root, _STEPS_PER_CHARACTER * len(text))
+    for schema in list(subschemas(root)):
         # Beside a `$ref`, llguidance takes these for constraints, and then cannot recurse.
         schema.pop("discriminator", None)
         schema.pop("deprecated", None)
@@ -76,25 +76,26 @@ def enforceable(text: str, lenient: bool) -> Schema:
         _rewrite_unique_items(schema, references, lenient)
         if "/oneOf/" not in text:  # Or a `$ref` would lose its target.
             _rewrite_one_of(schema, references)
-    for schema in list(_subschemas(root)):  # Last, as the others read these keywords.
+    for schema in list(subschemas(root)):  # Last, as the others read these keywords.
         _rewrite_string(schema, lenient)
     return root
 
 
-def _subschemas(schema: Any) -> Iterator[Schema]:
+def subschemas(schema: Any) -> Iterator[Schema]:
+    """A schema, and each one within it."""
     if isinstance(schema, list):
         for each in schema:
-            yield from _subschemas(each)
+            yield from subschemas(each)
     elif isinstance(schema, dict):
         yield schema
         for key, value in schema.items():
             if key in _NAMED_SCHEMAS and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
+                yield from subschemas(list(value.values()))
             elif key in (*_PLAIN_SCHEMAS, "allOf", "additionalItems"):
-                yield from _subschemas(value)
+                yield from subschemas(value)
 
 
-class _References:
+class References:
     """Looks through `$ref`s and unions. They can multiply a small schema, so steps are counted."""
 
     def __init__(self, root: Schema, steps: int) -> None:
@@ -112,7 +113,7 @@ class _References:
         if not isinstance(schema, dict):
             yield from [{}] if schema else []
         elif (reference := schema.get("$ref")) and reference not in within:
-            yield from self.alternatives(self._target(reference), (*within, reference))
+            yield from self.alternatives(self.target(reference), (*within, reference))
         elif branches := schema.get("anyOf") or schema.get("oneOf"):
             for branch in branches:
                 yield from self.alternatives(branch, within)
@@ -125,13 +126,13 @@ class _References:
         self.count(1)
         if not isinstance(schema, dict):
             return [{}] if schema else []
-        keywords = schema.keys() - _ANNOTATIONS
+        keywords = schema.keys() - ANNOTATIONS
         if not keywords & {"$ref", "anyOf"}:
             self.count(_size(schema))
             return [schema]
         if len(keywords) > 1:
             return None
-        branches = schema.get("anyOf") or [self._target(schema["$ref"])]
+        branches = schema.get("anyOf") or [self.target(schema["$ref"])]
         found = [self.exact_alternatives(branch) for branch in branches]
         return None if None in found else [each for some in found for each in some or ()]
 
@@ -144,7 +145,8 @@ class _References:
             values += listed
         return list({_identity(value): value for value in values}.values())
 
-    def _target(self, reference: str) -> Any:
+    def target(self, reference: str) -> Any:
+        """The schema that a `$ref` refers to."""
         if reference != "#" and not reference.startswith("#/"):
             return {"$ref": reference}
         target: Any = self._root
@@ -218,7 +220,7 @@ def _rewrite_string(schema: Schema, lenient: bool) -> None:
                 _also(schema, {"pattern": each})
 
 
-def _rewrite_property_names(schema: Schema, references: _References) -> None:
+def _rewrite_property_names(schema: Schema, references: References) -> None:
     if "propertyNames" not in schema:
         return
     if (kinds := references.exact_alternatives(schema["propertyNames"])) is None:
@@ -244,7 +246,7 @@ def _key_names(schema: Schema) -> list[str]:
 
 def _key_pattern(schema: Schema) -> str | None:
     """A regex for the keys: empty for any key, and None if no one regex will do."""
-    keywords = schema.keys() - _ANNOTATIONS - {"type", "format"}
+    keywords = schema.keys() - ANNOTATIONS - {"type", "format"}
     if keywords in ({"const"}, {"enum"}):
         return f"^({'|'.join(map(_escaped, _key_names(schema)))})$"
     if keywords == {"pattern"}:
@@ -264,7 +266,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 
-def _rewrite_unique_items(schema: Schema, references: _References, lenient: bool) -> None:
+def _rewrite_unique_items(schema: Schema, references: References, lenient: bool) -> None:
     """List every value of a small set, since a grammar cannot remember which items it has had."""
     if not schema.pop("uniqueItems", False) or schema.get("maxItems", 2) < 2:
         return
@@ -279,7 +281,7 @@ def _rewrite_unique_items(schema: Schema, references: _References, lenient: bool
         )
 
 
-def _rewrite_one_of(schema: Schema, references: _References) -> None:
+def _rewrite_one_of(schema: Schema, references: References) -> None:
     """Turn `oneOf` into `anyOf` if no value can fit two branches, as in a union with a tag."""
     if "oneOf" not in schema or "anyOf" in schema:
         return
@@ -297,7 +299,7 @@ def _rewrite_one_of(schema: Schema, references: _References) -> None:
     schema["anyOf"] = schema.pop("oneOf")
 
 
-def _tags(objects: list[Schema], references: _References) -> list[tuple[Schema, str]] | None:
+def _tags(objects: list[Schema], references: References) -> list[tuple[Schema, str]] | None:
     """Each object with the keys whose values tell it from the others. None if there are none."""
     if len(objects) < 2:
         return []

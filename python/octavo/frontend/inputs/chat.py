@@ -11,7 +11,8 @@ from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.processors.text import InputProcessor
 from octavo.frontend.inputs.prompt_fields import NO_AUDIO, NO_VIDEO
 from octavo.frontend.inputs.templates.template import ChatTemplate
-from octavo.frontend.parsers.formats import ThinkTags, ToolFormat
+from octavo.frontend.parsers.formats import ToolFormat
+from octavo.frontend.parsers.reasoning import ReasoningFormat
 
 Message = Mapping[str, Any]
 
@@ -63,7 +64,7 @@ class Chat:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         calls_format: ToolFormat | None = None,
-        think_tags: ThinkTags | None = None,
+        reasoning: ReasoningFormat | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> TextPrompt:
         """A conversation as a prompt, with the images of its messages attached."""
@@ -82,7 +83,7 @@ class Chat:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             calls_format=calls_format,
-            think_tags=think_tags,
+            reasoning=reasoning,
             image="" if placeholder is None else tokenizer.decode([placeholder]),
         )
         if placeholder is None:

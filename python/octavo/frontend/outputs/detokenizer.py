@@ -15,7 +15,7 @@ class TextStream:
     """The incremental detokenizer of one sample.
 
     Text is released once it is final: whole characters that cannot be part of a stop string. If
-    `syntax` has think tags, stop strings count only after the reasoning.
+    `syntax` has reasoning, stop strings count only after that.
     """
 
     def __init__(
@@ -32,9 +32,9 @@ class TextStream:
         self._markers = markers
         self._stops = stops
         self._match = stops.start
-        self._splitter = (
-            ReasoningSplitter(syntax) if stops and syntax and syntax.think_tags else None
-        )
+        self._splitter = None
+        if stops and syntax and syntax.reasoning:
+            self._splitter = ReasoningSplitter(syntax.reasoning, syntax.place)
         self._held = ""
         self._after_added_token = False
         self._decoder = _Utf8Decoder("replace")

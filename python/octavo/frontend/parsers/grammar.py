@@ -2,84 +2,88 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
-from octavo.frontend.grammars.lark import check_size, json_rule, literal
+from octavo.frontend.grammars.lark import check_size
+from octavo.frontend.parsers.argument_grammar import Arguments, arguments_rule
 from octavo.frontend.parsers.formats import ToolFormat
 from octavo.frontend.parsers.parser import ReplySyntax
-
-
-class Arguments(NamedTuple):
-    """The JSON schema of a function's arguments."""
-
-    schema: Mapping[str, Any]
-    strict: bool = True
-    """Whether to refuse a schema that cannot be enforced in full, or enforce what can be."""
-
-    def rule(self) -> str:
-        return json_rule(dict(self.schema), closed=True, lenient=not self.strict)
-
-
-ANY_ARGUMENTS = Arguments({"type": "object"})
+from octavo.frontend.parsers.reasoning import Channels, Place
+from octavo.frontend.parsers.rules import ANY_TEXT, Rules, without
 
 Functions = Mapping[str, Arguments]
 """The functions that may be called, by name."""
+
+_NUMBER = "\0"  # Stands for a call's number.
 
 
 class ReplyGrammar:
     """Writes the Lark grammar of a chat's reply.
 
-    `tokens` has the id of each marker that is a token of its own, as no text can match those.
+    `tokens` has the id of each marker that is a special token, as no text can match those.
     """
 
     def __init__(self, syntax: ReplySyntax, tokens: Mapping[str, int]) -> None:
-        self._syntax = syntax
-        self._tokens = tokens
-        self._rules = [r"TEXT: /(?s:.*)/", r"SPACE: /\n{1,2}/"]
+        self._reasoning, self._place = syntax.reasoning, syntax.place
+        self._rules = Rules(tokens)
 
     def write(self, *endings: str) -> str:
         """The grammar of a reply that is one of these expressions, after any reasoning."""
-        before = ""
-        if tags := self._syntax.think_tags:
-            before = f"{self._text_through(tags.closing)} SPACE?"
-            if not self._syntax.thinking:
-                before = f"({self._exactly(tags.opening)} {before})?"
-        return "\n".join([f"start: {before} ({' | '.join(endings)})", *self._rules])
+        form, rules, before = self._reasoning, self._rules, ""
+        if form and self._place is not Place.ANSWER:
+            before = rules.text_through(form.closing, spelled=True)
+            before += "" if isinstance(form, Channels) else r" /\n{1,2}/?"
+            if self._place is Place.START:
+                before = f"({rules.exactly(form.opening)} {before})?"
+        return rules.grammar(f"{before} ({' | '.join(endings)})")
+
+    def answer(self, expression: str) -> str:
+        """An expression for an answer whose text matches this one."""
+        form = self._reasoning
+        if isinstance(form, Channels) and self._place is not Place.ANSWER:
+            return f"{self._rules.exactly(form.answer + form.body)} {expression}"
+        return expression
 
     def calls(self, form: ToolFormat, functions: Functions, several: bool) -> str:
         """An expression for one call of any of the functions, or for several."""
-        return f"{self._exactly(form.opening)} {self._run(form, functions, several)}"
+        run = f"{self._rules.exactly(form.opening)} {self._run(form, functions, several)}"
+        if not form.channels:
+            return self.answer(run)
+        is_open = self._place is Place.ANSWER
+        return f"{self._rules.exactly(form.channels.closing if is_open else '')} {run}"
 
     def text_or_calls(self, form: ToolFormat, functions: Functions, several: bool) -> str:
         """An expression for free text, in which a marker of calls is followed by valid ones."""
-        run = self._run(form, functions, several)
-        unmarked = self._exactly(form.opening.removeprefix(form.openers[0]))
-        first = rf"[^\s{re.escape(form.bare)}]"
-        self._rules.append(rf"PROSE: /(\s*{first}(?s:.*))?/" if form.bare else "PROSE: TEXT")
-        marked = " | ".join(self._text_through(opener, "PROSE") for opener in form.openers)
-        return f"(PROSE | ({marked}){'?' if form.bare else ''} {unmarked} {run})?"
+        rules = self._rules
+        if channels := form.channels:
+            prose = rules.terminal(without(*channels.ends))
+            preamble = rules.exactly(channels.preamble + channels.body)
+            preamble += " " + rules.text_through(channels.closing, prose)
+            if self._place is Place.ANSWER:
+                preamble = prose
+            calls = self.calls(form, functions, several)
+            return f"{self.answer(f'{prose}?')} | ({preamble})? {calls}"
+        prose = without(form.stray_head) if form.stray_head else ANY_TEXT
+        if form.bare:
+            prose += rf" & /(\s*[^\s{re.escape(form.bare)}](?s:.*))?/"
+        marked = " | ".join(rules.text_through(each, prose, spelled=True) for each in form.openers)
+        unmarked = rules.exactly(form.opening.removeprefix(form.openers[0]))
+        calls = (
+            f"({marked}){'?' if form.bare else ''} {unmarked} {self._run(form, functions, several)}"
+        )
+        return self.answer(f"({rules.terminal(prose)} | {calls})?")
 
     def _run(self, form: ToolFormat, functions: Functions, several: bool) -> str:
-        heads, size = [], 0
+        rules, heads, size = self._rules, [], 0
         for name, arguments in functions.items():
-            heads.append(f"{self._exactly(form.head_of(name))} {arguments.rule()}")
+            head = " /[0-9]{1,6}/ ".join(
+                map(rules.exactly, form.head_of(name, _NUMBER).split(_NUMBER))
+            )
+            heads.append(f"{head} {arguments_rule(rules, form.notation, arguments)}")
             check_size(size := size + len(heads[-1]))
-        self._rules.append(f"call: ({' | '.join(heads)}) {self._exactly(form.tail)}")
-        more = f"({self._exactly(form.between)} call)*" if several else ""
-        return f"call {more} {self._exactly(form.closing)}"
-
-    def _text_through(self, marker: str, text: str = "TEXT") -> str:
-        """Any text, up to and with the first `marker`, as its token or spelled out."""
-        rule = f"through_{len(self._rules)}"
-        self._rules.append(f"{rule}[lazy]: {text} {literal(marker)}")
-        return f"({rule} | {text}? {self._exactly(marker)})" if marker in self._tokens else rule
-
-    def _exactly(self, text: str) -> str:
-        """An expression for exactly this text, with its markers as their tokens."""
-        markers = "|".join(map(re.escape, self._tokens))
-        pieces = re.split(f"({markers})", text) if markers else [text]
-        return " ".join(
-            f"<[{self._tokens[piece]}]>" if piece in self._tokens else literal(piece)
-            for piece in pieces
-            if piece
+        call = rules.rule(f"({' | '.join(heads)}) {rules.exactly(form.tail)}")
+        more = (
+            f"({rules.exactly(form.between)} {call})*"
+            if several and form.has_parallel_calls
+            else ""
         )
+        return f"{call} {more} {rules.exactly(form.closing)}"

@@ -1,223 +1,207 @@
 """A reply's text to its reasoning, content and tool calls, as the text arrives."""
 
-from collections.abc import Collection
+import re
 from dataclasses import dataclass, field
 
-import msgspec
-
-from octavo.frontend.parsers.formats import MISTRAL, ThinkTags, ToolFormat
+from octavo.frontend.parsers.calls import CallReader, Schemas
+from octavo.frontend.parsers.formats import ToolFormat
+from octavo.frontend.parsers.parts import Collector, Parts
+from octavo.frontend.parsers.reasoning import (
+    Channels,
+    Place,
+    ReasoningFormat,
+    ThinkTags,
+    recipient_in,
+)
 from octavo.frontend.parsers.scanner import Reading, Scanner, Sink
 
-
-@dataclass
-class CallPart:
-    """A piece of a tool call. Joined, the `arguments` of one `index` are that call's JSON."""
-
-    index: int
-    name: str | None = None
-    """The function's name, which only a call's first part has."""
-    arguments: str = ""
-
-
-@dataclass
-class Parts:
-    """The reasoning, content and pieces of tool calls that some text added to a reply."""
-
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallPart] = field(default_factory=list)
+_LINE_BREAKS = re.compile(r"[\r\n]+")
+_HEADER_WORD = re.compile(r"[\w.=/:-]+")
+_MOST_HEADER_WORDS = 8
 
 
 @dataclass(frozen=True)
 class ReplySyntax:
     """The markers of reasoning and of tool calls to look for in a reply."""
 
-    think_tags: ThinkTags | None = None
-    thinking: bool = False
-    """Whether the prompt has opened the reasoning."""
+    reasoning: ReasoningFormat | None = None
+    place: Place = Place.START
+    """Where the prompt leaves the reply."""
     tools: ToolFormat | None = None
-    functions: Collection[str] = ()
-    """The functions' names. JSON with no marker before it is a call only if it names one."""
+    functions: Schemas = field(default_factory=dict)
+    """They give arguments their types. JSON with no marker is a call only if it names one."""
 
     @property
-    def markers(self) -> tuple[str, ...]:
-        return (*(self.think_tags or ()), *(self.tools.markers if self.tools else ()))
+    def markers(self) -> frozenset[str]:
+        return frozenset().union(*(each.markers for each in (self.reasoning, self.tools) if each))
 
 
 class ReplyParser:
     """The streaming parser of one reply's reasoning, content and tool calls.
 
-    A call begins once its name is known and its arguments open; they then stream as written. What
-    fails to get that far is content, marker and all. Space around reasoning and calls is dropped.
+    What cannot be read as a call is content, marker and all. Space around reasoning and calls is
+    dropped.
     """
 
     def __init__(self, syntax: ReplySyntax) -> None:
-        self.calls = 0
         self._syntax = syntax
         self._text = Scanner()
-        self._reasoning, self._content = _Prose(), _Prose()
-        self._new_calls: list[tuple[int, str | None, list[str]]] = []
-        self._reading = self._reply()
+        self._parts = Collector()
+        self._calls = CallReader(self._text, self._parts, syntax.functions)
+        form = syntax.reasoning
+        self._reading = self._messages(form) if isinstance(form, Channels) else self._reply(form)
+
+    @property
+    def calls(self) -> int:
+        """How many have begun."""
+        return self._parts.calls
 
     def feed(self, text: str, last: bool) -> Parts:
         """Take in more text, and return what is now certain. `last` ends the reply."""
         self._text.feed(text, last)
         next(self._reading, None)
-        new, self._new_calls = self._new_calls, []
-        calls = [CallPart(index, name, "".join(arguments)) for index, name, arguments in new]
-        return Parts(self._reasoning.drain(), self._content.drain(last and not self.calls), calls)
+        return self._parts.drain(last)
 
-    def _reply(self) -> Reading[None]:
-        text, form = self._text, self._syntax.tools
-        yield from _reasoning(text, self._syntax, self._reasoning.add, lambda _: None)
-        if form and form.bare and (yield from text.peek()) == form.bare:
-            yield from self._calls(form, marked=False)
-        self._content.add(text.drain())
-        while (yield from text.copy_until(form.openers if form else (), self._content.add)):
-            assert form
-            yield from self._calls(form, marked=True)
-            self._content.add(text.drain())
+    def _reply(self, tags: ThinkTags | None) -> Reading[None]:
+        if tags:
+            inside = self._parts.reasoning.add
+            yield from _tagged(self._text, tags, self._syntax.place, inside, lambda _: None)
+        yield from self._answer(self._syntax.tools)
 
-    def _calls(self, form: ToolFormat, marked: bool) -> Reading[None]:
-        """Read one call, or several in a list or in a row. Text left undrained is content."""
-        text = self._text
-        first = yield from text.skip_space()
-        if form.name == MISTRAL.name and first not in "[{":
-            yield from self._named_call()
-            return
-        listed = yield from text.accept("[")
-        while (yield from text.skip_space()) == "{" and (yield from self._object_call(marked)):
-            text.drain()
-            yield from text.skip_space()
-            if ended := listed and (yield from text.accept("]")):
-                text.drain()
-                yield from text.skip_space()
-            if (yield from text.accept(*form.inner_markers)):
-                text.drain()
+    def _answer(self, form: ToolFormat | None, ends: tuple[str, ...] = ()) -> Reading[None]:
+        """Read text with calls in it, up to one of the `ends`."""
+        text, content = self._text, self._parts.content
+        if form and form.bare and (yield from text.skip_space()) == form.bare:
+            yield from self._calls.read(form, marked=False)
+        starts = (*form.openers, *filter(None, [form.stray_head])) if form else ()
+        while True:
+            content.add(text.drain())
+            found = yield from text.copy_until(ends + starts, content.add)
+            if not form or found not in starts:
                 return
-            if ended:
-                return
-            if (yield from text.accept(",", ";")):
+            if found in form.openers:
+                text.take(len(found))
+            yield from self._calls.read(form)
+
+    def _messages(self, channels: Channels) -> Reading[None]:
+        text, parts, tools = self._text, self._parts, self._syntax.tools
+        header = _open_header(channels, self._syntax.place)
+        while header is not None or (yield from text.peek()):
+            if header is None:
+                header = yield from _header(text, channels)
+            if header is None:
+                yield from self._headless(channels)
+            elif channels.is_reasoning(header):
                 text.drain()
-
-    def _named_call(self) -> Reading[None]:
-        """Read `name[CALL_ID]id[ARGS]{...}`, where either marker may be missing."""
-        text = self._text
-        name = yield from text.take_while(lambda c: c.isalnum() or c in "_-.")
-        if (yield from text.accept("[CALL_ID]")):
-            yield from text.take_while(str.isalnum)
-        yield from text.accept("[ARGS]")
-        if name and (yield from text.skip_space()) == "{":
-            self._begin_call(name)
-            yield from text.copy_json(self._add_arguments)
-            text.drain()
-
-    def _object_call(self, marked: bool) -> Reading[bool]:
-        """Read `{"name": ..., "arguments": {...}}`, in any order. True if it was a call."""
-        text, calls = self._text, self.calls
-        name, arguments = None, None
-        text.take()
-        while (yield from text.skip_space()) == '"':
-            key = _decoded((yield from self._value()))
-            yield from text.skip_space()
-            if not (yield from text.accept(":")):
-                break
-            first = yield from text.skip_space()
-            if self.calls > calls or key not in ("name", "arguments", "parameters"):
-                yield from self._value()
-            elif key == "name":
-                name = _decoded((yield from self._value()))
-                if not name or not (marked or name in self._syntax.functions):
-                    return False
-            elif name and first == "{":
-                self._begin_call(name)
-                yield from text.copy_json(self._add_arguments)
+                parts.reasoning.new_line()
+                yield from text.copy_until(channels.ends, parts.reasoning.add)
             else:
-                arguments = yield from self._value()
-            yield from text.skip_space()
-            yield from text.accept(",")
-        closed = yield from text.accept("}")
-        if closed and name and self.calls == calls and (marked or arguments):
-            self._begin_call(name)
-            self._add_arguments(_as_arguments(arguments))
-        return self.calls > calls
+                text.drain()
+                parts.content.new_line()
+                if recipient_in(header) in map(
+                    recipient_in, ("", channels.answer, channels.preamble)
+                ):
+                    yield from self._answer(
+                        None if tools and tools.channels else tools, channels.ends
+                    )
+                else:
+                    yield from self._addressed(recipient_in(header), channels)
+            yield from text.accept(channels.end, *channels.stops)
+            text.drain()
+            header = None
 
-    def _value(self) -> Reading[str]:
-        characters: list[str] = []
-        yield from self._text.copy_json(characters.append)
-        return "".join(characters)
+    def _addressed(self, recipient: str, channels: Channels) -> Reading[None]:
+        """Read the text of a message to a function."""
+        syntax, name = self._syntax, recipient.removeprefix("functions.")
+        form = syntax.tools if syntax.tools and syntax.tools.channels else None
+        if form and form.message:
+            yield from self._answer(form.message, channels.ends)
+            return
+        # Any other recipient is a tool that the model was trained with, and nobody offered.
+        is_function = form and name and (name != recipient or name in syntax.functions)
+        if not (is_function and (yield from self._calls.json_arguments(name, channels.ends))):
+            self._parts.content.add(f"to={recipient} ")
+        yield from self._answer(None, channels.ends)
 
-    def _begin_call(self, name: str) -> None:
-        self._content.drop_space()
-        self._new_calls.append((self.calls, name, []))
-        self.calls += 1
-
-    def _add_arguments(self, text: str) -> None:
-        if not self._new_calls:
-            self._new_calls.append((self.calls - 1, None, []))
-        self._new_calls[-1][2].append(text)
+    def _headless(self, channels: Channels) -> Reading[None]:
+        """Read a message that has no whole header as content, unless it was cut off before that."""
+        read = self._text.drain().replace(channels.start, "", 1)
+        usual = channels.reasoning, channels.preamble, channels.answer
+        cut = any(each.strip().startswith(read.strip()) for each in usual)
+        if not cut or (yield from self._text.peek()):
+            self._parts.content.add(read)
+        yield from self._answer(None, channels.ends)
 
 
 class ReasoningSplitter:
-    """Splits a reply where `ReplyParser` ends its reasoning, but drops nothing."""
+    """Splits a reply where `ReplyParser` ends its first reasoning, but drops nothing."""
 
-    def __init__(self, syntax: ReplySyntax) -> None:
+    def __init__(self, form: ReasoningFormat, place: Place) -> None:
         self._text = Scanner()
         self._read: list[str] = []
-        self._reading = _reasoning(self._text, syntax, self._read.append, self._read.append)
+        if isinstance(form, Channels):
+            self._reading = self._messages(form, place)
+        else:
+            self._reading = _tagged(self._text, form, place, self._read.append, self._read.append)
 
     def feed(self, text: str, last: bool) -> tuple[str, str]:
-        """More of the reasoning, with its tags, and of the rest. Some text may be held back."""
+        """More of the reasoning, with its markers, and of the rest. Some text may be held back."""
         self._text.feed(text, last)
         over = next(self._reading, True)
         reasoning = "".join(self._read)
         self._read.clear()
         return reasoning, self._text.rest() if over else ""
 
+    def _messages(self, channels: Channels, place: Place) -> Reading[None]:
+        text, sink = self._text, self._read.append
+        header = _open_header(channels, place) or (yield from _header(text, channels))
+        while header is not None:
+            sink(text.drain())
+            if not channels.is_reasoning(header):
+                return
+            yield from text.copy_until(channels.ends, sink)
+            yield from text.accept(channels.end, *channels.stops)
+            sink(text.drain())
+            header = yield from _header(text, channels)
 
-def _reasoning(text: Scanner, syntax: ReplySyntax, inside: Sink, around: Sink) -> Reading[None]:
+
+def _tagged(
+    text: Scanner, tags: ThinkTags, place: Place, inside: Sink, around: Sink
+) -> Reading[None]:
     """Read the reasoning that opens a reply, if any. Its tags and their spaces go to `around`."""
-    tags = syntax.think_tags
+    if place is Place.ANSWER:
+        return
+    if place is Place.REASONING:  # A blank may be the first of a word.
+        yield from text.take_while(_LINE_BREAKS)
+    else:
+        yield from text.skip_space()
+    if (yield from text.accept(tags.opening)):
+        yield from text.skip_space()
+    elif place is Place.START:
+        return
+    around(text.drain())
+    text.take(len((yield from text.copy_until((tags.closing,), inside))))
     yield from text.skip_space()
-    if tags and ((yield from text.accept(tags.opening)) or syntax.thinking):
-        yield from text.skip_space()
-        around(text.drain())
-        yield from text.copy_until([tags.closing], inside)
-        yield from text.skip_space()
-        around(text.drain())
+    around(text.drain())
 
 
-class _Prose:
-    """Text that holds back its trailing space, in case nothing but a marker follows."""
-
-    def __init__(self) -> None:
-        self._ready: list[str] = []
-        self._space: list[str] = []
-
-    def add(self, text: str) -> None:
-        if solid := text.rstrip():
-            self._ready += *self._space, solid
-            self._space.clear()
-        self._space.append(text[len(solid) :])
-
-    def drop_space(self) -> None:
-        self._space.clear()
-
-    def drain(self, with_space: bool = False) -> str:
-        ready, self._ready = self._ready, []
-        return "".join(ready + self._space if with_space else ready)
+def _open_header(channels: Channels, place: Place) -> str | None:
+    """The header of the message that the prompt has left open."""
+    return {Place.REASONING: channels.reasoning, Place.ANSWER: channels.answer}.get(place)
 
 
-def _decoded(text: str) -> str | None:
-    """The string that a JSON text stands for, or else None."""
-    try:
-        return msgspec.json.decode(text, type=str)
-    except msgspec.DecodeError:
+def _header(text: Scanner, channels: Channels) -> Reading[str | None]:
+    """Take a message's header, and return its words. None if no whole header comes next."""
+    yield from text.skip_space()
+    yield from text.accept(channels.start)
+    yield from text.skip_space()
+    if not (yield from text.sees("to=", channels.body, *channels.header_markers)):
         return None
-
-
-def _as_arguments(text: str | None) -> str:
-    """Models also leave arguments out, or write null, or a string of JSON."""
-    if text is None or text.strip() == "null":
-        return "{}"
-    return _decoded(text) or text
+    header = ""
+    for _ in range(_MOST_HEADER_WORDS):
+        if (yield from text.accept(channels.body)):
+            return header
+        marker = yield from text.accept(*channels.header_markers)
+        header += f" {marker}{(yield from text.take_while(_HEADER_WORD))}"
+        yield from text.skip_space()
+    return None

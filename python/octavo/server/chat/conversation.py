@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
-from octavo.frontend.parsers.formats import HERMES, THINK_TAGS, ThinkTags, ToolFormat
+from octavo.frontend.inputs.templates.template import ChatTemplate
+from octavo.frontend.parsers.formats import HERMES, ToolFormat
+from octavo.frontend.parsers.reasoning import Place, ReasoningFormat
 from octavo.frontend.tokenization.saved import template_settings
 from octavo.server.bodies import Json
 from octavo.server.chat.tools import Tools
@@ -31,14 +33,14 @@ class ChatPrompt(NamedTuple):
     prompt: TextPrompt
     tools: Tools
     tool_format: ToolFormat
-    think_tags: ThinkTags | None
+    reasoning: ReasoningFormat | None
+    place: Place
+    """Where the prompt leaves the reply."""
 
 
 def render_prompt(service: Service, conversation: Conversation) -> ChatPrompt:
     """Apply the chat template. That may be slow: call this on a thread."""
     requests, tools = service.llm.requests, conversation.tools
-    tool_format, parser = _tool_format(service, tools), service.options.reasoning_parser
-    think_tags = THINK_TAGS[parser] if parser else None
     # Variables are passed as keywords, like transformers' own settings, the template among them.
     settings = template_settings(requests.tokenizer.hf)
     if refused := conversation.template_variables.keys() & (settings - {"documents"}):
@@ -46,24 +48,37 @@ def render_prompt(service: Service, conversation: Conversation) -> ChatPrompt:
             f"chat_template_kwargs cannot set {min(refused)}; it takes the template's variables",
             "chat_template_kwargs",
         )
+    template = requests.chat.template(bool(tools.definitions))
+    tool_format, parser = _tool_format(service, template, tools), service.options.reasoning_parser
+    reasoning = template.reasoning_format(parser)
     prompt = requests.chat.prompt(
         conversation.messages,
         add_generation_prompt=conversation.add_generation_prompt,
         continue_final_message=conversation.continue_final_message,
         tools=tools.definitions or None,
         calls_format=tool_format,
-        think_tags=think_tags,
+        reasoning=reasoning if parser else None,
         chat_template_kwargs=conversation.template_variables,
     )
     if conversation.add_special_tokens is not None:
         prompt["add_special_tokens"] = conversation.add_special_tokens
-    return ChatPrompt(prompt, tools, tool_format, think_tags)
+    if tools.functions:  # Calls that are messages can be read only among the other messages.
+        reasoning = tool_format.channels or reasoning
+    begun = _begun(conversation)
+    place = reasoning.place_after(prompt["prompt"], begun) if reasoning else Place.ANSWER
+    return ChatPrompt(prompt, tools, tool_format, reasoning, place)
 
 
-def _tool_format(service: Service, tools: Tools) -> ToolFormat:
+def _begun(conversation: Conversation) -> str:
+    """The start of the reply that the client has written."""
+    content = conversation.continue_final_message and conversation.messages[-1].get("content")
+    parts = content if isinstance(content, list) else [content or ""]
+    return "".join(part if isinstance(part, str) else part.get("text", "") for part in parts)
+
+
+def _tool_format(service: Service, template: ChatTemplate, tools: Tools) -> ToolFormat:
     """How the model writes calls. That must be known if the model decides whether to call."""
     options = service.options
-    template = service.llm.requests.chat.template(bool(tools.definitions))
     known = template.tool_format(options.tool_call_parser)
     if tools.functions and not tools.required and not (known and options.enable_auto_tool_choice):
         flag = "--enable-auto-tool-choice" if known else "--tool-call-parser"

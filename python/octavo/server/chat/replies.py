@@ -5,8 +5,12 @@ import secrets
 from octavo.core.outputs import CompletionOutput
 from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.frontend.grammars.lark import grammar_of, nested
-from octavo.frontend.parsers.grammar import ANY_ARGUMENTS, Arguments, ReplyGrammar
-from octavo.frontend.parsers.parser import CallPart, ReplyParser, ReplySyntax
+from octavo.frontend.parsers.argument_grammar import ANY_ARGUMENTS, Arguments
+from octavo.frontend.parsers.grammar import ReplyGrammar
+from octavo.frontend.parsers.parser import ReplyParser, ReplySyntax
+from octavo.frontend.parsers.parts import CallPart
+from octavo.frontend.parsers.reasoning import Place, ThinkTags
+from octavo.frontend.parsers.rules import special_tokens
 from octavo.server.chat.conversation import ChatPrompt
 from octavo.server.chat.events import ChatEvent, Finish, Reasoning, ReplyDelta, Text, ToolCall
 from octavo.server.constraints import Constraint
@@ -20,22 +24,19 @@ class ReplyFormat:
     """
 
     def __init__(self, service: Service, prompt: ChatPrompt, answer: Constraint | None) -> None:
-        tags, ending = prompt.think_tags, prompt.prompt["prompt"].rstrip()
-        if tags and ending.endswith(tags.closing):  # This is how templates turn reasoning off.
-            tags = None
+        is_over = isinstance(prompt.reasoning, ThinkTags) and prompt.place is Place.ANSWER
         self.tools = tools = prompt.tools
         self.tool_format = prompt.tool_format
         self.syntax = syntax = ReplySyntax(
-            think_tags=tags,
-            thinking=tags is not None and ending.endswith(tags.opening),
+            reasoning=None if is_over else prompt.reasoning,
+            place=prompt.place,
             tools=self.tool_format if tools.functions else None,
-            functions=tools.functions.keys(),
+            functions={name: function.schema for name, function in tools.functions.items()},
         )
-        markers = set(syntax.markers)
+        markers = syntax.markers
         self.is_plain = not markers
         """Whether the reply is all text, with no reasoning or calls to look for."""
-        added = service.llm.requests.tokenizer.added.items() if markers else ()
-        self.marker_tokens = {text: token for token, text in added if text in markers}
+        self.marker_tokens = special_tokens(service.llm.requests.tokenizer, markers)
         self.constraint = answer if self.is_plain else self._constraint(answer)
         """On the whole reply."""
 
@@ -50,7 +51,7 @@ class ReplyFormat:
         if tools.required:
             endings = [grammar.calls(*calls)]
         elif answer:
-            endings = [nested(grammar_of(answer.params))]
+            endings = [grammar.answer(nested(grammar_of(answer.params)))]
             endings += [grammar.calls(*calls)] if tools.functions else []
         elif tools.restricted or any(function.strict for function in tools.functions.values()):
             endings = [grammar.text_or_calls(*calls)]
@@ -91,5 +92,5 @@ class ReplyDecoder:
             return ToolCall(part.index, part.arguments)
         digits = secrets.token_hex(12)
         # Mistral's templates refuse any id but nine letters and digits.
-        call_id = digits[:9] if self._reply.tool_format.name == "mistral" else f"call_{digits}"
+        call_id = digits[:9] if "mistral" in self._reply.tool_format.names else f"call_{digits}"
         return ToolCall(part.index, part.arguments, call_id, part.name)

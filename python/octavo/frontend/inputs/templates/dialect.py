@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from octavo.frontend.parsers.formats import ThinkTags, ToolFormat
+from octavo.frontend.parsers.formats import ToolFormat
+from octavo.frontend.parsers.reasoning import ThinkTags
 
 Json = dict[str, Any]
 Content = str | list[dict[str, str]]
@@ -51,9 +52,12 @@ class Dialect:
     parallel_calls: bool = True
     any_id: bool = True
     """Whether a call may have any id. If not, the id must be nine letters and digits."""
+    numbers_by_turn: bool = False
+    """Whether the template writes a call's number itself, and counts from 0 in each turn."""
     any_arguments: bool = True
     """Whether arguments that are no JSON object may stay the string that they are."""
     content_with_calls: bool = True
+    """Whether a turn with calls may have text. If not, the text joins the turn's reasoning."""
     user_after_results: bool = True
     reasoning: str | None = None
     """The key of an assistant's earlier reasoning."""
@@ -70,6 +74,8 @@ class Dialect:
         turns = [self._with_reasoning(message, think_tags) for message in messages]
         if not self.empty_answers:
             turns = [turn for turn in turns if not _is_empty_answer(turn)]
+        if form.numbered:
+            turns = list(_numbered(turns, form, self.numbers_by_turn))
         turns = self._with_results([self._with_calls(turn, form) for turn in turns])
         turns = self._with_instructions(self._with_tools(turns, tools, form))
         if not self.repeats:
@@ -100,9 +106,14 @@ class Dialect:
             return plain
         if self.calls == "text":
             functions = (call["function"] for call in calls)
-            text = form.write((each["name"], _decoded(each["arguments"])) for each in functions)
+            named = ((each["name"], _decoded(each["arguments"])) for each in functions)
+            first = calls[0]["id"].rpartition(form.id_marker)[2] if form.numbered else 0
+            text = form.write(named, int(first))
             return plain | {"content": f"{message['content']}\n{text}".lstrip()}
         if not self.content_with_calls:
+            if self.reasoning and plain["content"]:
+                said = plain.get(self.reasoning), plain["content"]
+                plain[self.reasoning] = "\n".join(filter(None, said))
             plain["content"] = ""
         return plain | {"tool_calls": list(map(self._call, calls))}
 
@@ -200,6 +211,25 @@ def _described(tool: Json) -> Json:
             "parameters": _NO_PARAMETERS | (function.get("parameters") or {}),
         }
     }
+
+
+def _numbered(turns: list[Json], form: ToolFormat, by_turn: bool) -> Iterator[Json]:
+    """The turns, with the ids that Kimi's models write: it imitates those of earlier calls."""
+    ids: dict[str, str] = {}
+    count = 0
+    for turn in turns:
+        if given := turn.get("tool_calls"):
+            count, calls = 0 if by_turn else count, []
+            for call in given:
+                own = f"functions.{call['function']['name']}{form.id_marker}{count}"
+                ids[str(call.get("id"))] = own
+                calls.append(call | {"id": own})
+                count += 1
+            yield turn | {"tool_calls": calls}
+        elif known := "tool_call_id" in turn and ids.get(str(turn["tool_call_id"])):
+            yield turn | {"tool_call_id": known}
+        else:
+            yield turn
 
 
 def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:

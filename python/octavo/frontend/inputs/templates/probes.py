@@ -7,12 +7,18 @@ Each probe tries the plainest way first, and goes through the same rewriting as 
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from octavo.frontend.inputs.templates.dialect import REASONING_KEYS, Dialect, Json
-from octavo.frontend.parsers.formats import HERMES
+from octavo.frontend.parsers.formats import HERMES, ToolFormat
+from octavo.frontend.parsers.recognition import (
+    format_in_prompt,
+    format_of_call,
+    format_of_vocabulary,
+)
 
 Render = Callable[..., str]
 """Takes messages, `tools` and other variables, and gives "" if the template raises."""
@@ -45,6 +51,7 @@ _PARAMETERS = {
 _FUNCTION = {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _BARE_TOOLS = [{"type": "function", "function": {"name": "probe_tool"}}]
+_THINKING = {"enable_thinking": True, "thinking": True}  # Some show no reasoning without.
 _GARBLED = re.compile(r"""'(text|key)': 'probe|\\"probe_value""")
 
 
@@ -52,10 +59,13 @@ class Prober:
     """Probes one template as it is made, and keeps the result in `dialect`.
 
     `with_tools` says whether the conversations to come have tools, as a template may then differ.
+    `tokens` are the model's added tokens.
     """
 
-    def __init__(self, render: Render, with_tools: bool) -> None:
+    def __init__(self, render: Render, with_tools: bool, tokens: Set[str]) -> None:
         self._render = render
+        self._tokens = tokens
+        self._own_format = format_of_vocabulary(tokens)
         self._tools = _TOOLS if with_tools else None
         self.dialect = Dialect()
         self._probe_content()
@@ -67,10 +77,29 @@ class Prober:
     def render(self, messages: Sequence[Json], **variables: Any) -> str:
         return self._text(self.dialect, messages, self._tools, **variables)
 
-    def tool_example(self) -> str:
-        """A prompt with all that the template itself shows of how to write tool calls."""
-        messages = [USER] if self.dialect.calls == "text" else _round(_CALL)
-        return self._text(replace(self.dialect, tools="variable"), messages, _TOOLS)
+    def tool_format(self) -> ToolFormat | None:
+        """The format that the model knows, or that we teach it. None if we cannot read it."""
+        native, own = self.dialect.tools == "variable", self._own_format
+        if self.dialect.calls != "text":
+            return self._written_format() or (None if native else own or HERMES)
+        if not native:
+            return own or HERMES
+        return format_in_prompt(self._text(self.dialect, [USER], _TOOLS)) or own
+
+    def with_reasoning(self) -> str:
+        """Prompts with all that the template itself shows of how reasoning is marked."""
+        conversations = [USER], [USER, _ANSWER, _AGAIN], _round(_CALL, reasoning="probe_reasoning")
+        return "".join(self.render(each, **on) for each in conversations for on in ({}, _THINKING))
+
+    def with_call(self, content: str) -> str:
+        """What a prompt has after the user's turn, if this text and a call follow that."""
+        return self.render(_round(_CALL, content=content)).rpartition(USER["content"])[2]
+
+    def _written_format(self) -> ToolFormat | None:
+        """The format in which the template writes an earlier call."""
+        prompt = self._text(replace(self.dialect, tools="variable"), _round(_CALL), _TOOLS)
+        reply = prompt.rpartition(USER["content"])[2]
+        return format_of_call(reply, "probe_called", {"key": "probe_value"})
 
     def _probe_content(self) -> None:
         if not self._shows([USER]) and self._shows([USER], strings=False):
@@ -98,30 +127,46 @@ class Prober:
 
     def _probe_calls(self) -> None:
         called, native = _round(_CALL), self.dialect.tools == "variable"
-        # A model copies its earlier calls, so they must be in the format that we teach it.
-        ways = () if self._tools and not native else ("object", "string", "text")
-        for results in True, False:
-            for calls in ways:
-                if self._shows(called, calls=calls, results=results):
-                    self._set(calls=calls, results=results)
-                    self._set(results=results and (native or self._knows("tool", called)))
-                    self._probe_native_calls()
-                    return
+        for results, calls in product((True, False), ("object", "string", "text")):
+            if not self._shows(called, calls=calls, results=results):
+                continue
+            self._set(calls=calls, results=results)
+            # A model copies its earlier calls, so they must be in the format that we teach it.
+            if self._tools and not (native or self._has_tokens_for_its_calls()):
+                break
+            self._set(results=results and (native or self._knows("tool", called)))
+            self._probe_native_calls()
+            return
         self._set(calls="text", results=False)
+
+    def _has_tokens_for_its_calls(self) -> bool:
+        """DeepSeek's template lists no tools. Only distilled models lack its calls' tokens."""
+        form = None if self.dialect.calls == "text" else self._written_format()
+        return form is not None and not self._tokens.isdisjoint(form.openers)
 
     def _probe_native_calls(self) -> None:
         self._set(parallel_calls=self._shows(_round(_CALL, _call("probe_next", "call00002"))))
         self._set(any_id=self._shows(_round(_call("probe_called", "call_1"))))
         self._set(any_arguments=self._shows(_round(_call("probe_called", "call00001", "{probe_x"))))
-        self._set(content_with_calls=self._shows(_round(_CALL, content="Hm.")))
+        # Gemma 4's writes the text after the results, and then ends the turn.
+        said = _round(_CALL, content="probe_said")
+        endings = {
+            self.render(each).rpartition("probe_result")[2] for each in (said, _round(_CALL))
+        }
+        self._set(content_with_calls=self._shows(said) and len(endings) == 1)
+        twice = self.render([*_round(_CALL), *_round(_call("probe_next", "call00002"))[1:]])
+        self._set(numbers_by_turn="probe_next:0" in twice)
         self._set(user_after_results=self._shows([*_round(_CALL), _AGAIN]))
         self._set(system_before_results=self._shows([_SYSTEM, *_round(_CALL)]))
 
     def _probe_reasoning(self) -> None:
         # Most templates keep only the reasoning since the user's last turn.
         called = _round(_CALL, reasoning="probe_reasoning")
-        keys = (key for key in REASONING_KEYS if self._shows(called, reasoning=key))
-        self._set(reasoning=next(keys, None))
+        for variables, key in product(({}, _THINKING), REASONING_KEYS):
+            dialect = replace(self.dialect, reasoning=key)
+            if _all_shown(called, self._text(dialect, called, self._tools, **variables)):
+                self.dialect = dialect
+                break
         if not self._shows(_round(_CALL, content="Hm.", reasoning="Well.")):
             self._set(content_with_calls=False)
 
@@ -143,7 +188,7 @@ class Prober:
 
     def _knows(self, role: str, messages: list[Json]) -> bool:
         """Whether a role has its own handling. Many templates print any name; models know three."""
-        written = self.dialect.messages(messages, self._tools, HERMES)
+        written = self.dialect.messages(messages, self._tools, self._own_format or HERMES)
         unheard_of = [m | {"role": "stranger"} if m["role"] == role else m for m in written]
         tools = self.dialect.tools_variable(self._tools)
         known, unknown = (self._render(each, tools=tools).lower() for each in (written, unheard_of))
@@ -152,7 +197,7 @@ class Prober:
     def _text(
         self, dialect: Dialect, messages: Sequence[Json], tools: list[Json] | None, **variables: Any
     ) -> str:
-        written = dialect.messages(messages, tools, HERMES)
+        written = dialect.messages(messages, tools, self._own_format or HERMES)
         return self._render(written, tools=dialect.tools_variable(tools), **variables)
 
 

@@ -8,15 +8,14 @@ from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.templates.dialect import Json
 from octavo.frontend.inputs.templates.probes import USER, Prober
 from octavo.frontend.inputs.templates.thinking import Thinking
-from octavo.frontend.parsers.formats import (
-    HERMES,
+from octavo.frontend.parsers.formats import HERMES, ToolFormat, ToolParserName
+from octavo.frontend.parsers.reasoning import (
+    ReasoningFormat,
+    ReasoningParserName,
     ThinkTags,
-    ToolFormat,
-    ToolParserName,
-    format_in_prompt,
-    format_of_vocabulary,
-    named_format,
+    named_reasoning,
 )
+from octavo.frontend.parsers.recognition import named_format, reasoning_of_vocabulary
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 
 
@@ -29,16 +28,13 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._source = source
         self._with_tools = with_tools
-        prober = Prober(partial(self._attempt, **variables or {}), with_tools)
+        tokens = set(tokenizer.added.values())
+        prober = Prober(partial(self._attempt, **variables or {}), with_tools, tokens)
         self._needs_variables = variables is None and not prober.render([USER])
         self.dialect = prober.dialect
         self._thinking = Thinking(prober)
-        self._tool_example = prober.tool_example()
-        self._format = (
-            format_in_prompt(self._tool_example)
-            if self.dialect.tools == "variable"
-            else format_of_vocabulary(set(tokenizer.added.values()))
-        )
+        self._format = prober.tool_format()
+        self._reasoning = self._thinking.format or reasoning_of_vocabulary(tokens)
 
     def given(self, variables: Json) -> "ChatTemplate":
         """This template, probed again with a caller's variables if it renders nothing without."""
@@ -48,7 +44,11 @@ class ChatTemplate:
 
     def tool_format(self, name: ToolParserName | None = None) -> ToolFormat | None:
         """The named format, or else the one that the model is taught. None if we do not know it."""
-        return named_format(name, self._tool_example) if name else self._format
+        return named_format(name, self._format) if name else self._format
+
+    def reasoning_format(self, name: ReasoningParserName | None = None) -> ReasoningFormat | None:
+        """The named format, or else the one that the template or the model's tokens show."""
+        return named_reasoning(name) if name else self._reasoning
 
     def render(
         self,
@@ -59,14 +59,17 @@ class ChatTemplate:
         add_generation_prompt: bool,
         continue_final_message: bool,
         calls_format: ToolFormat | None,
-        think_tags: ThinkTags | None,
+        reasoning: ReasoningFormat | None,
         image: str,
     ) -> str:
-        """The prompt's text. Without `calls_format` or `think_tags`, the template's own apply."""
-        form, tags = calls_format or self._format or HERMES, think_tags or self._thinking.tags
+        """The prompt's text. Without `calls_format` or `reasoning`, the template's own apply."""
+        form, tags = calls_format or self._format or HERMES, reasoning or self._thinking.format
+        in_content = (
+            tags if isinstance(tags, ThinkTags) and not self._thinking.closes_answers else None
+        )
         try:
             prompt = self._apply(
-                self.dialect.messages(messages, tools, form, tags, image),
+                self.dialect.messages(messages, tools, form, in_content, image),
                 tools=self.dialect.tools_variable(tools),
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
