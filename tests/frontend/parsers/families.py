@@ -243,7 +243,8 @@ FAMILIES = {
         turns(
             thought(" to=self<|message|>", "<|eom|>" + START)
             + each_call(
-                f" to={NAME}<|message|><atem:function_calls>~{invoke('atem:')}</atem:function_calls>",
+                f" to={NAME}<|message|>"
+                f"<atem:function_calls>~{invoke('atem:')}</atem:function_calls>",
                 "<|eom|>" + START,
             )
             + "{% if not m.tool_calls %} to=user<|message|>{{ m.content }}{% endif %}",

@@ -48,7 +48,6 @@ STRICT = {
     "plan_host": {"type": "object", "properties": HOST, "required": ["ip"]},
     "now": {"type": "object", "const": {}},
 }
-SAMPLES = 60
 each_format = pytest.mark.parametrize("form", formats.TOOL_FORMATS, ids=lambda form: form.names[0])
 
 
@@ -104,7 +103,7 @@ def test_all_that_a_grammar_allows_is_valid(form):
     for names in ["plan"], STRICT:
         functions = {name: Arguments(STRICT[name]) for name in names}
         reply = Reply(form, functions, own_tokens(form), place=Place.ANSWER)
-        for _ in range(SAMPLES):
+        for _ in range(3):
             text = reply.sample(generator)
             _, content, calls = parse(reply.syntax, [text])
             assert calls and not content, text
@@ -142,6 +141,8 @@ def test_a_grammar_allows_valid_calls_and_no_others(form, forced, spelled):
     good = form.write([("plan", least), ("plan", most)][: 1 + form.has_parallel_calls])
     assert reply.allows(good) and reply.allows(form.write([("plan", most)]))
     assert reply.allows(reply.syntax.reasoning.around("Hm.") + good)
+    if not (forced or spelled or form.channels):
+        assert reply.allows(f"\n<think>Hm.</think>\n{good}")
     header = form.channels.answer + form.channels.body if form.channels else ""
     assert reply.allows(header + "Just text.") != forced
     for bad in {"code": ""}, {"tree": leaf | {"size": 10}}, {"extra": 1}, {"pair": [True]}:

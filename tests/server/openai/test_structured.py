@@ -193,7 +193,10 @@ def thinker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("thinker")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.SMOL)
     tokenizer.add_tokens(["<think>", "</think>", "<|tool_call|>"], special_tokens=True)
-    tokenizer.chat_template = "<think>{{ tools }}<|start_of_role|>{{ messages }}{{ ending }}"
+    tokenizer.chat_template = (
+        "<think>{{ tools }}<|start_of_role|>{% for m in messages %}{{ m.content }}.{% endfor %}"
+        "{{ ending }}"
+    )
     tokenizer.save_pretrained(folder)
     tiny.save_model(folder, transformers.LlamaConfig(**tiny.LLAMA | {"vocab_size": len(tokenizer)}))
     with Server(folder / "log", folder, "--served-model-name", "tiny") as server:
@@ -295,7 +298,8 @@ def test_a_family_needs_no_flag(tmp_path, name):
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192, "eos_token_id": 256}
     tiny.save_model(tmp_path, transformers.LlamaConfig(**tiny.LLAMA | sizes))
     end_of_reasoning = tokenizer.encode(family.reasoning.closing)[0]
-    fields = {"reasoning_effort": "high", "logit_bias": {end_of_reasoning: 3}, "max_tokens": 2000}
+    bias = {end_of_reasoning: 3, tokenizer.encode("analysis")[0]: 2}
+    fields = {"reasoning_effort": "high", "logit_bias": bias, "max_tokens": 2000}
     with Server(tmp_path / "log", tmp_path, "--served-model-name", "tiny") as server:
         client, messages = server.client, list(ASK["messages"])
         for _ in range(2):

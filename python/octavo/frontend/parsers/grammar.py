@@ -13,6 +13,7 @@ from octavo.frontend.parsers.rules import ANY_TEXT, Rules, without
 Functions = Mapping[str, Arguments]
 """The functions that may be called, by name."""
 
+_SPACE = r"/\n{1,2}/?"
 _NUMBER = "\0"  # Stands for a call's number.
 
 
@@ -25,15 +26,16 @@ class ReplyGrammar:
     def __init__(self, syntax: ReplySyntax, tokens: Mapping[str, int]) -> None:
         self._reasoning, self._place = syntax.reasoning, syntax.place
         self._rules = Rules(tokens)
+        self._space_first = ""
 
     def write(self, *endings: str) -> str:
         """The grammar of a reply that is one of these expressions, after any reasoning."""
         form, rules, before = self._reasoning, self._rules, ""
         if form and self._place is not Place.ANSWER:
             before = rules.text_through(form.closing, spelled=True)
-            before += "" if isinstance(form, Channels) else r" /\n{1,2}/?"
+            before += "" if isinstance(form, Channels) else f" {_SPACE}"
             if self._place is Place.START:
-                before = f"({rules.exactly(form.opening)} {before})?"
+                before = f"({self._space_first} {rules.exactly(form.opening)} {before})?"
         return rules.grammar(f"{before} ({' | '.join(endings)})")
 
     def answer(self, expression: str) -> str:
@@ -62,6 +64,8 @@ class ReplyGrammar:
                 preamble = prose
             calls = self.calls(form, functions, several)
             return f"{self.answer(f'{prose}?')} | ({preamble})? {calls}"
+        # GLM breaks the line before it reasons. Taken for free text, that would rule reasoning out.
+        self._space_first = _SPACE
         prose = without(form.stray_head) if form.stray_head else ANY_TEXT
         if form.bare:
             prose += rf" & /(\s*[^\s{re.escape(form.bare)}](?s:.*))?/"
