@@ -158,6 +158,17 @@ def test_a_later_system_message_stays_in_place_if_the_template_would_move_it_up(
     assert render(source, messages) == "SYS[user]ASK[user]LATER[assistant]"
 
 
+def test_a_system_message_may_follow_a_result_where_no_user_may(render):
+    source = template(
+        refuse("m.role == 'system' and not loop.first")
+        + refuse("m.role == 'user' and loop.index0 and loop.previtem.role == 'tool'")
+        + (TURN + CALLS),
+        TOOLS,
+    )
+    prompt = render(source, [ASK, *calls("{}"), says("system", "LATER")], FUNCTIONS)
+    assert "[tool]" in prompt and prompt.endswith("[assistant] [user]LATER[assistant]")
+
+
 def test_arguments_are_a_string_for_a_template_that_joins_them_to_one(render):
     expected = f"[user]ASK[assistant]function NAME0```{OSLO}```[result]RESULT0[assistant]"
     assert render("string arguments", [ASK, *calls(OSLO)]) == expected

@@ -223,13 +223,10 @@ def test_too_long_a_history_is_refused_or_truncated(scripted):
     items = [{"role": "user", "content": "Old"}, *called(0), {"role": "user", "content": "Task"}]
     items += [item for number in range(1, 9) for item in called(number)]
     fields = {"input": items, "instructions": "Be brief."}
-    with pytest.raises(openai.BadRequestError) as caught:
-        respond(scripted, **fields)
-    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "input")
-    with pytest.raises(openai.APIError, match="maximum context length"):
-        respond(scripted, True, **fields)
-    failed = events_of(scripted.fetch("/v1/responses", fields | {"stream": True}))[-1]
-    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+    for stream in False, True:
+        with pytest.raises(openai.BadRequestError) as caught:
+            respond(scripted, stream, **fields)
+        assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "input")
 
     scripted.say("Fits.", "Fits.", "Fits.")
     for limit, first in ({}, 6), ({"max_output_tokens": 5}, 5):

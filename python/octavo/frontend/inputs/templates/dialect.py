@@ -78,6 +78,8 @@ class Dialect:
             turns = list(_numbered(turns, form, self.numbers_by_turn))
         turns = self._with_results([self._with_calls(turn, form) for turn in turns])
         turns = self._with_instructions(self._with_tools(turns, tools, form))
+        if not self.user_after_results:
+            turns = list(_with_results_answered(turns))
         if not self.repeats:
             turns = _alternating(turns)
         return [turn | {"content": self._content(turn["content"], image)} for turn in turns]
@@ -139,11 +141,8 @@ class Dialect:
             if role == "tool" and not self.results:
                 results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
                 rewritten.append({"role": "user", "content": "\n".join(results)})
-                continue
-            after_results = rewritten and rewritten[-1]["role"] == "tool"
-            if role == "user" and after_results and not self.user_after_results:
-                rewritten.append({"role": "assistant", "content": " "})
-            rewritten += run
+            else:
+                rewritten += run
         return rewritten
 
     def _with_tools(
@@ -246,6 +245,15 @@ def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
             yield ({"role": "assistant", "content": ""} if place else turn) | {"tool_calls": [call]}
             yield from results[place : place + 1]
         yield from results[len(calls) :]
+
+
+def _with_results_answered(turns: list[Json]) -> Iterator[Json]:
+    """The turns, with a blank answer wherever the user's follows a result."""
+    yield from turns[:1]
+    for before, turn in pairwise(turns):
+        if (before["role"], turn["role"]) == ("tool", "user"):
+            yield {"role": "assistant", "content": " "}
+        yield turn
 
 
 def _alternating(turns: list[Json]) -> list[Json]:

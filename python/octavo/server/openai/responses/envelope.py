@@ -23,12 +23,19 @@ class ResponseEnvelope:
     """One response, from `created` to `completed`, `incomplete` or `failed`."""
 
     def __init__(
-        self, context: RequestContext, store: ResponseStore, body: ResponsesBody, exchange: Exchange
+        self,
+        context: RequestContext,
+        store: ResponseStore,
+        body: ResponsesBody,
+        exchange: Exchange,
+        turn: ChatTurn,
     ) -> None:
         self._context = context
         self._store = store if body.store else None
-        self._exchange = exchange
+        self._inputs = exchange.items
+        self._turn = turn
         self._id = new_response_id()  # Not from X-Request-Id, which may repeat.
+        self._writer = ItemWriter(self._id, turn, exchange.callees)
         self._numbers = itertools.count()
         self._pending: Json = body.echo() | {
             "id": self._id,
@@ -42,27 +49,22 @@ class ResponseEnvelope:
             "usage": None,
         }
 
-    async def whole(self, turn: ChatTurn) -> Json:
-        writer = ItemWriter(self._id, turn, self._exchange.callees)
-        async with aclosing(turn.run(writer.render)) as updates:
+    async def whole(self) -> Json:
+        async with aclosing(self._turn.run(self._writer.render)) as updates:
             async for _ in updates:
                 pass
-        return await self._context.offload(self._finished, writer)
+        return await self._context.offload(self._finished)
 
-    def stream(self, turn: ChatTurn | Exception) -> EventStream:
-        """The events of a turn, or those of a response that fails at once."""
+    def stream(self) -> EventStream:
         # Codex counts only events against its timeout, so a comment would keep nothing alive.
-        return EventStream(self._events(turn), self._failed, lambda: self._state("in_progress"))
+        return EventStream(self._events(), self._failed, lambda: self._state("in_progress"))
 
-    async def _events(self, turn: ChatTurn | Exception) -> AsyncGenerator[bytes, None]:
+    async def _events(self) -> AsyncGenerator[bytes, None]:
         yield self._state("created") + self._state("in_progress")
-        if isinstance(turn, Exception):
-            raise turn
-        writer = ItemWriter(self._id, turn, self._exchange.callees)
-        async with aclosing(turn.run(writer.render)) as updates:
+        async with aclosing(self._turn.run(self._writer.render)) as updates:
             async for events in updates:
                 yield self._framed(events)
-        response = await self._context.offload(self._finished, writer)
+        response = await self._context.offload(self._finished)
         yield self._state(response["status"], response)
 
     def _state(self, name: str, response: Json | None = None) -> bytes:
@@ -73,32 +75,31 @@ class ResponseEnvelope:
 
     def _failed(self, error: ApiError) -> bytes:
         """OpenAI's SDK raises on the first of these events, and Codex reads only the second."""
-        usual = "invalid_prompt" if error.status < 500 else "server_error"
-        code = error.code if error.code == "context_length_exceeded" else usual
+        code = "invalid_prompt" if error.status < 500 else "server_error"
         failure = {"code": code, "message": str(error), "param": error.field}
         first = self._framed([{"type": "error"} | failure | error_body(error)])
         return first + self._state("failed", self._pending | {"status": "failed", "error": failure})
 
-    def _finished(self, writer: ItemWriter) -> Json:
+    def _finished(self) -> Json:
         """The final response, which is stored before the client can ask for it."""
-        outputs = list(map(msgspec.json.encode, writer.items))
+        outputs = list(map(msgspec.json.encode, self._writer.items))
         response = self._pending | {
             "output": list(map(msgspec.Raw, outputs)),
-            "usage": self._usage(writer),
+            "usage": self._usage(),
         }
-        if writer.is_cut_short:
+        if self._writer.is_cut_short:
             details = {"reason": "max_output_tokens"}
             response |= {"status": "incomplete", "incomplete_details": details}
         else:
             response |= {"status": "completed", "completed_at": int(time.time())}
         if self._store:
-            stored = Stored(msgspec.json.encode(response), self._exchange.items, outputs)
+            stored = Stored(msgspec.json.encode(response), self._inputs, outputs)
             response["store"] = self._store.put(self._context.tenant, self._id, stored)
         return response
 
-    def _usage(self, writer: ItemWriter) -> Json:
-        usage, tokenizer = writer.usage, self._context.service.llm.requests.tokenizer
-        reasoning = (block.text for block in writer.blocks if block.kind == "reasoning")
+    def _usage(self) -> Json:
+        usage, tokenizer = self._writer.usage, self._context.service.llm.requests.tokenizer
+        reasoning = (block.text for block in self._writer.blocks if block.kind == "reasoning")
         reasoned = sum(len(tokenizer.encode(text, False)) for text in reasoning)
         return {
             "input_tokens": usage.prompt_tokens,

@@ -61,7 +61,7 @@ class ItemWriter(BlockWriter):
             yield self._event("function_call_arguments.delta", block, delta=piece)
 
     def closed(self, block: Block) -> Iterator[Json]:
-        text, is_whole = block.text, not self.is_cut_short
+        text = block.text
         if block.kind != "call":
             scored: Json = {"logprobs": self._all_logprobs()} if block.kind == "text" else {}
             part = _part(block, scored.get("logprobs", []))
@@ -76,7 +76,7 @@ class ItemWriter(BlockWriter):
             done = {"input": given if isinstance(given, str) else text}
             yield self._event("custom_tool_call_input.delta", block, delta=done["input"])
             yield self._event("custom_tool_call_input.done", block, **done)
-        is_whole = is_whole or (block.kind == "call" and block.arguments() is not None)
+        is_whole = not self.is_cut_short or (block.kind == "call" and block.arguments() is not None)
         item = self._item | done | {"status": "completed" if is_whole else "incomplete"}
         self.items.append(item)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}

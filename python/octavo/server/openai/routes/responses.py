@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from octavo.core.validation import InvalidValue, PromptTooLong
+from octavo.core.validation import InvalidValue
 from octavo.server.bodies import Json
 from octavo.server.chat.conversation import Conversation, render_prompt
 from octavo.server.chat.turn import ChatTurn
@@ -25,7 +25,6 @@ _OWN_NAMES = {
 def endpoint(store: ResponseStore) -> Endpoint[ResponsesBody]:
     async def responses(context: RequestContext, body: ResponsesBody) -> Json | EventStream:
         exchange = await context.offload(exchange_of, context, store, body)
-        envelope = ResponseEnvelope(context, store, body, exchange)
         conversation, prepare = exchange.conversation, partial(_turn, context, body)
         truncates = body.truncation == "auto"
         try:
@@ -34,10 +33,9 @@ def endpoint(store: ResponseStore) -> Endpoint[ResponsesBody]:
             )
         except InvalidValue as error:
             error.field = _OWN_NAMES.get(error.field or "", error.field)
-            if body.stream and isinstance(error, PromptTooLong):
-                return envelope.stream(error)  # Only there does Codex recognise it.
             raise
-        return envelope.stream(turn) if body.stream else await envelope.whole(turn)
+        envelope = ResponseEnvelope(context, store, body, exchange, turn)
+        return envelope.stream() if body.stream else await envelope.whole()
 
     return Endpoint("/v1/responses", ResponsesBody, responses)
 
