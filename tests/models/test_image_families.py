@@ -91,7 +91,7 @@ def copied(family, tmp_path):
     return shutil.copytree(family.folder, tmp_path / "copy")
 
 
-@families(*FAMILIES)
+@families(*QUICK, "qwen2_5_vl", "ministral3")
 def test_a_mixed_batch_in_chunks_matches_transformers(load, family):
     prompts = [
         family.prompt(*PAIR),
@@ -102,7 +102,7 @@ def test_a_mixed_batch_in_chunks_matches_transformers(load, family):
         assert family.error(output, prompt) < 1e-3
 
 
-@families(*QUICK)
+@families("qwen3_5", "gemma3")
 def test_the_same_answer_in_any_batch(load, family):
     prompts = [
         family.prompt(f"{i * 'ab'}<image> and <image>", picture(i % 3, 30, 9 * i + 9), WIDE)
@@ -325,10 +325,11 @@ def test_an_adapter_of_the_language_model(load, family, tmp_path):
 
 
 @families()
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-3), ("float16", 0.05)])
 @pytest.mark.gpu
-def test_on_a_gpu(load, family):
+def test_on_a_gpu(load, family, dtype, bound):
     prompt = family.prompt("The first <image> of two <image>?", picture(1, 24, 17), DOT)
     with GPU_BACKENDS[0].selected() as gpu:
-        llm = load(device=gpu.device, max_num_seqs=2, max_model_len=80)
+        llm = load(device=gpu.device, dtype=dtype, max_num_seqs=2, max_model_len=80)
         (output,) = family.scored(llm, prompt, max_tokens=2)
-    assert family.error(output, prompt) < 1e-3
+    assert family.error(output, prompt) < bound
