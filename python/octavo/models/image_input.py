@@ -64,7 +64,7 @@ class ImageInput(Struct):
 
     def normalized(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """`[3, ...]` pixels in float32, rounded just as the image processor rounds them."""
-        mean, deviation = (np.float32(each).reshape(-1, 1) for each in (self.mean, self.deviation))
+        mean, deviation = (np.array(x, np.float32)[:, None] for x in (self.mean, self.deviation))
         levels = ((np.arange(256) * self.scale).astype(np.float32) - mean) / deviation
         by_channel = zip(np.broadcast_to(levels, (3, 256)), pixels, strict=True)
         return np.stack([table[channel] for table, channel in by_channel])

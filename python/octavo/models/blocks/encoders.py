@@ -127,8 +127,8 @@ def _attend_in_torch(
     )
     outputs = []
     for shape, *parts in zip(windows, *runs, strict=True):
-        by_head = (each.unflatten(0, shape).transpose(1, 2) for each in parts)
-        out = scaled_dot_product_attention(*by_head, scale=scale)
+        q, k, v = (each.unflatten(0, shape).transpose(1, 2) for each in parts)
+        out = scaled_dot_product_attention(q, k, v, scale=scale)
         outputs.append(out.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 

@@ -3,6 +3,7 @@ Mistral 3 puts Pixtral's tower before either.
 """
 
 from functools import partial
+from typing import Any
 
 from octavo.layers.query_scale import QueryScale
 from octavo.models.architecture import Architecture, Names
@@ -40,7 +41,7 @@ def _attention(config: HFConfig, a: Architecture) -> MakeMixer:
         return Attention
     parameters = rope_parameters_of(config)
     beta = parameters.get("llama_4_scaling_beta")
-    period = parameters.get("original_max_position_embeddings")
+    period: Any = parameters.get("original_max_position_embeddings")
     if beta and not (isinstance(period, int) and period > 0):
         raise unsupported("original_max_position_embeddings", period, "a positive number")
     if not beta or a.max_length <= period:

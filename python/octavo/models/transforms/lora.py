@@ -25,7 +25,9 @@ class AdapterReader:
         self._download_dir = options.model.download_dir
         self._respelled, self._prefix = decoder.respelled, decoder.base_prefix
         self._ignored = re.compile(decoder.names.ignored)
-        self._tower = re.compile(decoder.tower.tensors) if hasattr(decoder, "tower") else None
+        self._tower = (
+            re.compile(tower.tensors) if (tower := getattr(decoder, "tower", None)) else None
+        )
         self._run = {name for layer in decoder.layers() for name in layer.names}
         self._targets = {
             name: Target(size, layer.in_features)
