@@ -154,7 +154,7 @@ def test_the_same_answer_in_any_batch(load, tmp_path):
         (with_images("<image>" * 3, *[WIDE] * 3), "with image 3 .* max_model_len=40"),
         (with_images("<image><image>", WIDE, b"GIF89a"), "image 2: it "),
         (with_images("<image>", 7), "expected a Pillow image"),
-        ({"prompt": "Hi", "multi_modal_data": {"audio": b""}}, "takes multi_modal_data=."),
+        ({"prompt": "Hi", "multi_modal_data": {"audio": b""}}, "audio is not supported"),
     ],
 )
 def test_refusals(load, prompt, message):
