@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -44,7 +45,10 @@ def save(folder, mxfp4):
             stack.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
             stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
             del stored[name]
-    save_file(stored, folder / "model.safetensors")
+    resaved = {
+        re.sub(r"(\.0\..*)(_blocks|_scales)$", r"\1_blocks\2", n): x for n, x in stored.items()
+    }
+    save_file(resaved, folder / "model.safetensors")  # Block 0 has the other spelling.
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": PUBLISHED}))
     return model
@@ -62,6 +66,16 @@ def test_matches_transformers_in_any_batch(saved, make_llm):
     tiny.assert_matches_transformers(llm, model, PROMPT, tolerance=1e-3)
     assert_same_in_any_batch(llm)
     assert_same_in_any_batch(make_llm(folder, **CHUNKED | {"dtype": "bfloat16"}))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_prompt_that_is_not_scored_skips_the_last_block_and_changes_nothing(
+    saved, stages, make_llm
+):
+    llm = make_llm(saved[0], pipeline_parallel_size=stages, enable_prefix_caching=False, **CHUNKED)
+    prompts, settings = [PROMPT, PROMPT], {"temperature": 0, "logprobs": 3, "max_tokens": 3}
+    short, whole = (tiny.generate(llm, prompts, prompt_logprobs=n, **settings) for n in (None, 0))
+    assert [each.outputs[0].logprobs for each in short] == [whole[0].outputs[0].logprobs] * 2
 
 
 def test_on_two_ranks_with_an_adapter_and_from_their_saved_state(saved, tmp_path, make_llm):

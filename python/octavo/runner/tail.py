@@ -13,6 +13,7 @@ from torch import Tensor
 from octavo.core.step import Limits, StepPlan
 from octavo.layers.base import Batch
 from octavo.layers.rotary import StepRotary
+from octavo.models.blocks.transformer import TailBlock
 from octavo.models.decoder import Decoder
 from octavo.models.model import Model
 from octavo.models.transforms.pipeline_parallel import Stage, working_copy
@@ -28,7 +29,7 @@ def has_tail(model: Model) -> bool:
     if not isinstance(model, Decoder) or model.pooling:
         return False
     by_row = any(isinstance(each, StepRotary) for each in model.modules())
-    return hasattr(model.blocks[_last_caching(model)], "write_cache") and not by_row
+    return isinstance(model.blocks[_last_caching(model)], TailBlock) and not by_row
 
 
 class Tail:

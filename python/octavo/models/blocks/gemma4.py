@@ -7,11 +7,10 @@ from octavo.layers.base import Batch
 from octavo.layers.moe import RoutingBias
 from octavo.layers.norm import Norm
 from octavo.layers.scale import Scale
-from octavo.models.blocks.attention import Attention
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.experts import MoESpec, SparseMLP
 from octavo.models.blocks.per_layer_inputs import PerLayerBranch
-from octavo.models.blocks.transformer import MakeMixer, MakeMLP, SandwichBlock, Stream
+from octavo.models.blocks.transformer import MakeMixer, MakeMLP, SandwichBlock, Stream, TailBlock
 from octavo.weights.loader import Loader
 
 
@@ -42,7 +41,7 @@ class ScaledExperts(SparseMLP):
         return self.experts(self.norm(x), routing)
 
 
-class Gemma4Block(SandwichBlock):
+class Gemma4Block(SandwichBlock, TailBlock):
     """A sandwich block whose whole output is scaled.
 
     With `moe`, experts work beside the MLP. With an `input_size`, the block has a per-layer input.
@@ -78,13 +77,3 @@ class Gemma4Block(SandwichBlock):
         if self.per_layer:
             ops.copy(residual, self.per_layer(residual, inputs), accumulate=True)
         return self.scale(residual), None
-
-    def write_cache(
-        self, residual: Tensor, branch: Tensor | None, batch: Batch, *_: Tensor
-    ) -> Stream:
-        """Only cache the tokens' keys and values, and return the stream as it came in."""
-        mixer = self.mixer
-        assert isinstance(mixer, Attention)
-        x = self.mixer_norm(residual, branch, mixer.input_format)
-        mixer.paged.write_cache(mixer.qkv(x), batch)
-        return residual, None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from octavo import ops
 from octavo.layers.base import Batch
 from octavo.layers.norm import NormSpec
+from octavo.models.blocks.attention import Attention
 from octavo.models.blocks.branch import Branch, Mixer
 from octavo.models.blocks.builder import BlockBuilder
 
@@ -63,6 +64,23 @@ class SandwichBlock(Block):
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
         branch = self.after_mixer(self.mix(residual, branch, batch))
         return residual, self.after_mlp(self.feed_forward(residual, branch))
+
+
+class TailBlock(Block):
+    """A block with attention, in which a token whose logits are not wanted may stop early.
+
+    The runner lets it, if this is the model's last block that has a cache.
+    """
+
+    def write_cache(
+        self, residual: Tensor, branch: Tensor | None, batch: Batch, *_: Tensor
+    ) -> Stream:
+        """Only cache the tokens' keys and values, and return the stream as it came in."""
+        mixer = self.mixer
+        assert isinstance(mixer, Attention)
+        x = self.mixer_norm(residual, branch, mixer.input_format)
+        mixer.paged.write_cache(mixer.qkv(x), batch)
+        return residual, None
 
 
 class ParallelBlock(Block):

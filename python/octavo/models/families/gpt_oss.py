@@ -5,6 +5,7 @@ from functools import partial
 from octavo import ops
 from octavo.models.architecture import Names, biases
 from octavo.models.blocks.experts import STACKED_EXPERTS, MoESpec, SparseMLP
+from octavo.models.blocks.transformer import TailBlock
 from octavo.models.config.hf import HFConfig, unsupported, windows_of
 from octavo.models.decoder import Decoder
 from octavo.models.llama import like_llama
@@ -39,7 +40,7 @@ def gpt_oss(config: HFConfig, max_length: int | None) -> Decoder:
         clamp=ops.ClampedSwiGLU(config.swiglu_limit, getattr(config, "swiglu_alpha", 1.702), 1.0),
         stacking=Stacking(transposed=True, interleaved=True),
     )
-    return Decoder(a, _NAMES, mlp=partial(SparseMLP, moe=moe))
+    return Decoder(a, _NAMES, block=TailBlock, mlp=partial(SparseMLP, moe=moe))
 
 
 ARCHITECTURES = {"GptOssForCausalLM": gpt_oss}
