@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""What threads, ranks, adapters and speculation cost or gain, beside an engine without them.
+"""What threads, ranks, adapters, drafts and offloading cost or gain, beside an engine without them.
 
 The exit status is 1 if a ratio is below its target.
 """
@@ -186,8 +186,29 @@ def draft(repeats: int) -> None:
         compare_drafting("distilgpt2 for gpt2, 8 streams", engines, years, params, repeats)
 
 
+def offload(repeats: int) -> None:
+    """Prompts that never come again, so that every page is written and evicted in vain."""
+
+    def workload(generate: Generate) -> float:
+        return 8 * 16 / seconds(generate, [(128, 16)] * 8)
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        both = {"kv_offloading_size": 0.1, "kv_offloading_dir": folder}
+        # No file fits in this, which fails every write as a full disk does.
+        full = {"kv_offloading_dir": folder, "kv_offloading_disk_size": 1e-9}
+        engines = {
+            name: on_octavo(stack.enter_context(LLM(num_gpu_blocks_override=80, **options)))
+            for name, options in {"no tiers": {}, "both tiers": both, "a full disk": full}.items()
+        }
+        for generate in engines.values():
+            seconds(generate, [(128, 2)] * 8)
+        rates = in_turn(engines, workload, repeats)
+    for name in "both tiers", "a full disk":
+        report(name, {each: rates[each] for each in ("no tiers", name)}, NO_LOSS)
+
+
 MEASURES: dict[str, Callable[[int], None]] = {
-    f.__name__: f for f in (threads, crowded, pipeline, tensor, adapters, ngram, draft)
+    f.__name__: f for f in (threads, crowded, pipeline, tensor, adapters, ngram, draft, offload)
 }
 
 if __name__ == "__main__":

@@ -215,7 +215,7 @@ def test_the_least_recently_used_leave_a_full_folder_and_files_are_private(once,
 
 def test_a_full_disk_is_left_alone_for_a_while(make_llm, tmp_path, monkeypatch, caplog):
     expected, _ = ask(make_llm())
-    llm = make_llm(kv_offloading_dir=str(tmp_path), **SMALL)
+    llm = make_llm(kv_offloading_dir=tmp_path, **SMALL)
     with tiny.full_disk(room=1000):
         assert ask(llm)[0] == ask(llm)[0] == expected
         wait_until(lambda: llm._engine.stats().offload_disk_errors or llm._engine.step())

@@ -63,15 +63,19 @@ class KVStorage:
 
     def _allocate_by_head(self, pages: int) -> None:
         """The i-th layers of all groups have one shape, and share a tensor. A head's pages lie
-        side by side in it, so that consecutive pages read as one stream.
+        side by side in it, so that consecutive pages read as one stream. The tensors lie one after
+        another, so that a page of every layer can be copied at once.
         """
-        for layers in zip_longest(*self._groups):
-            parts = next(filter(None, layers)).cache_spec.parts
-            sizes = [part.elements * pages * self._page_size for part in parts]
-            pieces = lazy_zeros([sum(sizes)], self.dtype, self._device).split(sizes)
+        stacks = list(zip_longest(*self._groups))
+        shapes = [next(filter(None, layers)).cache_spec.parts for layers in stacks]
+        sizes = [part.elements * pages * self._page_size for parts in shapes for part in parts]
+        if not sizes:
+            return
+        memory = iter(lazy_zeros([sum(sizes)], self.dtype, self._device).split(sizes))
+        for layers, parts in zip(stacks, shapes, strict=True):
             tensors = [
-                piece.view(part.heads, pages, self._page_size, -1).transpose(0, 1)
-                for piece, part in zip(pieces, parts, strict=True)
+                next(memory).view(part.heads, pages, self._page_size, -1).transpose(0, 1)
+                for part in parts
             ]
             for group, layer in enumerate(layers):
                 if layer is not None:

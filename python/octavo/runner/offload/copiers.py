@@ -18,6 +18,7 @@ from octavo.core.transfers import Entry
 from octavo.runner.device import upload
 
 Bytes = NDArray[np.uint8]
+_Words = NDArray[np.int32]
 
 Pieces = Mapping[int, Sequence[Tensor]]
 """By part: the cache's tensors, each `[places, runs, elements]` and contiguous within a run."""
@@ -34,9 +35,13 @@ class Copier:
     """
 
     def __init__(self, pieces: Pieces) -> None:
-        self._pieces = {part: [t.view(torch.uint8) for t in each] for part, each in pieces.items()}
+        # As words, since torch's threads copy an element each. Any page or state divides into them.
+        self._pieces = {
+            part: _joined(piece.view(torch.int32) for piece in each)
+            for part, each in pieces.items()
+        }
         self._widths = {part: [t[0].numel() for t in each] for part, each in self._pieces.items()}
-        self.entry_bytes = {part: sum(widths) for part, widths in self._widths.items()}
+        self.entry_bytes = {part: 4 * sum(widths) for part, widths in self._widths.items()}
 
     def batches(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
         """The entries in lists of one part, of a size to copy at once. Empty ones are left out."""
@@ -52,9 +57,9 @@ class Copier:
 
     def read(self, batch: list[Entry]) -> Callable[[], Bytes]:
         """Copy entries as the steps so far leave them. Calling the result waits for the rows."""
-        rows, places = self.rows(batch[0].part, len(batch)), [entry.place for entry in batch]
-        for piece, columns in self._columns(batch[0].part, rows):
-            columns[:] = piece[places]
+        rows = self.rows(batch[0].part, len(batch))
+        for cached, in_row in self._pairs(batch, rows):
+            in_row[:] = cached
         return lambda: rows
 
     def start_load(self) -> None:
@@ -66,19 +71,20 @@ class Copier:
 
     def write_for_load(self, batch: list[Entry], rows: Bytes) -> Callable[[], None]:
         """Copy rows to the places of these entries. Calling the result waits for that."""
-        places = [entry.place for entry in batch]
-        for piece, columns in self._columns(batch[0].part, rows):
-            piece[places] = columns
+        for cached, in_row in self._pairs(batch, rows):
+            cached[:] = in_row
         return lambda: None
 
     def cancel_loads(self) -> None:
         """Have later steps come after the copies that loads have started."""
 
-    def _columns(self, part: int, rows: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
-        """Each of the cache's tensors, and the view of the rows that belongs to it."""
-        widths = self._widths[part]
-        for piece, width, end in zip(self._pieces[part], widths, accumulate(widths), strict=True):
-            yield piece.numpy(), rows[:, end - width : end].reshape(len(rows), *piece.shape[1:])
+    def _pairs(self, batch: list[Entry], rows: Bytes) -> Iterator[tuple[_Words, _Words]]:
+        """Views of each piece of each entry: in the cache, and in its row."""
+        pieces, widths = self._pieces[batch[0].part], self._widths[batch[0].part]
+        for piece, width, end in zip(pieces, widths, accumulate(widths), strict=True):
+            cached = piece.numpy()
+            for entry, row in zip(batch, rows.view(np.int32), strict=True):
+                yield cached[entry.place], row[end - width : end].reshape(piece.shape[1:])
 
 
 class GpuCopier(Copier):
@@ -130,11 +136,9 @@ class GpuCopier(Copier):
         with self._streams.stream(self._loads):
             places = self._places(batch)
             arrived = torch.from_numpy(rows).to(self._device, non_blocking=True)
-            columns = arrived.split(self._widths[part], dim=1)
+            columns = arrived.view(torch.int32).split(self._widths[part], dim=1)
             for piece, own in zip(self._pieces[part], columns, strict=True):
-                _as_words(piece).index_copy_(
-                    0, places, _as_words(own.unflatten(1, piece.shape[1:]))
-                )
+                piece.index_copy_(0, places, own.unflatten(1, piece.shape[1:]))
             return self._event(self._loads).synchronize
 
     def cancel_loads(self) -> None:
@@ -142,8 +146,8 @@ class GpuCopier(Copier):
 
     def _gather(self, batch: list[Entry]) -> Tensor:
         places, pieces = self._places(batch), self._pieces[batch[0].part]
-        gathered = [_as_words(piece).index_select(0, places).flatten(1) for piece in pieces]
-        return torch.cat([each.view(torch.uint8) for each in gathered], dim=1)
+        gathered = [piece.index_select(0, places).flatten(1) for piece in pieces]
+        return (torch.cat(gathered, dim=1) if gathered[1:] else gathered[0]).view(torch.uint8)
 
     def _download(self, part: int, gathered: Tensor) -> tuple[torch.Event, Callable[[], Bytes]]:
         """Start a copy to the host on the current stream."""
@@ -169,6 +173,27 @@ class GpuCopier(Copier):
         return torch.empty(count, self.entry_bytes[part], dtype=torch.uint8, pin_memory=pinned)
 
 
-def _as_words(piece: Tensor) -> Tensor:
-    """Torch's threads copy an element each. Pages and states are all multiples of four bytes."""
-    return piece.view(torch.int32)
+def _joined(pieces: Iterable[Tensor]) -> list[Tensor]:
+    """The pieces, with each whose runs go on from the one before made one with it.
+
+    Most models' layers then take one copy, and not two each.
+    """
+    joined: list[Tensor] = []
+    for piece in pieces:
+        if joined and (both := _join(joined[-1], piece)) is not None:
+            joined[-1] = both
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _join(first: Tensor, second: Tensor) -> Tensor | None:
+    """One view of the runs of both, if there is such a view."""
+    (places, runs, elements), distance = first.shape, second.data_ptr() - first.data_ptr()
+    step, rest = divmod(distance, runs * first.itemsize)
+    fits = all(t.shape[1] == 1 or t.stride(1) == step for t in (first, second))
+    alike = (first.stride(0), elements) == (second.stride(0), second.shape[2])
+    shared = first.untyped_storage() is second.untyped_storage()
+    if rest or step < elements or not (shared and fits and alike):
+        return None
+    return first.as_strided((places, runs + second.shape[1], elements), (first.stride(0), step, 1))
