@@ -17,7 +17,7 @@ from octavo import SamplingParams, ops
 from octavo.engine.offload import restorer
 from octavo.runner.offload import writer
 from octavo.runner.offload.disk import DiskTier
-from tests import tiny, tiny_hybrids, tiny_media
+from tests import tiny, tiny_gemma4, tiny_hybrids, tiny_media
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.models.test_families import FAMILIES
 from tests.ops.harness import GPU_BACKENDS
@@ -62,6 +62,8 @@ def once(make_llm, tmp_path):
 def save(folder, name):
     if name in tiny_hybrids.FAMILIES:
         tiny_hybrids.save(folder, name)
+    elif name in tiny_gemma4.FAMILIES:
+        tiny_gemma4.save(folder, name)
     else:
         tiny.save_model(folder, transformers.AutoConfig.for_model(name, **FAMILIES[name]))
     return folder
@@ -85,11 +87,26 @@ def check_both_tiers(make_llm, once, model, prompts=PROMPTS, **options):
         ("qwen3_5_text", {"num_state_slots": 3}),
         ("lfm2", {"num_state_slots": 3, "pipeline_parallel_size": 3}),
         ("llama", {"tensor_parallel_size": 2}),
+        *(
+            pytest.param(*case, marks=pytest.mark.extended)
+            for case in [
+                ("gemma4_text small", {"num_gpu_blocks_override": 24}),  # Layers share caches.
+                ("gemma4_text dense", {"num_gpu_blocks_override": 24}),  # Heads of two sizes.
+                ("nemotron_h", {"num_state_slots": 3, "tensor_parallel_size": 2}),
+                ("llama", {"model_impl": "transformers"}),
+            ]
+        ),
     ],
     ids=str,
 )
 def test_a_prefix_comes_back_bit_for_bit(make_llm, once, tmp_path, threaded_ranks, name, options):
     check_both_tiers(make_llm, once, save(tmp_path, name), device="cpu", **options)
+
+
+def test_a_model_without_attention_needs_only_its_snapshots(make_llm, once, tmp_path):
+    tiny_hybrids.save(tmp_path, "granitemoehybrid", layer_types=["mamba"], num_hidden_layers=1)
+    check_both_tiers(make_llm, once, tmp_path, device="cpu", num_state_slots=3)
+    assert {file.suffix for file in entries(tmp_path / "kv")} == {".state"}
 
 
 def test_a_draft_model_drafts_after_a_load(make_llm, once, tiny_llama):
