@@ -14,7 +14,19 @@ from msgspec.structs import replace
 from octavo.core.messages import ResetPrefixCache
 from octavo.core.speculation import Speculation
 from octavo.core.step import RotaryRegimes, StepPlan
-from octavo.core.transfers import STATE, Clear, Close, Offloading, Tier
+from octavo.core.transfers import (
+    STATE,
+    Clear,
+    Close,
+    Drop,
+    Entry,
+    Evict,
+    Keep,
+    Load,
+    Offloading,
+    Restart,
+    Tier,
+)
 from octavo.engine.engine import Engine
 from octavo.engine.offload import restorer
 from octavo.engine.offload.costs import Costs
@@ -208,6 +220,25 @@ def test_a_disk_that_hangs_is_given_up(offloading, monkeypatch, thread):
     deltas += run(engine)
     assert [token for delta in deltas for token in delta.tokens] == expected_tokens(again, 0)
     assert deltas[0].cached_tokens < 40 and engine.stats().offload_loaded == 0
+
+
+ENTRY = Entry(b"key", 0, place=1)
+
+
+@pytest.mark.parametrize(
+    ("leaving", "back"), [(Evict([ENTRY]), 7), (Drop([ENTRY]), 0), (Restart(""), 0)], ids=str
+)
+def test_the_disk_never_gets_what_has_overwritten_an_entry(offloading, leaving, back):
+    offloading.host, offloading.disk = 0, 999
+    engine = make_engine()
+    executor, pages = engine.executor, engine.executor._pages.tensor
+    pages[1] = 7
+    executor.transfer([Keep([ENTRY]), leaving], lambda _: None)
+    pages[1] = 8
+    offloading.turns.run()
+    executor.transfer([Load(99, [Entry(b"key", 0, place=2)], [])], lambda _: None)
+    offloading.turns.run()
+    assert (pages[2] == back).all()
 
 
 def test_a_slow_tier_is_passed_over(offloading):
