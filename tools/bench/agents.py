@@ -80,7 +80,7 @@ def main() -> int:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--agents", type=int, default=12)
     parser.add_argument("--words", type=int, default=900, help="in the first prompt")
-    parser.add_argument("--recomputed", type=int, default=2, help="agents to compare with")
+    parser.add_argument("--recomputed", type=int, default=3, help="agents to compare with")
     parser.add_argument("--host-gib", default="1")
     parser.add_argument("--folder", help="on the disk to measure; a temporary one is made in it")
     given, others = parser.parse_known_args()
