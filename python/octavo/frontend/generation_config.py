@@ -2,12 +2,11 @@
 
 import json
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from typing import Any
 
 from octavo.core.validation import InvalidValue, checked, did_you_mean
-from octavo.frontend.parsers.recognition import end_tokens
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.config.hf import read_config
 from octavo.weights.repository import LoadError, Repository
@@ -78,6 +77,14 @@ KNOWN = APPLIED.union(INERT, *REFUSED.values())
 _NOT_CHOSEN = ("max_length", 20), ("do_sample", False), ("top_k", 50)
 _ALSO_IN_CONFIG = "decoder_start_token_id", "forced_decoder_ids"
 
+# The tokens that end a reply or hand over to the tools, by a token that only that chat format has.
+_END_TOKENS = {
+    "<|constrain|>": ("<|call|>", "<|return|>"),  # gpt-oss
+    "<|eom|>": ("<|eot|>",),  # Muse
+    "<|tool_call>": ("<|tool_response>", "<turn|>"),  # Gemma 4
+    "<arg_key>": ("<|observation|>",),  # GLM
+}
+
 
 def read_generation_config(repository: Repository) -> dict[str, Any]:
     """A model's generation settings with the options' overrides applied, and without nulls."""
@@ -114,6 +121,11 @@ def eos_tokens(repository: Repository, tokenizer: Tokenizer | None) -> frozenset
         ids = {text: token for token, text in tokenizer.added.items()}
         tokens += [tokenizer.hf.eos_token_id, *map(ids.get, end_tokens(ids.keys()))]
     return frozenset(token for token in tokens if token is not None)
+
+
+def end_tokens(added: Set[str]) -> set[str]:
+    """Those of a model's added tokens that end a reply, though its configs may not list them."""
+    return {end for own in _END_TOKENS.keys() & added for end in _END_TOKENS[own] if end in added}
 
 
 def refuse_unimplemented(repository: Repository, values: dict[str, Any], *cases: str) -> None:

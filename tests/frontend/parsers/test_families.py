@@ -14,10 +14,10 @@ import pytest
 from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 from transformers.utils.chat_parsing import parse_response
 
+from octavo.frontend.generation_config import end_tokens
 from octavo.frontend.parsers import formats, reasoning
 from octavo.frontend.parsers.parser import ReplySyntax
 from octavo.frontend.parsers.reasoning import THINK, Place
-from octavo.frontend.parsers.recognition import end_tokens
 from tests.frontend.parsers.families import END, FAMILIES, Family, chat_with, parse, tokens_in
 
 REAL = {

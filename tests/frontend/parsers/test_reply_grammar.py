@@ -97,13 +97,14 @@ def own_tokens(form):
     return next((f.tokens.split() for f in FAMILIES.values() if f.tools == form), ())
 
 
+@pytest.mark.extended
 @each_format
 def test_all_that_a_grammar_allows_is_valid(form):
     generator, checker = random.Random(1), jsonschema.FormatChecker(["ipv4"])
     for names in ["plan"], STRICT:
         functions = {name: Arguments(STRICT[name]) for name in names}
         reply = Reply(form, functions, own_tokens(form), place=Place.ANSWER)
-        for _ in range(3):
+        for _ in range(8):
             text = reply.sample(generator)
             _, content, calls = parse(reply.syntax, [text])
             assert calls and not content, text
@@ -138,7 +139,7 @@ def test_a_grammar_allows_valid_calls_and_no_others(form, forced, spelled):
     least = {"tree": leaf, "code": "AB1"}
     most = {"note": None, "tree": {"kind": "branch", "parts": [leaf]}, "code": "AB1", "mode": 2}
     most |= {"pair": [True, "a b"], "Names": ["x", "y"]}
-    good = form.write([("plan", least), ("plan", most)][: 1 + form.has_parallel_calls])
+    good = form.write([("plan", least), ("plan", most)][: 1 + form.parallel])
     assert reply.allows(good) and reply.allows(form.write([("plan", most)]))
     assert reply.allows(reply.syntax.reasoning.around("Hm.") + good)
     if not (forced or spelled or form.channels):

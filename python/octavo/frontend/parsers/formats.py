@@ -73,8 +73,8 @@ class ToolFormat:
     """Set if each call is a message of its own, whose header is in `head`."""
     message: "ToolFormat | None" = None
     """The format of such a message's text. None if that is just the arguments."""
-    stops: tuple[str, ...] = ()
-    """The tokens with which the model hands over to the tools."""
+    parallel: bool = True
+    """Whether a reply can have several calls. It cannot if `between` would end it."""
     other_markers: tuple[str, ...] = ()
 
     @cached_property
@@ -88,10 +88,6 @@ class ToolFormat:
     def is_object(self) -> bool:
         """Whether a call is one JSON object, with the name in it."""
         return self.head.startswith("{")
-
-    @property
-    def has_parallel_calls(self) -> bool:
-        return not any(stop in self.between for stop in self.stops)
 
     def head_of(self, function: str, number: str = "0") -> str:
         label = self.id_marker + number if self.numbered else ""
@@ -128,10 +124,9 @@ def _all_within(opening: str, closing: str, between: str = "", **fields: Any) ->
 def _invocations(section: str, prefix: str = "", **fields: Any) -> ToolFormat:
     """A format of `invoke` and `parameter` elements, whose names have a prefix."""
     parameters = Tags(f'<{prefix}parameter name="', '">', f"</{prefix}parameter>\n")
-    elements = {"head": f'<{prefix}invoke name="NAME">\n', "tail": f"</{prefix}invoke>\n"}
-    return _all_within(
-        f"<{section}>\n", f"</{section}>", **elements | {"notation": parameters} | fields
-    )
+    head, tail = f'<{prefix}invoke name="NAME">\n', f"</{prefix}invoke>\n"
+    fields.setdefault("notation", parameters)
+    return _all_within(f"<{section}>\n", f"</{section}>", head=head, tail=tail, **fields)
 
 
 # A call is a JSON object.
@@ -215,7 +210,6 @@ GLM45 = _each_within(
     head="NAME\n",
     notation=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
     tail="",
-    stops=("<|observation|>",),
 )
 GLM47 = replace(
     GLM45,
@@ -250,7 +244,6 @@ GEMMA4 = _all_within(
     names=("gemma4",),
     head="call:NAME{",
     notation=Literals(assign=":", comma=",", quote='<|"|>'),
-    stops=("<|tool_response>", "<turn|>"),
 )
 LFM2 = _all_within(
     "<|tool_call_start|>[",
@@ -270,7 +263,7 @@ HARMONY = ToolFormat(
     head="<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>",
     tail="",
     between="<|call|><|start|>assistant",
-    stops=HARMONY_CHANNELS.stops,
+    parallel=False,
 )
 _ATEM = _invocations("atem:function_calls", "atem:", names=())
 MUSE = ToolFormat(
@@ -281,7 +274,6 @@ MUSE = ToolFormat(
     notation=_ATEM.notation,
     tail=_ATEM.tail + _ATEM.closing,
     between=MUSE_CHANNELS.closing,
-    stops=MUSE_CHANNELS.stops,
 )
 
 TOOL_FORMATS = (

@@ -85,9 +85,5 @@ class ReplyGrammar:
             heads.append(f"{head} {arguments_rule(rules, form.notation, arguments)}")
             check_size(size := size + len(heads[-1]))
         call = rules.rule(f"({' | '.join(heads)}) {rules.exactly(form.tail)}")
-        more = (
-            f"({rules.exactly(form.between)} {call})*"
-            if several and form.has_parallel_calls
-            else ""
-        )
+        more = f"({rules.exactly(form.between)} {call})*" if several and form.parallel else ""
         return f"{call} {more} {rules.exactly(form.closing)}"

@@ -9,7 +9,7 @@ import msgspec
 from octavo.frontend.parsers import formats
 from octavo.frontend.parsers.formats import TOOL_FORMATS, ToolFormat, ToolParserName
 from octavo.frontend.parsers.parser import ReplyParser, ReplySyntax
-from octavo.frontend.parsers.reasoning import CHANNELS, THINK_TAGS, ReasoningFormat
+from octavo.frontend.parsers.reasoning import THINK_TAGS, ReasoningFormat
 
 # Tokens that only one family has. Many have `<tool_call>`, whatever they write after it.
 _OWN_TOKENS = (
@@ -66,13 +66,6 @@ def named_format(name: ToolParserName, own: ToolFormat | None) -> ToolFormat:
 def reasoning_of_vocabulary(tokens: Set[str]) -> ReasoningFormat | None:
     """The think tags that are among a model's added tokens."""
     return next((each for each in THINK_TAGS if tokens >= each.markers), None)
-
-
-def end_tokens(tokens: Set[str]) -> set[str]:
-    """Those of a model's added tokens that end a reply, though its configs may not list them."""
-    stops = {stop for each in CHANNELS if tokens >= each.markers for stop in each.stops}
-    form = format_of_vocabulary(tokens)
-    return stops.union(form.stops if form else ()).intersection(tokens)
 
 
 def _first_call(text: str, form: ToolFormat) -> tuple[str | None, Any] | None:
