@@ -74,8 +74,7 @@ class ScriptedServer(Server):
         self.running = threading.Event()
         """While this is clear, the engine stands still before a dictated token."""
         self.running.set()
-        parsers = {"tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
-        options = ApiOptions(chat_template=TEMPLATE, **parsers | options)
+        options = ApiOptions(chat_template=TEMPLATE, **options)
         self.service = Service(llm, "tiny", options, capacity=8)
         http = HttpOptions(api_key=[KEY, "other"])
         self._app = build_app(self.service, Metrics(llm.streams, "tiny"), http)
