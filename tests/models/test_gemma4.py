@@ -16,7 +16,14 @@ from tests.executor.test_layouts import layout
 from tests.frontend.inputs.test_lora import error_with, save_adapter
 from tests.models.test_experts import assert_same_in_any_batch, round_to_fp8
 from tests.models.test_families import CHUNKED, scored
-from tests.models.test_hybrids import PROMPT, SMALL, add_tensors, assert_matches, edit_config
+from tests.models.test_hybrids import (
+    PROMPT,
+    SMALL,
+    add_tensors,
+    assert_bfloat16_strays_little,
+    assert_matches,
+    edit_config,
+)
 from tests.ops.harness import GPU_BACKENDS
 from tests.tiny_gemma4 import FAMILIES, FULL, config_of, layers, save
 
@@ -27,6 +34,11 @@ pytestmark = [
 
 SHARING = "gemma4_text small"
 DISTINCT = "gemma4_text experts", SHARING, "muse_glimmer"
+
+
+def each_of(names, *quick):
+    marks = {name: () if name in quick else pytest.mark.extended for name in names}
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +63,7 @@ def test_matches_transformers_and_itself_in_any_batch(name, saved, make_llm):
     assert_same_in_any_batch(llm)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@each_of(FAMILIES, *DISTINCT)
 def test_on_two_shards_and_two_stages(name, saved, make_llm):
     folder, model = saved(name)
     llm = make_llm(folder, **CHUNKED, **layout(2, 2))
@@ -71,7 +83,16 @@ def test_on_a_gpu(name, saved, make_llm):
         assert_matches(llm, model, prompt, 2)
 
 
+@pytest.mark.gpu
+@pytest.mark.extended
 @pytest.mark.parametrize("name", DISTINCT)
+def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(name, tmp_path, make_llm):
+    """A token takes all the experts, since rounding would decide a near tie between two."""
+    model = save(tmp_path, name, **{"top_k_experts": 5} if "experts" in name else {})
+    assert_bfloat16_strays_little(make_llm, tmp_path, model)
+
+
+@each_of(DISTINCT, SHARING)
 def test_adapters_of_every_projection_match_peft(name, saved, tmp_path, make_llm):
     folder, base = saved(name)
     model, adapter = save_adapter(tmp_path, base)
@@ -88,7 +109,7 @@ def test_an_fp8_checkpoint_matches_its_dequantised_model(name, tmp_path, make_ll
     assert_matches(make_llm(tmp_path, **CHUNKED), model)
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+@each_of(DISTINCT, SHARING)
 def test_quantised_as_it_loads(name, saved, make_llm):
     folder, model = saved(name)
     errors = []

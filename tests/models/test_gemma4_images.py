@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import random
+import sys
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -20,9 +21,11 @@ import transformers
 from PIL import Image
 
 from octavo.frontend.inputs.processors.stand_ins import MuseProcessor
+from octavo.runner.hooks.media import MediaHook
 from tests import tiny_gemma4
 from tests.executor.test_layouts import layout
 from tests.frontend.inputs.test_lora import save_adapter
+from tests.models.test_gemma4 import each_of
 from tests.models.test_image_families import DOT, PAIR, TALL, WIDE, Family
 from tests.models.test_images import answers
 from tests.ops.harness import GPU_BACKENDS
@@ -161,7 +164,7 @@ def load(make_llm):
     return lambda folder, **options: make_llm(folder, **usual | options)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_of(NAMES, "small", "unified", "muse")
 def test_a_mixed_batch_in_chunks_matches_transformers_and_itself(name, saved_family, load):
     family = saved_family(name)
     prompts = [
@@ -209,15 +212,26 @@ def test_quantised_and_from_its_saved_state(name, saved_family, load, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.extended
 @pytest.mark.parametrize("name", NAMES)
-def test_on_a_gpu(name, saved_family, load):
-    family = saved_family(name)
-    prompt = family.prompt("A <image>?", picture(1, 18, 12))
-    few = {"do_resize": False} if name in GEMMAS else {}  # The emulator is slow.
+def test_on_a_gpu(name, saved_family, load, monkeypatch):
+    """With small images alone, as the emulator is slow."""
+    monkeypatch.setattr(MediaHook, "profile_run", lambda _: None)
+    processing = sys.modules[transformers.Gemma4ImageProcessorPil.__module__]
+    monkeypatch.setattr(processing, "_SUPPORTED_SOFT_TOKENS", (6, 70))
+    family, few = saved_family(name), {"max_soft_tokens": 6} if name in GEMMAS else {}
+    prompt = family.prompt("A <image>?", picture(1, 24, 16))
     with GPU_BACKENDS[0].selected() as gpu:
         small = {"max_num_seqs": 2, "max_model_len": 32, "mm_processor_kwargs": few}
         llm = load(family.folder, device=gpu.device, **small)
         (output,) = family.scored(llm, prompt, max_tokens=2)
     assert family.error(output, prompt, **few) < 1e-3
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", NAMES)
+def test_the_image_that_a_gpu_is_profiled_with_is_the_largest(name, saved_family, load):
+    tower = load(saved_family(name).folder)._engine.executor.runner.model.tower
+    with torch.inference_mode():
+        assert len(tower.encode(tower.largest_input())) == (4096 if name == "muse" else 1120)
 
 
 def test_the_unified_encoder_under_transformers_own_names(saved_family, load, tmp_path):

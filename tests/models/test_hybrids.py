@@ -110,12 +110,16 @@ def test_on_a_gpu(name, tmp_path, make_llm):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["qwen3_5_text", "granitemoehybrid dense", "lfm2"])
 def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(name, tmp_path, make_llm):
-    model, tokens = save(tmp_path, name), PROMPT["prompt_token_ids"][:27]
+    assert_bfloat16_strays_little(make_llm, tmp_path, save(tmp_path, name))
+
+
+def assert_bfloat16_strays_little(make_llm, folder, model):
+    tokens = PROMPT["prompt_token_ids"][:27]
     with GPU_BACKENDS[0].selected() as gpu:
-        llm = make_llm(tmp_path, device=gpu.device, **CHUNKED | SMALL | {"dtype": "bfloat16"})
+        llm = make_llm(folder, device=gpu.device, **CHUNKED | SMALL | {"dtype": "bfloat16"})
         scoring = {"prompt_logprobs": 9, "logprobs": 9, "max_tokens": 3, "ignore_eos": True}
         (output,) = tiny.generate(llm, {"prompt_token_ids": tokens}, **scoring)
-    halved = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    halved = type(model).from_pretrained(folder, dtype=torch.bfloat16)
     exact, rounded = (tiny.reference_logprobs(each, tokens) for each in (model, halved))
     assert tiny.logprob_errors(output, model).mean() < 1.5 * (exact - rounded).abs().mean()
 

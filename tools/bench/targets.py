@@ -106,8 +106,9 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
         network = transformers.AutoModelForCausalLM.from_config(c)
     weights = queries = keys = 0.0  # Those that a token meets; the widths of all attention layers.
     mxfp4 = 0.0  # Those of experts in that format, whose products are of integers.
-    skipped = 0.0  # Those of layers that cache nothing, which a prompt's tokens need not meet.
-    caching = c.num_hidden_layers - getattr(c, "num_kv_shared_layers", 0)
+    skipped = 0.0  # Those after Gemma 4's last write to the cache, which a prompt need not meet.
+    shared = getattr(c, "num_kv_shared_layers", -1)
+    last_caching = c.num_hidden_layers - 1 - shared
     for name, matrix in network.named_parameters():
         if "embed_tokens" in name or "lm_head" in name or matrix.dim() == 1:
             continue
@@ -117,7 +118,8 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
             mxfp4 += met
             continue
         weights += met
-        if (layer := re.search(r"layers\.(\d+)", name)) and int(layer[1]) >= caching:
+        layer = re.search(r"layers\.(\d+)", name)
+        if layer and int(layer[1]) >= last_caching + bool(re.search(r"\.[qkv]_proj", name)):
             skipped += met
         elif name.endswith("k_proj.weight"):
             keys += len(matrix)

@@ -6,6 +6,7 @@ passes: all its tokens go as far as that write, and only the end of each chunk f
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,8 +42,8 @@ class Tail:
         model = instance.model
         assert isinstance(model, Decoder)
         self._table = table
-        own = list(model.blocks[_last_caching(model) :])
-        before = [*model.blocks[: -len(own)], own[0].write_cache]
+        own: list[Any] = list(model.blocks[_last_caching(model) :])
+        before: list[Any] = [*model.blocks[: -len(own)], own[0].write_cache]
         self._stream, self._hidden = (
             lazy_zeros((limits.max_step_tokens, width), instance.activation_dtype, instance.device)
             for width in (model.stream_width, model.hidden_size)

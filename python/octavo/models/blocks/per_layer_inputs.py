@@ -60,8 +60,11 @@ class PerLayerInputs(Layer):
         if not self._looked_up_as:
             return ids
         rows = torch.empty(len(ids), dtype=ids.dtype, device=ids.device)
-        callback(lambda rows, ids: torch.index_select(self._rows, 0, ids, out=rows), rows, ids)
+        callback(self._renumber, rows, ids)
         return rows
+
+    def _renumber(self, rows: Tensor, ids: Tensor) -> None:
+        torch.index_select(self._rows, 0, ids, out=rows)
 
 
 class PerLayerBranch(nn.Module):

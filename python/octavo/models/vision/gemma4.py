@@ -133,7 +133,8 @@ class ClippedLinear(Linear):
     def forward(self, x: Any, into: Any = None) -> Any:
         if not self._clipped:
             return super().forward(x)
-        return super().forward(x.clamp(*self._bounds[:2])).clamp_(*self._bounds[2:])
+        out: Any = super().forward(x.clamp(*self._bounds[:2]))
+        return out.clamp_(*self._bounds[2:])
 
 
 class ClippedAttention(Mixer):
@@ -205,7 +206,8 @@ class Gemma4Tower(Gemma4Encoder):
         self._standardizes: bool = vision.standardize
         self.patches = Linear(3 * self.patch**2, {_TOWER + "patch_embedder.input_proj": width})
         clipped = vision.use_clipped_linears
-        mlp, mixer = (partial(each, clipped=clipped) for each in (ClippedMLP, ClippedAttention))
+        mlp = partial(ClippedMLP, clipped=clipped)
+        mixer = partial(ClippedAttention, clipped=clipped)
         self.stack = EncoderStack(a, _NAMES, SandwichBlock, mlp, mixer)
 
     @property

@@ -93,11 +93,11 @@ class MuseTower(VisionTower):
 
     def forward(self, image: ImageInput) -> Tensor:
         (pixels,) = self.patches_of(image, self.patch)
-        grid = pixels.shape[:2]
+        grid = rows, columns = pixels.shape[:2]
         x = self.patches(pixels.flatten(2).flatten(0, 1).repeat(1, self.frames))
-        x += self._stretched_positions(*grid)
-        order, windows = by_window(*grid, self._side)
-        row, column = np.divmod(order, grid[1])
+        x += self._stretched_positions(rows, columns)
+        order, windows = by_window(rows, columns, self._side)
+        row, column = np.divmod(order, columns)
         whole = grid_layout(column + 1, row + 1, self._frequencies, self._frequencies, self.device)
         layouts = {FULL: whole, _WINDOWED: whole._replace(windows=windows)}
         x = self.first_norm(x)[torch.from_numpy(order)]

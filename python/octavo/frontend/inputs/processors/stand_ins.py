@@ -9,7 +9,7 @@ from transformers.image_processing_backends import PilBackend
 from transformers.image_utils import PILImageResampling, SizeDict
 
 
-class MuseProcessor(PilBackend):
+class MuseProcessor(PilBackend):  # type: ignore[misc]
     """Scales an image to whole squares of patches, and to at most `max_image_tokens` of those."""
 
     do_resize = do_rescale = do_normalize = do_convert_rgb = True
