@@ -16,8 +16,12 @@ void bind_on_gpu(pybind11::module_& module, const char* name, Field Owner::*... 
 }  // namespace
 
 void bind_gemm_ops(pybind11::module_& module) {
-  pybind11::native_enum<Codes>(module, "Codes", "enum.Enum")
-      .value("uint4", Codes::uint4)
+  pybind11::native_enum<Codes> codes(module, "Codes", "enum.Enum");
+  for (int i = 0; i < kBlockTypes; ++i) {
+    const auto type = static_cast<BlockType>(i);
+    codes.value(format_of(type).name, codes_of(type));
+  }
+  codes.value("uint4", Codes::uint4)
       .value("uint8", Codes::uint8)
       .value("e4m3", Codes::e4m3)
       .value("sparse_uint4", Codes::sparse_uint4)
@@ -30,7 +34,7 @@ void bind_gemm_ops(pybind11::module_& module) {
                  &M::tickets);
   using U = Unpack;
   bind_on_gpu<U>(module, "unpack", &U::out, &U::slabs, &U::scales, &U::row_scales, &U::codes,
-                 &U::group_shift, &U::gated);
+                 &U::group_shift, &U::gated, &U::ids);
 
   module.attr("SCALE_BLOCK") = kScaleBlock;
   using A = ActivateAndQuantize;

@@ -3,6 +3,7 @@
 #include <pybind11/native_enum.h>
 
 #include "bindings/bind.h"
+#include "core/block_types.h"
 
 namespace octavo {
 
@@ -20,8 +21,18 @@ void bind_layer_ops(pybind11::module_& module) {
       .finalize();
   module.attr("GROUP_UNIT") = kGroupUnit;
   module.attr("MAX_GROUP_SIZE") = kMaxGroupSize;
-  pybind11::native_enum<Encoding>(module, "Encoding", "enum.Enum")
-      .value("plain", Encoding::plain)
+  pybind11::native_enum<Encoding> encodings(module, "Encoding", "enum.Enum");
+  pybind11::dict block_types;
+  for (int i = 0; i < kBlockTypes; ++i) {
+    const auto type = static_cast<BlockType>(i);
+    const BlockFormat format = format_of(type);
+    encodings.value(format.name, encoding_of(type, false));
+    encodings.value((format.name + std::string("_rounding")).c_str(), encoding_of(type, true));
+    block_types[format.name] =
+        pybind11::make_tuple(format.weights, format.bytes, step_bytes_of(type));
+  }
+  module.attr("BLOCK_TYPES") = block_types;
+  encodings.value("plain", Encoding::plain)
       .value("e4m3", Encoding::e4m3)
       .value("int8", Encoding::int8)
       .value("int4", Encoding::int4)

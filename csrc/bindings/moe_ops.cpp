@@ -20,7 +20,7 @@ void bind_moe_ops(pybind11::module_& module) {
   bind(module, "fused_moe", &F::out, &F::x, &F::weights, &F::ids, &F::up, &F::up_encoding,
        &F::up_order, &F::down, &F::down_encoding, &F::down_order, &F::activation, &F::gated,
        &F::shared, &F::shared_gate, &F::hidden, &F::up_bias, &F::down_bias, &F::limit, &F::alpha,
-       &F::beta);
+       &F::beta, &F::gate, &F::gate_encoding, &F::gate_order);
 
   pybind11::list tiles;
   for (const ExpertTile& tile : kExpertTiles)

@@ -3,9 +3,25 @@
 #include "core/check.h"
 
 namespace octavo {
+namespace {
+
+void check_blocks(const FragmentWeight& weight, int64_t rows, int64_t depth) {
+  const BlockFormat format = format_of(type_of(weight.codes));
+  const int64_t blocks = (depth + format.weights - 1) / format.weights;
+  const int64_t strips = (rows + kSlabRows - 1) / kSlabRows, halves = (format.bytes + 1) / 2;
+  Expect("slabs", weight.slabs)
+      .dtype(DType::i32)
+      .shape({blocks, strips, halves * kSlabRows / 2})
+      .contiguous();
+  Expect("row_scales", weight.row_scales).vector(DType::f32, weight.rows());
+  if (format.grid_bytes) Expect("scales", weight.scales).vector(DType::i8, format.grid_bytes);
+}
+
+}  // namespace
 
 void FragmentWeight::check(int64_t used_rows, int64_t used_depth) const {
   require(used_depth > 0 && used_depth < 1 << 30, "the depth must be from 1 to 2^30");
+  if (has_blocks(codes)) return check_blocks(*this, used_rows, used_depth);
   require(group_shift >= 5 && group_shift <= 30, "group_shift must be from 5 to 30");
   const int64_t depth = (used_depth + kDepthMultiple - 1) / kDepthMultiple * kDepthMultiple;
   const int64_t strips = (used_rows + kSlabRows - 1) / kSlabRows;
@@ -30,7 +46,9 @@ void MixedMatmul::check() const {
 void Unpack::check() const {
   Expect("out", out).floating().shape({kAny, kAny}).dense_rows();
   require(!gated || out.shape[0] % 2 == 0, "a gated weight must have an even number of rows");
-  FragmentWeight::check(out.shape[0], out.shape[1]);
+  FragmentWeight::check(ids ? rows() : out.shape[0], out.shape[1]);
+  if (ids) Expect("ids", ids).vector(DType::i32, out.shape[0]);
+  require(!ids || (has_blocks(codes) && !gated), "only blocks that are not gated take ids");
 }
 
 void QuantizedRows::check(int64_t tokens, int64_t width) const {

@@ -1,13 +1,23 @@
 // A GPU's matrix products on quantised weights.
 #pragma once
 
-#include "core/layer_ops.h"
+#include "core/block_types.h"
 #include "core/scaled_matmul.h"
 
 namespace octavo {
 
 // How a weight's values are stored. The sparse ones keep two of every four.
 enum class Codes : uint8_t { uint4, uint8, e4m3, sparse_uint4, sparse_uint8 };
+
+// Each of GGUF's block types is one too.
+constexpr int kFirstBlockCodes = 64;
+constexpr Codes codes_of(BlockType type) {
+  return static_cast<Codes>(kFirstBlockCodes + static_cast<int>(type));
+}
+constexpr bool has_blocks(Codes codes) { return static_cast<int>(codes) >= kFirstBlockCodes; }
+constexpr BlockType type_of(Codes codes) {
+  return static_cast<BlockType>(static_cast<int>(codes) - kFirstBlockCodes);
+}
 
 // A weight in fragment order is cut into slabs of 16 rows by 64 columns, each of two units of 32
 // columns. gpu/gemm/slab.h says where a value lies in its slab.
@@ -26,6 +36,9 @@ constexpr int slab_words(Codes codes) {
 
 // weight[row, k] = row_scales[row] * scale * (code - zero), by the scale and zero of k's group.
 // Group scales are at most 1, so that they survive in 16 bits whatever the weight's magnitude.
+//
+// Blocks have their scales within `slabs`, which gpu/gemm/blocks.h lays out. Their `scales` are the
+// type's int8 grid, if it has one, and `group_shift` is not read.
 struct FragmentWeight {
   Tensor slabs;       // [depth / 64, rows / 16, slab_words] int32
   Tensor scales;      // [groups, rows] int32: a float32 whose lowest byte is really the zero point
@@ -56,6 +69,7 @@ struct MixedMatmul : FragmentWeight {
 struct Unpack : FragmentWeight {
   Tensor out;  // [N, K]
   bool gated;
+  Tensor ids;  // [N] int32, optional, for blocks that are not gated: the rows to take
 
   void check() const;
 };

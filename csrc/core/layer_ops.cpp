@@ -1,11 +1,29 @@
 #include "core/layer_ops.h"
 
+#include "core/block_types.h"
 #include "core/check.h"
 
 namespace octavo {
+namespace {
+
+void check_blocks(const char* name, const Tensor& weight, Encoding encoding, const Tensor& order,
+                  int64_t panels, int64_t depth) {
+  const BlockType type = type_of(encoding);
+  const int64_t size = format_of(type).weights;
+  if (order) Expect("order", order).vector(DType::i32, kAny);
+  const int64_t steps = ((order ? order.shape[0] : depth) + size - 1) / size;
+  require(steps > 0 && (!order || order.shape[0] % size == 0), "an order must cover whole blocks");
+  Expect(name, weight)
+      .dtype(DType::u8)
+      .shape({panels, 1, panel_bytes_of(type, steps)})
+      .contiguous();
+}
+
+}  // namespace
 
 void check_packed(const char* name, const Tensor& weight, Encoding encoding, const Tensor& order,
                   int64_t panels, int64_t depth) {
+  if (has_blocks(encoding)) return check_blocks(name, weight, encoding, order, panels, depth);
   require(!order || is_integer(encoding), "only integer weights take an order");
   if (encoding == Encoding::bfloat) Expect(name, weight).dtype(DType::bf16);
   if (encoding == Encoding::plain || encoding == Encoding::bfloat) {

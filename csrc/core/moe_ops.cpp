@@ -91,6 +91,13 @@ Linear FusedMoe::up_of(int64_t expert, const Tensor& inputs, const Tensor& hidde
   return layer;
 }
 
+Linear FusedMoe::gate_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const {
+  Linear layer{hidden_rows, inputs, item(gate, expert), {}, activation, false};
+  layer.encoding = gate_encoding;
+  layer.order = item(gate_order, expert);
+  return layer;
+}
+
 Linear FusedMoe::down_of(int64_t expert, const Tensor& hidden_rows, const Tensor& outputs) const {
   Linear layer{
       outputs, hidden_rows, item(down, expert), item(down_bias, expert), Activation::identity,
@@ -119,6 +126,11 @@ void FusedMoe::check() const {
   hidden_rows.shape[0] = x.shape[0];
   up_of(0, x, hidden_rows).check();
   down_of(0, hidden_rows, out).check();
+  if (!gate) return;
+  require(!gated && !up_bias, "a gate that is packed apart goes with a plain `up`, with no bias");
+  Expect("gate", gate).shape({experts, kAny, kAny, kAny});
+  if (gate_order) Expect("gate_order", gate_order).shape({experts, kAny});
+  gate_of(0, x, hidden_rows).check();
 }
 
 void ExpertMatmul::check() const {
@@ -137,13 +149,16 @@ void ExpertMatmul::check() const {
   const int64_t rows = out || !gated ? width : 2 * width, depth = x.shape[1];
   Expect("slabs", slabs).shape({kAny, kAny, kAny, kAny}).contiguous();
   check_experts(slabs.shape[0]);
-  if (scales) {
+  if (scales || row_scales) {
     require(!is_sparse(codes), "experts must not be packed as 2:4");
-    Expect("scales", scales).shape({slabs.shape[0], kAny, kAny}).contiguous();
+    if (!has_blocks(codes))
+      Expect("scales", scales).shape({slabs.shape[0], kAny, kAny}).contiguous();
+    if (has_blocks(codes) && scales) Expect("scales", scales).shape({slabs.shape[0], kAny});
     Expect("row_scales", row_scales).shape({slabs.shape[0], kAny});
     FragmentWeight{item(slabs, 0), item(scales, 0), item(row_scales, 0), codes, group_shift}.check(
         rows, depth);
   } else {
+    require(!has_blocks(codes), "blocks need row_scales");
     const int64_t along = parts(depth, kSlabColumns), strips = parts(rows, kSlabRows);
     Expect("slabs", slabs).dtype(x.dtype).shape({kAny, along, strips, kSlabRows * kSlabColumns});
   }

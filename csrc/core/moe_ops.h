@@ -81,9 +81,15 @@ struct FusedMoe {
   Tensor down_bias;    // likewise
   float limit;         // 0 for none
   float alpha, beta;
+  // Optional: the gate as a matrix of its own, because it is not encoded as `up` is. That is then
+  // packed as if it had no gate, and takes no activation.
+  Tensor gate;
+  Encoding gate_encoding;
+  Tensor gate_order;
 
   // An expert's two layers, with these rows of `hidden` between them.
   Linear up_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const;
+  Linear gate_of(int64_t expert, const Tensor& inputs, const Tensor& hidden_rows) const;
   Linear down_of(int64_t expert, const Tensor& hidden_rows, const Tensor& outputs) const;
 
   void check() const;

@@ -24,7 +24,7 @@ void PackFloats::check() const {
 }
 
 void PackCodes::check() const {
-  require(encoding != Encoding::plain, "codes need a quantised encoding");
+  require(encoding != Encoding::plain && !has_blocks(encoding), "codes need a quantised encoding");
   Expect("codes", codes).shape({kAny, kAny}).dense_rows();
   Expect("scales", scales).dtype(DType::f32).shape({codes.shape[0], kAny});
   if (encoding == Encoding::e4m3) {
@@ -35,6 +35,17 @@ void PackCodes::check() const {
   }
   check_packed("out", out, encoding, {}, panels_of(codes, gated), codes.shape[1]);
   Expect("owners", owners).vector(DType::i64, out.shape[1]);
+}
+
+void PackBlocks::check() const {
+  require(has_blocks(encoding), "blocks need the encoding of their type");
+  const BlockFormat format = format_of(type_of(encoding));
+  Expect("blocks", blocks).dtype(DType::u8).shape({kAny, kAny}).dense_rows();
+  require(blocks.shape[1] % format.bytes == 0, "rows must be whole blocks");
+  Expect("scales", scales).dtype(DType::f32).shape({blocks.shape[0]});
+  if (format.grid_bytes) Expect("grid", grid).vector(DType::i8, format.grid_bytes);
+  const int64_t depth = blocks.shape[1] / format.bytes * format.weights;
+  check_packed("out", out, encoding, {}, panels_of(blocks, gated), depth);
 }
 
 void RoundRotated::check() const {

@@ -3,7 +3,7 @@
 // They have no GPU kernels: a GPU rounds and packs with torch, whose ops are quick there.
 #pragma once
 
-#include "core/layer_ops.h"
+#include "core/block_types.h"
 
 namespace octavo {
 
@@ -22,6 +22,18 @@ struct PackCodes {
   Tensor scales;       // [N, G] float32
   Tensor zero_points;  // [N, G] uint8, for integer codes
   Tensor owners;       // [packed groups] int64: the column of `scales` that each group takes
+  Encoding encoding;
+  bool gated;
+
+  void check() const;
+};
+
+// Packs a matrix of GGUF's blocks, likewise. The process keeps the grid for the kernels.
+struct PackBlocks {
+  Tensor out;     // packed, and zero beforehand
+  Tensor blocks;  // [N, bytes] uint8
+  Tensor scales;  // [N] float32
+  Tensor grid;    // [any] int8, if the type has one
   Encoding encoding;
   bool gated;
 

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "core/block_types.h"
+
 namespace octavo::cpu {
 namespace {
 
@@ -52,7 +54,7 @@ std::atomic<const LevelInfo*> current{&supported.back()};
 }  // namespace
 
 Product LevelInfo::product(const Linear& op) const {
-  if (is_integer(op.encoding)) return integers(op);
+  if (is_integer(op.encoding) || rounds_for_blocks(op.encoding)) return integers(op);
   return bfloats && op.encoding == Encoding::bfloat ? bfloats(op) : floats(op);
 }
 

@@ -167,8 +167,8 @@ def test_mistakes_with_a_sharded_checkpoint(tmp_path, make_llm, monkeypatch):
     (saved / "model-rank-1-part-0.safetensors").unlink()
     with pytest.raises(ValueError, match="lacks model-rank-1-part-0"):
         make_llm(saved, load_format="sharded_state", **layout(2))
-    (saved / "sharded_state.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(ValueError, match="format version 3"):
+    (saved / "sharded_state.json").write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(ValueError, match="format version 4"):
         make_llm(saved, load_format="sharded_state", **layout(2))
 
     monkeypatch.setattr("octavo.frontend.saving._write", lambda *_: 1 / 0)

@@ -92,6 +92,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"lora_shrink", run<LoraShrink>},
     {"moe_align_block_size", run<AlignBlocks>},
     {"norm", run<Norm>},
+    {"pack_blocks", run<PackBlocks>},
     {"pack_codes", run<PackCodes>},
     {"pack_floats", run<PackFloats>},
     {"penalize", run<Penalize>},

@@ -59,6 +59,7 @@ def valid_calls():
             r(2, 1),
             r(2, 4),
             *(r(2, 32), r(2, 16), 7.0, 1.7, 1.0),
+            *(None, *plain),
         ],
         "lora_shrink": [r(2, 16), r(2, 7), r(1, 1, 8, 16), *adapted],
         "lora_lookup": [r(2, 16), two(), 7, r(1, 1, 8, 16), *adapted],

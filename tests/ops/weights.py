@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import gguf
-import numpy as np
 import torch
 
 from octavo import ops
@@ -64,17 +62,10 @@ CPU_KINDS = KINDS | {"rotated": rotated}
 
 def block_bytes(type, n, k):
     """Random blocks of a GGUF type, of which none has a huge, tiny or broken scale."""
-    kind, (weights, size) = gguf.GGMLQuantizationType[type], ops.BLOCK_TYPES[type]
-    pool = torch.randint(256, (4096, size), dtype=torch.uint8)
-    with np.errstate(all="ignore"):
-        peaks = torch.from_numpy(gguf.quants.dequantize(pool.numpy(), kind)).abs().amax(1)
-    pool = pool[(peaks > 0.5) & (peaks < (4 if type != "NVFP4" else 64))]
-    return pool[torch.randint(len(pool), (n, k // weights))].flatten(1)
+    return ops.BlockWeight.random(type, n, k, 1.0).values
 
 
 def blocks(type, n, k):
-    """A block weight. If `k` is not whole blocks, the last is cut."""
-    size = ops.BLOCK_TYPES[type][0]
-    data = block_bytes(type, n, -(-k // size) * size)
-    scales = (torch.rand(n) + 0.5) / k**0.5 / (1 if type != "NVFP4" else 8)
-    return ops.BlockWeight.from_gguf(data, type, scales).columns(0, k)
+    """A block weight with a factor for each row. If `k` is not whole blocks, the last is cut."""
+    weight = ops.BlockWeight.random(type, n, k, k**-0.5)
+    return replace(weight, scales=weight.scales * (torch.rand(n) + 0.5))

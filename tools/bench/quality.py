@@ -6,9 +6,12 @@ The text is the Python language reference that ships with Python, in windows of 
 
 import argparse
 import json
+from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
 
 import torch
+from libllama import LlamaCpp
 from torch.nn.modules.module import register_module_forward_hook
 
 from octavo import LLM, SamplingParams
@@ -40,6 +43,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("modes", nargs="*", type=json.loads, help="Octavo's keywords, as JSON")
+    parser.add_argument("--llama-cpp", metavar="LIBLLAMA", help="also score each mode's GGUF file")
     args = parser.parse_args()
 
     with LLM(args.model) as llm:
@@ -55,16 +59,22 @@ def main() -> None:
 
     base = torch.cat(list(map(scores, exact, windows))).mean().neg().exp()
     print(f"{len(tokens)} tokens, 16-bit perplexity {base:.3f}", flush=True)
-    for mode in args.modes or MODES:
+
+    def report(name: str, logprobs_of: Callable[[list[int]], torch.Tensor]) -> None:
         own, divergences = [], []
-        with LLM(**{"model": args.model, "skip_tokenizer_init": True} | mode) as llm:
-            for window, expected in zip(windows, exact, strict=True):
-                rows = logprobs(llm, window.tolist())
-                own.append(scores(rows, window))
-                divergences.append((expected.exp() * (expected - rows)).sum(1))
+        for window, expected in zip(windows, exact, strict=True):
+            rows = logprobs_of(window.tolist())
+            own.append(scores(rows, window))
+            divergences.append((expected.exp() * (expected - rows)).sum(1))
         perplexity, divergence = torch.cat(own).mean().neg().exp(), torch.cat(divergences).mean()
         figures = f"{perplexity:.3f} ({perplexity / base - 1:+.2%}), KL {divergence:.4f}"
-        print(f"{json.dumps(mode)}: {figures}", flush=True)
+        print(f"{name}: {figures}", flush=True)
+
+    for mode in args.modes or MODES:
+        with LLM(**{"model": args.model, "skip_tokenizer_init": True} | mode) as llm:
+            report(json.dumps(mode), partial(logprobs, llm))
+        if args.llama_cpp and mode.get("model", "").endswith(".gguf"):
+            report("llama.cpp on that file", LlamaCpp(args.llama_cpp, mode["model"]).logprobs)
 
 
 if __name__ == "__main__":

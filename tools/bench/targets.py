@@ -14,6 +14,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import gguf
 import peers
 import torch
 import transformers
@@ -50,6 +51,8 @@ class Case:
     openvino: str | None = None
     """The exported model's folder."""
     transformers: bool = False
+    same_file: bool = False
+    """Whether Octavo loads the GGUF file too. `model` is then only for the limit."""
 
 
 def targets(decode: float, prefill: float, batch: float) -> dict[str, float]:
@@ -70,6 +73,16 @@ CASES = {
         gguf="granite-f16",
         transformers=True,
     ),
+    **{
+        prefix + name: Case(
+            f"{title}, {name}", model, targets(1.4, 1.5, 2.5), gguf=prefix + name, same_file=True
+        )
+        for prefix, title, model in (
+            ("", SMOL, DEFAULT_MODEL),
+            ("granite-", "Granite 1B MoE", GRANITE),
+        )
+        for name in ("Q4_K_M", "Q8_0")
+    },
     "wide": Case("Wide Llama, 16-bit", "wide", {"prefill": 1.25}, transformers=True),
     **{
         name: Case(f"Small {title}, 16-bit", name, targets(1.3, 1.5, 2), gguf=name)
@@ -96,7 +109,18 @@ def measure_ceilings() -> dict[str, float]:
     return {name: float(value) * 1e9 for name, value in re.findall(r"(\w+): ([\d.]+)", lines)}
 
 
-def limit(model: str, quantization: str | None, workload: str, peak: dict[str, float]) -> float:
+def bits_of(case: Case, folder: Path) -> tuple[float, float]:
+    """The mean bits of a weight in the layers, and in the head."""
+    if not case.same_file:
+        return BITS[case.quantization]
+    tensors = {t.name: t for t in gguf.GGUFReader(folder / f"{case.gguf}.gguf").tensors}
+    head = tensors.get("output.weight") or tensors["token_embd.weight"]
+    layers = [tensor for name, tensor in tensors.items() if name.startswith("blk.")]
+    size, count = sum(t.n_bytes for t in layers), sum(t.n_elements for t in layers)
+    return 8 * size / count, 8 * head.n_bytes / head.n_elements
+
+
+def limit(model: str, widths: tuple[float, float], workload: str, peak: dict[str, float]) -> float:
     """The tokens a second if decoding took only its reads, and the others only their products.
 
     A recurrent layer's state and its arithmetic count for nothing.
@@ -128,8 +152,8 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
         ):
             queries += matrix.shape[1]
     head = c.vocab_size * c.hidden_size
+    bits, head_bits = widths
     if workload == "decode":
-        bits, head_bits = BITS[quantization]
         cache = 2 * keys * 2 * 192  # At the mean length.
         return peak["read"] / ((weights * bits + mxfp4 * 4.25 + head * head_bits) / 8 + cache)
     floats = peak.get("bfloat16", peak["float32"])
@@ -138,14 +162,15 @@ def limit(model: str, quantization: str | None, workload: str, peak: dict[str, f
     for size, new in shapes:
         tokens = size + new - 1
         products = tokens * (weights - skipped) + new * (skipped + head)
-        seconds += 2 * products / (peak["int8"] if quantization else floats)
+        seconds += 2 * products / (peak["int8"] if bits < 16 else floats)
         seconds += 2 * tokens * mxfp4 / peak["int8"]
         seconds += 2 * queries * tokens**2 / floats
     return (sum(new for _, new in shapes) if workload == "batch" else 1024) / seconds
 
 
 def flags_for(case: Case, model: str, a: argparse.Namespace) -> list[str]:
-    flags = ["--model", model, "--options", json.dumps({"quantization": case.quantization})]
+    loaded = a.peers / f"{case.gguf}.gguf" if case.same_file else model
+    flags = ["--model", loaded, "--options", json.dumps({"quantization": case.quantization})]
     flags += ["--repeats", a.repeats, "--workloads", *(w for w in a.workloads if w in case.targets)]
     if case.gguf:
         flags += ["--llama-cpp", a.peers / "llama-server", a.peers / f"{case.gguf}.gguf"]
@@ -185,7 +210,7 @@ def main() -> None:
     for case, model, workload, rates in results:
         ours, target = rates.pop("octavo"), case.targets[workload]
         ratio = ours / max(rates.values())
-        most = limit(model, case.quantization, workload, peak)
+        most = limit(model, bits_of(case, a.peers), workload, peak)
         theirs = [f"{rates[peer]:,.0f}" if peer in rates else "" for peer in PEERS]
         cells = case.title, workload, f"{ours:,.0f}", *theirs, f"{most:,.0f}", f"{ours / most:.0%}"
         print(f"| {' | '.join(cells)} | {target} | {ratio:.2f} |")

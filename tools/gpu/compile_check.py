@@ -29,6 +29,7 @@ INSTRUCTIONS = {
     "attention_(prefill|decode|sliced)_kernel": MMA,
     "mixed_mma_kernel.*CodesE[012]": MMA,
     "mixed_mma_kernel.*CodesE[34]": ("HMMA.SP", "LDSM", "LDGSTS"),
+    "block_(matmul|experts)_kernel.*MmaSums": ("HMMA",),
     "^sm80_int8": ("IMMA", "LDGSTS"),
     "^sm89_fp8": ("QMMA", "LDGSTS"),
     "^sm90a_int8": ("IGMMA", "UTMALDG"),  # wgmma and TMA

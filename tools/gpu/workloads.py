@@ -232,6 +232,20 @@ def weight_only(bits: int, tokens: int, bench: Bench, sparse: bool = False) -> W
     return _block(bench, tokens, ((bits / 2 + 1 if sparse else bits) + 1 / 4) / 8, calls, goal=goal)
 
 
+def blocks(type: str, tokens: int, bench: Bench) -> Workload:
+    """`weight_only`, for one of GGUF's types."""
+    calls, (weights, size) = [], ops.BLOCK_TYPES[type]
+    for n, k in _projections(bench):
+        x, weight = bench.random(tokens, k), _blocks(bench, n, k, type)
+        ours, theirs = partial(ops.linear, x, ops.pack_linear(weight)), bench.random(n, k)
+        calls.append((ours, partial(F.linear, x, theirs), partial(reference.linear, x, weight)))
+    return _block(bench, tokens, size / weights, calls)
+
+
+def _blocks(bench: Bench, n: int, k: int, type: str) -> ops.BlockWeight:
+    return ops.BlockWeight.random(type, n, k, k**-0.5).to(bench.device)
+
+
 def adapters(tokens: int, bench: Bench) -> Workload:
     """Eight adapters of rank 16 with their base layers. torch's figure is for the base alone."""
     tokens, slots, rank = bench.size(tokens, min(tokens, 9)), 8, 16
@@ -266,15 +280,22 @@ def adapters(tokens: int, bench: Bench) -> Workload:
     return _block(bench, tokens, 2, calls, goal=(0.8, "torch"))
 
 
-def experts(tokens: int, bench: Bench, bits: int = 16, gpt_oss: bool = False) -> Workload:
+_MXFP4_BITS = 4.25
+
+
+def experts(tokens: int, bench: Bench, bits: float = 16, gpt_oss: bool = False) -> Workload:
     sizes = (32, 4, 2880, 2880) if gpt_oss else (128, 8, 2048, 768)
     count, top_k, width, inner = bench.size(sizes, (4, 2, 128, 128))
     tokens = bench.size(tokens, min(tokens, 17))
     shapes = (2 * inner, width), (width, inner)
     if bits == 16:
         gate_up, down = (bench.random(count, n, k) / k**0.5 for n, k in shapes)
+    elif bits == _MXFP4_BITS:
+        gate_up, down = ([_blocks(bench, n, k, "MXFP4") for _ in range(count)] for n, k in shapes)
     else:
-        gate_up, down = ([_grouped(bench, n, k, bits) for _ in range(count)] for n, k in shapes)
+        gate_up, down = (
+            [_grouped(bench, n, k, int(bits)) for _ in range(count)] for n, k in shapes
+        )
     biases = tuple(bench.random(count, n) for n, _ in shapes) if gpt_oss else None
     activation = ops.ClampedSwiGLU(2.0, 1.702, 1.0) if gpt_oss else "silu"
     packed = ops.pack_experts(count, gate_up.__getitem__, down.__getitem__, biases=biases)
@@ -397,6 +418,19 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         **{f"4-bit weights, {m} tokens": partial(weight_only, 4, m) for m in (1, 16, 64, 1024)},
         "4-bit 2:4 weights, 16 tokens": partial(weight_only, 4, 16, sparse=True),
         "8-bit weights, 16 tokens": partial(weight_only, 8, 16),
+    },
+    "blocks": {
+        **{f"Q4_K, {m} tokens": partial(blocks, "Q4_K", m) for m in (1, 16, 64, 1024)},
+        **{
+            f"{name}, 1 token": partial(blocks, name, 1)
+            for name in ("Q6_K", "Q8_0", "NVFP4", "IQ2_XS")
+        },
+        **{
+            f"gpt-oss's MXFP4 experts, {m} tokens": partial(
+                experts, m, bits=_MXFP4_BITS, gpt_oss=True
+            )
+            for m in (16, 4096)
+        },
     },
     "experts": {
         **{f"128 experts, {m} tokens": partial(experts, m) for m in (1, 16, 512, 4096)},

@@ -3,7 +3,7 @@
 // Weights are packed in panels of 16 outputs (core/layer_ops.h). Threads split rows and panels,
 // never K. A task is one block of rows by one panel of outputs, which takes two panels of gated
 // weights, and the level's product (products/) does the arithmetic.
-#include "cpu/simd/vec.h"
+#include "cpu/products/blocked.h"
 
 namespace octavo::cpu {
 namespace {
@@ -39,10 +39,9 @@ class Blocks {
  private:
   // Prepares those of these tokens that lie in block b.
   void prepare(int64_t b, char* data, Range tokens) const {
-    const Range all = rows(b), part = intersect(all, tokens);
-    const float* x[kBlockRows];
-    for (int64_t row = part.begin; row < part.end; ++row) x[row - all.begin] = op_.x.at<float>(row);
-    product_.prepare(op_, {data, all.size()}, {part.begin - all.begin, part.end - all.begin}, x);
+    const Range all = rows(b);
+    prepare_block(product_, op_, {data, all.size()}, all, intersect(all, tokens),
+                  [&](int64_t row) { return op_.x.at<float>(row); });
   }
 
   const Linear& op_;

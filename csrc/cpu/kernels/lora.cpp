@@ -80,8 +80,7 @@ class RunProduct {
   RunProduct(const Run& run, const Tensor& inputs, Range columns)
       : run_(run),
         depth_(columns.size()),
-        // An odd number of lines apart, so that the rows do not compete for one set of the cache.
-        stride_((ceil_div(depth_, kPanel) | 1) * kPanel),
+        stride_(odd_lines(depth_ * sizeof(float)) / sizeof(float)),
         x_(scratch<float>(kTileRows * stride_)) {
     for (int64_t r = 0; r < run.count; ++r) {
       std::copy_n(inputs.at<float>(run.tokens[r], columns.begin), depth_, x_ + r * stride_);

@@ -69,11 +69,9 @@ void for_each_block(Range rows, Body body) {
 template <class InputOf>
 void multiply(const Linear& layer, Range rows, InputOf input_of, int64_t first_output,
               Panels panels, Thread& thread) {
-  const float* x[kBlockRows];
-  for (int64_t r = 0; r < rows.size(); ++r) x[r] = input_of(rows.begin + r);
   const Product product = thread.level->product(layer);
   const Block block{scratch<char>(product.block_bytes(layer, rows.size())), rows.size()};
-  product.prepare(layer, block, {0, rows.size()}, x);
+  prepare_block(product, layer, block, rows, rows, input_of);
   product.multiply(layer, block, first_output, panels);
 }
 
@@ -101,6 +99,17 @@ void clamped_swiglu(const FusedMoe& op, const Tensor& sums, Range rows, Range pa
   }
 }
 
+// Multiplies a block's rows of `hidden`, in these panels, by the up projections in `sums`.
+void apply_up(const FusedMoe& op, const Tensor& sums, Range rows, Range panels) {
+  const int64_t end = std::min(panels.end * kPanel, op.hidden.shape[1]);
+  for (int64_t r = 0; r < rows.size(); ++r) {
+    float* hidden = op.hidden.at<float>(rows.begin + r);
+    for (int64_t i = panels.begin * kPanel; i < end; i += kLanes) {
+      store(hidden + i, load(hidden + i, end - i) * load(sums.at<float>(r, i), end - i), end - i);
+    }
+  }
+}
+
 void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
   const int64_t experts = op.up.shape[0], span = op.gated ? 2 : 1, columns = op.up.shape[1] / span;
   const auto column_cost = [&](int64_t expert) {
@@ -122,13 +131,17 @@ void project_up(const FusedMoe& op, const SortedPairs& sorted, Thread& thread) {
       const Range panels{panel_at(own.begin), panel_at(own.end)};
       if (!panels.size()) continue;
       Linear layer = op.up_of(expert, op.x, op.hidden);
-      if (op.limit) {
+      const bool in_two_steps = op.limit || op.gate;
+      if (in_two_steps) {
         layer.out = block_of_outputs(op.up.shape[1] * kPanel);
         layer.activation = Activation::identity, layer.gated = false;
       }
       for_each_block(sorted.rows(expert), [&](Range rows) {
-        multiply(layer, rows, token_of, op.limit ? 0 : rows.begin, {panels}, thread);
+        multiply(layer, rows, token_of, in_two_steps ? 0 : rows.begin, {panels}, thread);
         if (op.limit) clamped_swiglu(op, layer.out, rows, panels);
+        if (!op.gate) return;
+        multiply(op.gate_of(expert, op.x, op.hidden), rows, token_of, rows.begin, {panels}, thread);
+        apply_up(op, layer.out, rows, panels);
       });
     }
   });

@@ -1,6 +1,7 @@
 // Packing weights into panels. A panel is the transpose of kPanel rows, taken in runs of
 // neighbouring inputs that stay together. Threads split panels.
 #include "core/packing_ops.h"
+#include "cpu/block_steps.h"
 #include "cpu/simd/vec.h"
 
 namespace octavo::cpu {
@@ -118,6 +119,30 @@ void kernel<kLevel>(const PackCodes& arguments, Thread& thread) {
         std::memcpy(padded[row], codes + row * down, left);
       }
       pack_group(out + kScaleBytes, padded[0], kMaxGroupSize, rows.size(), size, op);
+    }
+  }
+}
+
+template <>
+void kernel<kLevel>(const PackBlocks& op, Thread& thread) {
+  const BlockType type = type_of(op.encoding);
+  const BlockFormat format = format_of(type);
+  const int64_t steps = steps_of(op.out, type), step_bytes = step_bytes_of(type);
+  const int64_t down = op.blocks.stride[0];
+  if (format.grid_bytes) keep_grid(type, op.grid.data);
+  const Range panels = thread.share(op.out.shape[0]);
+  for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+    const Range rows = rows_of(panel, op.blocks, op.gated);
+    const uint8_t* blocks = op.blocks.at<uint8_t>(rows.begin);
+    char* out = op.out.at(panel);
+    for (int64_t step = 0; step < steps; ++step, out += step_bytes, blocks += format.bytes) {
+      if (!is_compact(type)) pack_step(type, out, blocks, down, rows.size());
+      for (int64_t row = 0; is_compact(type) && row < rows.size(); ++row) {
+        std::memcpy(out + row * format.bytes, blocks + row * down, format.bytes);
+      }
+    }
+    for (int64_t row = rows.begin; row < rows.end; ++row, out += sizeof(float)) {
+      store_bits(out, load_bits<float>(op.scales.at(row)) * format.unit);
     }
   }
 }

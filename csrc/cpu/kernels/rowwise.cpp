@@ -1,5 +1,6 @@
 // Embedding, copies, norms and activations. Threads split tokens, and a row is done in float32
 // while it sits in the L1 cache.
+#include "cpu/block_steps.h"
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/hadamard.h"
 #include "cpu/simd/math.h"
@@ -81,11 +82,27 @@ Vec load_entry(const Embed& op, int64_t id, int64_t i, int64_t left) {
   });
 }
 
+// Row `id` of a table of blocks. Its whole panel is widened, which is little beside a model's work.
+const float* block_entry(const Tensor& table, BlockType type, int64_t id) {
+  const int64_t steps = steps_of(table, type), size = format_of(type).weights;
+  const char* panel = table.at(id / kPanel);
+  const auto factor = load_bits<float>(panel + steps * step_bytes_of(type) + id % kPanel * 4);
+  float *entry = scratch<float>((steps + kPanel) * size), *widened = entry + steps * size;
+  for (int64_t step = 0; step < steps; ++step) {
+    widen_step<kLevel>(type, panel + step * step_bytes_of(type), widened);
+    for (int64_t k = 0; k < size; ++k)
+      entry[step * size + k] = widened[k * kPanel + id % kPanel] * factor;
+  }
+  return entry;
+}
+
 template <class T>
 void embed(const Embed& op, int64_t token, int64_t id) {
   T* out = op.out.at<T>(token);
+  const float* whole =
+      has_blocks(op.encoding) ? block_entry(op.table, type_of(op.encoding), id) : nullptr;
   for (int64_t i = 0, left = op.out.shape[1]; left > 0; i += kLanes, left -= kLanes) {
-    const Vec entry = load_entry(op, id, i, left) * op.scale;
+    const Vec entry = (whole ? load(whole + i) : load_entry(op, id, i, left)) * op.scale;
     store(out + i, op.accumulate ? load(out + i, left) + entry : entry, left);
   }
 }

@@ -101,6 +101,19 @@ struct Band {
   }
 };
 
+// A row of x as `depth` inputs: gathered, and padded with zeros, if the weights ask for that.
+inline const float* in_packed_order(const Linear& op, const float* x, int64_t depth) {
+  const int64_t width = op.x.shape[1];
+  if (!op.order && width == depth) return x;
+  float* gathered = scratch<float>(depth);
+  const int32_t* order = op.order ? op.order.at<int32_t>() : nullptr;
+  for (int64_t i = 0; i < depth; ++i) {
+    const int64_t k = order ? order[i] : i;
+    gathered[i] = k >= 0 && k < width ? x[k] : 0;
+  }
+  return gathered;
+}
+
 // The columns of op.out that some panels give.
 inline Range columns_of(const Linear& op, Range panels) {
   const int64_t width = op.gated ? kPanel / 2 : kPanel;
@@ -178,6 +191,15 @@ void multiply_blocked(const Linear& op, Block block, int64_t first_row, Panels p
       }
     }
   }
+}
+
+// Prepares `part` of a block whose rows are `all`. Row r of those has the input input_of(r).
+template <class InputOf>
+void prepare_block(const Product& product, const Linear& op, Block block, Range all, Range part,
+                   InputOf input_of) {
+  const float* x[kBlockRows];
+  for (int64_t row = part.begin; row < part.end; ++row) x[row - all.begin] = input_of(row);
+  product.prepare(op, block, {part.begin - all.begin, part.end - all.begin}, x);
 }
 
 template <class Format>

@@ -1,6 +1,8 @@
 // Products with weights that widen to float32 in registers: plain floats, and scaled FP8.
 #include "cpu/products/floats.h"
 
+#include "cpu/block_steps.h"
+
 namespace octavo::cpu {
 namespace {
 
@@ -101,6 +103,7 @@ struct ScaledFloats {
 
 template <>
 Product float_product<kLevel>(const Linear& op) {
+  if (has_blocks(op.encoding)) return block_float_product<kLevel>(op);
   if (op.encoding == Encoding::e4m3) return product_of<ScaledFloats>();
   return with_float_type(op.weight.dtype,
                          [](auto type) { return product_of<Floats<decltype(type)>>(); });

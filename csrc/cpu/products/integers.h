@@ -20,16 +20,26 @@
 namespace octavo::cpu {
 inline namespace OCTAVO_LEVEL {
 
-// Returns the block's scale, and adds its inputs, as rounded, to `total`.
-template <class Input>
-inline OCTAVO_INLINE float round_block(Input* target, const float* x, int64_t size, Vec& total) {
-  constexpr float kLimit = std::numeric_limits<Input>::max(), kRound = 0x1.8p23f;
+// In every lane, the largest magnitude of some inputs. It is never zero.
+inline OCTAVO_INLINE Vec peak_of(const float* x, int64_t size) {
   // Compared as integers, NaN is the largest magnitude, and so reaches the outputs.
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
   Ints peaks = (Ints)splat(1e-30f);
   for (int64_t i = 0; i < size; i += kLanes) peaks = larger(peaks, (Ints)abs(load(x + i)));
-  const Vec peak = (Vec)across_lanes(peaks, larger), inverse = splat(kLimit / peak[0]);
+  return (Vec)across_lanes(peaks, larger);
+}
 
+// A block's scale in every lane, and its inputs as rounded, added up lane by lane.
+struct Rounded {
+  Vec scale;
+  Ints sums;
+};
+
+// Rounds a block so that `peak` would be the largest Input.
+template <class Input>
+inline OCTAVO_INLINE Rounded round_block(Input* target, const float* x, int64_t size, Vec peak) {
+  constexpr float kLimit = std::numeric_limits<Input>::max(), kRound = 0x1.8p23f;
+  const Vec inverse = splat(kLimit / peak[0]);
   Words sums{};
   for (int64_t i = 0; i < size; i += kLanes) {
     Words rounded = (Words)fma(load(x + i), inverse, splat(kRound)) - (Words)splat(kRound);
@@ -39,9 +49,7 @@ inline OCTAVO_INLINE float round_block(Input* target, const float* x, int64_t si
       rounded = permute(rounded, [](int l) { return l % 4 % 3 ? l ^ 3 : l; });
     store_narrow(target + i, (Ints)rounded);
   }
-  const Vec scale = peak * (1 / kLimit);
-  total = fma(__builtin_convertvector((Ints)sums, Vec), scale, total);
-  return scale[0];
+  return {peak * (1 / kLimit), (Ints)sums};
 }
 
 // Calls body(a, b) with both as compile-time constants.
@@ -94,7 +102,7 @@ class Integers {
   int64_t bytes() const { return block_.rows * row_bytes_; }
 
   void prepare(int64_t row, const float* x, const float* next) const {
-    x = in_packed_order(x);
+    x = in_packed_order(op_, x, depth_);
     if (op_.encoding == Encoding::rotated_int8) x = rotated(x);
     // As locals, which a store of bytes cannot be taken to change.
     const int64_t depth = depth_, group_size = group_size_, size = block_size();
@@ -105,7 +113,9 @@ class Integers {
       for (int64_t i = k; i < k + group_size; i += kLineFloats) __builtin_prefetch(next + i);
       Vec total{};
       for (const int64_t end = k + group_size; k < end; k += size) {
-        *scale++ = round_block(rounded + k, x + k, size, total);
+        const Rounded block = round_block(rounded + k, x + k, size, peak_of(x + k, size));
+        total = fma(__builtin_convertvector(block.sums, Vec), block.scale, total);
+        *scale++ = block.scale[0];
       }
       *scale++ = -sum_of(total);
     }
@@ -178,19 +188,6 @@ class Integers {
   int64_t block_size() const {
     static_assert(Dot::kMaxTerms == kGroupUnit || Dot::kMaxTerms == kMaxGroupSize);
     return Dot::kMaxTerms == kGroupUnit ? kGroupUnit : group_size_;
-  }
-
-  // A row of x, gathered and padded with zeros if the weights ask for that.
-  const float* in_packed_order(const float* x) const {
-    const int64_t width = op_.x.shape[1];
-    if (!op_.order && width == depth_) return x;
-    float* gathered = scratch<float>(depth_);
-    const int32_t* order = op_.order ? op_.order.at<int32_t>() : nullptr;
-    for (int64_t i = 0; i < depth_; ++i) {
-      const int64_t k = order ? order[i] : i;
-      gathered[i] = k >= 0 && k < width ? x[k] : 0;
-    }
-    return gathered;
   }
 
   const float* rotated(const float* x) const {

@@ -5,6 +5,8 @@
 // multiplies unsigned codes by signed inputs, and its Sum takes kMaxTerms without overflow.
 #pragma once
 
+#include <array>
+
 #include "cpu/simd/vec.h"
 
 #if defined(__SSE2__) && !defined(__AVX2__)
@@ -69,6 +71,21 @@ inline OCTAVO_INLINE Pairs masked(Pairs x) {
   return x;
 #else
   return x & Mask;
+#endif
+}
+
+// Each byte, from 0 to 15, replaced by that byte of `table`, whose 16 bytes repeat to fill it.
+inline OCTAVO_INLINE Pairs look_up(Pairs table, Pairs bytes) {
+#if defined(__AVX512F__)
+  return (Pairs)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes);
+#elif defined(__AVX2__)
+  return (Pairs)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes);
+#elif defined(__aarch64__)
+  return (Pairs)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes);
+#else
+  auto found = load_bits<std::array<uint8_t, sizeof(Pairs)> >(&bytes);
+  for (uint8_t& byte : found) byte = reinterpret_cast<const uint8_t*>(&table)[byte];
+  return load_bits<Pairs>(&found);
 #endif
 }
 
@@ -143,7 +160,8 @@ using BestDot = ByteDot<Bits, Rotated ? 256 : 32>;
 
 #elif defined(__AVX2__)
 
-// 4-bit codes only, whose sums stay within 16 bits: 16 * 15 * 127 is less than 2^15.
+// Narrow codes only, whose sums stay within 16 bits: 16 * 15 * 127 is less than 2^15. Sums wrap
+// around, so only the last need be within range.
 struct NibbleDot : PlainDot {
   using Input = int8_t;
   using Sum = Pairs;

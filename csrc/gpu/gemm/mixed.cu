@@ -101,6 +101,7 @@ void require_aligned(std::initializer_list<Tensor> tensors) {
 
 void launch_mixed_matmul(const MixedMatmul& op, const Stream& stream) {
   require_aligned({op.slabs, op.scales, op.row_scales, op.bias, op.workspace});
+  if (has_blocks(op.codes)) return launch_block_matmul(op, stream);
 #if OCTAVO_PTX
   const bool copyable = rows_aligned(op.x) && op.x.shape[1] % 8 == 0;
   if (stream.gpu.has_mma() && op.x.dtype != DType::f32 && copyable) {
@@ -116,6 +117,7 @@ void launch_mixed_matmul(const MixedMatmul& op, const Stream& stream) {
 
 void launch_unpack(const Unpack& op, const Stream& stream) {
   require_aligned({op.slabs, op.scales});
+  if (has_blocks(op.codes)) return launch_unpack_blocks(op, stream);
   const Grid grid{op.slabs.shape[0], ceil_div(op.slabs.shape[1], kStrips)};
   with_float_type(op.out.dtype, [&](auto type) {
     with_codes(op.codes, [&](auto codes) {

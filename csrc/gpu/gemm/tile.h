@@ -37,7 +37,7 @@ struct OutputTile {
   // The first slab along K of a part.
   static OCTAVO_DEVICE int first_slab(const MixedMatmul& op, int part) {
     constexpr int kStep = kDepthMultiple / kSlabColumns;
-    return static_cast<uint32_t>(op.slabs.shape[0]) / kStep * part / gridDim.z * kStep;
+    return ceil_div<uint32_t>(op.x.shape[1], kDepthMultiple) * part / gridDim.z * kStep;
   }
 
   // Every thread calls this once it has written its `sums`.
@@ -97,5 +97,7 @@ struct OutputTile {
 };
 
 void launch_mixed_mma(const MixedMatmul& op, const Stream& stream);
+void launch_block_matmul(const MixedMatmul& op, const Stream& stream);
+void launch_unpack_blocks(const Unpack& op, const Stream& stream);
 
 }  // namespace octavo::gpu

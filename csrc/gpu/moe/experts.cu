@@ -82,6 +82,7 @@ __global__ void __launch_bounds__(kThreads) experts_portable_kernel(const Expert
 void launch_expert_matmul(const ExpertMatmul& op, const Stream& stream) {
   require(rows_aligned(op.slabs) && rows_aligned(op.scales),
           "packed experts must start at a multiple of 16 bytes");
+  if (has_blocks(op.codes)) return launch_block_experts(op, stream);
 #if OCTAVO_PTX
   const bool near = op.x.shape[0] * op.x.stride[0] / 8 < INT32_MAX;
   const bool copyable = near && rows_aligned(op.x) && op.x.shape[1] % 8 == 0;

@@ -70,7 +70,7 @@ class ExpertWork {
       for (int part = 0; part < kParts; ++part) add(y, load<4>(&sums[part][slot][row - first_row]));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (op_.scales) y[i] *= at<float>(op_.row_scales, expert)[row + i];
+        if (op_.row_scales) y[i] *= at<float>(op_.row_scales, expert)[row + i];
         if (op_.bias) y[i] += at<float>(op_.bias, expert)[row + i];
         y[i] = op_.out ? y[i] * at<float>(op_.weights)[pair] : activated(y[i], i % 2);
       }
@@ -151,5 +151,6 @@ class ExpertWork {
 };
 
 void launch_experts_mma(const ExpertMatmul& op, const Stream& stream);
+void launch_block_experts(const ExpertMatmul& op, const Stream& stream);
 
 }  // namespace octavo::gpu

@@ -34,7 +34,9 @@ class Embedding(Linear):
 
     def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
         table = super()._matrix(loader, name, shard)
-        if isinstance(table, Tensor) or (table.serves_as_table and not ops.is_gpu(loader.device)):
+        if isinstance(table, Tensor):
+            return table
+        if table.serves_as_gpu_table if ops.is_gpu(loader.device) else table.serves_as_table:
             return table
         return table.dequantize().to(loader.dtype)
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from octavo import ops
 from octavo.layers.base import Layer
 from octavo.ops.gemm.matmul import pack_fused
-from octavo.ops.rowwise import activated
 from octavo.weights.formats import Quantization, Role
 from octavo.weights.loader import Loader
 from octavo.weights.shard_spec import WHOLE, ShardSpec
@@ -45,7 +44,6 @@ class Linear(Layer):
         self.transposed = transposed
         self.role = role
         self.shard = WHOLE
-        self._unfused: list[ops.PackedLinear] = []
 
     @property
     def names(self) -> list[str]:
@@ -72,37 +70,18 @@ class Linear(Layer):
         if self.has_bias:
             whole = [self._bias(loader, name) for name in self.parts]
             bias = self.shard.of_bias(torch.cat(whole))
-        if ops.can_concatenate(weights):
-            self.packed = _pack(loader, weights, bias, self.gated)
-            return
-        biases = [None] * len(weights) if bias is None else bias.split(list(map(len, weights)))
-        self._unfused = [_pack(loader, [w], b) for w, b in zip(weights, biases, strict=True)]
-
-    @property
-    def packings(self) -> list[ops.PackedLinear]:
-        """The loaded matrix, or its parts if they could not be fused."""
-        return self._unfused or [self.packed]
+        packed = pack_fused(weights, bias, gated=self.gated)
+        self.packed = packed if loader.dtype == torch.float32 else packed.rounding_inputs()
 
     @property
     def inputs(self) -> ops.InputFormat | None:
         """The 8-bit format of this layer's inputs, to pass as `into` to the layer before it."""
-        return None if self._unfused else self.packed.input_format
+        return self.packed.input_format
 
     def forward(self, x: ops.Rows, into: ops.InputFormat | None = None) -> ops.Rows:
-        if self._unfused:
-            assert isinstance(x, Tensor)
-            return self._part_by_part(x)
         if into:
             return ops.linear_and_quantize(x, self.packed, self.activation, into=into)
         return ops.linear(x, self.packed, self.activation)
-
-    def _part_by_part(self, x: Tensor) -> Tensor:
-        """Multiply by each part in turn, as the checkpoint quantised them in different ways."""
-        sizes = [packed.out_features for packed in self._unfused]
-        out = torch.empty(len(x), sum(sizes), dtype=x.dtype, device=x.device)
-        for part, packed in zip(out.split(sizes, dim=1), self._unfused, strict=True):
-            ops.copy(part, ops.linear(x, packed))
-        return activated(out, self.activation, self.gated)
 
     def _bias(self, loader: Loader, name: str) -> Tensor:
         if name.endswith(self.unbiased):
@@ -112,10 +91,3 @@ class Linear(Layer):
     def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
         shape = self.parts[name], self.in_features
         return loader.linear(name, *shape, shard=shard, transposed=self.transposed, role=self.role)
-
-
-def _pack(
-    loader: Loader, parts: list[ops.Weight], bias: Tensor | None, gated: bool = False
-) -> ops.PackedLinear:
-    packed = pack_fused(parts, bias, gated=gated)
-    return packed.rounding_inputs() if loader.dtype == torch.bfloat16 else packed

@@ -77,7 +77,7 @@ class Experts(Layer):
                 f"cannot fuse {self.name}: {error}. Use a checkpoint that stores a block's experts "
                 f"alike."
             ) from None
-        if loader.dtype == torch.bfloat16:
+        if loader.dtype != torch.float32:
             self.packed = self.packed.rounding_inputs()
 
     def forward(

@@ -19,7 +19,7 @@ def embed(
     """Write `scale * table[ids]` to `out`, or add it.
 
     `ids` is int32. `table` is `[rows, width]`, or the result of `pack_linear`, so that a tied
-    output head needs no second copy. On a CPU that may be quantised.
+    output head needs no second copy. That may be of blocks, or on a CPU quantised in any way.
     """
     if not isinstance(table, Tensor):
         table.embed(out, ids, scale, accumulate)

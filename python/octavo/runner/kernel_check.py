@@ -63,8 +63,7 @@ class KernelCheck:
     def _of(self, layer: Layer) -> Iterator[Kernel]:
         match layer:
             case Linear():
-                for packed in layer.packings:
-                    yield from kernels.linear(packed)
+                yield from kernels.linear(layer.packed)
             case PagedAttention() if has_kernels(layer.head_size):
                 group = layer.heads // layer.kv_heads
                 shape = AttentionShape(group, layer.head_size, self._page_size, self._cache_dtype)
@@ -82,7 +81,8 @@ class KernelCheck:
                     )
             case Experts():
                 clamped = isinstance(layer.activation, ops.ClampedSwiGLU)
-                yield from kernels.experts(layer.packed.codes, layer.gated, layer.has_bias, clamped)
+                for codes in layer.packed.all_codes:
+                    yield from kernels.experts(codes, layer.gated, layer.has_bias, clamped)
             case CausalConv():
                 yield kernels.plain("causal_conv")
             case DeltaRule():

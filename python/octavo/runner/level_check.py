@@ -11,8 +11,9 @@ from octavo.core.system.disk_cache import CacheEntry
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.trials import CPU_TRIALS, TRIALS, Inputs
 
-_VERSION = 1  # Raise it when the trials change.
+_VERSION = 2  # Raise it when the trials change.
 _SHARED = "linear int8 x130", "linear w4 x130", "attention decode", "attention prefill"
+_SHARED += "linear Q4_K x1", "linear Q8_0 x17", "linear MXFP4 x17"
 
 _logger = logging.getLogger("octavo")
 

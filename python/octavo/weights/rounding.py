@@ -24,7 +24,7 @@ _EXTRA_STEPS = (0, -0.6, -0.3, 0.3, 0.6, 0.9, 1.3, 1.8)
 class Scheme:
     """How one layer is quantised, whatever the format that stores it."""
 
-    kind: Literal["int8", "rotated", "fp8", "grouped"]
+    kind: Literal["int8", "rotated", "fp8", "grouped", "blocks"]
     """The `kind` of the canonical weight."""
     bits: int = 8
     group_size: int | None = None
@@ -35,12 +35,22 @@ class Scheme:
     sparse: bool = False
     inputs: ops.InputScaling | None = None
     """How inputs are quantised. A static scale is 1 until the checkpoint's is read."""
+    block_type: str = ""
+    """For the kind `blocks`: a key of `ops.BLOCK_TYPES`."""
+
+    @staticmethod
+    def of_blocks(type: str) -> "Scheme":
+        """The scheme of one of GGUF's types, or of a 4-bit float. Its columns split anywhere."""
+        return Scheme("blocks", block_type=type)
 
     def group_size_in(self, columns: int) -> int:
         return min(self.group_size or columns, columns)
 
     def bytes_of(self, rows: int, columns: int) -> int:
         """A packed matrix's rough size: its values, and four bytes for each group."""
+        if self.kind == "blocks":
+            weights, size = ops.BLOCK_TYPES[self.block_type]
+            return rows * -(-columns // weights) * size
         return rows * (columns * self.bits // 8 + 4 * -(-columns // self.group_size_in(columns)))
 
 
@@ -51,6 +61,9 @@ INT4 = Scheme("grouped", bits=4, group_size=32, symmetric=False)
 def quantize(matrix: Tensor, scheme: Scheme, *, search: bool = True) -> ops.Weight:
     """Round to nearest. `search` looks for each 4-bit group's best grid."""
     steps = _EXTRA_STEPS if search else (0,)
+    if scheme.kind == "blocks":  # Only dummy weights ask for these.
+        deviation = float(matrix[:1].float().square().mean().sqrt())
+        return ops.BlockWeight.random(scheme.block_type, *matrix.shape, deviation).to(matrix.device)
     if scheme.kind == "rotated":
         return RotatedWeight.nearest(matrix)
     if scheme == INT4 and matrix.shape[1] >= _C.GROUP_UNIT and not ops.is_gpu(matrix.device):

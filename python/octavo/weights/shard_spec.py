@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from octavo import ops
+from octavo.ops.quant.weights import columns_of
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,7 @@ class ShardSpec:
     def columns_of(self, weight: ops.Weight) -> ops.Weight:
         if self.columns is None:
             return weight
-        start, stop = self.columns.start, self.columns.stop
-        return weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
+        return columns_of(weight, self.columns.start, self.columns.stop)
 
     def of_vector(self, vector: Tensor) -> Tensor:
         """This rank's entries of a tensor that has one for each row."""

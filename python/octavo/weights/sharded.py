@@ -3,6 +3,7 @@
 A folder has a manifest and, for each rank, safetensors files. A dense weight is one tensor. A
 quantised one is a tensor for each of its fields, named `module:field`, and the rest of its fields
 as JSON in the file's metadata. 4-bit values lie two to a byte, the even column in the low half.
+A mixed weight is its runs, named `module:0` and so on, and their heights as `module:runs`.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from octavo import ops
-from octavo.ops.quant.weights import KINDS
+from octavo.ops.quant.weights import KINDS, MixedWeight, runs_of
 from octavo.weights.checkpoint import Files
 from octavo.weights.loader import ExpertMatrix, Loader
 from octavo.weights.repository import LoadError, Repository
@@ -26,8 +27,8 @@ from octavo.weights.shard_spec import WHOLE, ShardSpec
 from octavo.weights.unstacked import Stacking
 
 MANIFEST = "sharded_state.json"
-FORMAT_VERSION = 2
-"""Version 1 is the same without rotated weights."""
+FORMAT_VERSION = 3
+"""Version 2 is the same without block weights, and version 1 without rotated ones either."""
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -81,6 +82,12 @@ class ShardWriter:
         self._metadata: dict[str, str] = {}
 
     def add(self, name: str, weight: ops.Weight) -> None:
+        if isinstance(weight, MixedWeight):
+            runs = runs_of(weight)
+            self._metadata[f"{name}:runs"] = msgspec.json.encode(list(map(len, runs))).decode()
+            for index, run in enumerate(runs):
+                self.add(f"{name}:{index}", run)
+            return
         if isinstance(weight, Tensor):
             tensors = {name: weight}
         else:
@@ -159,10 +166,24 @@ class Saved(Loader):
         self, module: str, rows: int, columns: int, *, shard: ShardSpec = WHOLE, **options: Any
     ) -> ops.Weight:
         rows, columns = shard.shape(rows, columns)
+        first_column = shard.columns.start if shard.columns else 0
+        if f"{module}:runs" not in self.metadata:
+            return self._run(module, rows, columns, first_column, options.get("role"))
+        counts = msgspec.json.decode(self.metadata[f"{module}:runs"], type=list[int])
+        counts[-1] = rows - sum(counts[:-1])  # So the last is checked against the layer.
+        return ops.concatenate(
+            [
+                self._run(f"{module}:{index}", count, columns, first_column, options.get("role"))
+                for index, count in enumerate(counts)
+            ]
+        )
+
+    def _run(
+        self, module: str, rows: int, columns: int, first_column: int, role: str | None
+    ) -> ops.Weight:
         if self.checkpoint.peek(f"{module}:values") is None:
             return self.matrix(module, rows, columns)
         try:
-            first_column = shard.columns.start if shard.columns else 0
             weight = self._quantized(module).after_loading((rows, columns), first_column)
         except (KeyError, ValueError) as error:
             raise LoadError(
@@ -170,7 +191,7 @@ class Saved(Loader):
                 f"({error}); save the model again"
             ) from None
         if ops.is_gpu(self.device) and not weight.runs_on_gpu:  # A CPU saved it.
-            matrix, is_head = weight.dequantize(), options.get("role") == "head"
+            matrix, is_head = weight.dequantize(), role == "head"
             return self._placed(matrix if is_head else quantize(matrix, Scheme("int8")))
         return weight.to(self.device)
 

@@ -49,6 +49,7 @@
 #define _mm512_min_ps model::vminps
 #define _mm512_movepi32_mask model::vpmovd2m
 #define _mm512_set1_ps model::vbroadcastss
+#define _mm512_shuffle_epi8 model::vpshufb
 #define _tile_dpbf16ps model::tdpbf16ps
 #define _tile_dpbsud model::tdpbsud
 #define _tile_loadconfig model::ldtilecfg

@@ -98,6 +98,7 @@ __m512 vmaxps(__m512 a, __m512 b) { return TWICE(__m512, _mm256_max_ps, a, b); }
 __m512 vminps(__m512 a, __m512 b) { return TWICE(__m512, _mm256_min_ps, a, b); }
 __m512i vpmaddwd(__m512i a, __m512i b) { return TWICE(__m512i, _mm256_madd_epi16, a, b); }
 __m512i vpmaddubsw(__m512i a, __m512i b) { return TWICE(__m512i, _mm256_maddubs_epi16, a, b); }
+__m512i vpshufb(__m512i a, __m512i b) { return TWICE(__m512i, _mm256_shuffle_epi8, a, b); }
 __m512i vpmovzxwd(__m256i a) { return TWICE(__m512i, _mm256_cvtepu16_epi32, a); }
 __m512 vcvtph2ps(__m256i a) { return TWICE(__m512, _mm256_cvtph_ps, a); }
 

@@ -12,6 +12,7 @@ __m512 vminps(__m512 a, __m512 b);
 __m512i vpmaddwd(__m512i a, __m512i b);
 __m512i vpmaddubsw(__m512i a, __m512i b);
 __m512i vpmovzxwd(__m256i a);
+__m512i vpshufb(__m512i a, __m512i b);
 __mmask16 vpmovd2m(__m512i a);
 __m512 vcvtph2ps(__m256i a);
 __m256i vcvtps2ph(__m512 a, int rounding);

@@ -29,6 +29,15 @@ def test_only_weights_that_are_quantised_alike_are_joined():
         assert not ops.can_concatenate(unlike)
 
 
+def test_unlike_weights_are_joined_as_a_mixed_one():
+    parts = [weights.blocks("Q5_K", 6, 512), torch.randn(3, 512), weights.blocks("Q4_K", 5, 512)]
+    mixed, dense = ops.concatenate(parts), torch.cat([ops.dequantize(part) for part in parts])
+    assert torch.equal(mixed.dequantize(), dense)
+    rows = torch.tensor([12, 10, 1, 7])
+    assert torch.equal(mixed[rows].columns(100, 400).dequantize(), dense[rows, 100:400])
+    assert ops.concatenate([mixed[:2], mixed[4:6]]).type == "Q5_K"
+
+
 def test_joined_static_scales_cover_every_part():
     def joined(*inputs):
         return ops.concatenate([weights.int8(2, 8, ops.InputScaling(*i)) for i in inputs]).inputs

@@ -10,12 +10,14 @@ from octavo import ops
 from octavo.ops import reference
 from octavo.ops.checks import trials
 from octavo.ops.checks.trials import TRIALS, AttentionShape, Prepare
+from octavo.ops.gemm.split import SplitLinear
 from octavo.ops.gemm.weight_only import MOST_TOKENS
 from octavo.ops.moe.tiles import TILES
 from octavo.ops.runtime import fallbacks
 
 _WEIGHT_KINDS = {"uint4": "w4", "uint8": "w8", "e4m3": "wfp8", "plain": "dense"}
 _WEIGHT_KINDS |= {"sparse_uint4": "w4-sparse", "sparse_uint8": "w8-sparse"}
+_WEIGHT_KINDS |= {name: name for name in ops.BLOCK_TYPES}
 
 
 class Fallback(NamedTuple):
@@ -55,6 +57,8 @@ def attention(shape: AttentionShape) -> Kernel:
 
 def linear(packed: ops.PackedLinear) -> Iterable[Kernel]:
     """The kernels behind a packed linear layer."""
+    if isinstance(packed, SplitLinear):
+        return [kernel for part in packed.parts for kernel in linear(part)]
     kernel = packed.gpu_kernel
     return _LINEAR_KERNELS[kernel.name](kernel.variant) if kernel else ()
 
@@ -66,6 +70,8 @@ def _weight_only(codes: str) -> Iterator[Kernel]:
     yield Kernel(f"mixed_matmul ({codes})", each_tile, [_portable("mixed_matmul"), unpacking])
     packed = Fallback("mixed_matmul", partial(fallbacks.withdraw, "unpack"))
     yield Kernel(f"unpack ({codes})", [product(MOST_TOKENS + 1)], [packed])
+    if codes in ops.BLOCK_TYPES:
+        yield Kernel(f"unpack ({codes} table)", [partial(trials.table, codes)], [])
 
 
 def _w8a8(kind: str) -> Iterator[Kernel]:

@@ -66,7 +66,12 @@ class Inputs:
         return replace(cache, scales=self.floats(2, 2).float().sigmoid() + 0.5)
 
     def weight(self, kind: str, rows: int, width: int = _WIDTH) -> ops.Weight:
-        """A CPU weight. `kind` is dense, int8, fp8, fp8-block, wfp8, or w4 or w8 with -sparse."""
+        """A CPU weight.
+
+        `kind` is dense, int8, fp8, fp8-block, wfp8, w4 or w8 with -sparse, or a type of block.
+        """
+        if kind in ops.BLOCK_TYPES:
+            return ops.BlockWeight.random(kind, rows, width, 1 / 16, self._random)
         normal = self.normal(rows, width)
         scales = (self.normal(rows, width // 128).sigmoid() / 64).half()
         if kind == "dense":
@@ -88,7 +93,8 @@ class Inputs:
         """The error that rounding may cause in a product with such a weight."""
         if kind == "dense":
             return 0
-        return _TF32 if self.on_gpu and kind.startswith("w") else _EIGHT_BITS
+        widens = kind.startswith("w") or kind in ops.BLOCK_TYPES
+        return _TF32 if self.on_gpu and widens else _EIGHT_BITS
 
 
 Prepare = Callable[[Inputs], Trial]
@@ -129,6 +135,7 @@ def linear(kind: str, tokens: int, make: Inputs) -> Trial:
     width = 1536 if tokens == 1 else _WIDTH  # So deep a product is split along K over blocks.
     weight, bias = make.weight(kind, 128, width), make.normal(128).to(make.dtype)
     packed = ops.pack_linear(weight.to(make.device), bias.to(make.device), gated=True)
+    packed = packed.rounding_inputs() if kind in ops.BLOCK_TYPES else packed
     x = make.rows(tokens, width)
     if packed.input_format:  # FP8 holds these exactly, so rounding cannot pass for a fault.
         x = (3 * x).round().clamp(-7, 7) / 4
@@ -138,6 +145,17 @@ def linear(kind: str, tokens: int, make: Inputs) -> Trial:
         lambda x: reference.linear(x, weight, bias, "silu", gated=True),
         (x,),
         tolerance=make.rounding(kind),
+    )
+
+
+def table(kind: str, make: Inputs) -> Trial:
+    """A trial of `embed`, from a table of blocks."""
+    weight = make.weight(kind, 21)
+    packed, dense = ops.pack_linear(weight.to(make.device)), ops.dequantize(weight)
+    return Trial(
+        lambda out, ids: ops.embed(out, packed, ids, scale=3.0),
+        lambda out, ids: reference.embed(out, dense, ids, scale=3.0),
+        (make.rows(3), make.tensor([20, 0, 7])),
     )
 
 
@@ -319,6 +337,10 @@ TRIALS: dict[str, Prepare] = {
         for kind in ("dense", "int8", "fp8", "fp8-block", "w4", "w8", "w4-sparse")
         for tokens in (1, 130)
     },
+    "linear Q4_K x1": partial(linear, "Q4_K", 1),
+    "linear Q8_0 x17": partial(linear, "Q8_0", 17),
+    "linear MXFP4 x17": partial(linear, "MXFP4", 17),
+    "table Q6_K": partial(table, "Q6_K"),
     "rotate_and_cache": partial(rotate_and_cache, AttentionShape()),
     "rotate_and_cache 512": partial(
         rotate_and_cache, AttentionShape(head_size=512, value_norm=True)
@@ -341,6 +363,7 @@ TRIALS: dict[str, Prepare] = {
     "moe_align_block_size": lambda m: _named("moe_align_block_size", m.tensor([[2, 0]] * 5), 4, 3),
     "fused_moe dense": partial(fused_moe, "dense", 3, None),
     "fused_moe w4": partial(fused_moe, "w4", 3, None),
+    "fused_moe MXFP4": partial(fused_moe, "MXFP4", 3, None),
     "fused_moe clamped": partial(fused_moe, "dense", 3, None, biased=True, clamped=True),
     "lora": partial(_lora, False),
     "lora_lookup": partial(_lora, True),

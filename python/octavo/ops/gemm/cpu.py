@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from octavo.ops.gemm.packed import PackedLinear, floats, present
-from octavo.ops.packing.panels import Panels, pack_floats, pack_parts
+from octavo.ops.packing.panels import Panels, pack_floats, pack_parts, rounding
 from octavo.ops.quant.inputs import Rows
 from octavo.ops.quant.weights import Weight, to_panels
 from octavo.ops.rowwise import Activation, native_activation, new_rows
@@ -47,13 +46,15 @@ class CpuLinear(PackedLinear):
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
         x = floats(x)
         out = new_rows(x, self.out_features)
-        options = native_activation(activation), self.gated, self.encoding, self.order
-        _C.linear(out, x, self.weight, self.bias, *options)
+        self.write(out, x, activation)
         return out
 
+    def write(self, out: Tensor, x: Tensor, activation: Activation = "identity") -> None:
+        options = native_activation(activation), self.gated, self.encoding, self.order
+        _C.linear(out, x, self.weight, self.bias, *options)
+
     def rounding_inputs(self) -> "CpuLinear":
-        is_bfloat = self.weight.dtype == torch.bfloat16
-        return replace(self, encoding=_C.Encoding.bfloat) if is_bfloat else self
+        return replace(self, encoding=rounding(self.weight, self.encoding))
 
     def tensors(self) -> list[Tensor]:
         return present(self.weight, self.order, self.bias)

@@ -7,11 +7,12 @@ from torch import Tensor
 from octavo.ops.gemm.cpu import CpuLinear
 from octavo.ops.gemm.dense import DenseLinear
 from octavo.ops.gemm.packed import PackedLinear
+from octavo.ops.gemm.split import SplitLinear
 from octavo.ops.gemm.w8a8 import W8A8Linear
 from octavo.ops.gemm.weight_only import WeightOnlyLinear
 from octavo.ops.packing.panels import can_pack_apart
 from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows
-from octavo.ops.quant.weights import Weight, concatenate
+from octavo.ops.quant.weights import MixedWeight, Weight, alike_runs, concatenate
 from octavo.ops.rowwise import Activation
 from octavo.ops.runtime.devices import is_gpu
 
@@ -29,6 +30,8 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape [{len(weight)}], not {list(bias.shape)}")
+    if isinstance(weight, MixedWeight):
+        return pack_fused([weight], bias, gated=gated)
     if not is_gpu(weight.device):
         return CpuLinear.pack(weight, bias, gated)
     if isinstance(weight, Tensor):
@@ -38,6 +41,14 @@ def pack_linear(weight: Weight, bias: Tensor | None = None, *, gated: bool = Fal
 
 def pack_fused(parts: Sequence[Weight], bias: Tensor | None, *, gated: bool) -> PackedLinear:
     """`pack_linear` of the parts concatenated. A CPU packs dense parts from where they lie."""
+    parts, *others = runs = alike_runs(parts)
+    if others:
+        heights = [sum(map(len, run)) for run in runs]
+        biases = [None] * len(runs) if bias is None else bias.split(heights)
+        packed = (pack_fused(*each, gated=False) for each in zip(runs, biases, strict=True))
+        return SplitLinear(
+            parts[0].shape[1], sum(heights) // (2 if gated else 1), gated, tuple(packed)
+        )
     dense = [part for part in parts if isinstance(part, Tensor) and part.numel()]
     on_cpu = not is_gpu(parts[0].device)
     if on_cpu and len(dense) == len(parts) and can_pack_apart(dense, 2 if gated else 1):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from octavo.ops.quant.inputs import InputFormat, QuantizedRows, Rows, quantize
-from octavo.ops.rowwise import Activation
+from octavo.ops.rowwise import Activation, copy
 
 
 class GpuKernel(NamedTuple):
@@ -34,6 +34,10 @@ class PackedLinear(ABC):
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
         """The layer's outputs. See `linear`, which checks the shape of `x`."""
 
+    def write(self, out: Tensor, x: Tensor) -> None:
+        """Write the layer's outputs, with no activation, to some columns of a wider matrix."""
+        copy(out, self(x, "identity"))
+
     @abstractmethod
     def tensors(self) -> list[Tensor]:
         """Every tensor whose contents come from the weight or the bias. The matrix is first."""
@@ -49,9 +53,9 @@ class PackedLinear(ABC):
         return None
 
     def rounding_inputs(self) -> "PackedLinear":
-        """The same layer, free to round its inputs to bfloat16 if its weights are of that type.
+        """The same layer, free to round its inputs. A CPU may then be twice as fast, or more.
 
-        CPUs with bfloat16 instructions then multiply at least twice as fast.
+        They become bfloat16 if the weights are of that type, and integers if those are blocks.
         """
         return self
 
@@ -64,8 +68,8 @@ class PackedLinear(ABC):
     def embed(self, out: Tensor, ids: Tensor, scale: float, accumulate: bool) -> None:
         """Read rows of the matrix, as `ops.embed` does. Most layouts cannot, and raise."""
         raise ValueError(
-            "a table cannot be gated, have its columns reordered, or be quantised on a GPU; pass "
-            "its dense matrix"
+            "a table cannot be gated, be of several types or have its columns reordered, and on a "
+            "GPU it must be dense or of blocks; pass its dense matrix"
         )
 
 

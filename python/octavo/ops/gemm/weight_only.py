@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.gemm.packed import GpuKernel, PackedLinear, floats, present
-from octavo.ops.packing.fragments import FragmentWeight, row_order
+from octavo.ops.packing.fragments import FragmentWeight, has_blocks, row_order, with_blank
 from octavo.ops.quant.inputs import Rows
 from octavo.ops.quant.weights import QuantizedWeight
 from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
@@ -46,7 +46,7 @@ class WeightOnlyLinear(PackedLinear):
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
         x = floats(x)
         if self.weight.order is not None:
-            x = x.index_select(1, self.weight.order)
+            x = with_blank(x, self.weight.codes).index_select(1, self.weight.order)
         if _unpacks(x):
             return self._by_unpacking(x, activation)
         out = new_rows(x, self.out_features)
@@ -64,10 +64,19 @@ class WeightOnlyLinear(PackedLinear):
     def gpu_kernel(self) -> GpuKernel:
         return GpuKernel("mixed_matmul", self.weight.codes.name)
 
+    def embed(self, out: Tensor, ids: Tensor, scale: float, accumulate: bool) -> None:
+        if self.gated or self.weight.order is not None or not has_blocks(self.weight.codes):
+            return super().embed(out, ids, scale, accumulate)
+        rows = new_rows(out, self.in_features) if accumulate or scale != 1 else out
+        _C.unpack(rows, *self.weight.arguments, False, ids)
+        if rows is not out:
+            out.add_(rows, alpha=scale) if accumulate else torch.mul(rows, scale, out=out)
+        return None
+
     def _by_unpacking(self, x: Tensor, activation: Activation) -> Tensor:
         halves = 2 if self.gated else 1
         dense = x.new_empty(halves * self.out_features, x.shape[1])
-        _C.unpack(dense, *self.weight.arguments, self.gated)
+        _C.unpack(dense, *self.weight.arguments, self.gated, None)
         bias = self.bias
         if bias is not None:
             bias = bias[: len(dense)].view(-1, halves).T.flatten().to(x.dtype)

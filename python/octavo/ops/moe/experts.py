@@ -2,25 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from octavo.ops.moe.routing import MAX_EXPERTS, moe_align_block_size
+from octavo.ops.moe.stack import Packing, Stack
 from octavo.ops.moe.tiles import TILES, Tile, choose_tile
-from octavo.ops.packing.fragments import plain_slabs, row_order
-from octavo.ops.packing.panels import pack_floats
-from octavo.ops.quant.weights import Weight, to_panels
-from octavo.ops.rowwise import Activation, native_activation, new_rows
+from octavo.ops.packing.fragments import row_order, with_blank
+from octavo.ops.packing.panels import pack_floats, rounding
+from octavo.ops.quant.weights import Weight, runs_of
+from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
 from octavo.ops.runtime.devices import is_gpu
 from octavo.ops.runtime.memory import streamed_zeros
 from octavo.ops.runtime.native import _C
-
-Packing = tuple[Any, ...]
-"""The arguments that describe a matrix to its kernel. The last is its inputs' order, or None."""
 
 
 class ClampedSwiGLU(NamedTuple):
@@ -46,12 +42,18 @@ class PackedExperts:
     gated: bool = True
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    gate: Packing | None = None
+    """The gates, if they are not quantised as the up projections are. `up` then lacks them."""
 
     @property
     def codes(self) -> str:
         """How a GPU holds the weights: `plain`, or a name of `_C.Codes`."""
-        _, scales, _, codes, *_ = self.up
-        return "plain" if scales is None else codes.name
+        return _codes(self.up)
+
+    @property
+    def all_codes(self) -> list[str]:
+        """`codes` is that of `up`. These are of every matrix."""
+        return sorted({_codes(each) for each in (self.gate, self.up, self.down) if each})
 
     @property
     def kind(self) -> str:
@@ -63,11 +65,13 @@ class PackedExperts:
     def rounding_inputs(self) -> "PackedExperts":
         """The same experts, with the freedom of `PackedLinear.rounding_inputs`."""
 
-        def rounding(packing: Packing) -> Packing:
-            is_bfloat = packing[1] is _C.Encoding.plain and packing[0].dtype == torch.bfloat16
-            return (packing[0], _C.Encoding.bfloat, None) if is_bfloat else packing
+        def freed(matrix: Tensor, encoding: Any, order: Tensor | None) -> Packing:
+            return matrix, rounding(matrix, encoding), order
 
-        return replace(self, up=rounding(self.up), down=rounding(self.down))
+        if is_gpu(self.up[0].device):
+            return self
+        gate = self.gate and freed(*self.gate)
+        return replace(self, up=freed(*self.up), down=freed(*self.down), gate=gate)
 
 
 def pack_experts(
@@ -87,13 +91,19 @@ def pack_experts(
     if not 1 <= count <= MAX_EXPERTS:
         raise ValueError(f"there must be from 1 to {MAX_EXPERTS} experts, not {count}")
     halves = 2 if gated else 1
-    (inner, width), first = _stack(count, gate_up, halves)
-    shape, second = _stack(count, down, halves=1)
+    *gates, ups = _stack_up(count, gate_up, gated)
+    downs = Stack(count, halves=1)
+    for expert in range(count):
+        downs.add(down(expert))
+    (inner, width), shape, first = ups.shape, downs.shape, ups.packing()
     if shape != [width, inner]:
         raise ValueError(f"down must have shape {[width, inner]} to follow gate_up, not {shape}")
-    packed = PackedExperts(count, width, inner, first, second, gated)
+    gate = gates[0].packing() if gates else None
+    packed = PackedExperts(count, width, inner, first, downs.packing(), gated, gate=gate)
     if biases is None:
         return packed
+    if gate:
+        raise ValueError("experts with biases must have their gate and up rows quantised alike")
     shapes, given = [[count, halves * inner], [count, width]], [list(b.shape) for b in biases]
     if given != shapes:
         raise ValueError(f"biases must have the shapes {shapes}, not {given}")
@@ -131,15 +141,19 @@ def fused_moe(
     if isinstance(activation, ClampedSwiGLU):
         if not activation.limit > 0:
             raise ValueError(f"limit must be positive, not {activation.limit}")
+        if experts.gate:
+            raise ValueError("clamped experts must have their gate and up rows quantised alike")
         activation, clamp = "silu", activation
+    interleaved = experts.gated and not experts.gate
     out, function = new_rows(x, experts.width), native_activation(activation)
     hidden = torch.empty(ids.numel(), experts.inner, dtype=x.dtype, device=x.device)
     if not is_gpu(x.device):
         if tile or num_tokens is not None:
             raise ValueError("only a GPU takes a tile, or num_tokens")
-        layers = *experts.up, *experts.down, function, experts.gated
-        biases = experts.up_bias, experts.down_bias
-        _C.fused_moe(out, x, weights, ids, *layers, shared, shared_gate, hidden, *biases, *clamp)
+        layers = *experts.up, *experts.down, function, interleaved
+        epilogue = experts.up_bias, experts.down_bias, *clamp
+        gate = experts.gate or (None, _C.Encoding.plain, None)
+        _C.fused_moe(out, x, weights, ids, *layers, shared, shared_gate, hidden, *epilogue, *gate)
         return out
 
     tile = tile or choose_tile(x.device, experts.kind, ids.numel(), experts.count)
@@ -152,72 +166,38 @@ def fused_moe(
         *matrix, order = packing
         if order is not None:  # Each expert has its own, so each pair needs a row of its own.
             columns = order[ids.clamp(0, experts.count - 1)].long()
-            rows = inputs.unflatten(0, (len(x), 1 if inputs is x else ids.shape[1]))
+            rows = with_blank(inputs, matrix[3]).unflatten(
+                0, (len(x), 1 if inputs is x else ids.shape[1])
+            )
             inputs = rows.expand(*ids.shape, -1).gather(2, columns).flatten(0, 1)
-        common = pairs, owners, *tile, tickets, function, experts.gated, bias, *clamp
+        common = pairs, owners, *tile, tickets, function, interleaved, bias, *clamp
         _C.expert_matmul(products, inputs, *matrix, *common, *combining)
 
-    multiply(hidden, x, experts.up, experts.up_bias, None, None, None, None)
+    if experts.gate:
+        both, function = new_rows(hidden, 2 * experts.inner), native_activation("identity")
+        for half, packing in zip(both.chunk(2, 1), (experts.gate, experts.up), strict=True):
+            multiply(half, x, packing, None, None, None, None, None)
+        hidden = activated(both, activation, True)
+    else:
+        multiply(hidden, x, experts.up, experts.up_bias, None, None, None, None)
     products = new_rows(hidden, experts.width)
     multiply(products, hidden, experts.down, experts.down_bias, out, weights, shared, shared_gate)
     return out
 
 
-class _Stack:
-    """The memory of a CPU's packed matrices, one after another, so that none need be copied."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self.matrices: Tensor | None = None
-
-    def zeros(self, expert: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if self.matrices is None:
-            self.matrices = streamed_zeros((self._count, *shape), dtype)
-        own = self.matrices[expert]
-        # An expert that is unlike the first is refused once it is packed.
-        return own if (own.shape, own.dtype) == (shape, dtype) else torch.zeros(shape, dtype=dtype)
-
-
-def _stack(count: int, read: Callable[[int], Weight], halves: int) -> tuple[list[int], Packing]:
-    """The shape of one half of a matrix, and all the matrices packed."""
-    orders, stack = [], _Stack(count)
-    stacks: list[Any]
+def _stack_up(count: int, read: Callable[[int], Weight], gated: bool) -> list[Stack]:
+    """The experts' first matrices: one stack, or two if their gates and up rows differ."""
+    stacks: list[Stack] = []
     for expert in range(count):
-        weight = read(expert)
-        if len(weight.shape) != 2 or 0 in weight.shape or len(weight) % halves:
-            raise ValueError(f"an expert's matrix cannot have shape {list(weight.shape)}")
-        on_gpu = is_gpu(weight.device)
-        if on_gpu:
-            *packing, order = _pack_for_gpu(weight, halves)
-        else:
-            *packing, order = to_panels(weight, halves, partial(stack.zeros, expert))
-        form = weight.shape, [(p.shape, p.dtype) if isinstance(p, Tensor) else p for p in packing]
-        if expert == 0:
-            first_form = form
-            stacks = _new_stacks(count, packing) if on_gpu else [stack.matrices, *packing[1:]]
-        if form != first_form:
+        runs = runs_of(read(expert))
+        if len(runs) > 1 and not (gated and [len(run) for run in runs[1:]] == [len(runs[0])]):
+            raise ValueError("of an expert's rows, only its gate's may be quantised in another way")
+        stacks = stacks or [Stack(count, 2 if gated and len(runs) == 1 else 1) for _ in runs]
+        if len(runs) != len(stacks):
             raise ValueError(f"experts 0 and {expert} differ in shape, dtype or quantisation")
-        for target, part in zip(stacks, packing, strict=True):
-            if on_gpu and isinstance(part, Tensor):
-                target[expert] = part
-        orders.append(order)
-    depth = weight.shape[1]
-    return [len(weight) // halves, depth], (*stacks, _stack_orders(orders, depth))
-
-
-def _stack_orders(orders: list[Tensor | None], depth: int) -> Tensor | None:
-    """The experts' input orders as one tensor, if any has one.
-
-    Some may have none: act-order leaves an expert as it is if no calibration token reached it.
-    """
-    given = [order for order in orders if order is not None]
-    if not given:
-        return None
-    natural = torch.arange(depth, dtype=torch.int32, device=given[0].device)
-    padding = 0 if is_gpu(natural.device) else -1
-    length = max(map(len, given))
-    rows = (natural if order is None else order for order in orders)
-    return torch.stack([pad(row, (0, length - len(row)), value=padding) for row in rows])
+        for stack, run in zip(stacks, runs, strict=True):
+            stack.add(run)
+    return stacks
 
 
 def _pack_bias(bias: Tensor, halves: int) -> Tensor:
@@ -227,12 +207,6 @@ def _pack_bias(bias: Tensor, halves: int) -> Tensor:
     return pack_floats(bias.T, halves, streamed_zeros).transpose(0, 1).flatten(1).contiguous()
 
 
-def _new_stacks(count: int, packing: list[Any]) -> list[Any]:
-    return [p.new_empty(count, *p.shape) if isinstance(p, Tensor) else p for p in packing]
-
-
-def _pack_for_gpu(weight: Weight, halves: int) -> Packing:
-    if isinstance(weight, Tensor):
-        return plain_slabs(weight, halves), None, None, _C.Codes.uint8, 0, None
-    packed = weight.to_fragments(halves == 2, allow_sparse=False)
-    return *packed.arguments, packed.order
+def _codes(packing: Packing) -> str:
+    _, _, row_scales, codes, *_ = packing
+    return "plain" if row_scales is None else codes.name

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from octavo.ops.runtime.native import _C
 
 if TYPE_CHECKING:
+    from octavo.ops.quant.blocks import BlockWeight
     from octavo.ops.quant.scaled import ScaledWeight
 
 _SLAB_ROWS, _UNIT, _DEPTH_MULTIPLE = 16, 32, 128
@@ -27,12 +28,15 @@ class FragmentWeight:
     """
 
     slabs: Tensor
-    scales: Tensor
+    scales: Tensor | None
     row_scales: Tensor
     codes: Any
     group_shift: int
     order: Tensor | None
-    """The column of the inputs that each packed column takes, unless it takes its own."""
+    """The column of the inputs that each packed column takes, unless it takes its own.
+
+    See `with_blank`.
+    """
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -61,6 +65,31 @@ def pack_scaled(weight: ScaledWeight, gated: bool, *, sparse: bool) -> FragmentW
     tensors = torch.cat(slabs, 1), torch.cat(scales, 1).contiguous(), torch.cat(row_scales)
     taken = None if order is None else order.clamp(min=0).int()
     return FragmentWeight(*tensors, _C.Codes[name], shift, taken)
+
+
+def pack_blocks(weight: BlockWeight, gated: bool) -> FragmentWeight:
+    """Interleave the blocks of each 16 rows, as `csrc/gpu/gemm/blocks.h` reads them."""
+    size = _C.BLOCK_TYPES[weight.type][1]
+    rows = row_order(len(weight), gated, weight.device)
+    slabs = []
+    for part in rows.split(_ROWS_AT_ONCE):
+        blocks = weight.values[part].contiguous().unflatten(1, (-1, size))
+        halves = pad(blocks, (size % 2, 0)).view(torch.int16).unflatten(0, (-1, _SLAB_ROWS))
+        slabs.append(halves.permute(2, 0, 3, 1).flatten(2).contiguous().view(torch.int32))
+    if (order := weight.order()) is not None:
+        order = order.masked_fill(order < 0, weight.shape[1])
+    codes = _C.Codes[weight.type]
+    return FragmentWeight(torch.cat(slabs, 1), weight.grid, weight.scales[rows], codes, 0, order)
+
+
+def has_blocks(codes: Any) -> bool:
+    """Whether a member of `_C.Codes` is one of GGUF's types."""
+    return codes.name in _C.BLOCK_TYPES
+
+
+def with_blank(x: Tensor, codes: Any) -> Tensor:
+    """Inputs for an `order` to take from. A block that is cut takes a last column of zeros."""
+    return pad(x, (0, 1)) if has_blocks(codes) else x
 
 
 def row_order(count: int, gated: bool, device: torch.device) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from octavo.ops.runtime.native import _C
 
 if TYPE_CHECKING:
+    from octavo.ops.quant.blocks import BlockWeight
     from octavo.ops.quant.scaled import ScaledWeight
 
 Zeros = Callable[..., Tensor]
@@ -83,6 +84,23 @@ def pack_scaled(weight: ScaledWeight, halves: int, zeros: Zeros) -> Panels:
     scaling = weight.scales, None if is_float else weight.zero_points(), owners
     _C.loading.pack_codes(packed, codes, *scaling, encoding, halves == 2)
     return Panels(packed, encoding, None if order is None else order.int())
+
+
+def pack_blocks(weight: BlockWeight, halves: int, zeros: Zeros) -> Panels:
+    """Pack a weight as steps of a block for each row. See `csrc/core/block_types.h`."""
+    size, _, step_bytes = _C.BLOCK_TYPES[weight.type]
+    panel_bytes = weight.depth // size * step_bytes + 4 * _C.PANEL
+    packed = zeros((_panels(len(weight), halves), 1, panel_bytes), dtype=torch.uint8)
+    stored, encoding = (dense_rows(weight.values), weight.scales), _C.Encoding[weight.type]
+    _C.loading.pack_blocks(packed, *stored, weight.grid, encoding, halves == 2)
+    return Panels(packed, encoding, weight.order())
+
+
+def rounding(matrix: Tensor, encoding: Any) -> Any:
+    """The encoding of the same panels that lets kernels round their inputs, if there is one."""
+    if matrix.dtype == torch.bfloat16:
+        return _C.Encoding.bfloat
+    return _C.Encoding.__members__.get(f"{encoding.name}_rounding", encoding)
 
 
 def packed_depth(weight: ScaledWeight) -> int:

@@ -5,40 +5,18 @@ The 4-bit floats of safetensors checkpoints, MXFP4 and NVFP4, become GGUF's type
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.ops.packing import panels
-from octavo.ops.packing.fragments import FragmentWeight
+from octavo.ops.packing import fragments, panels
 from octavo.ops.quant.weights import QuantizedWeight
+from octavo.ops.runtime.native import _C
 
-BLOCK_TYPES: dict[str, tuple[int, int]] = {
-    "Q4_0": (32, 18),
-    "Q4_1": (32, 20),
-    "Q5_0": (32, 22),
-    "Q5_1": (32, 24),
-    "Q8_0": (32, 34),
-    "Q2_K": (256, 84),
-    "Q3_K": (256, 110),
-    "Q4_K": (256, 144),
-    "Q5_K": (256, 176),
-    "Q6_K": (256, 210),
-    "IQ4_NL": (32, 18),
-    "IQ4_XS": (256, 136),
-    "MXFP4": (32, 17),
-    "NVFP4": (64, 36),
-    "IQ1_S": (256, 50),
-    "IQ1_M": (256, 56),
-    "IQ2_XXS": (256, 66),
-    "IQ2_XS": (256, 74),
-    "IQ2_S": (256, 82),
-    "IQ3_XXS": (256, 98),
-    "IQ3_S": (256, 110),
-    "TQ1_0": (256, 54),
-    "TQ2_0": (256, 66),
-}
+BLOCK_TYPES: dict[str, tuple[int, int]] = {name: v[:2] for name, v in _C.BLOCK_TYPES.items()}
 """For each type, by GGUF's name: how many weights a block has, and how many bytes."""
 
 
@@ -53,7 +31,7 @@ class BlockWeight(QuantizedWeight, kind="blocks"):
     taken: Tensor | None = None
     """The int64 stored column that each of the weight's columns is. None means all, in order."""
 
-    serves_as_table = True
+    serves_as_table = serves_as_gpu_table = True
     _BY_ROW = ("values", "scales")
 
     @staticmethod
@@ -101,6 +79,21 @@ class BlockWeight(QuantizedWeight, kind="blocks"):
         whole = BlockWeight.from_gguf(torch.cat([bits, runs], 2).flatten(1), "NVFP4", global_scale)
         return whole.columns(0, 2 * codes.shape[1]) if missing else whole
 
+    @staticmethod
+    def random(
+        type: str,
+        rows: int,
+        columns: int,
+        deviation: float,
+        generator: torch.Generator | None = None,
+    ) -> "BlockWeight":
+        """A weight of random codes and scales, for dummy models and for trials of kernels."""
+        pool, spread = _sound_blocks(type)
+        shape = rows, -(-columns // BLOCK_TYPES[type][0])
+        blocks = torch.randint(len(pool), shape, device="cpu", generator=generator)
+        whole = BlockWeight.from_gguf(pool[blocks].flatten(1), type, deviation / spread)
+        return whole.columns(0, columns)
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size([len(self), self.depth if self.taken is None else len(self.taken)])
@@ -110,6 +103,18 @@ class BlockWeight(QuantizedWeight, kind="blocks"):
         """How many columns are stored."""
         weights, size = BLOCK_TYPES[self.type]
         return self.values.shape[1] // size * weights
+
+    @property
+    def grid(self) -> Tensor | None:
+        """The int8 vectors that the type's codes number, end to end, if it has any."""
+        return _grid(self.type, self.device) if self.type[:3] in ("IQ1", "IQ2", "IQ3") else None
+
+    def order(self) -> Tensor | None:
+        """The int32 column that each stored one is, or -1 for none, unless each is its own."""
+        natural = torch.arange(self.shape[1], device=self.device)
+        if self.taken is None or torch.equal(self.taken, natural):
+            return None
+        return natural.new_full((self.depth,), -1).index_copy_(0, self.taken, natural).int()
 
     def dequantize(self) -> Tensor:
         import gguf
@@ -146,10 +151,32 @@ class BlockWeight(QuantizedWeight, kind="blocks"):
         return self
 
     def to_panels(self, halves: int, zeros: panels.Zeros) -> panels.Panels:
-        return panels.Panels(panels.pack_floats(self.dequantize(), halves, zeros))
+        return panels.pack_blocks(self, halves, zeros)
 
-    def to_fragments(self, gated: bool, *, allow_sparse: bool = True) -> FragmentWeight:
-        raise ValueError("a GPU does not take block weights yet")
+    def to_fragments(self, gated: bool, *, allow_sparse: bool = True) -> fragments.FragmentWeight:
+        return fragments.pack_blocks(self, gated)
+
+
+@cache
+def _grid(type: str, device: torch.device) -> Tensor:
+    import gguf
+
+    reader = getattr(gguf.quants, type)
+    reader.init_grid()
+    return torch.from_numpy(reader.grid).flatten().to(device, torch.int8)
+
+
+@cache
+def _sound_blocks(type: str) -> tuple[Tensor, float]:
+    """Random blocks whose weights are all of about one size, and the deviation of those."""
+    generator = torch.Generator().manual_seed(0)
+    shape = 4096, BLOCK_TYPES[type][1]
+    pool = torch.randint(256, shape, dtype=torch.uint8, device="cpu", generator=generator)
+    with np.errstate(all="ignore"):
+        weights = BlockWeight.from_gguf(pool, type).dequantize()
+    peaks = weights.abs().amax(1)
+    sound = (peaks > 8) & (peaks < 64)
+    return pool[sound], weights[sound].std().item()
 
 
 def _split_nibbles(

@@ -2,13 +2,14 @@
 
 Every checkpoint format is read into one of a few such classes, and every backend packs from them,
 so formats and kernels do not multiply. A class owns all that depends on its encoding: how it is
-sliced, joined, saved and packed. `scaled.py` and `rotated.py` have the classes.
+sliced, joined, saved and packed. `scaled.py`, `rotated.py` and `blocks.py` have the classes.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -47,6 +48,7 @@ class QuantizedWeight(ABC):
     runs_on_gpu: ClassVar[bool] = True
     serves_as_table: ClassVar[bool] = False
     """Whether a CPU keeps an embedding table in this form. Otherwise it is dequantised."""
+    serves_as_gpu_table: ClassVar[bool] = False
     _BY_ROW: ClassVar[tuple[str, ...]] = ("values",)
     """The fields that are None, or tensors with a first axis of N."""
 
@@ -142,6 +144,58 @@ class QuantizedWeight(ABC):
 Weight = Tensor | QuantizedWeight
 
 
+@dataclass(frozen=True, eq=False)
+class MixedWeight(QuantizedWeight):
+    """The rows of weights that are not quantised alike, as `concatenate` joins them.
+
+    `values` number the rows of `parts`, end to end, that it has. No kernel takes it whole: layers
+    pack each of its `runs_of` apart.
+    """
+
+    parts: tuple[Weight, ...]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self), self.parts[0].shape[1]])
+
+    def to(self, device: torch.device | str) -> "MixedWeight":
+        return MixedWeight(self.values.to(device), tuple(part.to(device) for part in self.parts))
+
+    def dequantize(self) -> Tensor:
+        return torch.cat([dequantize(run).float() for run in runs_of(self)])
+
+    def columns(self, start: int, stop: int) -> "MixedWeight":
+        return replace(self, parts=tuple(columns_of(part, start, stop) for part in self.parts))
+
+    def after_loading(self, shape: tuple[int, int], first_column: int) -> NoReturn:
+        raise ValueError("a mixed weight is saved as its runs")
+
+    def to_panels(self, halves: int, zeros: Zeros) -> NoReturn:
+        raise ValueError(_UNLIKE)
+
+    def to_fragments(self, gated: bool, *, allow_sparse: bool = True) -> NoReturn:
+        raise ValueError(_UNLIKE)
+
+
+_UNLIKE = "rows that are quantised in different ways cannot be packed as one matrix"
+
+
+def runs_of(weight: Weight) -> list[Weight]:
+    """A weight's rows in order, as weights of which none is mixed."""
+    if not isinstance(weight, MixedWeight):
+        return [weight]
+    starts = weight.values.new_tensor([0, *map(len, weight.parts)]).cumsum(0)
+    owners = torch.bucketize(weight.values.contiguous(), starts, right=True) - 1
+    parts, counts = owners.unique_consecutive(return_counts=True)
+    runs = zip(parts.tolist(), weight.values.split(counts.tolist()), strict=True)
+    return [weight.parts[part][rows - starts[part]] for part, rows in runs]
+
+
+def columns_of(weight: Weight, start: int, stop: int) -> Weight:
+    """Some columns of a dense or quantised weight."""
+    return weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
+
+
 def dequantize(weight: Weight) -> Tensor:
     """A quantised `[N, K]` weight in float32, or a dense one as it is."""
     return weight if isinstance(weight, Tensor) else weight.dequantize()
@@ -156,14 +210,24 @@ def to_panels(weight: Weight, halves: int, zeros: Zeros) -> Panels:
 
 def can_concatenate(weights: Sequence[Weight]) -> bool:
     """Whether these are quantised alike, so that one kernel can serve the rows of all."""
-    return all(_layout(weight) == _layout(weights[0]) for weight in weights[1:])
+    return len(alike_runs(weights)) == 1
+
+
+def alike_runs(weights: Sequence[Weight]) -> list[list[Weight]]:
+    """The rows of each weight in turn, with neighbours that are quantised alike in one list."""
+    runs = (run for weight in weights for run in runs_of(weight))
+    return [list(alike) for _, alike in groupby(runs, _layout)]
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight:
-    """One weight with the rows of each in turn."""
-    if not can_concatenate(weights):
-        raise ValueError("weights that are quantised in different ways cannot be concatenated")
-    parts: list[Any] = list(weights)
+    """One weight with the rows of each in turn. It is mixed unless they are quantised alike."""
+    parts = tuple(map(_joined, alike_runs(weights)))
+    if len(parts) == 1:
+        return parts[0]
+    return MixedWeight(torch.arange(sum(map(len, parts)), device=parts[0].device), parts)
+
+
+def _joined(parts: list[Any]) -> Weight:
     if len(parts) == 1:
         return parts[0]
     return torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0].join(parts[1:])

@@ -48,7 +48,7 @@ KERNELS = {
     f"Tensor a_log, Tensor dt_bias, Tensor? skip, float dt_min, float dt_max, {_SLOTS}",
     "mixed_matmul": f"Tensor(o!) out, Tensor x, {_ROW_SCALES}, Tensor? bias, "
     "Activation activation, bool gated, Tensor(w!) workspace, Tensor(t!) tickets",
-    "unpack": f"Tensor(o!) out, {_ROW_SCALES}, bool gated",
+    "unpack": f"Tensor(o!) out, {_ROW_SCALES}, bool gated, Tensor? ids",
     "activate_and_quantize": f"{_QUANTIZED}, Tensor x, Activation activation, bool gated",
     "norm_and_quantize": f"{_QUANTIZED}, {_NORM}",
     "scaled_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor x_scales, "
@@ -62,7 +62,8 @@ KERNELS = {
     "fused_moe": "Tensor(o!) out, Tensor x, Tensor weights, Tensor ids, Tensor up, "
     "Encoding up_encoding, Tensor? up_order, Tensor down, Encoding down_encoding, "
     f"Tensor? down_order, Activation activation, bool gated, {_SHARED}, Tensor(h!) hidden, "
-    f"Tensor? up_bias, Tensor? down_bias, {_CLAMP}",
+    f"Tensor? up_bias, Tensor? down_bias, {_CLAMP}, Tensor? gate, "
+    "Encoding gate_encoding, Tensor? gate_order",
     "expert_matmul": f"Tensor(p!) products, Tensor x, {_ROW_SCALES}, Tensor pairs, "
     "Tensor block_experts, int tile_tokens, int tile_rows, Tensor(t!) tickets, "
     f"Activation activation, bool gated, Tensor? bias, {_CLAMP}, Tensor(o!)? out, "
