@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig
+from transformers.models.llama import modeling_llama
 
 from tests import tiny
 from tests.models.test_experts import FAMILIES as WITH_EXPERTS
@@ -14,6 +15,10 @@ from tests.ops.harness import Cpu
 
 CLAMPED = {"num_local_experts": 4, "rotary_dim": 8, "shared_intermediate_size": 24}
 """For a family whose experts clamp their gates, which our kernel does not."""
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+LATENT = {"num_key_value_heads": 6, "q_lora_rank": 8, "n_group": 1, "topk_group": 1}
+CHUNKS = LLAMA | {"attention_chunk_size": 40, "attn_temperature_tuning": False}
+CHUNKS |= {"num_local_experts": 2, "intermediate_size_mlp": 24}
 NEO = {"attention_types": [[["global"], 2]]}
 OTHERS = {
     "olmo2": LLAMA | {"sliding_window": 9},  # Which this family does not read.
@@ -23,6 +28,9 @@ OTHERS = {
     "granitemoeshared": WIDE | {"num_local_experts": 4, "shared_intermediate_size": 24},
     "ernie4_5_moe": LLAMA | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 24},
     "minimax_m3_vl_text": LLAMA | CLAMPED,
+    "deepseek_v3": WIDE | EXPERTS | LATENT | {"first_k_dense_replace": 1},  # Narrower values.
+    "sarvam_moe": LLAMA | EXPERTS | {"num_experts": 4},  # transformers splits its tensors.
+    "granite_swa": LLAMA | {"sliding_window": 9},  # Sinks.
     "ctrl": UNGROUPED | {"dff": 56},  # A tied head with a bias.
     "gptj": WIDE | {"rotary_dim": 8},
     "stablelm": WIDE | {"use_qkv_bias": True, "qk_layernorm": True},
@@ -88,10 +96,11 @@ def test_it_reads_cache_scales_and_drops_what_transformers_drops(tmp_path, make_
             "does not use transformers' attention interface",
         ),
         ("bloom", {"hidden_size": 32, "n_head": 2, "vocab_size": 9}, "attention interface"),
-        ("mamba", {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 9}, "interface"),
-        ("deepseek_v3", WIDE | {"num_key_value_heads": 6, "q_lora_rank": 8}, "values differ"),
-        ("gpt_oss", LLAMA | {"num_local_experts": 4}, "its attention takes s_aux"),
-        ("lfm2", WIDE | {"layer_types": ["conv", "full_attention"]}, "layer_types 'conv'"),
+        ("mamba", {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 9}, "linear_attention"),
+        ("doge", LLAMA, "edits its masks"),
+        ("roberta", UNGROUPED | {"is_decoder": True}, "numbers its positions"),
+        ("llama4_text", CHUNKS, "not plainly causal beyond max_model_len=40"),
+        ("lfm2", WIDE | {"layer_types": ["conv", "full_attention"]}, "layers of the type 'conv'"),
     ],
 )
 def test_what_it_cannot_run_is_refused_with_the_reason(name, settings, reason, tmp_path, make_llm):
@@ -106,8 +115,8 @@ def test_what_it_cannot_run_is_refused_with_the_reason(name, settings, reason, t
         ({"architectures": ["OwnForCausalLM"], "auto_map": {"AutoModel": "own.Own"}}, "by code"),
         ({"architectures": ["GPTNeoForCausalLM"], "model_type": "gpt_neo"} | NEO, "interface"),
         ({"architectures": ["MptForCausalLM"], "model_type": "mpt"}, "attention interface"),
-        ({"architectures": ["Llama4ForCausalLM"], "model_type": "llama4"}, "takes images"),
-        ({"architectures": ["SarvamMoeModel"], "model_type": "sarvam_moe"}, "rearranges"),
+        ({"architectures": ["Llama4ForCausalLM"], "model_type": "llama4"}, "temperature_tuning"),
+        ({"architectures": ["Olmo2ForSequenceClassification"], "model_type": "olmo2"}, "head"),
         ({"architectures": ["MPNetModel"], "model_type": "mpnet"}, "not a decoder"),
     ],
 )
@@ -122,4 +131,15 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused(tiny_llama, make
         lambda self, x: self.down_proj(self.up_proj(x).cumsum(1)),
     )
     with pytest.raises(ValueError, match="mixes tokens outside attention"):
+        make_llm(tiny_llama, model_impl="transformers")
+
+
+def test_attention_that_its_arguments_do_not_describe_is_refused(tiny_llama, make_llm, monkeypatch):
+    eager = modeling_llama.eager_attention_forward
+    monkeypatch.setattr(
+        modeling_llama,
+        "eager_attention_forward",
+        lambda module, query, *rest, **options: eager(module, query.tanh(), *rest, **options),
+    )
+    with pytest.raises(ValueError, match=r"layers\.0\.self_attn computes more than attention"):
         make_llm(tiny_llama, model_impl="transformers")

@@ -16,7 +16,7 @@ from octavo.models.info import EncoderInfo
 from octavo.models.pooler import Pooler
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.ops.runtime.memory import trim_heap
-from octavo.weights.checkpoint import open_checkpoint
+from octavo.weights.checkpoint import Checkpoint, open_checkpoint
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
@@ -136,7 +136,7 @@ class Model(nn.Module):
         """Download and open the checkpoint. Only a sharded checkpoint differs by `rank`."""
         if repository.options.load_format == "sharded_state":
             return Saved.open(repository, rank, dtype, device)
-        checkpoint = open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
+        checkpoint = self.open_checkpoint(repository, dtype, device)
         if pair := self.tied or self.stand_in:
             checkpoint.tie(*pair)
         if self.tied and not self.pooling and checkpoint.differ(*self.tied):
@@ -147,6 +147,12 @@ class Model(nn.Module):
         if self.pooling and self.pooling.head and not checkpoint.is_dummy:
             checkpoint = WithSubfolders(checkpoint, repository)
         return Loader(checkpoint, dtype, device, self.quantization)
+
+    def open_checkpoint(
+        self, repository: Repository, dtype: torch.dtype, device: torch.device
+    ) -> Checkpoint:
+        """The stored tensors, under the names that the layers ask for."""
+        return open_checkpoint(repository, dtype, self.base_prefix, self.respelled, device)
 
     def load(self, loader: Loader) -> None:
         layers = tqdm(self.layers(), "Loading weights", leave=False, disable=None)

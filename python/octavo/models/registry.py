@@ -40,10 +40,7 @@ def find_family(config: HFConfig, names: list[str], implementation: str) -> Fami
     families = {} if implementation == "transformers" else _built_in(candidates) | _plugins()
     family = next((families[name] for name in candidates if name in families), None)
     if family is None:
-        # The fallback builds a decoder with its usual head, whatever the checkpoint was made for.
-        if implementation == "octavo" or not names[0].endswith(
-            ("ForCausalLM", "Model", config.model_type)
-        ):
+        if implementation == "octavo":
             supported = ", ".join(ModelRegistry.get_supported_archs())
             raise unsupported("the architecture", names[0], supported)
         family = _FALLBACK

@@ -22,6 +22,9 @@ from octavo.weights.repository import LoadError, Repository, as_load_error
 _FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 _INDEX = ".index.json"
 
+Readers = dict[str, Callable[[], Tensor]]
+"""Tensors by name, each read when it is called for."""
+
 
 def file_names(load_format: str) -> list[str]:
     """The files in which `load_format` looks for a whole checkpoint, the preferred one first."""
@@ -135,6 +138,11 @@ class _Listed(Checkpoint):
         self._prefix = prefix
         self._readers = dict(readers)
         self._unread = set(readers)
+
+    def convert(self, conversion: Callable[[Readers], Readers]) -> None:
+        """Replace the stored tensors with others that are made from them."""
+        self._readers = conversion(self._readers)
+        self._unread = set(self._readers)
 
     def read(self, name: str, *shape: int) -> Tensor:
         return dequantize(self._as_stored(name, shape))

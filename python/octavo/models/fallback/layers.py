@@ -8,8 +8,6 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
 from transformers.pytorch_utils import Conv1D
 
 from octavo import ops
@@ -17,7 +15,6 @@ from octavo.layers.base import Layer
 from octavo.layers.embedding import Embedding
 from octavo.layers.linear import Linear
 from octavo.layers.moe import Experts
-from octavo.models.blocks.experts import MIXTRAL_EXPERTS, STACKED_EXPERTS
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
@@ -26,37 +23,52 @@ _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)
 """transformers' two parameters for all experts, and the modules of one expert that they stack."""
 
 
-class _Linear(nn.Module):
-    """Our linear layer as torch's. `bias` is for a tied head, whose embedding has none."""
+class _Wrapper(nn.Module):
+    """Our `layer` in place of a module, which answers for other attributes until it is dropped."""
 
-    def __init__(self, layer: Linear, bias: nn.Parameter | None = None) -> None:
+    layer: Any
+    was_read = False
+
+    def __init__(self, original: nn.Module, layer: Layer) -> None:
         super().__init__()
         self.layer = layer
-        self.bias = bias
+        vars(self)["original"] = original  # Not as a child, whose weights would be loaded.
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not hasattr(vars(self).get("original"), name):
+                raise
+        self.was_read = True
+        return getattr(vars(self)["original"], name)
+
+
+class _Linear(_Wrapper):
+    """Our linear layer as torch's. `bias` is for a tied head, whose embedding has none."""
+
+    def __init__(
+        self, original: nn.Module, layer: Linear, bias: nn.Parameter | None = None
+    ) -> None:
+        super().__init__(original, layer)
+        if bias is not None:
+            self._parameters["bias"] = bias
 
     def forward(self, x: Tensor) -> Tensor:
         if not _is_loaded(self.layer):
             return torch.zeros(*x.shape[:-1], sum(self.layer.parts.values()))
         out = self.layer(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1])
-        return out if self.bias is None else out + self.bias
+        return out + self.bias if "bias" in self._parameters else out
 
 
-class _Lookup(nn.Module):
-    def __init__(self, layer: Embedding) -> None:
-        super().__init__()
-        self.layer = layer
-
+class _Lookup(_Wrapper):
     def forward(self, ids: Tensor) -> Tensor:
         if not _is_loaded(self.layer):
             return torch.zeros(*ids.shape, self.layer.in_features)
         return self.layer.lookup(ids.flatten().int()).unflatten(0, ids.shape)
 
 
-class _Experts(nn.Module):
-    def __init__(self, layer: Experts) -> None:
-        super().__init__()
-        self.layer = layer
-
+class _Experts(_Wrapper):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if not _is_loaded(self.layer):
             return torch.zeros_like(x)
@@ -64,56 +76,69 @@ class _Experts(nn.Module):
         return self.layer(x.contiguous(), routing)
 
 
-def swap_layers(hf: Any, tied: bool) -> tuple[str, str]:
-    """Replace what our layers can compute. Return the names of the embedding and of the head."""
-    names = {module: name for name, module in hf.named_modules()}
-    table, head = hf.get_input_embeddings(), hf.get_output_embeddings()
-    embedding = Embedding(names[table], *table.weight.shape)
-    routers = _routers(hf)
-    for module, name in names.items():
-        if module is table and type(table) is nn.Embedding:
-            hf.set_submodule(name, _Lookup(embedding))
-        elif module is head and tied:
-            hf.set_submodule(name, _Linear(embedding, head.bias))
-        elif type(module) in (nn.Linear, Conv1D) and module not in routers:
-            transposed = isinstance(module, Conv1D)
-            outputs, inputs = (module.weight.T if transposed else module.weight).shape
-            bias = module.bias is not None
-            linear = Linear(inputs, {name: outputs}, bias=bias, transposed=transposed)
-            hf.set_submodule(name, _Linear(linear))
-        elif activation := _fusable_activation(module):
-            count, width, inner = module.down_proj.shape
-            hf.set_submodule(name, _Experts(Experts(name, count, width, inner, activation)))
-    hf.get_submodule(names[head]).layer.role = "head"
-    return names[table], names[head]
+class Swap:
+    """The replacement of what our layers can compute, in the decoder and around it.
+
+    A family may read a module's attributes, and not only call it. So try the model once, and then
+    `finish`, which gives such modules back.
+    """
+
+    def __init__(self, hf: Any, decoder: nn.Module) -> None:
+        names = {module: name for name, module in hf.named_modules()}
+        table, head = hf.get_input_embeddings(), hf.get_output_embeddings()
+        self.table, self.head = names[table], names[head]
+        self.tied = f"{self.head}.weight" in hf.get_expanded_tied_weights_keys(all_submodels=True)
+        self._hf = hf
+        self._wrappers: dict[str, _Wrapper] = {}
+
+        embedding = Embedding(self.table, *table.weight.shape)
+        if type(table) is nn.Embedding:
+            self._wrappers[self.table] = _Lookup(table, embedding)
+        routers = _routers(decoder)
+        for module in (head, *decoder.modules()):
+            name = names[module]
+            if module is head and self.tied:
+                self._wrappers[name] = _Linear(module, embedding, head.bias)
+            elif type(module) in (nn.Linear, Conv1D) and module not in routers:
+                self._wrappers[name] = _Linear(module, _linear_like(module, name))
+            elif activation := _fusable_activation(module):
+                count, width, inner = module.down_proj.shape
+                experts = Experts(name, count, width, inner, activation)
+                self._wrappers[name] = _Experts(module, experts)
+        if self.head in self._wrappers:
+            self._wrappers[self.head].layer.role = "head"
+        for name, wrapper in self._wrappers.items():
+            hf.set_submodule(name, wrapper)
+
+    def finish(self) -> None:
+        for name, wrapper in self._wrappers.items():
+            original = vars(wrapper).pop("original")
+            if not wrapper.was_read:
+                continue
+            if self.tied and name == self.head:
+                raise LoadError("it reads the weights of its tied head")
+            self._hf.set_submodule(name, original)
 
 
-def respellings(hf: Any) -> dict[str, str]:
-    """The other names that the family's checkpoints use, from transformers' own table."""
-    renames = {}
-    for rule in get_model_conversion_mapping(hf, add_legacy=False):
-        source, target = rule.source_patterns[0], rule.target_patterns[0]
-        if not isinstance(rule, WeightConverter):
-            whole = "(?![a-zA-Z0-9])" if source[-1].isalnum() else ""
-            renames[source + whole] = target
-        elif not (r"experts.*." in source and target.rpartition(".")[2] in _STACKS):
-            raise LoadError(f"transformers rearranges the {source} of its checkpoints as it loads")
-    return renames | MIXTRAL_EXPERTS | STACKED_EXPERTS
+def _linear_like(module: Any, name: str) -> Linear:
+    transposed = isinstance(module, Conv1D)
+    outputs, inputs = (module.weight.T if transposed else module.weight).shape
+    return Linear(inputs, {name: outputs}, bias=module.bias is not None, transposed=transposed)
 
 
 class RemainingTensors(Layer):
     """The parameters and buffers that stay with transformers' modules."""
 
-    def __init__(self, hf: nn.Module) -> None:
+    def __init__(self, hf: nn.Module, decoder: nn.Module) -> None:
         super().__init__()
         self._stored = dict(hf.state_dict(keep_vars=True))
         self._buffers_of = hf.buffers
-        routers = _routers(hf)
+        candidates = set(decoder.modules()) - _routers(decoder)
         self.matrices = [
             name
             for name, module in hf.named_modules()
             for weight in module.parameters(recurse=False)
-            if module not in routers
+            if module in candidates
             and (isinstance(module, nn.Linear) or (weight.dim() == 3 and min(weight.shape) > 1))
         ]
         """The remaining modules that quantisation is meant for, and cannot reach."""
@@ -125,17 +150,22 @@ class RemainingTensors(Layer):
     def load(self, loader: Loader) -> None:
         dtype = activation_dtype(loader.dtype, loader.device)
         for name, tensor in self._stored.items():
-            stored = self._read(loader, name, tensor.shape)
-            tensor.data = stored.to(loader.device, dtype, copy=True)
+            if tensor.is_floating_point():
+                stored = self._read(loader, name, tensor.shape).to(loader.device, dtype, copy=True)
+            else:
+                stored = loader.checkpoint.read(name, *tensor.shape).to(
+                    loader.device, tensor.dtype, copy=True
+                )
+            tensor.data = stored
         for buffer in self._buffers_of():
             buffer.data = buffer.to(loader.device)
 
     def _read(self, loader: Loader, name: str, shape: torch.Size) -> Tensor:
         experts, _, kind = name.rpartition(".")
-        if not (experts.endswith(".experts") and kind in _STACKS):
-            return loader.tensor(name, *shape)
         if loader.checkpoint.peek(f"{name}.weight") is not None:
             return loader.tensor(f"{name}.weight", *shape)
+        if not (experts.endswith(".experts") and kind in _STACKS):
+            return loader.tensor(name, *shape)
         (count, rows, columns), parts = shape, _STACKS[kind]
         names = [f"{experts}.{e}.{part}.weight" for e in range(count) for part in parts]
         return torch.cat([loader.matrix(n, rows // len(parts), columns) for n in names]).view(shape)
