@@ -20,7 +20,7 @@ import torch
 import transformers
 from PIL import Image
 
-from octavo.frontend.inputs.processors.stand_ins import MuseProcessor
+from octavo.models.config.pillow_processors import MuseProcessor
 from octavo.runner.hooks.media import MediaHook
 from tests import tiny_gemma4
 from tests.executor.test_layouts import layout

@@ -11,7 +11,6 @@ import random
 import re
 import sys
 import tempfile
-import textwrap
 import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -98,8 +97,10 @@ def try_type(model_type: str, architecture: str) -> Result:
 
 def built(folder: str, model_type: str, architecture: str, config: Any) -> Result:
     """What Octavo makes of a config alone, or of the type's defaults."""
-    values = {"model_type": model_type} if config is None else json.loads(config.to_json_string())
-    Path(folder, "config.json").write_text(json.dumps(values | {"architectures": [architecture]}))
+    values = json.loads(config.to_json_string()) if config else OVERRIDES.get(model_type, {})
+    Path(folder, "config.json").write_text(
+        json.dumps(values | {"model_type": model_type, "architectures": [architecture]})
+    )
     options = ModelOptions(folder, runner="generate")
     try:
         model = build_model(read_config(Repository(options)), options)
@@ -125,6 +126,8 @@ def random_model(kind: Any, config: Any) -> Any:
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
             spread = 0.6 * max(tensor.shape[1:]) ** -0.5 if tensor.dim() > 1 else 0.2
+            if tensor.dim() == 1 and tensor.any():  # Some families divide a scale by its start.
+                spread *= tensor.abs().mean()
             tensor.add_(torch.randn_like(tensor) * spread)
     return model
 

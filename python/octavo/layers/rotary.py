@@ -1,5 +1,6 @@
 """Rotary position embeddings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from octavo.core.step import RotaryRegimes
+from octavo.core.step import Grid, RotaryRegimes
 from octavo.layers.base import Batch, Layer
 from octavo.weights.loader import Loader
 
@@ -114,3 +115,20 @@ class StepRotary(Rotary):
 
 def make_rotary(spec: RotarySpec, max_length: int) -> Rotary:
     return StepRotary(spec) if spec.by_length or spec.axes else Rotary(spec, max_length)
+
+
+def on_axes(places: NDArray[np.int_], grids: Sequence[Grid]) -> NDArray[np.int_]:
+    """The time, row and column of the tokens at these rising places of a sequence.
+
+    Text has one position on all three. An image's tokens count their rows and columns from the
+    position of its first, and text goes on after the greatest of those.
+    """
+    positions = places[:, None].repeat(3, axis=1)
+    for start, rows, columns in grids:
+        first, end = places.searchsorted([start, start + rows * columns])
+        if first < end:
+            within = places[first:end] - start
+            positions[first:end] -= within[:, None]
+            positions[first:end, 1:] += np.stack(np.divmod(within, columns), axis=1)
+        positions[end:] -= rows * columns - max(rows, columns)
+    return positions

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 class Preprocessor(Protocol):
     """What the frontend lends a family, with which to prepare a picture."""
 
+    settings: Mapping[str, Any]
+    """Those of the whole processor: processor_config.json, if there is one."""
     image_processor: Any
     """transformers' image processor for Pillow, with the user's settings."""
 

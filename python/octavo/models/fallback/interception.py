@@ -18,6 +18,12 @@ def output_of(module: nn.Module, run: Callable[[], object]) -> Any:
     return _until(module.register_forward_hook(lambda _, __, output: _stop(output)), run)
 
 
+def keywords_of(module: nn.Module, run: Callable[[], object]) -> dict[str, Any]:
+    """The keywords with which `run` calls `module`. It then goes no further."""
+    hook = module.register_forward_pre_hook(lambda _, __, given: _stop(given), with_kwargs=True)
+    return dict(_until(hook, run))
+
+
 def _stop(value: object) -> NoReturn:
     raise _Reached(value)
 

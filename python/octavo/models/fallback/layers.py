@@ -4,6 +4,7 @@ A wrapper gives zeros until it is loaded, so that a model can be tried before it
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any, get_args
 
 import torch
@@ -146,6 +147,14 @@ class RemainingTensors(Layer):
     @property
     def weight_count(self) -> int:
         return sum(tensor.numel() for tensor in self._stored.values())
+
+    def keep_only(self, modules: Iterable[nn.Module]) -> list[str]:
+        """Empty all other tensors, so that a use of one fails. Returns their names."""
+        kept = {id(t) for each in modules for t in each.state_dict(keep_vars=True).values()}
+        dropped = [name for name, tensor in self._stored.items() if id(tensor) not in kept]
+        for name in dropped:
+            self._stored.pop(name).data = torch.empty(0)
+        return dropped
 
     def load(self, loader: Loader) -> None:
         dtype = activation_dtype(loader.dtype, loader.device)

@@ -6,7 +6,7 @@ attention, and positions come from `position_ids`; loading checks both.
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from functools import partial
@@ -19,6 +19,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from transformers.initialization import no_init_weights
 
 from octavo.layers.base import Batch
+from octavo.layers.splice import Splice
 from octavo.models.config.hf import FULL, SLIDING, HFConfig, refuse_settings
 from octavo.models.config.rope import resolve_length
 from octavo.models.fallback.attention import (
@@ -30,7 +31,8 @@ from octavo.models.fallback.attention import (
     causal,
 )
 from octavo.models.fallback.conversion import converted
-from octavo.models.fallback.interception import output_of
+from octavo.models.fallback.images import FallbackTower, ImagePositions
+from octavo.models.fallback.interception import keywords_of, output_of
 from octavo.models.fallback.layers import RemainingTensors, Swap
 from octavo.models.fallback.rotary import wrap_rotaries
 from octavo.models.model import Model
@@ -39,6 +41,8 @@ from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
 
 _PLAIN_LAYERS = FULL, SLIDING, "chunked_attention", "attention"
+_FAMILIES = "docs/reference/models.md lists Octavo's families."
+_WITH_IMAGES = "To run it on text alone, pass limit_mm_per_prompt={'image': 0}."
 
 
 class Fallback(Model):
@@ -48,12 +52,13 @@ class Fallback(Model):
 
     def __init__(self, config: HFConfig, max_length: int | None) -> None:
         super().__init__()
+        self.tower: FallbackTower | None = None
+        self.axes: ImagePositions | None = None
         self._name = (config.architectures or [config.model_type])[0]
         with self._refusing():
             kind = _class_of(config, self._name)
             self._build = partial(_build, kind, config)
-            text = config.get_text_config()
-            _check_settings(text)
+            _check_settings(text := config.get_text_config())
             if "ALL_ATTENTION_FUNCTIONS" not in vars(inspect.getmodule(kind)) and text is config:
                 raise LoadError(NO_INTERFACE)
             with no_init_weights():  # The weights' memory is never touched, so never taken.
@@ -80,6 +85,9 @@ class Fallback(Model):
                 raise LoadError("its head does not follow from its decoder's last states")
             swap.finish()
             self.remaining = RemainingTensors(self.hf, decoder)
+            whole = self.hf.config
+            if whole.get_text_config() is not whole and getattr(whole, "image_token_id", None):
+                self._add_tower()
 
     def forward(self, batch: Batch) -> Tensor:
         layers: Iterator[Any] = iter(self.paged)
@@ -87,7 +95,15 @@ class Fallback(Model):
         def attend(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
             return next(layers).attend(query, key, value, batch)
 
-        return self._run(batch.token_ids, batch.positions, attend)[0][0]
+        if self.tower is None:
+            return self._run(batch.token_ids, batch.positions, attend)[0][0]
+
+        def splice(_: Any, __: Any, given: dict[str, Any]) -> None:
+            self.splice(given["inputs_embeds"][0])
+
+        positions = batch.positions if self.axes is None else self.axes.ids
+        with self._decoder.register_forward_pre_hook(splice, with_kwargs=True):
+            return self._run(batch.token_ids, positions, attend)[0][0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Run the family's own head, scales and caps included, with its decoder bypassed."""
@@ -102,9 +118,24 @@ class Fallback(Model):
 
     def drop_head(self) -> None:
         self.hf.set_output_embeddings(None)
-        self.ignored_tensors = re.compile(
-            "|".join([*self._ignored, rf"^{re.escape(self._head)}\."])
-        )
+        self._ignore(rf"^{re.escape(self._head)}\.")
+
+    def drop_tower(self) -> None:
+        if self.tower is None:
+            return
+        self.tower = self.axes = None
+        del self.splice
+        text = (self._decoder, self.hf.get_output_embeddings())
+        dropped = self.remaining.keep_only(filter(None, text))
+        self._ignore(*(f"^{re.escape(name)}$" for name in dropped))
+
+    def open_weights(
+        self, repository: Repository, dtype: torch.dtype, device: torch.device, rank: int = 0
+    ) -> Loader:
+        if self.tower:
+            with self._refusing(_WITH_IMAGES):
+                self.tower.open(repository)
+        return super().open_weights(repository, dtype, device, rank)
 
     def open_checkpoint(
         self, repository: Repository, dtype: torch.dtype, device: torch.device
@@ -138,16 +169,29 @@ class Fallback(Model):
             return query[..., :size] + (key[..., :size] + value).repeat_interleave(group, dim=1)
 
         def differ(one: Any, other: Any, order: Tensor) -> bool:
+            tolerance = 1e-3 if one[0].dtype == torch.float32 else 1e-2
             one, other = one[0][0].float(), other[0][0].float()
-            return bool((one - other[order]).norm() > 0.01 * one.norm())
+            return bool((one - other[order]).norm() > tolerance * one.norm())
 
-        ids = torch.arange(min(4, self.max_length, self.vocab_size), device=device)
-        back = ids.flip(0)
+        places = torch.arange(min(4, self.max_length), device=device)
+        ids, back = (3 * places + 5) % self.vocab_size, places.flip(0)
         with self._refusing():
-            if differ(self._run(ids, ids, unmixed), self._run(back, back, unmixed), back):
+            if differ(self._run(ids, places, unmixed), self._run(ids[back], back, unmixed), back):
                 raise LoadError("it mixes tokens outside attention, or ignores position_ids")
-            if differ(self._run(ids, ids, causal), self._run(ids, None, causal), ids):
+            if differ(self._run(ids, places, causal), self._run(ids, None, causal), places):
                 raise LoadError("it numbers its positions in a way of its own")
+        if self.tower:
+            with self._refusing(_WITH_IMAGES):
+                self.tower.check()
+
+    def _add_tower(self) -> None:
+        self.tower = FallbackTower(self.hf, self._decoder, self._decoder_inputs)
+        self.splice = Splice()
+        self.axes = ImagePositions() if self.tower.has_grids else None
+
+    def _decoder_inputs(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        with torch.no_grad(), attending(causal, masks=True):
+            return keywords_of(self._decoder, partial(self.hf, **inputs, use_cache=False))
 
     @property
     def _decoder(self) -> Any:
@@ -180,16 +224,18 @@ class Fallback(Model):
     def _name_tensors(self, swap: Swap) -> None:
         self._head = swap.head
         # What transformers drops: old masks, and layers that only predict further tokens.
-        self._ignored = [r"\.inv_freq$", r"\.position_ids$"]
+        self._ignore(r"\.position_ids$")
         for module in self.hf.modules():
-            self._ignored += getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+            self._ignore(*getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
         if swap.tied:
             self.tied = f"{swap.table}.weight", f"{swap.head}.weight"
-            self._ignored.append(rf"^{re.escape(swap.head)}\.weight$")
-        self.ignored_tensors = re.compile("|".join(self._ignored))
+            self._ignore(rf"^{re.escape(swap.head)}\.weight$")
+
+    def _ignore(self, *patterns: str) -> None:
+        self.ignored_tensors = re.compile("|".join([self.ignored_tensors.pattern, *patterns]))
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _refusing(self, cure: str = _FAMILIES) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Each family fails in its own way.
@@ -200,11 +246,11 @@ class Fallback(Model):
                 reason = NO_INTERFACE
             elif isinstance(error, ImportError):
                 reason = str(error).strip().partition(" but ")[0] + "; install it"
-            elif "pixel_values" in str(error):
+            elif "pixel_values" in str(error) and cure is _FAMILIES:
                 reason = "it cannot run on text alone"
             raise LoadError(
                 f"the architecture {self._name} cannot run through the transformers fallback: "
-                f"{reason.rstrip('.')}. docs/reference/models.md lists Octavo's families."
+                f"{reason.rstrip('.')}. {cure}"
             ) from None
 
 

@@ -1,12 +1,9 @@
 """Rotary angles that a token's place alone does not give: LongRoPE, dynamic NTK and M-RoPE."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from numpy.typing import NDArray
 
-from octavo.core.step import Grid, Limits, RotaryRegimes, StepPlan
-from octavo.layers.rotary import StepRotary
+from octavo.core.step import Limits, RotaryRegimes, StepPlan
+from octavo.layers.rotary import StepRotary, on_axes
 from octavo.models.model import Model
 from octavo.runner.device import upload
 from octavo.runner.hooks.base import StepHook
@@ -53,27 +50,10 @@ class RotaryHook(StepHook):
         positions = places[:, None]
         if rotary.spec.axes and any(each.grids for each in admissions):
             runs = zip(np.split(places, first_rows[1:]), admissions, strict=True)
-            positions = np.vstack([_on_axes(run, each.grids) for run, each in runs])
+            positions = np.vstack([on_axes(run, each.grids) for run, each in runs])
             positions = positions.take(self._axes, axis=1)
         rotary.write(upload(positions, self._device, np.float32), frequencies)
         return {}
-
-
-def _on_axes(places: NDArray[np.int_], grids: Sequence[Grid]) -> NDArray[np.int_]:
-    """The time, row and column of the tokens at these rising places of a sequence.
-
-    Text has one position on all three. An image's tokens count their rows and columns from the
-    position of its first, and text goes on after the greatest of those.
-    """
-    positions = places[:, None].repeat(3, axis=1)
-    for start, rows, columns in grids:
-        first, end = places.searchsorted([start, start + rows * columns])
-        if first < end:
-            within = places[first:end] - start
-            positions[first:end] -= within[:, None]
-            positions[first:end, 1:] += np.stack(np.divmod(within, columns), axis=1)
-        positions[end:] -= rows * columns - max(rows, columns)
-    return positions
 
 
 def _rotaries(model: Model) -> list[StepRotary]:

@@ -16,11 +16,11 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue, PromptTooLong
 from octavo.frontend.inputs.media.images import open_picture
 from octavo.frontend.inputs.media.urls import MediaUrls
-from octavo.frontend.inputs.processors.config import processor_settings
 from octavo.frontend.inputs.processors.preprocessor import PillowPreprocessor
 from octavo.frontend.inputs.processors.text import InputProcessor, ProcessedPrompt
 from octavo.frontend.inputs.prompt_fields import Fields, attached, digest_of
 from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.config.processors import processor_settings
 from octavo.models.info import ImageEncoderInfo, ModelInfo
 from octavo.weights.repository import LoadError, Repository
 
@@ -53,7 +53,8 @@ class ImageProcessor(InputProcessor):
         self._cache = BoundedCache[_Processed](_CACHE_BYTES, lambda each: len(each.data))
         self._digests = BoundedCache[str](_CACHED_DIGESTS, lambda _: 1)
         stored = {} if self._tower.refusal else processor_settings(repository, "image_processor")
-        self._settings = stored, options.media.mm_processor_kwargs or {}
+        whole = {} if self._tower.refusal else repository.read_json("processor_config.json") or {}
+        self._settings = whole, stored, options.media.mm_processor_kwargs or {}
         self._preprocessor: PillowPreprocessor | None = None
         self._loading = threading.Lock()
         if options.media.mm_processor_kwargs and not self._tower.refusal:

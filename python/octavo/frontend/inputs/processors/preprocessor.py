@@ -1,14 +1,13 @@
 """transformers' image processor, which scales and cuts pictures as a model was trained on them."""
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.config.processors import image_processor_of
 from octavo.models.image_input import Array, ImageInput, PreparedImage
-from octavo.weights.repository import LoadError
 
 
 class PillowPreprocessor:
@@ -17,9 +16,14 @@ class PillowPreprocessor:
     """
 
     def __init__(
-        self, values: dict[str, Any], overrides: dict[str, Any], tokenizer: Callable[[], Tokenizer]
+        self,
+        settings: Mapping[str, Any],
+        values: dict[str, Any],
+        overrides: dict[str, Any],
+        tokenizer: Callable[[], Tokenizer],
     ) -> None:
-        self.image_processor = _image_processor(values, overrides)
+        self.settings = settings
+        self.image_processor = image_processor_of(values, overrides)
         self._tokenizer = tokenizer
 
     @property
@@ -42,23 +46,3 @@ class PillowPreprocessor:
             image.mean = np.ravel(processor.image_mean).tolist()
             image.deviation = np.ravel(processor.image_std).tolist()
         return image
-
-
-def _image_processor(values: dict[str, Any], overrides: dict[str, Any]) -> Any:
-    import transformers
-
-    from octavo.frontend.inputs.processors.stand_ins import stand_in
-
-    name = str(values.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil") + "Pil"
-    name = name.replace("Qwen2_5_VL", "Qwen2VL")  # A name that early fine-tunes were saved with.
-    if (kind := getattr(transformers, name, None) or stand_in(name)) is None:
-        raise LoadError(f"transformers has no {name}, which the model needs; upgrade it")
-    known = {*dir(kind), *kind.valid_kwargs.__annotations__}
-    if unknown := [key for key in overrides if key not in known]:
-        raise LoadError(f"{name} has no setting {unknown[0]}; take it out of mm_processor_kwargs")
-    if "size" in overrides:  # Qwen's older names for its bounds would win over it.
-        values = {key: values[key] for key in values.keys() - {"min_pixels", "max_pixels"}}
-    try:
-        return kind.from_dict(deepcopy(values | overrides))  # Some change what they are given.
-    except (TypeError, ValueError) as error:
-        raise LoadError(f"{name} refuses its settings: {error}") from None

@@ -11,12 +11,12 @@ from octavo.core.prompts import Prompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.generation_config import blaming
 from octavo.frontend.inputs.media.audio import Samples, decode_audio, resampled, split_at_pauses
-from octavo.frontend.inputs.processors.config import processor_settings
 from octavo.frontend.inputs.processors.encoder_decoder import EncoderDecoderProcessor
 from octavo.frontend.inputs.processors.text import MAX_CHARACTERS_PER_TOKEN, ProcessedPrompt
 from octavo.frontend.inputs.processors.whisper_prompt import WhisperPrompt
 from octavo.frontend.inputs.prompt_fields import attached, digest_of
 from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.models.config.processors import processor_settings
 from octavo.models.info import AudioEncoderInfo, ModelInfo
 from octavo.weights.repository import LoadError, Repository
 
