@@ -57,6 +57,6 @@ def test_so_is_a_request_that_fails_after_it_has_started(tmp_path):
 )
 def test_bench(tiny_llama, tmp_path, benchmark, figure):
     saved = tmp_path / "figures.json"
-    flags = f"--model {tiny_llama} --skip-tokenizer-init --output-len 4 --output-json {saved}"
+    flags = f"{tiny_llama} --skip-tokenizer-init --output-len 4 --output-json {saved}"
     main(["bench", benchmark, *flags.split(), "--hf-overrides", '{"rms_norm_eps": 0.1}'])
     assert json.loads(saved.read_text())[figure] > 0

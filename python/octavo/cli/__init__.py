@@ -43,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         words = list(map(_spelled_out, words))
         command = parse(Octavo, words).command
         if isinstance(command, Serve) and command.config:
-            command = parse(Octavo, words + flags_from(command.config, words)).command
+            given = [*words, "--model"] if command.model_tag else words
+            command = parse(Octavo, words + flags_from(command.config, given)).command
         command.run()
     except (ValueError, OSError, GenerationError, ExecutorFailed) as error:
         sys.exit(f"octavo: {error}")

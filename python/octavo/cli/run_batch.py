@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import arg
 
+from octavo.cli.model_argument import ModelTag, model_field, with_model
 from octavo.cli.results_file import ResultsFile
 from octavo.core.options import EngineOptions, option
 from octavo.core.system.files import check_writable, json_lines, reading
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 class RunBatch:
     """Answer an OpenAI batch file."""
 
+    model_tag: ModelTag = model_field()
     input_file: Annotated[Path, arg(aliases=["-i"])] = field(
         metadata={"help": "A request on each line: custom_id, method, url and body."}
     )
@@ -52,14 +54,15 @@ class RunBatch:
         print(line, file=sys.stderr)
 
     def _answer(self, lines: Iterator[tuple[int, bytes]], results: ResultsFile) -> "BatchSummary":
+        engine = with_model(self.engine, self.model_tag)
         done = results.successes() if self.resume else set()
 
         from octavo.frontend.async_llm import AsyncLLM
         from octavo.server.openai.batch import BatchRun
         from octavo.server.service import Service
 
-        with AsyncLLM.from_engine_args(self.engine) as llm:
-            service = Service(llm, self.engine.model.model, self.api, capacity=sys.maxsize)
+        with AsyncLLM.from_engine_args(engine) as llm:
+            service = Service(llm, engine.model.model, self.api, capacity=sys.maxsize)
             # Only now, so that a model that fails to load leaves earlier results as they are.
             if self.resume:
                 results.keep_successes()

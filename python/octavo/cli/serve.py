@@ -1,10 +1,8 @@
 """`octavo serve`: the HTTP server."""
 
-from dataclasses import dataclass, field, replace
-from typing import Annotated
+from dataclasses import dataclass, field
 
-from tyro.conf import Positional, arg
-
+from octavo.cli.model_argument import ModelTag, model_field, with_model
 from octavo.core.options import DEFAULT_MODEL, EngineOptions, option
 from octavo.core.validation import InvalidValue
 from octavo.server.options import ApiOptions, HttpOptions
@@ -14,9 +12,7 @@ from octavo.server.options import ApiOptions, HttpOptions
 class Serve:
     """Serve OpenAI's API over HTTP."""
 
-    model_tag: Annotated[Positional[str | None], arg(metavar="MODEL")] = option(
-        None, "A Hugging Face model id, or a folder. The same as --model."
-    )
+    model_tag: ModelTag = model_field()
     config: str | None = option(None, "A YAML file of flags. The command line overrides it.")
     http: HttpOptions = field(default_factory=HttpOptions)
     api: ApiOptions = field(default_factory=ApiOptions)
@@ -25,10 +21,8 @@ class Serve:
     def run(self) -> None:
         from octavo.server.launch import serve
 
-        engine = self.engine
-        if self.model_tag is not None:
-            engine = replace(engine, model=replace(engine.model, model=self.model_tag))
-        elif engine.model.model == DEFAULT_MODEL and self._has_a_list():
+        engine = with_model(self.engine, self.model_tag)
+        if self.model_tag is None and engine.model.model == DEFAULT_MODEL and self._has_a_list():
             raise InvalidValue(
                 "a flag with several values may have taken the model for one of them; "
                 "name the model first, as in: octavo serve MODEL --api-key KEY"

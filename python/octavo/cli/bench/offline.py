@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from octavo.cli.model_argument import ModelTag, model_field, with_model
 from octavo.cli.terminal import show
 from octavo.core.options import EngineOptions, OptionGroup, option
 from octavo.core.prompts import Prompt
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class _Offline(OptionGroup):
+    model_tag: ModelTag = model_field()
     input_len: Positive = option(128, "Tokens in each prompt.")
     output_len: Positive = option(128, "Tokens to generate for each.")
     output_json: str | None = option(None, "Also save the figures to this file.")
@@ -31,7 +33,7 @@ class _Offline(OptionGroup):
 
         if self.output_json:
             check_writable(self.output_json)
-        return LLM.from_engine_args(self.engine)
+        return LLM.from_engine_args(with_model(self.engine, self.model_tag))
 
     def _time(self, llm: "LLM", requests: int, output_len: int) -> float:
         """Time one batch, in seconds. Its prompts are new, so the prefix cache cannot help."""

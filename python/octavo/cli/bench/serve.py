@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from octavo.cli.model_argument import ModelTag, refuse_two_models
 from octavo.cli.terminal import show
 from octavo.core.options import OptionGroup, option
 from octavo.core.system.files import check_writable, json_lines, reading, writing
@@ -36,6 +37,7 @@ _WORDS = (
 class Serve(OptionGroup):
     """Load an OpenAI-compatible server, or TGI, with streamed requests at a set rate."""
 
+    model_tag: ModelTag = option(None, "The server's name for the model. The same as --model.")
     backend: Literal["openai", "openai-chat", "tgi"] = option(
         "openai", "Completions, chat completions, or TGI's /generate_stream."
     )
@@ -67,6 +69,7 @@ class Serve(OptionGroup):
         from octavo.cli.bench.load import LoadGenerator
         from octavo.cli.bench.report import format_table, save_plot, summarize
 
+        refuse_two_models(self.model_tag, self.model)
         self._check_outputs()
         rng = random.Random(self.seed)
         path = self.dataset_path
@@ -76,7 +79,7 @@ class Serve(OptionGroup):
             backend=self.backend,
             base_url=self.base_url,
             endpoint=self.endpoint,
-            model=self.model,
+            model=self.model_tag or self.model,
             api_key=self.api_key or os.environ.get("OPENAI_API_KEY"),
             ignore_eos=self.ignore_eos,
             extra_body=self.extra_body or {},
