@@ -1,19 +1,15 @@
 """The model as a command's positional argument, which is another way to write `--model`."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from octavo.core.options import DEFAULT_MODEL, EngineOptions, option
+from octavo.core.options import DEFAULT_MODEL, EngineOptions
 from octavo.core.validation import InvalidValue
 
 ModelTag = Annotated[Positional[str | None], arg(metavar="MODEL")]
-
-
-def model_field() -> Any:
-    """The field for a `ModelTag`."""
-    return option(None, "A Hugging Face model id, a folder or a GGUF file. The same as --model.")
+MODEL_HELP = "A Hugging Face model id, a folder or a GGUF file. The same as --model."
 
 
 def with_model(engine: EngineOptions, tag: str | None) -> EngineOptions:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import arg
 
-from octavo.cli.model_argument import ModelTag, model_field, with_model
+from octavo.cli.model_argument import MODEL_HELP, ModelTag, with_model
 from octavo.cli.results_file import ResultsFile
 from octavo.core.options import EngineOptions, option
 from octavo.core.system.files import check_writable, json_lines, reading
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class RunBatch:
     """Answer an OpenAI batch file."""
 
-    model_tag: ModelTag = model_field()
+    model_tag: ModelTag = option(None, MODEL_HELP)
     input_file: Annotated[Path, arg(aliases=["-i"])] = field(
         metadata={"help": "A request on each line: custom_id, method, url and body."}
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from octavo.cli.model_argument import ModelTag, model_field, with_model
+from octavo.cli.model_argument import MODEL_HELP, ModelTag, with_model
 from octavo.core.options import DEFAULT_MODEL, EngineOptions, option
 from octavo.core.validation import InvalidValue
 from octavo.server.options import ApiOptions, HttpOptions
@@ -12,7 +12,7 @@ from octavo.server.options import ApiOptions, HttpOptions
 class Serve:
     """Serve OpenAI's API over HTTP."""
 
-    model_tag: ModelTag = model_field()
+    model_tag: ModelTag = option(None, MODEL_HELP)
     config: str | None = option(None, "A YAML file of flags. The command line overrides it.")
     http: HttpOptions = field(default_factory=HttpOptions)
     api: ApiOptions = field(default_factory=ApiOptions)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from octavo.cli.model_argument import ModelTag, model_field, with_model
+from octavo.cli.model_argument import MODEL_HELP, ModelTag, with_model
 from octavo.cli.terminal import show
 from octavo.core.options import EngineOptions, OptionGroup, option
 from octavo.core.prompts import Prompt
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class _Offline(OptionGroup):
-    model_tag: ModelTag = model_field()
+    model_tag: ModelTag = option(None, MODEL_HELP)
     input_len: Positive = option(128, "Tokens in each prompt.")
     output_len: Positive = option(128, "Tokens to generate for each.")
     output_json: str | None = option(None, "Also save the figures to this file.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import Positional, arg
 
-from octavo.cli.model_argument import ModelTag, model_field, with_model
+from octavo.cli.model_argument import MODEL_HELP, ModelTag, with_model
 from octavo.core.options import DEFAULT_MODEL, EngineOptions, option
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.system.files import reading, without_nul
@@ -25,7 +25,7 @@ _MODEL_NAME = re.compile(r"[\w.-]+/[\w.-]+(:\S+)?|\S+\.gguf", re.ASCII)
 class _Answering:
     """The options that `generate` and `chat` have in common."""
 
-    model_tag: ModelTag = model_field()
+    model_tag: ModelTag = option(None, MODEL_HELP)
     temperature: float | None = option(None, "0 is greedy. Default: the model's own, or 0.")
     top_p: float | None = option(None, "Sample from this much of the probability.")
     max_tokens: int | None = option(
