@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 
 from octavo import _C
+from tests import cmake
 
 SOURCE = Path(__file__).parent
 BUILD = SOURCE.parents[1] / "build" / "emulator"
@@ -20,12 +21,7 @@ MEMORY = 640 << 20
 
 @functools.cache
 def library():
-    steps = [["cmake", "--build", BUILD, "--parallel", "2"]]
-    if not (BUILD / "build.ninja").exists():
-        steps.insert(0, ["cmake", "-GNinja", "-S", SOURCE, "-B", BUILD])
-    for step in steps:
-        result = subprocess.run(step, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
+    cmake.build(SOURCE, BUILD)
     loaded = ctypes.CDLL(BUILD / "libemulator.so")
     loaded.emulated_backend.restype = ctypes.c_void_p
     loaded.bank_conflicts.restype = ctypes.c_int64

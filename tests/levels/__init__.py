@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from octavo.ops.runtime.native import _C, KERNELS
+from tests import cmake
 
 SOURCE = Path(__file__).parent
 BUILD = SOURCE.parents[1] / "build" / "levels"
@@ -43,12 +44,7 @@ class Machine:
         flags = [f"-DCMAKE_CXX_COMPILER={self.compiler}"]
         if self.emulator:
             flags += ["-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={self.name}"]
-        steps = [["cmake", "--build", folder, "--parallel", "2"]]
-        if not (folder / "build.ninja").exists():
-            steps.insert(0, ["cmake", "-GNinja", "-S", SOURCE, "-B", folder, *flags])
-        for step in steps:
-            result = subprocess.run(step, capture_output=True, text=True)
-            assert result.returncode == 0, result.stdout + result.stderr
+        cmake.build(SOURCE, folder, *flags)
         return folder / "_C"
 
 

@@ -34,13 +34,8 @@ static_assert(+kE4m3fn == kDLFloat8_e4m3fn && +kE5m2 == kDLFloat8_e5m2);
 """
 
 
-def compiles(compiler, *arguments, source=None):
-    command = [compiler, "-std=c++17", "-fsyntax-only", f"-I{CSRC}", *arguments]
-    result = subprocess.run(command, input=source, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-
-
 def test_our_dlpack_structs_match_the_header_that_torch_ships():
-    compiles(
-        "c++", f"-I{Path(torch.__file__).parent / 'include'}", "-xc++", "-", source=SAME_LAYOUT
-    )
+    headers = f"-I{CSRC}", f"-I{Path(torch.__file__).parent / 'include'}"
+    command = ["c++", "-std=c++17", "-fsyntax-only", *headers, "-xc++", "-"]
+    result = subprocess.run(command, input=SAME_LAYOUT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -26,34 +26,32 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "blt": {
         f"{part}_config": {"head_dim": None} for part in ("encoder", "decoder", "patcher", "global")
     },
-    "deepseek_ocr2": {"text_config": _EXPERTS | {"mlp_layer_types": ["dense", *["sparse"] * 2]}},
-    "diffusion_gemma": {
-        "text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
-    },
-    "granite4_vision": {"deepstack_layer_map": [[1, 0]], "downsample_rate": "1/2"},
     "chameleon": _TOKENS,
     "cohere_compass": {"text_config": _COMPASS},
     "cohere_compass_text": _COMPASS,
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2": {"text_config": _EXPERTS | {"mlp_layer_types": ["dense", *["sparse"] * 2]}},
+    "deepseek_v2": _EXPERTS,
+    "diffusion_gemma": {
+        "text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+    },
     "dory": {
         "num_hidden_layers": 6,  # It counts attention and MLP apart.
         "layer_types": ["full_attention", "mlp"] * 3,
         **{f"n_{part}_layers": 2 for part in ("input", "recurrent", "output")},
     },
+    "dots1": _EXPERTS,
+    "emu3": _TOKENS | {"vq_config": {"base_channels": 32, "latent_channels": 4}},
+    "gemma3": {"mm_tokens_per_image": 49},
     "gemma4_assistant": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     },
-    "emu3": _TOKENS | {"vq_config": {"base_channels": 32, "latent_channels": 4}},
-    "granite_docling": {"vision_config": {"out_hidden_size": 256}},
-    "molmo2": _MOLMO,
-    "molmo3": _MOLMO,
-    "xmod": {"default_language": "en_XX", "is_decoder": True},
-    "deepseek_v2": _EXPERTS,
-    "dots1": _EXPERTS,
     "glm46v": _GLM,
     "glm4v": _GLM,
     "glm4v_moe": {"text_config": {"head_dim": 128}},
     "glmga": _GLM,
+    "granite4_vision": {"deepstack_layer_map": [[1, 0]], "downsample_rate": "1/2"},
+    "granite_docling": {"vision_config": {"out_hidden_size": 256}},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention", "mamba"]},
     "helium": {"hidden_size": 512},
     "hunyuan_v1_dense": _HEADS,
@@ -61,10 +59,15 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "hunyuan_vl": {"text_config": _HEADS | {"rope_parameters": {"mrope_section": [4] * 4}}},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "ministral": _HEADS,
+    "molmo2": _MOLMO,
+    "molmo3": _MOLMO,
     "nemotron": {"num_key_value_heads": 2},
+    "qwen2_5_vl": {"vision_config": {"out_hidden_size": 512}},
     "qwen3_omni_moe_thinker": {"text_config": {"head_dim": 128}},
     "reformer": {"is_decoder": True},
+    "shieldgemma2": {"mm_tokens_per_image": 49},
     "step3p7": {"text_config": {"sliding_window": 11}},
+    "xmod": {"default_language": "en_XX", "is_decoder": True},
 }
 """They replace what shrinking leaves, and are merged into nested settings."""
 

@@ -23,6 +23,7 @@ from octavo.ops.checks.kernels import Fallback, Kernel
 from octavo.ops.checks.trials import AttentionShape, Inputs
 from octavo.ops.runtime import fallbacks
 from octavo.ops.runtime.devices import gpu_capability
+from octavo.ops.runtime.native import build_identity
 from octavo.weights.repository import LoadError
 
 _VERSION = 3  # Raise it when the trials change.
@@ -112,8 +113,7 @@ class KernelCheck:
 
     def _identity(self) -> list[object]:
         """The build, the card and its driver, and the type."""
-        index, binary = self._device.index or 0, Path(_C.__file__).stat()
-        build = binary.st_size, binary.st_mtime_ns, str(torch.__version__)
+        index, build = self._device.index or 0, (*build_identity(), str(torch.__version__))
         card = gpu_capability(self._device), ops.gpu_processors(self._device), _C.gpu_driver(index)
         return [build, card, _serial(self._device), _driver_release(), str(self._dtype)]
 

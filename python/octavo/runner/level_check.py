@@ -2,18 +2,20 @@
 
 import logging
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from octavo import _C, ops
+from octavo import ops
 from octavo.core.system.disk_cache import CacheEntry
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.trials import CPU_TRIALS, TRIALS, Inputs
+from octavo.ops.runtime.native import build_identity
 
 _VERSION = 2  # Raise it when the trials change.
-_SHARED = "linear int8 x130", "linear w4 x130", "attention decode", "attention prefill"
-_SHARED += "linear Q4_K x1", "linear Q8_0 x17", "linear MXFP4 x17"
+_SHARED = (
+    *("attention decode", "attention prefill", "linear int8 x130", "linear w4 x130"),
+    *("linear Q4_K x1", "linear Q8_0 x17", "linear MXFP4 x17"),
+)
 
 _logger = logging.getLogger("octavo")
 
@@ -23,9 +25,8 @@ def check_cpu_level() -> None:
 
     Only a pass is kept on disk, so a wrong level is found and named again at every start.
     """
-    level, binary = ops.cpu_level(), Path(_C.__file__).stat()
-    identity = level, binary.st_size, binary.st_mtime_ns
-    record = CacheEntry("level-checks", _VERSION, identity, bool)
+    level = ops.cpu_level()
+    record = CacheEntry("level-checks", _VERSION, (level, build_identity()), bool)
     if level == "portable" or record.read():
         return None
     for name, prepare in (CPU_TRIALS | {name: TRIALS[name] for name in _SHARED}).items():

@@ -22,7 +22,7 @@ from octavo.weights.repository import LoadError, Repository, as_load_error
 _FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 _INDEX = ".index.json"
 
-Readers = dict[str, Callable[[], Tensor]]
+Readers = dict[str, Callable[[], Weight]]
 """Tensors by name, each read when it is called for."""
 
 

@@ -65,8 +65,8 @@ AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 def causal(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
     """Plain causal attention within one call, with no cache: an `Attend` for probing a model."""
-    by_head = (each.transpose(0, 1) for each in (query, key, value))
-    out = nn.functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+    q, k, v = (each.transpose(0, 1) for each in (query, key, value))
+    out = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return out.transpose(0, 1).contiguous()
 
 

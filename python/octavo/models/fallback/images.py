@@ -99,7 +99,8 @@ class FallbackTower(VisionTower):
         whole = self._on_device(_process(self._own, text, pictures))
 
         tokens: list[int] = []
-        images, grids = [], []
+        images: list[Tensor] = []
+        grids = []
         for token in self._own.tokenizer.encode(text, add_special_tokens=False):
             if token != self.placeholder:
                 tokens.append(token)

@@ -96,6 +96,7 @@ class Swap:
         if type(table) is nn.Embedding:
             self._wrappers[self.table] = _Lookup(table, embedding)
         routers = _routers(decoder)
+        module: Any
         for module in (head, *decoder.modules()):
             name = names[module]
             if module is head and self.tied:

@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -107,3 +108,9 @@ def _compilable(name: str, arguments: str) -> Callable[..., None]:
 _C: Any = ModuleType(f"{__name__}._C")
 vars(_C).update({name: value for name, value in vars(_module).items() if name[0] != "_"})
 vars(_C).update({name: _compilable(name, arguments) for name, arguments in KERNELS.items()})
+
+
+def build_identity() -> tuple[int, int]:
+    """What tells this build of the native module from another: its file's size and time."""
+    binary = Path(_module.__file__).stat()
+    return binary.st_size, binary.st_mtime_ns
