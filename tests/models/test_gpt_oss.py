@@ -101,7 +101,6 @@ def test_quantised_at_load(quantization, most, tmp_path, make_llm):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("saved", ["dense"], indirect=True)
 def test_on_a_gpu(saved, make_llm):
     folder, model = saved
     with GPU_BACKENDS[0].selected() as gpu:
@@ -109,6 +108,15 @@ def test_on_a_gpu(saved, make_llm):
         llm = make_llm(folder, device=gpu.device, **CHUNKED, **small)
         prompt = tiny.random_prompt(random.Random(0), 23)
         tiny.assert_matches_transformers(llm, model, prompt, 2, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_mxfp4_experts_stay_at_their_size(load_format, tmp_path, make_llm):
+    save(tmp_path, mxfp4=True)
+    model = make_llm(tmp_path, load_format=load_format)._engine.executor.runner.model
+    packed = model.blocks[0].mlp.experts.packed
+    blocks, row_scales = 3 * 64 * 96 // 32, 2 * 96 + 64
+    assert packed.up[0].nbytes + packed.down[0].nbytes == 5 * (17 * blocks + 4 * row_scales)
 
 
 def test_windowed_layers_keep_only_their_window(saved, make_llm):

@@ -129,21 +129,23 @@ def limit(model: str, widths: tuple[float, float], workload: str, peak: dict[str
     with torch.device("meta"):
         network = transformers.AutoModelForCausalLM.from_config(c)
     weights = queries = keys = 0.0  # Those that a token meets; the widths of all attention layers.
-    mxfp4 = 0.0  # Those of experts in that format, whose products are of integers.
-    skipped = 0.0  # Those after Gemma 4's last write to the cache, which a prompt need not meet.
-    shared = getattr(c, "num_kv_shared_layers", -1)
+    mxfp4 = skipped_mxfp4 = 0.0  # Those of experts in that format, whose products are of integers.
+    skipped = 0.0  # Those after a `TailBlock`'s write to the cache, which a prompt need not meet.
+    shared = getattr(c, "num_kv_shared_layers", 0 if c.model_type == "gpt_oss" else -1)
     last_caching = c.num_hidden_layers - 1 - shared
     for name, matrix in network.named_parameters():
         if "embed_tokens" in name or "lm_head" in name or matrix.dim() == 1:
             continue
         is_experts = matrix.dim() == 3 and "conv" not in name
         met = matrix.numel() * (c.num_experts_per_tok / len(matrix) if is_experts else 1)
+        layer = re.search(r"layers\.(\d+)", name)
+        is_late = layer and int(layer[1]) >= last_caching + bool(re.search(r"\.[qkv]_proj", name))
         if is_experts and hasattr(c, "quantization_config"):
             mxfp4 += met
+            skipped_mxfp4 += met * bool(is_late)
             continue
         weights += met
-        layer = re.search(r"layers\.(\d+)", name)
-        if layer and int(layer[1]) >= last_caching + bool(re.search(r"\.[qkv]_proj", name)):
+        if is_late:
             skipped += met
         elif name.endswith("k_proj.weight"):
             keys += len(matrix)
@@ -163,7 +165,7 @@ def limit(model: str, widths: tuple[float, float], workload: str, peak: dict[str
         tokens = size + new - 1
         products = tokens * (weights - skipped) + new * (skipped + head)
         seconds += 2 * products / (peak["int8"] if bits < 16 else floats)
-        seconds += 2 * tokens * mxfp4 / peak["int8"]
+        seconds += 2 * (tokens * (mxfp4 - skipped_mxfp4) + new * skipped_mxfp4) / peak["int8"]
         seconds += 2 * queries * tokens**2 / floats
     return (sum(new for _, new in shapes) if workload == "batch" else 1024) / seconds
 

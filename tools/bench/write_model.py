@@ -78,6 +78,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gpt_oss": {  # After gpt-oss-20b, which has 32 experts
         "layer_types": 2 * [WINDOWED, FULL],
         "num_local_experts": 12,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": False,
         "quantization_config": {"quant_method": "mxfp4"},
     },
 }
@@ -107,13 +109,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     a = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    shapes = {"model_type": a.family} | SHAPES[a.family]
+    defaults = {"max_position_embeddings": 16384, "tie_word_embeddings": True}
+    shapes = {"model_type": a.family} | defaults | SHAPES[a.family]
     config = AutoConfig.for_model(
         num_hidden_layers=len(shapes["layer_types"]),
         vocab_size=len(tokenizer),
         eos_token_id=tokenizer.eos_token_id,
-        max_position_embeddings=16384,
-        tie_word_embeddings=True,
         **shapes,
     )
     torch.manual_seed(0)

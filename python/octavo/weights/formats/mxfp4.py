@@ -26,7 +26,7 @@ class Mxfp4(Format):
     def scheme(self, module: str) -> Scheme | None:
         if ".experts." not in module or any(matches(rf"{p}\.", module) for p in self._ignored):
             return None
-        return Scheme("grouped", bits=4, group_size=_BLOCK)
+        return Scheme.of_blocks("MXFP4")
 
     def read(self, module: Module) -> ops.Weight | None:
         if not module.has("blocks"):
