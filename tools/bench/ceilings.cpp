@@ -84,6 +84,7 @@ int main() {
     tile.add(x, 1, [&](int panel, int lane) { return load(x + panel * octavo::kPanel + lane); });
   });
   print_dot_peak<BestDot<8, true>>("int8");
+  print_dot_peak<BestDot<4, false>>("int4");
 #if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
   print_dot_peak<BFloatDot>("bfloat16");
 #endif
