@@ -36,9 +36,9 @@ void in_tiles(const Band& band, const Format& format) {
 // A step is a tile of a panel. A single row goes through the tiles too, since their order of
 // rounding is not that of the vector instruction.
 struct BFloatTiles : BFloatRows {
-  static constexpr int kRows = 2 * kAmxRows, kRowUnit = kAmxRows;
+  static constexpr int kRows = 2 * kAmxRows, kRowUnit = kAmxRows, kFewRows = 2;
   static constexpr int64_t step_bytes = kAmxRows * kCacheLine;
-  const int64_t steps = ceil_div(depth_, kLineDepth);
+  const int64_t steps = ceil_div(depth_, kLineDepth), panel_size = ceil_div(depth_, 2) * kCacheLine;
 
   BFloatTiles(const Linear& op, Block block) : BFloatRows(op, {block.data, padded(block.rows)}) {}
 
@@ -51,7 +51,7 @@ struct BFloatTiles : BFloatRows {
     const BFloat* x = inputs_ + work.row * stride_ + work.steps.begin * kLineDepth;
     const char* w = work.weights;
     Ahead ahead = work.ahead;
-    const int64_t whole = std::min(work.steps.end, work.panel_bytes / step_bytes);
+    const int64_t whole = std::min(work.steps.end, panel_size / step_bytes);
     for (int64_t step = work.steps.begin; step < whole; ++step, x += kLineDepth, w += step_bytes) {
       ahead.fetch<kRows, Panels, kAmxRows>(work.panel_bytes);
       Sums::add(x, stride_, w, work.panel_bytes);
@@ -59,7 +59,7 @@ struct BFloatTiles : BFloatRows {
     if (whole < work.steps.end) {  // The panels end within this tile.
       alignas(kCacheLine) char last[Panels][step_bytes] = {};
       for (int p = 0; p < Panels; ++p) {
-        std::memcpy(last[p], w + p * work.panel_bytes, work.panel_bytes % step_bytes);
+        std::memcpy(last[p], w + p * work.panel_bytes, panel_size % step_bytes);
       }
       Sums::add(x, stride_, last[0], step_bytes);
     }
@@ -71,7 +71,7 @@ using RotatedVectors = Integers<8, BestDot<8, true>>;
 
 // Integer sums are exact and are scaled as RotatedVectors does it, so the two give the same bits.
 struct RotatedTiles : RotatedVectors {
-  static constexpr int kRows = 2 * kAmxRows, kRowUnit = kAmxRows;
+  static constexpr int kRows = 2 * kAmxRows, kRowUnit = kAmxRows, kFewRows = 2;
 
   RotatedTiles(const Linear& op, Block block)
       : RotatedVectors(op, {block.data, padded(block.rows)}) {}

@@ -8,7 +8,7 @@ namespace {
 
 // A step is a line of a panel: a pair of k for each of its outputs, as the dot product takes them.
 struct BFloats : BFloatRows {
-  static constexpr int kRows = kTileRows, kRowUnit = 1;
+  static constexpr int kRows = kTileRows, kRowUnit = 1, kFewRows = 2;
   static constexpr int64_t step_bytes = kCacheLine;
   const int64_t steps = ceil_div(depth_, 2);
 

@@ -32,6 +32,7 @@ namespace {
 
 class BlockFloats : public BlockSteps {
  public:
+  static constexpr int kFewRows = 0;
   static constexpr int64_t kPassDepth = 256;
 
   BlockFloats(const Linear& op, Block block)

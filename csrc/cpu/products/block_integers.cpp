@@ -7,19 +7,27 @@
 // to an output. Dots take unsigned codes, so the inner sum starts from -offset * sum(input). It is
 // exact, and groups are added in order, so a row's bits do not depend on its batch.
 //
-// One row or two multiply the codes as they come out of the panels. For more, the first band of a
+// A few rows multiply the codes as they come out of the panels. For more, the first band of a
 // pass unpacks the weights into bytes and floats, and all the bands multiply by those. So a type
-// costs three small loops, and the tall tiles do not know it.
+// costs some small loops, and the tall tiles do not know it.
 #include "cpu/products/block_panels.h"
 #include "cpu/products/integers.h"
 
 namespace octavo::cpu {
 namespace {
 
-// The portable level always unpacks. Memory does not set its pace, and its loops would be huge.
-constexpr int kStreamedRows = kLevel == Level::portable ? 0 : 2;
-constexpr int64_t kStreamAhead = 1536;    // Bytes of each panel that are on their way to L1.
 constexpr int64_t kUnpackedDepth = 1024;  // Of a pass. Its unpacked weights stay in L2.
+
+// How many rows are multiplied without unpacking. Each is a loop to compile, so the rare types have
+// fewer. The portable level has none: memory does not set its pace, and its loops would be huge.
+constexpr int streamed_rows(BlockType type) {
+  using T = BlockType;
+  if (kLevel == Level::portable) return 0;
+  for (const T common : {T::q4_0, T::q5_0, T::q8_0, T::q4_k, T::q5_k, T::q6_k, T::mxfp4}) {
+    if (type == common) return 4;
+  }
+  return 2;
+}
 
 // The arithmetic that a type asks for, which is all that a tile needs to know of it.
 template <class Dot, int Size, bool Minimums>
@@ -100,7 +108,7 @@ struct Groups {
         const Vec y = fma(dot, scales[v], load(sum));
         store(sum, Minimums ? fma(minimum(v), total, y) : y);
       });
-      if (Rows > kStreamedRows) asm volatile("" : : : "memory");  // Or GCC would spill the tile.
+      if (Rows > 2) asm volatile("" : : : "memory");  // Or GCC would spill the tile.
     });
   }
 
@@ -142,6 +150,8 @@ class BlockIntegers : public BlockSteps {
   using Weights = typename G::Weights;
 
  public:
+  static constexpr int kFewRows = streamed_rows(Type);
+
   BlockIntegers(const Linear& op, Block block)
       : BlockSteps(op),
         op_(op),
@@ -149,7 +159,7 @@ class BlockIntegers : public BlockSteps {
         row_bytes_(odd_lines(steps * kGroups * sizeof(Inputs) + sizeof(float))) {}
 
   int64_t bytes() const { return block_.rows * row_bytes_; }
-  bool streams() const { return block_.rows <= kStreamedRows; }
+  bool streams() const { return block_.rows <= kFewRows; }
 
   void prepare(int64_t row, const float* x, const float* next) const {
     factor_of(row) = G::round(inputs_of(row, 0), in_packed_order(op_, x, depth), steps * kGroups,
@@ -158,10 +168,10 @@ class BlockIntegers : public BlockSteps {
 
   void multiply(const Band& band) const {
     if (band.steps.begin == 0) std::fill_n(band.sums, band.rows.size() * kGroupWidth, 0.f);
-    if (streams()) {
-      unroll<kStreamedRows>([&](auto i) { block_.rows == i + 1 ? stream<i + 1>(band) : void(); });
-    } else {
+    if (!streams()) {
       multiply_unpacked(band);
+    } else if constexpr (kFewRows > 0) {
+      with_constant<kFewRows>(block_.rows, [&](auto rows) { stream<rows()>(band); });
     }
     scale_sums(band, [&](int64_t row) { return factor_of(row); });
   }
@@ -195,8 +205,7 @@ class BlockIntegers : public BlockSteps {
     const int64_t share = ceil_div(size, kGroups), row_bytes = row_bytes_;
     const Inputs* inputs = inputs_of(0, band.steps.begin);
     for (int64_t i = 0; i < band.steps.size(); ++i, inputs += kGroups) {
-      const int64_t ahead = i * size + kStreamAhead, beyond = ahead - band.next_bytes;
-      const char* next = beyond < 0 ? band.weights + ahead : band.next + beyond;
+      const char* next = band.next + i * size;
       int64_t turn = 0;
 #pragma GCC unroll 1
       for (int64_t p = 0; p < band.panels; ++p) {
@@ -238,7 +247,7 @@ class BlockIntegers : public BlockSteps {
     if (band.index == 0) unpack(band, weights);
     const Inputs* x = inputs_of(band.rows.begin, band.steps.begin);
     // Bands are near-equal, so none is lower than half a tile.
-    constexpr int kBelow = std::min((kRows - 1) / 2, kStreamedRows);
+    constexpr int kBelow = std::min((kRows - 1) / 2, kFewRows);
     with_constant<kRows - kBelow>(band.rows.size() - kBelow, [&](auto extra) {
       const auto multiply = [&](auto panels, int64_t first) {
         constexpr int kHeight = kBelow + decltype(extra)::value, kPanels = decltype(panels)::value;

@@ -2,14 +2,18 @@
 //
 // A thread works through its panels four at a time: the group's weights come from memory once and
 // then serve every row from the L2 cache, while prefetches spread evenly over that work fetch the
-// next group. With one row this is a GEMV that reads four streams at once; with many, memory hides
-// behind the arithmetic. A deep K is taken in passes, between which the sums wait on the stack.
+// next group. So memory hides behind the arithmetic. A deep K is taken in passes, between which
+// the sums wait on the stack.
+//
+// With few rows, memory sets the pace, and it is quickest with a few long streams. The panels
+// are then cut into four runs of neighbours, and a group is the next panel of each run.
 //
 // A format says how K divides into steps, and multiplies a tile over some of them:
 //
 //   Format(op, block)       a view of a block of inputs, whose size is bytes()
 //   prepare(row, x, next)   fills one of the block's rows. `next` is the input that follows x.
 //   kRows, kRowUnit         the height of its tallest tile, and what tiles start at a multiple of
+//   kFewRows                how many rows it multiplies as the weights stream in
 //   steps, step_bytes       how many steps there are, and a panel's bytes in each
 //   multiply(Band)          adds to the sums, always in the order of K
 #pragma once
@@ -24,6 +28,8 @@ inline namespace OCTAVO_LEVEL {
 constexpr int64_t kGroupWidth = kTilePanels * kPanel;
 constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 constexpr int64_t kPassBytes = 32 << 10;  // Of a panel. Two groups this deep fit in any L2.
+
+constexpr int64_t kStreamAhead = 1024;  // Bytes of each stream that are on their way to L1.
 
 // Prefetches the weights that come after a tile's own.
 struct Ahead {
@@ -62,7 +68,7 @@ struct TileWork {
   int64_t row;  // Among the format's rows.
   Range steps;
   const char* weights;  // Of the first panel, at the first of the steps.
-  int64_t panel_bytes;
+  int64_t panel_bytes;  // From one of the tile's panels to the next.
   Ahead ahead;
 };
 
@@ -156,8 +162,54 @@ int64_t steps_in_pass(const Format& format) {
 }
 
 template <class Format>
+void multiply_streams(const Linear& op, Block block, int64_t first_row, Range panels) {
+  constexpr int kFewRows = Format::kFewRows;
+  constexpr int64_t kGroups = 128 / kFewRows;  // Whose sums wait to be finished together.
+  alignas(kCacheLine) float sums[kGroups][kFewRows][kGroupWidth], own[kFewRows][kGroupWidth];
+  const Format format(op, block);
+  const int64_t panel_bytes = op.weight.stride[0] * size_of(op.weight.dtype);
+  const int64_t pass = steps_in_pass(format);
+
+  for (int64_t first = panels.begin; first < panels.end; first += kGroups * kTilePanels) {
+    const int64_t count = std::min(kGroups * kTilePanels, panels.end - first);
+    const int64_t length = ceil_div(count, kTilePanels);
+    for (int64_t i = 0; i < length; ++i) {
+      const int64_t streams = ceil_div(count - i, length);
+      for (int64_t step = 0; step < format.steps; step += pass) {
+        const Range steps{step, std::min(step + pass, format.steps)};
+        const char* weights = op.weight.at(first + i) + step * format.step_bytes;
+        format.multiply({own[0],
+                         {0, block.rows},
+                         streams,
+                         steps,
+                         weights,
+                         length * panel_bytes,
+                         weights + kStreamAhead,
+                         steps.size() * format.step_bytes,
+                         0,
+                         1});
+      }
+      for (int64_t stream = 0, p = i; stream < streams; ++stream, p += length) {
+        for (int64_t r = 0; r < block.rows; ++r) {
+          std::memcpy(sums[p / kTilePanels][r] + p % kTilePanels * kPanel, own[r] + stream * kPanel,
+                      kPanel * sizeof(float));
+        }
+      }
+    }
+    for (int64_t p = 0; p < count; p += kTilePanels) {
+      const Range group{first + p, first + std::min(p + kTilePanels, count)};
+      finish(op, sums[p / kTilePanels][0], {first_row, first_row + block.rows}, group);
+    }
+  }
+}
+
+template <class Format>
 void multiply_blocked(const Linear& op, Block block, int64_t first_row, Panels panels) {
   static_assert(kBlockRows % Format::kRowUnit == 0);
+  if constexpr (Format::kFewRows > 0) {
+    if (block.rows <= Format::kFewRows)
+      return multiply_streams<Format>(op, block, first_row, panels);
+  }
   alignas(kCacheLine) float sums[kBlockRows * kGroupWidth];
   const Format format(op, block);
   const int64_t panel_bytes = op.weight.stride[0] * size_of(op.weight.dtype);

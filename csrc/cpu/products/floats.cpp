@@ -11,7 +11,7 @@ namespace {
 template <class W>
 class Floats {
  public:
-  static constexpr int kRows = kTallRows, kRowUnit = 1;
+  static constexpr int kRows = kTallRows, kRowUnit = 1, kFewRows = 2;
   static constexpr int64_t step_bytes = 2 * kPanel * sizeof(W);
   const int64_t steps;
 
@@ -55,7 +55,7 @@ class Floats {
 
 // A step is a group, whose sums are scaled as they leave the registers.
 struct ScaledFloats {
-  static constexpr int kRows = kTileRows, kRowUnit = 1;
+  static constexpr int kRows = kTileRows, kRowUnit = 1, kFewRows = 2;
   float* const x;
   const int64_t rows, depth, x_stride, steps, step_bytes, group_size;
 

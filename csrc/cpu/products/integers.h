@@ -86,7 +86,7 @@ class Integers {
   static constexpr int kLines = ceil_div(kLanes == 16 ? 8 : 2, kSlices);
 
  public:
-  static constexpr int kRows = kTileRows, kRowUnit = 1;
+  static constexpr int kRows = kTileRows, kRowUnit = 1, kFewRows = 2;
   const int64_t steps, step_bytes;
 
   Integers(const Linear& op, Block block)

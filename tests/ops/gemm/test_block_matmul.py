@@ -67,7 +67,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(cpu, 
     x[0, 5], x[1] = torch.nan, 0
     whole = ops.linear(x, packed, "silu")
     assert whole[0].isnan().all() and not whole[1].any()
-    for rows, count in (1, 1), (2, 3), (3, 2), (5, 1), (11, 3), (19, 4):
+    for rows, count in (1, 1), (2, 3), (3, 2), (4, 1), (5, 1), (11, 3), (19, 4):
         with threads(count):
             assert torch.equal(ops.linear(x[7 : 7 + rows], packed, "silu"), whole[7 : 7 + rows])
 
@@ -84,6 +84,18 @@ def test_columns_that_are_cut_or_reordered(cpu, type):
 
 
 TILED = torch.arange(1024).view(2, 4, 128).transpose(0, 1).flatten()
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "dense"])
+def test_more_panels_than_are_streamed_at_once(cpu, kind):
+    n = 2 * 16 * 135
+    weight = torch.randn(n, 256) if kind == "dense" else weights.blocks(kind, n, 256)
+    x, packed = torch.randn(5, 256), ops.pack_linear(weight, torch.randn(n), gated=True)
+    packed = packed.rounding_inputs()
+    with threads(1):
+        whole = ops.linear(x, packed, "silu")
+        for rows in 1, 2, 4:
+            assert torch.equal(ops.linear(x[:rows], packed, "silu"), whole[:rows])
 
 
 @types
