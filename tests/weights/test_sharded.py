@@ -9,10 +9,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from octavo import LLM, SamplingParams
+from octavo import LLM, SamplingParams, ops
 from octavo.ops.attention import FP8_CACHES
+from octavo.weights.checkpoint import Files
+from octavo.weights.sharded import Saved, ShardWriter
 from tests import tiny, tiny_media
 from tests.models.test_families import FAMILIES
+from tests.ops import weights
 from tests.ops.harness import Cpu
 
 MODULE, SHARD = "model.layers.0.mlp.down_proj", "model-rank-0-part-0.safetensors"
@@ -136,3 +139,24 @@ def test_a_full_disk_is_named_and_nothing_is_left(make_llm, tmp_path, room, name
     with pytest.raises(OSError, match=message), tiny.full_disk(room):
         llm.save_sharded_state(tmp_path / "state")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_weight_of_several_block_types_is_saved_as_its_runs(tmp_path):
+    parts = [weights.blocks(type, 4, 512) for type in ("Q5_K", "IQ2_S")] + [torch.randn(3, 512)]
+    mixed, cpu = ops.concatenate(parts).columns(100, 400), torch.device("cpu")
+    writer = ShardWriter(tmp_path, 0, 1 << 20)
+    writer.add(MODULE, mixed)
+    writer.flush()
+    metadata = safe_open(tmp_path / SHARD, "pt").metadata()
+
+    def loaded(rows, columns, changes=None):
+        files = Files("saved", [tmp_path / SHARD], "", {})
+        saved = Saved(files, torch.float32, cpu, metadata=metadata | (changes or {}))
+        return saved.linear(MODULE, rows, columns)
+
+    assert torch.equal(loaded(11, 300).dequantize(), mixed.dequantize())
+    for runs in "[]", "[4, 4]", "4", "[4, 5, 2]":
+        with pytest.raises(ValueError, match="in the sharded checkpoint is damaged"):
+            loaded(11, 300, {f"{MODULE}:runs": runs})
+    with pytest.raises(ValueError, match="in the sharded checkpoint is damaged"):
+        loaded(11, 256)

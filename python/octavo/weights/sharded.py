@@ -167,33 +167,39 @@ class Saved(Loader):
     ) -> ops.Weight:
         rows, columns = shard.shape(rows, columns)
         first_column = shard.columns.start if shard.columns else 0
-        if f"{module}:runs" not in self.metadata:
-            return self._run(module, rows, columns, first_column, options.get("role"))
-        counts = msgspec.json.decode(self.metadata[f"{module}:runs"], type=list[int])
-        counts[-1] = rows - sum(counts[:-1])  # So the last is checked against the layer.
-        return ops.concatenate(
-            [
-                self._run(f"{module}:{index}", count, columns, first_column, options.get("role"))
-                for index, count in enumerate(counts)
-            ]
-        )
-
-    def _run(
-        self, module: str, rows: int, columns: int, first_column: int, role: str | None
-    ) -> ops.Weight:
-        if self.checkpoint.peek(f"{module}:values") is None:
-            return self.matrix(module, rows, columns)
         try:
-            weight = self._quantized(module).after_loading((rows, columns), first_column)
+            runs = [
+                self._run(name, (height, columns), first_column)
+                for name, height in self._heights(module, rows).items()
+            ]
+        except LoadError:
+            raise
         except (KeyError, ValueError) as error:
             raise LoadError(
                 f"{module} in the sharded checkpoint is damaged, or config.json has changed "
                 f"({error}); save the model again"
             ) from None
-        if ops.is_gpu(self.device) and not weight.runs_on_gpu:  # A CPU saved it.
-            matrix, is_head = weight.dequantize(), role == "head"
-            return self._placed(matrix if is_head else quantize(matrix, Scheme("int8")))
-        return weight.to(self.device)
+        return ops.concatenate([self._for_device(run, options.get("role")) for run in runs])
+
+    def _heights(self, module: str, rows: int) -> dict[str, int]:
+        """The names of a weight's runs, and how many rows each has."""
+        if f"{module}:runs" not in self.metadata:
+            return {module: rows}
+        heights = msgspec.json.decode(self.metadata[f"{module}:runs"], type=list[int])
+        if sum(heights) != rows:
+            raise ValueError(f"its runs do not have {rows} rows")
+        return {f"{module}:{index}": height for index, height in enumerate(heights)}
+
+    def _run(self, name: str, shape: tuple[int, int], first_column: int) -> ops.Weight:
+        if self.checkpoint.peek(f"{name}:values") is None:
+            return self.matrix(name, *shape)
+        return self._quantized(name).after_loading(shape, first_column)
+
+    def _for_device(self, weight: ops.Weight, role: str | None) -> ops.Weight:
+        if isinstance(weight, Tensor) or weight.runs_on_gpu or not ops.is_gpu(self.device):
+            return weight.to(self.device)
+        matrix = weight.dequantize()  # A CPU saved it.
+        return self._placed(matrix if role == "head" else quantize(matrix, Scheme("int8")))
 
     def _quantized(self, module: str) -> ops.QuantizedWeight:
         saved = msgspec.json.decode(self.metadata[module], type=dict[str, Any])

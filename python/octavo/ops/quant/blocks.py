@@ -60,7 +60,8 @@ class BlockWeight(QuantizedWeight, kind="blocks"):
         `exponents` are `[N, K / 32]`, uint8 or float8_e8m0fnu.
         """
         runs = _split_nibbles(codes, exponents, 32, (torch.uint8, torch.float8_e8m0fnu))
-        blocks = torch.cat([exponents.view(torch.uint8)[..., None], runs], 2)
+        blocks = runs.new_empty(*exponents.shape, 17)
+        blocks[..., 0], blocks[..., 1:] = exponents.view(torch.uint8), runs
         return BlockWeight.from_gguf(blocks.flatten(1), "MXFP4")
 
     @staticmethod
@@ -189,8 +190,13 @@ def _split_nibbles(
             f"codes must be uint8 [N, K / 2] and their scales {dtypes[0]} [N, K / {run}], "
             f"not {_described(codes)} and {_described(scales)}"
         )
-    first, second = codes.unflatten(1, (-1, 2, run // 4)).unbind(2)
-    return torch.stack([first & 15 | second << 4, first >> 4 | second & 0xF0], 3).flatten(2)
+    spread = codes.contiguous().short().view(torch.int64)  # Eight columns to a word.
+    spread.bitwise_or_(spread << 4).bitwise_and_(0x0F0F0F0F0F0F0F0F)
+    spread, words = spread.view(-1, run // 8), run // 16
+    joined = spread.new_empty(len(spread), words)
+    for word in range(words):  # One by one, since torch is slow along a short last axis.
+        torch.add(spread[:, word], spread[:, words + word], alpha=16, out=joined[:, word])
+    return joined.view(torch.uint8).view(*scales.shape, run // 2)
 
 
 def _described(tensor: Tensor) -> str:
