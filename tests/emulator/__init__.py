@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
