@@ -94,6 +94,22 @@ class Snapshot:
                 obstacle = _explained(error, self.cache)
         raise HubError(f"{name} of {self.repository} is not in the cache, and {obstacle}")
 
+    def preview(self, name: str, size: int) -> bytes:
+        """The first bytes of a file that is not cached. `fetch` will explain any failure."""
+        if self.obstacle or (self.folder / name).is_file():
+            return b""
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hub.hf_hub_url(self.repository, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        with (
+            suppress(*_FAILURES),
+            hub.get_session().stream("GET", url, headers=headers, timeout=timeout) as response,
+        ):
+            return next(response.iter_bytes(size), b"") if response.is_success else b""
+        return b""
+
     def sizes(self, names: list[str]) -> dict[str, int]:
         """The bytes of some of the commit's files. Offline, one that is not cached counts as 0."""
         paths = {name: self.folder / name for name in names}

@@ -53,6 +53,10 @@ class Location:
         """The local path of one of the files, downloaded if need be."""
         return self._snapshot.fetch(name) if self._snapshot else self.folder / name
 
+    def preview(self, name: str, size: int) -> bytes:
+        """The first bytes of a file that has yet to be downloaded. Else none."""
+        return self._snapshot.preview(name, size) if self._snapshot else b""
+
     def sizes(self, names: list[str]) -> dict[str, int]:
         """The bytes of some of the files. None is downloaded."""
         if self._snapshot:

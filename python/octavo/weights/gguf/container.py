@@ -4,6 +4,8 @@ Importing the library and parsing a vocabulary take time, so only a first start 
 """
 
 import struct
+from contextlib import suppress
+from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 import gguf
@@ -12,6 +14,7 @@ import numpy as np
 from octavo.weights.gguf.errors import GgufError, cut_off, damaged
 
 _LENGTH = struct.Struct("<Q")
+_DAMAGE = ValueError, KeyError, IndexError, OverflowError, RecursionError
 
 
 class TensorInfo(NamedTuple):
@@ -40,9 +43,19 @@ def parse(file: IO[bytes], name: object) -> Container:
         metadata = {key: _value(field) for key, field in reader.fields.items()}
     except EOFError:
         raise cut_off(name, "within its metadata") from None
-    except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
+    except _DAMAGE as error:
         raise damaged(name, error) from None
     return Container(int(reader.data_offset), metadata, reader.infos)
+
+
+def architecture_in(opening: bytes) -> str | None:
+    """The architecture, if the first bytes of a file reach it. Writers put it first."""
+    reader = _Reader.__new__(_Reader)  # So that what it has read outlasts its failure.
+    with TemporaryFile() as file, suppress(EOFError, *_DAMAGE):
+        file.write(opening)
+        _Reader.__init__(reader, file)  # type: ignore[arg-type]
+    field = vars(reader).get("fields", {}).get("general.architecture")
+    return field and str(_value(field))
 
 
 class _Array(NamedTuple):
@@ -99,11 +112,12 @@ class _Reader(gguf.GGUFReader):
 
 
 def _value(field: gguf.ReaderField) -> Any:
-    last: Any = field.parts[-1]
+    parts: list[Any] = field.parts
+    last = parts[-1]
     if isinstance(last, _Array) and len(field.types) == 2:
         return last.values
     if field.types[0] == gguf.GGUFValueType.ARRAY:
-        return [part.values for part in field.parts if isinstance(part, _Array)]
+        return [part.values for part in parts if isinstance(part, _Array)]
     if field.types[0] == gguf.GGUFValueType.STRING:
         return last.tobytes().decode(errors="replace")
     if field.types[0] == gguf.GGUFValueType.FLOAT32:

@@ -60,11 +60,12 @@ class GgufFile:
     def shape(self, tensor: str) -> tuple[int, ...]:
         return self._stored(tensor).shape
 
-    def token(self, text: str) -> int:
-        """The id of a control or user-defined token."""
-        if text not in self.header.added_tokens:
-            raise GgufError(f"{self} has no token {text}, so the projector is not this model's")
-        return self.header.added_tokens[text]
+    def token(self, *texts: str) -> int:
+        """The id of the first of these that is a control or a user-defined token."""
+        for text in texts:
+            if text in self.header.added_tokens:
+                return self.header.added_tokens[text]
+        raise GgufError(f"{self} has no token {texts[0]}, which images need; use another file")
 
     def numbers(self, tensor: str) -> list[float]:
         """The values of a small tensor that stands for a setting."""

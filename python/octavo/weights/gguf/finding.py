@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from octavo.weights.gguf.model import GgufModel
 
 NO_PROJECTOR = "none"
+_PREVIEW_BYTES = 4096
 
 
 class Sizes(NamedTuple):
@@ -33,32 +34,35 @@ class Choice:
 
     def open(self) -> "GgufModel":
         # Only a start from a GGUF file pays for these imports.
+        from octavo.weights.gguf.architectures import check_architecture
         from octavo.weights.gguf.file import GgufFile
         from octavo.weights.gguf.model import GgufModel
 
+        if opening := self.location.preview(self.model, _PREVIEW_BYTES):
+            from octavo.weights.gguf.container import architecture_in
+
+            if architecture := architecture_in(opening):
+                check_architecture(architecture, f"{self.location}:{self.model}")
         model = GgufModel(GgufFile([*map(self.location.fetch, self._splits(self.model))]))
         is_asked = self.location.options.mmproj is not None
         if projector := self._projector(wanted=is_asked or model.may_take_images):
             path = projector if isinstance(projector, Path) else self.location.fetch(projector)
             model.add_projector(path, required=is_asked)
-            model.paths.append(path)
         return model
 
     def sizes(self) -> Sizes:
-        found = selectors(self.names, like=self.model)
-        whole = (name for name in found.values() if set(splits_of(name)) <= set(self.names))
-        files = {name: self._splits(name) for name in (self.model, *whole)}
-        projector = self._projector(wanted=True)
-        beside = [projector] if isinstance(projector, str) else []
-        sizes = self.location.sizes([name for each in files.values() for name in each] + beside)
-        extra = projector.stat().st_size if isinstance(projector, Path) else 0
-        totals = {
-            name: extra + sum(sizes[n] for n in each + beside) for name, each in files.items()
-        }
-        chosen = totals.pop(self.model)
-        return Sizes(
-            chosen, {f"{self.location}:{s}": totals[n] for s, n in found.items() if n in totals}
+        sizes, projector = self.location.sizes(self.names), self._projector(wanted=True)
+        tower = (
+            projector.stat().st_size
+            if isinstance(projector, Path)
+            else sizes.get(projector or "", 0)
         )
+        others = {
+            f"{self.location}:{selector}": tower + sum(map(sizes.__getitem__, splits_of(name)))
+            for selector, name in selectors(self.names, like=self.model).items()
+            if name != self.model and all(map(sizes.get, splits_of(name)))
+        }
+        return Sizes(tower + sum(sizes[name] for name in self._splits(self.model)), others)
 
     def _splits(self, model: str) -> list[str]:
         for name in (splits := splits_of(model)):
@@ -89,9 +93,10 @@ def find_gguf(location: Location, sought: tuple[str, ...]) -> Choice | None:
     if selector and Path(options.model).expanduser().is_file():  # Its name may be anything.
         names = sorted({*location.matching("*.gguf"), selector})
         return _checked(Choice(location, names, splits_of(selector)[0]))
-    names = location.matching("*.gguf", "*/*.gguf")
-    is_implied = options.load_format == "auto" and names and not location.matching(*sought)
-    if selector or is_implied or options.load_format == "gguf":
+    is_asked = selector or options.load_format == "gguf"
+    may_serve = is_asked or (options.load_format == "auto" and not location.matching(*sought))
+    names = location.matching("*.gguf", "*/*.gguf") if may_serve else []
+    if is_asked or names:
         return _checked(Choice(location, names, choose_model(names, selector, str(location))))
     if options.mmproj not in (None, NO_PROJECTOR):
         raise GgufError(f"mmproj is for a GGUF model, and {location} is none; leave it out")

@@ -4,13 +4,8 @@ from typing import Any
 
 from octavo.weights.gguf.errors import GgufError
 from octavo.weights.gguf.file import GgufFile
+from octavo.weights.gguf.tokens import ENDS
 
-# A file has room for three ids, and many lack the one that ends a turn. So these count by name.
-_ENDS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot|>", "<EOT>", "<eos>"),
-    *("<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>"),
-    *("<|call|>", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
-)
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -50,7 +45,7 @@ def pooling_files(file: GgufFile) -> dict[str, Any]:
 
 def _end_tokens(file: GgufFile) -> list[int]:
     added = file.header.added_tokens
-    named = {name: added[name] for name in _ENDS if name in added}
+    named = {name: added[name] for name in ENDS if name in added}
     stated = [file.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     ends = {token for token in (*stated, *named.values()) if token is not None}
     if {"<|return|>", "<|call|>", "<|end|>"} <= named.keys():

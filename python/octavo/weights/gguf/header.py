@@ -13,12 +13,11 @@ from msgspec import Struct
 from octavo.core.system.disk_cache import CacheEntry
 from octavo.ops import BLOCK_TYPES
 from octavo.weights.gguf.errors import GgufError, cut_off, damaged
+from octavo.weights.gguf.tokens import added_tokens
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-"""The types of token."""
 
-_VERSION = 1
+_VERSION = 2
 _KEPT_HEADERS = 256
 _OPENING = 1 << 16
 _SIZES = {name: (1, dtype.itemsize) for name, dtype in FLOAT_TYPES.items()} | BLOCK_TYPES
@@ -94,11 +93,8 @@ def _parsed(file: IO[bytes], path: Path) -> Header:
     tensors = {each.name: Stored(each.type, each.shape, each.start) for each in infos}
     if len(tensors) < len(infos):
         raise damaged(path, "two tensors have one name")
-    tokens, kinds = (metadata.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
-    typed = enumerate(zip(tokens, kinds, strict=False))
-    added = {token: i for i, (token, kind) in typed if kind in (CONTROL, USER_DEFINED)}
     small = {key: value for key, value in metadata.items() if key not in _BULKY}
-    return Header(length, _digest(file, length), small, tensors, added)
+    return Header(length, _digest(file, length), small, tensors, added_tokens(metadata))
 
 
 def _digest(file: IO[bytes], length: int) -> str:

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from octavo.weights.gguf.architectures import translate
@@ -11,9 +12,10 @@ from octavo.weights.gguf.errors import GgufError, damaged
 from octavo.weights.gguf.file import GgufFile
 from octavo.weights.gguf.generation import generation_config, pooling_files
 from octavo.weights.gguf.header import FLOAT_TYPES
-from octavo.weights.gguf.tables import Source, sources
+from octavo.weights.gguf.projectors import PROJECTORS, project
+from octavo.weights.gguf.tables import Source, Translation, sources
 
-_logger = logging.getLogger("octavo")
+_AUDIO = "a.", "mm.a."  # A projector may also hold an encoder of speech, which is not run.
 
 
 class GgufModel:
@@ -23,33 +25,58 @@ class GgufModel:
         self.paths = list(file.paths)
         """Every file that has weights of the model, its projector too."""
         self.file = file
+        self._tower: tuple[GgufFile, Translation] | None = None
         with _blaming(file):
-            self._text = translate(file)
-            self._layers = file[".block_count"] - file.get(".nextn_predict_layers", 0)
+            self._decoder = translate(file)
 
-    may_take_images = False
+    @property
+    def may_take_images(self) -> bool:
+        return any(self.file.architecture in suited for _, suited in PROJECTORS.values())
 
-    def add_projector(self, path: object, required: bool) -> None:
-        raise GgufError(f"Octavo does not read the projector {path}; leave mmproj out")
+    def add_projector(self, path: Path, required: bool) -> None:
+        """Unless it is `required`, a projector that cannot be used leaves a model for text."""
+        try:
+            with _blaming(projector := GgufFile([path])):
+                self._decoder, tower = project(self.file, self._decoder, projector)
+            self._tower = projector, tower
+            self.paths.append(path)
+        except GgufError as error:
+            if required:
+                raise
+            _warn_once(f"the model will take no images: {error}")
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The contents of the JSON files that transformers would have, by name."""
-        config = dict(self._text.config)
         with _blaming(self.file):
-            types = {name: each.type for name, each in self.tensors(experts=1).items()}
-        blocks = {n.removesuffix(".weight"): t for n, t in types.items() if t not in FLOAT_TYPES}
-        if blocks:
-            config["quantization_config"] = {"quant_method": "gguf", "types": blocks}
-        config.setdefault("dtype", "float16" if not blocks and "F16" in types.values() else None)
-        generation = generation_config(self.file)
-        return {"config.json": config, "generation_config.json": generation} | pooling_files(
-            self.file
-        )
+            files = {
+                "config.json": self._storage() | self._decoder.config,
+                "generation_config.json": generation_config(self.file),
+                **pooling_files(self.file),
+            }
+        return files | ({"preprocessor_config.json": self._tower[1].config} if self._tower else {})
 
     def tensors(self, experts: int | None = None) -> dict[str, Source]:
-        """The tensors by the names that the model's family reads."""
-        return sources(self.file, self._text, self._layers, experts)
+        """The tensors by the names that the model's family reads. See `sources` for `experts`."""
+        # Blocks that predict further tokens may follow the model's own.
+        layers = self.file[".block_count"] - self.file.get(".nextn_predict_layers", 0)
+        tower = sources(*self._tower) if self._tower else {}
+        tower = {name: each for name, each in tower.items() if not name.startswith(_AUDIO)}
+        return sources(self.file, self._decoder, layers, experts) | tower
+
+    def _storage(self) -> dict[str, Any]:
+        """What a config says of how the weights are stored."""
+        types = {name: each.type for name, each in self.tensors(experts=1).items()}
+        blocks = {n.removesuffix(".weight"): t for n, t in types.items() if t not in FLOAT_TYPES}
+        if blocks:
+            return {"quantization_config": {"quant_method": "gguf", "types": blocks}}
+        is_half = self.file.tensors["token_embd.weight"].type == "F16"
+        return {"dtype": "float16"} if is_half else {}
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("octavo").warning(message)
 
 
 @contextmanager

@@ -1,12 +1,10 @@
 """Tables that say which of a model's tensors each of a file's is, and how to apply them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
-
-import torch
 
 from octavo import ops
 from octavo.weights.gguf.errors import GgufError
@@ -55,6 +53,14 @@ class _Piece(NamedTuple):
 
     tensor: str
     rows: slice | None = None
+    scale: str | None = None
+    """The tensor with a factor for the matrix, or for each of a stack's, as NVFP4 has."""
+
+    def read(self, file: GgufFile, expert: int | None) -> ops.Weight:
+        weight = file.read(self.tensor, expert)
+        if self.scale and isinstance(weight, ops.BlockWeight):
+            weight = replace(weight, scales=weight.scales * file.numbers(self.scale)[expert or 0])
+        return weight if self.rows is None else weight[self.rows]
 
 
 @dataclass(frozen=True)
@@ -71,9 +77,8 @@ class Source:
         return self.file.tensors[self.pieces[0].tensor].type
 
     def __call__(self) -> ops.Weight:
-        whole = [(self.file.read(name, self.expert), rows) for name, rows in self.pieces]
         try:
-            weight = _joined([each if rows is None else each[rows] for each, rows in whole])
+            weight = ops.concatenate([piece.read(self.file, self.expert) for piece in self.pieces])
             for step in self.undo:
                 weight = step(weight)
         except (RuntimeError, IndexError):
@@ -93,8 +98,9 @@ def sources(
     Only the first `layers` blocks are listed, and of each stack only the first `experts`.
     """
     table = translation.table()
-    pieces = dict(_unfused(file, splits_attention="attn_q" in translation.block))
+    pieces = dict(_unfused(file, splits_attention="blk.{}.attn_q" in table))
     keys = {name: key for key in table for name in (key if isinstance(key, tuple) else [key])}
+    _attach_scales(file, pieces, keys)
     found: dict[str, Source] = {}
     for name, piece in pieces.items():
         numbers, pattern = _BLOCK.findall(name), _BLOCK.sub("{}", name)
@@ -116,6 +122,17 @@ def sources(
             for expert in range(file.shape(piece.tensor)[0])[:experts]:
                 found[own.format(*numbers, expert) + suffix] = replace(source, expert=expert)
     return found
+
+
+def _attach_scales(file: GgufFile, pieces: dict[str, _Piece], named: Container[str]) -> None:
+    """Make each NVFP4 matrix's factor a part of it, unless the model has a tensor for that."""
+    for name, piece in list(pieces.items()):
+        if file.tensors[piece.tensor].type == "NVFP4":
+            module = piece.tensor.removesuffix(".weight")
+            pieces.pop(f"{module}.input_scale", None)  # Only for inputs of 4 bits.
+            if file.has(scale := f"{module}.scale") and _BLOCK.sub("{}", scale) not in named:
+                pieces.pop(scale, None)
+                pieces[name] = piece._replace(scale=scale)
 
 
 def _within(stored: str, own: str, table: Table) -> Table:
@@ -157,9 +174,3 @@ def _key_rows(file: GgufFile, layer: int) -> int:
     counts = heads, file.get(".attention.head_count_kv", heads)
     heads, kv_heads = (each[layer] if isinstance(each, list) else each for each in counts)
     return file.shape(f"blk.{layer}.attn_output.weight")[1] // heads * kv_heads
-
-
-def _joined(parts: list[ops.Weight]) -> ops.Weight:
-    if ops.can_concatenate(parts):
-        return ops.concatenate(parts)
-    return torch.cat([ops.dequantize(part).float() for part in parts])

@@ -49,7 +49,13 @@ def untiled_rows(key_heads: int, value_heads: int, size: int, first: int = 0) ->
 def untiled_columns(key_heads: int, value_heads: int, size: int) -> Undo:
     """Like `untiled_rows`, for the matrix that reads the heads' outputs."""
     order = _untiled(key_heads, value_heads, size)
-    return lambda w: w[:, order] if isinstance(w, Tensor) else w.take_columns(order)
+
+    def untiled(weight: ops.Weight) -> ops.Weight:
+        if isinstance(weight, ops.BlockWeight):
+            return weight.take_columns(order)
+        return ops.dequantize(weight)[:, order]
+
+    return untiled
 
 
 def _untiled(key_heads: int, value_heads: int, size: int) -> Tensor:

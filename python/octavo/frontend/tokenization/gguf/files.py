@@ -23,17 +23,28 @@ def files_in_header(header: bytes, name: str) -> dict[str, bytes]:
             f"the vocabulary of {name} is damaged ({error!r:.200}). Name the original model's "
             f"tokenizer with tokenizer=."
         ) from None
-    settings = {"tokenizer_class": "TokenizersBackend", **roles, **_chat_templates(metadata)}
+    bos = roles.get("bos_token")
+    templates = _chat_templates(metadata, bos if pipeline.encode("").tokens[:1] == [bos] else None)
+    settings = {"tokenizer_class": "TokenizersBackend", **roles, "chat_template": templates}
     texts = {"tokenizer.json": pipeline.to_str(), "tokenizer_config.json": json.dumps(settings)}
     return {file: text.encode() for file, text in texts.items()}
 
 
-def _chat_templates(metadata: dict[str, Any]) -> dict[str, Any]:
+def _chat_templates(metadata: dict[str, Any], bos: str | None) -> Any:
+    """One template, or a list of named ones. `bos` is the token that starts a text, if one does.
+
+    llama.cpp puts that before a chat too, so some files have it taken out of their templates.
+    """
+
+    def opened(template: str) -> str:
+        lacks_bos = bos and bos not in template and "bos_token" not in template
+        return "{{ bos_token }}" + template if lacks_bos else template
+
     named = {
-        key.removeprefix(_TEMPLATE).removeprefix(".") or "default": template
+        key.removeprefix(_TEMPLATE).removeprefix(".") or "default": opened(str(template))
         for key, template in metadata.items()
-        if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")
+        if template and (key == _TEMPLATE or key.startswith(f"{_TEMPLATE}."))
     }
     if named.keys() <= {"default"}:
-        return {"chat_template": named.get("default")}
-    return {"chat_template": [{"name": name, "template": each} for name, each in named.items()]}
+        return named.get("default")
+    return [{"name": name, "template": each} for name, each in named.items()]

@@ -16,7 +16,7 @@ from tokenizers import (
 )
 
 from octavo.frontend.tokenization.gguf.splitting import SPLITTINGS
-from octavo.weights.gguf.header import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
+from octavo.weights.gguf.tokens import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, token_types
 from octavo.weights.repository import LoadError
 
 _SPACE = "\u2581"
@@ -41,7 +41,7 @@ class Vocabulary:
         self._metadata, self.name = metadata, name
         self.kind = self.get("model", "none")
         tokens = self.get("tokens", [])
-        self.types: list[int] = self.get("token_type") or [NORMAL] * len(tokens)
+        self.types = token_types(metadata)
         # The converter pads a vocabulary to the embedding's size. Those ids stand for no text.
         used = [i for i, kind in enumerate(self.types) if kind != UNUSED]
         self.tokens = [token or f"[EMPTY_{i}]" for i, token in enumerate(tokens[: used[-1] + 1])]
@@ -145,14 +145,17 @@ def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
 def _unigram(vocabulary: Vocabulary) -> Tokenizer:
     scored = list(zip(vocabulary.tokens, map(float, vocabulary.get("scores")), strict=False))
     tokenizer = Tokenizer(models.Unigram(scored, vocabulary.id_of("unk")))
-    steps = [normalizers.NFC()] if vocabulary.get("normalizer.nfc") else []
+    steps: list[Any] = [normalizers.NFC()] if vocabulary.get("normalizer.nfc") else []
     if table := vocabulary.get("precompiled_charsmap"):
         steps.append(normalizers.Precompiled(bytes(each & 0xFF for each in table)))
     prefixed = vocabulary.get("add_space_prefix", False)
     if vocabulary.get("remove_extra_whitespaces"):
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
         prefixed = True
-    tokenizer.normalizer = normalizers.Sequence([*steps, *_marking_spaces(prefixed)])
+    steps += _marking_spaces(prefixed)
+    if prefixed:  # But not to a text that is all spaces.
+        steps.append(normalizers.Replace(Regex(rf"\A{_SPACE}(?={_SPACE}*\z)"), ""))
+    tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = decoders.Metaspace()
     tokenizer.post_processor = _enclosing(vocabulary, bos=False, eos=True)
     return tokenizer

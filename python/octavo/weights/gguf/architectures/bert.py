@@ -3,9 +3,9 @@
 from octavo.weights.gguf import undo
 from octavo.weights.gguf.architectures.common import sizes
 from octavo.weights.gguf.file import GgufFile
-from octavo.weights.gguf.tables import Translation
+from octavo.weights.gguf.tables import Table, Translation
 
-_OUTER = {
+_OUTER: Table = {
     "token_embd": "embeddings.word_embeddings",
     "position_embd": "embeddings.position_embeddings",
     # A table of one type may be stored as a vector.

@@ -19,12 +19,8 @@ ATTENTION = {
 }
 HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
 
-_YARN = {
-    "attention_factor": "yarn_attn_factor",
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
-    "truncate": "yarn_truncate",
-}
+# Not `yarn_attn_factor`, which the converter fills from two settings of different meanings.
+_YARN = "beta_fast", "beta_slow", "truncate"
 
 
 def mlp(module: str = "mlp", kind: str = "") -> dict[str, str]:
@@ -42,9 +38,10 @@ def undoing(step: Undo, table: dict[str, str]) -> dict[str, Any]:
 
 def paired_attention(config: dict[str, Any], module: str = "self_attn") -> Table:
     """Attention whose queries and keys are stored with each rotary pair side by side."""
+    heads = config["num_attention_heads"]
     return {
-        "attn_q": (f"{module}.q_proj", rotary_halves(config["num_attention_heads"])),
-        "attn_k": (f"{module}.k_proj", rotary_halves(config["num_key_value_heads"])),
+        "attn_q": (f"{module}.q_proj", rotary_halves(heads)),
+        "attn_k": (f"{module}.k_proj", rotary_halves(config.get("num_key_value_heads", heads))),
         "attn_v": f"{module}.v_proj",
         "attn_output": f"{module}.o_proj",
     }
@@ -70,19 +67,18 @@ def sizes(file: GgufFile, model_type: str, architecture: str) -> dict[str, Any]:
 
 def like_llama(file: GgufFile, model_type: str, architecture: str) -> dict[str, Any]:
     """The config of a decoder with RMSNorm, grouped queries and rotary positions."""
+    rope = rotary(file)
     config = sizes(file, model_type, architecture) | {
         "num_key_value_heads": kv_heads(file),
         "head_dim": head_size(file),
         "rms_norm_eps": file[".attention.layer_norm_rms_epsilon"],
         "attention_bias": file.has("blk.*.attn_output.bias"),
-        "rope_parameters": rotary(file),
+        "rope_parameters": rope,
     }
     if inner := largest(file.get(".feed_forward_length", 0)):
         config["intermediate_size"] = inner
-    if config["rope_parameters"]["rope_type"] == "linear":  # Else the factor would count twice.
-        config["max_position_embeddings"] = int(
-            config["max_position_embeddings"] / config["rope_parameters"]["factor"]
-        )
+    if rope["rope_type"] == "linear":  # The stated length includes the factor.
+        config["max_position_embeddings"] = int(file[".context_length"] / rope["factor"])
     return config | ({} if file.get(".attention.causal", True) else {"is_causal": False})
 
 
@@ -134,14 +130,18 @@ def _scaling(file: GgufFile) -> dict[str, Any]:
     if file.has("rope_factors_long.weight"):
         short, long = (file.numbers(f"rope_factors_{each}.weight") for each in ("short", "long"))
         return _longrope(short, long, original, length, file.get(".rope.scaling.attn_factor", 1.0))
+    if file.get(".rope.scaling.attn_factor", 1) != 1:
+        raise GgufError(f"{file} has a rope.scaling.attn_factor, which only LongRoPE may have")
     if kind == "none" or (kind == "linear" and factor == 1):
         return {}
     if kind == "linear":
         return {"rope_type": kind, "factor": factor}
     if kind != "yarn":
         raise GgufError(f"{file} has the rotary scaling {kind!r}, which Octavo does not implement")
-    stated = {name: file.get(f".rope.scaling.{key}") for name, key in _YARN.items()}
+    stated = {name: file.get(f".rope.scaling.yarn_{name}") for name in _YARN}
     values = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original}
+    if multiplier := file.get(".rope.scaling.yarn_log_multiplier"):
+        values |= {"mscale": 1.0, "mscale_all_dim": multiplier}
     return values | {name: value for name, value in stated.items() if value is not None}
 
 

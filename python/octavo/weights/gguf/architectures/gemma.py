@@ -1,4 +1,4 @@
-"""Gemma 1 to 3, whose norms are stored with their 1 added."""
+"""Gemma and Muse. A norm that scales by 1 + w is stored with the 1 added."""
 
 from typing import Any
 
@@ -10,8 +10,10 @@ from octavo.weights.gguf.architectures.common import (
     NORMS,
     OUTER,
     SLIDING,
+    first_shape,
     like_llama,
     mlp,
+    paired_attention,
     rotary,
     undoing,
     windowed_layers,
@@ -27,6 +29,28 @@ SANDWICH_NORMS = {
 }
 _OUTER = OUTER | undoing(undo.less_one, {"output_norm": "norm"})
 _BLOCK = ATTENTION | mlp() | undoing(undo.less_one, SANDWICH_NORMS | HEAD_NORMS)
+_GEMMA4_OUTER = OUTER | {
+    "per_layer_token_embd": "embed_tokens_per_layer",
+    "per_layer_model_proj": "per_layer_model_projection",
+    "per_layer_proj_norm": "per_layer_projection_norm",
+}
+_GEMMA4 = {
+    **SANDWICH_NORMS,
+    **ATTENTION,
+    **HEAD_NORMS,
+    **mlp(),
+    **mlp("experts.{}", "_exps"),
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
 
 
 def gemma(file: GgufFile) -> Translation:
@@ -48,15 +72,81 @@ def gemma2(file: GgufFile) -> Translation:
 def gemma3(file: GgufFile) -> Translation:
     config = _like_gemma(file, "gemma3_text", "Gemma3ForCausalLM")
     window = file.get(".attention.sliding_window")
-    local = {"rope_type": "default", "rope_theta": file.get(".rope.freq_base_swa", 10000.0)}
     config |= _query_scale(config, layers_of_27b=62) | {
         "max_position_embeddings": file[".context_length"],
         "layer_types": windowed_layers(file, 6 if window else 1),
         "sliding_window": window or file[".context_length"],
-        "rope_parameters": {FULL: rotary(file), SLIDING: local},
+        "rope_parameters": {FULL: rotary(file), SLIDING: _windows_rotary(file)},
         "final_logit_softcapping": file.get(".final_logit_softcapping") or None,
     }
     return Translation(config, _OUTER, _BLOCK)
+
+
+def gemma4(file: GgufFile) -> Translation:
+    config = _like_gemma(file, "gemma4_text", "Gemma4ForCausalLM")
+    kinds, sharing = windowed_layers(file, 6), file.get(".attention.shared_kv_layers", 0)
+    heads, widths = (
+        each if isinstance(each, list) else [each] * len(kinds)
+        for each in (file[".attention.head_count_kv"], file[".feed_forward_length"])
+    )
+    full, divisors = f"blk.{kinds.index(FULL)}", file.numbers("rope_freqs.weight")
+    config |= {
+        "layer_types": kinds,
+        "sliding_window": file[".attention.sliding_window"],
+        "head_dim": file[".attention.key_length_swa"],
+        "global_head_dim": file[".attention.key_length"],
+        "num_key_value_heads": heads[0],
+        "num_global_key_value_heads": heads[-1],
+        "attention_k_eq_v": file.has(f"{full}.attn_k.weight")
+        and not file.has(f"{full}.attn_v.weight"),
+        "num_kv_shared_layers": sharing,
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": file.get(".embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "pad_token_id": file.get("tokenizer.ggml.padding_token_id", 0),
+        "final_logit_softcapping": file.get(".final_logit_softcapping") or None,
+        "rope_parameters": {
+            # The frequencies that stand still are stored as divided by 1e30.
+            FULL: {"rope_type": "proportional", "rope_theta": file[".rope.freq_base"]}
+            | {"partial_rotary_factor": divisors.count(1) / len(divisors)},
+            SLIDING: _windows_rotary(file),
+        },
+    }
+    if file.get(".expert_count"):
+        config |= {
+            "enable_moe_block": True,
+            "num_experts": file[".expert_count"],
+            "top_k_experts": file[".expert_used_count"],
+            "moe_intermediate_size": first_shape(file, "ffn_down_exps.weight")[-1],
+        }
+    return Translation(config, _GEMMA4_OUTER, _GEMMA4)
+
+
+def muse(file: GgufFile) -> Translation:
+    text = like_llama(file, "muse_glimmer_text", "MuseGlimmerForConditionalGeneration")
+    kinds, theta = windowed_layers(file, 4), text["rope_parameters"]["rope_theta"]
+    text |= {
+        "layer_types": kinds,
+        "sliding_window": file[".attention.sliding_window"],
+        "layer_rope_theta": [theta if kind == SLIDING else 0 for kind in kinds],
+        "output_multiplier": file[".logit_scale"],
+        "final_logit_softcapping": file[".final_logit_softcapping"],
+        # The heads' norms have no weights. The converter makes some, to hold this factor.
+        "qk_scale_factor": file.numbers("blk.0.attn_q_norm.weight")[0],
+    }
+    block = {
+        **undoing(undo.less_one, SANDWICH_NORMS),
+        **paired_attention(text),
+        **dict.fromkeys(HEAD_NORMS),
+        **mlp(),
+        "attn_gate": "self_attn.gate_proj",
+    }
+    return Translation(text, OUTER, block)
+
+
+def _windows_rotary(file: GgufFile) -> dict[str, Any]:
+    return {"rope_type": "default", "rope_theta": file.get(".rope.freq_base_swa", 10000.0)}
 
 
 def _like_gemma(file: GgufFile, model_type: str, architecture: str) -> dict[str, Any]:
@@ -71,4 +161,10 @@ def _query_scale(config: dict[str, Any], layers_of_27b: int) -> dict[str, Any]:
     return {"query_pre_attn_scalar": size}
 
 
-ARCHITECTURES = {"gemma": gemma, "gemma2": gemma2, "gemma3": gemma3}
+ARCHITECTURES = {
+    "gemma": gemma,
+    "gemma2": gemma2,
+    "gemma3": gemma3,
+    "gemma4": gemma4,
+    "muse-glimmer": muse,
+}

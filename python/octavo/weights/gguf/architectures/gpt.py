@@ -14,7 +14,7 @@ from octavo.weights.gguf.architectures.common import (
     sizes,
 )
 from octavo.weights.gguf.file import GgufFile
-from octavo.weights.gguf.tables import Translation
+from octavo.weights.gguf.tables import Table, Translation
 
 _GPT2_OUTER = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f"}
 _GPT2 = {
@@ -64,7 +64,7 @@ def gpt_neox(file: GgufFile) -> Translation:
         "use_parallel_residual": file[".use_parallel_residual"],
         "attention_bias": file.has("blk.*.attn_output.bias"),
     }
-    block = {
+    block: Table = {
         **NORMS,
         **_WIDENING,
         "attn_qkv": ("attention.query_key_value", _by_kv_head(file)),
@@ -85,7 +85,7 @@ def falcon(file: GgufFile) -> Translation:
         "rope_parameters": rotary(file),
         "bias": file.has("blk.*.attn_output.bias"),
     }
-    block = {
+    block: Table = {
         **_WIDENING,
         "attn_norm": "ln_mlp" if two_norms else "input_layernorm",
         "attn_norm_2": "ln_attn",

@@ -19,13 +19,13 @@ from octavo.weights.gguf.architectures.common import (
 from octavo.weights.gguf.file import GgufFile
 from octavo.weights.gguf.tables import Table, Translation
 
-_MLPS = {
+_MLPS: Table = {
     **mlp(),
     **experts(),
     **mlp("mlp.shared_expert", "_shexp"),
     "ffn_gate_inp_shexp": ("mlp.shared_expert_gate", undo.one_row),
 }
-_BLOCK = {**NORMS, **ATTENTION, **HEAD_NORMS, **_MLPS}
+_BLOCK: Table = {**NORMS, **ATTENTION, **HEAD_NORMS, **_MLPS}
 _HYBRID_NORMS = {"attn_norm": "input_layernorm", "post_attention_norm": "post_attention_layernorm"}
 _HYBRID_OUTER = OUTER | undoing(undo.less_one, {"output_norm": "norm"})
 _HYBRID_BLOCK = {
@@ -61,7 +61,7 @@ def qwen3_next(file: GgufFile) -> Translation:
     key_heads, values = file[".ssm.group_count"], file[".ssm.inner_size"]
     keys = key_heads * file[".ssm.state_size"]
     regrouped = undo.by_group(key_heads, keys, keys, values, values)
-    mixer = {
+    mixer: Table = {
         ("attn_qkv", "attn_gate"): ("linear_attn.in_proj_qkvz", regrouped),
         "ssm_in": "linear_attn.in_proj_qkvz",  # As the first converters left it.
         "ssm_ba": "linear_attn.in_proj_ba",
@@ -101,8 +101,6 @@ def _routed(file: GgufFile, config: dict[str, Any], renormalize: bool = True) ->
 def _hybrid(file: GgufFile, model_type: str, architecture: str) -> dict[str, Any]:
     config = like_llama(file, model_type, architecture)
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
-    if sections := file.get(".rope.dimension_sections"):
-        config["rope_parameters"] |= {"mrope_section": sections[:3], "mrope_interleaved": True}
     layers, value_heads = range(config["num_hidden_layers"]), file[".ssm.time_step_rank"]
     return config | {
         "layer_types": [LINEAR if file.has(f"blk.{i}.ssm_a") else FULL for i in layers],
@@ -135,6 +133,10 @@ ARCHITECTURES = {
     "qwen3": qwen3,
     "qwen2moe": qwen2_moe,
     "qwen3moe": qwen3_moe,
+    # Without a projector these are the models above, as a text has one position on every axis.
+    "qwen2vl": qwen2,
+    "qwen3vl": qwen3,
+    "qwen3vlmoe": qwen3_moe,
     "qwen3next": qwen3_next,
     "qwen35": qwen3_5,
     "qwen35moe": qwen3_5_moe,

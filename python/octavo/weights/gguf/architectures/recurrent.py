@@ -24,7 +24,7 @@ from octavo.weights.gguf.file import GgufFile
 from octavo.weights.gguf.tables import Table, Translation
 
 # Granite 4 has its MLP under the shared expert's names only if it has routed experts too.
-_GRANITE_MLPS = {
+_GRANITE_MLPS: Table = {
     **experts(),
     **{(f"ffn_gate{k}", f"ffn_up{k}"): "shared_mlp.input_linear" for k in ("", "_shexp")},
     **{f"ffn_down{k}": "shared_mlp.output_linear" for k in ("", "_shexp")},
@@ -44,7 +44,7 @@ _NEMOTRON_LAYERS = {
     "ffn_down.weight": "mlp",
 }
 _LFM2_OUTER = OUTER | dict.fromkeys(["token_embd_norm", "output_norm"], "embedding_norm")
-_LFM2 = {
+_LFM2: Table = {
     **ATTENTION,
     **experts("feed_forward"),
     "attn_norm": "operator_norm",
