@@ -143,7 +143,8 @@ def fused_moe(
             raise ValueError(f"limit must be positive, not {activation.limit}")
         if experts.gate:
             raise ValueError("clamped experts must have their gate and up rows quantised alike")
-        activation, clamp = "silu", activation
+        clamp = activation
+        activation = "silu"
     interleaved = experts.gated and not experts.gate
     out, function = new_rows(x, experts.width), native_activation(activation)
     hidden = torch.empty(ids.numel(), experts.inner, dtype=x.dtype, device=x.device)
