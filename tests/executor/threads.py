@@ -58,6 +58,12 @@ class ThreadExecutor:
         for thread, runner in zip(self._threads, self.runners, strict=True):
             thread.submit(runner.transfer, transfers, on_outcome)
 
+    def change(self, change):
+        pairs = zip(self._threads, self.runners, strict=True)
+        outcomes = [thread.submit(runner.change, change).result() for thread, runner in pairs]
+        self.limits = Limits.common([each.limits for each in self.runners])
+        return outcomes
+
     def check(self):
         pass
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from octavo.core.lifecycle import LifecycleOperation
 from octavo.core.rules import Rules
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -123,7 +124,7 @@ class ResetPrefixCache(Struct, frozen=True, tag=True):
     """Preempt the running sequences first, so that they compute their tokens again."""
 
 
-Operation = ResetPrefixCache
+Operation = ResetPrefixCache | LifecycleOperation
 """A change to a whole engine, which `Engine.control` makes between two steps."""
 
 
@@ -144,6 +145,8 @@ class Answer(Struct, frozen=True):
     control_id: int
     result: bool = False
     error: str | None = None
+    refused: bool = False
+    """Whether the error is the caller's, and has harmed nothing."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):

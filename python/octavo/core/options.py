@@ -339,6 +339,13 @@ class DraftingOptions(OptionGroup):
 
 
 @dataclass(frozen=True)
+class TrainingOptions(OptionGroup):
+    """Reinforcement learning."""
+
+    enable_sleep_mode: bool = option(False, "Allow `sleep`, which gives the engine's memory back.")
+
+
+@dataclass(frozen=True)
 class EngineOptions:
     """All options of an engine, in groups. A part of the code takes only the groups it reads."""
 
@@ -352,6 +359,7 @@ class EngineOptions:
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     lora: LoraOptions = field(default_factory=LoraOptions)
     drafting: DraftingOptions = field(default_factory=DraftingOptions)
+    training: TrainingOptions = field(default_factory=TrainingOptions)
 
     def __post_init__(self) -> None:
         speculation, parallel = self.drafting.speculation, self.parallel

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from octavo.core.lifecycle import ChangeOutcome, RunnerChange
 from octavo.core.messages import Abort, Delta, EngineStats, Operation, Request, ResetPrefixCache
 from octavo.core.speculation import Speculation
 from octavo.core.step import Limits, Masks, StepPlan, StepResult
@@ -15,6 +16,7 @@ from octavo.engine.beams import BeamSearches
 from octavo.engine.features.draft_costs import Clock
 from octavo.engine.features.drafts import Drafter
 from octavo.engine.grammars import Compiler
+from octavo.engine.lifecycle import Lifecycle
 from octavo.engine.masks import masks_for
 from octavo.engine.offload.offloader import Offloader
 from octavo.engine.scheduler import Scheduler
@@ -35,6 +37,9 @@ class Executor(Protocol):
 
     def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
         """Give these to each runner's tiers, in order with the plans. Any thread may answer."""
+
+    def change(self, change: RunnerChange) -> list[ChangeOutcome]:
+        """Have each runner change its weights or memory. `limits` may then name new tiers."""
 
     def check(self) -> None:
         """Raise `ExecutorFailed` if a runner is gone, as the other methods would."""
@@ -67,6 +72,7 @@ class Engine:
             self._offloader = Offloader(self.limits, executor.transfer, executor.check, clock)
             # A program that never closes its engine still leaves its prefixes on the disk.
             self._close_offloader = weakref.finalize(self, self._offloader.close)
+        self._lifecycle = Lifecycle(weakref.proxy(self))
         self.reset()
 
     def reset(self) -> None:
@@ -84,6 +90,10 @@ class Engine:
 
     @property
     def busy(self) -> bool:
+        return self.has_work and not self._lifecycle.stands_still
+
+    @property
+    def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     def stats(self) -> EngineStats:
@@ -91,7 +101,7 @@ class Engine:
         slots_held, slots = scheduler.cache.slot_use()
         stats = EngineStats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self._lifecycle.held),
             pages_held=pool.size - pool.available,
             pages=pool.size,
             slots_held=slots_held,
@@ -104,6 +114,8 @@ class Engine:
         return self._offloader.add_to(stats) if self._offloader else stats
 
     def submit(self, message: Request | Abort) -> None:
+        if self._lifecycle.holds(message):
+            return
         if isinstance(message, Abort):
             self._beams.abort(message.request_id)
             self.scheduler.abort(message.request_id, message.index)
@@ -117,6 +129,9 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Start a step if there is work, and commit the oldest if no more may be started."""
+        if self._lifecycle.stands_still:
+            self.executor.check()
+            return []
         if self._offloader:
             self._offloader.poll()
         if step := self.scheduler.plan():
@@ -143,6 +158,24 @@ class Engine:
         match operation:
             case ResetPrefixCache(preempt):
                 return self._reset_prefix_cache(preempt)
+            case _:
+                return self._lifecycle.run(operation)
+
+    def change_runners(self, change: RunnerChange) -> list[ChangeOutcome]:
+        return self.executor.change(change)
+
+    def empty_cache(self) -> None:
+        """Preempt every sequence, and forget all that the device has cached."""
+        scheduler = self.scheduler
+        for sequence in reversed(list(scheduler.running)):  # The oldest ends up first in the queue.
+            scheduler.preempt(sequence)
+        scheduler.cache.reset_prefix_cache(scheduler.waiting)
+
+    def adopt_cache(self) -> None:
+        """Let the lower tiers serve an empty cache, whose memory or weights are new."""
+        if self._offloader:
+            self.limits = self.executor.limits
+            self._offloader.attach(self.scheduler, self.limits)
 
     def fail_all(self, error: str) -> list[Delta]:
         """Reset, and return the last delta of every request that was open."""
@@ -181,12 +214,9 @@ class Engine:
         return deltas
 
     def _reset_prefix_cache(self, preempt: bool) -> bool:
-        scheduler = self.scheduler
-        if scheduler.running and not preempt:
+        if self.scheduler.running and not preempt:
             return False
-        for sequence in reversed(list(scheduler.running)):  # The oldest ends up first in the queue.
-            scheduler.preempt(sequence)
-        scheduler.cache.reset_prefix_cache(scheduler.waiting)
+        self.empty_cache()
         if self._offloader:
             self._offloader.clear()
         return True

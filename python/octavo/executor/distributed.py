@@ -13,6 +13,7 @@ import psutil
 import torch
 from msgspec import structs
 
+from octavo.core.lifecycle import ChangeOutcome, RunnerChange
 from octavo.core.options import EngineOptions
 from octavo.core.step import ExecutorFailed, Limits, Masks, StepPlan, StepResult
 from octavo.core.transfers import OnOutcome, Transfer
@@ -78,6 +79,11 @@ class DistributedExecutor:
     def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
         self._workers.on_outcome = on_outcome
         self._workers.command(wire.Transfers(transfers))
+
+    def change(self, change: RunnerChange) -> list[ChangeOutcome]:
+        replies = self._call(wire.Change(change), _LOAD_TIMEOUTS, "change its weights or memory")
+        self.limits = Limits.common([reply.limits for reply in replies if reply.limits])
+        return [reply.changed or ChangeOutcome() for reply in replies]
 
     def check(self) -> None:
         self._workers.check()

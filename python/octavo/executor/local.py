@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from octavo.core.lifecycle import ChangeOutcome, RunnerChange
 from octavo.core.options import EngineOptions
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.core.transfers import OnOutcome, Transfer
@@ -34,6 +35,12 @@ class LocalExecutor:
     def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
         with working_on(self.runner.device):
             self.runner.transfer(transfers, on_outcome)
+
+    def change(self, change: RunnerChange) -> list[ChangeOutcome]:
+        with working_on(self.runner.device):
+            outcome = self.runner.change(change)
+        self.limits = self.runner.limits
+        return [outcome]
 
     def check(self) -> None:
         """A runner in this process cannot be lost."""

@@ -46,6 +46,8 @@ class Rank:
             case wire.Load():
                 self._runner = Runner(self._options, self._device, self._parallel)
                 reply = Reply(limits=self._runner.limits, on_gpu=ops.is_gpu(self._device))
+            case wire.Change(change):
+                reply = Reply(changed=self._runner.change(change), limits=self._runner.limits)
             case wire.Save(folder, part_bytes):
                 try:
                     save_shard(

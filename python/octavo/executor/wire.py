@@ -5,6 +5,7 @@ Every command but `Forward` and `Transfers` gets one reply, which carries the co
 
 from msgspec import Struct
 
+from octavo.core.lifecycle import ChangeOutcome, RunnerChange
 from octavo.core.messages import Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.repeats import Repeats, Shortened
@@ -71,7 +72,13 @@ class Transfers(Struct, tag=True):
     transfers: list[Transfer]
 
 
-Command = Start | Join | Load | Forward | Sample | Save | Transfers
+class Change(Struct, tag=True):
+    """The command to change the weights or the memory. The reply has `changed` and `limits`."""
+
+    change: RunnerChange
+
+
+Command = Start | Join | Load | Forward | Sample | Save | Transfers | Change
 
 
 class Reply(Struct, omit_defaults=True):
@@ -83,6 +90,7 @@ class Reply(Struct, omit_defaults=True):
     on_gpu: bool = False
     result: StepResult | None = None
     outcome: Outcome | None = None
+    changed: ChangeOutcome | None = None
     error: str | None = None
     fatal: bool = False
     """The rank exits after this reply, which belongs to no command."""

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import itertools
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -20,10 +20,12 @@ from octavo.core.validation import InvalidValue, checked
 from octavo.frontend.base import Frontend
 from octavo.frontend.client.base import EngineClient
 from octavo.frontend.client.engine_thread import EngineThread
+from octavo.frontend.client.rollouts import PauseMode, Rollouts
 from octavo.frontend.client.router import engine_processes
 from octavo.frontend.client.streams import Streams
 from octavo.frontend.inputs.lora import AnyAdapter
 from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
+from octavo.frontend.training import Tag, Training, Weights
 
 _STEP_TIMEOUT = 300
 
@@ -116,6 +118,38 @@ class AsyncLLM(Frontend):
         preempt = checked("reset_running_requests", reset_running_requests, bool)
         return await self.streams.controls.run(ResetPrefixCache(preempt))
 
+    async def load_weights(self, weights: Weights) -> None:
+        """Replace weights on every replica, as `LLM.load_weights` does.
+
+        Unless the engine is paused, running requests end first, and new ones wait meanwhile.
+        """
+        await self._rollouts.load_weights(weights)
+
+    async def pause_generation(
+        self, *, mode: PauseMode = "abort", clear_cache: bool = True
+    ) -> None:
+        """Stop stepping until `resume_generation`. New requests wait."""
+        checked("clear_cache", clear_cache, bool)
+        await self._rollouts.pause(mode)
+        if clear_cache:
+            await self.reset_prefix_cache(reset_running_requests=True)
+
+    async def resume_generation(self) -> None:
+        await self._rollouts.resume()
+
+    async def is_paused(self) -> bool:
+        return self._rollouts.paused
+
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Give memory back, as `LLM.sleep` does. `mode` is that of a pause."""
+        await self._rollouts.sleep(level, mode)
+
+    async def wake_up(self, tags: Sequence[Tag] | None = None) -> None:
+        await self._rollouts.wake_up(tags)
+
+    async def is_sleeping(self) -> bool:
+        return bool(self._rollouts.training.asleep)
+
     async def check_health(self) -> None:
         """Raise if the engine can no longer answer."""
         self.streams.check_engine()
@@ -141,4 +175,6 @@ class AsyncLLM(Frontend):
             self._client = engine_processes(options, _STEP_TIMEOUT)
         self._client = self._client or EngineThread(options, self._grammars)
         self.streams = Streams(self._client.send)
+        is_local = isinstance(self._client, EngineThread) and not options.parallel.has_workers
+        self._rollouts = Rollouts(self.streams, Training(options, is_local))
         return self._client.open(self.streams)

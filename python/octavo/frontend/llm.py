@@ -14,6 +14,7 @@ from msgspec import Meta
 from tqdm.auto import tqdm
 
 from octavo.core.beam_search import BeamSearchOutput, BeamSearchParams, beam_search_output
+from octavo.core.lifecycle import Resume
 from octavo.core.lora_request import LoRARequest
 from octavo.core.messages import Abort, ResetPrefixCache
 from octavo.core.options import EngineOptions
@@ -30,6 +31,7 @@ from octavo.frontend.inputs.chat import Message
 from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
 from octavo.frontend.outputs.builder import OutputBuilder
 from octavo.frontend.saving import save_sharded_state
+from octavo.frontend.training import Tag, Training, Weights
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
@@ -150,6 +152,34 @@ class LLM(Frontend):
         with self._exclusive() as engine:
             return engine.control(ResetPrefixCache(preempt))
 
+    def load_weights(self, weights: Weights) -> None:
+        """Replace weights with `(name, tensor)` pairs, named as in the checkpoint.
+
+        They may come all at once or over several calls, and are in use from the next request on.
+        """
+        loads = self._training.loads(weights)
+        with self._exclusive() as engine:
+            for load in loads:
+                engine.control(load)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the cache. Level 1 also moves the weights to the host, and level 2 discards them."""
+        operation = self._training.sleep(level)
+        with self._exclusive() as engine:
+            self._training.note_sleep(operation)
+            if operation:
+                engine.control(operation)
+
+    def wake_up(self, tags: Sequence[Tag] | None = None) -> None:
+        """Take back the memory of "weights", of "kv_cache", or by default of both."""
+        with self._exclusive() as engine:
+            operation, left = self._training.wake_up(tags)
+            engine.control(operation)
+            self._training.asleep = left
+
+    def is_sleeping(self) -> bool:
+        return bool(self._training.asleep)
+
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
         return self.requests.tokenizer.original()
@@ -168,6 +198,7 @@ class LLM(Frontend):
                 "data_parallel_size",
             )
         self._options = options
+        self._training = Training(options, by_reference=not options.parallel.has_workers)
         self._lock = threading.Lock()
         self._interrupted = False
         self._ids = map(str, itertools.count())
@@ -201,6 +232,9 @@ class LLM(Frontend):
             self._exclusive() as engine,
             bar(total=len(prepared), desc="Processed prompts", disable=not use_tqdm) as progress,
         ):
+            if self.is_sleeping():
+                raise InvalidValue("the engine is asleep; first call wake_up()")
+            engine.control(Resume())
             for each in prepared:
                 engine.submit(each.request)
             while engine.busy:

@@ -16,7 +16,7 @@ from octavo.models.info import EncoderInfo
 from octavo.models.pooler import Pooler
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.ops.runtime.memory import trim_heap
-from octavo.weights.checkpoint import Checkpoint, open_checkpoint
+from octavo.weights.checkpoint import Checkpoint, Read, open_checkpoint
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError, Repository
@@ -85,6 +85,8 @@ class Model(nn.Module):
     """The names of the embedding's and the head's weights, if the first serves as both."""
     stand_in: tuple[str, str] | None = None
     """The name of a weight that files may lack, and of the one to read in its place."""
+    sources: dict[Layer, dict[str, Read]]
+    """The stored tensors that each layer has been loaded from."""
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""
@@ -156,8 +158,11 @@ class Model(nn.Module):
 
     def load(self, loader: Loader) -> None:
         layers = tqdm(self.layers(), "Loading weights", leave=False, disable=None)
+        self.sources, reads = {}, loader.checkpoint.reads
         for count, layer in enumerate(layers, 1):
+            reads.clear()
             layer.load(loader)
+            self.sources[layer] = dict(reads)
             if count % 16 == 0:  # More often would cost page faults, for little more memory.
                 trim_heap()
         loader.checkpoint.check_all_read(self.ignored_tensors)

@@ -24,6 +24,7 @@ from octavo.runner.level_check import check_cpu_level
 from octavo.runner.memory.kv_storage import KVStorage
 from octavo.runner.memory.state_storage import StateStorage
 from octavo.runner.sequence_table import SequenceTable
+from octavo.weights.loader import Loader
 from octavo.weights.repository import Repository
 
 
@@ -67,13 +68,16 @@ class ModelInstance:
             self.allocate_cache(1, 1)
         if not ops.is_gpu(self.device):
             check_cpu_level()
-        loader = self.model.open_weights(*self._source, rank)
+        loader = self.open_weights(rank)
         self.weight_files = loader.checkpoint.paths
         self.model.load(loader)
         del loader
         if ops.is_gpu(self.device):
             while self._check_kernels(self.model.layers()):
-                self.model.load(self.model.open_weights(*self._source, rank))
+                self.model.load(self.open_weights(rank))
+
+    def open_weights(self, rank: int) -> Loader:
+        return self.model.open_weights(*self._source, rank)
 
     def connect(
         self, limits: Limits, table: SequenceTable, run: Callable[[Batch], Tensor] | None = None
@@ -101,11 +105,14 @@ class ModelInstance:
 
     def allocate_cache(self, pages: int, slots: int) -> None:
         """Allocate an empty cache, and drop the graphs that point at the old one."""
-        for each in self._passes:
-            each.drop_graphs()
+        self.drop_graphs()
         self.storage.allocate(pages)
         self.states.allocate(slots)
         self._has_cache = True
+
+    def drop_graphs(self) -> None:
+        for each in self._passes:
+            each.drop_graphs()
 
     def _new_graphs(self, forward: Forward, largest: Extent) -> Graphs:
         if self._eager:

@@ -1,5 +1,6 @@
 """The runner, which carries out plans on one device."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -35,6 +36,7 @@ from octavo.runner.speculation.draft_model import DraftModel
 from octavo.runner.speculation.proposer import Proposer
 from octavo.runner.tail import Tail, has_tail
 from octavo.runner.threads import follow_cpu_quota, spread_over_nodes
+from octavo.runner.updates.changes import Changes
 from octavo.weights.repository import LoadError
 
 
@@ -75,6 +77,7 @@ class Runner:
         self._table = SequenceTable(self.limits, device)
         self._sampler = Sampler(self._table)
         self.load_weights()
+        self.change = Changes(weakref.proxy(self), self._instances, parallel.rank).apply
 
     @torch.inference_mode()
     def load_weights(self) -> None:
@@ -116,12 +119,7 @@ class Runner:
     @torch.inference_mode()
     def allocate_cache(self) -> None:
         """Allocate an empty KV cache, always of the same size. Clear the prefix cache too."""
-        if self.offload:
-            self.offload.tiers.detach()
-        for instance in self._instances:
-            instance.allocate_cache(
-                1, 1
-            )  # This frees the old cache, and is enough to profile with.
+        self.free_cache()
         if self._gpu_budget:
             self._profile_run()
             self.limits = self._with_cache(self.limits, *self._gpu_budget.left())
@@ -133,6 +131,21 @@ class Runner:
             proposer.instance.allocate_cache(limits.pages, slots)
         if self.offload:
             self.limits = replace(limits, offloading=self.offload.attach(limits))
+
+    def free_cache(self) -> None:
+        """Keep only one page of the cache, which is enough to profile with, and no graph."""
+        if self.offload:
+            self.offload.tiers.detach()
+        for instance in self._instances:
+            instance.allocate_cache(1, 1)
+
+    def note_new_weights(self, identity: str) -> None:
+        """Drop all that the hooks and the cache's lower tiers have of the old weights."""
+        for hook in self._hooks:
+            hook.forget()
+        if self.offload:
+            self.offload.weights_identity = identity
+            self.limits = replace(self.limits, offloading=self.offload.attach(self.limits))
 
     def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
         """Move pages and snapshots between the cache and its lower tiers."""

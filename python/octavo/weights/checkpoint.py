@@ -7,9 +7,10 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from re import Pattern
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -31,6 +32,13 @@ def file_names(load_format: str) -> list[str]:
     return [name for format, name in _FILE_NAMES.items() if load_format in ("auto", format)]
 
 
+class Read(NamedTuple):
+    """How a tensor that has been read is stored."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
 class Checkpoint(ABC):
     """A model's stored tensors, by name."""
 
@@ -38,6 +46,11 @@ class Checkpoint(ABC):
     """If set, every name reads as a float tensor, and `peek` finds nothing."""
     paths: Sequence[Path] = ()
     """The files that hold the tensors. Their content is the identity of the weights."""
+
+    @cached_property
+    def reads(self) -> dict[str, Read]:
+        """The float or integer tensors that have been read, since this was last cleared."""
+        return {}
 
     @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
@@ -182,6 +195,8 @@ class _Listed(Checkpoint):
                 f"{self._settings} implies {list(shape)}. The two must come from the same model."
             )
         self._unread.discard(stored)
+        if isinstance(weight, Tensor):
+            self.reads[name] = Read(shape, weight.dtype)
         return weight
 
 
@@ -246,6 +261,7 @@ class _Dummy(Checkpoint):
         self._device = device
 
     def read(self, name: str, *shape: int) -> Tensor:
+        self.reads[name] = Read(shape, self._dtype)
         # Generating billions of numbers would take minutes, so a prime number of them repeats.
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(65521, dtype=self._dtype).uniform_(-0.02, 0.02, generator=generator)

@@ -14,6 +14,7 @@ class WithSubfolders(Checkpoint):
     def __init__(self, main: Checkpoint, repository: Repository) -> None:
         self._repository = repository
         self._by_folder = {"": main}
+        self.reads = main.reads
         self.paths = main.paths  # What lies beside them comes after every layer that caches.
 
     def read(self, name: str, *shape: int) -> Tensor:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 from octavo.core.messages import Answer, Control, Operation
+from octavo.core.validation import InvalidValue
 
 
 class Controls:
@@ -29,7 +30,7 @@ class Controls:
         finally:
             del self._open[control.id]
         if answer.error:
-            raise RuntimeError(answer.error)
+            raise (InvalidValue if answer.refused else RuntimeError)(answer.error)
         return answer.result
 
     def on_answer(self, answer: Answer) -> None:

@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 from octavo.core.messages import Answer, Control, Delta, EngineInput, Report
 from octavo.core.step import ExecutorFailed
 from octavo.core.system.progress import reporting_progress
+from octavo.core.validation import InvalidValue
 from octavo.engine.engine import Engine
 
 IDLE_REPORT_SECONDS = 0.5
@@ -59,6 +60,8 @@ def _answer(engine: Engine, control: Control) -> Report:
         deltas, answer = [], Answer(control.id, engine.control(control.operation))
     except ExecutorFailed:
         raise
+    except InvalidValue as error:
+        deltas, answer = [], Answer(control.id, error=str(error), refused=True)
     except Exception as error:  # As in a step, it may have left the scheduler half changed.
         _logger.exception("%r failed", control.operation)
         cause = f"the engine raised {error!r}"

@@ -91,8 +91,8 @@ class Router:
         if len(answers) < len(self._clients):
             return None
         del self._answers[answer.control_id]
-        errors = (each.error for each in answers if each.error)
-        return Answer(answer.control_id, all(each.result for each in answers), next(errors, None))
+        failed = next((each for each in answers if each.error), None)
+        return failed or Answer(answer.control_id, all(each.result for each in answers))
 
     def _choose(self, request: Request) -> int:
         keys = _prefix_keys(request)

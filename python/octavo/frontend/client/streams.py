@@ -95,6 +95,9 @@ class Streams:
     def __init__(self, send: Callable[[EngineInput], None]) -> None:
         self._send = send
         self._open: dict[str, _Stream] = {}
+        self.restart_barriers: set[str] = set()
+        self.refusal: str | None = None
+        """Why the engine takes no request for now, though it is well."""
         self.controls = Controls(send, self.check_engine)
         self.observer: Observer | None = None
         self.stats = EngineStats()
@@ -113,6 +116,8 @@ class Streams:
         self._open.update(left)
         try:
             self.check_engine()  # Only now: a later failure will find these streams.
+            if self.refusal:
+                raise EngineUnavailable(self.refusal)
             for each in batch:
                 self._send(each.request)
             while left:
@@ -145,6 +150,10 @@ class Streams:
             self._send(Abort(request_id))
             for index in range(len(stream.prepared.request.seeds)):
                 self._add(stream, Delta(request_id, index, finish_reason="abort"))
+
+    def abort_all(self) -> None:
+        for request_id in list(self._open):
+            self.abort(request_id)
 
     def on_report(self, report: Report) -> None:
         """Hand the deltas over, waking each event loop once for a whole step."""

@@ -5,8 +5,9 @@ import math
 import mmap
 import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from octavo.ops.runtime.native import _C
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
+_spare: ContextVar[Tensor | None] = ContextVar("spare", default=None)
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -37,6 +39,10 @@ class _HugePages:
         self._open: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        spare = _spare.get()
+        if spare is not None and (spare.shape, spare.dtype) == (tuple(shape), dtype):
+            _spare.set(None)
+            return spare
         size = -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
         with self._lock:
             region = next((r for r, used in self._open.items() if used + size <= len(r)), None)
@@ -55,6 +61,19 @@ streamed_zeros = _HugePages().zeros
 
 With several NUMA nodes, each part lies on the node whose threads take that part as their share.
 """
+
+
+@contextmanager
+def packing_into(matrix: Tensor | None) -> Iterator[None]:
+    """Have `streamed_zeros` hand out this packed float matrix again, to pack another in its place.
+
+    Packing writes all of it but its padding, which is still zero.
+    """
+    token = _spare.set(matrix)
+    try:
+        yield
+    finally:
+        _spare.reset(token)
 
 
 def trim_heap() -> None:

@@ -18,6 +18,9 @@ class StepHook:
         Returns a tensor as large as what the hook keeps between steps, if it keeps anything.
         """
 
+    def forget(self) -> None:
+        """Drop what the model has computed, for its weights have changed."""
+
     def before_logits(self, rows: list[int]) -> None:
         """Prepare for the model's head, or its `Tail`, to run on these rows of the pass."""
 

@@ -32,7 +32,7 @@ class MediaHook(StepHook):
         (encoder,) = (each for each in model.modules() if isinstance(each, InputEncoder))
         self._encoder = encoder
         self._table = table
-        self._cache = BoundedCache[Tensor](_CACHE_BYTES, lambda embeddings: embeddings.nbytes)
+        self.forget()
         # By `seq_index`: an image that spans two chunks, between which the cache may drop it.
         self._begun: dict[int, Tensor] = {}
         rows, device = limits.max_step_tokens, encoder.device
@@ -62,6 +62,9 @@ class MediaHook(StepHook):
                     self._chosen.index_fill_(0, index, True)
             row += count
         return {}
+
+    def forget(self) -> None:
+        self._cache = BoundedCache[Tensor](_CACHE_BYTES, lambda embeddings: embeddings.nbytes)
 
     def profile_run(self) -> Tensor:
         self._encoder.encode(self._encoder.largest_input())

@@ -54,7 +54,7 @@ class Offload:
         pieces = {**dict(enumerate(groups)), STATE: instance.states.pieces}
         staging = self._staging_bytes(limits)
         copier = GpuCopier(pieces, device, staging) if ops.is_gpu(device) else Copier(pieces)
-        identity = ""
+        identity = self.weights_identity
         if self._has_disk:
             identity = cache_identity(self.weights_identity, instance, self._options, device)
         self.tiers.attach(copier, identity)

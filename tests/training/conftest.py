@@ -1,0 +1,1 @@
+from tests.training.models import pairs  # noqa: F401
