@@ -1,8 +1,6 @@
 """Finding the tensors that a loaded layer holds, and writing new values over them."""
 
-from collections.abc import Iterator
 from copy import copy
-from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -12,15 +10,19 @@ from octavo.weights.formats.base import FLOATS
 from octavo.weights.loader import Loader
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> list[Any]:
     """The tensors and the settings within a layer's attribute, such as a packed matrix."""
-    if is_dataclass(value):
-        value = (type(value).__name__, *vars(value).values())
-    if isinstance(value, tuple | list):
-        for each in value:
-            yield from leaves(each)
-    else:
-        yield value
+    found, left = [], [value]
+    while left:
+        value = left.pop()
+        if hasattr(value, "__dataclass_fields__"):
+            found.append(type(value))
+            left += vars(value).values()
+        elif isinstance(value, tuple | list):
+            left += value
+        else:
+            found.append(value)
+    return found
 
 
 def loaded_again(layer: Layer, loader: Loader) -> dict[str, Any]:
