@@ -11,5 +11,7 @@ RUN --mount=from=build,source=/dist,target=/dist \
     pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch \
     && pip install --no-cache-dir /dist/*.whl \
     && octavo doctor
+# A published port reaches the container on its own interface, never on its loopback.
+ENV OCTAVO_HOST=0.0.0.0
 EXPOSE 8000
-ENTRYPOINT ["octavo"]
+ENTRYPOINT ["octavo", "serve"]

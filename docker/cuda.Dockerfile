@@ -16,5 +16,7 @@ RUN --mount=from=build,source=/dist,target=/dist \
     && pip install --no-cache-dir /dist/*.whl \
     && octavo doctor --device cpu
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# A published port reaches the container on its own interface, never on its loopback.
+ENV OCTAVO_HOST=0.0.0.0
 EXPOSE 8000
-ENTRYPOINT ["octavo"]
+ENTRYPOINT ["octavo", "serve"]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import octavo
 from octavo.cli.bench import Bench
-from octavo.cli.config_file import flags_from
 from octavo.cli.doctor import Doctor
 from octavo.cli.flags import parse
 from octavo.cli.lm_eval import LmEval
@@ -16,12 +15,6 @@ from octavo.cli.terminal import show
 from octavo.cli.text import Chat, Generate
 from octavo.core.outputs import GenerationError
 from octavo.core.step import ExecutorFailed
-
-_SHORT_FLAGS = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-}
 
 
 @dataclass(frozen=True)
@@ -40,18 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if words in (["--version"], ["-v"]):
             show(octavo.__version__)
             return
-        words = list(map(_spelled_out, words))
-        command = parse(Octavo, words).command
-        if isinstance(command, Serve) and command.config:
-            given = [*words, "--model"] if command.model_tag else words
-            command = parse(Octavo, words + flags_from(command.config, given)).command
-        command.run()
+        parse(Octavo, words).command.run()
     except (ValueError, OSError, GenerationError, ExecutorFailed) as error:
         sys.exit(f"octavo: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def _spelled_out(word: str) -> str:
-    flag, equals, value = word.partition("=")
-    return _SHORT_FLAGS.get(flag, flag) + equals + value

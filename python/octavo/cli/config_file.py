@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,10 @@ from octavo.core.system.files import reading
 from octavo.core.validation import InvalidValue
 
 
-def flags_from(path: str, argv: Sequence[str]) -> list[str]:
-    """The file's settings as flags, less those that the command line has."""
+def flags_from(path: str) -> list[str]:
+    """The file's settings as flags."""
     with reading(path):
-        raw = Path(path).read_bytes()
+        raw = Path(path).expanduser().read_bytes()
     try:
         settings = yaml.safe_load(raw) or {}
         # YAML would make 0123 an octal number and 1.10 a shorter one. Each flag reads its own text.
@@ -27,19 +26,20 @@ def flags_from(path: str, argv: Sequence[str]) -> list[str]:
         raise InvalidValue(f"{path}{line} is not valid YAML: {error.problem}") from None
     if not isinstance(settings, dict):
         raise InvalidValue(f"{path} must hold flags and their values, such as `port: 8000`")
-    if empty := [key for key, value in settings.items() if value is None]:
-        raise InvalidValue(f"{empty[0]} has no value in {path}; give it one, or remove it")
+    # A null asks for the default. No value at all is a template that was not filled in.
+    for key in (key for key, value in settings.items() if value is None):
+        if not texts.get(key) or "api-key".startswith(_name(str(key))):
+            raise InvalidValue(f"{key} has no value in {path}; give it one, or remove it")
     # YAML parsers keep the last of two equal keys, which would silently drop an API key.
     root = yaml.compose(raw)
     names = Counter(_name(str(key.value)) for key, _ in root.value) if root and settings else {}
     if twice := [name for name, times in names.items() if times > 1]:
         raise InvalidValue(f"{path} has {twice[0]} twice; give it once, with a list if need be")
-    given = {_name(word).removeprefix("no-") for word in argv if word.startswith("--")}
     return [
         word
         for key, value in settings.items()
-        if _name(str(key)).removeprefix("no-") not in given
-        for word in _words(_name(str(key)), value, texts.get(key, value))
+        if value is not None
+        for word in _words(f"--{str(key).lstrip('-')}", value, texts.get(key, value))
     ]
 
 
@@ -47,9 +47,8 @@ def _name(flag: str) -> str:
     return flag.lstrip("-").partition("=")[0].replace("_", "-")
 
 
-def _words(name: str, value: Any, text: Any) -> list[str]:
-    if isinstance(value, bool):
-        return [f"--{name}" if value else f"--no-{name}".replace("--no-no-", "--")]
+def _words(flag: str, value: Any, text: Any) -> list[str]:
     if isinstance(value, list):
-        return [f"--{name}={each}" for each in text] or [f"--{name}"]
-    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else text}"]
+        items = zip(value, text, strict=True)
+        return [word for item in items for word in _words(flag, *item)] or [flag]
+    return [f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else text}"]

@@ -16,6 +16,20 @@ class LoRARequest:
     lora_int_id: Positive
     lora_path: str
     """A folder that PEFT saved, or a Hugging Face model id."""
+    base_model_name: str | None = None
+    """Only a label: an adapter's base is always the engine's model."""
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    @property
+    def name(self) -> str:
+        return self.lora_name
+
+    @property
+    def adapter_id(self) -> int:
+        return self.lora_int_id
+
+    @property
+    def path(self) -> str:
+        return self.lora_path

@@ -1,11 +1,11 @@
 """Every engine option, once. Keywords, flags and docs/reference/options.md come from here."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from msgspec import Meta, Struct
 
+from octavo.core.arguments.resolution import OFFLINE, Resolution
 from octavo.core.speculation import Speculation
 from octavo.core.validation import (
     Count,
@@ -14,18 +14,9 @@ from octavo.core.validation import (
     Seed,
     check_fields,
     checked,
-    did_you_mean,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-# vLLM's keywords, each with the value that asks for what Octavo does without it.
-_NO_OP_KEYWORDS = [
-    ("disable_log_stats", True),
-    ("enable_chunked_prefill", True),
-    ("max_model_len", -1),
-    ("swap_space", 0),
-]
 
 T = TypeVar("T")
 
@@ -380,20 +371,18 @@ class EngineOptions:
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
-        """Sort flat keywords into their groups. `None` means the default."""
+        """Sort flat keywords, which may be vLLM's, into their groups. `None` means the default."""
         groups = get_type_hints(cls)
         group_of = {f.name: name for name, group in groups.items() for f in fields(group)}
+        resolution = Resolution(group_of, OFFLINE)
+        resolution.add(keywords)
         given: dict[str, dict[str, Any]] = {name: {} for name in groups}
-        for keyword, value in keywords.items():
-            if value is None or (keyword, value) in _NO_OP_KEYWORDS:
-                continue
-            if keyword not in group_of:
-                cure = did_you_mean(keyword, group_of) or "docs/reference/options.md lists them all"
-                raise InvalidValue(f"Octavo has no option {keyword}; {cure}", keyword)
+        for keyword, value in resolution.finish().items():
             if keyword in ("dtype", "device"):  # Either may come as torch's own object.
                 value = str(value).removeprefix("torch.")
             given[group_of[keyword]][keyword] = value
         return cls(**{name: group(**given[name]) for name, group in groups.items()})
 
-
-AsyncEngineArgs: Callable[..., EngineOptions] = EngineOptions.from_keywords
+    def keywords(self) -> dict[str, Any]:
+        """Every option by its name: the reverse of `from_keywords`."""
+        return {name: value for group in vars(self).values() for name, value in vars(group).items()}

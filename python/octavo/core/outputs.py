@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from octavo.core.lora_request import LoRARequest
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -33,9 +35,26 @@ class CompletionOutput:
     """The stop string or stop token. None for the model's own end of sequence."""
     num_accepted_draft_tokens: int = 0
     """A total so far, as `cumulative_logprob` is."""
+    lora_request: LoRARequest | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass
+class RequestStateStats:
+    """A request's progress so far. Each `_ts` is a `time.monotonic()`, or 0 until it happens."""
+
+    arrival_time: float
+    """The `time.time()` at which the request was queued."""
+    queued_ts: float
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    num_generation_tokens: int = 0
+
+    @property
+    def first_token_latency(self) -> float:
+        return self.first_token_ts and self.first_token_ts - self.queued_ts
 
 
 @dataclass
@@ -55,6 +74,8 @@ class RequestOutput:
     encoder_prompt: str | None = None
     encoder_prompt_token_ids: list[int] | None = None
     """The encoder's input, for an encoder-decoder model. `prompt` is then the decoder's."""
+    lora_request: LoRARequest | None = field(default=None, compare=False)
+    metrics: RequestStateStats | None = field(default=None, compare=False)
 
 
 class GenerationError(RuntimeError):
@@ -71,6 +92,10 @@ class EmbeddingOutput:
     """The embedding of one prompt."""
 
     embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
 
 
 @dataclass

@@ -44,3 +44,4 @@ class ExplicitEncoderDecoderPrompt(_PairExtras):
 
 
 Prompt = str | TextPrompt | TokensPrompt | ExplicitEncoderDecoderPrompt
+PromptType = Prompt

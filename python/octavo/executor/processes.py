@@ -22,13 +22,7 @@ class Processes:
             )
         ranks, device = parallel.world_size, resolve_device(options.device.device)
         everyone = ranks * parallel.data_parallel_size
-        if device.type == "cuda" and (found := torch.cuda.device_count() - device.index) < everyone:
-            raise InvalidValue(
-                f"{everyone} ranks need as many GPUs, and this machine has {found}. For several "
-                f"nodes, pip install 'octavo[ray]' and run `ray start` on each: see "
-                f"docs/guide/distributed.md",
-                "tensor_parallel_size",
-            )
+        check_gpus(device, everyone)
         self.placements = [
             Placement(host, "127.0.0.1", str(device), replica * ranks + r) for r in range(ranks)
         ]
@@ -42,3 +36,14 @@ class Processes:
     def close(self) -> None:
         for child in self._children:
             child.end(patience=0)
+
+
+def check_gpus(device: torch.device, ranks: int) -> None:
+    """Refuse more ranks than this machine has GPUs, counting from `device`."""
+    if device.type == "cuda" and (found := torch.cuda.device_count() - device.index) < ranks:
+        raise InvalidValue(
+            f"{ranks} ranks need as many GPUs, and this machine has {found}. For several "
+            f"nodes, pip install 'octavo[ray]' and run `ray start` on each: see "
+            f"docs/guide/distributed.md",
+            "tensor_parallel_size",
+        )

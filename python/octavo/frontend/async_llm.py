@@ -154,6 +154,11 @@ class AsyncLLM(Frontend):
         """Raise if the engine can no longer answer."""
         self.streams.check_engine()
 
+    @property
+    def errored(self) -> bool:
+        """Whether `check_health` would raise."""
+        return self.streams.failure is not None
+
     async def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
         return await asyncio.to_thread(self.requests.tokenizer.original)
@@ -178,3 +183,6 @@ class AsyncLLM(Frontend):
         is_local = isinstance(self._client, EngineThread) and not options.parallel.has_workers
         self._rollouts = Rollouts(self.streams, Training(options, is_local))
         return self._client.open(self.streams)
+
+
+AsyncLLMEngine = AsyncLLM

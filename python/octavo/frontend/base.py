@@ -1,12 +1,15 @@
 """What `LLM` and `AsyncLLM` have in common."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, TypeVar
 
+from octavo.core.engine_args import EngineArgs
 from octavo.core.options import DEFAULT_MODEL, EngineOptions
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
+from octavo.frontend.configs import EngineConfig, ModelConfig, engine_config
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.inputs.defaults import GenerationDefaults
 from octavo.frontend.inputs.embedding_texts import EmbeddingTexts
@@ -33,14 +36,16 @@ class Frontend(ABC):
         self._open(EngineOptions.from_keywords(model=model, **options))
 
     @classmethod
-    def from_engine_args(cls: type[Self], engine_args: EngineOptions) -> Self:
+    def from_engine_args(cls: type[Self], engine_args: EngineArgs | EngineOptions) -> Self:
         """The same as the constructor, with the options in one object."""
+        if isinstance(engine_args, EngineArgs):
+            engine_args = engine_args.create_engine_config()
         frontend = cls.__new__(cls)
         frontend._open(engine_args)
         return frontend
 
     def _open(self, options: EngineOptions) -> None:
-        options = pinned(options)
+        options = self._options = pinned(options)
         # Cheapest failure first: the config, then the other small files, and only then the weights.
         model = inspect_model(options)
         tokenizer = None
@@ -68,6 +73,15 @@ class Frontend(ABC):
                 'this model generates; to embed with it, pass runner="pooling"', "model"
             )
         return self._embedder
+
+    @cached_property
+    def vllm_config(self) -> EngineConfig:
+        """The settings of the running engine, under vLLM's names."""
+        return engine_config(self._options, self.requests.limits)
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self.vllm_config.model_config
 
     @abstractmethod
     def _start_engine(self, options: EngineOptions) -> Limits:

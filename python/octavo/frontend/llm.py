@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,6 +30,7 @@ from octavo.frontend.base import Frontend
 from octavo.frontend.client.launch import start_engine
 from octavo.frontend.inputs.chat import Message
 from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
+from octavo.frontend.llm_engine import LLMEngine
 from octavo.frontend.outputs.builder import OutputBuilder
 from octavo.frontend.saving import save_sharded_state
 from octavo.frontend.training import Tag, Training, Weights
@@ -180,6 +182,11 @@ class LLM(Frontend):
     def is_sleeping(self) -> bool:
         return bool(self._training.asleep)
 
+    @cached_property
+    def llm_engine(self) -> LLMEngine:
+        """The engine, to be stepped by hand."""
+        return LLMEngine(self)
+
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
         return self.requests.tokenizer.original()
@@ -197,7 +204,6 @@ class LLM(Frontend):
                 "data_parallel_size needs `octavo serve` or AsyncLLM; here, leave it out",
                 "data_parallel_size",
             )
-        self._options = options
         self._training = Training(options, by_reference=not options.parallel.has_workers)
         self._lock = threading.Lock()
         self._interrupted = False
@@ -255,13 +261,15 @@ class LLM(Frontend):
         return outputs
 
     @contextmanager
-    def _exclusive(self) -> Iterator[Engine]:
+    def _exclusive(self, stepping: bool = False) -> Iterator[Engine]:
         """The engine, for one call, cleared of whatever an exception or Ctrl-C left in it."""
         with self._lock:
             if self._engine is None:
                 raise RuntimeError("this LLM is closed; make a new one")
             if self._interrupted:
                 self._engine.reset()
+            if self._engine.busy and not stepping:
+                raise RuntimeError("llm_engine has open requests; finish or abort them first")
             self._interrupted = True
             yield self._engine
             self._interrupted = False

@@ -1,6 +1,5 @@
 """The ASGI app: every API's routes, behind the checks of key and origin."""
 
-import os
 from typing import Any
 
 import msgspec
@@ -70,8 +69,7 @@ def _add_endpoint(
 
 def _add_middleware(app: FastAPI, apis: Apis, options: HttpOptions) -> None:
     """From the innermost to the outermost."""
-    from_environment = os.environ.get("OCTAVO_API_KEY") or os.environ.get("VLLM_API_KEY")
-    if keys := options.api_key or ([from_environment] if from_environment else []):
+    if keys := options.keys():
         app.add_middleware(RequireKey, apis=apis, keys=keys)
     if origins := options.origins():  # Outside the key, since a browser's preflight carries none.
         app.add_middleware(

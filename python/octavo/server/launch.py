@@ -23,7 +23,7 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
     logging.getLogger("octavo").setLevel(http.log_level.upper())
     # uvicorn raises the signal again once it has drained. By default that would skip all cleanup.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    _check_certificate(http)
+    check_certificate(http)
     with _bind(http) as listener, ExitStack() as stack:
         engine = pinned(engine)
         link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
@@ -58,7 +58,7 @@ def _bind(options: HttpOptions) -> socket.socket:
     return listener
 
 
-def _check_certificate(options: HttpOptions) -> None:
+def check_certificate(options: HttpOptions) -> None:
     if options.ssl_certfile:
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -68,4 +68,14 @@ def _check_certificate(options: HttpOptions) -> None:
             raise InvalidValue(
                 f"cannot read {files}: {error.strerror or error}; --ssl-certfile and --ssl-keyfile "
                 f"must name a certificate and its key, in PEM"
+            ) from None
+        try:
+            if options.ssl_ca_certs:
+                context.load_verify_locations(options.ssl_ca_certs)
+            if options.ssl_ciphers:
+                context.set_ciphers(options.ssl_ciphers)
+        except OSError as error:
+            raise InvalidValue(
+                f"--ssl-ca-certs must name certificates in PEM, and --ssl-ciphers ciphers that "
+                f"OpenSSL has: {error.strerror or error}"
             ) from None

@@ -1,9 +1,10 @@
 """The options of the server, beside those of its engine."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import DecodeError, Meta, Struct, json
 
@@ -26,6 +27,9 @@ class ApiOptions(OptionGroup):
     )
     chat_template: str | None = option(
         None, "A Jinja file, or the template itself. Default: the tokenizer's."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, 'Variables for the template, as in {"enable_thinking": false}. A request\'s own win.'
     )
     tool_call_parser: ToolParserName | None = option(
         None, "How the model writes tool calls. Default: as its chat template and tokens show."
@@ -92,7 +96,9 @@ def _named_adapter(given: str) -> NamedAdapter:
 class HttpOptions(OptionGroup):
     """Where the server listens, whom it lets in, and how long it waits."""
 
-    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 is every interface.")
+    host: str = option(
+        "127.0.0.1", "The address to listen on, or $OCTAVO_HOST. 0.0.0.0 is every interface."
+    )
     port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, "0 takes a free port, and logs it.")
     api_key: _Keys | None = option(
         None,
@@ -105,6 +111,12 @@ class HttpOptions(OptionGroup):
     )
     ssl_keyfile: str | None = option(None, "The private key, if it is not in the certificate file.")
     ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate, in PEM.")
+    ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
+    ssl_cert_reqs: Annotated[int, Meta(ge=0, le=2)] = option(
+        0, "1 checks a client's certificate if it has one, and 2 requires one."
+    )
+    ssl_ciphers: str | None = option(None, "The ciphers for TLS 1.2, in OpenSSL's notation.")
+    disable_uvicorn_access_log: bool = option(False, "Log no line for each request.")
     log_level: Literal["debug", "info", "warning", "error", "critical"] = option(
         "info", "info logs a line for each request, and the statistics."
     )
@@ -119,9 +131,17 @@ class HttpOptions(OptionGroup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise InvalidValue("ssl_keyfile needs ssl_certfile too", "ssl_keyfile")
+        for name in "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers":
+            if getattr(self, name) and not self.ssl_certfile:
+                raise InvalidValue(f"{name} needs ssl_certfile too", name)
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise InvalidValue("ssl_cert_reqs needs ssl_ca_certs too", "ssl_cert_reqs")
         self.origins()  # A mistake is found before the model loads.
+
+    def keys(self) -> tuple[str, ...]:
+        """The API keys, from the flag or else the environment."""
+        from_environment = os.environ.get("OCTAVO_API_KEY") or os.environ.get("VLLM_API_KEY")
+        return self.api_key or ((from_environment,) if from_environment else ())
 
     def origins(self) -> list[str]:
         """The allowed origins, as browsers spell them."""

@@ -34,7 +34,7 @@ class Service:
         # Decoding a photograph or a recording may take as long.
         self.media_pool = ThreadPool(4, "octavo-prepare-media")
         if options.chat_template is not None:
-            _set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
+            set_chat_template(llm.requests.tokenizer.hf, options.chat_template)
         llm.requests.chat.probe()
         self.adapters: dict[str, Adapter] = {}
         if options.enable_lora_routes and not llm.requests.limits.lora_slots:
@@ -50,7 +50,7 @@ class Service:
         self.adapters[name] = adapter
 
 
-def _set_chat_template(tokenizer: Any, given: str) -> None:
+def set_chat_template(tokenizer: Any, given: str) -> None:
     """Use the template that `given` holds or names, and refuse one that does not compile."""
     inline = "{{" in given or "{%" in given
     tokenizer.chat_template = given if inline else read_text(given)

@@ -48,7 +48,11 @@ class Adapters:
                 f"takes no adapter; merge it into its base model, or send only text",
                 "lora_request",
             )
-        return replace(prepared, request=msgspec.structs.replace(prepared.request, adapter=adapter))
+        return replace(
+            prepared,
+            request=msgspec.structs.replace(prepared.request, adapter=adapter),
+            lora_request=given if isinstance(given, LoRARequest) else None,
+        )
 
     def find(self, path: str) -> Adapter:
         """The adapter in a folder or on the Hub. A change of its files or commit is read anew."""

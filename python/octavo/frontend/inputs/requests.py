@@ -5,6 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from octavo.core.lora_request import LoRARequest
 from octavo.core.messages import Beams, EncoderInput, MultiModalItem, Request, Sampling
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
@@ -51,6 +52,7 @@ class PreparedRequest:
     """The syntax of a chat's reply, so that stop strings do not match in its reasoning."""
     encoder_prompt: str | None = None
     encoder_tokens: list[int] | None = None
+    lora_request: LoRARequest | None = None
 
 
 class RequestFactory:

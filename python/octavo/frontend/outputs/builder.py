@@ -1,5 +1,6 @@
 """Deltas to a user's outputs. There is one path: a whole answer is its stream, joined."""
 
+import time
 from dataclasses import replace
 
 from octavo.core.messages import Abort, Delta, TokenLogprobs
@@ -9,6 +10,7 @@ from octavo.core.outputs import (
     Logprob,
     LogprobsByToken,
     RequestOutput,
+    RequestStateStats,
 )
 from octavo.frontend.inputs.requests import PreparedRequest
 from octavo.frontend.outputs.detokenizer import TextStream
@@ -28,6 +30,7 @@ class OutputBuilder:
         self._prompt_logprobs: list[LogprobsByToken | None] | None = None
         self._cached_tokens = 0
         self._pooled: bytes | None = None
+        self._stats = RequestStateStats(time.time(), time.monotonic())
 
     @property
     def finished(self) -> bool:
@@ -55,7 +58,13 @@ class OutputBuilder:
         sample = self._samples[delta.index]
         if sample.output.finished():
             return None
+        before = len(sample.output.token_ids)
         sample.add(delta)
+        if added := len(sample.output.token_ids) - before:
+            stats = self._stats
+            stats.num_generation_tokens += added
+            stats.last_token_ts = time.monotonic()
+            stats.first_token_ts = stats.first_token_ts or stats.last_token_ts
         if not sample.output.finished():
             return None
         self._unfinished -= 1
@@ -95,6 +104,8 @@ class OutputBuilder:
             encoder_prompt=self._prepared.encoder_prompt,
             encoder_prompt_token_ids=self._prepared.encoder_tokens,
             pooled=self._pooled,
+            lora_request=self._prepared.lora_request,
+            metrics=self._stats,
         )
 
 
@@ -108,6 +119,7 @@ class _Sample:
         self.output = CompletionOutput(
             index, "", [], 0.0 if scored else None, [] if scored else None
         )
+        self.output.lora_request = prepared.lora_request
         self._stream = tokenizer and TextStream(
             tokenizer,
             prepared.request.prompt,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.templates.template import ChatTemplate
+from octavo.frontend.inputs.templates.thinking import THINKING_VARIABLES
 from octavo.frontend.parsers.formats import HERMES, ToolFormat
 from octavo.frontend.parsers.reasoning import Place, ReasoningFormat
 from octavo.frontend.tokenization.saved import template_settings
@@ -41,9 +42,10 @@ class ChatPrompt(NamedTuple):
 def render_prompt(service: Service, conversation: Conversation) -> ChatPrompt:
     """Apply the chat template. That may be slow: call this on a thread."""
     requests, tools = service.llm.requests, conversation.tools
+    variables = _with_defaults(conversation.template_variables, service)
     # Variables are passed as keywords, like transformers' own settings, the template among them.
     settings = template_settings(requests.tokenizer.hf)
-    if refused := conversation.template_variables.keys() & (settings - {"documents"}):
+    if refused := variables.keys() & (settings - {"documents"}):
         raise InvalidValue(
             f"chat_template_kwargs cannot set {min(refused)}; it takes the template's variables",
             "chat_template_kwargs",
@@ -58,7 +60,7 @@ def render_prompt(service: Service, conversation: Conversation) -> ChatPrompt:
         tools=tools.definitions or None,
         calls_format=tool_format,
         reasoning=reasoning if parser else None,
-        chat_template_kwargs=conversation.template_variables,
+        chat_template_kwargs=variables,
     )
     if conversation.add_special_tokens is not None:
         prompt["add_special_tokens"] = conversation.add_special_tokens
@@ -74,6 +76,13 @@ def _begun(conversation: Conversation) -> str:
     content = conversation.continue_final_message and conversation.messages[-1].get("content")
     parts = content if isinstance(content, list) else [content or ""]
     return "".join(part if isinstance(part, str) else part.get("text", "") for part in parts)
+
+
+def _with_defaults(given: Json, service: Service) -> Json:
+    """A request's variables over the server's. Its effort also outranks their switches."""
+    defaults = service.options.default_chat_template_kwargs or {}
+    outranked = THINKING_VARIABLES if "reasoning_effort" in given else frozenset()
+    return {name: value for name, value in defaults.items() if name not in outranked} | given
 
 
 def _tool_format(service: Service, template: ChatTemplate, tools: Tools) -> ToolFormat:

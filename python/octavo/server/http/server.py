@@ -50,6 +50,10 @@ class HttpServer(uvicorn.Server):
             log_level=options.log_level,
             ssl_keyfile=options.ssl_keyfile,
             ssl_certfile=options.ssl_certfile,
+            ssl_ca_certs=options.ssl_ca_certs,
+            ssl_cert_reqs=options.ssl_cert_reqs,
+            ssl_ciphers=options.ssl_ciphers,
+            access_log=not options.disable_uvicorn_access_log,
             timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=math.ceil(options.shutdown_timeout) + 2,
         )

@@ -28,6 +28,7 @@ _SWITCHES = (
     _Switch("reasoning_effort", "none", "high"),
     _Switch("reasoning_effort", "no_think", "high"),
 )
+THINKING_VARIABLES = frozenset(switch.variable for switch in _SWITCHES)
 _EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 
 

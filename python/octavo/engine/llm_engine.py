@@ -1,0 +1,3 @@
+"""vLLM's path to `LLMEngine`, for scripts. Nothing in Octavo imports this."""
+
+from octavo import LLMEngine as LLMEngine

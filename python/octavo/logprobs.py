@@ -1,0 +1,3 @@
+"""vLLM's path to `Logprob`."""
+
+from octavo.core.outputs import Logprob as Logprob
