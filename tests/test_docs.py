@@ -1,5 +1,6 @@
 """The docs' examples. The quick ones run here; `-m slow` follows each page as a reader would."""
 
+import json
 import os
 import re
 import shlex
@@ -89,7 +90,18 @@ def test_console_commands_run(command, capsys):
 @pytest.mark.parametrize("command", examples("sh", matching="octavo (?!lm-eval)|docker run"))
 def test_other_commands_parse(command):
     listed = words(command)
-    cli.parse(cli.Octavo, listed[listed.index("octavo") + 1 :])
+    entry_point = ["serve"] if listed[0] == "docker" else []
+    cli.parse(cli.Octavo, entry_point + listed[listed.index("octavo") + 1 :])
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docker/*")), ids=lambda path: path.stem)
+def test_an_image_takes_the_servers_flags_and_listens_on_its_exposed_port(path, monkeypatch):
+    image = path.read_text().rpartition("\nFROM ")[2]
+    for name, value in re.findall(r"^ENV (\w+)=(.*)", image, re.M):
+        monkeypatch.setenv(name, value)
+    _, *entry_point = json.loads(re.search(r"^ENTRYPOINT (.*)", image, re.M)[1])
+    http = cli.parse(cli.Octavo, [*entry_point, "--model", "gpt2"]).command.http
+    assert http.host == "0.0.0.0" and f"EXPOSE {http.port}\n" in image
 
 
 def test_the_tools_exist_and_have_their_flags():

@@ -36,7 +36,7 @@ def test_numbers_with_suffixes(served, capsys):
     assert (engine.model.max_model_len, engine.batch.max_num_batched_tokens) == (4000, 8192)
     assert engine.cache.kv_cache_memory_bytes == 2 << 30
     with pytest.raises(SystemExit):
-        served("--max-model-len", "auto")
+        served("--max-model-len", "long")
     assert "not a whole number" in capsys.readouterr().err
 
 
@@ -47,8 +47,8 @@ def test_the_version(capsys):
 
 @pytest.mark.parametrize("option", ["attention_backend", "distributed_executor_backend"])
 def test_a_wrong_choice_lists_the_right_ones(make_llm, option):
-    with pytest.raises(ValueError, match=f"{option}='FLASHINFER' is not valid: use one of '"):
-        make_llm(**{option: "FLASHINFER"})
+    with pytest.raises(ValueError, match=f"{option}='fastest' is not valid: use one of '"):
+        make_llm(**{option: "fastest"})
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from unittest.mock import Mock, call
 import psutil
 import pytest
 
-from octavo import AsyncEngineArgs, AsyncLLM, ModelRegistry
+from octavo import AsyncLLM, ModelRegistry
+from octavo.core.options import EngineOptions
 from octavo.executor import distributed, ray_actors
 from octavo.frontend.client.engine_process import EngineProcess
 from octavo.models import registry
@@ -44,7 +45,7 @@ def test_with_no_cluster_none_is_started_and_the_ranks_are_processes(address, mo
     monkeypatch.setattr(ray_actors, "ray", ray := Mock(["init", "is_initialized"]))
     ray.is_initialized.return_value, ray.init.side_effect = False, ConnectionError
     monkeypatch.setattr(distributed, "Processes", processes := Mock())
-    options = AsyncEngineArgs(distributed_executor_backend="ray", data_parallel_size=2)
+    options = EngineOptions.from_keywords(distributed_executor_backend="ray", data_parallel_size=2)
     with pytest.warns(UserWarning, match="No Ray cluster is running, so the ranks are local"):
         assert distributed._launch(options, 0) is processes.return_value
     # Only this address makes Ray raise where it would start a cluster.
@@ -60,7 +61,7 @@ def test_ray_ranks_are_sent_the_drivers_hub_variables_and_no_others(monkeypatch)
     ray.util.get_current_placement_group().bundle_specs = [{"CPU": 1}]
     ray.util.placement_group_table.return_value = {"bundles_to_node_id": ["a"]}
     ray.get.return_value = [0]
-    ray_actors.RayActors(AsyncEngineArgs(device="cpu"))
+    ray_actors.RayActors(EngineOptions.from_keywords(device="cpu"))
     _, environment, _ = ray.remote().options().remote().serve.remote.call_args.args
     assert environment == {"HF_TOKEN": "t", "NCCL_DEBUG": "1"}
 
@@ -88,7 +89,7 @@ def test_they_take_effect_unless_the_node_has_its_own(monkeypatch):
 
 def test_the_cores_of_a_servers_machine_do_not_size_its_ranks(tiny_llama, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    options = AsyncEngineArgs(model=tiny_llama, tensor_parallel_size=2)
+    options = EngineOptions.from_keywords(model=tiny_llama, tensor_parallel_size=2)
     with closing(EngineProcess(options, 60)) as engine:
         assert "OMP_NUM_THREADS" not in psutil.Process(engine._child._process.pid).environ()
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from octavo import AsyncEngineArgs
 from octavo.core.messages import Abort, Request, Sampling
+from octavo.core.options import EngineOptions
 from octavo.core.repeats import Repeats
 from octavo.core.system.channel import Channel
 from octavo.frontend.client import engine_main, engine_process
@@ -62,7 +62,7 @@ def test_an_engines_process_hears_once_what_requests_share(monkeypatch):
     shared = {"sampling": Sampling(logit_bias=BIAS), "grammar": "start: " + '"a" ' * 500}
     sent = [Request(id=str(i), prompt=[i], max_tokens=1, **shared) for i in range(50)]
     sent[20:20] = Abort("3"), Request(id="other", prompt=[1], max_tokens=1)
-    client = engine_process.EngineProcess(AsyncEngineArgs(), 60)
+    client = engine_process.EngineProcess(EngineOptions(), 60)
     with closing(client), closing(Channel(theirs)) as channel:
         for message in sent:
             client.send(message)

@@ -14,6 +14,7 @@ from msgspec import msgpack
 
 from octavo import AsyncEngineArgs, AsyncLLM, SamplingParams
 from octavo.core.messages import EngineStats, Report
+from octavo.core.options import EngineOptions
 from octavo.core.step import Limits
 from octavo.core.system import channel as channels
 from octavo.core.system.channel import Channel
@@ -139,7 +140,7 @@ def test_only_a_live_engine_in_a_control_gets_more_time(
         vocab_size=8, page_size=16, max_length=8, max_sequences=1, max_step_tokens=8, pages=1
     )
     child, failures = Channel(child_socket), SimpleQueue()
-    with closing(child), closing(EngineProcess(AsyncEngineArgs(), 0.1)) as client:
+    with closing(child), closing(EngineProcess(EngineOptions(), 0.1)) as client:
         child.send(msgpack.encode(limits))
         child.send(msgpack.encode(Report([], EngineStats(), in_control)))
         if not alive:
