@@ -88,7 +88,10 @@ def test_console_commands_run(command, capsys):
 
 # The flags of `octavo lm-eval` are the harness's, which reads them when the page is followed.
 @pytest.mark.parametrize("command", examples("sh", matching="octavo (?!lm-eval)|docker run"))
-def test_other_commands_parse(command):
+def test_other_commands_parse(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for file in examples("file", matching=r"# \w+\.yaml") if "--config" in command else ():
+        Path(file.values[0].split()[1]).write_text(file.values[0])
     listed = words(command)
     entry_point = ["serve"] if listed[0] == "docker" else []
     cli.parse(cli.Octavo, entry_point + listed[listed.index("octavo") + 1 :])

@@ -29,10 +29,11 @@ only, and the first of them of `octavo run-batch` too.
 FLAGS_INTRODUCTION = """\
 # vLLM's flags
 
-What Octavo does with each flag of `vllm serve`, as of vLLM 0.36.0, and with some that older
-releases had. With underscores, the same answers hold for the keywords of `LLM` and `EngineArgs`.
-[Moving from vLLM](../guide/from-vllm.md#launch-lines) explains the three answers. A refused flag is
-accepted with vLLM's default value. `tools/docs/write_options.py` writes this page.
+What Octavo does with each flag of `vllm serve` in vLLM 0.36.0, and with some that older releases
+had. Octavo's own flags are listed too. The engine's are also keywords of `LLM` and `EngineArgs`,
+with underscores. [Moving from vLLM](../guide/from-vllm.md#launch-lines) explains the three answers.
+A refused flag is accepted with vLLM's default value.
+`tools/docs/write_options.py` writes this page.
 """
 WITHOUT_SERVER_INTRODUCTION = """\
 ## Without a server
@@ -62,7 +63,7 @@ def render() -> str:
 def render_flags() -> str:
     own = [option.name for group in GROUPS for option in fields(group)]
     answers = {name: answer(row) for name, row in SERVING.items()}
-    answers |= dict.fromkeys([*own, "config", "hf_token"], "[Honoured](options.md)")
+    answers |= dict.fromkeys([*own, "config", "dry_run", "hf_token"], "Honoured.")
     answers |= {name: f"{answer(row)} Otherwise honoured." for name, row in VALUES.items()}
     short = {name: f", `{flag}`" for flag, name in SHORT_FLAGS.items()}
     flags = {f"`{spelled(name)}`{short.get(name, '')}": answers[name] for name in sorted(answers)}

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
+from functools import cache, cached_property
 from types import NoneType
 from typing import Any, TypeVar, get_args, get_type_hints
 
@@ -85,8 +86,8 @@ def parse(schema: type[T], argv: Sequence[str]) -> T:
 
 def plain_words(command: Any, argv: Sequence[str]) -> list[str]:
     """A command's words with only its own flags, each once, the config file's among them."""
-    flags = _Flags(dict(_hints(command)))
-    spellings = flags.spellings()
+    flags = _flags_of(command)
+    spellings = flags.spellings
     line = spellings.read(argv)
     if line.settings.get("help"):
         return ["--help"]
@@ -113,6 +114,7 @@ class _Flags:
             return {}
         return SERVING if "host" in self.own else OFFLINE
 
+    @cached_property
     def spellings(self) -> Spellings:
         shapes = {name: shape_of_row(row) for name, row in self.table.items()}
         shapes |= {name: shape_of_hint(hint) for name, hint in self.own.items()}
@@ -139,6 +141,11 @@ class _Flags:
         if given == "None" and (name not in self.own or NoneType in members(self.own[name])):
             return None
         return given if name in self.own and name not in VALUES else value_of(given)
+
+
+@cache
+def _flags_of(command: Any) -> _Flags:
+    return _Flags(dict(_hints(command)))
 
 
 def _subcommand(schema: Any, argv: Sequence[str]) -> tuple[Any, int]:

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from octavo.core.arguments.shapes import Shape, flag_of
@@ -66,6 +67,11 @@ class Spellings:
         line.rest += words
         return line
 
+    @cached_property
+    def _forms(self) -> dict[str, tuple[str, bool]]:
+        negations = {f"no_{name}": (name, True) for name, s in self.shapes.items() if s == "switch"}
+        return negations | {name: (name, False) for name in self.shapes}
+
     def _is_flag(self, word: str) -> bool:
         return word.startswith("--") or re.split(r"[=.\d]", word)[0] in self.short
 
@@ -73,9 +79,7 @@ class Spellings:
         """The full name of a flag, and whether this is its `--no-` form."""
         if flag in self.short:
             return self.short[flag], False
-        forms = {f"no_{name}": (name, True) for name, s in self.shapes.items() if s == "switch"}
-        forms |= {name: (name, False) for name in self.shapes}
-        typed = flag.lstrip("-").replace("-", "_")
+        forms, typed = self._forms, flag.lstrip("-").replace("-", "_")
         fitting = [typed] if typed in forms else [each for each in forms if each.startswith(typed)]
         if len(fitting) > 1:
             some = ", ".join(map(flag_of, sorted(fitting)[:6])) + ", ..." * (len(fitting) > 6)

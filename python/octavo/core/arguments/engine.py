@@ -21,8 +21,8 @@ _MODEL = [
         "convert": row(
             "auto",
             off("auto", "none"),
-            becomes("runner", "embed", fixed="pooling"),
-            refuse("A model gets no new head; load a checkpoint that has one."),
+            becomes("runner", "embed", "classify", fixed="pooling"),
+            refuse("Use `runner`."),
         ),
         "config_format": row(
             "auto", off("auto", "hf"), refuse("Only config.json is read; leave it out.")

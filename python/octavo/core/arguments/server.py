@@ -87,8 +87,8 @@ _HTTP = [
     refused("Raise the proxy's read timeout instead.", sse_keep_alive_interval=0),
     refused(
         "The limits on headers are fixed; leave it out, or set them in a proxy.",
-        h11_max_incomplete_event_size=None,
-        h11_max_header_count=None,
+        h11_max_incomplete_event_size=4194304,
+        h11_max_header_count=256,
     ),
     refused("There is no `/docs`; read `/openapi.json`.", enable_offline_docs=False),
     accepted(
@@ -117,10 +117,10 @@ _HTTP = [
     ),
     refused(
         "One server runs all its replicas, on one port; leave it out.",
-        data_parallel_supervisor_port=None,
-        dp_supervisor_probe_interval_s=None,
-        dp_supervisor_probe_timeout_s=None,
-        dp_supervisor_probe_failure_threshold=None,
+        data_parallel_supervisor_port=9256,
+        dp_supervisor_probe_interval_s=5,
+        dp_supervisor_probe_timeout_s=5,
+        dp_supervisor_probe_failure_threshold=3,
     ),
 ]
 
