@@ -89,10 +89,9 @@ _MODEL = [
         worker_extension_cls=None,
         scheduler_cls=None,
     ),
-    refused("Close the engine to free its memory, and start another.", enable_sleep_mode=False),
-    refused("Save the weights, and start an engine on them.", weight_transfer_config=None),
+    refused("Hand the weights to `load_weights`.", weight_transfer_config=None),
     refused(
-        "Leave it out: nothing of a process is kept or released on request.",
+        "Leave it out: `sleep` treats all weights alike, and no process is saved.",
         sleep_preserve_parameter_names=[],
         checkpoint_prepare_on_startup=False,
     ),
