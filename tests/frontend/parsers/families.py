@@ -283,11 +283,11 @@ def parse(syntax, pieces):
     """Reasoning, content and calls, joined as a client joins them."""
     parser, reasoning, content, calls = ReplyParser(syntax), "", "", []
     for i, piece in enumerate(pieces):
-        parts = parser.feed(piece, last=i == len(pieces) - 1)
-        reasoning, content = reasoning + parts.reasoning, content + parts.content
-        for part in parts.calls:
-            if part.name is not None:
-                calls.append((part.name, ""))
-            assert part.index == len(calls) - 1
-            calls[-1] = calls[-1][0], calls[-1][1] + part.arguments
+        for kind, text in parser.feed(piece, last=i == len(pieces) - 1):
+            reasoning += text * (kind == "reasoning")
+            content += text * (kind == "content")
+            if kind == "name":
+                calls.append((text, ""))
+            elif kind == "arguments":
+                calls[-1] = calls[-1][0], calls[-1][1] + text
     return reasoning, content, calls

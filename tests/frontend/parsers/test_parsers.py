@@ -23,6 +23,7 @@ from octavo.frontend.parsers.formats import (
     QWEN_XML,
     TOOL_FORMATS,
 )
+from octavo.frontend.parsers.notations import Tags
 from octavo.frontend.parsers.parser import ReasoningSplitter, ReplyParser, ReplySyntax
 from octavo.frontend.parsers.reasoning import GEMMA_THOUGHT, HARMONY_CHANNELS, THINK, Place
 from tests.frontend.parsers.families import parse
@@ -128,6 +129,32 @@ def test_bare_text_gets_the_type_in_the_schema(schema, text, value):
     assert (content, repr(json.loads(arguments))) == ("", repr(expected))
 
 
+@each_format([form for form in TOOL_FORMATS if isinstance(form.notation, Tags)])
+@pytest.mark.parametrize("missing", range(4))
+def test_a_missing_closing_tag_swallows_nothing(form, missing):
+    types = {"a": {"type": "string"}, "b": {"type": "array"}, "c": {"type": "integer"}}
+    calls = [("f", {"a": "x\ny", "b": [1], "c": 2}), ("f", {"a": "z"})]
+    tag, pieces = form.notation.end, form.write(calls).split(form.notation.end)
+    gap = "\n" * tag.endswith("\n")
+    text = tag.join(pieces[: missing + 1]) + gap + tag.join(pieces[missing + 1 :])
+    _, content, read = parse_at_every_cut(syntax_of(form, {"f": {"properties": types}}), text)
+    assert (content, [(name, json.loads(each)) for name, each in read]) == ("", calls)
+
+
+def test_a_value_may_hold_the_tag_of_an_argument_that_cannot_come_next():
+    arguments = {"b": 1, "a": "\n<parameter=a>\n<parameter=b>\n<parameter=cd>\n</function>\nx"}
+    syntax = syntax_of(QWEN_XML, {"f": {"properties": {key: {} for key in "abc"}}})
+    _, _, [(_, read)] = parse_at_every_cut(syntax, QWEN_XML.write([("f", arguments)]))
+    assert json.loads(read) == arguments
+
+
+def test_under_a_grammar_only_the_closing_tag_ends_a_value():
+    syntax = replace(syntax_of(QWEN_XML, {"f": {"properties": {"a": {}, "b": {}}}}), enforced=True)
+    arguments = {"a": "x\n<parameter=b>\ny"}
+    _, _, [(_, read)] = parse(syntax, [QWEN_XML.write([("f", arguments)])])
+    assert json.loads(read) == arguments
+
+
 def test_deepseeks_own_word_on_a_type_counts_where_the_schema_allows_it():
     functions = {"f": {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}}
     text = DEEPSEEK_V4.write([("f", {"n": "1", "s": 2, "any": "3", "other": 4})])
@@ -230,8 +257,8 @@ def test_arguments_stream_before_their_value_ends(form, value):
     types = {str: ["string", "null"], list: "array", dict: "object"}[type(value)]
     syntax = syntax_of(form, {"f": {"properties": {"a": {"type": types}}}})
     text = form.write([("f", {"a": value})]).partition(" two")[0]
-    (part,) = ReplyParser(syntax).feed(text, last=False).calls
-    assert (part.name, part.arguments) == ("f", json.dumps({"a": value}).partition(" two")[0])
+    name, arguments = ReplyParser(syntax).feed(text, last=False)
+    assert (name.text, arguments.text) == ("f", json.dumps({"a": value}).partition(" two")[0])
 
 
 @each_format()

@@ -16,6 +16,7 @@ import transformers
 from octavo import SamplingParams, ops
 from octavo.engine.offload import restorer
 from octavo.runner.offload import writer
+from octavo.runner.offload.copiers import Copier
 from octavo.runner.offload.disk import DiskTier
 from tests import tiny, tiny_gemma4, tiny_hybrids, tiny_media
 from tests.frontend.inputs.test_lora import save_adapter
@@ -101,6 +102,20 @@ def check_both_tiers(make_llm, once, model, prompts=PROMPTS, **options):
 )
 def test_a_prefix_comes_back_bit_for_bit(make_llm, once, tmp_path, threaded_ranks, name, options):
     check_both_tiers(make_llm, once, save(tmp_path, name), device="cpu", **options)
+
+
+@pytest.mark.parametrize("method", ["read", "write_for_load"])
+def test_a_copy_without_memory_costs_only_its_prefix(make_llm, monkeypatch, method):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    ordered = threading.Event()
+    monkeypatch.setattr(Copier, method, fail)
+    monkeypatch.setattr(Copier, "cancel_loads", lambda _: ordered.set())
+    llm = make_llm(**SMALL, kv_offloading_size=0.01, device="cpu")
+    expected, _ = ask(llm)
+    assert ask(llm)[0] == expected and not llm._engine.stats().offload_loaded
+    assert ordered.is_set() == (method == "write_for_load")
 
 
 def test_a_model_without_attention_needs_only_its_snapshots(make_llm, once, tmp_path):

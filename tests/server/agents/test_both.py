@@ -142,6 +142,9 @@ def test_no_odd_item_or_block_is_a_server_error(scripted, value, role):
 
 
 class Recorder(BlockWriter):
+    def holds(self, name):
+        return False
+
     def opened(self, block):
         yield "(", block.index
 
@@ -158,7 +161,7 @@ def test_blocks_never_overlap_and_lose_nothing(letters):
     for letter in letters:
         if letter in "rt":
             events.append({"r": Reasoning, "t": Text}[letter](letter))
-        elif letter == "a" and calls:
+        elif letter == "a" and events and isinstance(events[-1], ToolCall):
             events.append(ToolCall(calls - 1, str(calls)))
         else:
             events.append(ToolCall(calls, str(calls := calls + 1), "id", "f"))

@@ -109,10 +109,50 @@ def test_a_stop_sequence_and_a_begun_answer(scripted, stream):
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "three")
 
 
-def test_a_call_that_is_cut_short_comes_back_as_text(scripted):
+@both_ways
+def test_a_call_that_is_cut_short_comes_back_as_text(scripted, stream):
     scripted.say(call("weather", city="a b c d e f g h i j k l m n o p q r s t u v w x y z"))
-    message = ask(scripted, tools=[WEATHER], max_tokens=30)
+    message = ask(scripted, stream, tools=[WEATHER], max_tokens=30)
     assert message.stop_reason == "max_tokens" and "a b c" in message.content[0].text
+
+
+@both_ways
+@pytest.mark.parametrize("arguments", ['{"city": "Oslo", "day": 1', '{"city": Oslo}'])
+def test_a_broken_call_comes_back_as_text(scripted, stream, arguments):
+    scripted.say(f'Hm.<tool_call>{{"name": "weather", "arguments": {arguments}</tool_call> So.')
+    message = ask(scripted, stream, tools=[WEATHER])
+    assert [block.text for block in message.content] == ["Hm.", f"weather {arguments} So."]
+    assert message.stop_reason == "end_turn"
+
+
+@both_ways
+def test_blocks_come_in_the_order_that_they_were_written(scripted, stream):
+    scripted.say(f"One.{call('weather')}Two.{call('weather')}Three.")
+    blocks = ask(scripted, stream, tools=[WEATHER]).content
+    assert [getattr(block, "text", None) for block in blocks] == [
+        "One.",
+        None,
+        "Two.",
+        None,
+        "Three.",
+    ]
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_arguments_come_in_pieces_if_the_tool_asks(scripted, eager):
+    scripted.say(call("weather", city=" ".join("abcdefghijklmnopqrstuvwxyz" * 4)))
+    tools = [WEATHER | {"eager_input_streaming": eager}]
+    body = {"messages": HI, "max_tokens": 999, "tools": tools, "stream": True}
+    events = events_of(scripted.fetch("/v1/messages", body))
+    pieces = [
+        each["delta"]["partial_json"] for each in events if "index" in each and "delta" in each
+    ]
+    assert (len(pieces) > 1) == eager and json.loads("".join(pieces))["city"].endswith("y z")
+
+
+def test_the_client_lists_the_models(scripted):
+    (model,) = scripted.anthropic.models.list()
+    assert model.id == "tiny" and scripted.anthropic.models.retrieve("tiny") == model
 
 
 @pytest.mark.parametrize(
@@ -219,6 +259,7 @@ PDF = {
         ),
         ({"extra_headers": {"Authorization": "Bearer no"}}, "authentication_error", "x-api-key"),
         ({"extra_body": {"thread": {"type": "continue"}}}, "not_found_error", "thread_not_found"),
+        ({"extra_body": {"mcp_servers": [{"name": "a"}]}}, "invalid_request_error", "mcp_servers"),
         ({"model": "claude"}, "not_found_error", "use 'tiny'"),
         ({"system": "x" * 500_000}, "request_too_large", "max_body_bytes"),
     ],

@@ -30,6 +30,24 @@ def result(item, output):
 
 
 @both_ways
+def test_a_broken_call_cannot_be_taken_for_a_whole_one(scripted, stream):
+    broken = (call(name, input="rm -r /t").replace("}}\n", "") for name in ("shell", "weather"))
+    scripted.say("".join(broken))
+    tools = [{"type": "custom", "name": "shell"}, WEATHER]
+    text, function = respond(scripted, stream, tools=tools).output
+    assert text.content[0].text == 'shell {"input": "rm -r /t"'
+    assert (function.status, function.arguments) == ("incomplete", '{"input": "rm -r /t"')
+
+
+def test_a_chat_joins_the_text_around_its_calls(scripted):
+    scripted.say(f"One.{call('weather')} Two.")
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = scripted.client.chat.completions.create(model="tiny", messages=messages, tools=tools)
+    assert chat.choices[0].message.content == "One. Two."
+
+
+@both_ways
 @pytest.mark.parametrize("stored", [False, True], ids=["resent", "stored"])
 def test_a_tool_loop(scripted, stream, stored):
     scripted.say(

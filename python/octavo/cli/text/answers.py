@@ -45,16 +45,14 @@ class Answer:
         show()
 
     def _show(self, text: str, last: bool) -> None:
-        if self._parser:
-            parts = self._parser.feed(text, last)
-            text = parts.content
-            if parts.reasoning:
+        for kind, piece in self._parser.feed(text, last) if self._parser else [("content", text)]:
+            if kind == "reasoning":
                 self._is_reasoning = True
-                note(parts.reasoning, end="")
-        if text:
-            self._end_reasoning("\n\n")
-            self.content += text
-            show(text, end="")
+                note(piece, end="")
+            elif piece:
+                self._end_reasoning("\n\n")
+                self.content += piece
+                show(piece, end="")
 
     def _end_reasoning(self, gap: str) -> None:
         if self._is_reasoning:

@@ -14,10 +14,10 @@ import msgspec
 
 from octavo.frontend.parsers.formats import MISTRAL, MISTRAL_V11, ToolFormat
 from octavo.frontend.parsers.literals import LiteralReader
-from octavo.frontend.parsers.notations import Literals, Notation, Tags, json_text
+from octavo.frontend.parsers.notations import Literals, Tags
 from octavo.frontend.parsers.parts import Collector
-from octavo.frontend.parsers.scanner import Reading, Scanner, Sink, none_of, words
-from octavo.frontend.parsers.typed_values import CONTAINERS, BareValue, Expected, expected
+from octavo.frontend.parsers.scanner import Reading, Scanner, Sink, words
+from octavo.frontend.parsers.tagged import TaggedReader
 
 Schemas = Mapping[str, Mapping[str, Any]]
 """The JSON schema of each function's arguments, by its name."""
@@ -28,10 +28,11 @@ NAME = re.compile(r"[\w.-]+")
 class CallReader:
     """Reads the calls of one reply into a `Collector`."""
 
-    def __init__(self, text: Scanner, parts: Collector, functions: Schemas) -> None:
+    def __init__(self, text: Scanner, parts: Collector, functions: Schemas, enforced: bool) -> None:
         self._text = text
         self._parts = parts
         self._functions = functions
+        self._enforced = enforced
 
     def read(self, form: ToolFormat, marked: bool = True) -> Reading[None]:
         """Read a run of calls, from just after its opener. It has none unless `marked`."""
@@ -105,21 +106,12 @@ class CallReader:
         yield from text.accept_words(form.opening.removeprefix(form.openers[0]))
         while (yield from self._headed_call(form)):
             for fixed in form.tail, form.closing:
-                found = yield from self._drop(fixed)
+                found = yield from text.drop(fixed)
             if found:
                 return
             # Unless the head has a marker, only a comma tells another call from plain text.
-            if form.head.startswith("NAME") and not (yield from self._drop(",")):
+            if form.head.startswith("NAME") and not (yield from text.drop(",")):
                 return
-
-    def _drop(self, fixed: str) -> Reading[bool]:
-        """Read as much of a fixed text as the model wrote."""
-        found = False
-        for word in words(fixed):
-            if (yield from self._text.accept_words(word)):
-                found = True
-                self._text.drain()
-        return found
 
     def _headed_call(self, form: ToolFormat) -> Reading[bool]:
         """Read a head and its arguments. True if they were whole."""
@@ -137,12 +129,12 @@ class CallReader:
         ends = tuple(dict.fromkeys(words(form.tail) + words(form.closing)))
         if form.notation:
             whole = opened or not words(after)
-            return whole and (yield from self._pairs(name, form.notation, ends))
+            return whole and (yield from self._pairs(name, form, ends))
         return (yield from self.json_arguments(name, ends))
 
-    def _pairs(self, name: str, notation: Notation, ends: tuple[str, ...]) -> Reading[bool]:
+    def _pairs(self, name: str, form: ToolFormat, ends: tuple[str, ...]) -> Reading[bool]:
         """Read keys and values, up to one of the `ends`."""
-        text, parts, count = self._text, self._parts, 0
+        text, parts, notation, count = self._text, self._parts, form.notation, 0
 
         def begin(piece: str) -> None:
             if not count:
@@ -154,8 +146,10 @@ class CallReader:
             begin(f"{', ' if count else '{'}{key}: ")
 
         if isinstance(notation, Tags):
-            pair = partial(self._tagged_pair, name, notation, ends, begin_pair)
+            tagged = TaggedReader(text, form, self._functions.get(name, {}), ends, self._enforced)
+            pair = partial(tagged.pair, begin_pair, parts.add_arguments)
         else:
+            assert notation
             pair = partial(self._literal_pair, notation, begin_pair)
         while (yield from text.skip_space()):
             if (yield from text.sees(*ends)):
@@ -173,50 +167,8 @@ class CallReader:
         begin(key)
         if not (yield from literals.copy(self._parts.add_arguments)):
             return False
-        yield from self._drop(",")
+        yield from self._text.drop(",")
         return True
-
-    def _tagged_pair(
-        self, name: str, tags: Tags, ends: tuple[str, ...], begin: Sink
-    ) -> Reading[bool]:
-        text = self._text
-        for word in words(tags.before_key):
-            if not (yield from text.accept_words(word)):
-                return False
-        key = (yield from text.take_while(none_of(tags.before_text[0] + "<\n"))).strip()
-        types, listed = expected(self._functions.get(name, {}), key)
-        either = words(tags.before_text), words(tags.before_json or tags.before_text)
-        for of_text, of_json in zip(*either, strict=True):
-            yield from text.skip_space()
-            if not (found := (yield from text.accept(of_text, of_json))):
-                return False
-            if of_text != of_json:  # The model's word counts as far as the schema allows.
-                types = (types & {"string"} if found == of_text else types - {"string"}) or types
-        if tags.before_text.endswith("\n"):
-            yield from text.accept("\n")
-        begin(json_text(key))
-        followers = words(tags.before_key)[0], *ends
-        return (yield from self._tagged_value(tags, Expected(types, listed), followers))
-
-    def _tagged_value(
-        self, tags: Tags, allowed: Expected, followers: tuple[str, ...]
-    ) -> Reading[bool]:
-        text, sink, types = self._text, self._parts.add_arguments, allowed.types
-        if "string" not in types and CONTAINERS.get((yield from text.skip_space())) in types:
-            whole = yield from LiteralReader(text).copy(sink)
-            return whole and (yield from self._drop(tags.end))
-        value = BareValue(allowed, sink)
-        value.add(text.drain())
-        while end := (yield from text.copy_until((tags.end.rstrip(), tags.end.strip()), value.add)):
-            # Nothing is escaped, so only what follows can tell whether the tag is part of the text.
-            if (yield from text.sees_after_space(*followers, offset=len(end))):
-                text.take(len(end))
-                break
-            text.take(len(end))
-            value.add(text.drain())
-        value.end(complete=bool(end))
-        text.drain()
-        return bool(end)
 
 
 def _decoded(text: str) -> str | None:

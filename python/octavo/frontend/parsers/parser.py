@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from octavo.frontend.parsers.calls import CallReader, Schemas
 from octavo.frontend.parsers.formats import ToolFormat
-from octavo.frontend.parsers.parts import Collector, Parts
+from octavo.frontend.parsers.parts import Collector, Part
 from octavo.frontend.parsers.reasoning import (
     Channels,
     Place,
@@ -30,6 +30,8 @@ class ReplySyntax:
     tools: ToolFormat | None = None
     functions: Schemas = field(default_factory=dict)
     """They give arguments their types. JSON with no marker is a call only if it names one."""
+    enforced: bool = False
+    """Whether a grammar binds the calls, so that no closing tag can be missing."""
 
     @property
     def markers(self) -> frozenset[str]:
@@ -47,16 +49,11 @@ class ReplyParser:
         self._syntax = syntax
         self._text = Scanner()
         self._parts = Collector()
-        self._calls = CallReader(self._text, self._parts, syntax.functions)
+        self._calls = CallReader(self._text, self._parts, syntax.functions, syntax.enforced)
         form = syntax.reasoning
         self._reading = self._messages(form) if isinstance(form, Channels) else self._reply(form)
 
-    @property
-    def calls(self) -> int:
-        """How many have begun."""
-        return self._parts.calls
-
-    def feed(self, text: str, last: bool) -> Parts:
+    def feed(self, text: str, last: bool) -> list[Part]:
         """Take in more text, and return what is now certain. `last` ends the reply."""
         self._text.feed(text, last)
         next(self._reading, None)

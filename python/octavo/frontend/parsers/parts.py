@@ -1,41 +1,39 @@
 """The parts of a reply, as a parser collects them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from typing import Literal, NamedTuple
+
+Kind = Literal["reasoning", "content", "name", "arguments"]
 
 
-@dataclass
-class CallPart:
-    """A piece of a tool call. Joined, the `arguments` of one `index` are that call's JSON."""
+class Part(NamedTuple):
+    """More of a reply. A `name` begins a call, and the `arguments` after it join into its JSON."""
 
-    index: int
-    name: str | None = None
-    """The function's name, which only a call's first part has."""
-    arguments: str = ""
-
-
-@dataclass
-class Parts:
-    """The reasoning, content and pieces of tool calls that some text added to a reply."""
-
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallPart] = field(default_factory=list)
+    kind: Kind
+    text: str
 
 
 class Prose:
     """Text that holds back its trailing space, in case nothing but a marker follows."""
 
-    def __init__(self) -> None:
-        self._ready: list[str] = []
+    def __init__(self, sink: Callable[[str], None]) -> None:
+        self._sink = sink
         self._space: list[str] = []
         self._begun = False
 
     def add(self, text: str) -> None:
         if solid := text.rstrip():
-            self._ready += *self._space, solid
-            self._space.clear()
+            self.release_space()
+            self._sink(solid)
             self._begun = True
         self._space.append(text[len(solid) :])
+
+    def release_space(self) -> None:
+        self._sink("".join(self._space))
+        self._space.clear()
 
     def drop_space(self) -> None:
         self._space.clear()
@@ -44,31 +42,31 @@ class Prose:
         """Part what comes next from any text before it."""
         self._space = ["\n"] if self._begun else []
 
-    def drain(self, with_space: bool = False) -> str:
-        ready, self._ready = self._ready, []
-        return "".join(ready + self._space if with_space else ready)
-
 
 class Collector:
-    """What has been read of a reply, and not yet handed on."""
+    """What has been read of a reply and not yet handed on, in the order that it was written."""
 
     def __init__(self) -> None:
-        self.reasoning, self.content = Prose(), Prose()
+        self.reasoning = Prose(partial(self._add, "reasoning"))
+        self.content = Prose(partial(self._add, "content"))
         self.calls = 0
-        self._new_calls: list[tuple[int, str | None, list[str]]] = []
+        self._new: list[tuple[tuple[Kind, int], str]] = []
 
     def begin_call(self, name: str) -> None:
         self.content.drop_space()
-        self._new_calls.append((self.calls, name, []))
         self.calls += 1
+        self._add("name", name)
 
     def add_arguments(self, text: str) -> None:
-        if text and not self._new_calls:
-            self._new_calls.append((self.calls - 1, None, []))
-        if text:
-            self._new_calls[-1][2].append(text)
+        self._add("arguments", text)
 
-    def drain(self, last: bool) -> Parts:
-        new, self._new_calls = self._new_calls, []
-        calls = [CallPart(index, name, "".join(arguments)) for index, name, arguments in new]
-        return Parts(self.reasoning.drain(), self.content.drain(last and not self.calls), calls)
+    def drain(self, last: bool) -> list[Part]:
+        if last and not self.calls:
+            self.content.release_space()
+        new, self._new = self._new, []
+        runs = groupby(new, itemgetter(0))
+        return [Part(kind, "".join(text for _, text in run)) for (kind, _), run in runs]
+
+    def _add(self, kind: Kind, text: str) -> None:
+        if text:
+            self._new.append(((kind, self.calls), text))

@@ -69,8 +69,9 @@ def reasoning_of_vocabulary(tokens: Set[str]) -> ReasoningFormat | None:
 
 
 def _first_call(text: str, form: ToolFormat) -> tuple[str | None, Any] | None:
-    calls = ReplyParser(ReplySyntax(form.channels, tools=form)).feed(text, last=True).calls
+    parts = ReplyParser(ReplySyntax(form.channels, tools=form)).feed(text, last=True)
+    called = [part.text for part in parts if part.kind in ("name", "arguments")]
     try:
-        return (calls[0].name, msgspec.json.decode(calls[0].arguments)) if calls else None
+        return (called[0], msgspec.json.decode(called[1])) if called[1:] else None
     except msgspec.DecodeError:
         return None

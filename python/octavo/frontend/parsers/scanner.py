@@ -102,6 +102,15 @@ class Scanner:
             found |= bool((yield from self.accept(word)))
         return found
 
+    def drop(self, text: str) -> Reading[bool]:
+        """Discard as much of a fixed text as the model wrote. True if it wrote any."""
+        found = False
+        for word in words(text):
+            if (yield from self.accept_words(word)):
+                found = True
+                self.drain()
+        return found
+
     def take_while(self, run: re.Pattern[str]) -> Reading[str]:
         """Take characters of one class. `run` matches one or more of them."""
         pieces: list[str] = []

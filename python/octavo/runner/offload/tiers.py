@@ -8,6 +8,7 @@ One lock guards all their state, and every copy from or to the device.
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import compress
 
@@ -146,13 +147,20 @@ class Tiers:
     def _evict(self, entries: list[Entry]) -> None:
         for batch in self._copier.batches(self._let_go(entries)):
             size = len(batch) * self._copier.entry_bytes[batch[0].part]
-            if self._transit_bytes < _TRANSIT_BYTES:
-                fetch = self._copier.read(batch)
+            if fetch := self._start_copy(batch):
                 self._transit_bytes += size
                 self._storing.submit(partial(self._store_evicted, batch, fetch, self._epoch, size))
             else:
                 self._dropped_bytes += size
                 self._store(batch, None, self._epoch)
+
+    def _start_copy(self, batch: list[Entry]) -> Callable[[], Bytes] | None:
+        """None if there is no room for the copy. That loses a prefix, and must not fail a step."""
+        if self._transit_bytes < _TRANSIT_BYTES:
+            # Torch has no narrower error for a lack of pinned memory.
+            with suppress(MemoryError, RuntimeError):
+                return self._copier.read(batch)
+        return None
 
     def _store_evicted(
         self, batch: list[Entry], fetch: Callable[[], Bytes], epoch: int, size: int
@@ -212,6 +220,10 @@ class Tiers:
                 wait()
                 tiers.update(zip((entry.name for entry in batch), found, strict=True))
             self._save(load.job, [unsaved.pop(spot) for spot in list(unsaved)])
+        except Exception:
+            with self._lock:  # A copy may be under way, to places that steps are about to get.
+                copier.cancel_loads()
+            raise
         finally:
             self._store(list(unsaved.values()), None, epoch)
             with self._lock:

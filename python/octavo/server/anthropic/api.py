@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from octavo.server.anthropic.errors import error_body
 from octavo.server.anthropic.routes import ENDPOINTS
-from octavo.server.http.apis import BEARER, Api, KeyHeader
+from octavo.server.http.apis import BEARER, X_API_KEY, Api
 from octavo.server.service import Service
 
 
@@ -12,6 +12,6 @@ def anthropic_api(service: Service) -> Api:
     return Api(
         endpoints=ENDPOINTS,
         router=APIRouter(),
-        key_headers=[KeyHeader("x-api-key"), BEARER],
+        key_headers=[X_API_KEY, BEARER],
         error_body=error_body,
     )

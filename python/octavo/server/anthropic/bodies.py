@@ -29,6 +29,7 @@ class Tool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    eager_input_streaming: bool | None = None
 
 
 class ToolUse(Struct):
@@ -77,6 +78,12 @@ class CountTokensBody(TurnBody, kw_only=True):
     output_config: OutputConfig = field(default_factory=OutputConfig)
     thread: Thread | None = None
 
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+    }
+
     @property
     def reasoning_effort(self) -> str | None:
         """None leaves it to the model's template."""
@@ -92,8 +99,6 @@ class MessagesBody(CountTokensBody, kw_only=True):
     stop_sequences: list[str] | None = None
     output_format: OutputFormat | None = None
     """Where older clients put `output_config.format`."""
-
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"compaction": (), "container": ()}
 
     def constraint(self) -> Constraint | None:
         if (form := self.output_config.format or self.output_format) is None:

@@ -32,6 +32,9 @@ class MessageWriter(BlockWriter):
             "model": body.model or context.service.names[0],
         }
         self._hides_thinking = bool(body.thinking and body.thinking.display == "omitted")
+        self._eager = {
+            tool.name for tool in body.tools if tool.eager_input_streaming and body.stream
+        }
         self._started = False
 
     async def whole(self) -> Json:
@@ -39,8 +42,7 @@ class MessageWriter(BlockWriter):
             async for _ in updates:
                 pass
         content = list(map(self._content, self.blocks))
-        called = any(block["type"] == "tool_use" for block in content)
-        return self._head | self._stop(called) | {"content": content, "usage": self._usage()}
+        return self._head | self._stop() | {"content": content, "usage": self._usage()}
 
     def stream(self) -> EventStream:
         return EventStream(
@@ -53,8 +55,7 @@ class MessageWriter(BlockWriter):
         async with aclosing(self._turn.run(self.render)) as updates:
             async for events in updates:
                 yield self._framed(events)
-        stop = self._stop(any(block.kind == "call" for block in self.blocks))
-        last = {"type": "message_delta", "delta": stop, "usage": self._usage()}
+        last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield self._framed([last, {"type": "message_stop"}])
 
     def _framed(self, events: list[Json]) -> bytes:
@@ -65,6 +66,10 @@ class MessageWriter(BlockWriter):
             message = self._head | empty | {"usage": self._usage() | {"output_tokens": 0}}
             events = [{"type": "message_start", "message": message}, *events]
         return named_events(events)
+
+    def holds(self, name: str) -> bool:
+        """Clients complete open JSON by themselves, and would run half of a call."""
+        return name not in self._eager
 
     def opened(self, block: Block) -> Iterator[Json]:
         content = self._content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
@@ -85,12 +90,12 @@ class MessageWriter(BlockWriter):
             return {"type": "thinking", "thinking": shown, "signature": signature_of(hidden)}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
-        if (arguments := block.arguments()) is None:  # `input` can only be an object.
-            return {"type": "text", "text": f"{block.name} {block.text}"}
+        arguments = block.arguments()
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
-    def _stop(self, called: bool) -> Json:
+    def _stop(self) -> Json:
         assert self.finish
+        called = any(each.kind == "call" and each.arguments() is not None for each in self.blocks)
         if self.is_cut_short:
             return {"stop_reason": "max_tokens", "stop_sequence": None}
         if isinstance(sequence := self.finish.stopped_by, str) and not called:

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import msgspec
 
 from octavo.server.bodies import Json
-from octavo.server.chat.events import ChatEvent, ChatUpdate, Finish, Reasoning, Text, ToolCall
+from octavo.server.chat.events import ChatEvent, ChatUpdate, Finish, Text, ToolCall
 from octavo.server.errors import ApiError
 from octavo.server.generation import Usage
 
@@ -38,7 +38,8 @@ class Block:
 class BlockWriter(ABC):
     """Turns the updates of one reply into an API's events. A subclass writes the JSON.
 
-    Blocks never overlap, so prose that arrives while a call is open waits for that call's end.
+    What has been streamed cannot be taken back. So a call that must not reach the client broken is
+    held until it ends, and if it is broken, it becomes text.
     """
 
     def __init__(self, prompt_tokens: int) -> None:
@@ -46,7 +47,11 @@ class BlockWriter(ABC):
         self.usage = Usage(prompt_tokens, 0, 0)
         self.finish: Finish | None = None
         self._open: Block | None = None
-        self._waiting: list[Reasoning | Text] = []
+        self._held: Block | None = None
+
+    @abstractmethod
+    def holds(self, name: str) -> bool:
+        """Whether a call of this function is held until it ends."""
 
     @abstractmethod
     def opened(self, block: Block) -> Iterator[Json]: ...
@@ -71,20 +76,41 @@ class BlockWriter(ABC):
             if event.reason == "abort":  # Neither API has a word for it.
                 raise ApiError(503, "the server aborted the request; send it again")
             self.finish = event
-            yield from self._close_all()
+            yield from self._release()
+            yield from self._close()
         elif isinstance(event, ToolCall):
-            if event.name is not None:
-                yield from self._close_all()
-                yield from self._begin(Block("call", len(self.blocks), event.id or "", event.name))
-            yield from self._extend(event.arguments)
-        elif self._open and self._open.kind == "call":
-            self._waiting.append(event)
+            yield from self._add_call(event)
         else:
-            block = Block("text" if isinstance(event, Text) else "reasoning", len(self.blocks))
-            if not self._open or self._open.kind != block.kind:
-                yield from self._close()
+            yield from self._release()
+            yield from self._say("text" if isinstance(event, Text) else "reasoning", event.text)
+
+    def _add_call(self, event: ToolCall) -> Iterator[Json]:
+        if event.name is not None:
+            yield from self._release()
+            yield from self._close()
+            block = Block("call", len(self.blocks), event.id or "", event.name)
+            if self.holds(event.name):
+                self._held = block
+            else:
                 yield from self._begin(block)
-            yield from self._extend(event.text)
+        if self._held:
+            self._held.pieces.append(event.arguments)
+        else:
+            yield from self._extend(event.arguments)
+
+    def _release(self) -> Iterator[Json]:
+        held, self._held = self._held, None
+        if held and held.arguments() is None:
+            yield from self._say("text", f"{held.name} {held.text}")
+        elif held:
+            yield from self._begin(replace(held, pieces=[]))
+            yield from self._extend(held.text)
+
+    def _say(self, kind: Literal["reasoning", "text"], text: str) -> Iterator[Json]:
+        if not self._open or self._open.kind != kind:
+            yield from self._close()
+            yield from self._begin(Block(kind, len(self.blocks)))
+        yield from self._extend(text)
 
     def _begin(self, block: Block) -> Iterator[Json]:
         self._open = block
@@ -101,10 +127,3 @@ class BlockWriter(ABC):
         if block := self._open:
             self._open = None
             yield from self.closed(block)
-
-    def _close_all(self) -> Iterator[Json]:
-        yield from self._close()
-        waiting, self._waiting = self._waiting, []
-        for event in waiting:
-            yield from self._add(event)
-        yield from self._close()

@@ -1,7 +1,7 @@
 """What a model says in a chat, in terms that belong to no API.
 
-Streamed, text comes in pieces that are never empty. Otherwise there is a single update, in which
-each reply has all of its reasoning, all of its text and each of its calls as one event.
+Events come in the order that the model wrote them, and no text is empty. Unless streamed, there is
+a single update, in which each run of reasoning or text and each call is one event.
 """
 
 from msgspec import Struct

@@ -1,6 +1,7 @@
 """Replies: the grammar that binds one, and the events that its text stands for."""
 
 import secrets
+from dataclasses import replace
 
 from octavo.core.outputs import CompletionOutput
 from octavo.core.structured_outputs import StructuredOutputsParams
@@ -8,7 +9,7 @@ from octavo.frontend.grammars.lark import grammar_of, nested
 from octavo.frontend.parsers.argument_grammar import ANY_ARGUMENTS, Arguments
 from octavo.frontend.parsers.grammar import ReplyGrammar
 from octavo.frontend.parsers.parser import ReplyParser, ReplySyntax
-from octavo.frontend.parsers.parts import CallPart
+from octavo.frontend.parsers.parts import Part
 from octavo.frontend.parsers.reasoning import Place, ThinkTags
 from octavo.frontend.parsers.rules import special_tokens
 from octavo.server.chat.conversation import ChatPrompt
@@ -27,18 +28,19 @@ class ReplyFormat:
         is_over = isinstance(prompt.reasoning, ThinkTags) and prompt.place is Place.ANSWER
         self.tools = tools = prompt.tools
         self.tool_format = prompt.tool_format
-        self.syntax = syntax = ReplySyntax(
+        self.syntax = ReplySyntax(
             reasoning=None if is_over else prompt.reasoning,
             place=prompt.place,
             tools=self.tool_format if tools.functions else None,
             functions={name: function.schema for name, function in tools.functions.items()},
         )
-        markers = syntax.markers
+        markers = self.syntax.markers
         self.is_plain = not markers
         """Whether the reply is all text, with no reasoning or calls to look for."""
         self.marker_tokens = special_tokens(service.llm.requests.tokenizer, markers)
         self.constraint = answer if self.is_plain else self._constraint(answer)
         """On the whole reply."""
+        self.syntax = replace(self.syntax, enforced=self.constraint is not None)
 
     def _constraint(self, answer: Constraint | None) -> Constraint | None:
         tools, grammar = self.tools, ReplyGrammar(self.syntax, self.marker_tokens)
@@ -67,30 +69,37 @@ class ReplyDecoder:
     def __init__(self, reply: ReplyFormat) -> None:
         self._reply = reply
         self._parser = None if reply.is_plain else ReplyParser(reply.syntax)
+        self._calls = 0
 
     def decode(self, sample: CompletionOutput) -> ReplyDelta:
         reason = sample.finish_reason
         events: list[ChatEvent] = []
         if parser := self._parser:
-            parts = parser.feed(sample.text, reason is not None)
-            if parts.reasoning:
-                events.append(Reasoning(parts.reasoning))
-            if parts.content:
-                events.append(Text(parts.content))
-            for part in parts.calls:
-                if part.index == 0 or self._reply.tools.parallel:
-                    events.append(self._call(part))
+            events += self._events(parser.feed(sample.text, reason is not None))
         elif sample.text:
             events.append(Text(sample.text))
         if reason is not None:
-            called = reason == "stop" and parser and parser.calls
+            called = reason == "stop" and self._calls
             events.append(Finish("tool_calls" if called else reason, sample.stop_reason))
         return ReplyDelta(sample.index, events, sample.token_ids, sample.logprobs)
 
-    def _call(self, part: CallPart) -> ToolCall:
-        if part.name is None:
-            return ToolCall(part.index, part.arguments)
+    def _events(self, parts: list[Part]) -> list[ChatEvent]:
+        events: list[ChatEvent] = []
+        for kind, text in parts:
+            self._calls += kind == "name"
+            if kind in ("reasoning", "content"):
+                events.append(Reasoning(text) if kind == "reasoning" else Text(text))
+            elif self._calls > 1 and not self._reply.tools.parallel:
+                continue
+            elif kind == "name":
+                events.append(ToolCall(self._calls - 1, "", self._new_id(), text))
+            elif events and isinstance(begun := events[-1], ToolCall):
+                begun.arguments = text
+            else:
+                events.append(ToolCall(self._calls - 1, text))
+        return events
+
+    def _new_id(self) -> str:
         digits = secrets.token_hex(12)
         # Mistral's templates refuse any id but nine letters and digits.
-        call_id = digits[:9] if "mistral" in self._reply.tool_format.names else f"call_{digits}"
-        return ToolCall(part.index, part.arguments, call_id, part.name)
+        return digits[:9] if "mistral" in self._reply.tool_format.names else f"call_{digits}"

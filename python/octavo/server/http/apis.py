@@ -25,6 +25,7 @@ class KeyHeader(NamedTuple):
 
 
 BEARER = KeyHeader("Authorization", "Bearer ")
+X_API_KEY = KeyHeader("x-api-key")
 
 
 @dataclass(frozen=True, kw_only=True)

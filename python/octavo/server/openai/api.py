@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from octavo.server.http.apis import BEARER, Api
+from octavo.server.http.apis import BEARER, X_API_KEY, Api
 from octavo.server.openai.errors import error_body
 from octavo.server.openai.responses.store import ResponseStore
 from octavo.server.openai.routes import (
@@ -23,6 +23,6 @@ def openai_api(service: Service) -> Api:
     return Api(
         endpoints=[*ENDPOINTS, responses.endpoint(store), transcriptions.ENDPOINT, *optional],
         router=APIRouter(routes=[route for router in routers for route in router.routes]),
-        key_headers=[BEARER],
+        key_headers=[BEARER, X_API_KEY],  # Anthropic's clients call /v1/models too.
         error_body=error_body,
     )

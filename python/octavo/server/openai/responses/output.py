@@ -40,6 +40,10 @@ class ItemWriter(BlockWriter):
                 self._new_logprobs += chat_logprobs(self._token_names, *scored)["content"]
         return super().render(update)
 
+    def holds(self, name: str) -> bool:
+        """Any text is a custom tool's input, so its client could not tell that a call is broken."""
+        return name in self._callees and self._callees[name].is_custom
+
     def opened(self, block: Block) -> Iterator[Json]:
         item = self._empty_item(block)
         name = item_id(_ID_PREFIXES[item["type"]], self._response_id, block.index)
@@ -76,7 +80,7 @@ class ItemWriter(BlockWriter):
             done = {"input": given if isinstance(given, str) else text}
             yield self._event("custom_tool_call_input.delta", block, delta=done["input"])
             yield self._event("custom_tool_call_input.done", block, **done)
-        is_whole = not self.is_cut_short or (block.kind == "call" and block.arguments() is not None)
+        is_whole = block.arguments() is not None if block.kind == "call" else not self.is_cut_short
         item = self._item | done | {"status": "completed" if is_whole else "incomplete"}
         self.items.append(item)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}

@@ -122,10 +122,11 @@ class _Renderer:
         finish_reason = stop_reason = logprobs = None
         for event in reply.events:
             if isinstance(event, Text):
-                delta["content"] = event.text
+                delta["content"] = delta.get("content", "") + event.text
             elif isinstance(event, Reasoning):
                 if body.include_reasoning:  # Clients are split between the two names.
-                    delta["reasoning"] = delta["reasoning_content"] = event.text
+                    reasoning = delta.get("reasoning", "") + event.text
+                    delta["reasoning"] = delta["reasoning_content"] = reasoning
             elif isinstance(event, ToolCall):
                 delta.setdefault("tool_calls", []).append(self._call(event))
             else:

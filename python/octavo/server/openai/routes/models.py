@@ -1,4 +1,6 @@
-"""/v1/models."""
+"""/v1/models, with the fields that OpenAI's and Anthropic's clients each expect."""
+
+from datetime import datetime, timezone
 
 from fastapi import APIRouter
 
@@ -20,6 +22,10 @@ def router(service: Service) -> APIRouter:
             "root": adapter.path if adapter else service.model,
             "parent": service.names[0] if adapter else None,
             "max_model_len": service.llm.requests.limits.max_length,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(service.started, timezone.utc).isoformat(),
+            "lifecycle": "active",
         }
 
     @routes.get("/v1/models")
