@@ -21,7 +21,26 @@ struct CodeRun {
   int scale_byte, minimum_byte;
 };
 
-// A stored block. `Bytes` gives byte(i), and where a type has them, half(i) and word(i).
+constexpr uint64_t kEightBytes = 0x0101010101010101;
+
+// The signs of eight magnitudes. With `parity`, the last is not stored: it makes their number even.
+class Signs {
+ public:
+  constexpr Signs(uint32_t bits = 0, bool parity = false) {
+    const uint64_t seven = (bits & 127) * 0x0002040810204081 & kEightBytes;
+    ones_ = seven | ((parity ? seven * kEightBytes : uint64_t{bits} << 49) & uint64_t{1} << 56);
+    flips_ = ones_ * 255 ^ 128 * kEightBytes;
+  }
+
+  // 128 plus each byte, or 128 minus it.
+  constexpr uint64_t apply(uint64_t magnitudes) const { return (magnitudes ^ flips_) + ones_; }
+
+ private:
+  uint64_t ones_ = 0, flips_ = 0;
+};
+
+// A stored block. `Bytes` gives byte(i), and where a type has them, half(i) and word(i). It also
+// makes signs(bits, parity), which a CPU looks up.
 template <class Bytes>
 struct StoredBlock : Bytes {
   // `count` bits, from bit `first` on of the bytes from `i` on. They must lie within one byte.
@@ -41,22 +60,9 @@ constexpr uint32_t kEachByte = 0x01010101;
 // The lowest four bits, one to a byte.
 OCTAVO_ANYWHERE uint32_t spread(uint32_t bits) { return (bits & 15) * 0x00204081 & kEachByte; }
 
-// 128 plus four magnitudes, each negated if its bit of `signs` is set.
-OCTAVO_ANYWHERE uint32_t with_signs(uint32_t magnitudes, uint32_t signs) {
-  const uint32_t negative = spread(signs);
-  return ((magnitudes | 128 * kEachByte) ^ negative * 255) + negative;
-}
-
-// Seven signs, and the eighth that makes an even number of them negative.
-OCTAVO_ANYWHERE uint32_t with_parity(uint32_t signs) {
-  signs &= 127;
-  return signs | (0x6996 >> ((signs ^ signs >> 4) & 15) & 1) << 7;
-}
-
-// 128 plus eight times four entries of -1, 0 or 1, all moved up or down by one.
-OCTAVO_ANYWHERE uint32_t shifted(uint32_t entries, bool down) {
-  const uint32_t from_zero = ((entries & 3 * kEachByte) + kEachByte) & 3 * kEachByte;
-  return (from_zero << 3) + (down ? 119 : 121) * kEachByte;
+// 128 plus eight times eight entries of -1, 0 or 1, all moved up or `down` by one.
+OCTAVO_ANYWHERE uint64_t shifted(uint64_t entries, uint64_t down) {
+  return ((entries & 3 * kEightBytes) << 3 ^ 0x90 * kEightBytes) - (15 + 2 * down) * kEightBytes;
 }
 
 // Digit `place` of four base-3 fractions, each a byte.
@@ -67,12 +73,12 @@ OCTAVO_ANYWHERE uint32_t trits(uint32_t fractions, int place) {
   return even | (((fractions >> 8 & kEven) * power & kEven) * 3 & ~kEven);
 }
 
-// Codes 4 * w to 4 * w + 3 of run r. `grid` is the type's table, as words.
+// Codes 4 * w to 4 * w + 3 of run r.
 template <BlockType Type, class Block>
-OCTAVO_ANYWHERE uint32_t codes(Block b, uint32_t r, uint32_t w, const uint32_t* grid) {
+OCTAVO_ANYWHERE uint32_t codes(Block b, uint32_t r, uint32_t w) {
   using T = BlockType;
-  // Which 32 and which 8 weights of the block they are among, and their place in the 32.
-  [[maybe_unused]] const uint32_t unit = r / 2, eight = 2 * r + w / 2, k = r % 2 * 16 + 4 * w;
+  // Which 32 weights of the block they are among, and their place there.
+  [[maybe_unused]] const uint32_t unit = r / 2, k = r % 2 * 16 + 4 * w;
   if constexpr (Type == T::q4_0 || Type == T::q4_1 || Type == T::iq4_nl) {
     return b.fields((Type == T::q4_1 ? 4 : 2) + 4 * w, 4 * r, 4);
   } else if constexpr (Type == T::q5_0 || Type == T::q5_1) {
@@ -97,33 +103,45 @@ OCTAVO_ANYWHERE uint32_t codes(Block b, uint32_t r, uint32_t w, const uint32_t* 
     return b.fields(1 + 4 * w, 4 * r, 4);
   } else if constexpr (Type == T::nvfp4) {
     return b.fields(4 + 8 * r + w % 2 * 4, w / 2 * 4, 4);
-  } else if constexpr (Type == T::tq1_0) {
+  } else {
+    static_assert(Type == T::tq1_0);
     const int place = r < 10 ? unit : r < 15 ? r - 10 : w;
     return trits(b.word(r < 10 ? k : r < 15 ? 32 + 4 * w : 48), place) + 127 * kEachByte;
-  } else if constexpr (Type == T::iq1_s) {
+  }
+}
+
+// Codes 8 * i to 8 * i + 7 of a block whose type has a `grid`, which is read as words.
+template <BlockType Type, class Block>
+OCTAVO_ANYWHERE uint64_t grid_codes(Block b, uint32_t i, const uint32_t* grid) {
+  using T = BlockType;
+  constexpr bool kFours = Type == T::iq3_xxs || Type == T::iq3_s;
+  const uint32_t unit = i / 4;
+  uint32_t first, second = 0, rest;  // Its entry of the grid, or its two, and its signs or shift.
+  if constexpr (Type == T::iq1_s) {
     const uint32_t high = b.half(34 + 2 * unit);
-    const uint32_t entry = b.byte(2 + eight) | (high >> eight % 4 * 3 & 7) << 8;
-    return shifted(grid[2 * entry + w % 2], high >> 15);
+    first = b.byte(2 + i) | (high >> i % 4 * 3 & 7) << 8, rest = high >> 15;
   } else if constexpr (Type == T::iq1_m) {
-    const uint32_t high = b.field(32, 4 * eight, 4), entry = b.byte(eight) | (high & 7) << 8;
-    return shifted(grid[2 * entry + w % 2], high >> 3);
+    const uint32_t high = b.field(32 + 2 * unit, i % 4 * 4, 4);
+    first = b.byte(i) | (high & 7) << 8, rest = high >> 3;
   } else if constexpr (Type == T::iq2_xxs) {
-    const uint32_t signs = with_parity(b.word(6 + 8 * unit) >> eight % 4 * 7);
-    return with_signs(grid[2 * b.byte(2 + 8 * unit + eight % 4) + w % 2], signs >> w % 2 * 4);
+    first = b.byte(2 + 8 * unit + i % 4), rest = b.word(6 + 8 * unit) >> i % 4 * 7;
   } else if constexpr (Type == T::iq2_xs) {
-    const uint32_t both = b.half(2 + 2 * eight);
-    return with_signs(grid[2 * (both & 511) + w % 2], with_parity(both >> 9) >> w % 2 * 4);
+    first = b.half(2 + 2 * i) & 511, rest = b.half(2 + 2 * i) >> 9;
   } else if constexpr (Type == T::iq2_s) {
-    const uint32_t entry = b.byte(2 + eight) | b.field(66, 2 * eight, 2) << 8;
-    return with_signs(grid[2 * entry + w % 2], b.byte(34 + eight) >> w % 2 * 4);
+    first = b.byte(2 + i) | b.field(66 + unit, i % 4 * 2, 2) << 8, rest = b.byte(34 + i);
   } else if constexpr (Type == T::iq3_xxs) {
-    const uint32_t signs = with_parity(b.word(66 + 4 * unit) >> eight % 4 * 7);
-    return with_signs(grid[b.byte(2 + 4 * r + w)], signs >> w % 2 * 4);
+    first = b.byte(2 + 2 * i), second = b.byte(3 + 2 * i),
+    rest = b.word(66 + 4 * unit) >> i % 4 * 7;
   } else {
     static_assert(Type == T::iq3_s);
-    const uint32_t entry = b.byte(2 + 4 * r + w) | b.field(66, 4 * r + w, 1) << 8;
-    return with_signs(grid[entry], b.byte(74 + eight) >> w % 2 * 4);
+    first = b.byte(2 + 2 * i) | b.field(66 + unit, i % 4 * 2, 1) << 8;
+    second = b.byte(3 + 2 * i) | b.field(66 + unit, i % 4 * 2 + 1, 1) << 8;
+    rest = b.byte(74 + i);
   }
+  const uint32_t* entry = grid + (kFours ? first : 2 * first);
+  const uint64_t eight = entry[0] | uint64_t{kFours ? grid[second] : entry[1]} << 32;
+  if constexpr (Type == T::iq1_s || Type == T::iq1_m) return shifted(eight, rest);
+  return b.signs(rest, Type != T::iq2_s && Type != T::iq3_s).apply(eight);
 }
 
 // Sets the terms of run r's scale and minimum.
@@ -178,11 +196,17 @@ OCTAVO_ANYWHERE void read_scales(CodeRun& run, Block b, uint32_t r) {
 
 // Weights kRun * r and on of a block.
 template <BlockType Type, class Bytes>
-OCTAVO_ANYWHERE CodeRun read_run(Bytes block, uint32_t r, const uint32_t* grid) {
+OCTAVO_ANYWHERE CodeRun read_run(Bytes block, uint32_t r, [[maybe_unused]] const uint32_t* grid) {
   const StoredBlock<Bytes> b{block};
   CodeRun run{};
-  run.codes[0] = runs::codes<Type>(b, r, 0, grid), run.codes[1] = runs::codes<Type>(b, r, 1, grid);
-  run.codes[2] = runs::codes<Type>(b, r, 2, grid), run.codes[3] = runs::codes<Type>(b, r, 3, grid);
+  if constexpr (format_of(Type).grid_bytes > 0) {
+    const uint64_t low = runs::grid_codes<Type>(b, 2 * r, grid);
+    const uint64_t high = runs::grid_codes<Type>(b, 2 * r + 1, grid);
+    run.codes[0] = low, run.codes[1] = low >> 32, run.codes[2] = high, run.codes[3] = high >> 32;
+  } else {
+    run.codes[0] = runs::codes<Type>(b, r, 0), run.codes[1] = runs::codes<Type>(b, r, 1);
+    run.codes[2] = runs::codes<Type>(b, r, 2), run.codes[3] = runs::codes<Type>(b, r, 3);
+  }
   runs::read_scales<Type>(run, b, r);
   return run;
 }

@@ -1,5 +1,6 @@
 #include "cpu/block_steps.h"
 
+#include <array>
 #include <cstring>
 #include <mutex>
 #include <utility>
@@ -11,6 +12,13 @@ namespace {
 
 constexpr int kLargestGrid = format_of(BlockType::iq1_s).grid_bytes;
 uint32_t grids[kBlockTypes][kLargestGrid / 4];
+
+// The first 256 are of eight stored bits, and the others of seven.
+constexpr auto kSigns = [] {
+  std::array<Signs, 256 + 128> all{};
+  for (uint32_t i = 0; i < all.size(); ++i) all[i] = Signs(i, i >= 256);
+  return all;
+}();
 
 struct Bytes {
   const uint8_t* first;
@@ -24,6 +32,9 @@ struct Bytes {
   uint32_t byte(uint32_t i) const { return first[i]; }
   uint32_t half(uint32_t i) const { return read<uint16_t>(i); }
   uint32_t word(uint32_t i) const { return read<uint32_t>(i); }
+  static Signs signs(uint32_t bits, bool parity) {
+    return kSigns[parity ? 256 + bits % 128 : bits];
+  }
 };
 
 template <int Bits, int Word, int Bit = 0>
@@ -58,6 +69,7 @@ __attribute__((flatten)) void pack_block(char* __restrict step, int row, Bytes b
                                                       << 4;
     if (apart) bytes[kLayout.minimum_bytes] = run.minimum_byte;
   };
+#pragma GCC unroll 8
   for (int unit = 0; unit < kFormat.weights / kGroupUnit; ++unit) {
     const CodeRun runs[] = {read_run<Type>(block, 2 * unit, grid),
                             read_run<Type>(block, 2 * unit + 1, grid)};

@@ -71,7 +71,7 @@ class StepReader {
   };
 
   static OCTAVO_INLINE Ints widened(const char* bytes) {
-    Ints lanes;
+    Ints lanes{};
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = static_cast<int8_t>(bytes[lane]);
     return lanes;

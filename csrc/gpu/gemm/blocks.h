@@ -67,6 +67,7 @@ class RowPair {
       return half(i) >> (i + kPadding) % 2 * 8 & 0xFF;
     }
     OCTAVO_ANYWHERE uint32_t word(uint32_t i) const { return half(i) | half(i + 2) << 16; }
+    static OCTAVO_ANYWHERE Signs signs(uint32_t bits, bool parity) { return {bits, parity}; }
   };
 
   template <BlockType Type>
