@@ -4,7 +4,9 @@
 
 #include "core/block_types.h"
 
-#if defined(__CUDACC__) || defined(__HIP__)
+#if defined(__HIP__)
+#define OCTAVO_ANYWHERE inline __attribute__((host, device, always_inline))
+#elif defined(__CUDACC__)
 #define OCTAVO_ANYWHERE __host__ __device__ inline __attribute__((always_inline))
 #else
 #define OCTAVO_ANYWHERE inline __attribute__((always_inline))
