@@ -243,7 +243,7 @@ struct TypeTag {
 
 // Calls body(TypeTag<Sums>) with the sums that suit these inputs, so many at a time.
 template <class Body>
-void with_block_sums(const Tensor& x, [[maybe_unused]] int64_t tokens,
+void with_block_sums([[maybe_unused]] const Tensor& x, [[maybe_unused]] int64_t tokens,
                      [[maybe_unused]] const Stream& stream, Body body) {
 #if OCTAVO_PTX
   if (stream.gpu.has_mma() && x.dtype != DType::f32 && rows_aligned(x) && x.shape[1] % 8 == 0) {

@@ -17,6 +17,7 @@ from octavo.weights.repository import LoadError, Repository
 from tests import tiny, tiny_media
 from tests.executor.test_layouts import layout
 from tests.frontend.inputs.test_lora import LORA, error_with, save_adapter
+from tests.ops.harness import GPU_BACKENDS
 from tests.ops.weights import block_bytes
 from tests.weights.gguf import originals
 from tests.weights.gguf.rewriting import TYPES, rewrite
@@ -192,3 +193,14 @@ def test_a_gguf_drafts_for_another(converted, tmp_path, make_llm):
         for options in ({}, drafting)
     )
     assert next(answers) == next(answers)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_on_a_gpu(name, converted, tmp_path, make_llm):
+    quantized, floats = pair(converted / name / "model.gguf", tmp_path, quantizing())
+    expected = logprobs(make_llm(floats, **EXACT, device="cpu"))
+    with GPU_BACKENDS[0].selected() as gpu:
+        small = {"max_num_seqs": 2, "num_gpu_blocks_override": 64}
+        llm = make_llm(quantized, **EXACT, device=gpu.device, **small)
+        assert (logprobs(llm) - expected).abs().max() < 1e-3
