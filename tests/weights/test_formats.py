@@ -90,7 +90,7 @@ def test_dummy_weights_have_the_form_of_real_ones(case, make_llm, name):
         case.weights().values(), case.weights(load_format="dummy").values(), strict=True
     ):
         assert type(real) is type(dummy)
-        for field in "bits", "group_size", "sparse":
+        for field in "bits", "group_size", "sparse", "type":
             assert getattr(real, field, None) == getattr(dummy, field, None)
     llm = make_llm(case.folder, load_format="dummy")
     (output,) = tiny.generate(llm, PROMPT, max_tokens=2, logprobs=0, ignore_eos=True)
@@ -217,6 +217,16 @@ def test_awq_scales_on_an_ungated_activation(case, make_llm):
         tiny.assert_matches_transformers(make_llm(case.save(), dtype="float32"), model, PROMPT, 2)
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if "fp4" in name])
+def test_four_bit_floats_keep_their_size_and_a_scale_that_is_nan_is_refused(case, name):
+    case = case(name)
+    weight = case.weights()[DOWN]
+    assert weight.type == name[-5:].upper() and weight.values.nbytes <= len(weight) * 72
+    case.tensors[f"{DOWN}.weight_scale"].view(torch.uint8)[3, 1] = 255
+    with pytest.raises(ValueError, match=f"{DOWN}.weight_scale holds .*NaN"):
+        case.weights()
+
+
 def test_static_input_scales_reach_the_weight(case):
     case = case("w8a8-static-asymmetric")
     scale, zero = (case.tensors[f"{DOWN}.input_{part}"].item() for part in ("scale", "zero_point"))
@@ -227,11 +237,12 @@ def test_static_input_scales_reach_the_weight(case):
 def test_a_missing_or_misshapen_tensor_is_refused_by_name(case, name):
     case = case(name)
     optional = ("bias", "row_offsets") if "act-order" in name else ("bias", "row_offsets", "g_idx")
+    optional += ("input_scale", "input_global_scale") if "fp4" in name else ()
     for key in [k for k in case.tensors if k.startswith(DOWN) and not k.endswith(optional)]:
         tensor = case.tensors.pop(key)
         with pytest.raises(ValueError, match=DOWN):
             case.weights()
-        case.tensors[key] = torch.cat([tensor, tensor])
+        case.tensors[key] = torch.cat([torch.atleast_1d(tensor)] * 2)
         with pytest.raises(ValueError, match=key):
             case.weights()
         case.tensors[key] = tensor
@@ -246,7 +257,11 @@ def test_a_missing_or_misshapen_tensor_is_refused_by_name(case, name):
         ("gptq-4", {"bits": 3}, {}, "bits"),
         ("gptq-4", {"checkpoint_format": "bitblas"}, {}, "bitblas"),
         ("gptq-4", {"dynamic": {"-:.*down": {}}}, {}, f"{DOWN}.qweight"),
-        ("w4a16", {"format": "nvfp4-pack-quantized"}, {}, "nvfp4"),
+        ("w4a16", {"format": "mxfp6-pack-quantized"}, {}, "mxfp6"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_SVD"}, {}, "'NVFP4_SVD' is not a scheme"),
+        ("modelopt-nvfp4", {"group_size": 32}, {}, "NVFP4 in groups of 32"),
+        ("modelopt-nvfp4", {"quant_algo": "MXFP4", "group_size": 32}, {}, "weight_scale"),
+        ("modelopt-nvfp4", {"ignore": ["*mlp*"]}, {}, "config leaves this layer out"),
         ("w4a16", {"transform_config": {"u": {}}}, {}, "rotations"),
         ("w4a16", {"ignore": ["re:("]}, {}, "pattern"),
         ("w8a8-dynamic", {"ignore": [DOWN]}, {}, f"{DOWN}.weight"),

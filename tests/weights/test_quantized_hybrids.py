@@ -139,6 +139,15 @@ def test_what_llmcompressor_and_modelopt_write(name, make_llm):
     assert prompt_errors(make_llm(FIXTURES / name, **CHUNKED), FIXTURES / name).max() < 1e-3
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_moe-fp4", "nemotron_h-fp4"])
+def test_the_four_bit_floats_that_they_write_split_and_saved(name, tmp_path, make_llm):
+    llm = make_llm(FIXTURES / name, **CHUNKED, **layout(2))
+    assert prompt_errors(llm, FIXTURES / name).max() < 1e-3
+    llm.save_sharded_state(tmp_path)
+    again = make_llm(tmp_path, load_format="sharded_state", **CHUNKED, **layout(2))
+    assert prompt_errors(again, FIXTURES / name).max() < 1e-3
+
+
 @pytest.mark.parametrize(
     ("name", "format", "left_out"),
     [
@@ -183,12 +192,6 @@ def test_other_places_for_the_config(place, tmp_path, make_llm):
     llm.save_sharded_state(tmp_path / "saved")
     again = make_llm(tmp_path / "saved", load_format="sharded_state", **CHUNKED)
     assert scored(again, PROMPT) == scored(llm, PROMPT)
-
-
-def test_modelopts_other_schemes_are_refused(make_llm):
-    config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-    with pytest.raises(ValueError, match="quant_algo 'NVFP4' is not a scheme"):
-        make_llm(hf_overrides={"quantization_config": config})
 
 
 @pytest.mark.parametrize(

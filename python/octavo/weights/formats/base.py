@@ -87,10 +87,15 @@ class Module:
         """Accept a tensor that is all zeros, as old writers left behind. False if it is not."""
         if not self.has(suffix):
             return True
-        stored = self.peek(suffix)
-        if zero := not stored.float().any():
-            self.read(suffix, [stored.dtype], *stored.shape)
+        if zero := not self.peek(suffix).float().any():
+            self.skip(suffix)
         return zero
+
+    def skip(self, suffix: str) -> None:
+        """Accept a tensor that the module may have, and that no kernel needs."""
+        if self.has(suffix):
+            stored = self.peek(suffix)
+            self.read(suffix, [stored.dtype], *stored.shape)
 
     def error(self, suffix: str, problem: str) -> LoadError:
         return LoadError(

@@ -6,6 +6,7 @@ import msgspec
 
 from octavo import ops
 from octavo.core.validation import Positive
+from octavo.weights.formats import fp4
 from octavo.weights.formats.base import matches, parse, refused
 from octavo.weights.formats.spellings import Spellings
 from octavo.weights.rounding import Scheme
@@ -15,11 +16,14 @@ _Layout = Literal[
     "float-quantized",
     "naive-quantized",
     "pack-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
     "marlin-24",
     "dense",
     "mixed-precision",
     "fakequant",
 ]
+_Strategy = Literal["tensor", "channel", "group", "tensor_group", "block", "token", "attn_head"]
 
 
 class Arguments(msgspec.Struct):
@@ -28,10 +32,10 @@ class Arguments(msgspec.Struct):
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block", "token", "attn_head"] | None = None
+    strategy: _Strategy | None = None
     group_size: int | None = None
     block_structure: tuple[Positive, Positive] | str | None = None
-    dynamic: bool = False
+    dynamic: bool | Literal["local"] = False
     actorder: bool | Literal["group", "dynamic", "weight", "static"] | None = None
 
 
@@ -92,6 +96,8 @@ class Config(msgspec.Struct):
     def scheme_of(self, group: Group) -> Scheme | None:
         if (weights := group.weights) is None:
             return None
+        if (weights.type, weights.num_bits, weights.symmetric) == ("float", 4, True):
+            return _four_bit_floats(weights)
         rows, size = _block(weights)
         inputs = None
         if given := group.input_activations:
@@ -101,14 +107,21 @@ class Config(msgspec.Struct):
                 )
             inputs = ops.InputScaling(None if given.dynamic else 1.0, symmetric=given.symmetric)
         if weights.type == "float":
-            if weights.num_bits != 8 or not weights.symmetric:
-                raise refused(f"{weights.num_bits}-bit or asymmetric float weights")
+            if not weights.symmetric:
+                raise refused("asymmetric float weights")
             return Scheme("fp8", 8, size, rows, inputs=inputs)
         if inputs and weights.num_bits == 8 and weights.symmetric and size is None:
             return Scheme("int8", inputs=inputs)
         # No kernel pairs these with 8-bit inputs, so the inputs stay as exact as they come.
         sparse = (group.format or self.format) == "marlin-24"
         return Scheme("grouped", weights.num_bits, size, rows, weights.symmetric, sparse)
+
+
+def _four_bit_floats(weights: Arguments) -> Scheme:
+    schemes = {size: scheme for scheme, size in fp4.GROUP_SIZES.items()}
+    if weights.group_size not in schemes:
+        raise refused(f"4-bit floats with group_size {weights.group_size}")
+    return schemes[weights.group_size]
 
 
 def _block(weights: Arguments) -> tuple[int, int | None]:

@@ -1,4 +1,4 @@
-"""compressed-tensors: W8A8, FP8, packed integers and sparse bitmasks, in any mix."""
+"""compressed-tensors: W8A8, FP8, 4-bit floats, packed integers and sparse bitmasks, in any mix."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo import ops
-from octavo.weights.formats import marlin24
+from octavo.weights.formats import fp4, marlin24
 from octavo.weights.formats.base import FLOATS, Format, Module, grouped, unpack, word_count
 from octavo.weights.formats.compressed_config import Arguments, Config, Group
 from octavo.weights.formats.fp8 import fp8_weight
@@ -51,6 +51,12 @@ class CompressedTensors(Format):
     def _packed(self, module: Module, scheme: Scheme) -> ops.QuantizedWeight:
         if scheme.kind == "fp8":
             raise module.error("weight_packed", "holds integers, but the config says float")
+        if scheme.kind == "blocks":
+            module.skip("input_global_scale")
+            if scheme == fp4.MXFP4:
+                return fp4.read_mxfp4(module, "weight_packed")
+            factor = 1 / module.divisors("weight_global_scale")
+            return fp4.read_nvfp4(module, "weight_packed", factor)
         if scheme.sparse:
             return marlin24.read(module, scheme, "weight_packed", "meta", "scale_packed")
         _check_shape(module, "weight_shape")
@@ -61,6 +67,8 @@ class CompressedTensors(Format):
         return _integers(codes, scales, zeros, scheme, self._group_index(module, scheme))
 
     def _unpacked(self, module: Module, values: Tensor, scheme: Scheme) -> ops.QuantizedWeight:
+        if scheme.kind == "blocks":
+            raise module.error("weight", "is not packed, as 4-bit floats must be")
         dtype = torch.float8_e4m3fn if scheme.kind == "fp8" else torch.int8
         scales = module.row_scales("weight_scale", scheme)
         zeros, index = _zeros(module, scheme, scales), self._group_index(module, scheme)

@@ -7,10 +7,10 @@ import torch
 
 from octavo import ops
 from octavo.weights.formats.base import Format, Module, matches, parse
+from octavo.weights.formats.fp4 import GROUP_SIZES, MXFP4, check_exponents
 from octavo.weights.rounding import Scheme
 
-_BLOCK = 32
-_NOT_A_NUMBER = 255
+_BLOCK = GROUP_SIZES[MXFP4]
 
 
 class _Config(msgspec.Struct):
@@ -26,7 +26,7 @@ class Mxfp4(Format):
     def scheme(self, module: str) -> Scheme | None:
         if ".experts." not in module or any(matches(rf"{p}\.", module) for p in self._ignored):
             return None
-        return Scheme.of_blocks("MXFP4")
+        return MXFP4
 
     def read(self, module: Module) -> ops.Weight | None:
         if not module.has("blocks"):
@@ -37,6 +37,5 @@ class Mxfp4(Format):
         shape = module.rows, module.columns // _BLOCK
         codes = module.read("blocks", [torch.uint8], *shape, _BLOCK // 2)
         exponents = module.read("scales", [torch.uint8], *shape)
-        if exponents.max() == _NOT_A_NUMBER:
-            raise module.error("scales", "holds NaN")
+        check_exponents(module, "scales", exponents)
         return ops.BlockWeight.from_mxfp4(codes.flatten(1), exponents)

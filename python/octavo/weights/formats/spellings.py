@@ -27,15 +27,9 @@ _STEPS_BACK = {
     "mixtral": _NUMBERED,
     "phimoe": _NUMBERED,
 }
-_WRAPPED = ["model.language_model."]
-_OTHER_ROOTS = {
-    "lfm2_vl": _WRAPPED,
-    "nemotron_h": ["backbone."],
-    "qwen3_5": _WRAPPED,
-    "qwen3_5_moe": _WRAPPED,
-    "qwen3_5_moe_text": _WRAPPED,
-    "qwen3_5_text": _WRAPPED,
-}
+_WRAPPED = "model.language_model.", "language_model.model."
+"""The roots of the decoder in a model that has a vision tower."""
+_OTHER_ROOTS = {"nemotron_h": ("backbone.",)}
 
 
 class Spellings:
@@ -50,7 +44,8 @@ class Spellings:
             for pattern, original in step.items():
                 module = re.sub(pattern, original, module)
             names.append(module)
-        roots = "model.", *_OTHER_ROOTS.get(model_type, ())
+        wrapped = _WRAPPED if module.startswith(("model.layers.", "model.embed_")) else ()
+        roots = "model.", *_OTHER_ROOTS.get(model_type, wrapped)
         self._by_root = [[re.sub(r"^model\.", root, name) for name in names] for root in roots]
 
     def __iter__(self) -> Iterator[str]:
