@@ -135,7 +135,7 @@ def test_a_truncated_file(make_llm, folder, kept):
         ({"num_hidden_layers": 0}, {}, "num_hidden_layers 0"),
         ({"max_position_embeddings": -1}, {}, "positive max_position_embeddings"),
         ({"head_dim": 24}, {"attention_backend": "native"}, "up to 512, not 24"),
-        ({"intermediate_size": 2**40}, {}, r"weights need .* GiB.* is free"),
+        ({"intermediate_size": 2**40}, {}, r"weights of .* need .* GiB.* is free"),
         ({}, {"kv_cache_memory_bytes": 2**50}, "KV cache of .* does not fit"),
         ({}, {"kv_cache_memory_bytes": 100}, "needs at least 4096 bytes"),
         ({}, {"max_model_len": 513}, "513.*512"),

@@ -3,6 +3,10 @@ import random
 import pytest
 import torch
 
+from octavo.core.options import DEFAULT_MODEL, ModelOptions
+from octavo.models.build import build_model
+from octavo.models.config.hf import read_config
+from octavo.weights.repository import Repository
 from octavo.weights.rounding import Scheme, quantize
 from tests import tiny
 from tests.ops.harness import CPU_BACKENDS, FLOATS
@@ -114,3 +118,15 @@ def test_a_request_has_the_same_answer_in_any_batch(make_llm, mode, cache):
 def test_a_method_that_needs_a_checkpoint_is_refused_without_one(make_llm):
     with pytest.raises(ValueError, match="not a quantised checkpoint"):
         make_llm(quantization="awq")
+
+
+def test_int4_keeps_the_sensitive_matrices_wider():
+    options = ModelOptions(DEFAULT_MODEL, quantization="int4")
+    model = build_model(read_config(Repository(options)), options)
+    names = [name for layer in model.layers() for name in layer.names if name.endswith("_proj")]
+    expected = {f"{i}.self_attn.{kind}_proj" for i in range(30) for kind in "kv"}
+    expected |= {f"{i}.mlp.down_proj" for i in (0, 1, 2, 28, 29)}
+    expected |= {"29.mlp.gate_proj", "29.mlp.up_proj"}
+    for device in map(torch.device, ("cpu", "cuda")):
+        wide = [n for n in names if model.quantization.scheme(n, "block", device).bits == 8]
+        assert {name.removeprefix("model.layers.") for name in wide} == expected

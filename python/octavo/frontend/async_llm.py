@@ -40,7 +40,7 @@ class AsyncLLM(Frontend):
         """An `AsyncLLM` for an engine that the caller has started, and `client` reaches."""
         llm = cls.__new__(cls)
         llm._client = client
-        llm._open(options)
+        llm._open(options, engine_is_started=True)
         return llm
 
     async def generate(

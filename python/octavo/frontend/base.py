@@ -21,6 +21,7 @@ from octavo.frontend.pinning import pinned
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.inspection import inspect_model
 from octavo.models.transforms.lora_check import AdapterChecker
+from octavo.runner.memory.fit import check_gguf_fits
 from octavo.weights.repository import Repository
 
 Self = TypeVar("Self", bound="Frontend")
@@ -44,8 +45,10 @@ class Frontend(ABC):
         frontend._open(engine_args)
         return frontend
 
-    def _open(self, options: EngineOptions) -> None:
+    def _open(self, options: EngineOptions, engine_is_started: bool = False) -> None:
         options = self._options = pinned(options)
+        if not engine_is_started:  # Or its weights may be in memory already.
+            check_gguf_fits(options)
         # Cheapest failure first: the config, then the other small files, and only then the weights.
         model = inspect_model(options)
         tokenizer = None

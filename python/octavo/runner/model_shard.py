@@ -17,6 +17,7 @@ from octavo.models.transforms.tensor_parallel import check_shards, keep_shard
 from octavo.runner.hooks.rotary import rotary_regimes
 from octavo.runner.memory.cache_groups import plan_groups
 from octavo.runner.memory.state_storage import recurrent_layers
+from octavo.weights.formats import Quantization
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.sharded import Manifest, Saving, ShardWriter, read_manifest
 
@@ -55,6 +56,22 @@ class ModelShard:
             self.stage = Stage(decoder, self.blocks_by_stage, parallel.stage)
         if parallel.shards > 1:
             keep_shard(native_decoder(model, "tensor_parallel_size"), parallel)
+
+    def other_sizes(self, held: int, device: torch.device) -> dict[str, int]:
+        """What its `held` bytes would be in each other quantisation, by what asks for that."""
+        if sizes := self.repository.gguf_sizes():
+            return {name: size * held // sizes.chosen for name, size in sizes.others.items()}
+        own, layers = self.model.quantization, self.model.layers()
+        if own.format or self.repository.options.load_format == "sharded_state":
+            return {}
+        config = read_config(self.repository)
+        ways = {n: Quantization.at_loading(n, config, self.repository) for n in ("int8", "int4")}
+        return {
+            f"quantization={name!r}": sum(
+                each.weight_bytes(self.dtype, device, way) for each in layers
+            )
+            for name, way in ways.items()
+        }
 
     def _saved_for(self, parallel: ParallelState) -> Manifest:
         manifest = read_manifest(self.repository)

@@ -23,8 +23,9 @@ from octavo.runner.hooks.rotary import RotaryHook
 from octavo.runner.hooks.token_types import TokenTypeHook
 from octavo.runner.limits import max_sequences, max_step_tokens
 from octavo.runner.memory.budget import CacheCosts, size_cache
+from octavo.runner.memory.fit import too_large
 from octavo.runner.memory.gpu import GpuBudget
-from octavo.runner.memory.host import describe_bytes, free_host_memory
+from octavo.runner.memory.host import free_host_memory
 from octavo.runner.model_instance import ModelInstance
 from octavo.runner.model_shard import ModelShard
 from octavo.runner.offload.setup import Offload
@@ -37,7 +38,6 @@ from octavo.runner.speculation.proposer import Proposer
 from octavo.runner.tail import Tail, has_tail
 from octavo.runner.threads import follow_cpu_quota, spread_over_nodes
 from octavo.runner.updates.changes import Changes
-from octavo.weights.repository import LoadError
 
 
 class Runner:
@@ -250,9 +250,12 @@ class Runner:
 
     def _free_after_weights(self, free: int) -> int:
         needed = sum(instance.weight_bytes for instance in self._instances)
-        if needed > free:
-            raise LoadError(
-                f"the model's weights need {describe_bytes(needed)}, and {describe_bytes(free)} is "
-                f"free. Use a smaller model, quantization, more devices, or more memory."
-            )
+        options, gpu, ranks = self._options, ops.is_gpu(self.device), 1
+        if not gpu and options.parallel.distributed_executor_backend != "ray":
+            ranks = self._parallel.shards  # They share this machine's memory.
+        if needed * ranks > free:
+            others = needed - self._target.weight_bytes
+            sizes = self._shard.other_sizes(self._target.weight_bytes, self.device)
+            cures = {name: (size + others) * ranks for name, size in sizes.items()}
+            raise too_large(options.model.model, needed * ranks, free, gpu, cures)
         return free - needed

@@ -12,6 +12,7 @@ from octavo.core.system.imports import importing
 from octavo.core.validation import InvalidValue
 from octavo.frontend.client.router import engine_processes
 from octavo.frontend.pinning import pinned
+from octavo.runner.memory.fit import check_gguf_fits
 from octavo.server.options import ApiOptions, HttpOptions
 
 _UNREAD_SECONDS = 600
@@ -26,6 +27,7 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
     check_certificate(http)
     with _bind(http) as listener, ExitStack() as stack:
         engine = pinned(engine)
+        check_gguf_fits(engine)
         link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
         # These imports take seconds, while the engine does its own and loads the model.
         with importing():

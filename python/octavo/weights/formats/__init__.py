@@ -1,6 +1,6 @@
 """Quantised checkpoints. A format reads its tensors into the canonical weights of `octavo.ops`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from octavo.weights.formats.modelopt import ModelOpt
 from octavo.weights.formats.mxfp4 import Mxfp4
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import INT4, Scheme
+from octavo.weights.sensitivity import SensitiveModules
 
 Role = Literal["block", "head", "exact"]
 """What a matrix is for. An `exact` one, such as a router's, is never quantised at load."""
@@ -36,6 +37,8 @@ _ALIASES = {
     "compressed_tensors": "compressed-tensors",
     "gptq_marlin": "gptq",
     "gptq_marlin_24": "gptq",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
     "sparseml": "compressed-tensors",
 }
 _AT_LOAD = {
@@ -43,6 +46,7 @@ _AT_LOAD = {
     "int4": INT4,
     "fp8": Scheme("fp8", inputs=ops.InputScaling()),
 }
+_WIDER_ON_A_GPU = Scheme("grouped", bits=8, group_size=INT4.group_size)
 SIDE_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
@@ -56,6 +60,14 @@ class Quantization:
 
     format: Format | None = None
     at_load: Scheme | None = None
+    wider: Container[str] = ()
+    """The modules that get eight bits, where `at_load` has four."""
+
+    @staticmethod
+    def at_loading(name: str, config: Any, repository: Repository) -> "Quantization":
+        """What the `quantization` option asks for, of a model whose checkpoint holds floats."""
+        wider = SensitiveModules.of(config, repository) if name == "int4" else ()
+        return Quantization(at_load=_AT_LOAD[name], wider=wider)
 
     def scheme(self, module: str, role: Role, device: torch.device) -> Scheme | None:
         if self.format:
@@ -63,10 +75,12 @@ class Quantization:
             return self.format.scheme(module) if is_covered else None
         if not self.at_load or role == "exact":
             return None
+        is_wider = module in self.wider
         if ops.is_gpu(device):
-            return self.at_load if role == "block" else None
+            return None if role == "head" else _WIDER_ON_A_GPU if is_wider else self.at_load
         # A small model's head is a third of what a CPU reads for each token. Four bits hurt there.
-        return Scheme("rotated") if role == "head" or self.at_load.kind == "int8" else self.at_load
+        has_eight_bits = is_wider or role == "head" or self.at_load.kind == "int8"
+        return Scheme("rotated") if has_eight_bits else self.at_load
 
 
 def find_quantization(config: Any, repository: Repository) -> Quantization:
@@ -85,7 +99,7 @@ def find_quantization(config: Any, repository: Repository) -> Quantization:
                 f"quantization={asked!r}, but {repository} is not a quantised checkpoint. To "
                 f"quantise it as it loads, use one of {', '.join(_AT_LOAD)}."
             )
-        return Quantization(at_load=_AT_LOAD[asked] if asked else None)
+        return Quantization.at_loading(asked, config, repository) if asked else Quantization()
     if (name := _ALIASES.get(method, method)) not in _FORMATS:
         raise refused(f"quant_method {method!r}")
     if asked and _ALIASES.get(asked, asked) != name:
@@ -103,6 +117,7 @@ def _stored(config: Any, repository: Repository) -> tuple[str | None, dict[str, 
         if values := getattr(config, key, None) or getattr(config.get_text_config(), key, None):
             values = parse(values, dict[str, Any])
             values |= parse(values.get("quantization_config") or {}, dict[str, Any])  # SparseML
+            method = "modelopt" if "quant_algo" in values else method  # Some omit quant_method.
             return str(values.get("quant_method", method)).lower(), values
     for name, method in SIDE_FILES.items():
         if values := repository.read_json(name):
