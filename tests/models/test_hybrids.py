@@ -41,6 +41,7 @@ def assert_matches(llm, model, prompt=PROMPT, max_tokens=6):
 def save_wrapped(folder, name, original=True, **changes):
     inner, tower = WRAPPED[name]
     text = FAMILIES[inner] | changes
+    tower = tower | ({"out_hidden_size": text["hidden_size"]} if "out_hidden_size" in tower else {})
     tied = {"tie_word_embeddings": text.get("tie_word_embeddings", False)}
     config = AutoConfig.for_model(name, text_config=text | tied, vision_config=tower, **tied)
     return tiny_hybrids.save_config(
