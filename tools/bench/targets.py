@@ -34,7 +34,7 @@ WIDE = transformers.LlamaConfig(
     vocab_size=49152,
     tie_word_embeddings=True,
 )
-BITS = {None: (16, 16), "int8": (8.2, 8.2), "int4": (5, 8.2)}  # Of the layers, and of the head.
+BITS = {None: (16, 16), "int8": (8.2, 8.2), "int4": (5.4, 8.2)}  # Of the layers and the head.
 PEERS = "llama.cpp", "openvino", "transformers"
 WORKLOADS = "decode", "prefill", "batch"
 NEAR_THE_LIMIT = 0.9
