@@ -77,7 +77,7 @@ class Answerer:
     def prepare(self, prompt: Prompt, max_tokens: int | None) -> PreparedRequest:
         """A request for so many tokens, or with None for all that the context has room for."""
         given = self._settings | {"max_tokens": max_tokens}
-        settings = {"temperature": 0} | self.llm.requests.defaults.fill_in(given)
+        settings: dict[str, Any] = {"temperature": 0} | self.llm.requests.defaults.fill_in(given)
         params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
         return self.llm.prepare(prompt, params)
 
