@@ -1,5 +1,7 @@
-"""The time from a command to its first token, for `overheads.py`."""
+#!/usr/bin/env python
+"""The time from a command to its first token, for `overheads.py`, or for the models named."""
 
+import argparse
 import json
 import os
 import socket
@@ -26,10 +28,10 @@ llm = LLM({!r}, quantization={!r})
 llm.generate("Hello", SamplingParams(max_tokens=1), use_tqdm=False)
 """
 
-CHAT = f"""
+CHAT = """
 from octavo import LLM, SamplingParams
 messages = [dict(role="user", content="Hello")]
-LLM({DEFAULT_MODEL!r}).chat(messages, SamplingParams(max_tokens=1), use_tqdm=False)
+LLM({!r}).chat(messages, SamplingParams(max_tokens=1), use_tqdm=False)
 """
 
 TRANSFORMERS = f"""
@@ -96,7 +98,7 @@ def _generating(model: str) -> dict[str, Callable[[], float]]:
 
 
 SMALL = _generating(DEFAULT_MODEL) | {
-    "LLM.chat": partial(program, CHAT),
+    "LLM.chat": partial(program, CHAT.format(DEFAULT_MODEL)),
     "octavo generate": partial(until_output, "-m", "octavo", "generate", "Hello"),
     "octavo serve": server,
     "transformers, for comparison": partial(program, TRANSFORMERS),
@@ -113,3 +115,12 @@ def report(cases: dict[str, Callable[[], float]], rounds: int = 3) -> None:
     print(f"to the first token, and as a multiple of `import torch` (target: {TARGET})")
     for name, seconds in zip(cases, medians, strict=True):
         print(f"  {name}: {seconds:.2f} s, {seconds / medians[0]:.2f}x")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", help="each is started once before it is timed")
+    chats = {model: partial(program, CHAT.format(model)) for model in parser.parse_args().models}
+    for chat in list(chats.values())[1:]:
+        chat()
+    report(chats)
