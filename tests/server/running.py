@@ -72,15 +72,19 @@ class Server:
         assert response.status == 200, response.data
         return json.loads(response.data)
 
+    def metrics_page(self):
+        return self.fetch("/metrics").data.decode()
+
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.fetch("/metrics").data.decode())
-        (value,) = (
+        families = text_string_to_metric_families(self.metrics_page())
+        values = [
             sample.value
             for family in families
             for sample in family.samples
-            if sample.name == f"octavo:{name}" and labels.items() <= sample.labels.items()
-        )
-        return value
+            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+        ]
+        assert values, f"there is no {name}"
+        return sum(values)
 
     def wait_until_idle(self):
         names = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"

@@ -1,9 +1,12 @@
 """How the server starts and ends."""
 
 import json
+import re
+import shutil
 import signal
 import socket
 import sys
+from urllib.request import urlopen
 
 import openai
 import psutil
@@ -60,17 +63,29 @@ def test_sigterm_drains(talker, tmp_path, tokenizer):
 
 
 @pytest.mark.extended
-def test_a_stalled_engine_fails_requests_and_health(talker, tmp_path):
-    with Server(tmp_path / "log", talker, "--step-timeout", 3) as server:
-        chunks = stream(server, 32000)
+def test_a_stalled_engine_is_replaced_and_a_lost_one_ends_the_server(talker, tmp_path):
+    folder = shutil.copytree(talker, tmp_path / "model")
+    with Server(tmp_path / "log", folder, "--step-timeout", 4, "--metrics-port", 0) as server:
+        (apart,) = re.findall(r"metrics at http://(.*)/metrics", server.log.read_text())
+        assert server.fetch("/metrics").status == 404
+        server.metrics_page = lambda: urlopen(f"http://{apart}/metrics").read().decode()
+
         server.engine.suspend()
-        whole = server.send("/v1/completions", {"prompt": "Hi"})
-        with pytest.raises(openai.APIError, match="no step in 3 s"):
+        early = server.send("/v1/completions", {"prompt": "Hi"})
+        wait_until(lambda: server.fetch("/ready").status == 503)
+        assert server.fetch("/health").status == 200 and has_ended(server.engine)
+        late = server.send("/v1/completions", {"prompt": "Hi"})
+        assert (early.getresponse().status, late.getresponse().status) == (200, 200)
+        assert server.fetch("/ready").status == 200
+        assert server.metric("engine_restarts_total") == 1
+
+        chunks = stream(server, 32000)
+        (folder / "model.safetensors").unlink()
+        psutil.Process(server.process.pid).children()[0].kill()
+        with pytest.raises(openai.APIError, match="3 restarts failed"):
             list(chunks)
-        assert whole.getresponse().status == 503
-        assert server.fetch("/health").status == 503
-        assert server.fetch("/v1/completions", {"prompt": "Hi", "stream": True}).status == 503
-        assert has_ended(server.engine)
+        assert server.process.wait(60) == 1
+        assert "Traceback" not in server.log.read_text()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a frozen engine cannot notice")
@@ -95,6 +110,7 @@ def test_even_a_frozen_engine_dies_with_the_server(talker, tmp_path):
         (["--api-key", ""], "api_key"),
         (["--api-key"], "api_key"),
         (["--api-key", "key", "org/model"], "name the model first"),
+        (["--metrics-port", "1", "--port", "1"], "must differ"),
         ([], "choose another --host or --port"),
     ],
 )

@@ -1,12 +1,14 @@
 """Metrics, disconnects and overload, on a server that goes on running."""
 
 import json
+import math
 import re
 
 import psutil
 import pytest
 
 import octavo
+from octavo import ops
 from tests.server.running import KEY, wait_until
 
 ENDLESS = {"prompt": "Hi", "max_tokens": 30000, "ignore_eos": True}
@@ -36,12 +38,52 @@ def test_metrics_count_what_happened(server):
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
+        "request_queue_time_seconds_count": 2,
+        "request_prefill_kv_computed_tokens_sum": 48,
+        "request_max_num_generation_tokens_sum": 6,
+        "request_params_max_tokens_sum": 6,
+        "request_params_n_sum": 4,
     }
     server.wait_until_idle()
-    before = {name: server.metric(name, model_name="tiny") for name in expected}
+    before = {name: server.metric(name, model_name="tiny", engine="0") for name in expected}
     for _ in range(2):
         server.json("/v1/completions", SHORT | {"n": 2, "cache_salt": "metrics"})
     assert {name: server.metric(name) - before[name] for name in expected} == expected
+
+
+def test_a_requests_phases_add_up(server):
+    names = "queue", "prefill", "decode", "inference"
+    names = [*(f"request_{name}_time" for name in names), "e2e_request_latency"]
+    server.wait_until_idle()
+    before = [server.metric(f"{name}_seconds_sum") for name in names]
+    server.json("/v1/completions", SHORT | {"max_tokens": 30})
+    spent = [server.metric(f"{n}_seconds_sum") - old for n, old in zip(names, before, strict=True)]
+    queue, prefill, decode, inference, whole = spent
+    assert min(spent) > 0 and prefill + decode == pytest.approx(inference)
+    assert queue + inference < whole
+
+
+def test_routers_and_dashboards_find_their_series(server):
+    page = server.metrics_page()
+
+    def bounds(name):
+        return [float(le) for le in re.findall(rf'^vllm:{name}_bucket.*le="(.*?)"', page, re.M)]
+
+    assert bounds("request_params_n") == [1, 2, 5, 10, 20, math.inf]
+    assert bounds("request_prompt_tokens")[-3:] == [10000, 20000, math.inf]
+    assert len(bounds("request_time_per_output_token_seconds")) == 20
+    assert server.metric("cache_config_info", block_size="16", engine="0") == 1
+    (pages,) = re.findall(r'num_gpu_blocks="(\d+)"', page)
+    assert f"cache: {int(pages) * 16:,} tokens" in server.log.read_text()
+    assert "octavo:" not in page and "GET /metrics" not in server.log.read_text()
+
+
+def test_the_log_begins_with_what_is_loaded(server, talker, reference):
+    log = server.log.read_text()
+    assert f"model: {talker}, float32, up to 32,768 tokens" in log
+    assert re.search(rf"device: .* CPU with \d+ threads?, {ops.cpu_level()} kernels", log)
+    (mebibytes,) = re.findall(r"memory: (\S+) MiB of weights and .* of cache", log)
+    assert float(mebibytes) == pytest.approx(reference.num_parameters() * 4 / 2**20, rel=0.05)
 
 
 def test_process_metrics_include_the_engine(server):

@@ -1,6 +1,7 @@
 """One server with two ranks, adapters and speculation; and one with two replicas."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -9,7 +10,7 @@ import torch
 from tests import tiny
 from tests.executor.test_processes import gone, ranks_of
 from tests.frontend.inputs.test_lora import save_adapter
-from tests.server.running import Server, wait_until
+from tests.server.running import Server
 
 pytestmark = [
     pytest.mark.extended,
@@ -90,16 +91,30 @@ def test_acceptance_is_in_the_metrics(server, client):
     assert 0 < drafted == accepted < 600
 
 
-def test_a_frozen_rank_fails_open_requests_and_health(server):
-    ranks = ranks_of(server.engine)
-    body = {"prompt": "a", "max_tokens": 30000, "ignore_eos": True, "stream": True}
+def answer_despite(server, fault, body):
+    """The tokens of each choice of a stream, which `fault` strikes once it has begun."""
+    body = body | {"max_tokens": 600, "seed": 1, "n": 2}
+    body |= dict.fromkeys(["ignore_eos", "stream", "return_token_ids"], True)
     stream = server.send("/v1/completions", body).getresponse()
-    stream.readline()
-    ranks[1].suspend()
-    *_, error, _ = filter(None, stream.read().decode().split("\n"))
-    assert json.loads(error[6:])["error"]["message"].startswith("rank 1 on ")
-    assert server.fetch("/health").status == 503
-    wait_until(lambda: gone(ranks))
+    first = stream.readline()
+    fault()
+    tokens = {}
+    for event in (first + stream.read()).decode().split("\n\n")[:-2]:
+        for choice in json.loads(event[6:])["choices"]:
+            tokens.setdefault(choice["index"], []).extend(choice["token_ids"])
+    return tokens
+
+
+def test_a_stream_outlives_a_frozen_rank(server):
+    def freeze():
+        ranks[1].suspend()
+        (labels,) = re.findall(r"^vllm:lora_requests_info{(.*)}", server.metrics_page(), re.M)
+        assert labels == 'max_lora="1",running_lora_adapters="tuned",waiting_lora_adapters=""'
+
+    ranks, body = ranks_of(server.engine), {"model": "tuned", "prompt": "a"}
+    assert answer_despite(server, lambda: None, body) == answer_despite(server, freeze, body)
+    assert "rank 1 on " in server.log.read_text() and server.metric("engine_restarts_total") == 1
+    assert gone(ranks)
 
 
 def test_replicas_share_the_load_and_keep_their_prefixes(talker, tmp_path):
@@ -113,5 +128,8 @@ def test_replicas_share_the_load_and_keep_their_prefixes(talker, tmp_path):
         assert cached(prompts) == 0
         assert list(map(cached, prompts)) == [64] * 4
         server.wait_until_idle()
-        server.engine.kill()
-        wait_until(lambda: b"replica" in server.fetch("/health").data)
+        assert [server.metric("prompt_tokens_total", engine=i) for i in "01"] == [4 * 65] * 2
+        body = {"prompt": ["a", "b"]}
+        expected = answer_despite(server, lambda: None, body)
+        assert answer_despite(server, server.engine.kill, body) == expected
+        assert server.metric("engine_restarts_total") == 1

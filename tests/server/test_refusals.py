@@ -132,7 +132,7 @@ def test_unknown_models_and_routes(server, client):
 
 
 def test_the_key_guards_all_but_health(server):
-    paths = server.json("/openapi.json")["paths"].keys() - {"/health"}
+    paths = server.json("/openapi.json")["paths"].keys() - {"/health", "/ready"}
     assert VALID.keys() < paths
     for path in [*paths, "/openapi.json", "/llm/metrics", "/unknown"]:
         for header in "", "Bearer ", f"Bearer {KEY}s", f"Basic {KEY}", "Bearer é":
@@ -140,6 +140,7 @@ def test_the_key_guards_all_but_health(server):
             assert response.status == 401
             assert json.loads(response.data)["error"]["type"] == "authentication_error"
     assert server.fetch("/health", headers={}).status == 200
+    assert server.fetch("/ready", headers={}).status == 200
     assert server.fetch("/llm/health", headers={}).status == 200
     assert server.fetch("/llm/version", headers={"Authorization": "bearer other"}).status == 200
 

@@ -69,7 +69,7 @@ async def soak(url: str, process: psutil.Process, rounds: int) -> None:
             ends = await asyncio.gather(*(stream(session) for _ in range(500)))
             await asyncio.sleep(1)
             async with session.get("/metrics") as response:
-                gauges = re.findall(r"^octavo:(?:num_req|kv_c).* (.*)", await response.text(), re.M)
+                gauges = re.findall(r"^vllm:(?:num_req|kv_c).* (.*)", await response.text(), re.M)
             print(
                 *(f"{ends.count(end):5}" for end in ("whole", "cut", "error")),
                 *(f"{float(value):8g}" for value in gauges),

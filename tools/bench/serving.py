@@ -11,10 +11,12 @@ import psutil
 
 
 @contextmanager
-def server(flags: list[str]) -> Iterator[tuple[str, psutil.Process]]:
+def server(flags: list[str], script: str | None = None) -> Iterator[tuple[str, psutil.Process]]:
+    """`script` is a program to run in place of the `octavo` command."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "octavo", "serve", *flags, "--log-level", "warning"]
+    program = [script] if script else ["-m", "octavo"]
+    command = [sys.executable, *program, "serve", *flags, "--log-level", "warning"]
     with subprocess.Popen([*command, "--port", str(port)]) as process:
         try:
             while not accepts(port):

@@ -1,8 +1,10 @@
 """The messages between frontend and engine: requests, aborts and controls in, reports out."""
 
+from operator import add
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from octavo.core.lifecycle import LifecycleOperation
 from octavo.core.rules import Rules
@@ -107,6 +109,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     """If set, the samples are the best beams, built from the top `sampling.logprobs` tokens."""
     resume_points: tuple[int, ...] = ()
     """Where later prompts are likely to part from this one. A recurrent state is kept there."""
+    progress: tuple[list[int] | None, ...] = ()
+    """If an earlier engine began the request: each sample's tokens, or None if it has ended."""
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -171,6 +175,8 @@ class Delta(Struct, omit_defaults=True):
     """The error ended a whole step, so it says nothing about this request."""
     cached_tokens: int | None = None
     """How much of the prompt was a prefix hit. Only in the first delta of the first sample."""
+    started: float | None = None
+    """When the sample was first scheduled, by `time.monotonic`. Only in that same delta."""
     prompt_logprobs: list[TokenLogprobs] | None = None
     """Logprobs of each prompt token but the first. Only in the same delta as `cached_tokens`."""
     pooled: bytes | None = None
@@ -204,6 +210,17 @@ class EngineStats(Struct, frozen=True, array_like=True):
     offload_disk_errors: int = 0
     offload_host_bytes: int = 0
     """Not a total, but what host memory holds now."""
+    restarts: int = 0
+    recovering: int = 0
+    """1 while new requests wait for a restart, or for the search for its cause."""
+
+    def __add__(self, other: "EngineStats") -> "EngineStats":
+        return EngineStats(*map(add, astuple(self), astuple(other)))
+
+    def totals(self) -> "EngineStats":
+        """What is left of these figures once the engine is gone."""
+        load = "running", "waiting", "pages_held", "pages", "slots_held", "slots"
+        return replace(self, **dict.fromkeys(load, 0), offload_host_bytes=0, recovering=0)
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
@@ -214,3 +231,4 @@ class Report(Struct, frozen=True, omit_defaults=True):
     in_control: bool = False
     """The engine now starts on a `Control`, which may take far longer than a step."""
     answer: Answer | None = None
+    replica: int = 0

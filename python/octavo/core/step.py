@@ -41,6 +41,21 @@ class RotaryRegimes(Struct, frozen=True):
         return self.original_length - length
 
 
+class Setup(Struct, frozen=True, kw_only=True):
+    """What is loaded, and on what, for the log. Sizes are of all ranks together."""
+
+    device: str = ""
+    kernels: str = ""
+    dtype: str = ""
+    weight_bytes: int = 0
+    page_bytes: int = 0
+    state_bytes: int = 0
+
+    def __add__(self, other: "Setup") -> "Setup":
+        sizes = "weight_bytes", "page_bytes", "state_bytes"
+        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in sizes})
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     """What a loaded model and its cache can take. The runner reports it at start-up."""
 
@@ -74,6 +89,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     """The draft model's weights as a fraction of the main model's: a first guess of its cost."""
     offloading: Offloading | None = None
     """The tiers of the prefix cache below the device's, if there are any."""
+    setup: Setup = Setup()
 
     @staticmethod
     def common(each: "Sequence[Limits]") -> "Limits":
@@ -81,7 +97,9 @@ class Limits(Struct, frozen=True, kw_only=True):
         sized = "pages", "state_slots", "max_sequences"
         least = {name: min(getattr(e, name) for e in each) for name in sized}
         tiers = [e.offloading for e in each if e.offloading]
-        return replace(each[0], **least, offloading=reduce(add, tiers) if tiers else None)
+        offloading = reduce(add, tiers) if tiers else None
+        setup = reduce(add, (e.setup for e in each))
+        return replace(each[0], **least, offloading=offloading, setup=setup)
 
     @property
     def token_groups(self) -> tuple[AnyCacheSpec, ...]:

@@ -48,6 +48,7 @@ class _Search:
     finished: list[_Beam] = field(default_factory=list)
     """The best so far, best first."""
     cached_tokens: int | None = None
+    started: float | None = None
 
     def merit(self, beam: _Beam, length: int | None = None) -> float:
         """The beam's total logprob with the length penalty, by which beams are ranked."""
@@ -92,6 +93,7 @@ class _Search:
                 logprobs=list(map(attrgetter("logprobs"), path)),
                 finish_reason="stop" if stopped else "length",
                 cached_tokens=None if index else self.cached_tokens,
+                started=None if index else self.started,
             )
 
     def _may_improve(self, best: _Beam) -> bool:
@@ -164,7 +166,7 @@ class BeamSearches:
 
     def _take(self, search: _Search, delta: Delta) -> Iterator[Delta]:
         if search.cached_tokens is None:
-            search.cached_tokens = delta.cached_tokens
+            search.cached_tokens, search.started = delta.cached_tokens, delta.started
         search.logprobs[delta.index] = delta.logprobs[0]
         if len(search.logprobs) < len(search.round):
             return

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
@@ -70,8 +70,8 @@ class Constraint:
     Sequences with one grammar share a thread, so however many they are, they delay only each other.
     """
 
-    def __init__(self, grammar: Future[Grammar]) -> None:
-        self._grammar = grammar
+    def __init__(self, grammar: Future[Grammar], generated: Iterable[int] = ()) -> None:
+        self._grammar, self._generated = grammar, tuple(generated)
         self._builder = _builders.setdefault(grammar, _Builder())
         self._masks: Future[list[bytes]] | None = None
         self.cost = 0.0
@@ -126,4 +126,7 @@ class Constraint:
 
     @cached_property
     def _matcher(self) -> Matcher:
-        return self._grammar.result().start()
+        matcher = self._grammar.result().start()
+        for token in self._generated:  # By an earlier engine.
+            matcher.advance(token)
+        return matcher

@@ -6,6 +6,7 @@ rejected draft lowers it. Preemption frees the youngest sequence's pages and put
 head of the queue. A prompt that cannot be chunked waits there for a step with room for all of it.
 """
 
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -44,7 +45,7 @@ class Scheduler:
         """Whether a sequence that could start with this hit should wait for a longer one."""
 
     def add(self, request: Request, grammar: Future[Grammar] | None = None) -> list[Sequence]:
-        """Queue a sequence for each sample of the request."""
+        """Queue a sequence for each sample of the request that has not ended."""
         family, arrival = object(), next(self._arrivals)
         samples = [
             Sequence(
@@ -52,13 +53,17 @@ class Scheduler:
                 index,
                 family,
                 arrival,
-                list(request.prompt),
+                request.prompt + generated,
                 len(request.prompt),
-                Constraint(grammar) if grammar else None,
+                Constraint(grammar, generated) if grammar else None,
             )
-            for index in range(len(request.seeds))
+            for index, generated in enumerate(request.progress or [[]] * len(request.seeds))
+            if generated is not None
         ]
-        self.requests[request.id] = dict(enumerate(samples))
+        for sequence in samples:
+            if self._room(sequence) < 0:
+                sequence.enter_regime()
+        self.requests[request.id] = {sequence.index: sequence for sequence in samples}
         self.waiting.update(dict.fromkeys(samples))
         return samples
 
@@ -189,7 +194,7 @@ class Scheduler:
         source = self.cache.encoder.admit(sequence, state, plan)
         self.cache.fork(sequence, state, plan)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = state.computed
+            sequence.cached_tokens, sequence.started = state.computed, time.monotonic()
         admission = Admission(
             seq_index=state.seq_index,
             tokens=list(sequence.tokens),

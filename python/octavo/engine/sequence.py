@@ -63,6 +63,7 @@ class Sequence:
     awaited: Prefix | None = None
     """The end of a shared prefix that another sequence is computing."""
     cached_tokens: int | None = None
+    started: float | None = None
     forks: bool = False
     """Whether beams will go on from the end of the prompt, so that a partly filled page is kept."""
     partial_page: Prefix | None = None
@@ -87,7 +88,8 @@ class Sequence:
         wanted = self.request.sampling.prompt_logprobs
         # The logprobs of one regime must not be cached with the pages of another.
         restarted = self.rotary_length > len(self.request.prompt)
-        return -1 if wanted is None or self.index or restarted else wanted
+        reported = self.request.progress and self.request.progress[0]
+        return -1 if wanted is None or self.index or restarted or reported else wanted
 
     @property
     def logprobs_from(self) -> int | None:
@@ -121,7 +123,7 @@ class Sequence:
         """Append a step's tokens until one ends the sequence. A request may ask for none."""
         delta = Delta(self.request.id, self.index, finish_reason=None if tokens else "length")
         if self.index == 0 and self.generated == 0:
-            delta.cached_tokens = self.cached_tokens
+            delta.cached_tokens, delta.started = self.cached_tokens, self.started
             if self.num_top_logprobs >= 0:
                 delta.prompt_logprobs = [s for s in self.prompt_logprobs if s is not None]
         for token in tokens:

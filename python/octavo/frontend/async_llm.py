@@ -20,8 +20,8 @@ from octavo.core.validation import InvalidValue, checked
 from octavo.frontend.base import Frontend
 from octavo.frontend.client.base import EngineClient
 from octavo.frontend.client.engine_thread import EngineThread
+from octavo.frontend.client.replicas import engine_processes
 from octavo.frontend.client.rollouts import PauseMode, Rollouts
-from octavo.frontend.client.router import engine_processes
 from octavo.frontend.client.streams import Streams
 from octavo.frontend.inputs.lora import AnyAdapter
 from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest

@@ -69,6 +69,11 @@ class Frontend(ABC):
         self._embedder = Embedder(self.requests, model, texts) if model.pooling else None
 
     @property
+    def options(self) -> EngineOptions:
+        """The options that it started with, with each revision as a commit."""
+        return self._options
+
+    @property
     def embedder(self) -> Embedder:
         """The maker of embedding requests. Raises `InvalidValue` if the model generates."""
         if self._embedder is None:

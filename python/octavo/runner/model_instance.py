@@ -53,6 +53,7 @@ class ModelInstance:
         backend = choose_backend(options.device.attention_backend, needs)
         for layer in attention:
             layer.backend = backend
+        self.attention_backend = backend.name
         self._eager = options.device.enforce_eager or not (backend.replayable and model.recordable)
         self._longest_captured = options.device.max_seq_len_to_capture
         self._source = repository, dtype, device

@@ -13,6 +13,7 @@ from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.core.transfers import OnOutcome, Transfer
 from octavo.layers.collectives import SINGLE_RANK, ParallelState
 from octavo.models.transforms.lora import apply_lora
+from octavo.runner.description import describe
 from octavo.runner.device import upload, working_on
 from octavo.runner.hooks.base import StepHook
 from octavo.runner.hooks.encoder import EncoderHook
@@ -124,7 +125,8 @@ class Runner:
             self._profile_run()
             self.limits = self._with_cache(self.limits, *self._gpu_budget.left())
             self._gpu_budget = None
-        limits = self.limits
+        setup = describe(self._instances, self.limits, self._shard.dtype)
+        limits = self.limits = replace(self.limits, setup=setup)
         self._target.allocate_cache(limits.pages, limits.state_slots)
         if proposer := self._proposer:
             slots = limits.max_sequences * proposer.slots_per_sequence

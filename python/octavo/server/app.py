@@ -13,6 +13,7 @@ from octavo.server.anthropic.api import anthropic_api
 from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
 from octavo.server.http import status
+from octavo.server.http.addresses import OtherPort, RootPath
 from octavo.server.http.apis import Api, Apis
 from octavo.server.http.auth import RequireKey
 from octavo.server.http.origins import RequireOrigin, is_loopback
@@ -30,15 +31,29 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
     app = FastAPI(
         title="Octavo",
         version=octavo.__version__,
-        root_path=options.root_path.rstrip("/"),
         docs_url=None,  # These pages run scripts from another site.
         redoc_url=None,
-        exception_handlers=dict.fromkeys([HTTPException, ApiError, GenerationError], _on_error),
+        exception_handlers=_handlers(),
     )
     app.state.apis = apis = Apis([make(service) for make in APIS])
-    app.include_router(status.router(service, metrics))
+    app.include_router(status.router(service))
+    if options.metrics_port is None:
+        app.include_router(status.metrics_router(metrics))
     _add_routes(app, service, apis)
     _add_middleware(app, apis, options)
+    if options.metrics_port is not None:
+        other = _metrics_app(service, metrics, apis, options)
+        app.add_middleware(OtherPort, port=options.metrics_port, other=other)
+    return app
+
+
+def _metrics_app(service: Service, metrics: Metrics, apis: Apis, options: HttpOptions) -> FastAPI:
+    """The app of `metrics_port`. It asks for no key, since routers' scrapers have none."""
+    app = FastAPI(openapi_url=None, exception_handlers=_handlers())
+    app.state.apis = apis
+    app.include_router(status.metrics_router(metrics))
+    app.include_router(status.router(service))
+    app.add_middleware(RequireOrigin, apis=apis, allowed=(), private=is_loopback(options.host))
     return app
 
 
@@ -77,6 +92,12 @@ def _add_middleware(app: FastAPI, apis: Apis, options: HttpOptions) -> None:
         )
     private = is_loopback(options.host) and not (keys or options.root_path)
     app.add_middleware(RequireOrigin, apis=apis, allowed=origins, private=private)
+    if options.root_path:
+        app.add_middleware(RootPath, path=options.root_path)
+
+
+def _handlers() -> dict[Any, Any]:
+    return dict.fromkeys([HTTPException, ApiError, GenerationError], _on_error)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -6,26 +6,37 @@ import socket
 import ssl
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from octavo.core.options import EngineOptions
+from octavo.core.outputs import GenerationError
 from octavo.core.system.imports import importing
 from octavo.core.validation import InvalidValue
-from octavo.frontend.client.router import engine_processes
+from octavo.frontend.client.replicas import engine_processes
 from octavo.frontend.pinning import pinned
 from octavo.runner.memory.fit import check_gguf_fits
 from octavo.server.options import ApiOptions, HttpOptions
 
 _UNREAD_SECONDS = 600
 
+_logger = logging.getLogger("octavo")
+
 
 def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
-    """Serve until SIGTERM or Ctrl-C."""
+    """Serve until SIGTERM or Ctrl-C, or until the engine is lost for good, which is an error."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("octavo").setLevel(http.log_level.upper())
     # uvicorn raises the signal again once it has drained. By default that would skip all cleanup.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     check_certificate(http)
-    with _bind(http) as listener, ExitStack() as stack:
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(_bind(http.host, http.port, "--port"))]
+        http = replace(http, port=listeners[0].getsockname()[1])
+        if http.metrics_port is not None:
+            listeners += [
+                stack.enter_context(_bind(http.host, http.metrics_port, "--metrics-port"))
+            ]
+            http = replace(http, metrics_port=listeners[1].getsockname()[1])
         engine = pinned(engine)
         check_gguf_fits(engine)
         link = stack.enter_context(closing(engine_processes(engine, http.step_timeout)))
@@ -36,26 +47,31 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
             from octavo.server.http.server import HttpServer
             from octavo.server.metrics import Metrics
             from octavo.server.service import Service
+            from octavo.server.summary import summary
 
         with AsyncLLM.over(link, engine) as llm:
             service = Service(llm, engine.model.model, api, http.max_open_sequences)
-            metrics = Metrics(llm.streams, service.names[0])
-            HttpServer(build_app(service, metrics, http), service, metrics, http).run([listener])
+            for line in summary(engine, llm.requests.limits):
+                _logger.info("%s", line)
+            metrics = Metrics(service)
+            server = HttpServer(build_app(service, metrics, http), service, metrics, http)
+            server.run(listeners)
+    if server.failure:
+        raise GenerationError(f"the server has stopped: {server.failure}")
 
 
-def _bind(options: HttpOptions) -> socket.socket:
+def _bind(host: str, port: int, flag: str) -> socket.socket:
     """Reserve the port. Connections are refused until the model is ready."""
-    listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     if sys.platform == "linux":  # Drops a client that has stopped reading, or has vanished.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
     try:
-        listener.bind((options.host, options.port))
+        listener.bind((host, port))
     except OSError as error:
         listener.close()
         raise InvalidValue(
-            f"cannot listen on {options.host}:{options.port} ({error.strerror}); "
-            f"choose another --host or --port"
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another --host or {flag}"
         ) from None
     return listener
 

@@ -100,9 +100,12 @@ class HttpOptions(OptionGroup):
         "127.0.0.1", "The address to listen on, or $OCTAVO_HOST. 0.0.0.0 is every interface."
     )
     port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, "0 takes a free port, and logs it.")
+    metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = option(
+        None, "Serve /metrics on this port of the same host, with no key, and not beside the API."
+    )
     api_key: _Keys | None = option(
         None,
-        "Every route but /health needs one of these. "
+        "Every route but /health and /ready needs one of these. "
         "Default: $OCTAVO_API_KEY or $VLLM_API_KEY, or else none is needed.",
     )
     root_path: str = option("", "The path under which a proxy publishes the server.")
@@ -125,7 +128,7 @@ class HttpOptions(OptionGroup):
         4096, "The most sequences running or waiting. A request beyond them gets a 429."
     )
     step_timeout: Annotated[float, Meta(ge=1, le=1e6)] = option(
-        300.0, "An engine that finishes no step in this many seconds has stalled, and is ended."
+        300.0, "An engine that finishes no step in this many seconds is restarted."
     )
     shutdown_timeout: _Seconds = option(30.0, "Seconds that open requests get after SIGTERM.")
 
@@ -136,6 +139,8 @@ class HttpOptions(OptionGroup):
                 raise InvalidValue(f"{name} needs ssl_certfile too", name)
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise InvalidValue("ssl_cert_reqs needs ssl_ca_certs too", "ssl_cert_reqs")
+        if self.port and self.metrics_port == self.port:
+            raise InvalidValue("metrics_port must differ from port, or be left out", "metrics_port")
         self.origins()  # A mistake is found before the model loads.
 
     def keys(self) -> tuple[str, ...]:

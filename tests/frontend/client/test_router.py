@@ -41,7 +41,16 @@ def test_others_go_to_the_idlest_and_both_ends_and_aborts_count():
     router.on_report(0, Report([], EngineStats(running=2)))
     router.on_report(1, Report([Delta("d", 0, finish_reason="stop")], EngineStats(running=1)))
     assert route("f", 9) == 1
-    assert listener.on_report.call_args.args[0].stats.running == 3
+    assert listener.on_report.call_args.args[0].replica == 1
+
+
+def test_a_replica_that_is_restarting_gets_no_request_while_another_is_up():
+    router, route, _, _ = make_router()
+    assert route("a", 7) == 0
+    router.on_report(0, Report([], EngineStats(recovering=1)))
+    assert [route(name, 7) for name in "bc"] == [1, 1]
+    router.on_report(1, Report([], EngineStats(recovering=1)))
+    assert route("d", 8) == 0
 
 
 def test_a_control_reaches_every_replica_and_is_answered_once():

@@ -77,7 +77,7 @@ class ScriptedServer(Server):
         options = ApiOptions(chat_template=TEMPLATE, **options)
         self.service = Service(llm, "tiny", options, capacity=8)
         http = HttpOptions(api_key=[KEY, "other"])
-        self._app = build_app(self.service, Metrics(llm.streams, "tiny"), http)
+        self._app = build_app(self.service, Metrics(self.service), http)
         self._run, llm.streams.run = llm.streams.run, self._run_dictated
 
     def say(self, *replies):

@@ -1,5 +1,6 @@
 """The interface through which `AsyncLLM` reaches an engine, wherever that runs."""
 
+from collections.abc import Set
 from typing import Protocol
 
 from octavo.core.messages import EngineInput, Report
@@ -8,6 +9,10 @@ from octavo.core.step import Limits
 
 class Listener(Protocol):
     """The receiver of what an engine says. Its methods are called on a thread of the client's."""
+
+    @property
+    def restart_barriers(self) -> Set[str]:
+        """Why a new engine would differ from this one. With any reason, a death is fatal."""
 
     def on_report(self, report: Report) -> None: ...
 

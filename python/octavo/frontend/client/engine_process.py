@@ -5,7 +5,6 @@ while the parent imports the rest.
 """
 
 import atexit
-import logging
 import threading
 
 from msgspec import msgpack
@@ -21,8 +20,6 @@ from octavo.frontend.client.base import Listener
 from octavo.frontend.client.engine_loop import IDLE_REPORT_SECONDS
 
 _CONTROL_TIMEOUTS = 12  # An hour by default, which is what ranks get to load a model.
-
-_logger = logging.getLogger("octavo")
 
 
 class EngineProcess:
@@ -95,6 +92,4 @@ class EngineProcess:
 
     def _on_lost(self, missed: str | None) -> None:
         ending = self._child.end(patience=0) if missed else self._child.end()
-        cause = missed or self._fatal_error or f"the engine's process {ending}"
-        _logger.error("%s; restart the server", cause)
-        self._listener.on_failure(cause)
+        self._listener.on_failure(missed or self._fatal_error or f"the engine's process {ending}")

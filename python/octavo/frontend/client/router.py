@@ -6,13 +6,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
-from octavo.core.messages import Answer, Control, EngineInput, EngineStats, Report, Request
-from octavo.core.options import EngineOptions
+from octavo.core.messages import Answer, Control, EngineInput, Report, Request
 from octavo.core.step import Limits
 from octavo.frontend.client.base import EngineClient, Listener
-from octavo.frontend.client.engine_process import EngineProcess
 
 _STRIDE = 64  # Tokens between the prefixes that are remembered.
 _MAX_PREFIXES = 1 << 16
@@ -20,15 +18,8 @@ _MAX_PREFIXES = 1 << 16
 _SLACK, _SLACK_RATIO = 4, 0.25
 
 
-def engine_processes(options: EngineOptions, step_timeout: float) -> EngineClient:
-    """Start a process for each replica, and return one client for all of them."""
-    count = options.parallel.data_parallel_size
-    clients = [EngineProcess(options, step_timeout, replica) for replica in range(count)]
-    return Router(clients) if count > 1 else clients[0]
-
-
 class Router:
-    """An `EngineClient` over several replicas, which also adds their reports together."""
+    """An `EngineClient` over several replicas, which marks each report with its own."""
 
     def __init__(self, clients: Sequence[EngineClient]) -> None:
         self._clients = clients
@@ -36,14 +27,14 @@ class Router:
         self._open: dict[str, tuple[int, set[int]]] = {}  # A request's replica and open samples.
         self._answers: dict[int, list[Answer]] = {}  # By control, until every replica's is in.
         self._loads = [0] * len(clients)
-        self._stats = [EngineStats()] * len(clients)
+        self._recovering = [False] * len(clients)
         # The replica that last got each prefix, by hash: a collision costs only speed.
         self._owners: OrderedDict[int, int] = OrderedDict()
 
     def open(self, listener: Listener) -> Limits:
         self._listener = listener
         try:
-            each = [client.open(_Replica(self, i)) for i, client in enumerate(self._clients)]
+            each = [c.open(_Replica(self, i, listener)) for i, c in enumerate(self._clients)]
         except BaseException:
             self.close()
             raise
@@ -76,10 +67,9 @@ class Router:
             for delta in report.deltas:
                 if delta.finish_reason and delta.request_id in self._open:
                     self._end(delta.request_id, delta.index)
-            self._stats[replica] = report.stats
-            total = EngineStats(*map(sum, zip(*map(astuple, self._stats), strict=True)))
+            self._recovering[replica] = bool(report.stats.recovering)
             answer = report.answer and self._gather(report.answer)
-        self._listener.on_report(replace(report, stats=total, answer=answer))
+        self._listener.on_report(replace(report, answer=answer, replica=replica))
 
     def on_failure(self, replica: int, reason: str) -> None:
         self._listener.on_failure(f"replica {replica}: {reason}")
@@ -96,10 +86,12 @@ class Router:
 
     def _choose(self, request: Request) -> int:
         keys = _prefix_keys(request)
-        least = min(self._loads)
+        loads = {i: load for i, load in enumerate(self._loads) if not self._recovering[i]}
+        loads = loads or dict(enumerate(self._loads))
+        idlest = min(loads, key=loads.__getitem__)
+        most = loads[idlest] * (1 + _SLACK_RATIO) + _SLACK
         owners = (self._owners[key] for key in reversed(keys) if key in self._owners)
-        roomy = (i for i in owners if self._loads[i] <= least * (1 + _SLACK_RATIO) + _SLACK)
-        replica = next(roomy, self._loads.index(least))
+        replica = next((i for i in owners if i in loads and loads[i] <= most), idlest)
         for key in reversed(keys):
             self._owners[key] = replica
             self._owners.move_to_end(key)
@@ -119,7 +111,8 @@ class Router:
 class _Replica:
     """A `Listener` that tells the router which replica is speaking."""
 
-    def __init__(self, router: Router, index: int) -> None:
+    def __init__(self, router: Router, index: int, listener: Listener) -> None:
+        self.restart_barriers = listener.restart_barriers
         self._router = router
         self._index = index
 

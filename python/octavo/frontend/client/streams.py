@@ -3,13 +3,20 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from msgspec.structs import replace
-
-from octavo.core.messages import Abort, Delta, EngineInput, EngineStats, Report, TokenLogprobs
+from octavo.core.messages import (
+    Abort,
+    Delta,
+    EngineInput,
+    EngineStats,
+    Report,
+    Request,
+    TokenLogprobs,
+)
 from octavo.core.outputs import GenerationError, RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
 from octavo.frontend.client.controls import Controls
@@ -21,14 +28,30 @@ class EngineUnavailable(GenerationError):
     """An error that says that the engine has died, stalled or been closed for good."""
 
 
+@dataclass
+class Timeline:
+    """When things happened to a request, by `time.monotonic`, and on which replica."""
+
+    arrival: float
+    sent: float
+    """When it had been tokenised, and joined the queue."""
+    started: float | None = None
+    first_token: float | None = None
+    replica: int = 0
+
+
 class Observer(Protocol):
     """A receiver of each request's progress, for metrics."""
 
-    def prompt_done(self, tokens: int, cached: int, seconds: float) -> None: ...
+    def prompt_done(self, timeline: Timeline, tokens: int, cached: int) -> None: ...
 
-    def generated(self, tokens: int, seconds_since_last: float | None) -> None: ...
+    def generated(
+        self, timeline: Timeline, tokens: int, seconds_since_last: float | None
+    ) -> None: ...
 
-    def request_done(self, output: RequestOutput, tokens: int, seconds: float) -> None: ...
+    def request_done(
+        self, timeline: Timeline, request: Request, output: RequestOutput, tokens: int
+    ) -> None: ...
 
 
 class StreamOutput(NamedTuple):
@@ -63,6 +86,7 @@ class _Stream:
         self.prepared = prepared
         self.position = position
         self.consumer = consumer
+        self.timeline = Timeline(consumer.arrival, time.monotonic())
         self.builder = OutputBuilder(prepared)
         self.kind = (
             RequestOutputKind.FINAL_ONLY
@@ -95,13 +119,25 @@ class Streams:
     def __init__(self, send: Callable[[EngineInput], None]) -> None:
         self._send = send
         self._open: dict[str, _Stream] = {}
-        self.restart_barriers: set[str] = set()
         self.refusal: str | None = None
         """Why the engine takes no request for now, though it is well."""
         self.controls = Controls(send, self.check_engine)
         self.observer: Observer | None = None
-        self.stats = EngineStats()
+        self.engine_stats: dict[int, EngineStats] = {}
+        """The last figures of each replica."""
+        self.restart_barriers: set[str] = set()
+        """Add a reason here before making a change to the engine that a restart would undo."""
         self.failure: str | None = None
+
+    @property
+    def stats(self) -> EngineStats:
+        """The figures of all replicas together."""
+        return sum(list(self.engine_stats.values()), EngineStats())
+
+    def open_requests(self) -> Iterator[tuple[Request, bool]]:
+        """Each open request, and whether it has had any output."""
+        for stream in list(self._open.values()):
+            yield stream.prepared.request, bool(stream.last_delta_at)
 
     def check_engine(self) -> None:
         if self.failure:
@@ -157,10 +193,11 @@ class Streams:
 
     def on_report(self, report: Report) -> None:
         """Hand the deltas over, waking each event loop once for a whole step."""
-        self.stats = report.stats
+        self.engine_stats[report.replica] = report.stats
         by_loop = defaultdict(list)
         for delta in report.deltas:
             if stream := self._open.get(delta.request_id):
+                stream.timeline.replica = report.replica
                 by_loop[stream.consumer.loop].append((stream, delta))
         for loop, received in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.
@@ -170,7 +207,7 @@ class Streams:
 
     def on_failure(self, reason: str) -> None:
         self.failure = self.failure or reason
-        self.stats = replace(self.stats, running=0, waiting=0, pages_held=0, slots_held=0)
+        self.engine_stats = {i: stats.totals() for i, stats in list(self.engine_stats.items())}
         self.controls.fail_all(EngineUnavailable(self.failure))
         for consumer in {stream.consumer for stream in list(self._open.values())}:
             with suppress(RuntimeError):
@@ -201,11 +238,12 @@ class Streams:
 
 
 def _observe(observer: Observer, stream: _Stream, delta: Delta, now: float) -> None:
-    age = now - stream.consumer.arrival
+    timeline, request, builder = stream.timeline, stream.prepared.request, stream.builder
     if delta.cached_tokens is not None:
-        observer.prompt_done(len(stream.prepared.request.prompt), delta.cached_tokens, age)
+        timeline.started, timeline.first_token = delta.started, now
+        observer.prompt_done(timeline, len(request.prompt), delta.cached_tokens)
     if delta.tokens:
         last = stream.last_delta_at.get(delta.index)
-        observer.generated(len(delta.tokens), None if last is None else now - last)
-    if stream.builder.finished:
-        observer.request_done(stream.builder.whole(), stream.builder.num_sampled_tokens(), age)
+        observer.generated(timeline, len(delta.tokens), None if last is None else now - last)
+    if builder.finished:
+        observer.request_done(timeline, request, builder.whole(), builder.num_sampled_tokens())

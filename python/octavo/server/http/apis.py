@@ -10,11 +10,13 @@ from starlette.responses import Response
 from starlette.routing import Route, compile_path
 from starlette.types import Scope
 
+from octavo.frontend.outputs.builder import RequestFault
 from octavo.server.bodies import Json
 from octavo.server.endpoint import Endpoint
 from octavo.server.errors import ApiError
 
 _RETRY = {"Retry-After": "1"}
+_NO_RETRY = {"X-Should-Retry": "false"}  # The SDKs would send a request that ends engines again.
 
 
 class KeyHeader(NamedTuple):
@@ -48,6 +50,7 @@ class Api:
     ) -> Response:
         failure = ApiError.of(error)
         headers = _RETRY if failure.status == 429 else headers
+        headers = _NO_RETRY if isinstance(error, RequestFault) else headers
         return json_response(self.error_body(failure), failure.status, headers)
 
 

@@ -1,4 +1,4 @@
-"""API keys. They guard every path but /health, so that no new route can forget them."""
+"""API keys. They guard every path but the probes, so that no new route can forget them."""
 
 import hashlib
 import hmac
@@ -53,4 +53,5 @@ def _refusal(api: Api) -> ASGIApp:
 
 
 def is_health_check(scope: Scope) -> bool:
-    return scope["path"] in ("/health", scope.get("root_path", "") + "/health")
+    paths = scope["path"], scope["path"].removeprefix(scope.get("root_path", ""))
+    return any(path in ("/health", "/ready") for path in paths)

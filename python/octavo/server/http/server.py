@@ -25,6 +25,14 @@ from octavo.server.service import Service
 _logger = logging.getLogger("octavo")
 
 
+def _is_news(access: logging.LogRecord) -> bool:
+    """False for a probe or a scrape that succeeded: they may come many times a second."""
+    match access.args:
+        case (_, "GET", str(path), _, 200):
+            return not path.endswith(("/health", "/ready", "/metrics"))
+    return True
+
+
 class HttpServer(uvicorn.Server):
     """uvicorn's server, with limits on connections, a log of statistics and a timed shutdown."""
 
@@ -34,6 +42,8 @@ class HttpServer(uvicorn.Server):
         self._service = service
         self._options = options
         self._metrics = metrics
+        self.failure: str | None = None
+        """Why the server stopped, unless it was told to."""
         apis: Apis = app.state.apis
         # A head that is too large is refused before its path is known.
         connection = partial(
@@ -58,6 +68,7 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=math.ceil(options.shutdown_timeout) + 2,
         )
         super().__init__(config)
+        logging.getLogger("uvicorn.access").addFilter(_is_news)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         # A full collection would walk all of torch and transformers, and stall every stream.
@@ -67,11 +78,14 @@ class HttpServer(uvicorn.Server):
         options = self._options
         if options.log_stats_interval:
             self._logging = asyncio.create_task(self._metrics.log_every(options.log_stats_interval))
-        for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            scheme = "https" if options.ssl_certfile else "http"
-            address = f"[{host}]" if ":" in host else host
-            _logger.info("serving %s at %s://%s:%d", self._service.names[0], scheme, address, port)
+        if options.metrics_port is not None:
+            _logger.info("metrics at %s/metrics", self._url(options.metrics_port))
+        _logger.info("serving %s at %s", self._service.names[0], self._url(options.port))
+
+    async def on_tick(self, counter: int) -> bool:
+        """Whether to stop. A server that has lost its engine for good does."""
+        self.failure = self._service.llm.streams.failure
+        return await super().on_tick(counter) or self.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Give requests that outlast the timeout an error, just before uvicorn would drop them."""
@@ -81,3 +95,7 @@ class HttpServer(uvicorn.Server):
             "the server is shutting down; send the request again",
         )
         await super().shutdown(sockets)
+
+    def _url(self, port: int) -> str:
+        host, scheme = self._options.host, "https" if self._options.ssl_certfile else "http"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

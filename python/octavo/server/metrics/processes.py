@@ -1,10 +1,13 @@
 """Prometheus's `process_*` metrics, for the server together with its engines and ranks."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 import psutil
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+_SEARCH_SECONDS = 5.0  # Finding the descendants means reading every process of the machine.
 
 
 class ProcessTree:
@@ -13,11 +16,14 @@ class ProcessTree:
     def __init__(self) -> None:
         self._root = psutil.Process()
         self._seconds = 0.0
+        self._find_descendants()
 
     def collect(self) -> Iterator[Metric]:
+        if time.monotonic() - self._found_at > _SEARCH_SECONDS:
+            self._find_descendants()
         root = self._root
         seconds = resident = virtual = files = 0.0
-        for process in root, *root.children(recursive=True):
+        for process in root, *self._descendants:
             with suppress(psutil.Error), process.oneshot():  # It may have just ended.
                 times, memory = process.cpu_times(), process.memory_info()
                 seconds += times.user + times.system + times.children_user + times.children_system
@@ -35,3 +41,6 @@ class ProcessTree:
             ("start_time_seconds", "The server's start, since the Unix epoch.", root.create_time()),
         ]:
             yield GaugeMetricFamily(f"process_{name}", help, value)
+
+    def _find_descendants(self) -> None:
+        self._descendants, self._found_at = self._root.children(recursive=True), time.monotonic()
