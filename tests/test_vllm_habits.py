@@ -53,7 +53,7 @@ def test_a_wrong_choice_lists_the_right_ones(make_llm, option):
 
 @pytest.mark.parametrize(
     "field",
-    ["logprob_token_ids", "repetition_detection", "thinking_token_budget", "truncation_side"],
+    ["logprob_token_ids", "repetition_detection", "thinking_token_budget"],
 )
 @pytest.mark.parametrize("body", [ChatBody, CompletionBody])
 def test_a_generation_ignores_no_field_that_would_change_it(body, field):

@@ -10,6 +10,7 @@ from octavo import SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 VOCABULARY = 211
 
 LLAMA = {

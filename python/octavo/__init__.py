@@ -10,11 +10,15 @@ if TYPE_CHECKING:
     from octavo.core.engine_args import AsyncEngineArgs as AsyncEngineArgs
     from octavo.core.engine_args import EngineArgs as EngineArgs
     from octavo.core.lora_request import LoRARequest as LoRARequest
+    from octavo.core.outputs import ClassificationOutput as ClassificationOutput
+    from octavo.core.outputs import ClassificationRequestOutput as ClassificationRequestOutput
     from octavo.core.outputs import CompletionOutput as CompletionOutput
     from octavo.core.outputs import EmbeddingOutput as EmbeddingOutput
     from octavo.core.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
     from octavo.core.outputs import Logprob as Logprob
     from octavo.core.outputs import RequestOutput as RequestOutput
+    from octavo.core.outputs import ScoringOutput as ScoringOutput
+    from octavo.core.outputs import ScoringRequestOutput as ScoringRequestOutput
     from octavo.core.pooling_params import PoolingParams as PoolingParams
     from octavo.core.prompts import ExplicitEncoderDecoderPrompt as ExplicitEncoderDecoderPrompt
     from octavo.core.prompts import PromptType as PromptType
@@ -37,6 +41,8 @@ _HOMES = {
     "BeamSearchOutput": "core.beam_search",
     "BeamSearchParams": "core.beam_search",
     "BeamSearchSequence": "core.beam_search",
+    "ClassificationOutput": "core.outputs",
+    "ClassificationRequestOutput": "core.outputs",
     "CompletionOutput": "core.outputs",
     "EmbeddingOutput": "core.outputs",
     "EmbeddingRequestOutput": "core.outputs",
@@ -52,6 +58,8 @@ _HOMES = {
     "RequestOutput": "core.outputs",
     "RequestOutputKind": "core.sampling_params",
     "SamplingParams": "core.sampling_params",
+    "ScoringOutput": "core.outputs",
+    "ScoringRequestOutput": "core.outputs",
     "StructuredOutputsParams": "core.structured_outputs",
     "TextPrompt": "core.prompts",
     "TokensPrompt": "core.prompts",

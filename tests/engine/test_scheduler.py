@@ -116,6 +116,8 @@ def simulate(seed, features=False, cross_groups=0, **limits):
         requests = [with_features(rng, each, engine.limits) for each in requests]
     if engine.limits.state_slots:
         requests = [replace(r, resume_points=(rng.randint(0, len(r.prompt)),)) for r in requests]
+    if seed % 4 == 3:
+        requests = [replace(r, priority=int(r.id) % 3) for r in requests]
     arrivals, aborted, received = list(requests), set(), defaultdict(list)
     idle, rotary = 0, engine.limits.rotary
     while arrivals or engine.busy:

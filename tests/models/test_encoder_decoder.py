@@ -180,6 +180,8 @@ def test_truncation_keeps_the_start_and_the_end_token(load):
     (output,) = tiny.generate(llm, "abc" * 50, truncate_prompt_tokens=-1)
     expected = llm.get_tokenizer()("abc" * 50, truncation=True, max_length=96).input_ids
     assert output.encoder_prompt_token_ids == expected
+    (output,) = tiny.generate(llm, "abcdef", truncate_prompt_tokens=4, truncation_side="left")
+    assert output.encoder_prompt_token_ids == llm.get_tokenizer().encode("ef")
 
 
 def test_prompts_that_are_refused(load, whisper, make_llm):

@@ -169,6 +169,11 @@ def test_truncation_moves_an_image_and_never_cuts_one(load):
     assert answers(scored(llm, prompt, truncate_prompt_tokens=18)) == answers(scored(llm, short))
     with pytest.raises(ValueError, match="would cut into an image"):
         scored(llm, prompt, truncate_prompt_tokens=16)
+    whole, right = scored(llm, with_images("<image>?", WIDE)), {"truncation_side": "right"}
+    longer = with_images("<image>? Dropped.", WIDE)
+    assert answers(scored(llm, longer, truncate_prompt_tokens=18, **right)) == answers(whole)
+    with pytest.raises(ValueError, match="would cut into an image"):
+        scored(llm, longer, truncate_prompt_tokens=16, **right)
 
 
 def test_a_text_model_refuses_images(make_llm):

@@ -29,8 +29,16 @@ from octavo.server.options import HttpOptions
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 INTERNAL_MEMBERS = {
-    "octavo.LLM.embedder",
-    *(f"octavo.AsyncLLM.{name}" for name in ("embedder", "over", "prepare", "prepare_embedding")),
+    *(
+        f"octavo.{frontend}.{name}"
+        for frontend in ("LLM", "AsyncLLM", "AsyncLLMEngine")
+        for name in ("classifier", "embedder", "pooling_task", "scoring")
+    ),
+    *(
+        f"octavo.{frontend}.{name}"
+        for frontend in ("AsyncLLM", "AsyncLLMEngine")
+        for name in ("over", "prepare", "prepare_pooling")
+    ),
 }
 
 

@@ -109,6 +109,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     """If set, the samples are the best beams, built from the top `sampling.logprobs` tokens."""
     resume_points: tuple[int, ...] = ()
     """Where later prompts are likely to part from this one. A recurrent state is kept there."""
+    priority: int = 0
+    """A request with a lower number starts sooner, and is preempted later."""
     progress: tuple[list[int] | None, ...] = ()
     """If an earlier engine began the request: each sample's tokens, or None if it has ended."""
 

@@ -49,8 +49,8 @@ class ModelOptions(OptionGroup):
     download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto",
-        "auto is the checkpoint's 16-bit type, or bfloat16 for a float32 checkpoint. "
-        "float32 keeps activations and the KV cache in float32.",
+        "auto is the checkpoint's 16-bit type, or bfloat16 for a float32 checkpoint other than "
+        "a BERT-like classifier. float32 keeps activations and the KV cache in float32.",
     )
     max_model_len: Positive | None = option(
         None, "The most tokens in a sequence, prompt and output together. Default: the model's."
@@ -68,8 +68,8 @@ class ModelOptions(OptionGroup):
     )
     runner: Literal["auto", "generate", "pooling"] = option(
         "auto",
-        "Whether the model generates or embeds. auto embeds with encoders, with models saved "
-        "without a head, and with those saved by sentence-transformers.",
+        "Whether the model generates, or embeds, classifies and scores. auto pools with encoders, "
+        "classifiers, models saved without a head, and those saved by sentence-transformers.",
     )
     rope_scaling: dict[str, Any] | None = option(
         None,
@@ -164,7 +164,7 @@ class _MediaLimits(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class BatchOptions(OptionGroup):
-    """The size of a step."""
+    """The size of a step, and which requests get into it."""
 
     max_num_seqs: Annotated[int, Meta(ge=1, le=2**16)] | None = option(
         None,
@@ -175,6 +175,11 @@ class BatchOptions(OptionGroup):
         None,
         "The most tokens in a step; longer prompts go in chunks. "
         "Default: 8192 on a GPU; 512 on a CPU, divided among up to four pipeline stages.",
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs",
+        "fcfs takes requests in order of arrival. priority lets each have a priority, and takes "
+        "the lowest number first.",
     )
 
 

@@ -8,6 +8,16 @@ from msgspec import Struct
 from octavo.core.validation import Count, InvalidValue, Positive
 
 
+class Timestamps(Struct, frozen=True, kw_only=True):
+    """The tokens with which Whisper marks the time."""
+
+    first: Positive
+    """That of 0 s. Each later id is a later time, and the one before it is <|notimestamps|>."""
+    end_of_text: Count
+    latest_start: Count | None = None
+    """How many ids after `first` the first timestamp may be."""
+
+
 class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Bans and length limits, named as in `GenerationConfig`. A length counts the prompt."""
 
@@ -24,13 +34,16 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
     early_stopping: bool | Literal["never"] = False
     forced_opening: Count = 0
     """How many of the prompt's tokens transformers would generate, and count in a beam's length."""
+    timestamps: Timestamps | None = None
+    """If given, the answer must be segments of text, each between two timestamps."""
 
     @property
     def tokens(self) -> list[int]:
         """Every token id that the rules name."""
         words = (token for word in self.bad_words_ids for token in word)
         forced = [] if self.forced_eos_token_id is None else [self.forced_eos_token_id]
-        return [*words, *self.suppress_tokens, *self.begin_suppress_tokens, *forced]
+        times = [self.timestamps.first] if self.timestamps else []
+        return [*words, *self.suppress_tokens, *self.begin_suppress_tokens, *forced, *times]
 
     @property
     def edits_logits(self) -> bool:

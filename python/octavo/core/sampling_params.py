@@ -11,12 +11,38 @@ from msgspec.structs import replace
 
 from octavo.core.rules import Rules
 from octavo.core.structured_outputs import StructuredOutputsParams
-from octavo.core.validation import Count, InvalidValue, Seed, check_fields
+from octavo.core.validation import (
+    Count,
+    InvalidValue,
+    Positive,
+    Seed,
+    Side,
+    Unsupported,
+    check_fields,
+    refusing,
+)
 
 _LARGE = 1e30  # Refuses infinities, and numbers that float32 would turn into one.
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Words = Annotated[list[Annotated[str, Meta(min_length=1, max_length=1024)]], Meta(max_length=1024)]
+
+UNSUPPORTED: Unsupported = {
+    "extra_args": ({},),
+    "flat_logprobs": (False,),
+    "logprob_token_ids": ([],),
+    "output_text_buffer_length": (0,),
+    "prompt_logprob_start": (0,),
+    "prompt_logprob_token_ids": (),
+    "repetition_detection": (),
+    "routed_experts_prompt_start": (0,),
+    "skip_clone": (False, True),  # It only permits saving a copy.
+    "skip_reading_prefix_cache": (False,),
+    "thinking_token_budget": (),
+    "trace_decode_token_ids": (),
+    "watermarking": (False,),
+}
+"""The other fields of vLLM's `SamplingParams`."""
 
 MAX_BEAMS = 256
 # Beams are ranked by the model's own logprobs. These are the values that leave those alone.
@@ -48,6 +74,7 @@ class RequestOutputKind(Enum):
     """Everything, once, at the end."""
 
 
+@refusing(UNSUPPORTED)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate for a prompt. The names and meanings are vLLM's: docs/reference/api.md."""
@@ -81,7 +108,9 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Side | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    stream_interval: Positive | None = None
     rules: Rules | None = None
 
     def __post_init__(self) -> None:
@@ -129,7 +158,8 @@ class SamplingParams:
             return
         if count > MAX_BEAMS:
             raise InvalidValue(f"{count} beams are over the limit of {MAX_BEAMS}; use fewer", name)
-        if option := against_beams(vars(self)):
+        timed = self.rules and self.rules.timestamps and "rules"
+        if option := against_beams(vars(self)) or timed:
             raise InvalidValue(f"beam search cannot honour {option}; leave it out", option)
 
     def clone(self) -> "SamplingParams":

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from octavo.core.validation import InvalidValue, check_fields
+from octavo.core.validation import InvalidValue, check_fields, refusing
 
 _KINDS = "json", "json_object", "regex", "choice", "grammar"
 
 
+@refusing({"structural_tag": ()})
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """One kind of constraint. The names are vLLM's; see docs/guide/structured-output.md."""

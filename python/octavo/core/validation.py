@@ -2,12 +2,12 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from enum import Enum
-from functools import cache
+from functools import cache, wraps
 from types import NoneType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -15,6 +15,14 @@ from msgspec import Meta
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Side = Literal["left", "right"]
+"""The end of a prompt that truncation cuts."""
+
+Unsupported = Mapping[str, tuple[Any, ...]]
+"""Fields that cannot be honoured, each with the values, beside None, that ask for nothing."""
+
+C = TypeVar("C", bound=type[Any])
 
 
 class InvalidValue(ValueError):
@@ -52,6 +60,30 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     except (msgspec.ValidationError, UnicodeError) as error:
         cause = f"use one of {', '.join(known)}" if (known := _choices(annotation)) else error
         raise InvalidValue(f"{name}={reprlib.repr(value)} is not valid: {cause}", name) from None
+
+
+def refuse_unsupported(fields: Mapping[str, Any], unsupported: Unsupported) -> None:
+    for name, harmless in unsupported.items():
+        if fields.get(name) is not None and _plain(fields[name]) not in harmless:
+            raise InvalidValue(f"{name} is not supported; leave it out", name)
+
+
+def refusing(unsupported: Unsupported) -> Callable[[C], C]:
+    """Makes a dataclass take these keywords too, to drop a harmless value and refuse any other."""
+
+    def decorate(cls: C) -> C:
+        initialise = cls.__init__
+
+        @wraps(initialise)
+        def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
+            refuse_unsupported(keywords, unsupported)
+            own = {name: value for name, value in keywords.items() if name not in unsupported}
+            initialise(self, *arguments, **own)
+
+        cls.__init__ = __init__
+        return cls
+
+    return decorate
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:

@@ -4,10 +4,10 @@ Each step gives each sequence `min(known + drafts - computed, budget left)` toke
 first. Chunked prefill is the budget running out. A prefix hit starts `computed` above zero, and a
 rejected draft lowers it. Preemption frees the youngest sequence's pages and puts it back at the
 head of the queue. A prompt that cannot be chunked waits there for a step with room for all of it.
+Requests with priorities change only that order: see `priority`.
 """
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count, islice
@@ -20,6 +20,7 @@ from octavo.engine.cache.manager import CacheManager
 from octavo.engine.features.drafts import Drafter
 from octavo.engine.features.lora_slots import LoraSlots
 from octavo.engine.grammars import Constraint, Grammar
+from octavo.engine.priority import WaitingQueue, start_running
 from octavo.engine.sequence import RunningState, Sequence
 
 
@@ -38,8 +39,8 @@ class Scheduler:
         self.requests: dict[str, dict[int, Sequence]] = {}
         manager = HybridCacheManager if limits.state_slots else CacheManager
         self.cache = manager(limits, prefix_caching)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, RunningState] = {}  # Oldest first.
+        self.waiting = WaitingQueue()
+        self.running: dict[Sequence, RunningState] = {}  # By priority, then oldest first.
         self.preemptions = 0
         self.delays: Callable[[Sequence, int], bool] = lambda sequence, hit: False
         """Whether a sequence that could start with this hit should wait for a longer one."""
@@ -63,8 +64,8 @@ class Scheduler:
         for sequence in samples:
             if self._room(sequence) < 0:
                 sequence.enter_regime()
+            self.waiting.add(sequence)
         self.requests[request.id] = {sequence.index: sequence for sequence in samples}
-        self.waiting.update(dict.fromkeys(samples))
         return samples
 
     def resume(self, sequences: list[Sequence]) -> None:
@@ -73,8 +74,7 @@ class Scheduler:
             if self._room(sequence) < 0:
                 sequence.enter_regime()
             self.requests.setdefault(sequence.request.id, {})[sequence.index] = sequence
-            self.waiting[sequence] = None
-            self.waiting.move_to_end(sequence, last=False)
+            self.waiting.add(sequence, first=True)
 
     def preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
@@ -157,7 +157,7 @@ class Scheduler:
         return self.preemptions == preemptions
 
     def _admit_waiting(self, step: ScheduledBatch) -> None:
-        """Start sequences in order of arrival.
+        """Start sequences in the queue's order.
 
         One that waits for a prefix or an adapter keeps its place and reserves a row, so those
         behind it can pass, and a step never looks further into the queue than there are free rows.
@@ -181,7 +181,7 @@ class Scheduler:
             if source := step.plan.admissions[-1].source:
                 step.budget = max(step.budget - source.length, 0)
         for sequence in admitted:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
 
     def _can_begin(self, sequence: Sequence, hit: int, step: ScheduledBatch) -> bool:
         """Whether the step has room for a first chunk, which may recompute a hit's last token."""
@@ -190,7 +190,8 @@ class Scheduler:
 
     def _admit(self, step: ScheduledBatch, sequence: Sequence, hit: int) -> RunningState:
         request, plan = sequence.request, step.plan
-        state = self.running[sequence] = self.cache.admit(sequence, hit, self._free_indices.pop())
+        state = self.cache.admit(sequence, hit, self._free_indices.pop())
+        start_running(self.running, sequence, state)
         source = self.cache.encoder.admit(sequence, state, plan)
         self.cache.fork(sequence, state, plan)
         if sequence.cached_tokens is None:
@@ -260,7 +261,7 @@ class Scheduler:
         if sequence in self.running:
             self._evict(sequence)
         else:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
         if sequence.constraint:
             sequence.constraint.abandon()
         if self._drafter:

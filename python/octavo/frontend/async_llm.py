@@ -24,6 +24,7 @@ from octavo.frontend.client.replicas import engine_processes
 from octavo.frontend.client.rollouts import PauseMode, Rollouts
 from octavo.frontend.client.streams import Streams
 from octavo.frontend.inputs.lora import AnyAdapter
+from octavo.frontend.inputs.pooling import PoolingTask
 from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
 from octavo.frontend.training import Tag, Training, Weights
 
@@ -50,6 +51,7 @@ class AsyncLLM(Frontend):
         request_id: str | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield outputs as `sampling_params.output_kind` says. Leaving early aborts the request."""
         arrival, engine_id = time.monotonic(), next(self._ids)
@@ -63,6 +65,7 @@ class AsyncLLM(Frontend):
                     self.requests.prepare(engine_id, prompt, sampling_params), lora_request
                 )
             )
+            prepared = self.requests.prioritise(prepared, priority)
             if name in self._aborted:  # While it was being tokenised.
                 asyncio.get_running_loop().call_soon(self.streams.abort, engine_id)
             async with aclosing(self.streams.run([prepared], arrival)) as outputs:
@@ -79,25 +82,39 @@ class AsyncLLM(Frontend):
         pooling_params: PoolingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> EmbeddingRequestOutput:
         """Embed one prompt. Cancelling the call aborts the request."""
         arrival, params = time.monotonic(), pooling_params or PoolingParams()
-        prepared = await asyncio.to_thread(self.prepare_embedding, prompt, params, lora_request)
+        prepared = await asyncio.to_thread(
+            self.prepare_pooling, self.embedder, prompt, params, lora_request, priority
+        )
         (output,) = await self.streams.finish([prepared], arrival)
         return self.embedder.output(output, params)
 
-    def prepare_embedding(
-        self, prompt: Prompt, params: PoolingParams, adapter: AnyAdapter = None
+    def prepare_pooling(
+        self,
+        task: PoolingTask,
+        prompt: Prompt,
+        params: PoolingParams,
+        adapter: AnyAdapter = None,
+        priority: int = 0,
     ) -> PreparedRequest:
-        """Tokenise and check an embedding request, as `prepare` does."""
-        return self.adapters.attach(self.embedder.prepare(next(self._ids), prompt, params), adapter)
+        """Tokenise and check a request to embed or classify, as `prepare` does."""
+        prepared = task.prepare(next(self._ids), prompt, params)
+        return self.requests.prioritise(self.adapters.attach(prepared, adapter), priority)
 
     def prepare(
-        self, prompt: Prompt, params: CheckedParams | SamplingParams, adapter: AnyAdapter = None
+        self,
+        prompt: Prompt,
+        params: CheckedParams | SamplingParams,
+        adapter: AnyAdapter = None,
+        priority: int = 0,
     ) -> PreparedRequest:
         """Tokenise and check a request for `streams.run`. This may be slow: use a thread."""
         # The engine gets an id of ours, so that a user may reuse one while its last deltas arrive.
-        return self.adapters.attach(self.requests.prepare(next(self._ids), prompt, params), adapter)
+        prepared = self.requests.prepare(next(self._ids), prompt, params)
+        return self.requests.prioritise(self.adapters.attach(prepared, adapter), priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End one request or several. The last output of each has the finish reason "abort"."""

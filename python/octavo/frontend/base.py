@@ -6,17 +6,21 @@ from typing import Any, TypeVar
 
 from octavo.core.engine_args import EngineArgs
 from octavo.core.options import DEFAULT_MODEL, EngineOptions
+from octavo.core.pooling_params import PoolingParams
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue
 from octavo.frontend.configs import EngineConfig, ModelConfig, engine_config
 from octavo.frontend.grammars.compiler import GrammarCompiler
+from octavo.frontend.inputs.classification import Classifier
 from octavo.frontend.inputs.defaults import GenerationDefaults
 from octavo.frontend.inputs.embedding_texts import EmbeddingTexts
 from octavo.frontend.inputs.embeddings import Embedder
 from octavo.frontend.inputs.lora import Adapters
+from octavo.frontend.inputs.pairs import PairOptions, PairTexts
 from octavo.frontend.inputs.processors import create_processor
 from octavo.frontend.inputs.requests import RequestFactory
+from octavo.frontend.inputs.scoring import Scoring
 from octavo.frontend.pinning import pinned
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 from octavo.models.inspection import inspect_model
@@ -66,7 +70,9 @@ class Frontend(ABC):
         self.requests = RequestFactory(
             options, limits, tokenizer, processor, self._grammars, defaults
         )
-        self._embedder = Embedder(self.requests, model, texts) if model.pooling else None
+        self._model_info = model
+        task = model.pooling and (Classifier if model.pooling.classes else Embedder)
+        self._task = task(self.requests, model, texts) if task else None
 
     @property
     def options(self) -> EngineOptions:
@@ -74,13 +80,37 @@ class Frontend(ABC):
         return self._options
 
     @property
-    def embedder(self) -> Embedder:
-        """The maker of embedding requests. Raises `InvalidValue` if the model generates."""
-        if self._embedder is None:
+    def pooling_task(self) -> Classifier | Embedder:
+        """The maker of a pooling model's requests. Raises `InvalidValue` if the model generates."""
+        if self._task is None:
             raise InvalidValue(
                 'this model generates; to embed with it, pass runner="pooling"', "model"
             )
-        return self._embedder
+        return self._task
+
+    @property
+    def embedder(self) -> Embedder:
+        if not isinstance(task := self.pooling_task, Embedder):
+            raise InvalidValue("this model does not embed; use classify or score", "model")
+        return task
+
+    @property
+    def classifier(self) -> Classifier:
+        if not isinstance(self._task, Classifier):
+            raise InvalidValue(
+                "this model has no labels; load one for sequence classification", "model"
+            )
+        return self._task
+
+    def scoring(
+        self, queries: Any, documents: Any, params: PoolingParams, options: PairOptions
+    ) -> Scoring:
+        """The work of scoring documents against queries."""
+        return Scoring(self.pooling_task, self._pair_texts, queries, documents, params, options)
+
+    @cached_property
+    def _pair_texts(self) -> PairTexts:
+        return PairTexts(self.requests, self._model_info)
 
     @cached_property
     def vllm_config(self) -> EngineConfig:

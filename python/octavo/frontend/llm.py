@@ -1,4 +1,4 @@
-"""Offline generation and embedding."""
+"""Offline generation, embedding, classification and scoring."""
 
 import gc
 import itertools
@@ -19,7 +19,13 @@ from octavo.core.lifecycle import Resume
 from octavo.core.lora_request import LoRARequest
 from octavo.core.messages import Abort, ResetPrefixCache
 from octavo.core.options import EngineOptions
-from octavo.core.outputs import EmbeddingRequestOutput, GenerationError, RequestOutput
+from octavo.core.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    GenerationError,
+    RequestOutput,
+    ScoringRequestOutput,
+)
 from octavo.core.pooling_params import PoolingParams
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
@@ -29,6 +35,7 @@ from octavo.engine.engine import Engine
 from octavo.frontend.base import Frontend
 from octavo.frontend.client.launch import start_engine
 from octavo.frontend.inputs.chat import Message
+from octavo.frontend.inputs.pairs import PairOptions
 from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
 from octavo.frontend.llm_engine import LLMEngine
 from octavo.frontend.outputs.builder import OutputBuilder
@@ -37,6 +44,7 @@ from octavo.frontend.training import Tag, Training, Weights
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
+Priorities = int | Sequence[int] | None
 Progress = bool | Callable[..., Any]
 
 _SHARD_BYTES = 2 << 30
@@ -54,6 +62,7 @@ class LLM(Frontend):
         *,
         use_tqdm: Progress = True,
         lora_request: Loras = None,
+        priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Complete every prompt, batched, and return the outputs in the prompts' order."""
         listed = _listed(prompts)
@@ -67,7 +76,7 @@ class LLM(Frontend):
                 by_id[id(params)] = self.requests.check_params(params)
             return self.requests.prepare(request_id, prompt, by_id[id(params)])
 
-        return self._run(self._prepare(prepare, listed, each, lora_request), use_tqdm)
+        return self._run(self._prepare(prepare, listed, each, lora_request, priority), use_tqdm)
 
     def embed(
         self,
@@ -80,11 +89,54 @@ class LLM(Frontend):
     ) -> list[EmbeddingRequestOutput]:
         """Embed every prompt, batched, and return the outputs in the prompts' order."""
         listed, embedder = _listed(prompts), self.embedder
-        each = _one_each(pooling_params or PoolingParams(), len(listed), "PoolingParams")
-        if truncate_prompt_tokens is not None:
-            each = [replace(p, truncate_prompt_tokens=truncate_prompt_tokens) for p in each]
+        each = _pooling_params(pooling_params, truncate_prompt_tokens, len(listed))
         outputs = self._run(self._prepare(embedder.prepare, listed, each, lora_request), use_tqdm)
         return list(map(embedder.output, outputs, each))
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+        lora_request: Loras = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Classify every prompt, batched, and return the outputs in the prompts' order."""
+        listed, task = _listed(prompts), self.classifier
+        each = _pooling_params(pooling_params, truncate_prompt_tokens, len(listed))
+        outputs = self._run(self._prepare(task.prepare, listed, each, lora_request), use_tqdm)
+        return list(map(task.output, outputs, each))
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+        lora_request: LoRARequest | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        instruction: str | None = None,
+        max_tokens_per_query: int = 0,
+        max_tokens_per_doc: int = 0,
+    ) -> list[ScoringRequestOutput]:
+        """Score each document of `data_2` against the one query of `data_1`, or against its own."""
+        options = PairOptions(
+            max_tokens_per_query=max_tokens_per_query,
+            max_tokens_per_doc=max_tokens_per_doc,
+            instruction=instruction,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        (params,) = _pooling_params(pooling_params, truncate_prompt_tokens, 1)
+        work = self.scoring(data_1, data_2, params, options)
+        prompts, each = list(work.prompts()), [params] * len(work)
+        prepared = self._prepare(work.task.prepare, prompts, each, lora_request)
+        return work.results(self._run(prepared, use_tqdm))
 
     def chat(
         self,
@@ -98,6 +150,7 @@ class LLM(Frontend):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several.
 
@@ -118,7 +171,13 @@ class LLM(Frontend):
             )
             for each in conversations
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+        )
 
     def beam_search(
         self,
@@ -218,13 +277,14 @@ class LLM(Frontend):
         prompts: Sequence[Prompt],
         each: Sequence[Any],
         loras: Loras,
+        priority: Priorities = None,
     ) -> list[PreparedRequest]:
         prepared, adapters = [], _one_each(loras, len(prompts), "LoRARequests")
+        priorities = _one_each(priority, len(prompts), "priorities")
         for i, (prompt, params, adapter) in enumerate(zip(prompts, each, adapters, strict=True)):
             try:
-                prepared.append(
-                    self.adapters.attach(prepare(next(self._ids), prompt, params), adapter)
-                )
+                request = self.adapters.attach(prepare(next(self._ids), prompt, params), adapter)
+                prepared.append(self.requests.prioritise(request, priorities[i]))
             except InvalidValue as error:
                 where = f"prompts[{i}]: " if len(prompts) > 1 else ""
                 raise InvalidValue(f"{where}{error}", error.field) from None
@@ -277,6 +337,11 @@ class LLM(Frontend):
 
 def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
     return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+
+
+def _pooling_params(given: Any, keep: int | None, count: int) -> Sequence[PoolingParams]:
+    each = _one_each(given or PoolingParams(), count, "PoolingParams")
+    return each if keep is None else [replace(p, truncate_prompt_tokens=keep) for p in each]
 
 
 def _one_each(params: Any, count: int, kind: str) -> Sequence[Any]:

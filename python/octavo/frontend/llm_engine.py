@@ -61,13 +61,14 @@ class LLMEngine:
         params: SamplingParams,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> str:
         """Queue a prompt, and return `request_id`."""
         if request_id in self._engine_ids:
             raise InvalidValue(f"request_id {request_id!r} is in use; choose another", "request_id")
         llm = self._llm
         prepared = llm.requests.prepare(next(llm._ids), prompt, params)
-        prepared = llm.adapters.attach(prepared, lora_request)
+        prepared = llm.requests.prioritise(llm.adapters.attach(prepared, lora_request), priority)
         with self._engine() as engine:
             engine.submit(prepared.request)
         self._engine_ids[request_id] = prepared.request.id

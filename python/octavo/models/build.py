@@ -1,12 +1,13 @@
-"""Building the model that a config describes, set up to generate or to embed."""
+"""Building the model that a config describes, set up to generate, embed or classify."""
 
 from octavo.core.options import ModelOptions
+from octavo.models.config.classification import classifier_pooling
 from octavo.models.config.hf import HFConfig
 from octavo.models.config.pooling import Pooling
 from octavo.models.config.recorded import original
-from octavo.models.config.sentence_transformers import read_pooling
+from octavo.models.config.sentence_transformers import CrossEncoder, read_pooling
 from octavo.models.model import Model
-from octavo.models.registry import find_family, is_built_in, is_headless
+from octavo.models.registry import find_family, is_built_in, is_classifier, is_headless
 from octavo.weights.formats import find_quantization
 from octavo.weights.repository import LoadError, Repository
 
@@ -19,7 +20,7 @@ def build_model(config: HFConfig, options: ModelOptions) -> Model:
 
 
 def _for_task(config: HFConfig, options: ModelOptions) -> Model:
-    """The model with its head if it is to generate, or with a pooler if it is to embed."""
+    """The model with its head if it is to generate, or with a pooler if it is not."""
     kind = config.model_type
     names = config.architectures or [kind]
     family = find_family(config, names, options.model_impl)
@@ -34,7 +35,13 @@ def _for_task(config: HFConfig, options: ModelOptions) -> Model:
             f"{names[0]} needs the setting {error.name}, which a {kind} config lacks; make the "
             f"architectures and the model_type of config.json agree"
         ) from None
-    pooling = None if options.runner == "generate" else read_pooling(Repository(options))
+    repository, classifies = Repository(options), is_classifier(names[0])
+    classifies |= options.runner == "pooling" and hasattr(config, "classifier_from_token")
+    if classifies and options.runner == "generate":
+        raise LoadError(f'{names[0]} classifies and cannot generate; use runner="auto"')
+    pooling = None if options.runner == "generate" else read_pooling(repository)
+    if isinstance(pooling, CrossEncoder) or (classifies and pooling is None):
+        pooling = classifier_pooling(model, config, repository, pooling)
     headless = is_headless(names[0]) and not model.max_source_length
     embeds = pooling or not model.causal or headless
     if options.runner == "generate" or (options.runner == "auto" and not embeds):

@@ -15,6 +15,7 @@ from octavo.models.blocks.attention import Attention
 from octavo.models.blocks.builder import block_builders
 from octavo.models.blocks.mlp import MLP
 from octavo.models.blocks.transformer import Block, MakeBlock, MakeMixer, MakeMLP, RunBlock, Stream
+from octavo.models.config.pooling import DenseSpec
 from octavo.models.model import Model
 from octavo.weights.repository import LoadError
 
@@ -113,6 +114,20 @@ class Decoder(Model):
     def drop_head(self) -> None:
         del self.head
         self.ignored_tensors = re.compile(rf"{self.names.ignored}|^{re.escape(self.names.head)}\.")
+
+    def classifier_head(self, labels: int) -> tuple[DenseSpec, ...]:
+        """The head of the family's `ForSequenceClassification` model in transformers."""
+        return (DenseSpec(name="score", outputs=labels, bias=False),)
+
+    def token_head(self, tokens: tuple[int, ...]) -> tuple[DenseSpec, ...]:
+        """A head that gives only these tokens' logits."""
+        a = self.architecture
+        if not self.causal or a.head_bias or a.logit_cap or a.logit_divisor != 1:
+            raise LoadError("scoring by tokens needs a decoder whose logits are a plain product")
+        if not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+            raise LoadError(f"the model scores by the tokens {tokens}, which it lacks; mend that")
+        (name,) = self.head.names
+        return (DenseSpec(name=name, outputs=self.vocab_size, bias=False, rows=tokens),)
 
 
 def native_decoder(model: Model, option: str) -> Decoder:

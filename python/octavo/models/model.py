@@ -146,7 +146,8 @@ class Model(nn.Module):
                 f"config.json of {repository} ties {' and '.join(self.tied)}, but they differ. To "
                 f"use both, pass hf_overrides={{'tie_word_embeddings': False}}."
             )
-        if self.pooling and self.pooling.head and not checkpoint.is_dummy:
+        head = self.pooling.head if self.pooling else ()
+        if any("/" in layer.name for layer in head) and not checkpoint.is_dummy:
             checkpoint = WithSubfolders(checkpoint, repository)
         return Loader(checkpoint, dtype, device, self.quantization)
 

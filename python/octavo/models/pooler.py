@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from octavo import ops
 from octavo.layers.linear import Linear
 from octavo.models.config.pooling import DenseSpec, Pooling, PoolingMode
+from octavo.weights.loader import Loader
+from octavo.weights.shard_spec import ShardSpec
 
 
 def _weighted_mean(states: Tensor) -> Tensor:
@@ -22,6 +25,17 @@ _MODES: dict[PoolingMode, Callable[[Tensor], Tensor]] = {
     "weightedmean": _weighted_mean,
     "lasttoken": lambda states: states[-1],
 }
+
+
+class TokenLogits(Linear):
+    """A few rows of a language-model head, which give those tokens' logits."""
+
+    def __init__(self, spec: DenseSpec, inputs: int) -> None:
+        super().__init__(inputs, {spec.name: len(spec.rows)}, role="exact")
+        self._spec = spec
+
+    def _matrix(self, loader: Loader, name: str, shard: ShardSpec) -> ops.Weight:
+        return loader.rows(name, self._spec.rows, self._spec.outputs, self.in_features)
 
 
 class Dense(nn.Module):
@@ -47,6 +61,10 @@ class Dense(nn.Module):
         return out if self.residual is None else out + self.residual(x)
 
 
+def _layer(spec: DenseSpec, inputs: int) -> nn.Module:
+    return TokenLogits(spec, inputs) if spec.rows else Dense(spec, inputs)
+
+
 class Pooler(nn.Module):
     """Pools each sequence's hidden states, and passes the result through a head if there is one.
 
@@ -56,8 +74,8 @@ class Pooler(nn.Module):
     def __init__(self, pooling: Pooling, hidden_size: int) -> None:
         super().__init__()
         self._modes = [_MODES[mode] for mode in pooling.modes]
-        *inputs, self.size = hidden_size * len(self._modes), *(d.outputs for d in pooling.head)
-        self.head = nn.Sequential(*map(Dense, pooling.head, inputs)) if pooling.head else None
+        *inputs, self.size = hidden_size * len(self._modes), *(d.width for d in pooling.head)
+        self.head = nn.Sequential(*map(_layer, pooling.head, inputs)) if pooling.head else None
 
     def forward(self, sequences: Sequence[Tensor]) -> Tensor:
         """Float32 `[sequences, size]`, from each sequence's `[tokens, hidden_size]`."""

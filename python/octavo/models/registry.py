@@ -16,6 +16,7 @@ Family = Callable[[HFConfig, int | None], Model]
 
 _FAMILY_FOLDER = Path(__file__).with_name("families")
 _FALLBACK = "octavo.models.fallback.model:Fallback"
+_CLASSIFIER = "ForSequenceClassification"
 _registered: dict[str, Family | str] = {}
 
 
@@ -60,6 +61,11 @@ def is_headless(name: str) -> bool:
     return name.endswith("Model") and not name.endswith("HeadModel")
 
 
+def is_classifier(name: str) -> bool:
+    """Whether an architecture gives a logit for each of its labels."""
+    return name.endswith(_CLASSIFIER)
+
+
 def is_registered(config: HFConfig) -> bool:
     """Whether the config's family came from `register_model`, so only this process knows it."""
     return any(name in _registered for name in config.architectures or ())
@@ -86,7 +92,7 @@ def _plugins() -> dict[str, Family | str]:
 
 
 def _with_heads(name: str) -> list[str]:
-    """The architectures that a checkpoint saved without its head may belong to."""
-    stem = name.removesuffix("Model").removesuffix("Text")
+    """The architectures that a checkpoint with no head, or with a classifier's, may belong to."""
+    stem = name.removesuffix(_CLASSIFIER).removesuffix("Model").removesuffix("Text")
     heads = "ForCausalLM", "LMHeadModel", "ForMaskedLM"
-    return [stem + head for head in heads] if is_headless(name) else []
+    return [stem + head for head in heads] if is_headless(name) or is_classifier(name) else []

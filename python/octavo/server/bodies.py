@@ -5,16 +5,16 @@ field that we cannot honour is refused, unless it has a value that asks for noth
 """
 
 import re
-from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, Priority, Unsupported, refuse_unsupported
 
 MAX_NESTING = 64
 MAX_OBJECTS = 1 << 19
+REQUEST_ID = re.compile(r"[\w.:/+=@#|-]{1,128}", re.ASCII)
 
 Json = dict[str, Any]
 B = TypeVar("B", bound="Body")
@@ -24,17 +24,21 @@ class Body(Struct, kw_only=True):
     """The base of every request body."""
 
     model: str | None = None
+    request_id: str | None = None
+    priority: Priority = 0
 
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """Each field that is refused, with the values that are let through."""
+    unsupported: ClassVar[Unsupported] = {}
 
     @classmethod
     def read(cls: type[B], fields: Json) -> B:
         given = {name: value for name, value in fields.items() if value is not None}
-        for name, harmless in cls.unsupported.items():
-            if name in given and given[name] not in harmless:
-                raise InvalidValue(f"{name} is not supported; leave it out", name)
-        return convert(given, cls)
+        refuse_unsupported(given, cls.unsupported)
+        body = convert(given, cls)
+        if body.request_id and not REQUEST_ID.fullmatch(body.request_id):  # It becomes a header.
+            raise InvalidValue(
+                "request_id takes up to 128 ASCII letters, digits and _.:/+=@#|-", "request_id"
+            )
+        return body
 
     @classmethod
     def schema_type(cls) -> type:

@@ -34,6 +34,7 @@ class RequestContext:
         self.id = uuid.uuid4().hex
         self.arrival = time.monotonic()
         self.adapter: Adapter | None = None
+        self.priority = 0
         self.pool = service.small_pool
         """The thread pool that suits the size of the body."""
         self._reserved = 0

@@ -45,6 +45,7 @@ class Endpoint(Generic[B]):
     async def __call__(self, context: RequestContext, fields: Json) -> Answer:
         """Check the body, find the model or adapter that it names, and answer."""
         body = await context.offload(self.body.read, fields)
+        context.id, context.priority = body.request_id or context.id, body.priority
         names = context.service.names
         context.adapter = context.service.adapters.get(body.model or "")
         if body.model and body.model not in names and not context.adapter:

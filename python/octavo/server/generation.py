@@ -116,7 +116,7 @@ def _prepare(
     listed = _listed_tokens(checked_params)
     room = context.service.options.max_request_tokens
     for prompt in context.salted(prompts, options.cache_salt):
-        prepared = llm.prepare(prompt, checked_params, context.adapter)
+        prepared = llm.prepare(prompt, checked_params, context.adapter, context.priority)
         if (length := len(prepared.request.prompt)) + asked > longest:
             raise PromptTooLong(
                 longest,

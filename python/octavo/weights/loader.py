@@ -48,6 +48,12 @@ class Loader:
         """
         return self._linear(self.checkpoint, module, rows, columns, **options)
 
+    def rows(self, module: str, chosen: tuple[int, ...], rows: int, columns: int) -> Tensor:
+        """Some rows of a linear layer's `[rows, columns]` weight, as floats."""
+        read = partial(self._linear, self.checkpoint, module, rows, columns, role="exact")
+        weights = (read(ShardSpec((range(row, row + 1),))) for row in chosen)
+        return self._placed(torch.cat(list(map(dequantize, weights))))
+
     def expert(
         self,
         name: str,

@@ -127,6 +127,9 @@ class Saving(Loader):
     def linear(self, module: str, rows: int, columns: int, **options: Any) -> ops.Weight:
         return self._kept(module, super().linear(module, rows, columns, **options))
 
+    def rows(self, module: str, chosen: tuple[int, ...], rows: int, columns: int) -> Tensor:
+        return self._kept(f"{module}:rows{chosen}", super().rows(module, chosen, rows, columns))
+
     def expert(self, name: str, index: int, matrix: Any, *shape: Any, **options: Any) -> ops.Weight:
         weight = super().expert(name, index, matrix, *shape, **options)
         return self._kept(f"{name}.{index}.{matrix}", weight)
@@ -209,6 +212,9 @@ class Saved(Loader):
                 raise ValueError(f"it has no {name}")
             saved[name] = self.checkpoint.read(f"{module}:{name}", *tensor.shape)
         return msgspec.convert(saved, kind)
+
+    def rows(self, module: str, chosen: tuple[int, ...], rows: int, columns: int) -> Tensor:
+        return self.matrix(f"{module}:rows{chosen}", len(chosen), columns)
 
     def expert(
         self,

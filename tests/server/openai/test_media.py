@@ -164,11 +164,18 @@ def test_a_small_whisper_transcribes_as_transformers_does(tmp_path):
             expected = processor.decode(tokens, skip_special_tokens=True).strip()
             assert transcribe(server, file, **language).text == expected
         assert transcribe(server, file, response_format="text", **language) == expected + "\n"
+        *deltas, done = transcribe(server, file, stream=True, **language)
+        assert "".join(each.delta for each in deltas) == done.text == expected
+        (tokens,) = model.generate(features, task="translate", max_new_tokens=6)
+        translated = server.client.audio.translations.create(model=name, file=file)
+        assert translated.text == processor.decode(tokens, skip_special_tokens=True).strip()
+        assert transcribe(server, file, response_format="vtt").startswith("WEBVTT\n\n00:00:0")
         for field, value in [
             ("file", b"not a recording"),
             ("language", "klingon"),
-            ("response_format", "srt"),
+            ("response_format", "diarized_json"),
             ("temperature", -1),
+            ("timestamp_granularities", ["segment"]),
             ("timestamp_granularities", ["word"]),
         ]:
             with pytest.raises(openai.BadRequestError) as refusal:

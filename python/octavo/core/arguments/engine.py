@@ -217,7 +217,6 @@ _CACHE_AND_SCHEDULING = [
         ),
     },
     refused("Bound the queue with `--max-open-sequences`.", max_num_queued_tokens=None),
-    refused("Requests run in the order of their arrival; leave it out.", scheduling_policy="fcfs"),
     refused(
         "`kv_cache_dtype` applies to every layer; leave one of the two out.",
         kv_cache_dtype_skip_layers=[],

@@ -97,15 +97,18 @@ class _Stream:
         """When each sample last got a delta."""
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         """Prompt logprobs, held until the consumer can give them to the builder on a thread."""
+        self.tokens_due = 0
+        """How many more tokens the next output waits for, by `stream_interval`."""
 
     @property
     def has_output(self) -> bool:
         # The first sample brings the prompt's logprobs, so no other's output may overtake it.
         final_only = self.kind is RequestOutputKind.FINAL_ONLY
-        return self.builder.finished if final_only else 0 in self.last_delta_at
+        is_due = not final_only and 0 in self.last_delta_at and self.tokens_due <= 0
+        return is_due or self.builder.finished
 
     def next_output(self) -> StreamOutput:
-        builder = self.builder
+        builder, self.tokens_due = self.builder, self.prepared.params.stream_interval or 0
         if self.kind is RequestOutputKind.DELTA:
             return StreamOutput(self.position, builder.take_new())
         output = builder.whole()
@@ -232,6 +235,7 @@ class Streams:
         if self.observer:
             _observe(self.observer, stream, delta, now)
         stream.last_delta_at[delta.index] = now
+        stream.tokens_due -= len(delta.tokens)
         if stream.has_output:
             stream.consumer.changed[stream] = None
             stream.consumer.wake.set()

@@ -1,10 +1,12 @@
 """Texts to the tokens that sentence-transformers would embed for them."""
 
+from collections.abc import Callable
 from functools import cached_property
 from itertools import takewhile
 
 from tokenizers import normalizers
 
+from octavo.core.validation import Side
 from octavo.frontend.inputs.processors.text import encode_within
 from octavo.frontend.tokenization import long_texts
 from octavo.frontend.tokenization.tokenizer import Tokenizer
@@ -21,10 +23,12 @@ class EmbeddingTexts:
         self._tokenizer = tokenizer
         self._pooling = pooling
         self._max_length = max_length
+        # A cross-encoder's template is for pairs, which `PairTexts` joins.
+        self._conversation = None if pooling.classes else pooling.conversation
         if pooling.lower_case:
             _lower_case(tokenizer)
         self._in_parts = False
-        if conversation := pooling.conversation:
+        if conversation := self._conversation:
             if not tokenizer.hf.chat_template:
                 raise LoadError("this model embeds messages, but has no chat template; add it")
             self._in_parts = conversation.format == "structured"
@@ -36,20 +40,21 @@ class EmbeddingTexts:
                     "describes; mend one of them"
                 )
 
-    def encode(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool, keep: int | None, side: Side | None
+    ) -> list[int]:
         """A text's tokens, truncated to `keep`. Without `keep`, too long a text is refused."""
-        special = add_special_tokens and not self._pooling.conversation
+        special = add_special_tokens and not self._conversation
         text = self._rendered(text)
         if keep is None:
             return encode_within(self._tokenizer, text, special, self._max_length)
-        left = self._pooling.truncates_left
-        read = long_texts.last_tokens if left else long_texts.first_tokens
-        tokens = read(self._tokenizer, text, special, self._max_length)
+        side = side or self._pooling.truncation_side
+        tokens = long_texts.kept_tokens(self._tokenizer, text, special, self._max_length, side)
         if len(tokens) <= keep:
             return tokens
         # Pooling may depend on the tokens at either end, so truncation keeps them.
         opening, closing = long_texts.special_tokens(self._tokenizer, special)
-        if left:
+        if side == "left":
             return opening[:keep] + tokens[len(tokens) - max(keep - len(opening), 0) :]
         closing = (closing or self._template_ending)[-keep:]
         return tokens[: keep - len(closing)] + closing
@@ -57,15 +62,13 @@ class EmbeddingTexts:
     @cached_property
     def _template_ending(self) -> list[int]:
         """The tokens that the chat template puts after any text."""
-        if not (self._pooling.conversation and self._pooling.conversation.keeps_ending):
+        if not (self._conversation and self._conversation.keeps_ending):
             return []
-        first, second = (self._tokenizer.encode(self._rendered(each), False) for each in _PROBES)
-        pairs = zip(reversed(first), reversed(second), strict=False)
-        return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
+        return template_ending(lambda text: self._tokenizer.encode(self._rendered(text), False))
 
     def _rendered(self, text: str) -> str:
         """The text with its prefix, or as a rendered conversation."""
-        prefix, conversation = self._pooling.prefix, self._pooling.conversation
+        prefix, conversation = self._pooling.prefix, self._conversation
         if conversation is None:
             return prefix + text
         turns = [("system", prefix), ("user", text)] if prefix else [("user", text)]
@@ -83,6 +86,12 @@ class EmbeddingTexts:
             return _PROBES[1] in self._rendered(_PROBES[1])
         except (TemplateError, TypeError, ValueError):
             return False
+
+
+def template_ending(encode: Callable[[str], list[int]]) -> list[int]:
+    """The tokens that `encode` puts after any text."""
+    pairs = zip(*(reversed(encode(each)) for each in _PROBES), strict=False)
+    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
 
 
 def _lower_case(tokenizer: Tokenizer) -> None:

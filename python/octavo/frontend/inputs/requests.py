@@ -2,8 +2,10 @@
 
 import random
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+from msgspec import structs
 
 from octavo.core.lora_request import LoRARequest
 from octavo.core.messages import Beams, EncoderInput, MultiModalItem, Request, Sampling
@@ -11,7 +13,7 @@ from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
-from octavo.core.validation import InvalidValue, PromptTooLong
+from octavo.core.validation import InvalidValue, Priority, PromptTooLong, checked
 from octavo.frontend.grammars.compiler import GrammarCompiler
 from octavo.frontend.grammars.lark import grammar_of
 from octavo.frontend.inputs.chat import Chat
@@ -76,6 +78,7 @@ class RequestFactory:
         self._random = random.Random(options.frontend.seed)
         self.defaults = defaults
         self._takes_callbacks = options.parallel.in_one_process
+        self._takes_priorities = options.batch.scheduling_policy == "priority"
         self._cache_tokens = self._tokens_in(limits.pages)
 
     @property
@@ -96,7 +99,7 @@ class RequestFactory:
         """
         if self.limits.embedding_size:
             raise InvalidValue(
-                'this model embeds and does not generate; if it has a head, pass runner="generate"',
+                'this model pools and does not generate; if it has a head, pass runner="generate"',
                 "model",
             )
         if not isinstance(params, SamplingParams | None):
@@ -109,9 +112,11 @@ class RequestFactory:
         self, request_id: str, prompt: Prompt, given: CheckedParams | SamplingParams | None
     ) -> PreparedRequest:
         """Tokenise and check a prompt. Raises `InvalidValue` if the engine could not run it."""
-        checked = given if isinstance(given, CheckedParams) else self.check_params(given)
-        params, sampling, grammar, stops, clamp = checked
-        content = self.processor.process(prompt, params.truncate_prompt_tokens)
+        given = given if isinstance(given, CheckedParams) else self.check_params(given)
+        params, sampling, grammar, stops, clamp = given
+        content = self.processor.process(
+            prompt, params.truncate_prompt_tokens, params.truncation_side
+        )
         self._check_spans(content.media)
         beams = Beams(params.candidates, params.length_penalty) if params.use_beam_search else None
         request = Request(
@@ -137,6 +142,16 @@ class RequestFactory:
             encoder_prompt=content.source_text,
             encoder_tokens=content.source_tokens,
         )
+
+    def prioritise(self, prepared: PreparedRequest, priority: int) -> PreparedRequest:
+        """The request with a priority. Any but 0 needs the scheduling policy that honours it."""
+        if not (priority := checked("priority", priority, Priority | None) or 0):
+            return prepared
+        if not self._takes_priorities:
+            raise InvalidValue(
+                'priority needs scheduling_policy="priority"; set that, or leave it out', "priority"
+            )
+        return replace(prepared, request=structs.replace(prepared.request, priority=priority))
 
     def _resume_points(self, tokens: list[int]) -> tuple[int, ...]:
         if not self.limits.state_slots:

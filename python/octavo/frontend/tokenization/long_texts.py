@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, Side
 from octavo.frontend.tokenization.tokenizer import Tokenizer
 
 PIECE = 1 << 18
@@ -51,6 +51,19 @@ def last_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, count
         return tokenizer.encode(text, add_special_tokens)
     opening, closing = special_tokens(tokenizer, add_special_tokens)
     return list(chain(opening, *reversed(_more_than(count, _backward(tokenizer, text))), closing))
+
+
+def kept_tokens(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, count: int, side: Side
+) -> list[int]:
+    """The tokens of a text, or more than `count` of those that cutting it from `side` keeps."""
+    read = last_tokens if side == "left" else first_tokens
+    return read(tokenizer, text, add_special_tokens, count)
+
+
+def cut(tokens: list[int], keep: int, side: Side) -> list[int]:
+    """At most `keep` of the tokens."""
+    return tokens[max(len(tokens) - keep, 0) :] if side == "left" else tokens[:keep]
 
 
 def special_tokens(tokenizer: Tokenizer, wanted: bool) -> tuple[list[int], list[int]]:

@@ -1,13 +1,14 @@
 """Text to token ids as `AutoTokenizer` gives them, and each token id to its bytes."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from octavo.core.options import FrontendOptions, ModelOptions
 from octavo.core.validation import InvalidValue
 from octavo.frontend.pinning import tokenizer_repository
 from octavo.frontend.tokenization.loading import load_tokenizer
-from octavo.frontend.tokenization.saved import SavedTokenizer
+from octavo.frontend.tokenization.saved import SavedTokenizer, template_settings
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_TOKENS = 16 << 10
@@ -57,6 +58,14 @@ class Tokenizer:
                 "prompt",
             ) from None
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def check_template_variables(self, names: Iterable[str]) -> None:
+        """Refuse transformers' own settings, the template among them, which are passed alike."""
+        if refused := template_settings(self.hf).intersection(names) - {"documents"}:
+            raise InvalidValue(
+                f"chat_template_kwargs cannot set {min(refused)}; it is not a variable",
+                "chat_template_kwargs",
+            )
 
     def decode(self, tokens: list[int]) -> str:
         if len(tokens) > _LONG_TOKENS and hasattr(self.hf, "backend_tokenizer"):

@@ -28,7 +28,12 @@ _UNDECLARED = {
     *("auto_map", "compression_config", "quantization_config", "is_causal", "head_dim"),
     *("num_key_value_heads", "layer_types", "sliding_window", "sliding_window_pattern", "mlp_bias"),
     *("max_position_embeddings", "original_max_position_embeddings", "partial_rotary_factor"),
+    *("classifier_from_token", "is_original_qwen3_reranker", "method"),
+    *("sbert_ce_default_activation_function", "sentence_transformers"),
 }
+_EXACT_ARCHITECTURES = [
+    f"{family}ForSequenceClassification" for family in ("Bert", "Roberta", "XLMRoberta")
+]
 
 _ACTIVATIONS: dict[str, ops.Activation] = {
     "gelu": "gelu",
@@ -75,9 +80,15 @@ def read_config(repository: Repository) -> HFConfig:
 
 
 def resolve_dtype(config: HFConfig, asked: str) -> torch.dtype:
-    """The weights' dtype. "auto" is float16 for a model saved in it, and otherwise bfloat16."""
+    """The weights' dtype. "auto" is float16 for a model saved in it, and otherwise bfloat16.
+
+    An encoder that classifies stays in float32. It is small, and 16 bits move its logits by 0.01.
+    """
     if asked != "auto":
         return getattr(torch, asked)
+    names = config.architectures or [""]
+    if names[0] in _EXACT_ARCHITECTURES and config.dtype in (None, torch.float32):
+        return torch.float32
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
 
 

@@ -1,12 +1,14 @@
 """Reading what sentence-transformers saves. Each setting is applied, harmless or refused."""
 
-from typing import Any, Literal, TypeVar, cast, get_args
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, TypeVar, cast, get_args
 
 import msgspec
 from msgspec import Struct, field
 
 from octavo import ops
-from octavo.core.validation import Positive
+from octavo.core.validation import Count, Positive
 from octavo.models.config.hf import unsupported
 from octavo.models.config.pooling import Conversation, DenseSpec, Pooling, PoolingMode
 from octavo.weights.repository import LoadError, Repository
@@ -14,6 +16,7 @@ from octavo.weights.repository import LoadError, Repository
 T = TypeVar("T")
 
 _MODULES = "Transformer", "Pooling", "Dense", "Normalize"
+_CROSS_ENCODERS = ("Transformer",), ("Transformer", "LogitScore")
 _MODES = get_args(PoolingMode)
 _FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
 _TEXT_FILES = [f"sentence_{family}_config.json" for family in _FAMILIES]
@@ -57,7 +60,7 @@ class _Module(Struct):
 
 class _Modality(_Strict):
     method: Literal["forward"] = "forward"
-    method_output_name: Literal["last_hidden_state"] = "last_hidden_state"
+    method_output_name: str | None = None
     format: Literal["auto", "flat", "structured"] = "auto"
 
 
@@ -120,6 +123,21 @@ class TransformerSettings(_Strict):
     query_expansion: Any = None
 
 
+class _ScoringTransformerSettings(TransformerSettings):
+    """The same, for a cross-encoder."""
+
+    transformer_task: Literal["sequence-classification", "text-generation"] = "text-generation"  # type: ignore[assignment]
+    module_output_name: Literal["scores", "causal_logits"] = "scores"  # type: ignore[assignment]
+
+
+class LogitScoreSettings(_Strict):
+    """The config.json of a `LogitScore` module."""
+
+    true_token_id: Count
+    false_token_id: Count | None = None
+    module_input_name: Literal["causal_logits"] = "causal_logits"
+
+
 class PoolingSettings(_Strict):
     """The config.json of a `Pooling` module."""
 
@@ -151,17 +169,33 @@ class NormalizeSettings(_Strict):
 class ModelSettings(Struct):
     """config_sentence_transformers.json. Unknown keys are skipped, as the library skips them."""
 
-    model_type: Literal["SentenceTransformer"] = "SentenceTransformer"
+    model_type: Literal["SentenceTransformer", "CrossEncoder"] = "SentenceTransformer"
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
     truncate_dim: Positive | None = None
     similarity_fn_name: Any = None
+    activation_fn: str | None = None
 
 
-def read_pooling(repository: Repository) -> Pooling | None:
-    """The model's settings for embedding, or None if sentence-transformers did not save it."""
+class CrossEncoder(NamedTuple):
+    """What is saved of a model that scores pairs. Its config.json has the rest."""
+
+    texts: Pooling
+    """Only the settings for texts count."""
+    activation: str | None = None
+    tokens: tuple[int, ...] = ()
+    """If it scores by logits: the token for "no", if it has one, and that for "yes"."""
+
+
+def read_pooling(repository: Repository) -> Pooling | CrossEncoder | None:
+    """The model's settings, or None if sentence-transformers did not save it."""
     if (modules := _read_modules(repository)) is None:
         return None
+    model = _read(repository, _MODEL_FILE, ModelSettings)
+    if modules and modules[0].path not in ("", "."):
+        raise unsupported("the Transformer's path", modules[0].path, "the model's own folder")
+    if model.model_type == "CrossEncoder":
+        return _cross_encoder(repository, modules, model)
     _check_modules(modules)
     values = _required_config(repository, modules[1])
     flagged = [
@@ -175,28 +209,67 @@ def read_pooling(repository: Repository) -> Pooling | None:
             raise unsupported("pooling_mode", mode, ", ".join(_MODES))
     if normalize := modules[-1].kind == "Normalize":
         _read(repository, modules[-1].config_file, NormalizeSettings)
-
-    text_file = next(filter(repository.has, _TEXT_FILES), _TEXT_FILES[0])
-    text = _read(repository, text_file, TransformerSettings)
-    model = _read(repository, _MODEL_FILE, ModelSettings)
-    tokenizer = repository.read_json("tokenizer_config.json") or {}
-    prompts, chosen = model.prompts or {}, model.default_prompt_name
-    if chosen not in (None, "query", "document", *prompts):
-        raise LoadError(f"{_MODEL_FILE} of {repository} has no prompt {chosen!r}; mend it")
-    prefix = prompts.get(chosen or "") or ""
-    conversation = _conversation(text)
-    if prefix and not pooling.include_prompt and not conversation:
+    texts = _texts(repository, model, TransformerSettings, "last_hidden_state")
+    if texts.prefix and not pooling.include_prompt and not texts.conversation:
         raise unsupported("include_prompt", False, "true, where there is a default prompt")
-    return Pooling(
+    return replace(
+        texts,
         modes=cast(tuple[PoolingMode, ...], modes),
         head=tuple(_dense(repository, each) for each in modules if each.kind == "Dense"),
         normalize=normalize,
         dimensions=model.truncate_dim,
-        max_length=_max_length(text) or tokenizer.get("model_max_length"),
-        truncates_left=tokenizer.get("truncation_side") == "left",
+    )
+
+
+def plain_texts(repository: Repository) -> Pooling:
+    """The settings for texts that the tokenizer has by itself."""
+    tokenizer = repository.read_json("tokenizer_config.json") or {}
+    side = "left" if tokenizer.get("truncation_side") == "left" else "right"
+    return Pooling((), max_length=tokenizer.get("model_max_length"), truncation_side=side)  # type: ignore[arg-type]
+
+
+def torch_activation(setting: str, path: str, known: Mapping[str, T]) -> T:
+    """Our name for the class of torch.nn that a setting names."""
+    package, _, function = path.rpartition(".")
+    if not package.startswith("torch.") or function not in known:
+        raise unsupported(setting, path, f"torch.nn's {', '.join(known)}")
+    return known[function]
+
+
+def _cross_encoder(
+    repository: Repository, modules: list[_Module], model: ModelSettings
+) -> CrossEncoder:
+    if (kinds := tuple(each.kind for each in modules)) not in _CROSS_ENCODERS:
+        raise unsupported(
+            "a CrossEncoder's modules.json", kinds, "Transformer, then any LogitScore"
+        )
+    tokens: tuple[int | None, ...] = ()
+    for module in modules[1:]:
+        values = _required_config(repository, module)
+        score = _converted(repository, module.config_file, values, LogitScoreSettings)
+        tokens = score.false_token_id, score.true_token_id
+    texts = _texts(repository, model, _ScoringTransformerSettings, "logits")
+    return CrossEncoder(texts, model.activation_fn, tuple(t for t in tokens if t is not None))
+
+
+def _texts(
+    repository: Repository, model: ModelSettings, kind: type[TransformerSettings], output: str
+) -> Pooling:
+    """The settings for texts, of a model whose next module takes the transformer's `output`."""
+    text = _read(repository, next(filter(repository.has, _TEXT_FILES), _TEXT_FILES[0]), kind)
+    for modality in filter(None, (text.modality_config.text, text.modality_config.message)):
+        if modality.method_output_name not in (None, output):
+            raise unsupported("method_output_name", modality.method_output_name, output)
+    prompts, chosen = model.prompts or {}, model.default_prompt_name
+    if chosen not in (None, "query", "document", *prompts):
+        raise LoadError(f"{_MODEL_FILE} of {repository} has no prompt {chosen!r}; mend it")
+    plain = plain_texts(repository)
+    return replace(
+        plain,
+        max_length=_max_length(text) or plain.max_length,
         lower_case=text.do_lower_case,
-        prefix=prefix,
-        conversation=conversation,
+        prefix=prompts.get(chosen or "") or "",
+        conversation=_conversation(text),
     )
 
 
@@ -220,8 +293,6 @@ def _check_modules(modules: list[_Module]) -> None:
     expected = "Transformer", "Pooling", *["Dense"] * kinds.count("Dense")
     if kinds not in (expected, (*expected, "Normalize")):
         raise unsupported("the modules.json order", kinds, ", ".join(_MODULES))
-    if modules[0].path not in ("", "."):
-        raise unsupported("the Transformer's path", modules[0].path, "the model's own folder")
 
 
 def _required_config(repository: Repository, module: _Module) -> dict[str, Any]:
@@ -235,15 +306,11 @@ def _dense(repository: Repository, module: _Module) -> DenseSpec:
         raise unsupported("the Dense module's path", module.path, "a folder inside the model's")
     values = _required_config(repository, module)
     dense = _converted(repository, module.config_file, values, DenseSettings)
-    package, _, function = dense.activation_function.rpartition(".")
-    if not package.startswith("torch.") or function not in _ACTIVATIONS:
-        supported = f"torch.nn's {', '.join(_ACTIVATIONS)}"
-        raise unsupported("activation_function", dense.activation_function, supported)
     return DenseSpec(
         name=f"{module.path}/linear",
         outputs=dense.out_features,
         bias=dense.bias,
-        activation=_ACTIVATIONS[function],
+        activation=torch_activation("activation_function", dense.activation_function, _ACTIVATIONS),
         residual=f"{module.path}/residual" if dense.use_residual else None,
     )
 
@@ -281,5 +348,5 @@ def _converted(repository: Repository, name: str, values: Any, kind: type[T]) ->
     except msgspec.ValidationError as error:
         raise LoadError(
             f"{name} of {repository} has a setting that Octavo does not implement ({error}). To "
-            f"embed without it, remove it from a copy of the model."
+            f"run without it, remove it from a copy of the model."
         ) from None

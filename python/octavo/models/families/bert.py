@@ -1,4 +1,4 @@
-"""BERT and RoBERTa encoders, for embeddings: the original block, attending both ways."""
+"""BERT and RoBERTa encoders, to embed or classify: the original block, attending both ways."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from octavo.layers.token_types import TypedPositions
 from octavo.models.architecture import Architecture, Names, biases
 from octavo.models.blocks.transformer import PostNormBlock
 from octavo.models.config.hf import HFConfig, activation_of, refuse_settings, unsupported
+from octavo.models.config.pooling import DenseSpec
 from octavo.models.config.rope import resolve_length
 from octavo.models.decoder import Decoder
 
@@ -27,6 +28,10 @@ NAMES = Names(
     ignored=r"(^|\.)(pooler|cls|lm_head)\.|_ids$",
     respelled={r"\.gamma$": ".weight", r"\.beta$": ".bias"},
 )
+_CLASSIFIERS = {
+    "bert.": ("bert.pooler.dense", "classifier"),
+    "roberta.": ("classifier.dense", "classifier.out_proj"),
+}
 
 
 class Encoder(Decoder):
@@ -57,6 +62,13 @@ class Encoder(Decoder):
 
     def embed(self, batch: Batch) -> Tensor:
         return self.embedding_norm(super().embed(batch))
+
+    def classifier_head(self, labels: int) -> tuple[DenseSpec, ...]:
+        inner, outer = _CLASSIFIERS[self.base_prefix]
+        return (
+            DenseSpec(name=inner, outputs=self.hidden_size, activation="tanh"),
+            DenseSpec(name=outer, outputs=labels),
+        )
 
 
 def bert(config: HFConfig, max_length: int | None) -> Encoder:

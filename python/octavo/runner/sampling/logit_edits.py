@@ -13,6 +13,7 @@ from octavo.core.messages import Sampling
 from octavo.core.rules import Rules
 from octavo.core.step import Admission
 from octavo.runner.device import upload
+from octavo.runner.sampling.timestamps import enforce_timestamps
 
 
 def has_edits(s: Sampling) -> bool:
@@ -65,6 +66,8 @@ class LogitEdits:
         _ban(logits, rules.banned_at(len(tokens), generated, self._sampling.stop_tokens))
         if rules.reads_text:
             _ban(logits, rules.banned_after(tokens.tolist()))
+        if rules.timestamps:
+            enforce_timestamps(rules.timestamps, logits, tokens[len(tokens) - generated :].tolist())
 
 
 class _Words:

@@ -9,7 +9,6 @@ from octavo.frontend.inputs.templates.template import ChatTemplate
 from octavo.frontend.inputs.templates.thinking import THINKING_VARIABLES
 from octavo.frontend.parsers.formats import HERMES, ToolFormat
 from octavo.frontend.parsers.reasoning import Place, ReasoningFormat
-from octavo.frontend.tokenization.saved import template_settings
 from octavo.server.bodies import Json
 from octavo.server.chat.tools import Tools
 from octavo.server.service import Service
@@ -43,13 +42,7 @@ def render_prompt(service: Service, conversation: Conversation) -> ChatPrompt:
     """Apply the chat template. That may be slow: call this on a thread."""
     requests, tools = service.llm.requests, conversation.tools
     variables = _with_defaults(conversation.template_variables, service)
-    # Variables are passed as keywords, like transformers' own settings, the template among them.
-    settings = template_settings(requests.tokenizer.hf)
-    if refused := variables.keys() & (settings - {"documents"}):
-        raise InvalidValue(
-            f"chat_template_kwargs cannot set {min(refused)}; it takes the template's variables",
-            "chat_template_kwargs",
-        )
+    requests.tokenizer.check_template_variables(variables)
     template = requests.chat.template(bool(tools.definitions))
     tool_format, parser = _tool_format(service, template, tools), service.options.reasoning_parser
     reasoning = template.reasoning_format(parser)

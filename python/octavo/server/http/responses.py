@@ -1,7 +1,6 @@
 """One request to an endpoint over HTTP: its body in, and JSON, text or events out."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -11,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from octavo.server.bodies import REQUEST_ID, Json
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint, EventStream
 from octavo.server.errors import ApiError
@@ -20,7 +20,6 @@ from octavo.server.service import Service
 KEEP_ALIVE_SECONDS = 10.0
 
 _UPLOAD_SECONDS = 120
-_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 class EndpointResponse(Response):
@@ -42,8 +41,6 @@ class EndpointResponse(Response):
             raw = await _read_body(context, request)
             # Only now, or bodies that never come could fill the queue.
             with context:
-                if _REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
-                    context.id = given
                 answer = asyncio.create_task(self._answer(context, raw, request, send))
                 hang_up = asyncio.ensure_future(receive())  # After the body, nothing else comes.
                 hang_up.add_done_callback(lambda _: answer.cancel())
@@ -62,13 +59,24 @@ class EndpointResponse(Response):
         self, context: RequestContext, raw: bytes, request: Request, send: Send
     ) -> None:
         form_type = request.headers.get("content-type", "") if self._endpoint.form else None
-        answer = await self._endpoint(context, await context.parse(raw, form_type))
+        fields = await context.parse(raw, form_type) | _header_fields(request)
+        answer = await self._endpoint(context, fields)
         if isinstance(answer, dict | str):
             kind = PlainTextResponse if isinstance(answer, str) else json_response
             response = kind(answer, headers={"x-request-id": context.id})
             await response(request.scope, request.receive, send)
         else:
             await _send_events(answer, context.id, send)
+
+
+def _header_fields(request: Request) -> Json:
+    """The fields that a gateway may set in headers. They override the body's."""
+    fields = {}
+    if REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
+        fields["request_id"] = given
+    if given := request.headers.get("x-vllm-priority", ""):
+        fields["priority"] = given
+    return fields
 
 
 async def _read_body(context: RequestContext, request: Request) -> bytes:

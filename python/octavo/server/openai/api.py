@@ -21,7 +21,7 @@ def openai_api(service: Service) -> Api:
     store = ResponseStore(service.options.max_stored_bytes)
     routers = models.router(service), stored_responses.router(store)
     return Api(
-        endpoints=[*ENDPOINTS, responses.endpoint(store), transcriptions.ENDPOINT, *optional],
+        endpoints=[*ENDPOINTS, responses.endpoint(store), *transcriptions.ENDPOINTS, *optional],
         router=APIRouter(routes=[route for router in routers for route in router.routes]),
         key_headers=[BEARER, X_API_KEY],  # Anthropic's clients call /v1/models too.
         error_body=error_body,

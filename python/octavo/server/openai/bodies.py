@@ -1,15 +1,14 @@
 """The request fields that completions and chat completions have in common."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, get_type_hints
 
 import msgspec
 from msgspec import Struct
 
-from octavo.core.sampling_params import SamplingParams
+from octavo.core.sampling_params import UNSUPPORTED, SamplingParams
 from octavo.core.structured_outputs import StructuredOutputsParams
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, Unsupported, refuse_unsupported
 from octavo.server.bodies import B, Body, Json, convert
 from octavo.server.constraints import Constraint, blaming
 from octavo.server.generation import GenerationOptions
@@ -88,16 +87,15 @@ class GenerationBody(Body, kw_only=True):
     sampling: Any = None
     """Not sent under this name: the body's keywords of `SamplingParams`."""
 
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
+        **UNSUPPORTED,
+        "ec_transfer_params": (),
         "guided_decoding_backend": ("auto", "guidance"),
         "kv_transfer_params": (),
         "logits_processors": ([],),
-        "logprob_token_ids": ([],),
-        "priority": (0,),
-        "repetition_detection": (),
+        "return_weight_versions": (False,),
         "structural_tag": (),
-        "thinking_token_budget": (),
-        "truncation_side": (),
+        "vllm_xargs": ({},),
     }
 
     @property
@@ -132,6 +130,8 @@ class GenerationBody(Body, kw_only=True):
 
     @classmethod
     def read(cls: type[B], fields: Json) -> B:
+        if isinstance(constraint := fields.get("structured_outputs"), dict):
+            refuse_unsupported(constraint, {"structural_tag": ()})
         given = {name: fields[name] for name in _SAMPLING if fields.get(name) is not None}
         if given.get("stop") == "":  # Some clients send this for "no stop strings".
             del given["stop"]

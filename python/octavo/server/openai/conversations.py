@@ -4,10 +4,16 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from octavo.core.validation import InvalidValue
+from octavo.core.validation import InvalidValue, Unsupported
 from octavo.server.bodies import Json
 from octavo.server.chat.conversation import Conversation
 from octavo.server.chat.tools import Tools
+
+UNSUPPORTED_IN_PROMPTS: Unsupported = {
+    "chat_template": (),
+    "media_io_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+}
 
 
 class Named(Struct):

@@ -18,7 +18,7 @@ from octavo.server.openai.errors import error_body
 
 # No comments and no CRLF between events: some clients lose what follows them.
 _EVENT = b"data: %b\n\n"
-_DONE = _EVENT % b"[DONE]"
+DONE = _EVENT % b"[DONE]"
 
 Rendered = tuple[list[tuple[int, msgspec.Raw]], Usage]
 """One output: its choices as JSON, each with its index, and the usage so far."""
@@ -50,30 +50,37 @@ class Envelope:
         choices = [choice for _, choice in indexed]
         return self._head(kind) | {"choices": choices, "usage": _usage(usage)}
 
-    def stream(self, kind: str, outputs: AsyncGenerator[Rendered, None]) -> EventStream:
-        return EventStream(self._chunks(kind, outputs), _error_events)
+    def stream(
+        self, kind: str, outputs: AsyncGenerator[Rendered, None], opening: Json | None = None
+    ) -> EventStream:
+        """`opening` has further fields for the first chunk."""
+        return EventStream(self._chunks(kind, outputs, opening or {}), error_events)
 
     async def _chunks(
-        self, kind: str, outputs: AsyncGenerator[Rendered, None]
+        self, kind: str, outputs: AsyncGenerator[Rendered, None], opening: Json
     ) -> AsyncGenerator[bytes, None]:
         head, options = self._head(kind), self._options
         async with aclosing(outputs):
             async for choices, usage in outputs:
                 for _, choice in choices:
-                    chunk = head | {"choices": [choice]}
+                    chunk, opening = head | {"choices": [choice]} | opening, {}
                     if options.include_usage:
                         chunk["usage"] = _usage(usage) if options.continuous_usage_stats else None
-                    yield _EVENT % msgspec.json.encode(chunk)
+                    yield event(chunk)
         if options.include_usage:
-            yield _EVENT % msgspec.json.encode(head | {"choices": [], "usage": _usage(usage)})
-        yield _DONE
+            yield event(head | {"choices": [], "usage": _usage(usage)})
+        yield DONE
 
     def _head(self, kind: str) -> Json:
         return {"id": self._id, "object": kind, "created": int(time.time()), "model": self._model}
 
 
-def _error_events(error: ApiError) -> bytes:
-    return _EVENT % msgspec.json.encode(error_body(error)) + _DONE
+def event(data: Json) -> bytes:
+    return _EVENT % msgspec.json.encode(data)
+
+
+def error_events(error: ApiError) -> bytes:
+    return event(error_body(error)) + DONE
 
 
 def _usage(usage: Usage) -> Json:

@@ -7,7 +7,7 @@ import numpy as np
 from octavo.core.messages import EncoderInput
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
-from octavo.core.validation import InvalidValue, PromptTooLong, checked
+from octavo.core.validation import InvalidValue, PromptTooLong, Side, checked
 from octavo.frontend.generation_config import eos_tokens, read_generation_config
 from octavo.frontend.inputs.processors.text import InputProcessor, ProcessedPrompt
 from octavo.frontend.inputs.prompt_fields import Fields, digest_of, fields_of
@@ -67,11 +67,13 @@ class TextToTextProcessor(EncoderDecoderProcessor):
         if (forced := self._settings.get("forced_bos_token_id")) is not None:
             self.start_tokens += (checked("forced_bos_token_id", forced, int),)
 
-    def process(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
+    def process(
+        self, prompt: Prompt, keep: int | None = None, side: Side | None = None
+    ) -> ProcessedPrompt:
         first, second = self._split(prompt)
-        limit = self._max_source_length
-        encoder = self._tokenize(first, limit if keep is None else None)
-        tokens = self._first_tokens(encoder.tokens, limit if keep == -1 else keep)
+        limit, side = self._max_source_length, side or "right"
+        encoder = self._tokenize(first, limit if keep is None else side)
+        tokens = self._source_tokens(encoder.tokens, limit if keep == -1 else keep, side)
         if not tokens:
             raise InvalidValue("the prompt is empty; the encoder needs a token", "prompt")
         if len(tokens) > limit:
@@ -90,12 +92,15 @@ class TextToTextProcessor(EncoderDecoderProcessor):
             source_text=encoder.text,
         )
 
-    def _encode_to_truncate(self, text: str, special: bool) -> list[int]:
-        return long_texts.first_tokens(self.tokenizer, text, special, self._max_source_length)
+    def _encode_to_truncate(self, text: str, special: bool, side: Side) -> list[int]:
+        return long_texts.kept_tokens(self.tokenizer, text, special, self._max_source_length, side)
 
-    def _first_tokens(self, tokens: list[int], keep: int | None) -> list[int]:
-        """Truncate as in training: keep the beginning of the text, and its end token."""
+    def _source_tokens(self, tokens: list[int], keep: int | None, side: Side) -> list[int]:
+        """Truncate as in training, where a text never lacks its start token or its end token."""
         if keep is None or len(tokens) <= keep:
             return tokens
+        if side == "left":
+            opening = tokens[:1] if tokens[0] == self._settings.get("bos_token_id") else []
+            return opening + long_texts.cut(tokens, keep - len(opening), side)
         closing = tokens[-1:] if tokens[-1] in self._ends else []
         return tokens[: keep - len(closing)] + closing

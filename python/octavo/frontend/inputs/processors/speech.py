@@ -1,5 +1,7 @@
 """Whisper's prompts: a recording for the encoder, and for the decoder what to make of it."""
 
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,8 @@ from transformers import WhisperFeatureExtractor
 from octavo.core.messages import EncoderInput
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
-from octavo.core.validation import InvalidValue
+from octavo.core.rules import Timestamps
+from octavo.core.validation import InvalidValue, Side
 from octavo.frontend.generation_config import blaming
 from octavo.frontend.inputs.media.audio import Samples, decode_audio, resampled, split_at_pauses
 from octavo.frontend.inputs.processors.encoder_decoder import EncoderDecoderProcessor
@@ -42,7 +45,9 @@ class SpeechProcessor(EncoderDecoderProcessor):
         with blaming(Repository(options.model)):
             self.prompt = WhisperPrompt(self._settings)
 
-    def process(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
+    def process(
+        self, prompt: Prompt, keep: int | None = None, side: Side | None = None
+    ) -> ProcessedPrompt:
         first, second = self._split(prompt)
         if len(recordings := attached(first, "audio")) != 1:
             raise InvalidValue(
@@ -60,13 +65,14 @@ class SpeechProcessor(EncoderDecoderProcessor):
         data = np.asarray(spectrum["input_features"], np.float32).tobytes()
         return content._replace(source=EncoderInput(digest_of(data), self._max_source_length, data))
 
-    def windows(self, file: bytes) -> tuple[list[Samples], float]:
-        """A recording of any length as pieces that fit a prompt, and its length in seconds."""
+    def windows(self, file: bytes) -> Iterator[Samples]:
+        """A recording of any length as pieces that fit a prompt."""
         samples = decode_audio(file, self.rate, self._max_seconds)
-        pieces = split_at_pauses(samples, self._extractor.n_samples, self.rate)
-        return list(pieces), len(samples) / self.rate
+        return split_at_pauses(samples, self._extractor.n_samples, self.rate)
 
-    def instruction(self, language: int | None, context: str) -> list[int]:
+    def instruction(
+        self, language: int | None, context: str, *, translate: bool = False, timed: bool = False
+    ) -> list[int]:
         """The decoder's prompt for a transcript. `context` is taken as the text before it."""
         earlier: list[int] = []
         if context.strip():
@@ -76,15 +82,35 @@ class SpeechProcessor(EncoderDecoderProcessor):
             mark = self.prompt.start_of_previous or self._token("<|startofprev|>")
             earlier = [mark, *words[-room:]]
         task = []
-        if language is not None:
+        if language is not None and translate:
+            task = [language, self.prompt.translation or self._token("<|translate|>")]
+        elif language is not None:
             task = [language, self.prompt.task or self._token("<|transcribe|>")]
-        untimed = self.prompt.no_timestamps or self._token("<|notimestamps|>")
-        return [*earlier, self._start, *task, untimed]
+        return [*earlier, self._start, *task, *([] if timed else [self._no_timestamps])]
+
+    @cached_property
+    def timestamps(self) -> Timestamps:
+        return Timestamps(
+            first=self._no_timestamps + 1,
+            end_of_text=self._token("<|endoftext|>"),
+            latest_start=self.prompt.latest_start,
+        )
+
+    @property
+    def no_speech(self) -> int:
+        """The token that follows the start token if nobody speaks. Its name differs by model."""
+        return self._no_timestamps - 1
+
+    def text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(self.words(tokens))
 
     def words(self, tokens: list[int]) -> list[int]:
         """The tokens of text. The ids of special tokens and timestamps follow the end token's."""
-        end = self._token("<|endoftext|>")
-        return [token for token in tokens if token < end]
+        return [token for token in tokens if token < self.timestamps.end_of_text]
+
+    @property
+    def _no_timestamps(self) -> int:
+        return self.prompt.no_timestamps or self._token("<|notimestamps|>")
 
     def _start_tokens_for(self, tokens: list[int]) -> list[int]:
         """The start tokens. An empty prompt gets the saved language and task, if there are any."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from octavo.core.messages import EncoderInput, MultiModalItem
 from octavo.core.options import EngineOptions
 from octavo.core.prompts import Prompt
-from octavo.core.validation import InvalidValue, PromptTooLong, checked
+from octavo.core.validation import InvalidValue, PromptTooLong, Side, checked
 from octavo.frontend.inputs.prompt_fields import Fields, attached, fields_of, salt_of
 from octavo.frontend.tokenization import long_texts
 from octavo.frontend.tokenization.tokenizer import Tokenizer
@@ -53,15 +53,18 @@ class InputProcessor:
             raise InvalidValue("this needs a tokenizer; drop skip_tokenizer_init, or use token ids")
         return self._tokenizer
 
-    def process(self, prompt: Prompt, keep: int | None = None) -> ProcessedPrompt:
-        """A prompt's tokens and media. `keep` is `truncate_prompt_tokens`."""
+    def process(
+        self, prompt: Prompt, keep: int | None = None, side: Side | None = None
+    ) -> ProcessedPrompt:
+        """A prompt's tokens and media. Truncation keeps `keep` tokens, and cuts from `side`."""
+        side = side or "left"
         fields = fields_of(prompt, self.modality)
-        content = self._tokenize(fields, self._max_length if keep is None else None)
+        content = self._tokenize(fields, self._max_length if keep is None else side)
         if keep and content.text and len(content.text) > long_texts.PIECE:
             places = sum(token == self.placeholder for token in content.tokens)
             if places < len(attached(fields, "image")):  # The rest were not even tokenised.
                 raise _cuts_an_image(keep)
-        return self._last_tokens(self._with_media(content, fields), keep)
+        return self._truncated(self._with_media(content, fields), keep, side)
 
     async def download(self, prompt: Prompt) -> Prompt:
         """The prompt with its URLs fetched, so that no thread has to wait for the network."""
@@ -76,34 +79,35 @@ class InputProcessor:
                     f"{name} has token id {token}; this model's ids run from 0 to {size - 1}", name
                 )
 
-    def _tokenize(self, fields: Fields, limit: int | None, special: bool = True) -> ProcessedPrompt:
-        """Tokenise a prompt. `limit` is the most tokens that fit; None if the caller truncates."""
+    def _tokenize(self, fields: Fields, limit: int | Side, special: bool = True) -> ProcessedPrompt:
+        """Tokenise a prompt. `limit` is the most tokens that fit, or the side that will be cut."""
         special = bool(fields.get("add_special_tokens", special))
         text = checked("prompt", fields.get("prompt"), str | None)
         if (given := fields.get("prompt_token_ids")) is not None or text is None:
             tokens = checked("prompt_token_ids", given, list[int])
-        elif limit is None:
-            tokens = self._encode_to_truncate(text, special)
+        elif isinstance(limit, str):
+            tokens = self._encode_to_truncate(text, special, limit)
         else:
             tokens = encode_within(self.tokenizer, text, special, limit)
         return ProcessedPrompt(tokens, text, salt_of(fields))
 
-    def _encode_to_truncate(self, text: str, special: bool) -> list[int]:
+    def _encode_to_truncate(self, text: str, special: bool, side: Side) -> list[int]:
         """The tokens of at least the part of a text that truncation may keep."""
-        return long_texts.last_tokens(self.tokenizer, text, special, self._max_length)
+        return long_texts.kept_tokens(self.tokenizer, text, special, self._max_length, side)
 
     def _with_media(self, content: ProcessedPrompt, fields: Fields) -> ProcessedPrompt:
         return content
 
-    def _last_tokens(self, content: ProcessedPrompt, keep: int | None) -> ProcessedPrompt:
+    def _truncated(self, content: ProcessedPrompt, keep: int | None, side: Side) -> ProcessedPrompt:
         keep = max(self._max_length - 1, 1) if keep == -1 else keep
-        if dropped := max(len(content.tokens) - keep, 0) if keep else 0:
-            if content.media and content.media[0].positions[0] < dropped:
-                raise _cuts_an_image(keep)
-            media = (
-                replace(m, positions=[p - dropped for p in m.positions]) for m in content.media
+        if keep and len(content.tokens) > keep:
+            start = len(content.tokens) - keep if side == "left" else 0
+            media = tuple(
+                replace(m, positions=[p - start for p in m.positions]) for m in content.media
             )
-            content = content._replace(tokens=content.tokens[dropped:], media=tuple(media))
+            if media and not 0 <= media[0].positions[0] <= media[-1].positions[-1] < keep:
+                raise _cuts_an_image(keep)
+            content = content._replace(tokens=content.tokens[start : start + keep], media=media)
         if not content.tokens:
             raise InvalidValue("the prompt is empty; it needs at least one token", "prompt")
         self.check_tokens("prompt", content.tokens)

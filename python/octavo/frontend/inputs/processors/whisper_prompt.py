@@ -20,6 +20,7 @@ class _Saved(Struct):
     forced_decoder_ids: list[tuple[_Position, Count | None]] = []
     no_timestamps_token_id: Count | None = None
     prev_sot_token_id: Count | None = None
+    max_initial_timestamp_index: Count | None = None
 
 
 class WhisperPrompt:
@@ -32,6 +33,8 @@ class WhisperPrompt:
         """Each language's token, by its code. Empty if the model knows only English."""
         self.no_timestamps: int | None = saved.no_timestamps_token_id
         self.start_of_previous: int | None = saved.prev_sot_token_id
+        self.latest_start: int | None = saved.max_initial_timestamp_index
+        self.translation: int | None = saved.task_to_id.get("translate")
 
         # The older `forced_decoder_ids` counts only if `language` and `task` are not set.
         forced = {} if saved.language or saved.task else dict(saved.forced_decoder_ids)
@@ -41,7 +44,7 @@ class WhisperPrompt:
         self.task: int | None = forced.get(2, saved.task_to_id.get(saved.task or "transcribe"))
         if saved.task == "translate" and self.task is None:
             raise InvalidValue("task='translate' needs task_to_id")
-        self.translates = self.task is not None and self.task == saved.task_to_id.get("translate")
+        self.translates = self.task is not None and self.task == self.translation
 
     def language_token(self, language: str) -> int | None:
         """A language's token, from its code, its name in English, or the token's own text."""

@@ -3,12 +3,14 @@
 from typing import Any
 
 from octavo.server.endpoint import Endpoint
-from octavo.server.openai.routes import chat, completions, embeddings, tokens
+from octavo.server.openai.routes import chat, classify, completions, embeddings, scores, tokens
 
 ENDPOINTS: list[Endpoint[Any]] = [
     completions.ENDPOINT,
     chat.ENDPOINT,
     embeddings.ENDPOINT,
+    classify.ENDPOINT,
+    *scores.ENDPOINTS,
     tokens.TOKENIZE,
     tokens.DETOKENIZE,
 ]

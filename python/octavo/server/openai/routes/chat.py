@@ -1,12 +1,12 @@
 """/v1/chat/completions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from octavo.core.validation import Count, InvalidValue, Positive
+from octavo.core.validation import Count, InvalidValue, Positive, Unsupported
 from octavo.server.bodies import Json
 from octavo.server.chat.conversation import ChatPrompt, render_prompt
 from octavo.server.chat.events import ChatUpdate, Reasoning, ReplyDelta, Text, ToolCall
@@ -16,7 +16,7 @@ from octavo.server.constraints import blaming
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint, EventStream
 from octavo.server.openai.bodies import GenerationBody
-from octavo.server.openai.conversations import ToolChoice, conversation_of
+from octavo.server.openai.conversations import UNSUPPORTED_IN_PROMPTS, ToolChoice, conversation_of
 from octavo.server.openai.envelope import Envelope, Rendered, encoded, rendered
 from octavo.server.openai.logprobs import TokenNames, chat_logprobs, prompt_logprobs
 from octavo.server.service import Service
@@ -39,6 +39,8 @@ class ChatBody(GenerationBody, kw_only=True):
     documents: list[dict[str, str]] | None = None
     reasoning_effort: str | None = None
     include_reasoning: bool = True
+    echo: bool = False
+    return_prompt_text: bool = False
     tools: list[Json] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -46,14 +48,12 @@ class ChatBody(GenerationBody, kw_only=True):
     store: bool = False
     prediction: Json | None = None
 
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         **GenerationBody.unsupported,
+        **UNSUPPORTED_IN_PROMPTS,
         "audio": (),
-        "chat_template": (),
-        "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
-        "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
         "web_search_options": (),
     }
@@ -74,7 +74,7 @@ async def chat(context: RequestContext, body: ChatBody) -> Json | EventStream:
     renderer, envelope = _Renderer(body, turn), Envelope(context, body, "chatcmpl")
     outputs = turn.run(renderer.render)
     if body.stream:
-        return envelope.stream("chat.completion.chunk", outputs)
+        return envelope.stream("chat.completion.chunk", outputs, renderer.prompt_fields)
     return await envelope.whole("chat.completion", outputs) | renderer.prompt_fields
 
 
@@ -92,6 +92,17 @@ def _own_name(field: str | None, body: ChatBody) -> str | None:
     return {"prompt": "messages", "logprobs": "top_logprobs"}.get(field or "", field)
 
 
+def _echo(body: ChatBody) -> str:
+    """The text of the last message, if `echo` asks for it and the reply has the same speaker."""
+    last = body.messages[-1]
+    goes_on = body.continue_final_message or body.add_generation_prompt is False
+    if not (body.echo and (goes_on or last.get("role") == "assistant")):
+        return ""
+    parts = content if isinstance(content := last.get("content"), list) else [content]
+    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    return "\n".join(text for text in texts if isinstance(text, str))
+
+
 class _Renderer:
     """Turns chat updates into choices: with a delta if streamed, and else with a message."""
 
@@ -103,7 +114,12 @@ class _Renderer:
         self._token_names = TokenNames(turn.prepared.tokenizer, body.return_tokens_as_token_ids)
         self._begun = False
         self.prompt_fields: Json = {}
-        """vLLM's extra fields of a whole response."""
+        """vLLM's extra fields of a whole response, or of a stream's first chunk."""
+        if body.return_token_ids:
+            self.prompt_fields["prompt_token_ids"] = turn.prepared.request.prompt
+        if body.return_prompt_text:
+            self.prompt_fields["prompt_text"] = turn.prepared.prompt
+        self._echoes = dict.fromkeys(range(self._n), _echo(body))
 
     def render(self, update: ChatUpdate) -> Rendered:
         choices: Iterator[Json] = map(self._choice, update.replies)
@@ -131,6 +147,8 @@ class _Renderer:
                 delta.setdefault("tool_calls", []).append(self._call(event))
             else:
                 finish_reason, stop_reason = self._finish_reason(event.reason), event.stopped_by
+        if echo := self._echoes.pop(reply.index, ""):
+            delta["content"] = echo + delta.get("content", "")
         if self._is_plain or not (body.stream or "tool_calls" in delta):
             delta.setdefault("content", "")
         if reply.logprobs is not None:
@@ -165,8 +183,6 @@ class _Renderer:
         if update.prompt_logprobs is not None:
             logprobs = prompt_logprobs(tokens, update.prompt_logprobs, count)
             self.prompt_fields["prompt_logprobs"] = encoded(logprobs)
-        if self._body.return_token_ids:
-            self.prompt_fields["prompt_token_ids"] = tokens
 
 
 ENDPOINT = Endpoint("/v1/chat/completions", ChatBody, chat)

@@ -1,12 +1,11 @@
 """/v1/completions, and scoring through `echo`."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
 from octavo.core.outputs import CompletionOutput, RequestOutput
 from octavo.core.prompts import Prompt
-from octavo.core.validation import Count, InvalidValue
+from octavo.core.validation import Count, InvalidValue, Unsupported
 from octavo.frontend.inputs.requests import PreparedRequest
 from octavo.server.bodies import Json
 from octavo.server.context import RequestContext
@@ -25,7 +24,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     logprobs: Count | None = None
     add_special_tokens: bool = True
 
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         **GenerationBody.unsupported,
         "prompt_embeds": (),
         "suffix": ("",),

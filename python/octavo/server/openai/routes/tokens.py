@@ -1,17 +1,17 @@
 """/tokenize and /detokenize."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
 from octavo.core.prompts import TextPrompt
-from octavo.core.validation import Count, InvalidValue
+from octavo.core.validation import Count, InvalidValue, Unsupported
 from octavo.server.bodies import Body, Json
 from octavo.server.chat.conversation import render_prompt
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint
-from octavo.server.openai.conversations import conversation_of
+from octavo.server.openai.conversations import UNSUPPORTED_IN_PROMPTS, conversation_of
 from octavo.server.service import Service
 from octavo.server.tokens import token_runs
 
@@ -30,7 +30,7 @@ class TokenizeBody(Body, kw_only=True):
     tools: list[Json] | None = None
     return_token_strs: bool = False
 
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"chat_template": ()}
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED_IN_PROMPTS
 
 
 class DetokenizeBody(Body, kw_only=True):
