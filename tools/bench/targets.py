@@ -164,7 +164,7 @@ def limit(model: str, widths: tuple[float, float], workload: str, peak: dict[str
     for size, new in shapes:
         tokens = size + new - 1
         products = tokens * (weights - skipped) + new * (skipped + head)
-        seconds += 2 * products / (peak["int8"] if bits < 16 else floats)
+        seconds += 2 * products / (floats if bits == 16 else peak["int8" if bits > 8 else "int4"])
         seconds += 2 * (tokens * (mxfp4 - skipped_mxfp4) + new * skipped_mxfp4) / peak["int4"]
         seconds += 2 * queries * tokens**2 / floats
     return (sum(new for _, new in shapes) if workload == "batch" else 1024) / seconds
