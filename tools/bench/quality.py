@@ -9,13 +9,14 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pydoc_data.topics import topics
+from unittest import mock
 
 import torch
 from libllama import LlamaCpp
-from torch.nn.modules.module import register_module_forward_hook
 
 from octavo import LLM, SamplingParams
 from octavo.core.options import DEFAULT_MODEL
+from octavo.models.decoder import Decoder
 
 WINDOW = 512
 TOPICS = "objects", "execmodel", "types", "customization"
@@ -25,14 +26,15 @@ MODES = [{"quantization": mode} for mode in ("int8", "fp8", "int4")] + [
 
 
 def logprobs(llm: LLM, window: list[int]) -> torch.Tensor:
-    """The whole distribution after each token but the last, taken from the output head."""
-    rows = []
+    """The whole distribution after each token but the last, taken from the model's logits."""
+    rows, logits_of = [], Decoder.logits
 
-    def keep(module: torch.nn.Module, _: object, logits: torch.Tensor) -> None:
-        if getattr(module, "role", None) == "head":
-            rows.append(logits.float().cpu().log_softmax(-1))
+    def keep(model: Decoder, hidden: torch.Tensor) -> torch.Tensor:
+        logits = logits_of(model, hidden)
+        rows.append(logits.cpu().log_softmax(-1))
+        return logits
 
-    with register_module_forward_hook(keep):
+    with mock.patch.object(Decoder, "logits", keep):
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         llm.generate({"prompt_token_ids": window}, params, use_tqdm=False)
     return torch.cat(rows)[: len(window) - 1]

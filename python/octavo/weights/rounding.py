@@ -63,7 +63,8 @@ def quantize(matrix: Tensor, scheme: Scheme, *, search: bool = True) -> ops.Weig
     steps = _EXTRA_STEPS if search else (0,)
     if scheme.kind == "blocks":  # Only dummy weights ask for these.
         deviation = float(matrix[:1].float().square().mean().sqrt())
-        return ops.BlockWeight.random(scheme.block_type, *matrix.shape, deviation).to(matrix.device)
+        rows, columns = matrix.shape
+        return ops.BlockWeight.random(scheme.block_type, rows, columns, deviation).to(matrix.device)
     if scheme.kind == "rotated":
         return RotatedWeight.nearest(matrix)
     if scheme == INT4 and matrix.shape[1] >= _C.GROUP_UNIT and not ops.is_gpu(matrix.device):
