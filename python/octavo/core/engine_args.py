@@ -24,7 +24,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
     """A dataclass with a field for each option. It takes the same keywords as `LLM`."""
 
     def __init__(self, model: str = DEFAULT_MODEL, **options: Any) -> None:
-        vars(self).update(EngineOptions.from_keywords(model=model, **options).keywords())
+        self.__dict__.update(EngineOptions.from_keywords(model=model, **options).keywords())
 
     def create_engine_config(self) -> EngineOptions:
         """The options, checked again, since the fields may have been assigned to."""

@@ -146,7 +146,10 @@ class MediaOptions(OptionGroup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checked("limit_mm_per_prompt", self.limit_mm_per_prompt, _MediaLimits | None)
+        name = "limit_mm_per_prompt"
+        limits = checked(name, self.limit_mm_per_prompt, _MediaLimits | None)
+        if limits and limits.video:
+            raise InvalidValue(f"Octavo takes no video; in {name}, set it to 0 or drop it", name)
         if any(not host or {"/", "*"} & set(host) for host in self.allowed_media_domains):
             name = "allowed_media_domains"
             raise InvalidValue(f"{name} takes whole host names, such as example.com", name)
@@ -159,7 +162,7 @@ class MediaOptions(OptionGroup):
 class _MediaLimits(Struct, forbid_unknown_fields=True):
     image: Count = 0
     audio: Count = 1
-    video: Literal[0] = 0
+    video: Count = 0
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
     app = FastAPI(
         title="Octavo",
         version=octavo.__version__,
+        openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
         docs_url=None,  # These pages run scripts from another site.
         redoc_url=None,
         exception_handlers=_handlers(),
@@ -103,6 +104,7 @@ def _handlers() -> dict[Any, Any]:
 async def _on_error(request: Request, error: Exception) -> Response:
     api: Api = request.app.state.apis.called(request.scope)
     if isinstance(error, HTTPException):
-        failure = ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes")
+        routes = request.app.openapi_url or "Octavo's docs/reference/http.md"
+        failure = ApiError(error.status_code, f"{error.detail}; {routes} lists the routes")
         return api.error_response(failure, error.headers)
     return api.error_response(error)

@@ -119,6 +119,7 @@ class HttpOptions(OptionGroup):
         0, "1 checks a client's certificate if it has one, and 2 requires one."
     )
     ssl_ciphers: str | None = option(None, "The ciphers for TLS 1.2, in OpenSSL's notation.")
+    disable_fastapi_docs: bool = option(False, "Serve no /openapi.json.")
     disable_uvicorn_access_log: bool = option(False, "Log no line for each request.")
     log_level: Literal["debug", "info", "warning", "error", "critical"] = option(
         "info", "info logs a line for each request, and the statistics."

@@ -28,6 +28,9 @@ _HONOURED: Table = {
     "VLLM_CPU_KVCACHE_SPACE": row(
         None, off(0), converted("kv_cache_memory_bytes", _gibibytes, "The variable is in GiB.")
     ),
+    "VLLM_ENABLE_RESPONSES_API_STORE": row(
+        True, off(True), becomes("max_stored_bytes", False, fixed=0)
+    ),
     "VLLM_IMAGE_FETCH_TIMEOUT": row(None, becomes("media_fetch_timeout")),
     "VLLM_MAX_IMAGE_PIXELS": row(None, becomes("max_image_pixels")),
     "VLLM_MAX_AUDIO_DECODE_DURATION_S": row(None, becomes("max_audio_seconds")),

@@ -91,10 +91,6 @@ _HTTP = [
         h11_max_header_count=256,
     ),
     refused("There is no `/docs`; read `/openapi.json`.", enable_offline_docs=False),
-    accepted(
-        "There is no `/docs`. `/openapi.json` needs the API key, as other routes do.",
-        disable_fastapi_docs=False,
-    ),
     accepted("No prompt or answer is ever logged.", max_log_len=None, enable_log_deltas=True),
     refused(
         "No answer is ever logged; record them in a proxy or the client.", enable_log_outputs=False
