@@ -48,6 +48,7 @@ class RequestStateStats:
     arrival_time: float
     """The `time.time()` at which the request was queued."""
     queued_ts: float
+    scheduled_ts: float = 0.0
     first_token_ts: float = 0.0
     last_token_ts: float = 0.0
     num_generation_tokens: int = 0

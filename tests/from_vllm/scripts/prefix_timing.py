@@ -10,7 +10,8 @@ assert first.num_cached_tokens == 0 < second.num_cached_tokens
 
 metrics = second.metrics
 assert began <= metrics.arrival_time <= time.time()
-assert ticks < metrics.first_token_ts < metrics.last_token_ts <= time.monotonic()
+assert ticks < metrics.queued_ts < metrics.scheduled_ts < metrics.first_token_ts
+assert metrics.first_token_ts < metrics.last_token_ts <= time.monotonic()
 assert metrics.first_token_latency > 0 and metrics.num_generation_tokens == 3
 assert llm.llm_engine.reset_prefix_cache()
 assert llm.generate(table, params)[0].num_cached_tokens == 0

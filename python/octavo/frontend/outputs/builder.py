@@ -51,6 +51,7 @@ class OutputBuilder:
             kind = GenerationError if delta.blameless else RequestFault
             raise kind(f"the request failed: {delta.error}")
         self._pooled = self._pooled or delta.pooled
+        self._stats.scheduled_ts = self._stats.scheduled_ts or delta.started or 0.0
         if delta.cached_tokens is not None:
             self._cached_tokens = delta.cached_tokens
         if delta.prompt_logprobs is not None:
