@@ -91,7 +91,7 @@ def test_dummy_weights_have_the_form_of_real_ones(case, make_llm, name):
     ):
         assert type(real) is type(dummy)
         for field in "bits", "group_size", "sparse", "type":
-            assert getattr(real, field, None) == getattr(dummy, field, None)
+            assert vars(real).get(field) == vars(dummy).get(field)
     llm = make_llm(case.folder, load_format="dummy")
     (output,) = tiny.generate(llm, PROMPT, max_tokens=2, logprobs=0, ignore_eos=True)
     assert -20 < output.outputs[0].cumulative_logprob < 0
