@@ -195,7 +195,8 @@ ENCODERS = {
 }
 GEMMA4_IMAGES = {f"gemma4_{name}": name for name in gemma4.GEMMAS} | {"muse_glimmer": "muse"}
 WITH_IMAGES = "llava", "idefics3", *tiny_vision.FAMILIES, *GEMMA4_IMAGES
-NAMES = *DECODERS, *ENCODERS, *(f"{name} images" for name in WITH_IMAGES)
+RERANKERS = "roberta-reranker", "qwen3-reranker"  # The converter knows the second by this name.
+NAMES = *DECODERS, *ENCODERS, *RERANKERS, *(f"{name} images" for name in WITH_IMAGES)
 
 
 def convert(llama_cpp, out, names=NAMES):
@@ -210,7 +211,10 @@ def prepare(name, folder, converted):
     """Save an original and its answers. Returns the converter's jobs."""
     converted.mkdir(parents=True)
     has_images = name.endswith(" images")
-    expected = _save_with_images(folder, name, converted) if has_images else _save(folder, name)
+    if has_images:
+        expected = _save_with_images(folder, name, converted)
+    else:
+        expected = (_save_reranker if name in RERANKERS else _save)(folder, name)
     (converted / "expected.json").write_text(json.dumps(expected))
     options = DECODERS[name].options if name in DECODERS else {}
     jobs = [[str(folder), str(converted / "model.gguf"), False, options]]
@@ -247,6 +251,21 @@ def _save(folder, name):
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
     mean = model(torch.tensor([PROMPT])).last_hidden_state[0].mean(0)
     return {"embedding": (mean / mean.norm()).tolist()}
+
+
+def _save_reranker(folder, name):
+    tokenizer, tokens = tiny_media.byte_tokenizer("yes", "no"), torch.tensor([PROMPT])
+    if name == "qwen3-reranker":
+        model = original("qwen3")
+        yes, no = model(tokens).logits[0, -1, tokenizer.convert_tokens_to_ids(["yes", "no"])]
+        logit = yes - no
+    else:
+        config = transformers.RobertaConfig(**ENCODERS["roberta"].config, num_labels=1)
+        model = _randomized(transformers.RobertaForSequenceClassification(config))
+        logit = model(tokens).logits[0, 0]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return {"score": logit.sigmoid().item()}
 
 
 def _save_with_images(folder, name, converted):

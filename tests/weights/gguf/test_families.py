@@ -39,6 +39,10 @@ def assert_as_expected(folder, make_llm, tolerance=1e-3, **options):
         (output,) = llm.embed({"prompt_token_ids": PROMPT}, use_tqdm=False)
         assert output.outputs.embedding == pytest.approx(expected["embedding"], abs=tolerance / 100)
         return
+    if "score" in expected:
+        (output,) = llm.classify({"prompt_token_ids": PROMPT}, use_tqdm=False)
+        assert output.outputs.probs == pytest.approx([expected["score"]], abs=tolerance / 4)
+        return
     prompt = "text" in expected and tiny_media.with_images(expected["text"], originals.PICTURE)
     assert logprobs(llm, prompt).tolist() == pytest.approx(expected["logprobs"], abs=tolerance)
 
@@ -60,7 +64,7 @@ def test_files_that_llama_quantize_has_rewritten_match_too(
     llama_cpp, converted, tmp_path, make_llm
 ):
     """It drops axes of size 1. Q8_0 rounds only the scales of the originals' three levels."""
-    for name in (*originals.DECODERS, *originals.ENCODERS):
+    for name in (*originals.DECODERS, *originals.ENCODERS, *originals.RERANKERS):
         folder = shutil.copytree(converted / name, tmp_path / name)
         files = converted / name / "model.gguf", folder / "model.gguf"
         command = [f"{llama_cpp}/build/bin/llama-quantize", *files, "Q8_0", "1"]

@@ -241,7 +241,7 @@ def test_what_cannot_be_used_is_named(llama, tmp_path, make_llm):
         ({"llama.context_length": None}, "lacks the setting llama.context_length"),
         ({"llama.block_count": "two"}, "its settings make no sense"),
         ({"llama.rope.scaling.type": "new"}, "rotary scaling 'new'"),
-        ({"llama.pooling_type": 4}, "as a reranker does"),
+        ({"llama.pooling_type": 4}, "no classifier to rank with"),
     ]:
         assert message in refusal(rewrite(llama, path, changes))
 

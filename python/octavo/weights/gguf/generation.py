@@ -26,12 +26,12 @@ def generation_config(file: GgufFile) -> dict[str, Any]:
 
 def pooling_files(file: GgufFile) -> dict[str, Any]:
     """sentence-transformers' files, if the model embeds. As in llama.cpp, it normalises."""
-    if not (kind := file.get(".pooling_type")):
+    if not (kind := file.get(".pooling_type")) or file.has("cls.output.weight"):
         return {}
     if kind not in _POOLING_MODES:
         raise GgufError(
-            f"{file} has the pooling_type {kind}, as a reranker does. Octavo reads models that "
-            f"pool by the mean, the first token or the last."
+            f"{file} has the pooling_type {kind}, and no classifier to rank with; convert the "
+            f"model again"
         )
     modules = [
         {"type": f"sentence_transformers.models.{name}", "path": path}

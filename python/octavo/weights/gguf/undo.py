@@ -20,7 +20,8 @@ less_one = on_floats(lambda weight: weight.float() - 1)
 log_of_negated = on_floats(lambda decay: decay.float().neg().log())
 """For `A_log`, which is stored as -exp(A_log)."""
 flat = on_floats(torch.flatten)
-one_row = on_floats(lambda weight: weight.reshape(1, -1))
+as_matrix = on_floats(torch.atleast_2d)
+"""For a matrix that may have one row, and is then stored as a vector."""
 depthwise = on_floats(lambda kernel: kernel.reshape(len(kernel), 1, -1))
 """For a convolution's `[channels, 1, taps]`, which is stored without the 1."""
 

@@ -23,7 +23,7 @@ _MLPS: Table = {
     **mlp(),
     **experts(),
     **mlp("mlp.shared_expert", "_shexp"),
-    "ffn_gate_inp_shexp": ("mlp.shared_expert_gate", undo.one_row),
+    "ffn_gate_inp_shexp": ("mlp.shared_expert_gate", undo.as_matrix),
 }
 _BLOCK: Table = {**NORMS, **ATTENTION, **HEAD_NORMS, **_MLPS}
 _HYBRID_NORMS = {"attn_norm": "input_layernorm", "post_attention_norm": "post_attention_layernorm"}
@@ -41,7 +41,17 @@ def qwen2(file: GgufFile) -> Translation:
 
 
 def qwen3(file: GgufFile) -> Translation:
-    return Translation(like_llama(file, "qwen3", "Qwen3ForCausalLM"), OUTER, _BLOCK)
+    config = like_llama(file, "qwen3", "Qwen3ForCausalLM")
+    if file.get(".classifier.output_labels") != ["yes", "no"]:
+        return Translation(config, OUTER, _BLOCK)
+    # A reranker's file has those two rows of the head. Its score is the odds between them.
+    config |= {
+        "architectures": ["Qwen3ForSequenceClassification"],
+        "is_original_qwen3_reranker": True,
+        "num_labels": 1,
+    }
+    odds = undo.on_floats(lambda rows: rows[:1].float() - rows[1:].float())
+    return Translation(config, OUTER, _BLOCK, more={"cls.output": ("score", odds)})
 
 
 def qwen2_moe(file: GgufFile) -> Translation:
