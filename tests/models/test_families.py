@@ -87,3 +87,11 @@ def test_both_spellings_on_disk(name, original, tmp_path, make_llm):
     model = tiny.save_model(tmp_path, config, save_original_format=original)
     prompt = tiny.random_prompt(random.Random(0), 40)
     tiny.assert_matches_transformers(make_llm(tmp_path, **CHUNKED), model, prompt)
+
+
+@pytest.mark.parametrize("name", ["Exaone", "InternLM3", "IQuestCoder"])
+def test_llamas_that_are_published_with_code_of_their_own(name, tmp_path, make_llm):
+    model = tiny.save_model(tmp_path, AutoConfig.for_model(name.lower(), **LLAMA))
+    published = {"architectures": [f"{name}ForCausalLM"], "auto_map": {"AutoModel": "own.Own"}}
+    llm = make_llm(tmp_path, hf_overrides=published, **CHUNKED)
+    tiny.assert_matches_transformers(llm, model, tiny.random_prompt(random.Random(0), 30), 2)

@@ -65,7 +65,6 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "qwen2_5_vl": {"vision_config": {"out_hidden_size": 512}},
     "qwen3_omni_moe_thinker": {"text_config": {"head_dim": 128}},
     "reformer": {"is_decoder": True},
-    "shieldgemma2": {"mm_tokens_per_image": 49},
     "step3p7": {"text_config": {"sliding_window": 11}},
     "xmod": {"default_language": "en_XX", "is_decoder": True},
 }
@@ -78,3 +77,11 @@ OVERRIDES |= {
         *("roberta-prelayernorm", "roc_bert", "xlm-roberta", "xlm-roberta-xl"),
     )
 }
+
+PUBLISHED_AS = {
+    "exaone": "ExaoneForCausalLM",
+    "internlm3": "InternLM3ForCausalLM",
+    "iquestcoder": "IQuestCoderForCausalLM",
+    "shieldgemma2": "ShieldGemma2ForImageClassification",
+}
+"""The architecture in a type's checkpoints, where transformers generates with another family's."""

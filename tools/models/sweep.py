@@ -28,7 +28,7 @@ from octavo.models.build import build_model
 from octavo.models.config.hf import read_config
 from octavo.models.fallback.model import Fallback
 from octavo.weights.repository import LoadError, Repository
-from tools.models.overrides import OVERRIDES
+from tools.models.overrides import OVERRIDES, PUBLISHED_AS
 from tools.models.shrink import FIRST_SPECIAL_TOKEN, small_config
 
 PAGE = ROOT / "docs/reference/model-types.md"
@@ -98,6 +98,7 @@ def try_type(model_type: str, architecture: str) -> Result:
 def built(folder: str, model_type: str, architecture: str, config: Any) -> Result:
     """What Octavo makes of a config alone, or of the type's defaults."""
     values = json.loads(config.to_json_string()) if config else OVERRIDES.get(model_type, {})
+    architecture = PUBLISHED_AS.get(model_type, architecture)
     Path(folder, "config.json").write_text(
         json.dumps(values | {"model_type": model_type, "architectures": [architecture]})
     )
