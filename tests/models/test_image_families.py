@@ -333,3 +333,14 @@ def test_on_a_gpu(load, family, dtype, bound):
         llm = load(device=gpu.device, dtype=dtype, max_num_seqs=2, max_model_len=80)
         (output,) = family.scored(llm, prompt, max_tokens=2)
     assert family.error(output, prompt) < bound
+
+
+@only("qwen3_vl")
+def test_a_scaling_given_at_launch_keeps_the_axes_of_positions(load, family):
+    yarn = {"rope_type": "yarn", "factor": 2.0}
+    config = deepcopy(family.model.config)
+    config.text_config.rope_parameters |= yarn
+    stretched = type(family.model).from_pretrained(family.folder, config=config)
+    prompt = family.prompt(*PAIR)
+    (output,) = family.scored(load(rope_scaling=yarn), prompt)
+    assert family._replace(model=stretched).error(output, prompt) < 1e-3

@@ -23,6 +23,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 _KEPT_CONFIGS = 256
 _ROPE_KEYS = "rope_parameters", "rope_scaling", "rope_theta"
+# The rotary settings that hold whatever the scaling is.
+_BESIDE_SCALING = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
 # Octavo or transformers reads these from a config whose class does not declare them.
 _UNDECLARED = {
     *("auto_map", "compression_config", "quantization_config", "is_causal", "head_dim"),
@@ -236,7 +238,7 @@ def _override_rope(config: HFConfig, overrides: dict[str, Any]) -> None:
             if kind == "default" and "factor" in new:
                 raise LoadError(f'{key} has a factor, so it needs a "rope_type", such as "yarn"')
             if kind != parameters["rope_type"]:
-                for stale in parameters.keys() - {"rope_theta", "partial_rotary_factor"}:
+                for stale in parameters.keys() - _BESIDE_SCALING:
                     del parameters[stale]
             parameters.update(new, rope_type=kind)
     if states_scaled_length(config):
