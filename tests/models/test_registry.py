@@ -72,4 +72,4 @@ def test_any_quotes_will_do_and_a_file_may_hold_only_helpers(family_folder):
 
 def test_only_the_file_of_the_architecture_is_imported(family_folder):
     (family_folder / "acme.py").write_text("raise ImportError")
-    assert list(registry._built_in(["MistralForCausalLM"])) == ["MistralForCausalLM"]
+    assert list(registry._built_in(["GptOssForCausalLM"])) == ["GptOssForCausalLM"]

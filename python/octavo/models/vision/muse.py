@@ -16,7 +16,7 @@ from octavo.models.blocks.encoders import EncoderStack, like_original_transforme
 from octavo.models.config.hf import FULL, HFConfig, activation_of, unsupported
 from octavo.models.image_input import ImageInput, PreparedImage, Preprocessor
 from octavo.models.vision.grids import by_window, grid_layout, inverse_frequencies
-from octavo.models.vision.tower import VisionTower, blank, in_squares
+from octavo.models.vision.tower import VisionTower, blank, count_squares, in_squares
 
 _BASE, _WINDOWED = "model.vision_tower.", "window_attention"
 _NAMES = Names(
@@ -83,9 +83,7 @@ class MuseTower(VisionTower):
         if (found := (processor.patch_size, processor.merge_size)) != (patch, merge):
             raise ValueError(f"its patch_size and merge_size are {found}, not {(patch, merge)}")
         pixels = np.asarray(preprocessor.resize(picture)["pixel_values"], np.uint8)
-        (rows, spare), (columns, more) = (divmod(each, patch * merge) for each in pixels.shape[2:])
-        if spare or more:
-            raise ValueError(f"its sides, {pixels.shape[2:]}, are not multiples of {patch * merge}")
+        rows, columns = count_squares(pixels, patch * merge)
         start, end = map(preprocessor.encode, ("<|image_start|>", "<|image_end|>"))
         return PreparedImage(
             start + [self.image_token] * (rows * columns) + end, {"pixels": pixels}

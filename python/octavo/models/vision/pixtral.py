@@ -15,7 +15,7 @@ from octavo.models.config.hf import HFConfig, activation_of, unsupported
 from octavo.models.image_input import ImageInput, PreparedImage, Preprocessor
 from octavo.models.vision.decoder import LLAVA_TENSORS
 from octavo.models.vision.grids import grid_layout, inverse_frequencies
-from octavo.models.vision.tower import VisionTower, blank, in_squares
+from octavo.models.vision.tower import VisionTower, blank, count_squares, in_squares
 
 _BASE, _PROJECTOR = "vision_tower.", "multi_modal_projector."
 _NAMES = Names(
@@ -78,9 +78,7 @@ class PixtralTower(VisionTower):
         square = self.patch * self.merge
         resized = preprocessor.resize(picture, patch_size=square)
         pixels = np.asarray(resized["pixel_values"], np.uint8)
-        (rows, spare), (columns, more) = (divmod(each, square) for each in pixels.shape[2:])
-        if spare or more:
-            raise ValueError(f"its sides, {pixels.shape[2:]}, are not multiples of {square}")
+        rows, columns = count_squares(pixels, square)
         row = [self.image_token] * columns
         tokens = (row + preprocessor.encode("[IMG_BREAK]")) * (rows - 1) + row
         return PreparedImage(tokens + preprocessor.encode("[IMG_END]"), {"pixels": pixels})

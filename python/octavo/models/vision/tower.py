@@ -76,6 +76,14 @@ def blank(height: int, width: int) -> dict[str, NDArray[Any]]:
     return {"pixels": np.zeros((1, 3, height, width), np.uint8)}
 
 
+def count_squares(pixels: NDArray[Any], side: int) -> tuple[int, int]:
+    """The rows and columns of squares in `[tiles, 3, height, width]`, which they must fill."""
+    height, width = pixels.shape[2:]
+    if height % side or width % side:
+        raise ValueError(f"its sides, {(height, width)}, are not multiples of {side}")
+    return height // side, width // side
+
+
 def in_squares(patches: Tensor, side: int) -> Tensor:
     """`[rows, columns, width]` patches as `[squares, side * side, width]`, each in row order."""
     rows, columns, width = patches.shape
