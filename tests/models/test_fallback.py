@@ -5,9 +5,13 @@ import random
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
+from octavo.core.options import ModelOptions
+from octavo.models.build import build_model
+from octavo.models.config.hf import read_config
+from octavo.weights.repository import Repository
 from tests import tiny
 from tests.models.test_experts import FAMILIES as WITH_EXPERTS
 from tests.models.test_families import CHUNKED, FAMILIES, LLAMA, UNGROUPED, WIDE, scored
@@ -73,6 +77,26 @@ def test_a_sharded_checkpoint_has_the_tensors_that_transformers_keeps(original, 
     assert scored(make_llm(saved, load_format="sharded_state"), prompt) == scored(llm, prompt)
 
 
+def test_what_transformers_keeps_in_float32_is_not_rounded(tmp_path, monkeypatch):
+    tiny.save_model(tmp_path, AutoConfig.for_model("deepseek_v3", **OTHERS["deepseek_v3"]))
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).state_dict()
+    repository = Repository(options := ModelOptions(str(tmp_path)))
+    model = build_model(read_config(repository), options)
+    # As on a GPU.
+    monkeypatch.setattr("octavo.models.fallback.layers.activation_dtype", lambda dtype, _: dtype)
+    model.remaining.load(model.open_weights(repository, torch.bfloat16, torch.device("cpu")))
+    ours = model.hf.state_dict()
+    assert ours["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == torch.float32
+    torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, rtol=0, atol=0)
+
+
+def test_a_family_is_found_under_the_name_that_its_own_code_gave_it(tmp_path, make_llm):
+    model = tiny.save_model(tmp_path, AutoConfig.for_model("phimoe", **OTHERS["phimoe"]))
+    published = {"architectures": ["PhiMoEForCausalLM"], "auto_map": {"AutoModel": "own.Own"}}
+    llm = make_llm(tmp_path, hf_overrides=published, **CHUNKED)
+    tiny.assert_matches_transformers(llm, model, tiny.random_prompt(random.Random(0), 9), 1)
+
+
 def test_it_refuses_to_quantise_what_it_cannot(tmp_path, make_llm):
     tiny.save_model(tmp_path, AutoConfig.for_model("minimax_m3_vl_text", **LLAMA | CLAMPED))
     with pytest.raises(ValueError, match=r"cannot quantise model\.layers\.\d\.mlp\.experts"):
@@ -125,10 +149,11 @@ def test_it_does_not_stand_in_for_another_kind_of_model(overrides, reason, make_
         make_llm(hf_overrides=overrides)
 
 
-def test_a_model_that_mixes_tokens_outside_attention_is_refused(tiny_llama, make_llm, monkeypatch):
+@pytest.mark.parametrize("mix", [lambda x: x.cumsum(1), lambda x: x - x.mean(1, keepdim=True)])
+def test_a_model_that_mixes_tokens_is_refused(mix, tiny_llama, make_llm, monkeypatch):
     monkeypatch.setattr(
         "transformers.models.llama.modeling_llama.LlamaMLP.forward",
-        lambda self, x: self.down_proj(self.up_proj(x).cumsum(1)),
+        lambda self, x: self.down_proj(mix(self.up_proj(x))),
     )
     with pytest.raises(ValueError, match="mixes tokens outside attention"):
         make_llm(tiny_llama, model_impl="transformers")

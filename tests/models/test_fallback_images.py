@@ -69,6 +69,12 @@ def test_images_that_it_cannot_take_exactly_are_refused(name, reason, tmp_path, 
     assert family.error(family.scored(llm, prompt)[0], prompt) < 1e-3
 
 
+def test_a_scaling_by_length_is_refused_where_positions_follow_images(tmp_path, make_llm):
+    qwen2_vl()[0].save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="rope_scaling depends on length"):
+        make_llm(tmp_path, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+
+
 @pytest.mark.slow
 def test_a_real_model_answers_as_our_own_family_does(make_llm):
     content = [{"type": "image_pil", "image_pil": TALL}, {"type": "text", "text": "What is it?"}]

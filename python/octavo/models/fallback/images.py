@@ -31,6 +31,11 @@ DecoderInputs = Callable[[Mapping[str, Tensor]], dict[str, Any]]
 """Gives the keywords of the decoder's call, from those of the whole model's."""
 
 
+def has_grids(hf: Any) -> bool:
+    """Whether a model's positions follow the rows and columns of its images."""
+    return hasattr(hf.base_model, "get_rope_index")
+
+
 class ImagePositions(StepRotary):
     """The time, row and column of each token of a step, for a family that rotates by them."""
 
@@ -49,7 +54,7 @@ class FallbackTower(VisionTower):
 
     def __init__(self, hf: Any, decoder: nn.Module, decoder_inputs: DecoderInputs) -> None:
         super().__init__(hf.config.image_token_id)
-        self.has_grids = hasattr(hf.base_model, "get_rope_index")
+        self.has_grids = has_grids(hf)
         self._config, self._decoder_inputs = hf.config, decoder_inputs
         self._stacks = [
             list(each)

@@ -131,10 +131,11 @@ def _linear_like(module: Any, name: str) -> Linear:
 class RemainingTensors(Layer):
     """The parameters and buffers that stay with transformers' modules."""
 
-    def __init__(self, hf: nn.Module, decoder: nn.Module) -> None:
+    def __init__(self, hf: Any, decoder: nn.Module) -> None:
         super().__init__()
         self._stored = dict(hf.state_dict(keep_vars=True))
         self._buffers_of = hf.buffers
+        self._kept_in_float32 = hf._get_dtype_plan
         candidates = set(decoder.modules()) - _routers(decoder)
         self.matrices = [
             name
@@ -158,15 +159,16 @@ class RemainingTensors(Layer):
         return dropped
 
     def load(self, loader: Loader) -> None:
-        dtype = activation_dtype(loader.dtype, loader.device)
+        usual = activation_dtype(loader.dtype, loader.device)
+        # Such as a router's bias, which would choose other experts if it were rounded.
+        exact = [each.replace("*", ".*") for each in self._kept_in_float32(usual)]
         for name, tensor in self._stored.items():
             if tensor.is_floating_point():
-                stored = self._read(loader, name, tensor.shape).to(loader.device, dtype, copy=True)
+                stored = self._read(loader, name, tensor.shape)
+                dtype = torch.float32 if any(re.search(each, name) for each in exact) else usual
             else:
-                stored = loader.checkpoint.read(name, *tensor.shape).to(
-                    loader.device, tensor.dtype, copy=True
-                )
-            tensor.data = stored
+                stored, dtype = loader.checkpoint.read(name, *tensor.shape), tensor.dtype
+            tensor.data = stored.to(loader.device, dtype, copy=True)
         for buffer in self._buffers_of():
             buffer.data = buffer.to(loader.device)
 

@@ -31,7 +31,7 @@ from octavo.models.fallback.attention import (
     causal,
 )
 from octavo.models.fallback.conversion import converted
-from octavo.models.fallback.images import FallbackTower, ImagePositions
+from octavo.models.fallback.images import FallbackTower, ImagePositions, has_grids
 from octavo.models.fallback.interception import keywords_of, output_of
 from octavo.models.fallback.layers import RemainingTensors, Swap
 from octavo.models.fallback.rotary import wrap_rotaries
@@ -71,6 +71,8 @@ class Fallback(Model):
             self.max_length = resolve_length(text, max_length)
             self.base_prefix = f"{self.hf.base_model_prefix}."
             self.rotaries = wrap_rotaries(decoder, text, max_length)
+            if self.rotaries and has_grids(self.hf):
+                raise LoadError("its rope_scaling depends on length, and its positions on images")
             swap = Swap(self.hf, decoder)
             self._name_tensors(swap)
 
@@ -168,17 +170,21 @@ class Fallback(Model):
             group, size = query.shape[1] // key.shape[1], value.shape[2]
             return query[..., :size] + (key[..., :size] + value).repeat_interleave(group, dim=1)
 
-        def differ(one: Any, other: Any, order: Tensor) -> bool:
-            tolerance = 1e-3 if one[0].dtype == torch.float32 else 1e-2
-            one, other = one[0][0].float(), other[0][0].float()
-            return bool((one - other[order]).norm() > tolerance * one.norm())
+        def states(ids: Tensor, positions: Tensor | None, attend: Attend) -> Tensor:
+            return self._run(ids, positions, attend)[0][0]
+
+        def differ(one: Tensor, other: Tensor) -> bool:
+            tolerance = 1e-3 if one.dtype == torch.float32 else 1e-2
+            return bool((one.float() - other.float()).norm() > tolerance * one.float().norm())
 
         places = torch.arange(min(4, self.max_length), device=device)
-        ids, back = (3 * places + 5) % self.vocab_size, places.flip(0)
+        ids = (3 * places + 5) % self.vocab_size
+        # Backwards, and with one token in place of another, as a mean over tokens has no order.
+        rows = (places.flip(0) - 1).clamp(min=0)
         with self._refusing():
-            if differ(self._run(ids, places, unmixed), self._run(ids[back], back, unmixed), back):
+            if differ(states(ids, places, unmixed)[rows], states(ids[rows], rows, unmixed)):
                 raise LoadError("it mixes tokens outside attention, or ignores position_ids")
-            if differ(self._run(ids, places, causal), self._run(ids, None, causal), places):
+            if differ(states(ids, places, causal), states(ids, None, causal)):
                 raise LoadError("it numbers its positions in a way of its own")
         if self.tower:
             with self._refusing(_WITH_IMAGES):
@@ -262,12 +268,17 @@ def _class_of(config: HFConfig, name: str) -> Any:
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     if not classes or config.model_type.endswith("_assistant"):  # Those only draft for another.
         raise LoadError("it is not a decoder of text")
-    if getattr(config, "auto_map", None) and not hasattr(transformers, name):
+    named = [each for each in classes if _letters(each.__name__) == _letters(name)]
+    if getattr(config, "auto_map", None) and not (named or hasattr(transformers, name)):
         raise LoadError("it is defined by code in its checkpoint, which is never run")
-    named = [each for each in classes if each.__name__ == name]
     if not (named or name.endswith(("ForCausalLM", "Model", config.model_type))):
         raise LoadError("it has another head than that of a language model")
     return (named or classes)[0]
+
+
+def _letters(name: str) -> str:
+    """A class's name without its style, which transformers changes as it adopts a family."""
+    return name.replace("_", "").lower()
 
 
 def _check_settings(text: HFConfig) -> None:
