@@ -26,7 +26,7 @@ _LIMITS = {
     r".*(intermediate|ffn|_ff|mlp|inner|expert).*_(size|dim)(_mlp)?": 96,
     r"ffn_dim|d_?ff|dim_ff|d_inner": 96,
     r".*_rank|hidden_size_per_layer_input": 32,
-    r".*(hidden|embed(ding)?s?|emb|proj(ect(ion|or))?|output|adapter).*_(size|dim)": _WIDTH,
+    r".*(hidden|embed(ding)?s?|emb|proj|project(ion|or)|output|adapter).*_(size|dim)": _WIDTH,
     r"d_model|n_embd|lru_width": _WIDTH,
     # Every length that changes the mathematics must be passed by a short prompt.
     r"sliding_window(_size)?|attention_(chunk|window)_size|floor_scale|log_scaling_n_floor": 11,
