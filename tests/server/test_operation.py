@@ -83,7 +83,8 @@ def test_the_log_begins_with_what_is_loaded(server, talker, reference):
     assert f"model: {talker}, float32, up to 32,768 tokens" in log
     assert re.search(rf"device: .* CPU with \d+ threads?, {ops.cpu_level()} kernels", log)
     (mebibytes,) = re.findall(r"memory: (\S+) MiB of weights and .* of cache", log)
-    assert float(mebibytes) == pytest.approx(reference.num_parameters() * 4 / 2**20, rel=0.05)
+    floats = reference.num_parameters() + 32768 * 16  # With the rotary table.
+    assert float(mebibytes) == pytest.approx(floats * 4 / 2**20, rel=0.01)
 
 
 def test_process_metrics_include_the_engine(server):
