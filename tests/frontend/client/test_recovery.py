@@ -13,8 +13,9 @@ import pytest
 import transformers
 from PIL import Image
 
-from octavo import AsyncEngineArgs, AsyncLLM, PoolingParams, SamplingParams
+from octavo import AsyncLLM, PoolingParams, SamplingParams
 from octavo.core.messages import Answer, Control, EngineStats, Report, ResetPrefixCache
+from octavo.core.options import EngineOptions
 from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.engine.engine import Engine
 from octavo.frontend.client import recovery, replicas
@@ -73,7 +74,7 @@ def test_a_kill_a_freeze_and_a_request_that_kills(tiny_llava, tmp_path, monkeypa
     _, adapter = save_adapter(tmp_path / "lora", model, target_modules=["down_proj"])
     picture = Image.effect_mandelbrot((40, 40), (-2, -1, 1, 1), 50).convert("RGB")
     seeing = {"prompt": "<image>What?", "multi_modal_data": {"image": picture}}
-    options = AsyncEngineArgs(model=str(tiny_llava), enable_lora=True)
+    options = EngineOptions.from_keywords(model=str(tiny_llava), enable_lora=True)
     others = set(psutil.Process().children())
     with AsyncLLM.over(engine_processes(options, step_timeout=5), options) as llm:
         batch = prepare(llm, KINDS + TEXT_KINDS)
@@ -98,7 +99,7 @@ def test_a_kill_a_freeze_and_a_request_that_kills(tiny_llava, tmp_path, monkeypa
 
 def on_threads(model, **options):
     """An `AsyncLLM` whose engine is replaced when a step raises."""
-    options = AsyncEngineArgs(model=str(model), **options)
+    options = EngineOptions.from_keywords(model=str(model), **options)
     first = EngineThread(options, None)
     return AsyncLLM.over(Recovery(first, lambda _: EngineThread(options, None)), options)
 
@@ -229,7 +230,7 @@ def test_it_gives_up_on_engines_that_only_die(engines):
 def test_a_restart_keeps_the_cache_and_refuses_other_weights(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr(replicas, "EngineProcess", process := Mock())
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
-    restart = engine_processes(AsyncEngineArgs(model=str(folder)), 60)._restart
+    restart = engine_processes(EngineOptions.from_keywords(model=str(folder)), 60)._restart
     restart(Mock(pages=70, state_slots=5))
     cache = process.call_args.args[0].cache
     assert (cache.num_gpu_blocks_override, cache.num_state_slots) == (70, 5)
