@@ -130,7 +130,7 @@ def test_at_a_terminal(scripted, tmp_path):
         chat.sendintr()
         enter("discarded\x03", "Ctrl-D or /bye")
         enter(f"a{ALT_ENTER}b\r", "⑦")
-        enter("/claer\r", "no command /claer")
+        enter("/nope\r", "no command /nope")
         enter("/help\r", "Forget the conversation")
         enter("/clear\r", "cleared")
         enter('"""c\rd"""\r', "①")

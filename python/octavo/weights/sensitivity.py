@@ -36,8 +36,8 @@ class SensitiveModules:
         blocks = getattr(config.get_text_config(), "num_hidden_layers", 0)
         return SensitiveModules(blocks, kv_heads not in (None, heads))
 
-    def __contains__(self, module: str) -> bool:
-        if not (match := _IN_A_BLOCK.fullmatch(module)) or ".experts." in module:
+    def __contains__(self, module: object) -> bool:
+        if not (match := _IN_A_BLOCK.fullmatch(str(module))) or ".experts." in match[0]:
             return False
         block, name = int(match[1]), match[2]
         if _DOWN.search(name):
