@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from octavo.frontend.async_llm import AsyncLLMEngine as AsyncLLMEngine
     from octavo.frontend.llm import LLM as LLM
     from octavo.frontend.llm_engine import LLMEngine as LLMEngine
+    from octavo.frontend.transfer.client import TrainerClient as TrainerClient
     from octavo.models.registry import ModelRegistry as ModelRegistry
 
 # Loaded on first use, so that `octavo --help` and `import octavo.ops` pay only for what they use.
@@ -63,6 +64,7 @@ _HOMES = {
     "StructuredOutputsParams": "core.structured_outputs",
     "TextPrompt": "core.prompts",
     "TokensPrompt": "core.prompts",
+    "TrainerClient": "frontend.transfer.client",
 }
 __all__ = list(_HOMES)
 

@@ -115,7 +115,8 @@ def commands(words: list[str]) -> Iterator[str]:
 
 def routes() -> Iterator[str]:
     """Each route, and each field of its body."""
-    document = build_app(mock.MagicMock(), mock.MagicMock(), HttpOptions()).openapi()
+    options = HttpOptions(enable_training_routes=True)
+    document = build_app(mock.MagicMock(), mock.MagicMock(), options).openapi()
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
             yield f"{method.upper()} {path}"

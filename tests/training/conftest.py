@@ -1,1 +1,1 @@
-from tests.training.models import pairs  # noqa: F401
+from tests.training.models import pairs, talkers  # noqa: F401

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from tests import tiny, tiny_hybrids
+from tests import tiny, tiny_hybrids, tiny_media
 from tests.models.test_experts import FAMILIES as WITH_EXPERTS
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
@@ -19,6 +19,7 @@ CONFIGS = {
     "granitemoe": WITH_EXPERTS["granitemoe"],
     "gpt_oss": tiny.LLAMA | WIDE | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_5_text": tiny_hybrids.QWEN3_5,
+    "mistral": tiny.LLAMA | {"vocab_size": 259},  # As many as a tokenizer of bytes has.
     "olmo2": tiny.LLAMA,  # Through the fallback.
 }
 SMALL = {"max_model_len": 128, "num_gpu_blocks_override": 64, "max_num_seqs": 4}
@@ -50,6 +51,16 @@ def pairs(tmp_path_factory):
         return Pair(old, new, model)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def talkers(pairs):
+    """A pair with a tokenizer and a chat template."""
+    pair, tokenizer = pairs("mistral"), tiny_media.byte_tokenizer()
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    for folder in pair.old, pair.new:
+        tokenizer.save_pretrained(folder)
+    return pair
 
 
 def answers(llm):

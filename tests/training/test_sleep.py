@@ -135,3 +135,38 @@ def test_requests_are_refused_until_discarded_weights_are_back(pairs):
         return await client.tokens()
 
     assert run(pair.old, script) == run(pair.new, lambda _, client: client.tokens())
+
+
+def test_an_update_that_breaks_off_serves_no_request(pairs):
+    pair = pairs("llama")
+
+    def some_weights():
+        yield "model.norm.weight", pair.stored["model.norm.weight"]
+        raise OSError("the trainer has failed")
+
+    async def script(llm, client):
+        with pytest.raises(OSError, match="the trainer has failed"):
+            await llm.load_weights(some_weights())
+        with pytest.raises(RuntimeError, match="only some of the weights are new"):
+            await client.tokens()
+        await llm.load_weights(pair.stored)
+        return await client.tokens()
+
+    assert run(pair.old, script) == run(pair.new, lambda _, client: client.tokens())
+
+
+def test_a_request_that_is_dropped_in_a_pause_waits_no_longer(pairs):
+    async def script(llm, client):
+        async def waiting():
+            await llm.reset_prefix_cache()  # Its answer comes with the engine's counts.
+            return llm.streams.stats.waiting
+
+        await llm.pause_generation()
+        held = asyncio.create_task(client.tokens())
+        while not await waiting():
+            pass
+        held.cancel()
+        await asyncio.wait([held])
+        return await waiting()
+
+    assert run(pairs("llama").old, script) == 0

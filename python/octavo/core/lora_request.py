@@ -1,6 +1,6 @@
 """The argument by which a user names a LoRA adapter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from octavo.core.validation import Positive, check_fields
 
@@ -16,6 +16,8 @@ class LoRARequest:
     lora_int_id: Positive
     lora_path: str
     """A folder that PEFT saved, or a Hugging Face model id."""
+    load_inplace: bool = field(default=False, compare=False)
+    """Read it anew, even if its files look the same or the Hub has been asked before."""
     base_model_name: str | None = None
     """Only a label: an adapter's base is always the engine's model."""
 

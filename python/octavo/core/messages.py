@@ -10,6 +10,7 @@ from octavo.core.lifecycle import LifecycleOperation
 from octavo.core.rules import Rules
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -32,6 +33,16 @@ class Sampling(Struct, frozen=True, kw_only=True):
     bad_words: list[list[int]] = []
     processors: list[Any] = []
     rules: Rules | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """What the logprobs of sampled tokens are. It is the default unless `logprobs` is set."""
+
+    @property
+    def is_processed(self) -> bool:
+        return self.logprobs_mode.startswith("processed")
+
+    @property
+    def gives_logits(self) -> bool:
+        return self.logprobs_mode.endswith("logits")
 
 
 class Adapter(Struct, frozen=True):

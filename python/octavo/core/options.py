@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 from msgspec import Meta, Struct
 
 from octavo.core.arguments.resolution import OFFLINE, Resolution
+from octavo.core.messages import LogprobsMode
 from octavo.core.speculation import Speculation
 from octavo.core.validation import (
     Count,
@@ -271,9 +272,10 @@ class ParallelOptions(OptionGroup):
     tensor_parallel_size: _Ranks = option(1, "How many ranks share each layer.")
     pipeline_parallel_size: _Ranks = option(1, "How many stages the layers are divided into.")
     data_parallel_size: _Ranks = option(1, "How many whole engines a server or AsyncLLM runs.")
-    distributed_executor_backend: Literal["mp", "ray"] | None = option(
+    distributed_executor_backend: Literal["mp", "ray", "external_launcher"] | None = option(
         None,
-        "mp runs ranks as local processes, and ray on a cluster that you have started. "
+        "mp runs ranks as local processes, and ray on a cluster that you have started. With "
+        "external_launcher, each of your torchrun ranks makes an LLM. "
         "Default: mp, unless the GPUs are on other nodes.",
     )
     master_addr: str | None = option(
@@ -296,7 +298,19 @@ class ParallelOptions(OptionGroup):
     @property
     def has_workers(self) -> bool:
         """Whether runners live outside their engine's process."""
-        return self.world_size > 1 or self.distributed_executor_backend is not None
+        several = self.world_size > 1 or self.distributed_executor_backend is not None
+        return several and not self.is_external
+
+    @property
+    def is_external(self) -> bool:
+        """Whether this process is one rank, of those that the user's launcher has started."""
+        return self.distributed_executor_backend == "external_launcher"
+
+    def check_driven(self) -> None:
+        """Refuse ranks that plan for themselves, where requests may come at any time."""
+        if self.is_external:
+            name = "distributed_executor_backend"
+            raise InvalidValue(f"external_launcher works only with LLM; leave {name} out", name)
 
     @property
     def in_one_process(self) -> bool:
@@ -342,6 +356,11 @@ class TrainingOptions(OptionGroup):
     """Reinforcement learning."""
 
     enable_sleep_mode: bool = option(False, "Allow `sleep`, which gives the engine's memory back.")
+    logprobs_mode: LogprobsMode = option(
+        "raw_logprobs",
+        "What the logprobs of sampled tokens hold. processed is after penalties, masks, "
+        "temperature, min_p, top_k and top_p. A prompt's are always raw_logprobs.",
+    )
 
 
 @dataclass(frozen=True)
@@ -371,11 +390,27 @@ class EngineOptions:
         for name in "kv_offloading_size", "kv_offloading_dir":
             if getattr(self.offload, name) and not self.cache.enable_prefix_caching:
                 raise InvalidValue(f"{name} needs enable_prefix_caching; leave one out", name)
+        if parallel.is_external:
+            self._check_external()
         for name in "master_addr", "master_port":
             if getattr(parallel, name) and not parallel.has_workers:
                 raise InvalidValue(f"a single rank meets no other; leave {name} out", name)
         if parallel.master_port and parallel.data_parallel_size > 1:
             raise InvalidValue("replicas cannot share one master_port; leave it out", "master_port")
+
+    def _check_external(self) -> None:
+        parallel, offload = self.parallel, self.offload
+        shared = parallel.tensor_parallel_size > 1  # Ranks would not agree on when a load is done.
+        given = {
+            "pipeline_parallel_size": parallel.pipeline_parallel_size > 1,
+            "data_parallel_size": parallel.data_parallel_size > 1,
+            "master_addr": parallel.master_addr,
+            "master_port": parallel.master_port,
+            "kv_offloading_size": shared and offload.kv_offloading_size,
+            "kv_offloading_dir": shared and offload.kv_offloading_dir,
+        }
+        if name := next(filter(given.get, given), None):
+            raise InvalidValue(f"{name} does not work with external_launcher; leave it out", name)
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":

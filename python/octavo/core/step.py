@@ -83,6 +83,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     """Pipeline stages. With several, plans carry each sampled token back to the first."""
     batch_invariant: bool = True
     """Whether the device rounds a token's sums alike in any step, as a CPU does."""
+    lockstep: bool = False
+    """Whether each rank plans for itself, so that no plan may depend on the clock."""
     cheap_rows: int = 8
     """About how many tokens a step computes in the time that it takes to read the weights."""
     draft_cost: float = 0.0

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Protocol
@@ -130,3 +130,20 @@ class Constraint:
         for token in self._generated:  # By an earlier engine.
             matcher.advance(token)
         return matcher
+
+
+class PatientConstraint(Constraint):
+    """A constraint that waits for its grammar and masks, so that no plan depends on their speed."""
+
+    @property
+    def ready(self) -> bool:
+        wait([self._grammar])
+        return True
+
+    def masks(self, drafts: list[int]) -> Future[list[bytes]]:
+        wait([masks := super().masks(drafts)])
+        self.slow = False
+        return masks
+
+    def _mask_of(self, matcher: Matcher) -> bytes:
+        return matcher.mask()

@@ -59,7 +59,10 @@ class Lifecycle:
             return self._paused
         if message.request_id not in self.held:
             return False
-        self.held[message.request_id].append(message)
+        if message.index is None:
+            del self.held[message.request_id]
+        else:
+            self.held[message.request_id].append(message)
         return True
 
     def run(self, operation: LifecycleOperation) -> bool:

@@ -19,7 +19,7 @@ from octavo.engine.cache.hybrid import HybridCacheManager
 from octavo.engine.cache.manager import CacheManager
 from octavo.engine.features.drafts import Drafter
 from octavo.engine.features.lora_slots import LoraSlots
-from octavo.engine.grammars import Constraint, Grammar
+from octavo.engine.grammars import Constraint, Grammar, PatientConstraint
 from octavo.engine.priority import WaitingQueue, start_running
 from octavo.engine.sequence import RunningState, Sequence
 
@@ -48,6 +48,7 @@ class Scheduler:
     def add(self, request: Request, grammar: Future[Grammar] | None = None) -> list[Sequence]:
         """Queue a sequence for each sample of the request that has not ended."""
         family, arrival = object(), next(self._arrivals)
+        constraint = PatientConstraint if self._limits.lockstep else Constraint
         samples = [
             Sequence(
                 request,
@@ -56,7 +57,7 @@ class Scheduler:
                 arrival,
                 request.prompt + generated,
                 len(request.prompt),
-                Constraint(grammar, generated) if grammar else None,
+                constraint(grammar, generated) if grammar else None,
             )
             for index, generated in enumerate(request.progress or [[]] * len(request.seeds))
             if generated is not None

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from octavo.core.lifecycle import ChangeOutcome, RunnerChange
 from octavo.core.options import EngineOptions
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.core.transfers import OnOutcome, Transfer
-from octavo.layers.collectives import SINGLE_RANK
+from octavo.layers.collectives import SINGLE_RANK, ParallelState
 from octavo.runner.device import resolve_device, working_on
 from octavo.runner.model_shard import save_shard
 from octavo.runner.runner import Runner
@@ -17,10 +19,12 @@ class LocalExecutor:
     """An `Executor` that calls one runner directly."""
 
     def __init__(self, options: EngineOptions, replica: int = 0) -> None:
+        self._load(options, resolve_device(options.device.device, replica), SINGLE_RANK)
+
+    def _load(self, options: EngineOptions, device: torch.device, parallel: ParallelState) -> None:
         self._options = options
-        device = resolve_device(options.device.device, replica)
         with working_on(device):
-            self.runner = Runner(options, device)
+            self.runner = Runner(options, device, parallel)
         self.limits = self.runner.limits
         self.steps_in_flight = 1 if device.type == "cpu" else 2
 

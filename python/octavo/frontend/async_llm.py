@@ -140,32 +140,29 @@ class AsyncLLM(Frontend):
 
         Unless the engine is paused, running requests end first, and new ones wait meanwhile.
         """
-        await self._rollouts.load_weights(weights)
+        await self.rollouts.load_weights(weights)
 
     async def pause_generation(
         self, *, mode: PauseMode = "abort", clear_cache: bool = True
     ) -> None:
         """Stop stepping until `resume_generation`. New requests wait."""
-        checked("clear_cache", clear_cache, bool)
-        await self._rollouts.pause(mode)
-        if clear_cache:
-            await self.reset_prefix_cache(reset_running_requests=True)
+        await self.rollouts.pause(mode, clear_cache)
 
     async def resume_generation(self) -> None:
-        await self._rollouts.resume()
+        await self.rollouts.resume()
 
     async def is_paused(self) -> bool:
-        return self._rollouts.paused
+        return self.rollouts.paused
 
     async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         """Give memory back, as `LLM.sleep` does. `mode` is that of a pause."""
-        await self._rollouts.sleep(level, mode)
+        await self.rollouts.sleep(level, mode)
 
     async def wake_up(self, tags: Sequence[Tag] | None = None) -> None:
-        await self._rollouts.wake_up(tags)
+        await self.rollouts.wake_up(tags)
 
     async def is_sleeping(self) -> bool:
-        return bool(self._rollouts.training.asleep)
+        return bool(self.rollouts.training.asleep)
 
     async def check_health(self) -> None:
         """Raise if the engine can no longer answer."""
@@ -190,6 +187,7 @@ class AsyncLLM(Frontend):
     shutdown = close
 
     def _start_engine(self, options: EngineOptions) -> Limits:
+        options.parallel.check_driven()
         self._ids = map("octavo-{}".format, itertools.count())
         self._engine_ids: dict[str, str] = {}
         self._aborted: set[str] = set()
@@ -198,7 +196,7 @@ class AsyncLLM(Frontend):
         self._client = self._client or EngineThread(options, self._grammars)
         self.streams = Streams(self._client.send)
         is_local = isinstance(self._client, EngineThread) and not options.parallel.has_workers
-        self._rollouts = Rollouts(self.streams, Training(options, is_local))
+        self.rollouts = Rollouts(self.streams, Training(options, is_local))
         return self._client.open(self.streams)
 
 

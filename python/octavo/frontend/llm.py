@@ -279,7 +279,8 @@ class LLM(Frontend):
         loras: Loras,
         priority: Priorities = None,
     ) -> list[PreparedRequest]:
-        prepared, adapters = [], _one_each(loras, len(prompts), "LoRARequests")
+        prepared = []
+        adapters = self.adapters.reloaded_once(_one_each(loras, len(prompts), "LoRARequests"))
         priorities = _one_each(priority, len(prompts), "priorities")
         for i, (prompt, params, adapter) in enumerate(zip(prompts, each, adapters, strict=True)):
             try:

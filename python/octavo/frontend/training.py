@@ -19,7 +19,7 @@ class Training:
     """The trainer's side of an engine. `by_reference`: its runner is in this process."""
 
     def __init__(self, options: EngineOptions, by_reference: bool) -> None:
-        self._options, self._by_reference = options, by_reference
+        self.options, self._by_reference = options, by_reference
         self.asleep: set[Tag] = set()
 
     def loads(self, weights: Weights) -> Iterator[LoadWeights]:
@@ -36,7 +36,7 @@ class Training:
         return (LoadWeights(list(map(self._named, batch))) for batch in batches)
 
     def check_replaceable(self) -> None:
-        model = self._options.model
+        model = self.options.model
         if model.load_format == "sharded_state" or Repository(model).gguf:
             raise InvalidValue(
                 "the weights of a sharded checkpoint or a GGUF file cannot be replaced; load the "
@@ -47,7 +47,7 @@ class Training:
         """The operation for a level of sleep. Level 0 only stops scheduling, and needs none."""
         if checked("level", level, Literal[0, 1, 2]) == 0:
             return None
-        if not self._options.training.enable_sleep_mode:
+        if not self.options.training.enable_sleep_mode:
             raise InvalidValue("sleeping needs enable_sleep_mode=True at the start", "level")
         if level == 2:
             self.check_replaceable()

@@ -62,10 +62,10 @@ class ParallelState:
             return pieces
         # Point to point, as Gloo's own collectives add a hand-over to a thread, and a copy.
         pieces[self.shard].copy_(x)
-        own, first = pieces[self.shard], self.rank - self.shard
-        others = [(first + i, piece) for i, piece in enumerate(pieces) if piece is not own]
-        works: list[Any] = [distributed.irecv(piece, rank, self.group) for rank, piece in others]
-        works += [distributed.isend(own, rank, self.group) for rank, _ in others]
+        own, group = pieces[self.shard], self.group
+        others = [i for i in range(self.shards) if i != self.shard]
+        works: list[Any] = [distributed.irecv(pieces[i], group=group, group_src=i) for i in others]
+        works += [distributed.isend(own, group=group, group_dst=i) for i in others]
         for work in works:
             work.wait()
         return pieces
@@ -84,7 +84,8 @@ class ParallelState:
         if device.type != "cuda" or self.shards * self.stages == 1:
             return value
         values = torch.tensor(value, device=device)
-        distributed.all_reduce(values, distributed.ReduceOp.MIN)
+        everyone = self.group if self.stages == 1 else None  # A launcher's world may be larger.
+        distributed.all_reduce(values, distributed.ReduceOp.MIN, everyone)
         return int(values)
 
     def send_to_next_stage(self, x: Tensor) -> None:

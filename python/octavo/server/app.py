@@ -22,6 +22,7 @@ from octavo.server.metrics import Metrics
 from octavo.server.openai.api import openai_api
 from octavo.server.options import HttpOptions
 from octavo.server.service import Service
+from octavo.server.training import routes as training
 
 APIS = [openai_api, anthropic_api]
 """What makes each API that is served. The first is the default."""
@@ -40,6 +41,8 @@ def build_app(service: Service, metrics: Metrics, options: HttpOptions) -> FastA
     app.include_router(status.router(service))
     if options.metrics_port is None:
         app.include_router(status.metrics_router(metrics))
+    if options.enable_training_routes:
+        app.include_router(training.router(service))
     _add_routes(app, service, apis)
     _add_middleware(app, apis, options)
     if options.metrics_port is not None:

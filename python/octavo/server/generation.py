@@ -87,7 +87,7 @@ async def prepare(
     model's defaults.
     """
     service = context.service
-    service.llm.streams.check_engine()
+    service.llm.streams.check_open()
     settings["structured_outputs"] = constraint.params if constraint else None
     settings = service.llm.requests.defaults.fill_in(options.sampling | settings)
     context.reserve(len(prompts) * max(options.samples, settings.get("best_of", 1)))

@@ -29,6 +29,7 @@ def serve(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
     # uvicorn raises the signal again once it has drained. By default that would skip all cleanup.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     check_certificate(http)
+    engine.parallel.check_driven()
     with ExitStack() as stack:
         listeners = [stack.enter_context(_bind(http.host, http.port, "--port"))]
         http = replace(http, port=listeners[0].getsockname()[1])

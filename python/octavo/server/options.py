@@ -108,6 +108,9 @@ class HttpOptions(OptionGroup):
         "Every route but /health and /ready needs one of these. "
         "Default: $OCTAVO_API_KEY or $VLLM_API_KEY, or else none is needed.",
     )
+    enable_training_routes: bool = option(
+        False, "Let clients pause the server, put it to sleep, and replace its weights."
+    )
     root_path: str = option("", "The path under which a proxy publishes the server.")
     allowed_origins: tuple[str, ...] = option(
         (), "The origins whose pages may call the server from a browser, or *."

@@ -89,7 +89,14 @@ _MODEL = [
         worker_extension_cls=None,
         scheduler_cls=None,
     ),
-    refused("Hand the weights to `load_weights`.", weight_transfer_config=None),
+    {
+        "weight_transfer_config": row(None, refuse("Leave it out.")),
+        "weight_transfer_config.backend": row(
+            "nccl",
+            accept("The training routes take NCCL and Gloo without it.", "nccl"),
+            refuse("Send the weights with `TrainerClient`, or hand them to `load_weights`."),
+        ),
+    },
     refused(
         "Leave it out: `sleep` treats all weights alike, and no process is saved.",
         sleep_preserve_parameter_names=[],
@@ -129,10 +136,6 @@ _GENERATION = [
         )
         for name in ("disable_any_whitespace", "disable_additional_properties")
     },
-    refused(
-        "Logprobs are the model's own, from before temperature and penalties; leave it out.",
-        logprobs_mode="raw_logprobs",
-    ),
     refused("Pass `logits_processors` in `SamplingParams`, as functions.", logits_processors=[]),
     refused("Use each request's `logit_bias` or `allowed_token_ids`.", masked_token_ids=[]),
     refused("Score a given text with `prompt_logprobs`.", enable_trace_replay=False),

@@ -25,6 +25,7 @@ _HONOURED: Table = {
     "VLLM_LOGGING_LEVEL": row(None, converted("log_level", lower)),
     "VLLM_LOG_STATS_INTERVAL": row(None, becomes("log_stats_interval")),
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": row(False, becomes("enable_lora_routes", True, fixed=True)),
+    "VLLM_SERVER_DEV_MODE": row(False, becomes("enable_training_routes", True, fixed=True)),
     "VLLM_CPU_KVCACHE_SPACE": row(
         None, off(0), converted("kv_cache_memory_bytes", _gibibytes, "The variable is in GiB.")
     ),

@@ -80,7 +80,7 @@ class DraftCosts:
         self._cheap_rows, self._draft_cost = limits.cheap_rows, limits.draft_cost
         self._clock = clock
         # Where a step's size moves an answer's last bits, the clock would make two runs differ.
-        self._measures = limits.batch_invariant
+        self._measures = limits.batch_invariant and not limits.lockstep
         self._sizes: dict[int, _BatchSize] = {}
         self._last_factor, self._lag_factor = _Factor(), _Factor()
         self._recent: deque[tuple[int, float]] = deque(maxlen=_NEAR)

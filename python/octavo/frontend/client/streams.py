@@ -146,6 +146,12 @@ class Streams:
         if self.failure:
             raise EngineUnavailable(self.failure)
 
+    def check_open(self) -> None:
+        """Raise if a new request would be turned away."""
+        self.check_engine()
+        if self.refusal:
+            raise EngineUnavailable(self.refusal)
+
     async def run(
         self, batch: Sequence[PreparedRequest], arrival: float
     ) -> AsyncGenerator[StreamOutput, None]:
@@ -154,9 +160,7 @@ class Streams:
         left = {each.request.id: _Stream(each, i, consumer) for i, each in enumerate(batch)}
         self._open.update(left)
         try:
-            self.check_engine()  # Only now: a later failure will find these streams.
-            if self.refusal:
-                raise EngineUnavailable(self.refusal)
+            self.check_open()  # Only now: a later failure will find these streams.
             for each in batch:
                 self._send(each.request)
             while left:

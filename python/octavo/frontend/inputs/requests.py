@@ -75,6 +75,7 @@ class RequestFactory:
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)
+        self._logprobs_mode = options.training.logprobs_mode
         self._random = random.Random(options.frontend.seed)
         self.defaults = defaults
         self._takes_callbacks = options.parallel.in_one_process
@@ -227,6 +228,8 @@ class RequestFactory:
         eos = () if params.ignore_eos else self.defaults.eos_tokens
         stop_tokens = [*(params.stop_token_ids or ()), *eos]
         logprobs = params.logprobs
+        # Beams and the best of several samples are ranked by the model's own logprobs.
+        is_ranked = params.use_beam_search or params.candidates > params.n
         if params.use_beam_search:  # Enough to fill every beam, even if each stop token is there.
             enough = min(params.candidates + len(stop_tokens), self.limits.vocab_size)
             logprobs = max(logprobs or 0, enough)
@@ -249,6 +252,7 @@ class RequestFactory:
             bad_words=self._bad_word_tokens(params.bad_words or []),
             processors=params.logits_processors or [],
             rules=params.rules,
+            logprobs_mode="raw_logprobs" if is_ranked or logprobs is None else self._logprobs_mode,
         )
 
     def _grammar(self, params: SamplingParams, tenant: int) -> str | None:

@@ -38,7 +38,8 @@ class Offload:
         """On a CPU the KV cache is host memory already, and a larger one beats a second."""
         size, folder = options.offload.kv_offloading_size, options.offload.kv_offloading_dir
         by_default = size is None and ops.is_gpu(device) and options.cache.enable_prefix_caching
-        return bool(size or folder or by_default)
+        in_lockstep = options.parallel.is_external and options.parallel.world_size > 1
+        return bool(size or folder or by_default) and not in_lockstep
 
     def identify_weights(self) -> None:
         """Take the identity of the files that were loaded last. Only a disk outlives them."""

@@ -1,15 +1,16 @@
 """Logprobs: of sampled tokens, and of prompts in bounded memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import isnan
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from octavo import ops
 from octavo.core.messages import TokenLogprobs
 from octavo.core.step import StepPlan, StepResult
-from octavo.runner.device import download
+from octavo.runner.device import download, upload
 from octavo.runner.sequence_table import SequenceTable
 
 NOT_FINITE = (
@@ -24,10 +25,18 @@ LogitsOf = Callable[[list[int]], Tensor]
 
 
 def token_logprobs(
-    logits: Tensor, targets: Tensor, num_top: int
+    logits: Tensor, targets: Tensor, num_top: int, as_logits: Sequence[bool] = ()
 ) -> Callable[[], list[TokenLogprobs]]:
-    """Start on the logprobs of each row's target token. Calling the result waits for them."""
-    fetch = download(*ops.logprobs(logits, targets, num_top))
+    """Start on the logprobs of each row's target token. Calling the result waits for them.
+
+    The rows that are marked in `as_logits` get their logits instead, unless a logprob is NaN.
+    """
+    own, ranks, top_tokens, top = ops.logprobs(logits, targets, num_top)
+    if any(as_logits):
+        swaps = (upload(as_logits, logits.device, np.bool_) & ~own.isnan())[:, None]
+        own = logits.gather(1, targets[:, None].long()).where(swaps, own[:, None])[:, 0]
+        top = logits.gather(1, top_tokens.long().where(swaps, 0)).where(swaps, top)
+    fetch = download(own, ranks, top_tokens, top)
     return lambda: list(map(TokenLogprobs, *(each.tolist() for each in fetch())))
 
 

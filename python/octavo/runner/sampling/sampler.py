@@ -9,12 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from octavo import ops
-from octavo.core.messages import Sampling
+from octavo.core.messages import Sampling, TokenLogprobs
 from octavo.core.step import Masks, StepPlan, StepResult
 from octavo.runner.device import download, upload
 from octavo.runner.sampling.logit_edits import LogitEdits, has_edits
 from octavo.runner.sampling.logprobs import NOT_FINITE, LogitsOf, token_logprobs
 from octavo.runner.sampling.masks import apply_masks
+from octavo.runner.sampling.shaping import shape_logits
 from octavo.runner.sequence_table import SequenceTable
 
 _NO_TOKEN = (
@@ -34,6 +35,9 @@ class SamplingBatch:
         self.settings = settings = [admission.sampling for admission in self.admissions]
         self.edited = any(has_edits(s) or _has_penalties(s) for s in settings)
         self.num_top = [s.logprobs for s in settings if s.logprobs is not None]
+        self.has_raw = any(s.logprobs is not None and not s.is_processed for s in settings)
+        self._processed = [row for row, s in enumerate(settings) if s.is_processed]
+        self._as_logits = [s.gives_logits for s in settings]
         self._seq_indices, top_k = upload([seq_indices, [s.top_k for s in settings]], self._device)
         shaping = np.transpose([(s.temperature, s.min_p, s.top_p) for s in settings])
         temperature, min_p, top_p = upload(shaping, self._device, np.float32)
@@ -73,6 +77,16 @@ class SamplingBatch:
         """Sample, and write the tokens into the table. -1 where no token is possible."""
         return ops.sample(logits, *self._shaping, self._positions, self._history, self._seq_indices)
 
+    def logprobs(self, raw: Tensor, edited: Tensor) -> Callable[[], list[TokenLogprobs]]:
+        """Start on the sampled tokens' logprobs, in each row's mode. It may write to the logits."""
+        tokens = self.current_tokens()
+        if self._processed:
+            shape_logits(edited, self.settings, tokens)
+            if edited is not raw:
+                rows = upload(self._processed, self._device, np.int64)
+                raw[rows] = edited[rows]
+        return token_logprobs(raw, tokens, max(self.num_top), self._as_logits)
+
     def current_tokens(self) -> Tensor:
         """What the table holds at the rows' positions: drafts before `sample`, and then tokens."""
         return self._history[self._seq_indices, self._positions]
@@ -101,19 +115,15 @@ class Sampler:
         ]
         lengths = [plan.starts[i] + plan.counts[i] - back for i, back in rows]
         batch = self._batch_for([plan.seq_indices[i] for i, _ in rows]).at(lengths)
-        # Logprobs are the model's own, from before any penalty or mask.
         raw = logits = logits_of([ends[i] - 1 - back for i, back in rows])
-        num_top, edited = batch.num_top, batch.edited
-        if num_top and (edited or masks):
+        if batch.has_raw and (batch.edited or masks):
             logits = logits.clone()
-        errors = batch.edit(logits, self._edits) if edited else {}
+        errors = batch.edit(logits, self._edits) if batch.edited else {}
         if masks:
             apply_masks(logits, masks)
         draft_tokens = [batch.current_tokens()] if any(plan.drafts) else []
         fetch = download(batch.sample(logits), *draft_tokens)
-        fetch_logprobs = (
-            token_logprobs(raw, batch.current_tokens(), max(num_top)) if num_top else list
-        )
+        fetch_logprobs = batch.logprobs(raw, logits) if batch.num_top else list
 
         def collect() -> StepResult:
             result, logprobs, first = StepResult(), fetch_logprobs(), 0
@@ -121,7 +131,9 @@ class Sampler:
             own, drafted = fetched[0], fetched[-1]
             failures = {row: _NO_TOKEN for row, token in enumerate(own) if token < 0} | errors
             for row, each in enumerate(logprobs):
-                if batch.settings[row].logprobs is not None and isnan(each.logprob):
+                settings = batch.settings[row]
+                is_explained = settings.is_processed and row in failures
+                if settings.logprobs is not None and isnan(each.logprob) and not is_explained:
                     failures[row] = NOT_FINITE
             for i, drafts in zip(plan.sampled, plan.drafts, strict=True):
                 end = first + 1

@@ -38,7 +38,7 @@ class EndpointResponse(Response):
         request = Request(scope, receive)
         try:
             context = RequestContext(self._service, scope.get("auth", 0))
-            raw = await _read_body(context, request)
+            raw = await read_body(context, request)
             # Only now, or bodies that never come could fill the queue.
             with context:
                 answer = asyncio.create_task(self._answer(context, raw, request, send))
@@ -79,7 +79,7 @@ def _header_fields(request: Request) -> Json:
     return fields
 
 
-async def _read_body(context: RequestContext, request: Request) -> bytes:
+async def read_body(context: RequestContext, request: Request) -> bytes:
     async def read() -> bytes:
         context.check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()

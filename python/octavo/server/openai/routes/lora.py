@@ -27,6 +27,8 @@ class LoadBody(UnloadBody, kw_only=True):
 
 async def load_adapter(context: RequestContext, body: LoadBody) -> Json:
     service = context.service
+    if body.load_inplace:
+        service.llm.adapters.reload(body.lora_path)
     try:
         adapter = await service.large_pool.run(service.llm.adapters.find, body.lora_path)
     except InvalidValue as error:

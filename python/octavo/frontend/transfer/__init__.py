@@ -1,0 +1,1 @@
+"""Weights that travel from a trainer to a server through torch.distributed."""

@@ -1,0 +1,1 @@
+"""The routes for reinforcement learning, which exist only if they are enabled."""
