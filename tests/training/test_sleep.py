@@ -44,6 +44,19 @@ def test_level_2_needs_every_matrix_again(pairs, make_llm):
     assert answers(llm) == answers(make_llm(pair.new, **SMALL))
 
 
+def test_an_engine_that_is_stepped_goes_on_after_an_update(pairs, make_llm):
+    pair, params = pairs("llama"), SamplingParams(max_tokens=1, seed=1, logprobs=2)
+    llm = make_llm(pair.old, **SLEEPY)
+    llm.sleep()
+    with pytest.raises(ValueError, match="asleep"):
+        llm.llm_engine.add_request("a", PROMPTS[1], params)
+    llm.wake_up()
+    llm.load_weights(pair.stored)
+    llm.llm_engine.add_request("a", PROMPTS[1], params)
+    (expected,) = make_llm(pair.new, **SMALL).generate(PROMPTS[1], params, use_tqdm=False)
+    assert llm.llm_engine.step()[0].outputs == expected.outputs
+
+
 def test_sleep_must_be_asked_for(make_llm):
     with pytest.raises(ValueError, match="enable_sleep_mode=True"):
         make_llm().sleep()

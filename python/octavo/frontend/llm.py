@@ -299,9 +299,7 @@ class LLM(Frontend):
             self._exclusive() as engine,
             bar(total=len(prepared), desc="Processed prompts", disable=not use_tqdm) as progress,
         ):
-            if self.is_sleeping():
-                raise InvalidValue("the engine is asleep; first call wake_up()")
-            engine.control(Resume())
+            self._resume(engine)
             for each in prepared:
                 engine.submit(each.request)
             while engine.busy:
@@ -320,6 +318,13 @@ class LLM(Frontend):
             if request_id in failures:
                 raise GenerationError(f"prompts[{i}]: {failures[request_id]}", outputs)
         return outputs
+
+    def _resume(self, engine: Engine) -> None:
+        """Put any new weights to use, before an idle engine's first request."""
+        if self.is_sleeping():
+            raise InvalidValue("the engine is asleep; first call wake_up()")
+        engine.drain()
+        engine.control(Resume())
 
     @contextmanager
     def _exclusive(self, stepping: bool = False) -> Iterator[Engine]:

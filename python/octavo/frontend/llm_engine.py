@@ -70,6 +70,8 @@ class LLMEngine:
         prepared = llm.requests.prepare(next(llm._ids), prompt, params)
         prepared = llm.requests.prioritise(llm.adapters.attach(prepared, lora_request), priority)
         with self._engine() as engine:
+            if not self._open:
+                llm._resume(engine)
             engine.submit(prepared.request)
         self._engine_ids[request_id] = prepared.request.id
         self._open[prepared.request.id] = _Open(
