@@ -16,10 +16,10 @@ class LoRARequest:
     lora_int_id: Positive
     lora_path: str
     """A folder that PEFT saved, or a Hugging Face model id."""
-    load_inplace: bool = field(default=False, compare=False)
-    """Read it anew, even if its files look the same or the Hub has been asked before."""
     base_model_name: str | None = None
     """Only a label: an adapter's base is always the engine's model."""
+    load_inplace: bool = field(default=False, compare=False)
+    """Read it anew, even if its files look the same or the Hub has been asked before."""
 
     def __post_init__(self) -> None:
         check_fields(self)
