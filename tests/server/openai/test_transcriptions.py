@@ -1,7 +1,6 @@
 """Timestamps, subtitles, streams and translations of whisper-tiny, with the `openai` client."""
 
 import io
-import re
 
 import numpy as np
 import openai
@@ -126,11 +125,11 @@ def test_a_translation_is_that_of_transformers(audio, reference):
     (tokens,) = model.generate(features(samples), task="translate")
     text = audio.translations.create(model=WHISPER, file=wav(samples)).text
     assert text == processor.decode(tokens, skip_special_tokens=True).strip()
-    assert re.search("thank", text, re.I)
+    assert text != audio.transcriptions.create(model=WHISPER, file=wav(samples)).text
     reply = audio.translations.create(
         model=WHISPER, file=wav(samples), response_format="verbose_json"
     )
-    assert reply.language == "en" and re.search("thank", reply.text, re.I) and reply.segments
+    assert (reply.language, reply.segments[0].start) == ("en", 0) and reply.text
 
 
 @pytest.mark.slow
