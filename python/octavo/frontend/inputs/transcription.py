@@ -13,7 +13,13 @@ from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.defaults import GenerationDefaults
 from octavo.frontend.inputs.media.audio import Samples, audible, is_silent
 from octavo.frontend.inputs.processors.speech import SpeechProcessor
-from octavo.frontend.outputs.transcripts import Reading, Transcript, compression_ratio, timed_spans
+from octavo.frontend.outputs.transcripts import (
+    Reading,
+    Span,
+    Transcript,
+    compression_ratio,
+    timed_spans,
+)
 
 Job = tuple[TokensPrompt, SamplingParams]
 
@@ -100,7 +106,8 @@ class Transcription:
         if self._timed:
             rules = keywords.get("rules") or Rules()
             keywords["rules"] = structs.replace(rules, timestamps=processor.timestamps)
-        self._params = SamplingParams(**{"output_kind": RequestOutputKind.FINAL_ONLY} | keywords)
+        keywords.setdefault("output_kind", RequestOutputKind.FINAL_ONLY)
+        self._params = SamplingParams(**keywords)
         self.transcript = Transcript(processor.text, "" if self.language in _UNSPACED else " ")
 
     def jobs(self) -> list[Job]:
@@ -120,7 +127,8 @@ class Transcription:
                 self.windows.append(replace(window, retries=window.retries + 1))
                 continue
             seconds = len(window.samples) / rate
-            spans, resume = [], None
+            spans: list[Span] = []
+            resume = None
             if self._timed:
                 spans, resume = timed_spans(sample.token_ids, self._processor.timestamps, seconds)
             silence = silences[i].outputs[0].cumulative_logprob if silences else None

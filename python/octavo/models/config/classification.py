@@ -1,6 +1,7 @@
 """How a model classifies: by the head that transformers gives it, or by some tokens' logits."""
 
 from dataclasses import replace
+from typing import cast
 
 from tokenizers import Tokenizer
 
@@ -63,10 +64,10 @@ def _named_tokens(config: HFConfig, repository: Repository) -> tuple[int, ...]:
         return ()
     if (pipeline := repository.read("tokenizer.json")) is None:
         raise LoadError(f"{name} needs a tokenizer.json, which {repository} lacks; add it")
-    tokens = tuple(map(Tokenizer.from_str(pipeline.decode("utf-8-sig")).token_to_id, words))
+    tokens = list(map(Tokenizer.from_str(pipeline.decode("utf-8-sig")).token_to_id, words))
     if None in tokens:
         raise LoadError(f"{name} has {words[tokens.index(None)]!r}, which is no token; mend it")
-    return tokens
+    return tuple(cast(list[int], tokens))
 
 
 def _activation(config: HFConfig, saved: str | None, labels: int) -> ClassActivation:
