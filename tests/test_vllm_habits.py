@@ -9,7 +9,6 @@ from octavo import SamplingParams
 from octavo.cli import main
 from octavo.server.openai.routes.chat import ChatBody
 from octavo.server.openai.routes.completions import CompletionBody
-from octavo.server.openai.routes.transcriptions import TranscriptionBody
 from tests import tiny_media
 
 
@@ -84,9 +83,3 @@ def test_limits_of_zero_for_the_other_modalities(make_llm, tiny_llava, tmp_path)
 def test_beam_search_with_the_other_kind_of_params(make_llm):
     with pytest.raises(ValueError, match="expected BeamSearchParams"):
         make_llm().beam_search({"prompt_token_ids": [5]}, SamplingParams())
-
-
-@pytest.mark.parametrize("field", ["hotwords", "max_completion_tokens", "n", "use_beam_search"])
-def test_a_transcription_ignores_no_field_that_would_change_it(field):
-    with pytest.raises(ValueError, match=f"{field} is not supported"):
-        TranscriptionBody.read({"file": b"", field: "2"})

@@ -165,7 +165,8 @@ def test_whisper_takes_the_language_and_task_that_it_was_saved_with(saved_with, 
         llm = saved_with(source, WHISPER | settings, skip_tokenizer_init=True)
         work = Transcription(llm.requests.processor, file, language, "")
         detected = [llm.generate(*job, use_tqdm=False)[0] for job in work.detection()]
-        (job,) = work.jobs(detected, llm.requests.defaults, temperature=0)
+        work.begin(detected, llm.requests.defaults, temperature=0)
+        (job,) = work.jobs()
         model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(tmp_path / "model")
         (expected,) = model.generate(features, language=language, return_dict_in_generate=True)[0]
         assert tokens_of(llm.generate(*job, use_tqdm=False)[0]) == expected.tolist(), settings

@@ -126,7 +126,7 @@ def test_embeddings_are_computed_again(tiny_llama, monkeypatch):
     options = {"runner": "pooling", "skip_tokenizer_init": True, "max_num_batched_tokens": 32}
     with on_threads(tiny_llama, **options) as llm:
         prompts = [tiny.random_prompt(random.Random(seed), 50) for seed in range(4)]
-        batch = [llm.prepare_embedding(prompt, PoolingParams()) for prompt in prompts]
+        batch = [llm.prepare_pooling(llm.embedder, prompt, PoolingParams()) for prompt in prompts]
         assert_resumes(llm, batch, monkeypatch, {2})
 
 
