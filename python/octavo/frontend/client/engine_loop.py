@@ -56,6 +56,7 @@ def _advance(engine: Engine, advance: Callable[[], list[Delta]]) -> list[Delta]:
 
 
 def _answer(engine: Engine, control: Control) -> Report:
+    deltas: list[Delta]
     try:
         deltas, answer = [], Answer(control.id, engine.control(control.operation))
     except ExecutorFailed:

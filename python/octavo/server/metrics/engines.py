@@ -1,7 +1,7 @@
 """The gauges and counters of each replica, and what routers read of its cache and adapters."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -51,11 +51,12 @@ class EngineMetrics:
     def collect(self) -> Iterator[Metric]:
         labels, reported = self._requests.labels, self._service.llm.streams.engine_stats
         stats = [reported.get(replica, EngineStats()) for replica in range(len(labels))]
-        for family, table, sources in [
+        sources: Sequence[object]
+        for family, table, sources in (
             (GaugeMetricFamily, _GAUGES, stats),
             (CounterMetricFamily, _COUNTERS, stats),
             (CounterMetricFamily, _TOKEN_COUNTERS, self._requests.tokens),
-        ]:
+        ):
             for name, field, help in table:
                 metric = family(f"vllm:{name}", help, labels=LABELS)
                 for own, source in zip(labels, sources, strict=True):
