@@ -115,7 +115,8 @@ async def restarts(session: aiohttp.ClientSession) -> int:
 
 async def run(url: str, process: psutil.Process, kills: int, minutes: float) -> None:
     deadline = time.monotonic() + 60 * minutes
-    outcomes, outages, done = Counter[str](), [], asyncio.Event()
+    outcomes, done = Counter[str](), asyncio.Event()
+    outages: list[float] = []
 
     async def client() -> None:
         while not done.is_set():
