@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times GRPO's rollouts and steps with Octavo and with TRL's own generation, in float32.
+"""Times GRPO's rollouts and steps with Octavo and with TRL's own generation in float32.
 
 It also times an update of the weights beside a plain copy of them, and finds the largest gap
 between the sampler's log-probabilities and the trainer's.
@@ -68,8 +68,9 @@ def main():
     parser.add_argument("--batch", type=int, default=8, help="completions of one prompt")
     parser.add_argument("--tokens", type=int, default=32, help="in a completion, at most")
     parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument("--dtype", default="float32", help="Octavo's")
     given = parser.parse_args()
-    rollouts = EXAMPLE["Rollouts"](given.model, dtype="float32", max_model_len=given.tokens + 64)
+    rollouts = EXAMPLE["Rollouts"](given.model, dtype=given.dtype, max_model_len=given.tokens + 64)
     settings = {
         "max_steps": given.steps,
         "per_device_train_batch_size": given.batch,
