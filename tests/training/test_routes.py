@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -137,6 +138,15 @@ octavo.TrainerClient({server.url!r}, api_key={KEY!r}).load_weights(weights())
     wait_until(lambda: failure(server).startswith("503 an update broke off"))
     TrainerClient(server.url, api_key=KEY).load_weights(talkers.stored)
     assert answer(server) == expected[1]
+
+
+@pytest.mark.parametrize("length", [47, 49])
+def test_a_tensor_of_another_size_than_announced_is_not_taken(length, server, trainer, expected):
+    trainer.post("/start_weight_update")
+    send = partial(trainer._group.broadcast, torch.ones(length))
+    with pytest.raises(RuntimeError, match=rf"502.*{4 * length} bytes were sent"):
+        trainer._post_during(send, "/update_weights", {"update_info": NORM})
+    assert answer(server) == expected[0]
 
 
 def test_a_group_that_never_answers_is_given_up(server, trainer, expected):

@@ -1,7 +1,7 @@
 """The process group in which a trainer broadcasts its weights.
 
-It stands apart from torch's default group, which is the trainer's own. Only the bytes of tensors
-pass through it: their names, types and shapes go as JSON over HTTP.
+It stands apart from torch's default group, which is the trainer's own. Only the sizes and bytes of
+tensors pass through it: their names, types and shapes go as JSON over HTTP.
 """
 
 import os
@@ -39,8 +39,15 @@ class WeightGroup:
             self._group = library.ProcessGroupGloo(store, rank, size, options)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Send or fill a contiguous tensor on `device`."""
-        if tensor.numel():
+        """Send or fill a contiguous tensor on `device`.
+
+        Its size goes first: Gloo would take too few bytes in silence, and abort for too many.
+        """
+        size = torch.tensor([tensor.nbytes], device=self.device)
+        self._group.broadcast(size, 0).wait(self._timeout)
+        if int(size) != tensor.nbytes:
+            raise RuntimeError(f"{int(size)} bytes were sent, but its shape has {tensor.nbytes}")
+        if tensor.nbytes:
             self._group.broadcast(tensor.view(-1).view(torch.uint8), 0).wait(self._timeout)
 
 

@@ -145,7 +145,7 @@ class WeightUpdates:
 
     def _reload(self, layer: Layer) -> None:
         is_plain = isinstance(layer, Linear) and holds_floats(layer)
-        with packing_into(layer.packed.tensors()[0] if is_plain else None):
+        with packing_into(vars(layer)["packed"].tensors()[0] if is_plain else None):
             attributes = self._loaded(layer, {})
         self._put(layer, attributes)
 
