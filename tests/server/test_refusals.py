@@ -99,6 +99,10 @@ def test_too_long_a_prompt_is_told_as_frameworks_expect(server, path, fields):
     assert "This model's maximum context length is 32768 tokens" in error["message"]
 
 
+def test_the_training_routes_are_off_unless_asked_for(server):
+    assert {server.fetch(path, {}).status for path in ("/pause", "/update_weights")} == {404}
+
+
 def test_brackets_and_quotes_in_a_string_are_only_text(server):
     server.json("/tokenize", VALID["/tokenize"] | {"user": '"[' * 600_000})
 

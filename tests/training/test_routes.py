@@ -184,3 +184,18 @@ def test_an_adapter_is_replaced_in_place(server, trainer, talkers, tmp_path):
     old, new = load("1"), load("2")
     overwrite_unnoticed(tmp_path / "1", tmp_path / "2")
     assert load("1", load_inplace=True) == new != old
+
+
+@pytest.mark.slow
+def test_every_replica_gets_the_weights(talkers, expected, tmp_path):
+    flags = "--enable-training-routes --logprobs-mode processed_logprobs --data-parallel-size 2"
+    with Server(tmp_path / "log", talkers.old, *flags.split()) as server:
+        client = TrainerClient(server.url)
+        client.post("/pause", mode="keep")
+        client.load_weights(talkers.stored)
+        with ThreadPoolExecutor(4) as pool:
+            # With no prefix in common, they go wherever the fewest wait.
+            held = [pool.submit(answer, server, cache_salt=str(i)) for i in range(4)]
+            wait_until(lambda: server.metric("num_requests_waiting", engine="1"))
+            client.post("/resume")
+            assert [each.result() for each in held] == [expected[1]] * 4
