@@ -14,7 +14,7 @@ from transformers.models.whisper import generation_whisper
 
 from octavo import SamplingParams
 from octavo.frontend import generation_config
-from octavo.frontend.inputs.transcription import Transcription
+from octavo.frontend.transcription import Transcription
 from tests import tiny, tiny_media
 
 TEXTS = ["A", "The tide comes in twice a day, and goes out as often.", "Fog at nine."]

@@ -1,7 +1,7 @@
 """Building the model that a config describes, set up to generate, embed or classify."""
 
 from octavo.core.options import ModelOptions
-from octavo.models.config.classification import classifier_pooling
+from octavo.models.classification import classifier_pooling
 from octavo.models.config.hf import HFConfig
 from octavo.models.config.pooling import Pooling
 from octavo.models.config.recorded import original

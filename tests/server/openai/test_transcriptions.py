@@ -13,8 +13,8 @@ from octavo import CompletionOutput, RequestOutput
 from octavo.core.options import EngineOptions
 from octavo.frontend.inputs.defaults import GenerationDefaults
 from octavo.frontend.inputs.processors import create_processor
-from octavo.frontend.inputs.transcription import Transcription
 from octavo.frontend.tokenization.tokenizer import Tokenizer
+from octavo.frontend.transcription import Transcription
 from octavo.models.inspection import inspect_model
 from octavo.weights.repository import Repository
 from tests.server.running import Server

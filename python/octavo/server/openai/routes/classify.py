@@ -4,7 +4,7 @@ from octavo.core.outputs import RequestOutput
 from octavo.server.bodies import Json
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint
-from octavo.server.openai.pooling import InputBody, envelope, pool_inputs
+from octavo.server.openai.routes.pooling import InputBody, envelope, pool_inputs
 
 
 class ClassifyBody(InputBody, kw_only=True):

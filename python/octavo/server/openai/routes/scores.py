@@ -9,7 +9,7 @@ from octavo.frontend.inputs.pairs import PairOptions
 from octavo.server.bodies import Json
 from octavo.server.context import RequestContext
 from octavo.server.endpoint import Endpoint
-from octavo.server.openai.pooling import PoolingBody, envelope, pool
+from octavo.server.openai.routes.pooling import PoolingBody, envelope, pool
 
 _Texts = str | list[str]
 

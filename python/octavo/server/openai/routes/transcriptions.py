@@ -17,7 +17,7 @@ from octavo.server.openai.subtitles import srt, vtt
 from octavo.server.openai.transcript_events import transcript_events
 
 if TYPE_CHECKING:
-    from octavo.frontend.inputs.transcription import Job, Transcription
+    from octavo.frontend.transcription import Job, Transcription
 
 _Granularity = Literal["segment", "word"]
 _FALSE = "false", "False", "0"  # A form's values are text.
@@ -134,7 +134,7 @@ def _open(processor: InputProcessor, body: TranscriptionBody) -> "Transcription"
     if processor.modality != "audio":
         raise InvalidValue("this model takes no audio; serve one of Whisper's", "model")
     from octavo.frontend.inputs.processors.speech import SpeechProcessor
-    from octavo.frontend.inputs.transcription import Transcription
+    from octavo.frontend.transcription import Transcription
 
     assert isinstance(processor, SpeechProcessor)
     translate = isinstance(body, TranslationBody)
