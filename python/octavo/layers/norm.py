@@ -74,13 +74,20 @@ class Norm(Layer):
 
 
 class GatedNorm(Layer):
-    """RMSNorm of each `group_size` columns, with a SiLU gate after it or, if `gate_first`, before.
+    """RMSNorm of each `group_size` columns, with a gate after it or, if `gate_first`, before.
 
     A weight as wide as one group serves them all. A rank holds only the rows of its `shard`.
     """
 
     def __init__(
-        self, name: str, width: int, group_size: int, eps: float, *, gate_first: bool = False
+        self,
+        name: str,
+        width: int,
+        group_size: int,
+        eps: float,
+        *,
+        gate_first: bool = False,
+        activation: ops.Activation = "silu",
     ) -> None:
         super().__init__()
         self.name = name
@@ -88,6 +95,7 @@ class GatedNorm(Layer):
         self.group_size = group_size
         self.eps = eps
         self.gate_first = gate_first
+        self.activation = activation
         self.shard = WHOLE
 
     @property
@@ -100,5 +108,11 @@ class GatedNorm(Layer):
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         x, gate = (each.unflatten(1, (-1, self.group_size)) for each in (x, gate))
-        normed = ops.gated_norm(x, gate, self.weight, eps=self.eps, gate_first=self.gate_first)
-        return normed.flatten(1)
+        return ops.gated_norm(
+            x,
+            gate,
+            self.weight,
+            eps=self.eps,
+            gate_first=self.gate_first,
+            activation=self.activation,
+        ).flatten(1)
