@@ -50,6 +50,8 @@ PYBIND11_MODULE(_C, module) {
              [](int device) { return reinterpret_cast<uintptr_t>(torch::current_stream(device)); });
   module.def("set_portable_only",
              [](const std::string& op, bool portable) { gpu::portable_only(op) = portable; });
+  module.def("batch_invariant", [] { return gpu::batch_invariant(); });
+  module.def("set_batch_invariant", [](bool on) { gpu::batch_invariant() = on; });
   module.def("gpu_is_emulated", &gpu::emulated);
   module.def("emulate_gpu", [](uintptr_t backend) {
     gpu::emulate(reinterpret_cast<const gpu::Backend*>(backend));

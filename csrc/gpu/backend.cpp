@@ -63,6 +63,11 @@ bool& portable_only(const std::string& op_name) {
   return switches[op_name];
 }
 
+bool& batch_invariant() {
+  thread_local bool on = false;
+  return on;
+}
+
 void submit(std::string_view op_type, const void* op, int device, void* stream, bool portable) {
   require_gpu_build();
   const auto found = active().launchers.find(op_type);
@@ -70,7 +75,7 @@ void submit(std::string_view op_type, const void* op, int device, void* stream, 
   const DeviceGuard guard(device);
   Properties gpu = active().properties(device);
   if (portable) gpu.capability = 0;
-  found->second(op, {stream, gpu});
+  found->second(op, {stream, gpu, batch_invariant()});
 }
 
 }  // namespace octavo::gpu

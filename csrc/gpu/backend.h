@@ -26,6 +26,7 @@ struct Properties {
 struct Stream {
   void* handle;
   Properties gpu;
+  bool invariant;  // See batch_invariant().
 };
 
 struct Backend {
@@ -57,6 +58,10 @@ bool has_scaled_matmul(int device, DType dtype, bool block_scales);
 // The switch that keeps an op off the tensor cores, by the op's name in Python. Its launcher then
 // takes the portable kernel. Only a thread that holds the GIL may touch it.
 bool& portable_only(const std::string& op_name);
+
+// The calling thread's switch for batch invariance. While it is on, the order of a sum may follow a
+// weight's shape and a token's position, but not the other tokens of a launch.
+bool& batch_invariant();
 
 void submit(std::string_view op_type, const void* op, int device, void* stream, bool portable);
 

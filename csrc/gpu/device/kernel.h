@@ -68,10 +68,12 @@ constexpr int threads_for(int64_t work, int limit) {
 Tensor mapped(Tensor tensor);
 
 // Whether every row starts at a multiple of 16 bytes. True of a tensor that was left out.
+// A lone token counts as one of many, so that it gets the kernel that they would.
 inline bool rows_aligned(const Tensor& tensor) {
   auto bits = reinterpret_cast<uintptr_t>(tensor.data);
   for (int axis = 0; axis + 1 < tensor.rank; ++axis) {
-    if (tensor.shape[axis] > 1) bits |= tensor.stride[axis] * size_of(tensor.dtype);
+    const bool counts = tensor.shape[axis] > 1 || (axis == 0 && tensor.stride[0] > 1);
+    if (counts) bits |= tensor.stride[axis] * size_of(tensor.dtype);
   }
   return bits % 16 == 0;
 }
