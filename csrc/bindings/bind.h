@@ -84,5 +84,6 @@ void bind_packing_ops(pybind11::module_& module);
 void bind_recurrent_ops(pybind11::module_& module);
 void bind_sampling_ops(pybind11::module_& module);
 void bind_shared_group(pybind11::module_& module);
+void bind_sparse_ops(pybind11::module_& module);
 
 }  // namespace octavo

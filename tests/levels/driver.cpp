@@ -14,6 +14,7 @@
 #include "core/packing_ops.h"
 #include "core/recurrent_ops.h"
 #include "core/sampling_ops.h"
+#include "core/sparse_ops.h"
 #include "cpu/kernel.h"
 
 namespace {
@@ -78,6 +79,7 @@ void run(Storages& storages, int threads) {
 
 const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"activate", run<Activate>},
+    {"attend_rows", run<AttendRows>},
     {"attention", run<Attention>},
     {"causal_conv", run<CausalConv>},
     {"copy", run<Copy>},
@@ -101,6 +103,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"round_rotated", run<RoundRotated>},
     {"sample", run<Sample>},
     {"scan", run<Scan>},
+    {"select_entries", run<SelectEntries>},
     {"topk_sigmoid", run<TopkSigmoid>},
     {"topk_softmax", run<TopkSoftmax>},
 };

@@ -33,6 +33,7 @@ from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, Int8Weight
 from octavo.ops.recurrent import causal_conv, gated_delta_rule, mamba2_scan
 from octavo.ops.rowwise import activate, apply_gate, copy, gated_norm, norm
 from octavo.ops.sampling import logprobs, penalize, sample
+from octavo.ops.sparse import RowSource, Selection, attend_rows, select_entries
 
 # isort: split
 from octavo.ops.gemm.packed import PackedLinear as PackedLinear
@@ -68,10 +69,13 @@ __all__ = [
     "GroupedWeight",
     "Int8Weight",
     "KVCache",
+    "RowSource",
+    "Selection",
     "activate",
     "allocate_kv_cache",
     "allocate_swap_space",
     "apply_gate",
+    "attend_rows",
     "attention",
     "causal_conv",
     "copy",
@@ -108,6 +112,7 @@ __all__ = [
     "sample",
     "scaled_fp8_quant",
     "scaled_int8_quant",
+    "select_entries",
     "silu_and_mul",
     "swap_blocks",
     "topk_sigmoid",

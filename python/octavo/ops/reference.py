@@ -18,6 +18,8 @@ from octavo.ops.moe.routing import Blocks, Routing
 from octavo.ops.quant.weights import Weight, dequantize
 from octavo.ops.rowwise import Activation
 from octavo.ops.sampling import Logprobs
+from octavo.ops.sparse_reference import attend_rows as attend_rows
+from octavo.ops.sparse_reference import select_entries as select_entries
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,

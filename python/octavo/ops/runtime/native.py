@@ -19,6 +19,8 @@ _NORM = "Tensor x, Tensor(r!)? residual, Tensor weight, Tensor? bias, float eps,
 _NORM += "float branch_scale"
 _QUANTIZED = "Tensor(v!) values, Tensor(s!) scales, float static_scale, int zero_point"
 _ROW_SCALES = "Tensor slabs, Tensor? scales, Tensor? row_scales, Codes codes, int group_shift"
+_SOURCE = "Tensor{1} {0}keys, Tensor? {0}values, Tensor? {0}scales, Tensor{1} {0}page_table, "
+_SOURCE += "int {0}ratio, int {0}window, Tensor? {0}indices, Tensor? {0}counts"
 _SEGMENTS = "Tensor parts, Tensor rows, Tensor starts"
 _SHARED = "Tensor? shared, Tensor? shared_gate"
 _CLAMP = "float limit, float alpha, float beta"
@@ -42,6 +44,12 @@ KERNELS = {
     "Tensor? cache_scales, Tensor page_table, Tensor query_starts, Tensor lengths, float scale, "
     "bool causal, SymInt window, float soft_cap, Tensor? alibi_slopes, Tensor? sinks, "
     "Tensor? last_keys, SymInt max_queries, Tensor(w!)? workspace, Tensor(t!)? tickets",
+    "select_entries": "Tensor(i!) indices, Tensor(c!) counts, Tensor query, Tensor? weights, "
+    "Tensor keys, Tensor page_table, int ratio, Tensor query_starts, Tensor lengths, int top_k, "
+    "bool expand, bool tail, Tensor(w!)? workspace",
+    "attend_rows": f"Tensor(o!) out, Tensor query, {_SOURCE.format('', '')}, "
+    f"{_SOURCE.format('more_', '?')}, Tensor query_starts, Tensor lengths, float scale, "
+    "Tensor? sinks, SymInt max_queries, Tensor(w!)? workspace",
     "copy_pages": "Tensor(t!) target, Tensor source, Tensor pairs",
     "causal_conv": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Tensor? input_gate, "
     f"Tensor? output_gate, Activation activation, SymInt max_queries, {_SLOTS}",
