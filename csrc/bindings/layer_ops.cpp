@@ -3,6 +3,7 @@
 #include <pybind11/native_enum.h>
 
 #include "bindings/bind.h"
+#include "core/latent_ops.h"
 #include "core/block_types.h"
 
 namespace octavo {
@@ -50,6 +51,12 @@ void bind_layer_ops(pybind11::module_& module) {
        &Gate::eps, &Gate::gate_first);
   bind(module, "linear", &Linear::out, &Linear::x, &Linear::weight, &Linear::bias,
        &Linear::activation, &Linear::gated, &Linear::encoding, &Linear::order);
+  using R = RotateRows;
+  bind(module, "rotate_rows", &R::out, &R::x, &R::norm_size, &R::weight, &R::bias, &R::center,
+       &R::eps, &R::positions, &R::cos_sin, &R::rotary_start, &R::interleaved, &R::inverse,
+       &R::cache, &R::cache_scales, &R::slots);
+  using P = GroupedLinear;
+  bind(module, "grouped_linear", &P::out, &P::x, &P::weight, &P::encoding, &P::order);
 }
 
 }  // namespace octavo

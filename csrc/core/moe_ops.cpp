@@ -3,18 +3,10 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "core/views.h"
 
 namespace octavo {
 namespace {
-
-// stack[index], or nothing if the stack was left out.
-Tensor item(const Tensor& stack, int64_t index) {
-  if (!stack) return stack;
-  Tensor view{stack.at(index), stack.dtype, stack.device, stack.rank - 1};
-  std::copy_n(stack.shape + 1, view.rank, view.shape);
-  std::copy_n(stack.stride + 1, view.rank, view.stride);
-  return view;
-}
 
 int64_t parts(int64_t total, int64_t size) { return (total + size - 1) / size; }
 

@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "core/attention_ops.h"
+#include "core/latent_ops.h"
 #include "core/layer_ops.h"
 #include "core/lora_ops.h"
 #include "core/moe_ops.h"
@@ -87,6 +88,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"embed", run<Embed>},
     {"fused_moe", run<FusedMoe>},
     {"gate", run<Gate>},
+    {"grouped_linear", run<GroupedLinear>},
     {"linear", run<Linear>},
     {"logprobs", run<Logprobs>},
     {"lora_expand", run<LoraExpand>},
@@ -99,6 +101,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"pack_floats", run<PackFloats>},
     {"penalize", run<Penalize>},
     {"rotate_and_cache", run<RotateAndCache>},
+    {"rotate_rows", run<RotateRows>},
     {"round_int4", run<RoundInt4>},
     {"round_rotated", run<RoundRotated>},
     {"sample", run<Sample>},

@@ -4,27 +4,10 @@
 #include "core/attention_ops.h"
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/norm.h"
+#include "cpu/simd/rotary.h"
 
 namespace octavo::cpu {
 namespace {
-
-void rotate(float* x, const float* cos_sin, int64_t pairs, bool interleaved) {
-  const float *cos = cos_sin, *sin = cos_sin + pairs;
-  if (interleaved) {
-    for (int64_t i = 0; i < pairs; ++i) {
-      const float a = x[2 * i], b = x[2 * i + 1];
-      x[2 * i] = a * cos[i] - b * sin[i];
-      x[2 * i + 1] = b * cos[i] + a * sin[i];
-    }
-    return;
-  }
-  for (int64_t i = 0, left = pairs; left > 0; i += kLanes, left -= kLanes) {
-    const Vec a = load(x + i, left), b = load(x + pairs + i, left);
-    const Vec c = load(cos + i, left), s = load(sin + i, left);
-    store(x + i, a * c - b * s, left);
-    store(x + pairs + i, b * c + a * s, left);
-  }
-}
 
 template <class T>
 void transform(const RotateAndCache& op, T* head, const Tensor& weight, const float* cos_sin) {

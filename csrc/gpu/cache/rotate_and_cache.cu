@@ -4,6 +4,7 @@
 // packs. A channel's rotary partner may be any distance away, so the head passes through shared
 // memory to meet it.
 #include "core/attention_ops.h"
+#include "gpu/cache/rows.h"
 #include "gpu/cache/types.h"
 
 namespace octavo::gpu {
@@ -11,30 +12,6 @@ namespace {
 
 constexpr int kThreads = 128, kLanes = 16, kHeads = kThreads / kLanes;
 constexpr int kPacks = kMaxHeadSize / 8 / kLanes;  // The most that a lane holds.
-
-// Saturates. The 8-bit types do so as they narrow.
-template <class C>
-OCTAVO_DEVICE void store_in_cache(C* target, Floats<8> x, [[maybe_unused]] float scale) {
-  if constexpr (sizeof(C) == 1) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] /= scale;
-  } else {
-    constexpr float kLargest = std::is_same_v<C, Half>     ? 65504
-                               : std::is_same_v<C, BFloat> ? 0x1.fep127f
-                                                           : 0x1.fffffep127f;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] = fabsf(x[i]) > kLargest ? copysignf(kLargest, x[i]) : x[i];
-  }
-  store(target, x);
-}
-
-OCTAVO_DEVICE float rotated(const float* head, int channel, const float* cos_sin, int pairs,
-                            bool interleaved) {
-  const bool second = interleaved ? channel % 2 : channel >= pairs;
-  const int pair = interleaved ? channel / 2 : channel - second * pairs;
-  const float partner = head[interleaved ? channel ^ 1 : second ? pair : pair + pairs];
-  return head[channel] * cos_sin[pair] + (second ? partner : -partner) * cos_sin[pairs + pair];
-}
 
 template <class T, class C>
 __global__ void __launch_bounds__(kThreads) rotate_and_cache_kernel(const RotateAndCache op) {

@@ -25,6 +25,7 @@ from octavo.ops.compat.quantization import cutlass_scaled_mm, scaled_fp8_quant, 
 from octavo.ops.embedding import embed
 from octavo.ops.gemm.matmul import linear, linear_and_quantize, pack_linear
 from octavo.ops.gemm.w8a8 import has_scaled_mm
+from octavo.ops.latent import grouped_linear, pack_grouped, rotate_rows
 from octavo.ops.lora import AdapterBank, lora_expand, lora_lookup, lora_shrink
 from octavo.ops.moe.experts import ClampedSwiGLU, fused_moe, pack_experts
 from octavo.ops.moe.routing import topk_sigmoid
@@ -37,6 +38,7 @@ from octavo.ops.sparse import RowSource, Selection, attend_rows, select_entries
 
 # isort: split
 from octavo.ops.gemm.packed import PackedLinear as PackedLinear
+from octavo.ops.latent import PackedGroups as PackedGroups
 from octavo.ops.lora import Segments as Segments
 from octavo.ops.moe.routing import MAX_EXPERTS as MAX_EXPERTS
 from octavo.ops.moe.routing import Routing as Routing
@@ -89,6 +91,7 @@ __all__ = [
     "gated_norm",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
+    "grouped_linear",
     "has_scaled_mm",
     "linear",
     "linear_and_quantize",
@@ -101,6 +104,7 @@ __all__ = [
     "norm",
     "norm_and_quantize",
     "pack_experts",
+    "pack_grouped",
     "pack_linear",
     "paged_attention",
     "penalize",
@@ -109,6 +113,7 @@ __all__ = [
     "rms_norm",
     "rotary_embedding",
     "rotate_and_cache",
+    "rotate_rows",
     "sample",
     "scaled_fp8_quant",
     "scaled_int8_quant",

@@ -106,6 +106,11 @@ def linear(
     return activate(y, activation, gated=gated).to(x.dtype)
 
 
+def grouped_linear(x: Tensor, matrices: Sequence[Weight]) -> Tensor:
+    """`pack_grouped` and `grouped_linear` in one."""
+    return torch.stack([linear(x[:, group], matrix) for group, matrix in enumerate(matrices)], 1)
+
+
 def topk_softmax(
     logits: Tensor, top_k: int, *, renormalize: bool = True, expert_scales: Tensor | None = None
 ) -> Routing:
@@ -207,12 +212,7 @@ def rotate_and_cache(
             continue
         x = heads.double() if weight is None else norm(heads.double(), weight, eps=eps)
         if cos_sin is not None:
-            turn = torch.complex(*cos_sin[positions].double()[:, None].chunk(2, -1))
-            part = x[..., : cos_sin.shape[1]]
-            a, b = (part[..., 0::2], part[..., 1::2]) if interleaved else part.chunk(2, -1)
-            turned = torch.complex(a, b) * turn
-            a.copy_(turned.real)
-            b.copy_(turned.imag)
+            _rotate(x, cos_sin[positions], interleaved)
         heads.copy_(x)
     if cache is not None:
         assert value is not None and slots is not None
@@ -222,6 +222,49 @@ def rotate_and_cache(
             limit = torch.finfo(target.dtype).max
             rows = (source[kept].double() / scales).clamp(-limit, limit).to(target.dtype)
             target[slots[kept] // page_size, :, slots[kept] % page_size] = rows
+
+
+def rotate_rows(
+    x: Tensor,
+    out: Tensor | None = None,
+    *,
+    norm_size: int = 0,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    center: bool = False,
+    eps: float = 1e-6,
+    positions: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    rotary_start: int = 0,
+    interleaved: bool = False,
+    inverse: bool = False,
+    cache: Tensor | None = None,
+    cache_scales: Tensor | None = None,
+    slots: Tensor | None = None,
+) -> None:
+    y = x.to(torch.float64, copy=True)
+    if norm_size:
+        weight = y.new_ones(norm_size) if weight is None else weight
+        y[..., :norm_size] = norm(y[..., :norm_size], weight, bias, eps=eps, center=center)
+    if cos_sin is not None:
+        _rotate(y[..., rotary_start:], cos_sin[positions], interleaved, inverse)
+    if out is not None:
+        out.copy_(y)
+    if cache is not None:
+        assert slots is not None
+        kept, entries, limit = slots[slots >= 0], cache.shape[2], torch.finfo(cache.dtype).max
+        rows = y[slots >= 0] / (1 if cache_scales is None else cache_scales[:, None])
+        cache[kept // entries, :, kept % entries] = rows.clamp(-limit, limit).to(cache.dtype)
+
+
+def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool, inverse: bool = False) -> None:
+    """Turn the first channels of float64 heads in place, by each token's row of `cos_sin`."""
+    turn = torch.complex(*cos_sin.double()[:, None].chunk(2, -1))
+    part = x[..., : cos_sin.shape[1]]
+    a, b = (part[..., 0::2], part[..., 1::2]) if interleaved else part.chunk(2, -1)
+    turned = torch.complex(a, b) * (turn.conj() if inverse else turn)
+    a.copy_(turned.real)
+    b.copy_(turned.imag)
 
 
 def attention(

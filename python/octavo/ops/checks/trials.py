@@ -202,6 +202,35 @@ def rotate_and_cache(shape: AttentionShape, make: Inputs) -> Trial:
     )
 
 
+def rotate_rows(cache_dtype: torch.dtype | None, make: Inputs) -> Trial:
+    """A latent vector's norm, and the rotary of the key beside it."""
+    x, cache = make.floats(5, 1, 576), make.floats(2, 1, 16, 576, dtype=cache_dtype)
+    return _named(
+        "rotate_rows",
+        *(x, torch.zeros_like(x)),
+        norm_size=512,
+        weight=make.parameters(512),
+        rotary_start=512,
+        positions=make.tensor([0, 7, 3, 1, 2]),
+        cos_sin=make.parameters(8, 64),
+        interleaved=True,
+        cache=cache,
+        cache_scales=make.parameters(1).sigmoid() if cache.itemsize == 1 else None,
+        slots=make.tensor([5, -1, 25, 0, 31]),
+    )
+
+
+def _grouped_linear(make: Inputs) -> Trial:
+    matrices = [make.weight("dense", 40, 128) for _ in range(3)]
+    packed = ops.pack_grouped([matrix.to(make.device) for matrix in matrices])
+    return Trial(
+        lambda x: ops.grouped_linear(x, packed),
+        lambda x: reference.grouped_linear(x, matrices),
+        (make.rows(5, 3 * 128).unflatten(1, (3, -1)),),
+        tolerance=_TF32 if make.on_gpu else 0,
+    )
+
+
 def attention(shape: AttentionShape, queries: int, length: int, make: Inputs) -> Trial:
     """One sequence with so many queries and keys, beside one that decodes."""
     pages, heads = -(-length // shape.page_size), 2 * shape.group
@@ -345,6 +374,9 @@ TRIALS: dict[str, Prepare] = {
     "rotate_and_cache 512": partial(
         rotate_and_cache, AttentionShape(head_size=512, value_norm=True)
     ),
+    "rotate_rows": partial(rotate_rows, None),
+    "rotate_rows fp8": partial(rotate_rows, _FP8),
+    "grouped_linear": _grouped_linear,
     "attention decode": partial(attention, AttentionShape(), 1, 45),
     "attention prefill": partial(attention, AttentionShape(), 37, 45),
     "attention fp8": partial(attention, AttentionShape(cache_dtype=_FP8), 5, 45),

@@ -36,6 +36,10 @@ KERNELS = {
     "float eps, bool gate_first",
     "linear": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Activation activation, "
     "bool gated, Encoding encoding, Tensor? order",
+    "grouped_linear": "Tensor(o!) out, Tensor x, Tensor weight, Encoding encoding, Tensor? order",
+    "rotate_rows": "Tensor(o!)? out, Tensor x, int norm_size, Tensor? weight, Tensor? bias, "
+    "bool center, float eps, Tensor? positions, Tensor? cos_sin, int rotary_start, "
+    "bool interleaved, bool inverse, Tensor(c!)? cache, Tensor? cache_scales, Tensor? slots",
     "rotate_and_cache": "Tensor(q!)? query, Tensor(k!) key, Tensor? value, Tensor? query_weight, "
     "Tensor? key_weight, float eps, Tensor? positions, Tensor? cos_sin, bool interleaved, "
     "Tensor(a!)? key_cache, Tensor(b!)? value_cache, Tensor? cache_scales, Tensor? slots, "
