@@ -85,5 +85,6 @@ void bind_recurrent_ops(pybind11::module_& module);
 void bind_sampling_ops(pybind11::module_& module);
 void bind_shared_group(pybind11::module_& module);
 void bind_sparse_ops(pybind11::module_& module);
+void bind_stream_ops(pybind11::module_& module);
 
 }  // namespace octavo

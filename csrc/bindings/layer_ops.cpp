@@ -5,6 +5,7 @@
 #include "bindings/bind.h"
 #include "core/latent_ops.h"
 #include "core/block_types.h"
+#include "core/swiglu_ops.h"
 
 namespace octavo {
 
@@ -47,6 +48,8 @@ void bind_layer_ops(pybind11::module_& module) {
   bind(module, "norm", &Norm::out, &Norm::x, &Norm::residual, &Norm::weight, &Norm::bias,
        &Norm::eps, &Norm::center, &Norm::branch_scale);
   bind(module, "activate", &Activate::out, &Activate::x, &Activate::activation, &Activate::gated);
+  bind(module, "clamped_swiglu", &ClampedSwiglu::out, &ClampedSwiglu::x, &ClampedSwiglu::limit,
+       &ClampedSwiglu::alpha, &ClampedSwiglu::beta);
   bind(module, "gate", &Gate::out, &Gate::x, &Gate::gate, &Gate::weight, &Gate::activation,
        &Gate::eps, &Gate::gate_first);
   bind(module, "linear", &Linear::out, &Linear::x, &Linear::weight, &Linear::bias,

@@ -29,6 +29,7 @@ PYBIND11_MODULE(_C, module) {
   bind_sampling_ops(module);
   bind_shared_group(module);
   bind_sparse_ops(module);
+  bind_stream_ops(module);
 
   module.def("cpu_levels", &cpu::supported_levels);
   module.def("cpu_level", [] { return cpu::current_level().name; });

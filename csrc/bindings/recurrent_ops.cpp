@@ -12,8 +12,8 @@ void bind_recurrent_ops(pybind11::module_& module) {
        &C::activation, &C::max_queries, &C::states, &C::query_starts, &C::sources, &C::targets);
   using S = Scan;
   bind(module, "scan", &S::out, &S::query, &S::key, &S::value, &S::dt, &S::beta, &S::a_log,
-       &S::dt_bias, &S::skip, &S::dt_min, &S::dt_max, &S::states, &S::query_starts, &S::sources,
-       &S::targets);
+       &S::dt_bias, &S::skip, &S::dt_min, &S::dt_max, &S::lower_bound, &S::states, &S::query_starts,
+       &S::sources, &S::targets);
 }
 
 }  // namespace octavo

@@ -40,11 +40,19 @@ void Scan::check() const {
           "the number of heads must be a multiple of the number of key heads, or groups");
   require(key_size > 0 && key_size <= kMaxKeySize, "the key or state size must be from 1 to 256");
   require(value_size > 0 && value_size % 2 == 0, "the size of a value head must be even");
-  Expect("dt", dt).dtype(value.dtype).shape({tokens, heads});
+  if (rule() == kda) {
+    Expect("dt", dt).dtype(value.dtype).shape({tokens, heads, key_size}).dense_rows();
+    Expect("dt_bias", dt_bias).dtype(DType::f32).shape({heads, key_size}).dense_rows();
+    require(lower_bound <= 0, "the lower bound of a decay's logarithm must be negative");
+  } else {
+    Expect("dt", dt).dtype(value.dtype).shape({tokens, heads});
+    Expect("dt_bias", dt_bias).vector(DType::f32, heads);
+    require(lower_bound == 0, "a lower bound needs a dt for each channel of the key");
+  }
   Expect("a_log", a_log).vector(DType::f32, heads);
-  Expect("dt_bias", dt_bias).vector(DType::f32, heads);
   require(!beta || !skip, "the delta rule has no skip");
-  beta ? Expect("beta", beta).like(dt) : Expect("skip", skip).vector(DType::f32, heads);
+  beta ? Expect("beta", beta).dtype(value.dtype).shape({tokens, heads})
+       : Expect("skip", skip).vector(DType::f32, heads);
   require(dt_min <= dt_max, "the lower limit of dt must not be above the upper one");
   Expect("states", states)
       .dtype(DType::f32)

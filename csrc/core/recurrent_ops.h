@@ -51,23 +51,32 @@ struct CausalConv {
 //
 //   S += sigmoid(beta) * key (value - S' key)'                out = S' query / sqrt(key_size)
 //
+// Kimi's delta attention (KDA) is the delta rule with a dt for each channel of the key, so that
+// each row of S has a decay of its own. With a `lower_bound`, that decay is
+//
+//   exp(lower_bound * sigmoid(exp(a_log) * (dt + dt_bias)))
+//
 // Consecutive heads share a key head. A column of S depends on no other, so kernels split those.
 struct Scan {
+  enum Rule { mamba2, delta, kda };
+
   Tensor out;      // like value
   Tensor query;    // [tokens, key_heads, key_size]; float32 on a CPU
   Tensor key;      // like query
   Tensor value;    // [tokens, heads, value_size], of the same dtype
-  Tensor dt;       // [tokens, heads], of the same dtype
-  Tensor beta;     // like dt, for the delta rule only
+  Tensor dt;       // [tokens, heads], or for KDA [tokens, heads, key_size], of the same dtype
+  Tensor beta;     // [tokens, heads], of the same dtype, but not for Mamba-2
   Tensor a_log;    // [heads] float32
-  Tensor dt_bias;  // like a_log
+  Tensor dt_bias;  // like a_log, or for KDA [heads, key_size]
   Tensor skip;     // like a_log, for Mamba-2 only
   float dt_min, dt_max;
+  float lower_bound;    // For KDA: negative, or 0 for none.
   Tensor states;        // [slots, heads, key_size, value_size]
   Tensor query_starts;  // [sequences + 1] int32
   Tensor sources;       // [sequences] int32
   Tensor targets;       // [tokens] int32
 
+  constexpr Rule rule() const { return !beta ? mamba2 : dt.rank == 3 ? kda : delta; }
   constexpr int64_t key_head(int64_t head) const { return head / (value.shape[1] / key.shape[1]); }
   void check() const;
 };

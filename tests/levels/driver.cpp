@@ -16,6 +16,8 @@
 #include "core/recurrent_ops.h"
 #include "core/sampling_ops.h"
 #include "core/sparse_ops.h"
+#include "core/stream_ops.h"
+#include "core/swiglu_ops.h"
 #include "cpu/kernel.h"
 
 namespace {
@@ -83,6 +85,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"attend_rows", run<AttendRows>},
     {"attention", run<Attention>},
     {"causal_conv", run<CausalConv>},
+    {"clamped_swiglu", run<ClampedSwiglu>},
     {"copy", run<Copy>},
     {"copy_pages", run<CopyPages>},
     {"embed", run<Embed>},
@@ -100,6 +103,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"pack_codes", run<PackCodes>},
     {"pack_floats", run<PackFloats>},
     {"penalize", run<Penalize>},
+    {"read_streams", run<ReadStreams>},
     {"rotate_and_cache", run<RotateAndCache>},
     {"rotate_rows", run<RotateRows>},
     {"round_int4", run<RoundInt4>},
@@ -109,6 +113,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"select_entries", run<SelectEntries>},
     {"topk_sigmoid", run<TopkSigmoid>},
     {"topk_softmax", run<TopkSoftmax>},
+    {"write_streams", run<WriteStreams>},
 };
 
 }  // namespace

@@ -1,7 +1,8 @@
-"""The convolution and the two scans: against float64, transformers, and themselves cut up."""
+"""The convolution and the scans: against float64, transformers, and themselves cut up."""
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -58,6 +59,17 @@ def delta(tokens, dtype=torch.float32, sizes=(2, 4, 24, 40)):
     return scan("gated_delta_rule", ("query", "key", "value", "dt", "beta"), tokens, dtype, *sizes)
 
 
+def kda(tokens, dtype=torch.float32, sizes=(2, 4, 24, 40), lower_bound=-5.0):
+    layer = delta(tokens, dtype, sizes)
+    layer.rows["dt"] = strided(tokens, *sizes[1:3], dtype=dtype, pad=3)
+    layer.parameters |= {"dt_bias": torch.randn(sizes[1:3]) - 1, "lower_bound": lower_bound}
+    return layer
+
+
+def unbounded_kda(tokens):
+    return kda(tokens, lower_bound=0.0)
+
+
 def mamba(tokens, dtype=torch.float32, sizes=(2, 4, 24, 40)):
     layer = scan("mamba2_scan", ("c", "b", "x", "dt"), tokens, dtype, *sizes)
     layer.rows["c"] /= sizes[2]
@@ -69,7 +81,7 @@ def short_conv(tokens, dtype=torch.float32):
     return conv(tokens, dtype, channels=37, taps=3, gated=True)
 
 
-KINDS = [conv, short_conv, delta, mamba]
+KINDS = [conv, short_conv, delta, kda, mamba]
 
 
 def check(backend, layer, lengths, sources, targets, **options):
@@ -112,7 +124,7 @@ def test_no_tokens(backend, make):
     check(backend, make(2), [0], [0], [-1, -1])
 
 
-@pytest.mark.parametrize("make", [delta, mamba])
+@pytest.mark.parametrize("make", [delta, kda, mamba])
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 2), (1, 2, 128, 64), (2, 2, 256, 6), (1, 3, 65, 34)])
 def test_head_sizes(backend, make, sizes):
     check(backend, make(4, sizes=sizes), [3, 1], [0, 1], [-1, 2, 0, 1])
@@ -139,11 +151,11 @@ def test_no_block_overwrites_a_state_that_another_has_yet_to_read():
         check(gpu, conv(len(targets)), [7, 30], [0, 1], targets)
 
 
-@pytest.mark.parametrize("make", [delta, mamba])
+@pytest.mark.parametrize("make", [delta, kda, unbounded_kda, mamba])
 def test_extreme_gates(backend, make):
     layer = make(6)
-    layer.rows["dt"][:] = torch.tensor([-200, -30, 0, 19, 21, 200])[:, None]
-    if make is delta:
+    layer.rows["dt"].movedim(0, -1)[:] = torch.tensor([-200, -30, 0, 19, 21, 200])
+    if make is not mamba:
         layer.rows["beta"][:] = torch.tensor([200, -200, 30, -30])
         layer.rows["key"][2], layer.rows["query"][3] = 0, 0
     check(backend, layer, [6], [0], [1, 2, 3, 4, 5, 0])
@@ -172,6 +184,20 @@ def test_a_token_has_the_same_bits_however_its_sequence_is_cut(cpu, make):
             assert torch.equal(states[sources], every[lasts])
 
 
+@pytest.mark.parametrize("make", [delta, kda, mamba])
+def test_a_gpu_decodes_the_bits_that_it_prefills(gpu, make):
+    layer, tokens = make(18, torch.bfloat16), 18
+
+    def step(*args):
+        ours = moved(layer.arguments(*args), gpu.device)
+        return gpu.call(getattr(ops, layer.name), **ours).cpu(), ours["states"].cpu()
+
+    whole, every = step(torch.zeros(2 * tokens, *layer.shape), [tokens], [-1], range(tokens))
+    apart, both = step(every, [1] * tokens, range(-1, tokens - 1), range(tokens, 2 * tokens))
+    assert torch.equal(apart, whole)
+    assert torch.equal(*both.chunk(2))
+
+
 def from_a_state(backend, layer, tokens):
     """A random state, the op's result from it, and the state afterwards."""
     state = torch.randn(1, *layer.shape)
@@ -197,6 +223,26 @@ def test_the_delta_rule_is_that_of_transformers(backend):
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
     out, after = torch_chunk_gated_delta_rule(
         query, key, value, g=g, beta=b.sigmoid(), initial_state=state, **options
+    )
+    assert_close(tuple(ours), (out[0], after))
+
+
+@pytest.mark.parametrize("make", [kda, unbounded_kda])
+def test_kda_is_that_of_transformers(backend, make):
+    from transformers.models.glm5_next import modeling_glm5_next as glm
+
+    layer = make(20)
+    state, *ours = from_a_state(backend, layer, 20)
+    query, key, value, f, b = (each[None] for each in layer.rows.values())
+    a_log, dt_bias, bound = layer.parameters.values()
+    sizes = {"linear_num_heads": 4, "linear_head_dim": 24, "hidden_size": 8}
+    gate = glm.Glm5NextTextForgetGate(SimpleNamespace(**sizes, linear_lower_bound=bound or None))
+    gate.f_a_proj = gate.f_b_proj = torch.nn.Identity()
+    gate.A_log.data, gate.dt_bias.data = a_log, dt_bias.flatten()
+    query, key = (each.repeat_interleave(2, 2) for each in (query, key))
+    g = gate(f.flatten(2)).detach()
+    out, after = glm.recurrent_kimi_delta_attention(
+        query, key, value, g, b.sigmoid(), state, True, use_qk_l2norm_in_kernel=True
     )
     assert_close(tuple(ours), (out[0], after))
 
@@ -248,6 +294,7 @@ def test_a_gpu_stays_inside_the_states(gpu, make):
         (lambda: conv(1, torch.bfloat16), "x must be float32"),
         (lambda: delta(1, sizes=(2, 3, 8, 8)), "a multiple of the number of key heads"),
         (lambda: delta(1, sizes=(1, 1, 257, 8)), "from 1 to 256"),
+        (lambda: kda(1, lower_bound=1.0), "must be negative"),
         (lambda: mamba(1, sizes=(1, 1, 8, 7)), "must be even"),
     ],
 )

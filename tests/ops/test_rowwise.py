@@ -80,3 +80,10 @@ def test_the_gated_norms_are_those_of_transformers():
     assert_close(ops.gated_norm(x, gate, qwen.weight, eps=0.1), qwen(x, gate))
     ours = ops.gated_norm(x, gate, mamba.weight.view(3, 24), eps=0.1, gate_first=True)
     assert_close(ours.flatten(1), mamba(x.flatten(1), gate.flatten(1)))
+
+
+@pytest.mark.parametrize("width", [5, 520])
+def test_clamped_swiglu(backend, activations, width):
+    x = strided(3, 2 * width, dtype=activations)
+    x[0, 0], x[1, width] = torch.nan, torch.nan
+    compare(backend, "clamped_swiglu", x, 0.75, 1.7, 0.5)

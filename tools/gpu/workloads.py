@@ -381,6 +381,40 @@ def scan(op: str, sequences: int, length: int, bench: Bench) -> Workload:
     return _recurrent(op, sequences, length, bench, inputs, (heads, 128, size))
 
 
+def kda(sequences: int, length: int, bench: Bench) -> Workload:
+    """The delta rule of a GLM-5.3-Flash layer."""
+    heads, size = bench.size((64, 128), (2, 32))
+
+    def inputs(tokens: int) -> list[Tensor | None]:
+        decay = bench.random(heads).float() / 4, bench.random(heads, size).float() - 3
+        return [*bench.random(4, tokens, heads, size), bench.random(tokens, heads), *decay]
+
+    shape = heads, size, size
+    return _recurrent("gated_delta_rule", sequences, length, bench, inputs, shape, lower_bound=-5.0)
+
+
+def hyper_connection(tokens: int, bench: Bench) -> Workload:
+    """A write and a read of GLM-5.3-Flash's streams. Its gates leave them as they are."""
+    tokens, width = bench.size((tokens, 4096), (min(tokens, 17), 136))
+    streams, branch = bench.random(tokens, 4, width), bench.random(tokens, width)
+    gates = torch.eye(5, device=bench.device)[:, 1:].repeat(tokens, 1, 1)
+    projection = bench.random(24, 4, width).float() / (4 * width) ** 0.5
+    weights = projection, *bench.random(2, 24).float(), bench.random(width).float()
+    arguments = streams, *weights, branch, gates
+    options = {"eps": 1e-5, "gate_eps": 1e-6, "iterations": 20}
+    return Workload(
+        lambda: list(ops.read_streams(*arguments, **options)),
+        lambda: list(reference.read_streams(*arguments, **options)),
+        2 * (streams.nbytes + branch.nbytes) + projection.nbytes,
+    )
+
+
+def clamped_swiglu(bench: Bench) -> Workload:
+    x = bench.random(bench.size(32768, 2), 4096)
+    run = partial(ops.clamped_swiglu, x, 1.0)
+    return Workload(run, lambda: [reference.clamped_swiglu(x, 1.0)], 1.5 * x.nbytes)
+
+
 def gated_norm(bench: Bench) -> Workload:
     x, gate = bench.random(2, bench.size(32768, 2), 32, 128)
     arguments = x, gate, bench.random(128).float()
@@ -392,6 +426,7 @@ _STEPS = {"decode, 1": (1, 1), "decode, 128": (128, 1), "prefill, 4k": (1, 4096)
 _RECURRENCES = {
     "convolution": convolution,
     "delta rule": partial(scan, "gated_delta_rule"),
+    "KDA": kda,
     "Mamba-2": partial(scan, "mamba2_scan"),
 }
 
@@ -442,7 +477,9 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "RMSNorm to FP8": partial(rowwise, "norm", ops.InputFormat(FP8)),
         "gated SiLU": partial(rowwise, "activate", None),
         "gated SiLU to FP8": partial(rowwise, "activate", ops.InputFormat(FP8)),
+        "clamped SwiGLU": clamped_swiglu,
         "gated RMSNorm": gated_norm,
+        **{f"hyper-connection, {m} tokens": partial(hyper_connection, m) for m in (1, 128, 8192)},
         "greedy sampling": partial(sampling, 0),
         "top-p sampling": partial(sampling, 1),
     },

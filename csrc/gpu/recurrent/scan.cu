@@ -1,4 +1,4 @@
-// The gated delta rule and Mamba-2's scan.
+// The gated delta rule, Kimi's delta attention (KDA) and Mamba-2's scan.
 //
 // A block has 32 columns of one head's state for one sequence, in registers from its first token to
 // its last. Eight lanes share two columns, and take every eighth row. So a sum over the key is
@@ -10,7 +10,8 @@
 // - A longer one goes in chunks. Each eight lanes prepare one token of a chunk in shared memory, so
 //   that its norms and gates are computed once, and then all take the chunk's tokens in turn.
 //
-// Each block chooses for itself, so one launch serves any mix of sequences. Everything is float32.
+// Each block chooses for itself, so one launch serves any mix of sequences. Everything is float32,
+// and fused where the source says, so that a token has the same bits in both.
 #include "core/recurrent_ops.h"
 #include "gpu/device/kernel.h"
 #include "gpu/layers/activation.h"
@@ -24,15 +25,19 @@ constexpr int kResidentBlocks = OCTAVO_PTX ? 4 : 1;
 using Columns = Floats<kColumns>;
 
 // A token, as a lane needs it. Its size puts eight of them in different banks of shared memory.
+template <Scan::Rule kRule>
 struct Token {
   Floats<kRows> key, query;
-  float decay, rate;
+  Floats<kRule == Scan::kda ? kRows : 1> decay;
+  float rate;
   int32_t target;
 };
 
 // A thread's part of the state. Whatever lies beyond the head's edges is zero.
-template <class T, bool kDelta, int kKeyLanes>
+template <class T, Scan::Rule kRule, int kKeyLanes>
 class Tile {
+  static constexpr bool kDelta = kRule != Scan::mamba2;
+
  public:
   OCTAVO_DEVICE Tile(const Scan& op, int head, int column, int source)
       : op_(op), head_(head), column_(column), skip_(kDelta ? 0 : *at<float>(op.skip, head)) {
@@ -41,8 +46,8 @@ class Tile {
     for_each_row(source, [&](int i, const float* row) { state_[i] = load<kColumns>(row); });
   }
 
-  OCTAVO_DEVICE Token prepare(int row) const {
-    Token token;
+  OCTAVO_DEVICE Token<kRule> prepare(int row) const {
+    Token<kRule> token;
     const int key_size = op_.key.shape[2], key_head = op_.key_head(head_);
     const T *key = at<T>(op_.key, row, key_head), *query = at<T>(op_.query, row, key_head);
 #pragma unroll
@@ -51,10 +56,24 @@ class Tile {
       token.key[i] = widen(k < key_size ? key[k] : T{});
       token.query[i] = widen(k < key_size ? query[k] : T{});
     }
-    const float dt = widen(*at<T>(op_.dt, row, head_)) + *at<float>(op_.dt_bias, head_);
-    const float step = lesser(greater(dt > 20 ? dt : log1pf(expf(dt)), op_.dt_min), op_.dt_max);
-    token.decay = expf(-step * expf(*at<float>(op_.a_log, head_)));
-    token.rate = kDelta ? sigmoid(widen(*at<T>(op_.beta, row, head_))) : step;
+    const T* dt = at<T>(op_.dt, row, head_);
+    const float *bias = at<float>(op_.dt_bias, head_), a = expf(*at<float>(op_.a_log, head_));
+    if constexpr (kRule == Scan::kda) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const int k = lesser(i * kKeyLanes + key_lane(), key_size - 1);
+        token.decay[i] = widen(dt[k]) + bias[k];
+      }
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const float x = token.decay[i];
+        token.decay[i] = expf(op_.lower_bound ? op_.lower_bound * sigmoid(a * x) : -a * step_of(x));
+      }
+    } else {
+      token.rate = step_of(widen(*dt) + *bias);
+      token.decay[0] = expf(-token.rate * a);
+    }
+    if constexpr (kDelta) token.rate = sigmoid(widen(*at<T>(op_.beta, row, head_)));
     token.target = *at<int32_t>(op_.targets, row);
     if constexpr (kDelta) {
       scale_to_length(token.key, 1);
@@ -69,18 +88,23 @@ class Tile {
     return {widen(value[0]), widen(value[1])};
   }
 
-  OCTAVO_DEVICE void advance(int row, const Token& token, const Columns& value) {
+  OCTAVO_DEVICE void advance(int row, const Token<kRule>& token, const Columns& value) {
     Columns out;
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
       float change = value[c];
-      if constexpr (kDelta) change -= token.decay * product(token.key, c);
+      if constexpr (kRule == Scan::kda) {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) state_[i][c] *= token.decay[i];
+      }
+      const float decay = kRule == Scan::kda ? 1 : token.decay[0];
+      if constexpr (kDelta) change = fmaf(-decay, product(token.key, c), change);
       change *= token.rate;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        state_[i][c] = token.decay * state_[i][c] + token.key[i] * change;
-      }
-      out[c] = product(token.query, c) + (kDelta ? 0 : skip_ * value[c]);
+      for (int i = 0; i < kRows; ++i)
+        state_[i][c] = fmaf(token.key[i], change, decay * state_[i][c]);
+      out[c] = product(token.query, c);
+      if constexpr (!kDelta) out[c] = fmaf(skip_, value[c], out[c]);
     }
     if (key_lane() == 0 && column_ < op_.out.shape[2]) {
       store(at<T>(op_.out, row, head_) + column_, out);
@@ -92,10 +116,14 @@ class Tile {
   static OCTAVO_DEVICE int key_lane() { return threadIdx.x % kKeyLanes; }
   static OCTAVO_DEVICE float sum_over_key(float x) { return warp_reduce(x, Sum{}, kKeyLanes); }
 
+  OCTAVO_DEVICE float step_of(float dt) const {
+    return lesser(greater(dt > 20 ? dt : log1pf(expf(dt)), op_.dt_min), op_.dt_max);
+  }
+
   static OCTAVO_DEVICE void scale_to_length(Floats<kRows>& x, float length) {
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) squares += x[i] * x[i];
+    for (int i = 0; i < kRows; ++i) squares = fmaf(x[i], x[i], squares);
     const float scale = length * rsqrtf(sum_over_key(squares) + kL2NormEps);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) x[i] *= scale;
@@ -104,7 +132,7 @@ class Tile {
   OCTAVO_DEVICE float product(const Floats<kRows>& x, int c) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) sum += x[i] * state_[i][c];
+    for (int i = 0; i < kRows; ++i) sum = fmaf(x[i], state_[i][c], sum);
     return sum_over_key(sum);
   }
 
@@ -126,10 +154,10 @@ class Tile {
   Columns state_[kRows];
 };
 
-template <class T, bool kDelta, int kKeyLanes>
+template <class T, Scan::Rule kRule, int kKeyLanes>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) scan_kernel(const Scan op) {
   constexpr int kChunk = kThreads / kKeyLanes;
-  __shared__ Token tokens[kChunk][kKeyLanes];
+  __shared__ Token<kRule> tokens[kChunk][kKeyLanes];
   __shared__ Columns values[kChunk][kChunk];
   const int sequence = blockIdx.z, head = blockIdx.y;
   const int group = threadIdx.x / kKeyLanes, lane = threadIdx.x % kKeyLanes;
@@ -137,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) scan_kernel(const S
   const int end = lesser<int64_t>(*at<int32_t>(op.query_starts, sequence + 1), op.out.shape[0]);
   if (begin < 0 || begin >= end) return;
   const int first_column = blockIdx.x * kChunk * kColumns, column = first_column + group * kColumns;
-  Tile<T, kDelta, kKeyLanes> tile(op, head, column, *at<int32_t>(op.sources, sequence));
+  Tile<T, kRule, kKeyLanes> tile(op, head, column, *at<int32_t>(op.sources, sequence));
   if (end - begin == 1) return tile.advance(begin, tile.prepare(begin), tile.values(begin, column));
 
   for (int first = begin; first < end; first += kChunk) {
@@ -159,7 +187,9 @@ void launch_scan(const Scan& op, const Stream& stream) {
     using T = decltype(type);
     constexpr int kLanes = decltype(lanes)::value;
     const int64_t strips = ceil_div(op.value.shape[2], kThreads / kLanes * kColumns);
-    const auto kernel = op.beta ? scan_kernel<T, true, kLanes> : scan_kernel<T, false, kLanes>;
+    auto kernel = scan_kernel<T, Scan::mamba2, kLanes>;
+    if (op.rule() == Scan::delta) kernel = scan_kernel<T, Scan::delta, kLanes>;
+    if (op.rule() == Scan::kda) kernel = scan_kernel<T, Scan::kda, kLanes>;
     launch(kernel, {{strips, op.value.shape[1], op.sources.shape[0]}, kThreads}, stream, op);
   };
   static_assert(kMaxKeySize <= 16 * kRows);

@@ -1,4 +1,4 @@
-"""The layers that carry a state from token to token: a convolution, and two recurrences."""
+"""The layers that carry a state from token to token: a convolution, and the recurrences."""
 
 from torch import Tensor
 
@@ -106,9 +106,9 @@ class Recurrence(RecurrentLayer):
     def load(self, loader: Loader) -> None:
         self.decay = self._by_head(loader, "A_log"), self._by_head(loader, "dt_bias")
 
-    def _by_head(self, loader: Loader, parameter: str) -> Tensor:
-        whole = loader.vector(f"{self.name}.{parameter}", self._stored_heads)
-        return whole[self.heads.start : self.heads.stop].clone()
+    def _by_head(self, loader: Loader, parameter: str, each: int = 1) -> Tensor:
+        whole = loader.vector(f"{self.name}.{parameter}", self._stored_heads * each)
+        return whole[self.heads.start * each : self.heads.stop * each].clone()
 
     def _in_heads(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The two halves of `keys`, and `values`, as `[tokens, heads, size]`."""
@@ -123,6 +123,31 @@ class DeltaRule(Recurrence):
         heads = self._in_heads(*qkv.tensor_split([-len(self.heads) * self.value_size], dim=1))
         states = _states_and_slots(self, batch)
         return ops.gated_delta_rule(*heads, dt, beta, *self.decay, *states).flatten(1)
+
+
+class ChannelDeltaRule(Recurrence):
+    """The recurrence of Kimi's delta attention (KDA), whose `dt` has a value for each key channel.
+
+    `lower_bound` is that of a decay's logarithm, or 0 for none.
+    """
+
+    def __init__(self, name: str, heads: int, head_size: int, lower_bound: float) -> None:
+        super().__init__(name, heads, head_size, head_size)
+        self.lower_bound = lower_bound
+
+    @property
+    def weight_count(self) -> int:
+        return len(self.heads) * (1 + self.key_size)
+
+    def load(self, loader: Loader) -> None:
+        bias = self._by_head(loader, "dt_bias", self.key_size).view(-1, self.key_size)
+        self.decay = self._by_head(loader, "A_log"), bias
+
+    def forward(self, qkv: Tensor, dt: Tensor, beta: Tensor, batch: Batch) -> Tensor:
+        query, key, value = qkv.unflatten(1, (3, -1, self.key_size)).unbind(1)
+        inputs = query, key, value, dt.view_as(key), beta, *self.decay
+        states = _states_and_slots(self, batch)
+        return ops.gated_delta_rule(*inputs, *states, lower_bound=self.lower_bound).flatten(1)
 
 
 class SelectiveScan(Recurrence):

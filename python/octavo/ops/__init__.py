@@ -32,9 +32,10 @@ from octavo.ops.moe.routing import topk_sigmoid
 from octavo.ops.quant.inputs import norm_and_quantize, quantize
 from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, Int8Weight
 from octavo.ops.recurrent import causal_conv, gated_delta_rule, mamba2_scan
-from octavo.ops.rowwise import activate, apply_gate, copy, gated_norm, norm
+from octavo.ops.rowwise import activate, apply_gate, clamped_swiglu, copy, gated_norm, norm
 from octavo.ops.sampling import logprobs, penalize, sample
 from octavo.ops.sparse import RowSource, Selection, attend_rows, select_entries
+from octavo.ops.streams import collapse_streams, read_streams, write_streams
 
 # isort: split
 from octavo.ops.gemm.packed import PackedLinear as PackedLinear
@@ -63,6 +64,8 @@ from octavo.ops.runtime.devices import is_gpu as is_gpu
 from octavo.ops.runtime.levels import cpu_level as cpu_level
 from octavo.ops.runtime.levels import cpu_levels as cpu_levels
 from octavo.ops.runtime.levels import set_cpu_level as set_cpu_level
+from octavo.ops.streams import MAX_STREAMS as MAX_STREAMS
+from octavo.ops.streams import STREAM_UNIT as STREAM_UNIT
 
 __all__ = [
     "AdapterBank",
@@ -80,6 +83,8 @@ __all__ = [
     "attend_rows",
     "attention",
     "causal_conv",
+    "clamped_swiglu",
+    "collapse_streams",
     "copy",
     "copy_blocks",
     "copy_pages",
@@ -109,6 +114,7 @@ __all__ = [
     "paged_attention",
     "penalize",
     "quantize",
+    "read_streams",
     "reshape_and_cache",
     "rms_norm",
     "rotary_embedding",
@@ -122,4 +128,5 @@ __all__ = [
     "swap_blocks",
     "topk_sigmoid",
     "topk_softmax",
+    "write_streams",
 ]

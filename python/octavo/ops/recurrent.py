@@ -69,6 +69,8 @@ def gated_delta_rule(
     query_starts: Tensor,
     sources: Tensor,
     targets: Tensor,
+    *,
+    lower_bound: float = 0.0,
 ) -> Tensor:
     """Gated DeltaNet's recurrence. With `q` and `k` scaled to length one, a head does
 
@@ -79,9 +81,14 @@ def gated_delta_rule(
     `query` and `key` are `[tokens, key_heads, key_size]`, and consecutive heads share one. `value`
     and the result are `[tokens, heads, value_size]`, with an even size. `dt` and `beta`, Qwen's `a`
     and `b`, are `[tokens, heads]`. `states` is `[slots, heads, key_size, value_size]`.
+
+    In Kimi's delta attention (KDA), `dt` and `dt_bias` have a last axis of `key_size`, and each row
+    of `S` decays by itself. Its decay may have a negative `lower_bound`, and is then
+
+        exp(lower_bound * sigmoid(exp(a_log) * (dt + dt_bias)))
     """
     out = new_rows(value, *value.shape[1:])
-    parameters = a_log, dt_bias, None, 0.0, math.inf
+    parameters = a_log, dt_bias, None, 0.0, math.inf, lower_bound
     _C.scan(out, query, key, value, dt, beta, *parameters, states, query_starts, sources, targets)
     return out
 
@@ -113,6 +120,6 @@ def mamba2_scan(
     value, key, query and skip.
     """
     out = new_rows(x, *x.shape[1:])
-    parameters = a_log, dt_bias, d, *dt_limit
+    parameters = a_log, dt_bias, d, *dt_limit, 0.0
     _C.scan(out, c, b, x, dt, None, *parameters, states, query_starts, sources, targets)
     return out

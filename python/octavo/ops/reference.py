@@ -16,6 +16,9 @@ from octavo.ops.lora import Pair, Segments
 from octavo.ops.moe.experts import ClampedSwiGLU
 from octavo.ops.moe.routing import Blocks, Routing
 from octavo.ops.quant.weights import Weight, dequantize
+from octavo.ops.references.streams import collapse_streams as collapse_streams
+from octavo.ops.references.streams import read_streams as read_streams
+from octavo.ops.references.streams import write_streams as write_streams
 from octavo.ops.rowwise import Activation
 from octavo.ops.sampling import Logprobs
 from octavo.ops.sparse_reference import attend_rows as attend_rows
@@ -73,6 +76,11 @@ def norm(
 def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tensor:
     gate, up = x.double().chunk(2, -1) if gated else (x.double(), 1)
     return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
+
+
+def clamped_swiglu(x: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    gate, up = x.double().clamp(max=limit).chunk(2, -1)
+    return (gate * (alpha * gate).sigmoid() * (up.clamp(min=-limit) + beta)).to(x.dtype)
 
 
 def apply_gate(x: Tensor, gate: Tensor, activation: Activation = "sigmoid") -> Tensor:
@@ -361,13 +369,16 @@ def gated_delta_rule(
     query_starts: Tensor,
     sources: Tensor,
     targets: Tensor,
+    *,
+    lower_bound: float = 0.0,
 ) -> Tensor:
     q, k = (_for_each_head(x, value) for x in (query, key))
     q, k = (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    decay = (-a_log.double().exp() * F.softplus(dt.double() + dt_bias)).exp()
+    rate, x = a_log.double().exp()[:, None], torch.atleast_3d(dt.double() + dt_bias)
+    decay = (lower_bound * (rate * x).sigmoid() if lower_bound else -rate * F.softplus(x)).exp()
 
     def advance(state: Tensor, t: int) -> tuple[Tensor, Tensor]:
-        state = state * decay[t, :, None, None]
+        state = state * decay[t, ..., None]
         change = beta[t, :, None].double().sigmoid() * (value[t] - (k[t] * state).sum(1))
         state = state + k[t] * change[:, None]
         return state, (q[t] * state).sum(1) / math.sqrt(key.shape[2])

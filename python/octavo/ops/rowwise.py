@@ -58,6 +58,14 @@ def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tenso
 
 
 @replaceable
+def clamped_swiglu(x: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    """The activation that `ClampedSwiGLU` describes, of a row's halves. A CPU takes float32."""
+    out = new_rows(x, x.shape[-1] // 2)
+    _C.clamped_swiglu(out, x, limit, alpha, beta)
+    return out
+
+
+@replaceable
 def apply_gate(x: Tensor, gate: Tensor, activation: Activation = "sigmoid") -> Tensor:
     """`x * activation(gate)`, both `[tokens, width]` or `[tokens, heads, size]`.
 

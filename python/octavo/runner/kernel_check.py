@@ -12,11 +12,12 @@ from octavo.core.system.disk_cache import CacheEntry
 from octavo.layers.attention import PagedAttention
 from octavo.layers.attention_backends import has_kernels
 from octavo.layers.base import Layer
+from octavo.layers.hyper_connection import StreamGates
 from octavo.layers.linear import Linear
 from octavo.layers.lora import LoraLayer
 from octavo.layers.moe import Experts
 from octavo.layers.norm import GatedNorm
-from octavo.layers.recurrent import CausalConv, DeltaRule, SelectiveScan
+from octavo.layers.recurrent import CausalConv, ChannelDeltaRule, DeltaRule, SelectiveScan
 from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.kernels import Fallback, Kernel
@@ -27,7 +28,7 @@ from octavo.ops.runtime.native import build_identity
 from octavo.weights.repository import LoadError
 
 _VERSION = 3  # Raise it when the trials change.
-_ALWAYS = ["copy", "embed", "norm", "activate", "apply_gate", "copy_pages"]
+_ALWAYS = ["copy", "embed", "norm", "activate", "clamped_swiglu", "apply_gate", "copy_pages"]
 _ALWAYS += ["penalize", "sample", "logprobs"]
 
 _logger = logging.getLogger("octavo")
@@ -88,6 +89,10 @@ class KernelCheck:
                 yield kernels.plain("causal_conv")
             case DeltaRule():
                 yield kernels.scan("gated_delta_rule", layer.key_size, layer.value_size)
+            case ChannelDeltaRule():
+                yield kernels.kda(layer.key_size, layer.value_size, layer.lower_bound)
+            case StreamGates():
+                yield from map(kernels.plain, ("write_streams", "read_streams", "collapse_streams"))
             case SelectiveScan():
                 yield kernels.scan("mamba2_scan", layer.key_size, layer.value_size)
             case GatedNorm():

@@ -78,4 +78,17 @@ class MLP(Branch):
 
     def _split(self, quantization: Quantization) -> MLPSplit:
         group = group_size(quantization, *self.down.parts)
-        return MLPSplit(self.down.in_features, group, 2 if self.up.gated else 1)
+        size = self.down.in_features
+        return MLPSplit(size, group, sum(self.up.parts.values()) // size)
+
+
+class ClampedMLP(MLP):
+    """A gated MLP whose activation is a clamped SwiGLU."""
+
+    def __init__(self, builder: BlockBuilder, clamp: ops.ClampedSwiGLU) -> None:
+        super().__init__(builder.with_architecture(gated=True, activation="identity"))
+        self.up.gated = False
+        self.clamp = clamp
+
+    def forward(self, x: ops.Rows) -> Tensor:
+        return self.down(ops.clamped_swiglu(self.up(x), *self.clamp))

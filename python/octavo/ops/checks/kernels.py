@@ -94,6 +94,13 @@ def scan(op: str, key_size: int, value_size: int) -> Kernel:
     return Kernel(f"{op} ({key_size} x {value_size})", [trial], [_torch(op)])
 
 
+def kda(key_size: int, value_size: int, lower_bound: float) -> Kernel:
+    """The kernel of `gated_delta_rule` with a decay for each channel."""
+    name = f"gated_delta_rule (KDA, {key_size} x {value_size}, lower_bound={lower_bound})"
+    trial = partial(trials.kda, key_size, value_size, lower_bound)
+    return Kernel(name, [trial], [_torch("gated_delta_rule")])
+
+
 def experts(
     codes: str, gated: bool = True, biased: bool = False, clamped: bool = False
 ) -> Iterator[Kernel]:

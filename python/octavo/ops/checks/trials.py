@@ -279,6 +279,31 @@ def scan(op: str, key_size: int, value_size: int, make: Inputs) -> Trial:
     return _named(op, query, key, value, dt, beta, a_log, dt_bias, *states)
 
 
+def kda(key_size: int, value_size: int, lower_bound: float, make: Inputs) -> Trial:
+    """A trial of `gated_delta_rule` with a decay for each channel of the key."""
+    trial = scan("gated_delta_rule", key_size, value_size, make)
+    query, key, value, _, beta, a_log, _, *states = trial.args
+    dt = make.rows(_STEP_ROWS, 2 * key_size).unflatten(1, (2, -1))
+    args = query, key, value, dt, beta, a_log + 2, make.parameters(2, key_size) - 2, *states
+    return replace(trial, args=args, kwargs={"lower_bound": lower_bound})
+
+
+def _streams(op: str, make: Inputs) -> Trial:
+    """More tokens than a GPU's block has, and more columns than a chunk."""
+    tokens, width, logits = 17, 136, 24 if op == "read_streams" else 4
+    streams = make.rows(tokens, 4 * width).unflatten(1, (4, -1))
+    written = make.rows(tokens, width), make.parameters(tokens, 5, 4)
+    if op == "write_streams":
+        return _named(op, streams, *written)
+    weights = make.parameters(logits, 4, width) / 32, *make.parameters(2, logits)
+    if op == "collapse_streams":
+        return _named(op, streams, *weights, eps=1e-5, gate_eps=1e-6)
+    options = {"eps": 1e-5, "gate_eps": 1e-6, "iterations": 20}
+    trial = _named(op, streams, *weights, make.parameters(width), *written, **options)
+    # A stream may round either way, and the gates follow it.
+    return replace(trial, tolerance=0 if streams.itemsize == 4 else _TF32)
+
+
 def _gated_norm(size: int, gate_first: bool, make: Inputs) -> Trial:
     x, gate = (make.rows(2, 3 * size).unflatten(1, (3, size)) for _ in range(2))
     return _named("gated_norm", x, gate, make.parameters(3, size), eps=1e-5, gate_first=gate_first)
@@ -358,6 +383,7 @@ TRIALS: dict[str, Prepare] = {
     "norm": _norm,
     "norm rms": _rms_norm,
     "activate": lambda m: _named("activate", m.floats(3, 80), "gelu", gated=True),
+    "clamped_swiglu": lambda m: _named("clamped_swiglu", m.rows(3, 80), 1.0),
     "apply_gate": lambda m: _named("apply_gate", m.rows(3), m.rows(3)),
     "gated_norm": partial(_gated_norm, 128, False),
     "gated_norm wide": partial(_gated_norm, 1024, True),
@@ -386,7 +412,9 @@ TRIALS: dict[str, Prepare] = {
     "causal_conv": partial(causal_conv, 4, False),
     "causal_conv gated": partial(causal_conv, 3, True),
     "gated_delta_rule": partial(scan, "gated_delta_rule", 128, 40),
+    "gated_delta_rule kda": partial(kda, 128, 40, -5.0),
     "mamba2_scan": partial(scan, "mamba2_scan", 128, 40),
+    **{op: partial(_streams, op) for op in ("write_streams", "read_streams", "collapse_streams")},
     "topk_sigmoid": _topk_sigmoid,
     "topk_softmax": lambda m: _named("topk_softmax", m.floats(5, 8), 2),
     "topk_softmax scaled": lambda m: _named(

@@ -32,6 +32,7 @@ KERNELS = {
     "copy": "Tensor(o!) out, Tensor x, bool accumulate",
     "norm": f"Tensor(o!) out, {_NORM}",
     "activate": "Tensor(o!) out, Tensor x, Activation activation, bool gated",
+    "clamped_swiglu": f"Tensor(o!) out, Tensor x, {_CLAMP}",
     "gate": "Tensor(o!) out, Tensor x, Tensor gate, Tensor? weight, Activation activation, "
     "float eps, bool gate_first",
     "linear": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Activation activation, "
@@ -58,7 +59,12 @@ KERNELS = {
     "causal_conv": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Tensor? input_gate, "
     f"Tensor? output_gate, Activation activation, SymInt max_queries, {_SLOTS}",
     "scan": "Tensor(o!) out, Tensor query, Tensor key, Tensor value, Tensor dt, Tensor? beta, "
-    f"Tensor a_log, Tensor dt_bias, Tensor? skip, float dt_min, float dt_max, {_SLOTS}",
+    "Tensor a_log, Tensor dt_bias, Tensor? skip, float dt_min, float dt_max, float lower_bound, "
+    f"{_SLOTS}",
+    "write_streams": "Tensor(s!) streams, Tensor? branch, Tensor? gates, Tensor? projection, "
+    "Tensor(p!)? sums",
+    "read_streams": "Tensor(o!) out, Tensor(g!)? gates, Tensor streams, Tensor? sums, "
+    "Tensor? scales, Tensor? bias, Tensor? norm_weight, float eps, float gate_eps, int iterations",
     "mixed_matmul": f"Tensor(o!) out, Tensor x, {_ROW_SCALES}, Tensor? bias, "
     "Activation activation, bool gated, Tensor(w!) workspace, Tensor(t!) tickets",
     "unpack": f"Tensor(o!) out, {_ROW_SCALES}, bool gated, Tensor? ids",

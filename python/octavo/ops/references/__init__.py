@@ -1,0 +1,1 @@
+"""The references of the larger groups of ops. `octavo.ops.reference` has them all."""
