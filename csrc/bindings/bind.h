@@ -77,14 +77,17 @@ void bind(pybind11::module_& module, const char* name, Field Op::*... field) {
 
 void bind_layer_ops(pybind11::module_& module);
 void bind_attention_ops(pybind11::module_& module);
+void bind_gated_stream_ops(pybind11::module_& module);
 void bind_gemm_ops(pybind11::module_& module);
 void bind_lora_ops(pybind11::module_& module);
 void bind_moe_ops(pybind11::module_& module);
+void bind_ngram_ops(pybind11::module_& module);
 void bind_packing_ops(pybind11::module_& module);
 void bind_recurrent_ops(pybind11::module_& module);
 void bind_sampling_ops(pybind11::module_& module);
 void bind_shared_group(pybind11::module_& module);
 void bind_sparse_ops(pybind11::module_& module);
 void bind_stream_ops(pybind11::module_& module);
+void bind_split_norm_ops(pybind11::module_& module);
 
 }  // namespace octavo

@@ -21,15 +21,18 @@ PYBIND11_MODULE(_C, module) {
 
   bind_layer_ops(module);
   bind_attention_ops(module);
+  bind_gated_stream_ops(module);
   bind_gemm_ops(module);
   bind_lora_ops(module);
   bind_moe_ops(module);
+  bind_ngram_ops(module);
   bind_packing_ops(module);
   bind_recurrent_ops(module);
   bind_sampling_ops(module);
   bind_shared_group(module);
   bind_sparse_ops(module);
   bind_stream_ops(module);
+  bind_split_norm_ops(module);
 
   module.def("cpu_levels", &cpu::supported_levels);
   module.def("cpu_level", [] { return cpu::current_level().name; });

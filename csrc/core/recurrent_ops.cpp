@@ -24,7 +24,9 @@ void CausalConv::check() const {
   const int64_t taps = weight.shape[0];
   require(taps >= 2 && taps <= kMaxTaps, "a convolution must have from 2 to 4 taps");
   if (bias) Expect("bias", bias).vector(DType::f32, channels);
-  Expect("states", states).dtype(DType::f32).shape({kAny, taps - 1, channels}).contiguous();
+  require(dilation >= 1, "dilation must be one or more");
+  const int64_t remembered = (taps - 1) * dilation;
+  Expect("states", states).dtype(DType::f32).shape({kAny, remembered, channels}).contiguous();
   require(max_queries >= 0, "max_queries must be zero or more");
   check_slots(*this);
 }

@@ -30,8 +30,9 @@ struct CausalConv {
   Tensor input_gate;   // like x, optional
   Tensor output_gate;  // like x, optional
   Activation activation;
+  int64_t dilation;     // How many tokens apart the taps are.
   int64_t max_queries;  // For a GPU: no sequence has more tokens; 0 if unknown.
-  Tensor states;        // [slots, taps - 1, channels]: the last gated inputs, oldest first
+  Tensor states;        // [slots, (taps - 1) * dilation, channels]: past gated inputs, oldest first
   Tensor query_starts;  // [sequences + 1] int32
   Tensor sources;       // [sequences] int32
   Tensor targets;       // [tokens] int32

@@ -8,14 +8,17 @@
 #include <stdexcept>
 
 #include "core/attention_ops.h"
+#include "core/gated_stream_ops.h"
 #include "core/latent_ops.h"
 #include "core/layer_ops.h"
 #include "core/lora_ops.h"
 #include "core/moe_ops.h"
+#include "core/ngram_ops.h"
 #include "core/packing_ops.h"
 #include "core/recurrent_ops.h"
 #include "core/sampling_ops.h"
 #include "core/sparse_ops.h"
+#include "core/split_norm_ops.h"
 #include "core/stream_ops.h"
 #include "core/swiglu_ops.h"
 #include "cpu/kernel.h"
@@ -92,13 +95,20 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"fused_moe", run<FusedMoe>},
     {"gate", run<Gate>},
     {"grouped_linear", run<GroupedLinear>},
+    {"gated_sum", run<GatedSum>},
+    {"gather_rows", run<GatherRows>},
+    {"hash_ngrams", run<HashNgrams>},
+    {"inject_value", run<InjectValue>},
     {"linear", run<Linear>},
     {"logprobs", run<Logprobs>},
     {"lora_expand", run<LoraExpand>},
     {"lora_lookup", run<LoraLookup>},
     {"lora_shrink", run<LoraShrink>},
+    {"mean_squares", run<MeanSquares>},
     {"moe_align_block_size", run<AlignBlocks>},
     {"norm", run<Norm>},
+    {"norm_by_squares", run<NormBySquares>},
+    {"norm_streams", run<NormStreams>},
     {"pack_blocks", run<PackBlocks>},
     {"pack_codes", run<PackCodes>},
     {"pack_floats", run<PackFloats>},

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -36,13 +37,13 @@ class Layer:
         return getattr(ops, self.name)(**self.arguments(*args))
 
 
-def conv(tokens, dtype=torch.float32, channels=72, taps=4, gated=False):
+def conv(tokens, dtype=torch.float32, channels=72, taps=4, gated=False, dilation=1):
     names = ("x", "input_gate", "output_gate") if gated else ("x",)
     rows = {name: strided(tokens, channels, dtype=dtype, pad=3 if gated else 8) for name in names}
-    parameters = {"weight": torch.randn(taps, channels) / 2, "bias": None}
+    parameters = {"weight": torch.randn(taps, channels) / 2, "bias": None, "dilation": dilation}
     if not gated:
         parameters |= {"bias": torch.randn(channels), "activation": "silu"}
-    return Layer("causal_conv", rows, parameters, (taps - 1, channels))
+    return Layer("causal_conv", rows, parameters, ((taps - 1) * dilation, channels))
 
 
 def scan(name, names, tokens, dtype, key_heads, heads, key_size, value_size):
@@ -81,7 +82,11 @@ def short_conv(tokens, dtype=torch.float32):
     return conv(tokens, dtype, channels=37, taps=3, gated=True)
 
 
-KINDS = [conv, short_conv, delta, kda, mamba]
+def dilated_conv(tokens, dtype=torch.float32):
+    return conv(tokens, dtype, channels=24, dilation=3)
+
+
+KINDS = [conv, short_conv, dilated_conv, delta, kda, mamba]
 
 
 def check(backend, layer, lengths, sources, targets, **options):
@@ -130,14 +135,15 @@ def test_head_sizes(backend, make, sizes):
     check(backend, make(4, sizes=sizes), [3, 1], [0, 1], [-1, 2, 0, 1])
 
 
-@pytest.mark.parametrize("taps", ops.CONV_TAPS)
-def test_a_convolution_updates_its_state_in_place_at_any_length_and_offset(backend, taps):
+@pytest.mark.parametrize(("taps", "dilation"), [*((taps, 1) for taps in ops.CONV_TAPS), (4, 3)])
+def test_a_convolution_updates_its_state_in_place_at_any_length_and_offset(backend, taps, dilation):
     lengths = [6, 2, 1, 3, 11, 2, 4, 7, 2, 1, 18]
     targets = [t for slot, length in enumerate(lengths) for t in [-1] * (length - 1) + [slot]]
-    check(backend, conv(len(targets), channels=8, taps=taps), lengths, range(11), targets)
+    make = partial(conv, taps=taps, dilation=dilation)
+    check(backend, make(len(targets), channels=8), lengths, range(11), targets)
     check(
         backend,
-        conv(4, channels=1100, taps=taps),
+        make(4, channels=1100),
         [1] * 3,
         [0, -1, 2],
         [0, 1, 3, -1],
@@ -145,10 +151,11 @@ def test_a_convolution_updates_its_state_in_place_at_any_length_and_offset(backe
     )
 
 
-def test_no_block_overwrites_a_state_that_another_has_yet_to_read():
+@pytest.mark.parametrize("make", [conv, dilated_conv])
+def test_no_block_overwrites_a_state_that_another_has_yet_to_read(make):
     targets = [-1] * 6 + [0] + [-1] * 29 + [1]
     with emulator.SM_89.selected() as gpu, emulator.watched(last_block_first=True):
-        check(gpu, conv(len(targets)), [7, 30], [0, 1], targets)
+        check(gpu, make(len(targets)), [7, 30], [0, 1], targets)
 
 
 @pytest.mark.parametrize("make", [delta, kda, unbounded_kda, mamba])
@@ -205,12 +212,13 @@ def from_a_state(backend, layer, tokens):
     return state, backend.call(getattr(ops, layer.name), **ours).cpu(), ours["states"].cpu()
 
 
-def test_the_convolution_is_torchs(backend):
-    layer = conv(20)
+@pytest.mark.parametrize("dilation", [1, 3])
+def test_the_convolution_is_torchs(backend, dilation):
+    layer = conv(20, dilation=dilation)
     state, out, _ = from_a_state(backend, layer, 20)
     weight, bias = layer.parameters["weight"].T[:, None], layer.parameters["bias"]
     inputs = torch.cat([state[0], layer.rows["x"]]).T
-    assert_close(out, F.silu(F.conv1d(inputs, weight, bias, groups=len(bias))).T)
+    assert_close(out, F.silu(F.conv1d(inputs, weight, bias, dilation=dilation, groups=len(bias))).T)
 
 
 def test_the_delta_rule_is_that_of_transformers(backend):

@@ -354,15 +354,70 @@ def _recurrent(
     )
 
 
-def convolution(sequences: int, length: int, bench: Bench) -> Workload:
+def convolution(sequences: int, length: int, bench: Bench, dilation: int = 1) -> Workload:
     """The convolution of a Qwen3.5-9B layer."""
     channels = bench.size(8192, 64)
 
     def inputs(tokens: int) -> list[Tensor | None]:
         return [bench.random(tokens, channels), bench.random(4, channels).float(), None]
 
-    options = {"activation": "silu", "max_queries": length}
-    return _recurrent("causal_conv", sequences, length, bench, inputs, (3, channels), **options)
+    options = {"activation": "silu", "max_queries": length, "dilation": dilation}
+    shape = 3 * dilation, channels
+    return _recurrent("causal_conv", sequences, length, bench, inputs, shape, **options)
+
+
+def ngram_hashes(sequences: int, length: int, bench: Bench) -> Workload:
+    """Qwen4's 16 hashes of each token's last three ids."""
+
+    def inputs(tokens: int) -> list[Tensor | None]:
+        multipliers = torch.tensor([3**27, 5**19, 7**15], device=bench.device)
+        heads = bench.ints([[20_000_003] * 16, [head * 20_000_003 for head in range(16)]])
+        return [bench.ints(torch.randint(248_320, (tokens,))), multipliers, *heads]
+
+    return _recurrent("hash_ngrams", sequences, length, bench, inputs, (2,), boundary=248_044)
+
+
+def ngram_rows(bench: Bench) -> Workload:
+    """16 rows for each token, from a sixteenth of Qwen4's table in FP8."""
+    rows, tokens = bench.size((20_000_003, 4096), (50, 2))
+    table = bench.random(rows, 160).to(FP8)
+    ids = bench.ints(torch.randint(rows, (tokens, 16)))
+
+    def gathered(op: Callable[..., None]) -> Tensor:
+        out = torch.empty(tokens, 16, 160, dtype=torch.bfloat16, device=bench.device)
+        op(out, table, ids, scale=0.5)
+        return out
+
+    run = partial(gathered, ops.gather_rows)
+    return Workload(run, lambda: [gathered(reference.gather_rows)], 3 * tokens * 16 * 160)
+
+
+def gated_streams(op: str, bench: Bench) -> Workload:
+    """An op on Qwen4's four streams. Those that write them get a copy, which is timed too."""
+    streams, other = bench.random(2, bench.size(4096, 2), 4, bench.size(2560, 64))
+    weights, branch, gates = bench.random(2, *streams.shape[1:]).float(), other[:, 0], other[..., 0]
+
+    def call(library: Any) -> Tensor:
+        if op == "gated_sum":
+            return library.gated_sum(streams, other)
+        if op == "norm_streams":
+            return library.norm_streams(streams.clone(), weights[0], branch, gates, eps=1e-6)
+        return library.inject_value(streams.clone(), other, branch, *weights, eps=1e-6)
+
+    passes = {"gated_sum": 2.25, "norm_streams": 5.25, "inject_value": 6.25}[op]
+    return Workload(partial(call, ops), lambda: [call(reference)], passes * streams.nbytes)
+
+
+def query_key_norm(bench: Bench) -> Workload:
+    """The norms of MiniMax-M2's queries and keys, on a copy, which is timed too."""
+    x, weight = bench.random(bench.size(4096, 2), 56 * 128), bench.random(56 * 128).float()
+
+    def call(library: Any) -> Tensor:
+        squares = library.mean_squares(x, 48 * 128)
+        library.norm_by_squares(out := x.clone(), squares, weight, 48 * 128, eps=1e-6)
+        return out
+
+    return Workload(partial(call, ops), lambda: [call(reference)], 5 * x.nbytes)
 
 
 def scan(op: str, sequences: int, length: int, bench: Bench) -> Workload:
@@ -425,6 +480,8 @@ def gated_norm(bench: Bench) -> Workload:
 _STEPS = {"decode, 1": (1, 1), "decode, 128": (128, 1), "prefill, 4k": (1, 4096)}
 _RECURRENCES = {
     "convolution": convolution,
+    "dilated convolution": partial(convolution, dilation=3),
+    "n-gram hashes": ngram_hashes,
     "delta rule": partial(scan, "gated_delta_rule"),
     "KDA": kda,
     "Mamba-2": partial(scan, "mamba2_scan"),
@@ -480,6 +537,11 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "clamped SwiGLU": clamped_swiglu,
         "gated RMSNorm": gated_norm,
         **{f"hyper-connection, {m} tokens": partial(hyper_connection, m) for m in (1, 128, 8192)},
+        "RMSNorm over all heads": query_key_norm,
+        "gated streams, write and norm": partial(gated_streams, "norm_streams"),
+        "gated streams, sum": partial(gated_streams, "gated_sum"),
+        "gated streams, injection": partial(gated_streams, "inject_value"),
+        "rows of n-grams": ngram_rows,
         "greedy sampling": partial(sampling, 0),
         "top-p sampling": partial(sampling, 1),
     },

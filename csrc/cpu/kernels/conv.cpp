@@ -31,14 +31,30 @@ struct Inputs {
   }
 };
 
+// Oldest first, so that in place each row is read before it is overwritten.
+void save_state(const CausalConv& op, const Sequence& sequence, int64_t row, int64_t target,
+                Range channels) {
+  const int64_t remembered = op.states.shape[1];
+  for (int64_t n = 0; n < remembered; ++n) {
+    const Inputs inputs(op, sequence, row + 1 - remembered + n);
+    for (int64_t i = channels.begin; i < channels.end; i += kLanes) {
+      store(op.states.at<float>(target, n, i), inputs(i, channels.end - i), channels.end - i);
+    }
+  }
+}
+
 template <int Taps>
 void convolve(const CausalConv& op, const Sequence& sequence, int64_t row, Range channels) {
   Inputs inputs[Taps];
-  for (int tap = 0; tap < Taps; ++tap) inputs[tap] = {op, sequence, row - (Taps - 1 - tap)};
+  for (int tap = 0; tap < Taps; ++tap) {
+    inputs[tap] = {op, sequence, row - (Taps - 1 - tap) * op.dilation};
+  }
   const int64_t target = *op.targets.at<int32_t>(row), width = op.x.shape[1];
   const float *weight = op.weight.at<float>(), *bias = op.bias ? op.bias.at<float>() : nullptr;
   const float* gate = op.output_gate ? op.output_gate.at<float>(row) : nullptr;
-  float *out = op.out.at<float>(row), *state = target < 0 ? nullptr : op.states.at<float>(target);
+  float* out = op.out.at<float>(row);
+  // Without dilation, the next state is just what the taps read.
+  float* state = target < 0 || op.dilation > 1 ? nullptr : op.states.at<float>(target);
   const Activation activation = op.activation;
 
   const auto at = [&](int64_t i, int64_t left) OCTAVO_INLINE {
@@ -55,6 +71,7 @@ void convolve(const CausalConv& op, const Sequence& sequence, int64_t row, Range
   int64_t i = channels.begin;
   for (; i + kLanes <= channels.end; i += kLanes) at(i, kLanes);
   if (i < channels.end) at(i, channels.end - i);
+  if (target >= 0 && !state) save_state(op, sequence, row, target, channels);
 }
 
 }  // namespace
@@ -63,10 +80,10 @@ template <>
 void kernel<kLevel>(const CausalConv& op, Thread& thread) {
   const Range panels = thread.share(ceil_div(op.x.shape[1], kPanel));
   const Range channels{panels.begin * kPanel, std::min(panels.end * kPanel, op.x.shape[1])};
-  with_constant<kMaxTaps - 1>(op.states.shape[1], [&](auto remembered) {
+  with_constant<kMaxTaps - 1>(op.weight.shape[0] - 1, [&](auto earlier_taps) {
     for (const Sequence& sequence : sequences_of(op, thread)) {
       for (int64_t row = sequence.rows.begin; row < sequence.rows.end; ++row) {
-        convolve<remembered + 1>(op, sequence, row, channels);
+        convolve<earlier_taps + 1>(op, sequence, row, channels);
       }
     }
   });

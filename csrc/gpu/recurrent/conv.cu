@@ -6,6 +6,9 @@
 // A sequence's last token may overwrite the state that its first few read. So the thread that has a
 // sequence's first token takes those few as well, wherever its run ends, and then writes that
 // state.
+//
+// A dilated window is too long for registers. There a thread has one row, and reads what its taps
+// reach. The states of the sequences' last tokens wait for a second launch.
 #include "core/recurrent_ops.h"
 #include "gpu/device/kernel.h"
 #include "gpu/layers/activation.h"
@@ -31,6 +34,41 @@ OCTAVO_DEVICE int sequence_at(const CausalConv& op, int row) {
   return low;
 }
 
+template <class T, int N>
+OCTAVO_DEVICE Floats<N> gated(Floats<N> x, const Tensor& gates, int row, int channel) {
+  if (!gates) return x;
+  const Floats<N> gate = load<N>(at<T>(gates, row) + channel);
+#pragma unroll
+  for (int c = 0; c < N; ++c) x[c] *= gate[c];
+  return x;
+}
+
+template <int N>
+OCTAVO_DEVICE void add_product(Floats<N>& sum, const Floats<N>& a, const Floats<N>& b) {
+#pragma unroll
+  for (int c = 0; c < N; ++c) sum[c] += a[c] * b[c];
+}
+
+template <class T, int N>
+OCTAVO_DEVICE Floats<N> input(const CausalConv& op, int row, int channel) {
+  return gated<T>(load<N>(at<T>(op.x, row) + channel), op.input_gate, row, channel);
+}
+
+// Likewise for a row that may lie before its sequence, which begins at `begin` from slot `source`.
+template <class T, int N>
+OCTAVO_DEVICE Floats<N> input(const CausalConv& op, int row, int channel, int begin, int source) {
+  if (row >= begin) return input<T, N>(op, row, channel);
+  if (!in_range(source, op.states.shape[0])) return {};
+  return load<N>(at<float>(op.states, source, op.states.shape[1] - (begin - row)) + channel);
+}
+
+template <class T, int N>
+OCTAVO_DEVICE void write_output(const CausalConv& op, int row, int channel, Floats<N> sum) {
+#pragma unroll
+  for (int c = 0; c < N; ++c) sum[c] = activate(op.activation, sum[c]);
+  store(at<T>(op.out, row) + channel, gated<T>(sum, op.output_gate, row, channel));
+}
+
 // The inputs before a token, newest first, so that their places do not depend on the taps.
 template <class T, int N>
 class Window {
@@ -46,24 +84,16 @@ class Window {
 
   // Moves to just before `row`, in a sequence that begins at row `begin` from slot `source`.
   OCTAVO_DEVICE void seek(int row, int begin, int source) {
-    for_each_input([&](int i) {
-      if (const int earlier = row - 1 - i; earlier >= begin) {
-        inputs_[i] = input(earlier);
-      } else {
-        const bool kept = in_range(source, op_.states.shape[0]);
-        inputs_[i] = kept ? load<N>(state(source, length_ - (begin - earlier))) : Floats<N>{};
-      }
-    });
+    for_each_input(
+        [&](int i) { inputs_[i] = input<T, N>(op_, row - 1 - i, channel_, begin, source); });
   }
 
   OCTAVO_DEVICE void convolve(int row) {
-    const Floats<N> x = input(row);
+    const Floats<N> x = input<T, N>(op_, row, channel_);
     Floats<N> y = bias_;
     for_each_input([&](int i) { add_product(y, weights_[i + 1], inputs_[i]); });
     add_product(y, weights_[0], x);
-#pragma unroll
-    for (int c = 0; c < N; ++c) y[c] = activate(op_.activation, y[c]);
-    store(at<T>(op_.out, row) + channel_, gated(y, op_.output_gate, row));
+    write_output<T>(op_, row, channel_, y);
 #pragma unroll
     for (int i = kMaxTaps - 2; i > 0; --i) inputs_[i] = inputs_[i - 1];
     inputs_[0] = x;
@@ -77,29 +107,12 @@ class Window {
   }
 
  private:
-  static OCTAVO_DEVICE void add_product(Floats<N>& sum, const Floats<N>& a, const Floats<N>& b) {
-#pragma unroll
-    for (int c = 0; c < N; ++c) sum[c] += a[c] * b[c];
-  }
-
   template <class Body>
   OCTAVO_DEVICE void for_each_input(Body body) const {
 #pragma unroll
     for (int i = 0; i < kMaxTaps - 1; ++i) {
       if (i < length_) body(i);
     }
-  }
-
-  OCTAVO_DEVICE Floats<N> gated(Floats<N> x, const Tensor& gates, int row) const {
-    if (!gates) return x;
-    const Floats<N> gate = load<N>(at<T>(gates, row) + channel_);
-#pragma unroll
-    for (int c = 0; c < N; ++c) x[c] *= gate[c];
-    return x;
-  }
-
-  OCTAVO_DEVICE Floats<N> input(int row) const {
-    return gated(load<N>(at<T>(op_.x, row) + channel_), op_.input_gate, row);
   }
 
   OCTAVO_DEVICE float* state(int slot, int row) const {
@@ -136,6 +149,32 @@ __global__ void __launch_bounds__(kThreads) conv_kernel(const CausalConv op, int
   }
 }
 
+// A block has a row; or, for `last_states`, a sequence.
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads) dilated_kernel(const CausalConv op, bool last_states) {
+  const int channel = (blockIdx.y * blockDim.x + threadIdx.x) * N;
+  const int s = last_states ? blockIdx.x : sequence_at(op, blockIdx.x);
+  if (channel >= op.x.shape[1] || s >= op.sources.shape[0]) return;
+  const int32_t* starts = at<int32_t>(op.query_starts, s);
+  const int begin = starts[0], end = lesser<int>(starts[1], op.x.shape[0]);
+  const int row = last_states ? end - 1 : blockIdx.x, source = *at<int32_t>(op.sources, s);
+  if (begin < 0 || row < begin || row >= end) return;
+  const int length = op.states.shape[1], target = *at<int32_t>(op.targets, row);
+  if (!last_states) {
+    Floats<N> sum = op.bias ? load<N>(at<float>(op.bias) + channel) : Floats<N>{};
+    for (int tap = 0; tap < op.weight.shape[0]; ++tap) {
+      add_product(sum, load<N>(at<float>(op.weight, tap) + channel),
+                  input<T, N>(op, row - length + tap * op.dilation, channel, begin, source));
+    }
+    write_output<T>(op, row, channel, sum);
+  }
+  if (last_states != (row == end - 1) || !in_range(target, op.states.shape[0])) return;
+  for (int i = 0; i < length; ++i) {  // In place, each row is read before it is overwritten.
+    store(at<float>(op.states, target, i) + channel,
+          input<T, N>(op, row + 1 - length + i, channel, begin, source));
+  }
+}
+
 void launch_conv(const CausalConv& op, const Stream& stream) {
   const int64_t channels = op.x.shape[1];
   const int run_rows = op.max_queries == 1 ? 1 : kRunRows;
@@ -143,9 +182,17 @@ void launch_conv(const CausalConv& op, const Stream& stream) {
   with_float_type(op.x.dtype, [&](auto type) {
     with_pack_size(channels, tensors, [&](auto pack) {
       constexpr int N = decltype(pack)::value;
-      const Grid grid{ceil_div(op.x.shape[0], run_rows), ceil_div(channels / N, kThreads)};
-      const Launch shape{grid, threads_for(channels / N, kThreads)};
-      launch(conv_kernel<decltype(type), N>, shape, stream, op, run_rows);
+      using T = decltype(type);
+      const auto over = [&](int64_t rows) {
+        const Grid grid{rows, ceil_div(channels / N, kThreads)};
+        return Launch{grid, threads_for(channels / N, kThreads)};
+      };
+      if (op.dilation == 1) {
+        launch(conv_kernel<T, N>, over(ceil_div(op.x.shape[0], run_rows)), stream, op, run_rows);
+      } else {
+        launch(dilated_kernel<T, N>, over(op.x.shape[0]), stream, op, false);
+        launch(dilated_kernel<T, N>, over(op.sources.shape[0]), stream, op, true);
+      }
     });
   });
 }

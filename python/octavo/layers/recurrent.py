@@ -24,6 +24,7 @@ class CausalConv(RecurrentLayer):
         activation: ops.Activation = "identity",
         *,
         bias: bool = False,
+        dilation: int = 1,
     ) -> None:
         super().__init__()
         if taps not in ops.CONV_TAPS:
@@ -36,6 +37,7 @@ class CausalConv(RecurrentLayer):
         self.taps = taps
         self.activation = activation
         self.has_bias = bias
+        self.dilation = dilation
         self.shard = WHOLE
 
     @property
@@ -48,7 +50,7 @@ class CausalConv(RecurrentLayer):
 
     @property
     def state_spec(self) -> StateSpec:
-        return StateSpec(((self.taps - 1, self.held_channels),))
+        return StateSpec((((self.taps - 1) * self.dilation, self.held_channels),))
 
     def load(self, loader: Loader) -> None:
         stored = loader.vector(f"{self.name}.weight", self.channels, 1, self.taps)
@@ -72,6 +74,7 @@ class CausalConv(RecurrentLayer):
             activation=self.activation,
             input_gate=input_gate,
             output_gate=output_gate,
+            dilation=self.dilation,
             max_queries=batch.extent.queries,
         )
 

@@ -23,18 +23,21 @@ from octavo.ops.compat.layers import (
 )
 from octavo.ops.compat.quantization import cutlass_scaled_mm, scaled_fp8_quant, scaled_int8_quant
 from octavo.ops.embedding import embed
+from octavo.ops.gated_streams import add_to_streams, gated_sum, inject_value, norm_streams
 from octavo.ops.gemm.matmul import linear, linear_and_quantize, pack_linear
 from octavo.ops.gemm.w8a8 import has_scaled_mm
 from octavo.ops.latent import grouped_linear, pack_grouped, rotate_rows
 from octavo.ops.lora import AdapterBank, lora_expand, lora_lookup, lora_shrink
 from octavo.ops.moe.experts import ClampedSwiGLU, fused_moe, pack_experts
 from octavo.ops.moe.routing import topk_sigmoid
+from octavo.ops.ngrams import gather_rows, hash_ngrams
 from octavo.ops.quant.inputs import norm_and_quantize, quantize
 from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, Int8Weight
 from octavo.ops.recurrent import causal_conv, gated_delta_rule, mamba2_scan
 from octavo.ops.rowwise import activate, apply_gate, clamped_swiglu, copy, gated_norm, norm
 from octavo.ops.sampling import logprobs, penalize, sample
 from octavo.ops.sparse import RowSource, Selection, attend_rows, select_entries
+from octavo.ops.split_norm import mean_squares, norm_by_squares
 from octavo.ops.streams import collapse_streams, read_streams, write_streams
 
 # isort: split
@@ -43,6 +46,7 @@ from octavo.ops.latent import PackedGroups as PackedGroups
 from octavo.ops.lora import Segments as Segments
 from octavo.ops.moe.routing import MAX_EXPERTS as MAX_EXPERTS
 from octavo.ops.moe.routing import Routing as Routing
+from octavo.ops.ngrams import NGRAM_LENGTHS as NGRAM_LENGTHS
 from octavo.ops.quant.blocks import BLOCK_TYPES as BLOCK_TYPES
 from octavo.ops.quant.blocks import BlockWeight as BlockWeight
 from octavo.ops.quant.inputs import InputFormat as InputFormat
@@ -77,6 +81,7 @@ __all__ = [
     "RowSource",
     "Selection",
     "activate",
+    "add_to_streams",
     "allocate_kv_cache",
     "allocate_swap_space",
     "apply_gate",
@@ -94,10 +99,14 @@ __all__ = [
     "fused_moe",
     "gated_delta_rule",
     "gated_norm",
+    "gated_sum",
+    "gather_rows",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "grouped_linear",
     "has_scaled_mm",
+    "hash_ngrams",
+    "inject_value",
     "linear",
     "linear_and_quantize",
     "logprobs",
@@ -105,9 +114,12 @@ __all__ = [
     "lora_lookup",
     "lora_shrink",
     "mamba2_scan",
+    "mean_squares",
     "moe_align_block_size",
     "norm",
     "norm_and_quantize",
+    "norm_by_squares",
+    "norm_streams",
     "pack_experts",
     "pack_grouped",
     "pack_linear",

@@ -42,16 +42,18 @@ def causal_conv(
     activation: Activation = "identity",
     input_gate: Tensor | None = None,
     output_gate: Tensor | None = None,
+    dilation: int = 1,
     max_queries: int = 0,
 ) -> Tensor:
     """A causal depthwise convolution: `output_gate * activation(conv(input_gate * x) + bias)`.
 
     `x` and the gates are `[tokens, channels]`. `weight` is `[taps, channels]`, with 2 to 4 taps, of
-    which the last takes the token itself. `states` is `[slots, taps - 1, channels]`: the last gated
-    inputs, oldest first. `max_queries`, if not zero, promises that no sequence has more rows.
+    which the last takes the token itself, and the others are `dilation` tokens apart. `states` is
+    `[slots, (taps - 1) * dilation, channels]`: the last gated inputs, oldest first. `max_queries`,
+    if not zero, promises that no sequence has more rows.
     """
     out = new_rows(x, *x.shape[1:])
-    options = input_gate, output_gate, native_activation(activation), max_queries
+    options = input_gate, output_gate, native_activation(activation), dilation, max_queries
     _C.causal_conv(out, x, weight, bias, *options, states, query_starts, sources, targets)
     return out
 

@@ -73,6 +73,55 @@ def norm(
     return (y if bias is None else y + bias).to(x.dtype)
 
 
+def mean_squares(x: Tensor, split: int) -> Tensor:
+    parts = x.double().square().tensor_split([split], dim=1)
+    return torch.stack([part.mean(1) for part in parts], 1).float()
+
+
+def norm_by_squares(
+    x: Tensor, squares: Tensor, weight: Tensor, split: int, *, eps: float, ranks: int = 1
+) -> None:
+    part = (torch.arange(x.shape[1], device=x.device) >= split).long()
+    x.copy_(x * (squares.double()[:, part] / ranks + eps).rsqrt() * weight)
+
+
+def add_to_streams(streams: Tensor, branch: Tensor, gates: Tensor) -> None:
+    streams.copy_(streams + 2 * gates.double().sigmoid()[..., None] * branch[:, None])
+
+
+def norm_streams(
+    streams: Tensor,
+    weight: Tensor,
+    branch: Tensor | None = None,
+    gates: Tensor | None = None,
+    *,
+    eps: float,
+) -> Tensor:
+    if branch is not None and gates is not None:
+        add_to_streams(streams, branch, gates)
+    return (F.rms_norm(streams.double(), streams.shape[2:], eps=eps) * weight).to(streams.dtype)
+
+
+def gated_sum(x: Tensor, gates: Tensor) -> Tensor:
+    return (x * gates.double().sigmoid()).sum(1).to(x.dtype)
+
+
+def inject_value(
+    streams: Tensor,
+    keys: Tensor,
+    value: Tensor,
+    match_weight: Tensor,
+    weight: Tensor,
+    *,
+    eps: float,
+) -> Tensor:
+    query, key = (F.rms_norm(x.double(), x.shape[2:], eps=eps) for x in (streams, keys))
+    match = (query * key * match_weight).sum(2, keepdim=True) / math.sqrt(streams.shape[2])
+    added = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * value[:, None]
+    streams.copy_(streams + added)
+    return norm_streams(added, weight, eps=eps).to(streams.dtype)
+
+
 def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tensor:
     gate, up = x.double().chunk(2, -1) if gated else (x.double(), 1)
     return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
@@ -345,16 +394,64 @@ def causal_conv(
     activation: Activation = "identity",
     input_gate: Tensor | None = None,
     output_gate: Tensor | None = None,
+    dilation: int = 1,
     max_queries: int = 0,
 ) -> Tensor:
     inputs = x.double() * (1 if input_gate is None else input_gate)
 
     def advance(state: Tensor, t: int) -> tuple[Tensor, Tensor]:
         window = torch.cat([state, inputs[t, None]])
-        y = activate((window * weight).sum(0) + (0 if bias is None else bias), activation)
+        y = activate(
+            (window[::dilation] * weight).sum(0) + (0 if bias is None else bias), activation
+        )
         return window[1:], y * (1 if output_gate is None else output_gate[t])
 
     return _recur(advance, x, states, query_starts, sources, targets)
+
+
+def hash_ngrams(
+    ids: Tensor,
+    multipliers: Tensor,
+    sizes: Tensor,
+    offsets: Tensor,
+    states: Tensor,
+    query_starts: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+    *,
+    boundary: int,
+) -> Tensor:
+    factors, per_length = multipliers.tolist(), len(sizes) // states.shape[1]
+
+    def advance(state: Tensor, t: int) -> tuple[Tensor, Tensor]:
+        mixed, ended, hashes = int(ids[t]) * factors[0], False, []
+        for earlier, factor in zip((state.flip(0) - 1).int().tolist(), factors[1:], strict=True):
+            ended |= earlier in (-1, boundary)
+            mixed ^= (boundary if ended else earlier) * factor
+            hashes += [mixed % 2**64] * per_length
+        rows = [each % size for each, size in zip(hashes, sizes.tolist(), strict=True)]
+        return torch.cat([state[1:], ids[t, None] + 1]), offsets + offsets.new_tensor(rows)
+
+    like = ids.new_empty(len(ids), len(sizes))
+    return _recur(advance, like, states, query_starts, sources, targets)
+
+
+def gather_rows(
+    out: Tensor,
+    table: Tensor,
+    ids: Tensor,
+    block_scales: Tensor | None = None,
+    scale: float = 1.0,
+    *,
+    first: int = 0,
+) -> None:
+    rows = (ids - first).clamp(0, len(table) - 1)
+    values = table[rows].double()
+    if block_scales is not None:
+        codes = torch.stack([table[rows] & 15, table[rows] >> 4], -1).flatten(2).long()
+        levels = values.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - (codes >> 3) * 2)
+        values = levels * block_scales[rows].double().repeat_interleave(16, -1)
+    out.copy_(scale * values * (rows == ids - first)[..., None])
 
 
 def gated_delta_rule(

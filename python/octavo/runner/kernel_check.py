@@ -12,12 +12,15 @@ from octavo.core.system.disk_cache import CacheEntry
 from octavo.layers.attention import PagedAttention
 from octavo.layers.attention_backends import has_kernels
 from octavo.layers.base import Layer
+from octavo.layers.gated_streams import StreamNorm, ValueInjection
 from octavo.layers.hyper_connection import StreamGates
 from octavo.layers.linear import Linear
 from octavo.layers.lora import LoraLayer
 from octavo.layers.moe import Experts
+from octavo.layers.ngrams import NgramHash, NgramTable
 from octavo.layers.norm import GatedNorm
 from octavo.layers.recurrent import CausalConv, ChannelDeltaRule, DeltaRule, SelectiveScan
+from octavo.layers.split_norm import QueryKeyNorm
 from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.kernels import Fallback, Kernel
@@ -87,6 +90,12 @@ class KernelCheck:
                     yield from kernels.experts(codes, layer.gated, layer.has_bias, clamped)
             case CausalConv():
                 yield kernels.plain("causal_conv")
+            case NgramHash() | NgramTable() | ValueInjection():
+                yield from map(kernels.plain, ("hash_ngrams", "gather_rows", "inject_value"))
+            case StreamNorm():
+                yield from map(kernels.plain, ("add_to_streams", "norm_streams", "gated_sum"))
+            case QueryKeyNorm():
+                yield from map(kernels.plain, ("mean_squares", "norm_by_squares"))
             case DeltaRule():
                 yield kernels.scan("gated_delta_rule", layer.key_size, layer.value_size)
             case ChannelDeltaRule():

@@ -15,6 +15,7 @@ from octavo.weights.formats.kv_scales import read_kv_scales
 from octavo.weights.repository import LoadError
 from octavo.weights.rounding import quantize
 from octavo.weights.shard_spec import WHOLE, ShardSpec
+from octavo.weights.tables import Table, join, read_pieces
 from octavo.weights.unstacked import Stacking, Unstacked
 
 ExpertMatrix = Literal["gate_up_proj", "up_proj", "down_proj"]
@@ -37,6 +38,18 @@ class Loader:
         """A bias or a norm's weight: small, so always float32."""
         return self.tensor(name, *shape).to(self.device, torch.float32, copy=True)
 
+    def integers(self, name: str, *shape: int) -> Tensor:
+        """A small int64 tensor, on the CPU."""
+        if self.checkpoint.is_dummy:
+            return (self.tensor(name, *shape).float().abs() * 2**40).long().cpu()
+        stored = self.checkpoint.read(name, *shape)
+        if stored.dtype != torch.int64:
+            raise LoadError(
+                f"tensor {name} is {stored.dtype}, not torch.int64, so its values are lost. Use a "
+                f"checkpoint that was not converted so."
+            )
+        return stored.to("cpu", copy=True)
+
     def matrix(self, name: str, rows: int, columns: int) -> Tensor:
         """A weight matrix, for the caller to pack or copy."""
         return self._placed(self.tensor(name, rows, columns))
@@ -53,6 +66,11 @@ class Loader:
         read = partial(self._linear, self.checkpoint, module, rows, columns, role="exact")
         weights = (read(ShardSpec((range(row, row + 1),))) for row in chosen)
         return self._placed(torch.cat(list(map(dequantize, weights))))
+
+    def table(self, name: str, rows: int, width: int, held: range) -> Table:
+        """The `held` rows of a very large table, quantised only if it is stored so."""
+        pieces = read_pieces(self.checkpoint, name, rows, width, held)
+        return join(pieces, len(held), self.device, self._matrix_dtype)
 
     def expert(
         self,
@@ -119,9 +137,12 @@ class Loader:
     def _placed(self, matrix: Any) -> Any:
         if not isinstance(matrix, Tensor):
             return matrix.to(self.device)
-        # CPU kernels widen exactly, so float32 arithmetic needs no float32 copy of the weights.
-        as_stored = not is_gpu(self.device) and self.dtype == torch.float32
-        return matrix.to(self.device, matrix.dtype if as_stored else self.dtype)
+        return matrix.to(self.device, self._matrix_dtype or matrix.dtype)
+
+    @property
+    def _matrix_dtype(self) -> torch.dtype | None:
+        """None for as stored: CPU kernels widen exactly, so float32 needs no copy in float32."""
+        return None if not is_gpu(self.device) and self.dtype == torch.float32 else self.dtype
 
 
 def _floats(name: str, tensor: Tensor) -> Tensor:

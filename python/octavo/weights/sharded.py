@@ -4,6 +4,7 @@ A folder has a manifest and, for each rank, safetensors files. A dense weight is
 quantised one is a tensor for each of its fields, named `module:field`, and the rest of its fields
 as JSON in the file's metadata. 4-bit values lie two to a byte, the even column in the low half.
 A mixed weight is its runs, named `module:0` and so on, and their heights as `module:runs`.
+A rank's rows of a large table are a table of their own, in shards.
 """
 
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from octavo.weights.loader import ExpertMatrix, Loader
 from octavo.weights.repository import LoadError, Repository
 from octavo.weights.rounding import Scheme, quantize
 from octavo.weights.shard_spec import WHOLE, ShardSpec
+from octavo.weights.tables import Table, read_pieces
 from octavo.weights.unstacked import Stacking
 
 MANIFEST = "sharded_state.json"
@@ -130,6 +132,16 @@ class Saving(Loader):
     def rows(self, module: str, chosen: tuple[int, ...], rows: int, columns: int) -> Tensor:
         return self._kept(f"{module}:rows{chosen}", super().rows(module, chosen, rows, columns))
 
+    def integers(self, name: str, *shape: int) -> Tensor:
+        return self._kept(name, super().integers(name, *shape))
+
+    def table(self, name: str, rows: int, width: int, held: range) -> Table:
+        """Gives no rows: what is being saved never runs, and there is no room for a second copy."""
+        for number, piece in enumerate(read_pieces(self.checkpoint, name, rows, width, held)):
+            for key, tensor in piece.as_stored(name, number).items():
+                self.keep(key, tensor)
+        return Table(torch.empty(0, width))
+
     def expert(self, name: str, index: int, matrix: Any, *shape: Any, **options: Any) -> ops.Weight:
         weight = super().expert(name, index, matrix, *shape, **options)
         return self._kept(f"{name}.{index}.{matrix}", weight)
@@ -215,6 +227,9 @@ class Saved(Loader):
 
     def rows(self, module: str, chosen: tuple[int, ...], rows: int, columns: int) -> Tensor:
         return self.matrix(f"{module}:rows{chosen}", len(chosen), columns)
+
+    def table(self, name: str, rows: int, width: int, held: range) -> Table:
+        return super().table(name, len(held), width, range(len(held)))
 
     def expert(
         self,

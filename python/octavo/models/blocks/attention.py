@@ -7,6 +7,7 @@ from octavo.layers.attention import PagedAttention, SharedCacheAttention
 from octavo.layers.base import Batch
 from octavo.layers.collectives import ParallelState
 from octavo.layers.query_scale import QueryScale
+from octavo.layers.split_norm import QueryKeyNorm
 from octavo.models.blocks.branch import Mixer, group_size
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.heads import HeadSplit, span
@@ -100,6 +101,24 @@ class ScaledQueryAttention(Attention):
         query = qkv[:, : self.paged.heads * self.paged.head_size]
         ops.copy(query, self.scale(query, batch.positions))
         return self.out(self.paged(qkv, batch))
+
+
+class WholeNormAttention(Attention):
+    """Attention whose queries, and whose keys, are normalised over all their heads together."""
+
+    def __init__(self, builder: BlockBuilder) -> None:
+        super().__init__(builder)
+        a, names = builder.architecture, (builder.prefix + n for n in builder.names.head_norms)
+        widths = a.heads * a.head_size, a.kv_heads * a.head_size
+        self.norm = QueryKeyNorm(dict(zip(names, widths, strict=True)), a.norm.eps)
+
+    def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
+        return self.out(self.paged(self.norm(self.qkv(x)), batch))
+
+    def keep_shard(self, parallel: ParallelState, quantization: Quantization) -> None:
+        super().keep_shard(parallel, quantization)
+        queries, keys = (span(held, self.paged.head_size) for held in self._split.held(parallel))
+        self.norm.keep_columns(queries, keys, parallel)
 
 
 class QueryOnlyAttention(Mixer):

@@ -25,6 +25,7 @@ class DeltaNetSpec:
     key_size: int
     value_size: int
     kernel_size: int
+    output_gate: ops.Activation = "silu"
     interleaved: bool = False
     """Whether a checkpoint has two projections, each holding all of one key head's rows in turn."""
 
@@ -51,7 +52,13 @@ class GatedDeltaNet(Mixer):
         self.ba = builder.linear(ba, a.hidden_size, heads, heads, role="exact")
         self.conv = CausalConv(f"{name}.conv1d", channels, spec.kernel_size, a.activation)
         self.rule = DeltaRule(name, heads, spec.key_size, spec.value_size)
-        self.norm = GatedNorm(f"{name}.norm", spec.value_size, spec.value_size, a.norm.eps)
+        self.norm = GatedNorm(
+            f"{name}.norm",
+            spec.value_size,
+            spec.value_size,
+            a.norm.eps,
+            activation=spec.output_gate,
+        )
         self.out = builder.linear("linear_attn.out_proj", values, a.hidden_size)
         self._keep_heads(range(heads), range(spec.key_heads))
 

@@ -260,11 +260,46 @@ def _states(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
     return make.floats(5, *shape, dtype=torch.float32), *slots
 
 
-def causal_conv(taps: int, gated: bool, make: Inputs) -> Trial:
+def causal_conv(taps: int, gated: bool, make: Inputs, dilation: int = 1) -> Trial:
     x, before, after = make.rows(_STEP_ROWS, 3 * 72).chunk(3, 1)
     weight, bias = make.parameters(taps, 72), make.parameters(72)
     options = {"input_gate": before, "output_gate": after} if gated else {"activation": "silu"}
-    return _named("causal_conv", x, weight, bias, *_states(make, taps - 1, 72), **options)
+    states = _states(make, (taps - 1) * dilation, 72)
+    return _named("causal_conv", x, weight, bias, *states, dilation=dilation, **options)
+
+
+def _hash_ngrams(make: Inputs) -> Trial:
+    ids = make.tensor([7 * token % 5 * 50_000 for token in range(_STEP_ROWS)])
+    multipliers = make.tensor([3**27, 5**19, 7**15], torch.int64)
+    sizes, offsets = make.tensor([[20_000_003, 11, 101, 997], [0, 3 * 10**7, 10**8, 10**9]])
+    states, *slots = _states(make, 2)
+    states = states.mul(999).abs().round()
+    return _named("hash_ngrams", ids, multipliers, sizes, offsets, states, *slots, boundary=50_000)
+
+
+def _gather_rows(stored: torch.dtype | None, make: Inputs) -> Trial:
+    """A table of uint8 is NVFP4."""
+    table, scales = make.floats(6, 32, dtype=stored), None
+    if stored == torch.uint8:
+        table, scales = make.parameters(6, 4).view(stored), make.floats(6, 2, dtype=_FP8)
+    out, ids = make.rows(2, 96).unflatten(1, (3, 32)), make.tensor([[9, 3, 4], [10, 7, 4]])
+    return _named("gather_rows", out, table, ids, scales, 0.5, first=4)
+
+
+def _streams(op: str, make: Inputs) -> Trial:
+    """A trial of one of the ops of gated residual streams."""
+    streams, other = (make.rows(2, 3 * 72).unflatten(1, (3, 72)) for _ in range(2))
+    branch, gates, weights = make.rows(2, 72), make.rows(2, 3), make.parameters(2, 3, 72)
+    if op == "norm_streams":
+        return _named(op, streams, weights[0], branch, gates, eps=1e-5)
+    if op == "inject_value":
+        return _named(op, streams, other, branch, *weights, eps=1e-5)
+    return _named(op, streams, other) if op == "gated_sum" else _named(op, streams, branch, gates)
+
+
+def _norm_by_squares(make: Inputs) -> Trial:
+    squares, weight = make.parameters(3, 2).exp(), make.parameters(72)
+    return _named("norm_by_squares", make.rows(3, 72), squares, weight, 48, eps=1e-5, ranks=2)
 
 
 def scan(op: str, key_size: int, value_size: int, make: Inputs) -> Trial:
@@ -411,6 +446,17 @@ TRIALS: dict[str, Prepare] = {
     "copy_pages": lambda m: _named("copy_pages", m.cache(), m.cache(), m.tensor([[0, 3], [5, 1]])),
     "causal_conv": partial(causal_conv, 4, False),
     "causal_conv gated": partial(causal_conv, 3, True),
+    "causal_conv dilated": partial(causal_conv, 4, False, dilation=3),
+    "hash_ngrams": _hash_ngrams,
+    "gather_rows": partial(_gather_rows, None),
+    "gather_rows fp8": partial(_gather_rows, _FP8),
+    "gather_rows NVFP4": partial(_gather_rows, torch.uint8),
+    **{
+        op: partial(_streams, op)
+        for op in ("add_to_streams", "norm_streams", "gated_sum", "inject_value")
+    },
+    "mean_squares": lambda m: _named("mean_squares", m.rows(3, 72), 48),
+    "norm_by_squares": _norm_by_squares,
     "gated_delta_rule": partial(scan, "gated_delta_rule", 128, 40),
     "gated_delta_rule kda": partial(kda, 128, 40, -5.0),
     "mamba2_scan": partial(scan, "mamba2_scan", 128, 40),

@@ -31,6 +31,14 @@ KERNELS = {
     "Encoding encoding",
     "copy": "Tensor(o!) out, Tensor x, bool accumulate",
     "norm": f"Tensor(o!) out, {_NORM}",
+    "mean_squares": "Tensor(o!) out, Tensor x, int split",
+    "norm_by_squares": "Tensor(x!) x, Tensor squares, Tensor weight, int split, int ranks, "
+    "float eps",
+    "norm_streams": "Tensor(o!)? out, Tensor(s!) streams, Tensor? branch, Tensor? gates, "
+    "Tensor? weight, float eps",
+    "gated_sum": "Tensor(o!) out, Tensor x, Tensor gates",
+    "inject_value": "Tensor(o!) out, Tensor(s!) streams, Tensor keys, Tensor value, "
+    "Tensor match_weight, Tensor weight, float eps",
     "activate": "Tensor(o!) out, Tensor x, Activation activation, bool gated",
     "clamped_swiglu": f"Tensor(o!) out, Tensor x, {_CLAMP}",
     "gate": "Tensor(o!) out, Tensor x, Tensor gate, Tensor? weight, Activation activation, "
@@ -57,7 +65,11 @@ KERNELS = {
     "Tensor? sinks, SymInt max_queries, Tensor(w!)? workspace",
     "copy_pages": "Tensor(t!) target, Tensor source, Tensor pairs",
     "causal_conv": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Tensor? input_gate, "
-    f"Tensor? output_gate, Activation activation, SymInt max_queries, {_SLOTS}",
+    f"Tensor? output_gate, Activation activation, int dilation, SymInt max_queries, {_SLOTS}",
+    "hash_ngrams": "Tensor(o!) out, Tensor ids, Tensor multipliers, Tensor sizes, Tensor offsets, "
+    f"int boundary, {_SLOTS}",
+    "gather_rows": "Tensor(o!) out, Tensor table, Tensor? block_scales, Tensor ids, int first, "
+    "float scale",
     "scan": "Tensor(o!) out, Tensor query, Tensor key, Tensor value, Tensor dt, Tensor? beta, "
     "Tensor a_log, Tensor dt_bias, Tensor? skip, float dt_min, float dt_max, float lower_bound, "
     f"{_SLOTS}",

@@ -15,7 +15,7 @@ from octavo.weights.rounding import Scheme
 class _Config(msgspec.Struct):
     activation_scheme: Literal["static", "dynamic"] = "dynamic"
     weight_block_size: tuple[Positive, Positive] | None = None
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     weight_scale_semantics: None = None  # Where it is set, the same tensors mean something else.
     ignored_layers: list[str] | None = None
     modules_to_not_convert: list[str] | None = None
