@@ -1,0 +1,21 @@
+"""GLM-4.5 to 4.7: DeepSeek's experts, behind grouped-query attention in which half a head turns."""
+
+from octavo.models.blocks.deepseek_moe import deepseek_mlp, deepseek_names
+from octavo.models.config.hf import HFConfig
+from octavo.models.config.rope import rotary_of
+from octavo.models.decoder import Decoder
+from octavo.models.llama import like_llama
+
+
+def glm4_moe(config: HFConfig, max_length: int | None) -> Decoder:
+    a = like_llama(
+        config,
+        max_length,
+        rotary=rotary_of(config, max_length, partial=True),
+        head_norms=config.use_qk_norm,
+        qkv_bias=config.attention_bias,
+    )
+    return Decoder(a, deepseek_names(config), mlp=deepseek_mlp(config))
+
+
+ARCHITECTURES = {"Glm4MoeForCausalLM": glm4_moe}
