@@ -142,7 +142,10 @@ class SimulatedExecutor:
             assert self._adapters.get(admission.lora_index) == admission.adapter
             assert all(self._cache[address] == own for address, own in self._cross(admission))
             for group, kind in enumerate(self.limits.token_groups):
-                for position in range(kind.first_needed(start), start + count):
+                first = kind.first_needed(start)
+                if not kind.shared:  # All of its page, but nothing for a token that is not written.
+                    first = max(start - start % self.limits.page_size, admission.shared)
+                for position in range(first, start + count):
                     found = self._cache[self._address(group, seq_index, position)]
                     assert found == (group, self._states[seq_index][position])
         if self.limits.state_slots:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 from msgspec.structs import replace
 
-from octavo.core.cache_spec import CrossCache, FullCache, WindowCache
+from octavo.core.cache_spec import CrossCache, FullCache, PendingCache, WindowCache
 from octavo.core.messages import (
     Abort,
     Adapter,
@@ -97,12 +97,12 @@ def with_features(rng, plain, limits):
 
 def simulate(seed, features=False, cross_groups=0, **limits):
     rng = random.Random(seed)
-    windows = rng.choice([[0], [0], [0, 6], [5], [0, 3, 9]])
+    windows = rng.choice([[0], [0], [0, 6], [5], [0, 3, 9], [0, 8, None]])
     engine = make_engine(
         steps_in_flight=rng.choice([0, 1]) + limits.get("stages", 1),
         prefix_caching=rng.random() < 0.8,
         groups=(
-            *(WindowCache(w) if w else FullCache() for w in windows),
+            *(WindowCache(w) if w else FullCache() if w == 0 else PendingCache() for w in windows),
             *[CrossCache()] * cross_groups,
         ),
         pages=rng.choice([6, 14, 60]) * len(windows),

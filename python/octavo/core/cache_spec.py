@@ -3,7 +3,8 @@ learns from them which pages a sequence needs.
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from fractions import Fraction
+from typing import ClassVar, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,16 +17,21 @@ class CachePart(NamedTuple):
 
     heads: int
     head_size: int
+    ratio: int = 1
+    """The tokens that are pooled into one entry. A page holds a whole number of entries."""
 
     @property
-    def elements(self) -> int:
-        return self.heads * self.head_size
+    def elements(self) -> Fraction:
+        """How many numbers it has for each token."""
+        return Fraction(self.heads * self.head_size, self.ratio)
 
 
 class CacheSpec(Struct, frozen=True, kw_only=True, tag=True):
     """What a layer caches, and the rules for reusing it. Each kind of cache is a subclass."""
 
     parts: tuple[CachePart, ...] = ()
+    shared: ClassVar[bool] = True
+    """Whether a prefix hit needs its pages, which therefore stay cached once they are full."""
 
     @property
     def kind(self: S) -> S:
@@ -33,12 +39,12 @@ class CacheSpec(Struct, frozen=True, kw_only=True, tag=True):
         return replace(self, parts=())
 
     @property
-    def elements(self) -> int:
+    def elements(self) -> Fraction:
         """How many numbers the layer caches for each token."""
-        return sum(part.elements for part in self.parts)
+        return sum((part.elements for part in self.parts), Fraction())
 
     def first_needed(self, position: int) -> int:
-        """The oldest token whose entry is read to compute `position`."""
+        """A token in the oldest page that is read to compute `position`."""
         return 0
 
     def peak_pages(self, tokens: int, step_tokens: int, page_size: int) -> int:
@@ -65,6 +71,20 @@ class WindowCache(CacheSpec, frozen=True):
         return -(-min(tokens, self.window + step_tokens + page_size) // page_size)
 
 
+class PendingCache(CacheSpec, frozen=True):
+    """The cache of the tokens that wait to be pooled into one entry. No such group of tokens spans
+    two pages, so a page is needed only until it is full, and never by a prefix hit.
+    """
+
+    shared = False
+
+    def first_needed(self, position: int) -> int:
+        return position
+
+    def peak_pages(self, tokens: int, step_tokens: int, page_size: int) -> int:
+        return -(-min(tokens, step_tokens + page_size) // page_size)
+
+
 class CrossCache(CacheSpec, frozen=True):
     """The cache of cross-attention: an entry for each of the encoder's states, and none for the
     sequence's own tokens. Its pages are written once, and hit all together or not at all.
@@ -74,7 +94,7 @@ class CrossCache(CacheSpec, frozen=True):
         return 0
 
 
-AnyCacheSpec = FullCache | WindowCache | CrossCache
+AnyCacheSpec = FullCache | WindowCache | PendingCache | CrossCache
 """Every kind, listed so that a message can carry one."""
 
 

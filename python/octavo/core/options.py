@@ -191,8 +191,10 @@ class BatchOptions(OptionGroup):
 class CacheOptions(OptionGroup):
     """The paged KV cache."""
 
-    block_size: Annotated[int, Meta(ge=16, le=4096, multiple_of=16)] = option(
-        16, "Tokens in a page: a multiple of 16."
+    block_size: Annotated[int, Meta(ge=16, le=4096, multiple_of=16)] | None = option(
+        None,
+        "Tokens in a page: a multiple of 16, and of the tokens that the model pools into one "
+        "entry. Default: the least such, which is 128 for DeepSeek-V4 and otherwise 16.",
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
         "auto",

@@ -89,7 +89,7 @@ class CachingLayer(Layer):
         raise NotImplementedError
 
     def bind_cache(self, parts: Sequence[Tensor], group: int) -> None:
-        """Take a `[pages, heads, page_size, head_size]` tensor for each part of the spec."""
+        """Take a `[pages, heads, page_size // ratio, head_size]` tensor for each of its parts."""
         raise NotImplementedError
 
     def copy_pages(self, pairs: Tensor) -> None:

@@ -48,7 +48,7 @@ class ModelInstance:
         self.states = StateStorage(model, device)
         self.weight_bytes = model.weight_bytes(dtype, device)
         attention = [layer for layer in model.layers() if isinstance(layer, PagedAttention)]
-        cache = self.storage.dtype, options.cache.block_size, device
+        cache = self.storage.dtype, self.storage.page_size, device
         needs = (Needs(x.head_size, *cache, x.has_sinks, x.bidirectional_spans) for x in attention)
         backend = choose_backend(options.device.attention_backend, needs)
         for layer in attention:
@@ -59,9 +59,7 @@ class ModelInstance:
         self._source = repository, dtype, device
         self.device, self.activation_dtype = device, activation_dtype(dtype, device)
         self._has_cache = False
-        self._check_kernels = KernelCheck(
-            device, dtype, self.storage.dtype, options.cache.block_size
-        )
+        self._check_kernels = KernelCheck(device, dtype, self.storage.dtype, self.storage.page_size)
 
     def load(self, rank: int) -> None:
         """Load the weights. Also check the kernels that will run on them."""

@@ -1,5 +1,6 @@
 """The runner, which carries out plans on one device."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable
 
@@ -54,8 +55,10 @@ class Runner:
     ) -> None:
         follow_cpu_quota()
         spread_over_nodes()
-        self._options, self.device, self._parallel = options, device, parallel
         self._shard = shard = ModelShard(options, parallel)
+        cache = dataclasses.replace(options.cache, block_size=shard.page_size)
+        options = dataclasses.replace(options, cache=cache)
+        self._options, self.device, self._parallel = options, device, parallel
         self.model = shard.model
         self._is_last_stage = parallel.stage == parallel.stages - 1
         self._adapted = apply_lora(self.model, options.lora) if shard.adapters else []
@@ -213,7 +216,7 @@ class Runner:
                 options.batch.max_num_batched_tokens, model, self.device, self._parallel.stages
             ),
             pages=0,
-            page_size=options.cache.block_size,
+            page_size=shard.page_size,
             groups=shard.groups,
             rotary=shard.rotary,
             embedding_size=model.embedding_size,

@@ -27,7 +27,7 @@ def summary(options: EngineOptions, limits: Limits) -> list[str]:
 def _capacity(limits: Limits) -> str:
     held = []
     if limits.setup.page_bytes:
-        tokens = limits.pages // len(limits.groups) * limits.page_size
+        tokens = limits.pages // sum(group.shared for group in limits.groups) * limits.page_size
         longest = limits.pages / limits.peak_pages(limits.max_length)
         held.append(f"{tokens:,} tokens, or {longest:.1f} sequences of the full length")
     if limits.state_slots:

@@ -213,6 +213,8 @@ class CacheManager:
 
     def _first_column(self, group: CacheSpec, hit: int) -> int:
         """The oldest page that a group needs after a hit, whose last token may be recomputed."""
+        if not group.shared:
+            return sys.maxsize
         return group.first_needed(hit * self._size - 1) // self._size
 
     def _parts(self, prefixes: list[Prefix], hit: int) -> Iterator[tuple[Prefix, int]]:
@@ -230,7 +232,8 @@ class CacheManager:
         prefixes = self._prefixes(sequence, computed)[state.published : full]
         for column, prefix in enumerate(prefixes, state.published):
             for group, pages in enumerate(state.pages):
-                self.pool.publish(pages[column - state.columns], prefix, group)
+                if self._groups[group].shared:
+                    self.pool.publish(pages[column - state.columns], prefix, group)
             logprobs = sequence.prompt_logprobs[column * self._size : (column + 1) * self._size]
             if len(logprobs) == self._size and sequence.num_top_logprobs > prefix.num_top_logprobs:
                 prefix.logprobs, prefix.num_top_logprobs = logprobs, sequence.num_top_logprobs

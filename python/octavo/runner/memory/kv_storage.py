@@ -6,14 +6,14 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from octavo.core.cache_spec import AnyCacheSpec
+from octavo.core.cache_spec import AnyCacheSpec, CachePart
 from octavo.core.options import CacheOptions
 from octavo.layers.base import CachingLayer
 from octavo.models.model import Model
 from octavo.ops.attention import FP8_CACHES
 from octavo.ops.runtime.memory import lazy_zeros
 from octavo.runner.device import upload
-from octavo.runner.memory.cache_groups import assign_layers
+from octavo.runner.memory.cache_groups import assign_layers, page_size
 
 
 class KVStorage:
@@ -32,16 +32,16 @@ class KVStorage:
         device: torch.device,
     ) -> None:
         self._groups = assign_layers(model, groups)
+        self.page_size = page_size(model, options)
         # For each part (keys, values), the group that needs the most of it, and so sizes a page.
         specs = (layer.cache_spec for layers in self._groups for layer in layers)
         parts = max((len(spec.parts) for spec in specs), default=0)
-        widest = [max(self._groups, key=partial(_width, part)) for part in range(parts)]
-        self._widths = [_width(part, layers) for part, layers in enumerate(widest)]
+        widest = [max(self._groups, key=partial(self._width, part)) for part in range(parts)]
+        self._widths = [self._width(part, layers) for part, layers in enumerate(widest)]
         self._covering = list(dict.fromkeys(layer for layers in widest for layer in layers))
-        self._page_size = options.block_size
         self._device = device
         self.dtype = FP8_CACHES.get(options.kv_cache_dtype, dtype)
-        self.page_bytes = sum(self._widths) * self._page_size * self.dtype.itemsize
+        self.page_bytes = sum(self._widths) * self.dtype.itemsize
         self.pieces: list[list[Tensor]] = []
         """By group: each tensor of each layer, as `[pages, heads, elements]`."""
 
@@ -68,13 +68,13 @@ class KVStorage:
         """
         stacks = list(zip_longest(*self._groups))
         shapes = [next(filter(None, layers)).cache_spec.parts for layers in stacks]
-        sizes = [part.elements * pages * self._page_size for parts in shapes for part in parts]
+        sizes = [pages * self._in_page(part) for parts in shapes for part in parts]
         if not sizes:
             return
         memory = iter(lazy_zeros([sum(sizes)], self.dtype, self._device).split(sizes))
         for layers, parts in zip(stacks, shapes, strict=True):
             tensors = [
-                next(memory).view(part.heads, pages, self._page_size, -1).transpose(0, 1)
+                next(memory).view(part.heads, pages, -1, part.head_size).transpose(0, 1)
                 for part in parts
             ]
             for group, layer in enumerate(layers):
@@ -83,22 +83,23 @@ class KVStorage:
 
     def _allocate_by_page(self, pages: int) -> None:
         """Each page is one run of memory for each part, which each group divides in its own way."""
-        size = self._page_size
-        memory = [lazy_zeros((pages, n, size), self.dtype, self._device) for n in self._widths]
+        memory = [lazy_zeros((pages, n), self.dtype, self._device) for n in self._widths]
         for group, layers in enumerate(self._groups):
             for count, layer in enumerate(layers):
                 tensors = []
                 for i, part in enumerate(layer.cache_spec.parts):
-                    own = memory[i].narrow(1, _width(i, layers[:count]), part.elements)
-                    tensors.append(own.view(pages, part.heads, size, part.head_size))
+                    own = memory[i].narrow(1, self._width(i, layers[:count]), self._in_page(part))
+                    tensors.append(own.view(pages, part.heads, -1, part.head_size))
                 self._bind(layer, tensors, group)
 
     def _bind(self, layer: CachingLayer, tensors: list[Tensor], group: int) -> None:
         layer.bind_cache(tensors, group)
         self.pieces[group] += (tensor.view(*tensor.shape[:2], -1) for tensor in tensors)
 
+    def _width(self, part: int, layers: list[CachingLayer]) -> int:
+        """How many numbers a page of these layers has in the part with that index."""
+        shapes = (layer.cache_spec.parts for layer in layers)
+        return sum(self._in_page(parts[part]) for parts in shapes if part < len(parts))
 
-def _width(part: int, layers: list[CachingLayer]) -> int:
-    """How many numbers these layers cache for one token in the part with that index."""
-    shapes = (layer.cache_spec.parts for layer in layers)
-    return sum(parts[part].elements for parts in shapes if part < len(parts))
+    def _in_page(self, part: CachePart) -> int:
+        return int(part.elements * self.page_size)
