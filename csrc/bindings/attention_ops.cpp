@@ -1,6 +1,7 @@
 #include "core/attention_ops.h"
 
 #include "bindings/bind.h"
+#include "core/pooling_ops.h"
 
 namespace octavo {
 
@@ -20,6 +21,12 @@ void bind_attention_ops(pybind11::module_& module) {
        &A::tickets);
   bind<Runs::across_devices>(module, "copy_pages", &CopyPages::target, &CopyPages::source,
                              &CopyPages::pairs);
+  module.attr("MAX_POOLED_WIDTH") = kMaxPooledWidth;
+  using G = PoolGroups;
+  bind(module, "pool_groups", &G::values, &G::gates, &G::position_bias, &G::overlap,
+       &G::norm_weight, &G::eps, &G::cos_sin, &G::step_angles, &G::interleaved, &G::trailing,
+       &G::pending, &G::entries, &G::positions, &G::pending_slots, &G::entry_slots, &G::page_table,
+       &G::query_starts);
 }
 
 }  // namespace octavo

@@ -1,6 +1,7 @@
 #include "core/moe_ops.h"
 
 #include "bindings/bind.h"
+#include "core/routing_ops.h"
 
 namespace octavo {
 
@@ -13,6 +14,9 @@ void bind_moe_ops(pybind11::module_& module) {
   using S = TopkSigmoid;
   bind(module, "topk_sigmoid", &S::weights, &S::ids, &S::logits, &S::bias, &S::groups,
        &S::top_groups, &S::renormalize, &S::scale);
+  using P = TopkSoftplus;
+  bind(module, "topk_softplus", &P::weights, &P::ids, &P::logits, &P::bias, &P::table,
+       &P::token_ids, &P::scale);
   using A = AlignBlocks;
   bind(module, "moe_align_block_size", &A::pairs, &A::block_experts, &A::length, &A::ids,
        &A::experts, &A::block_size, &A::num_tokens);

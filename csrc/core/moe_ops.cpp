@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "core/routing_ops.h"
 #include "core/views.h"
 
 namespace octavo {
@@ -59,6 +60,15 @@ void TopkSigmoid::check() const {
   require(top_groups == groups || experts >= 2 * groups, "a group must have two experts or more");
   require(ids.shape[1] <= experts / groups * top_groups,
           "top_k must be at most the number of experts in top_groups");
+}
+
+void TopkSoftplus::check() const {
+  TopkSoftmax{weights, ids, logits, true}.check();
+  if (bias) Expect("bias", bias).vector(DType::f32, logits.shape[1]);
+  if (!table && !token_ids) return;
+  require(!bias, "a table leaves a bias nothing to choose");
+  Expect("table", table).dtype(DType::i32).shape({kAny, ids.shape[1]}).contiguous();
+  Expect("token_ids", token_ids).vector(DType::i32, logits.shape[0]);
 }
 
 void AlignBlocks::check() const {

@@ -15,7 +15,9 @@
 #include "core/moe_ops.h"
 #include "core/ngram_ops.h"
 #include "core/packing_ops.h"
+#include "core/pooling_ops.h"
 #include "core/recurrent_ops.h"
+#include "core/routing_ops.h"
 #include "core/sampling_ops.h"
 #include "core/sparse_ops.h"
 #include "core/split_norm_ops.h"
@@ -94,9 +96,9 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"embed", run<Embed>},
     {"fused_moe", run<FusedMoe>},
     {"gate", run<Gate>},
-    {"grouped_linear", run<GroupedLinear>},
     {"gated_sum", run<GatedSum>},
     {"gather_rows", run<GatherRows>},
+    {"grouped_linear", run<GroupedLinear>},
     {"hash_ngrams", run<HashNgrams>},
     {"inject_value", run<InjectValue>},
     {"linear", run<Linear>},
@@ -113,6 +115,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"pack_codes", run<PackCodes>},
     {"pack_floats", run<PackFloats>},
     {"penalize", run<Penalize>},
+    {"pool_groups", run<PoolGroups>},
     {"read_streams", run<ReadStreams>},
     {"rotate_and_cache", run<RotateAndCache>},
     {"rotate_rows", run<RotateRows>},
@@ -123,6 +126,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"select_entries", run<SelectEntries>},
     {"topk_sigmoid", run<TopkSigmoid>},
     {"topk_softmax", run<TopkSoftmax>},
+    {"topk_softplus", run<TopkSoftplus>},
     {"write_streams", run<WriteStreams>},
 };
 

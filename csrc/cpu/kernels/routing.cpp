@@ -1,5 +1,8 @@
 // Choosing each token's experts. Threads split tokens.
+#include <cmath>
+
 #include "core/moe_ops.h"
+#include "core/routing_ops.h"
 #include "cpu/simd/math.h"
 
 namespace octavo::cpu {
@@ -85,6 +88,37 @@ void route(const TopkSigmoid& op, int64_t token, float* logits) {
   for (int64_t k = 0; k < top_k; ++k) weights[k] = logits[ids[k]] / total * op.scale;
 }
 
+void route(const TopkSoftplus& op, int64_t token, float* logits) {
+  const int64_t experts = op.logits.shape[1], top_k = op.ids.shape[1];
+  const auto root = [](float x) { return std::sqrt(x > 20 ? x : std::log1p(std::exp(x))); };
+  int32_t* ids = op.ids.at<int32_t>(token);
+  if (!op.table) {
+    float scores[kMaxExperts];
+    for (int64_t e = 0; e < experts; ++e) {
+      scores[e] = root(logits[e]) + (op.bias ? *op.bias.at<float>(e) : 0);
+    }
+    Best(ids, top_k, scores).offer({0, experts});
+  }
+  float total = kLeastTotalWeight, *weights = op.weights.at<float>(token);
+  for (int64_t k = 0; k < top_k; ++k) total += weights[k] = root(logits[ids[k]]);
+  if (std::any_of(logits, logits + experts, [](float x) { return x != x; })) total = NAN;
+  for (int64_t k = 0; k < top_k; ++k) weights[k] = weights[k] / total * op.scale;
+}
+
+// Copies the experts that the table lists for each token. One that is out of bounds becomes 0.
+void look_up(const TopkSoftplus& op, Thread& thread) {
+  const Range tokens = thread.share(thread.tokens(op.logits.shape[0]));
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    const int64_t row = *op.token_ids.at<int32_t>(token);
+    for (int64_t k = 0; k < op.ids.shape[1]; ++k) {
+      const int32_t id = row >= 0 && row < op.table.shape[0] ? *op.table.at<int32_t>(row, k) : -1;
+      const bool valid = id >= 0 && id < op.logits.shape[1];
+      if (!valid) thread.fail("a token is outside the table, or its expert does not exist");
+      *op.ids.at<int32_t>(token, k) = valid ? id : 0;
+    }
+  }
+}
+
 template <class Op>
 void route_tokens(const Op& op, Thread& thread) {
   const Range tokens = thread.share(thread.tokens(op.logits.shape[0]));
@@ -106,6 +140,12 @@ void kernel<kLevel>(const TopkSoftmax& op, Thread& thread) {
 
 template <>
 void kernel<kLevel>(const TopkSigmoid& op, Thread& thread) {
+  route_tokens(op, thread);
+}
+
+template <>
+void kernel<kLevel>(const TopkSoftplus& op, Thread& thread) {
+  if (op.table) look_up(op, thread);
   route_tokens(op, thread);
 }
 

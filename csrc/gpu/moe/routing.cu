@@ -1,6 +1,7 @@
 // Choosing each token's experts, and sorting the pairs by expert. Both are tiny beside the products
 // that follow, so each is one launch whose blocks need nothing from each other.
 #include "core/moe_ops.h"
+#include "core/routing_ops.h"
 #include "gpu/device/kernel.h"
 #include "gpu/layers/activation.h"
 
@@ -56,6 +57,20 @@ class Router {
       sum += *at<float>(op.weights, token_, k) = weight(expert);
     }
     for (int k = 0; writes_ && k < top_k; ++k) *at<float>(op.weights, token_, k) /= total(sum);
+  }
+
+  // Like choose(), for the experts that the op's table lists. One that is out of bounds becomes 0.
+  template <class Weight, class Total>
+  OCTAVO_DEVICE void look_up(const TopkSoftplus& op, Weight weight, Total total) const {
+    if (!writes_) return;
+    const int top_k = op.ids.shape[1], row = *at<int32_t>(op.token_ids, token_);
+    float sum = 0;
+    for (int k = 0; k < top_k; ++k) {
+      const int listed = in_range(row, op.table.shape[0]) ? *at<int32_t>(op.table, row, k) : 0;
+      const int expert = *at<int32_t>(op.ids, token_, k) = in_range(listed, experts_) ? listed : 0;
+      sum += *at<float>(op.weights, token_, k) = weight(expert);
+    }
+    for (int k = 0; k < top_k; ++k) *at<float>(op.weights, token_, k) /= total(sum);
   }
 
   // Multiplies each weight that choose() wrote by its expert's scale.
@@ -117,6 +132,22 @@ __global__ void __launch_bounds__(kRouteThreads) topk_sigmoid_kernel(const TopkS
   router.choose(op, rank, weight, total);
 }
 
+template <class T>
+__global__ void __launch_bounds__(kRouteThreads) topk_softplus_kernel(const TopkSoftplus op) {
+  const Router<T> router(op.logits);
+  const auto weight = [&](int e) {
+    const float x = router.logit(e);
+    return sqrtf(x > 20 ? x : log1pf(expf(x)));
+  };
+  const float all = router.fold(0.f, Sum{}, weight);
+  const auto total = [&](float chosen) {
+    return all != all ? all : (chosen + kLeastTotalWeight) / op.scale;
+  };
+  if (op.table) return router.look_up(op, weight, total);
+  const auto score = [&](int e) { return weight(e) + (op.bias ? at<float>(op.bias)[e] : 0); };
+  router.choose(op, [&](int e) { return rank_of(score(e), e); }, weight, total);
+}
+
 // A block places one expert's pairs. It counts every expert's to learn where its own begin.
 __global__ void __launch_bounds__(kAlignThreads) align_blocks_kernel(const AlignBlocks op) {
   __shared__ int counts[kMaxExperts];
@@ -173,12 +204,19 @@ void launch_topk_sigmoid(const TopkSigmoid& op, const Stream& stream) {
   });
 }
 
+void launch_topk_softplus(const TopkSoftplus& op, const Stream& stream) {
+  with_float_type(op.logits.dtype, [&](auto type) {
+    launch(topk_softplus_kernel<decltype(type)>, routing_shape(op.logits), stream, op);
+  });
+}
+
 void launch_align_blocks(const AlignBlocks& op, const Stream& stream) {
   const int threads = threads_for(op.ids.shape[0] * op.ids.shape[1], kAlignThreads);
   launch(align_blocks_kernel, {{op.experts}, threads}, stream, op);
 }
 
 const Registration kTopkSoftmax(launch_topk_softmax), kTopkSigmoid(launch_topk_sigmoid);
+const Registration kTopkSoftplus(launch_topk_softplus);
 const Registration kAlignBlocks(launch_align_blocks);
 
 }  // namespace

@@ -29,8 +29,9 @@ from octavo.ops.gemm.w8a8 import has_scaled_mm
 from octavo.ops.latent import grouped_linear, pack_grouped, rotate_rows
 from octavo.ops.lora import AdapterBank, lora_expand, lora_lookup, lora_shrink
 from octavo.ops.moe.experts import ClampedSwiGLU, fused_moe, pack_experts
-from octavo.ops.moe.routing import topk_sigmoid
+from octavo.ops.moe.routing import topk_sigmoid, topk_softplus
 from octavo.ops.ngrams import gather_rows, hash_ngrams
+from octavo.ops.pooling import pool_groups
 from octavo.ops.quant.inputs import norm_and_quantize, quantize
 from octavo.ops.quant.scaled import Fp8Weight, GroupedWeight, Int8Weight
 from octavo.ops.recurrent import causal_conv, gated_delta_rule, mamba2_scan
@@ -125,6 +126,7 @@ __all__ = [
     "pack_linear",
     "paged_attention",
     "penalize",
+    "pool_groups",
     "quantize",
     "read_streams",
     "reshape_and_cache",
@@ -140,5 +142,6 @@ __all__ = [
     "swap_blocks",
     "topk_sigmoid",
     "topk_softmax",
+    "topk_softplus",
     "write_streams",
 ]

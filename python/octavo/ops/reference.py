@@ -16,6 +16,7 @@ from octavo.ops.lora import Pair, Segments
 from octavo.ops.moe.experts import ClampedSwiGLU
 from octavo.ops.moe.routing import Blocks, Routing
 from octavo.ops.quant.weights import Weight, dequantize
+from octavo.ops.references.pooling import pool_groups as pool_groups
 from octavo.ops.references.streams import collapse_streams as collapse_streams
 from octavo.ops.references.streams import read_streams as read_streams
 from octavo.ops.references.streams import write_streams as write_streams
@@ -200,6 +201,22 @@ def topk_sigmoid(
     if renormalize:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
     return Routing((weights * scale).float(), ids.int())
+
+
+def topk_softplus(
+    logits: Tensor,
+    top_k: int,
+    bias: Tensor | None = None,
+    *,
+    table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+    scale: float = 1.0,
+) -> Routing:
+    roots = F.softplus(logits.double()).sqrt()
+    best = (roots + (0 if bias is None else bias)).argsort(descending=True, stable=True)[:, :top_k]
+    ids = best if table is None else table[token_ids].long()
+    weights = roots.gather(1, ids)
+    return Routing((weights / (weights.sum(-1, keepdim=True) + 1e-20) * scale).float(), ids.int())
 
 
 def moe_align_block_size(

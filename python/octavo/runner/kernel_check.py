@@ -19,6 +19,7 @@ from octavo.layers.lora import LoraLayer
 from octavo.layers.moe import Experts
 from octavo.layers.ngrams import NgramHash, NgramTable
 from octavo.layers.norm import GatedNorm
+from octavo.layers.pooling import PooledCache
 from octavo.layers.recurrent import CausalConv, ChannelDeltaRule, DeltaRule, SelectiveScan
 from octavo.layers.split_norm import QueryKeyNorm
 from octavo.ops.checks import kernels
@@ -88,6 +89,8 @@ class KernelCheck:
                 clamped = isinstance(layer.activation, ops.ClampedSwiGLU)
                 for codes in layer.packed.all_codes:
                     yield from kernels.experts(codes, layer.gated, layer.has_bias, clamped)
+            case PooledCache():
+                yield kernels.plain("pool_groups")
             case CausalConv():
                 yield kernels.plain("causal_conv")
             case NgramHash() | NgramTable() | ValueInjection():

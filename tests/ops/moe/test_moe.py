@@ -95,6 +95,26 @@ def test_sigmoid_routing_is_that_of_transformers():
     assert_close(*(torch.zeros(50, 24).scatter(1, i.long(), w) for w, i in (actual, expected)))
 
 
+@pytest.mark.parametrize(("experts", "top_k"), [(5, 5), (256, 6)])
+def test_topk_softplus(backend, dtype, experts, top_k):
+    logits = strided(5, experts, dtype=dtype, pad=3)
+    logits[1], logits[2] = logits[1] * 8 + 12, logits[2] - 30
+    for bias in None, torch.randn(experts):
+        compare(backend, "topk_softplus", logits, top_k, bias, scale=1.5)
+    logits[3, 0] = torch.nan
+    lookup = {"table": torch.randint(experts, (9, top_k)).int(), "token_ids": ints([8, 0, 3, 3, 1])}
+    finite = [0, 1, 2, 4]
+    weights, _ = backend.call(ops.topk_softplus, *moved((logits, top_k), backend.device))
+    assert weights[3].isnan().all() and weights[finite].isfinite().all()
+    compare(backend, "topk_softplus", logits.nan_to_num(), top_k, **lookup)
+
+
+@pytest.mark.parametrize(("token", "expert"), [(1, 0), (-1, 0), (0, 4), (0, -1)])
+def test_a_table_of_experts_is_checked(cpu, token, expert):
+    with pytest.raises(ValueError, match="outside the table, or its expert does not exist"):
+        ops.topk_softplus(torch.ones(1, 4), 1, table=ints([[expert]]), token_ids=ints([token]))
+
+
 def test_ties_go_to_the_lower_group_and_vanishing_weights_stay_finite(backend):
     logits = torch.tensor([[0.0] * 6, [0, 0, 0, 0, 1, 0], [-200] * 6])
     ids = compare(backend, "topk_sigmoid", logits, 3, groups=3, top_groups=2).ids

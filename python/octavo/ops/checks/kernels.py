@@ -104,7 +104,7 @@ def kda(key_size: int, value_size: int, lower_bound: float) -> Kernel:
 def experts(
     codes: str, gated: bool = True, biased: bool = False, clamped: bool = False
 ) -> Iterator[Kernel]:
-    yield from map(plain, ("topk_softmax", "topk_sigmoid", "moe_align_block_size"))
+    yield from map(plain, ("topk_softmax", "topk_sigmoid", "topk_softplus", "moe_align_block_size"))
     trial = partial(
         trials.fused_moe, _WEIGHT_KINDS[codes], 13, gated=gated, biased=biased, clamped=clamped
     )

@@ -253,6 +253,31 @@ def attention(shape: AttentionShape, queries: int, length: int, make: Inputs) ->
     )
 
 
+def pool_groups(width: int, ratio: int, overlap: bool, make: Inputs) -> Trial:
+    """A chunk that starts within a group and goes on in the next page, beside one that decodes.
+
+    With `overlap` it is gated and rotates as in DeepSeek-V4, and otherwise it takes means.
+    """
+    size, channels = max(ratio, 16), width * (1 + overlap)
+    at = [(0, position) for position in range(size - 3, size + 6)] + [(1, 2 * size - 1)]
+    tables = [[3, 0], [1, 2]], [[0, 2], [3, 1]]
+    slots = ([table[s][p // size] * size + p % size for s, p in at] for table in tables)
+    values, gates = make.rows(len(at), 2 * channels).chunk(2, 1)
+    gated = {"position_bias": make.parameters(ratio, channels), "interleaved": True}
+    return _named(
+        "pool_groups",
+        values,
+        gates if overlap else None,
+        make.floats(4, 1, size, 2 * channels),
+        make.floats(4, 1, size // ratio, width),
+        *map(make.tensor, ([p for _, p in at], *slots, tables[0], [0, len(at) - 1, len(at)])),
+        overlap=overlap,
+        norm_weight=make.parameters(width),
+        cos_sin=make.parameters(2 * size, 16),
+        **(gated | {"trailing": True} if overlap else {"step_angles": True}),
+    )
+
+
 def _states(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
     """The last arguments of a recurrent op: a decode, a fresh chunk with a snapshot, and drafts."""
     targets = [0, *[-1] * 9, 2, *[-1] * 8, 3, 4, 1]
@@ -347,6 +372,11 @@ def _gated_norm(size: int, gate_first: bool, make: Inputs) -> Trial:
 def _topk_sigmoid(make: Inputs) -> Trial:
     options = {"groups": 4, "top_groups": 2, "scale": 2.5}
     return _named("topk_sigmoid", make.floats(5, 40), 3, make.parameters(40), **options)
+
+
+def _topk_by_table(make: Inputs) -> Trial:
+    lookup = {"table": make.tensor([[7, 0], [3, 39]]), "token_ids": make.tensor([1, 0, 1])}
+    return _named("topk_softplus", make.floats(3, 40), 2, scale=1.5, **lookup)
 
 
 def fused_moe(
@@ -444,6 +474,8 @@ TRIALS: dict[str, Prepare] = {
     "attention sinks": partial(attention, AttentionShape(window=True, sinks=True), 37, 45),
     "attention 512 spans": partial(attention, AttentionShape(head_size=512, spans=True), 37, 45),
     "copy_pages": lambda m: _named("copy_pages", m.cache(), m.cache(), m.tensor([[0, 3], [5, 1]])),
+    "pool_groups": partial(pool_groups, 512, 4, True),
+    "pool_groups means": partial(pool_groups, 128, 128, False),
     "causal_conv": partial(causal_conv, 4, False),
     "causal_conv gated": partial(causal_conv, 3, True),
     "causal_conv dilated": partial(causal_conv, 4, False, dilation=3),
@@ -466,6 +498,8 @@ TRIALS: dict[str, Prepare] = {
     "topk_softmax scaled": lambda m: _named(
         "topk_softmax", m.floats(5, 8), 2, expert_scales=m.parameters(8)
     ),
+    "topk_softplus": lambda m: _named("topk_softplus", m.floats(5, 40), 3, m.parameters(40)),
+    "topk_softplus table": _topk_by_table,
     "moe_align_block_size": lambda m: _named("moe_align_block_size", m.tensor([[2, 0]] * 5), 4, 3),
     "fused_moe dense": partial(fused_moe, "dense", 3, None),
     "fused_moe w4": partial(fused_moe, "w4", 3, None),

@@ -71,6 +71,26 @@ def topk_sigmoid(
 
 
 @replaceable
+def topk_softplus(
+    logits: Tensor,
+    top_k: int,
+    bias: Tensor | None = None,
+    *,
+    table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+    scale: float = 1.0,
+) -> Routing:
+    """The `top_k` experts by `sqrt(softplus(logits)) + bias`, best first, as DeepSeek-V4 routes.
+
+    With an int32 `[vocabulary, top_k]` `table` they are instead `table[token_ids]`. Either way the
+    weights are those roots, without the float32 `bias`, and scaled to a sum of `scale`.
+    """
+    routing = _new_routing(logits, top_k)
+    _C.topk_softplus(*routing, logits, bias, table, token_ids, scale)
+    return routing
+
+
+@replaceable
 def moe_align_block_size(
     ids: Tensor, block_size: int, experts: int, *, num_tokens: Tensor | None = None
 ) -> Blocks:

@@ -64,6 +64,10 @@ KERNELS = {
     f"{_SOURCE.format('more_', '?')}, Tensor query_starts, Tensor lengths, float scale, "
     "Tensor? sinks, SymInt max_queries, Tensor(w!)? workspace",
     "copy_pages": "Tensor(t!) target, Tensor source, Tensor pairs",
+    "pool_groups": "Tensor values, Tensor? gates, Tensor? position_bias, bool overlap, "
+    "Tensor? norm_weight, float eps, Tensor? cos_sin, bool step_angles, bool interleaved, "
+    "bool trailing, Tensor(p!) pending, Tensor(e!) entries, Tensor positions, "
+    "Tensor pending_slots, Tensor entry_slots, Tensor page_table, Tensor query_starts",
     "causal_conv": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Tensor? input_gate, "
     f"Tensor? output_gate, Activation activation, int dilation, SymInt max_queries, {_SLOTS}",
     "hash_ngrams": "Tensor(o!) out, Tensor ids, Tensor multipliers, Tensor sizes, Tensor offsets, "
@@ -88,6 +92,8 @@ KERNELS = {
     "Tensor? expert_scales",
     "topk_sigmoid": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, Tensor? bias, int groups, "
     "int top_groups, bool renormalize, float scale",
+    "topk_softplus": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, Tensor? bias, "
+    "Tensor? table, Tensor? token_ids, float scale",
     "moe_align_block_size": "Tensor(p!) pairs, Tensor(b!) block_experts, Tensor(l!) length, "
     "Tensor ids, int experts, int block_size, Tensor? num_tokens",
     "fused_moe": "Tensor(o!) out, Tensor x, Tensor weights, Tensor ids, Tensor up, "

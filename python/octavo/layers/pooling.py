@@ -1,0 +1,116 @@
+"""A cache with one entry for each group of neighbouring tokens."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from octavo import ops
+from octavo.core.cache_spec import AnyCacheSpec, CachePart, FullCache, PendingCache, WindowCache
+from octavo.layers.base import Batch, CachingLayer
+from octavo.layers.norm import Norm
+from octavo.layers.rotary import Rotary, StepRotary
+from octavo.ops.attention import planes
+from octavo.ops.pooling import MAX_POOLED_WIDTH
+from octavo.ops.runtime.native import _C
+from octavo.weights.loader import Loader
+from octavo.weights.repository import LoadError
+
+
+class _Rows(CachingLayer):
+    rows: Tensor
+    group: int
+
+    def __init__(self, spec: AnyCacheSpec) -> None:
+        super().__init__()
+        self._spec = spec
+
+    @property
+    def weight_count(self) -> int:
+        return 0
+
+    @property
+    def cache_spec(self) -> AnyCacheSpec:
+        return self._spec
+
+    def load(self, loader: Loader) -> None:
+        pass
+
+    def bind_cache(self, parts: Sequence[Tensor], group: int) -> None:
+        (self.rows,), self.group = parts, group
+
+    def copy_pages(self, pairs: Tensor) -> None:
+        _C.copy_pages(planes(self.rows), planes(self.rows), pairs)
+
+
+class PooledCache(_Rows):
+    """The entries that `ops.pool_groups` makes of every `ratio` tokens.
+
+    The inputs that wait for their group's last token are cached too, by position. So a prefix hit,
+    a chunk that ends within a group and a rejected draft are to them as to any keys.
+    `position_bias` is the name of that tensor, if there is one.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        ratio: int,
+        *,
+        gated: bool = False,
+        overlap: bool = False,
+        position_bias: str = "",
+        norm: Norm | None = None,
+        rotary: Rotary | None = None,
+        interleaved: bool = False,
+        trailing: bool = False,
+    ) -> None:
+        if width % 16 or not 0 < width <= MAX_POOLED_WIDTH or not 0 < ratio <= 256:
+            raise LoadError(
+                f"cannot pool {ratio} tokens into an entry of {width} channels; Octavo pools up to "
+                f"256 into a multiple of 16, up to {MAX_POOLED_WIDTH}"
+            )
+        super().__init__(FullCache(parts=(CachePart(1, width, ratio),)))
+        self.width = width
+        self.ratio = ratio
+        self.gated = gated
+        self.overlap = overlap
+        self.name = position_bias
+        self.norm = norm
+        self.rotary = rotary
+        self.interleaved = interleaved
+        self.trailing = trailing
+        self.channels = width * (2 if overlap else 1)
+        """How many values a token has, and how many gates."""
+        angles = 2 * len(rotary.spec.frequencies) if isinstance(rotary, StepRotary) else 0
+        parts = (CachePart(1, self.channels * (2 if gated else 1) + -(-angles // 16) * 16),)
+        self.pending = _Rows(
+            WindowCache(2 * ratio, parts=parts) if overlap else PendingCache(parts=parts)
+        )
+
+    @property
+    def weight_count(self) -> int:
+        return self.ratio * self.channels if self.name else 0
+
+    def load(self, loader: Loader) -> None:
+        self._bias = loader.vector(self.name, self.ratio, self.channels) if self.name else None
+
+    def forward(self, values: Tensor, gates: Tensor | None, batch: Batch) -> None:
+        pending, norm, rotary = self.pending, self.norm, self.rotary
+        ops.pool_groups(
+            values,
+            gates,
+            pending.rows,
+            self.rows,
+            batch.positions,
+            batch.slot_mapping[pending.group],
+            batch.slot_mapping[self.group],
+            batch.page_tables[pending.group],
+            batch.query_starts,
+            position_bias=self._bias,
+            overlap=self.overlap,
+            norm_weight=norm.weight if norm else None,
+            eps=norm.spec.eps if norm else 0.0,
+            cos_sin=rotary.cos_sin if rotary else None,
+            step_angles=isinstance(rotary, StepRotary),
+            interleaved=self.interleaved,
+            trailing=self.trailing,
+        )
