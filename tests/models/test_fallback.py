@@ -32,7 +32,7 @@ OTHERS = {
     "granitemoeshared": WIDE | {"num_local_experts": 4, "shared_intermediate_size": 24},
     "ernie4_5_moe": LLAMA | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 24},
     "minimax_m3_vl_text": LLAMA | CLAMPED,
-    "deepseek_v3": WIDE | EXPERTS | LATENT | {"first_k_dense_replace": 1},  # Narrower values.
+    "deepseek_v2": WIDE | EXPERTS | LATENT | {"first_k_dense_replace": 1},  # Narrower values.
     "sarvam_moe": LLAMA | EXPERTS | {"num_experts": 4},  # transformers splits its tensors.
     "granite_swa": LLAMA | {"sliding_window": 9},  # Sinks.
     "ctrl": UNGROUPED | {"dff": 56},  # A tied head with a bias.
@@ -78,9 +78,9 @@ def test_a_sharded_checkpoint_has_the_tensors_that_transformers_keeps(original, 
 
 
 def test_what_transformers_keeps_in_float32_is_not_rounded(tmp_path, monkeypatch):
-    tiny.save_model(tmp_path, AutoConfig.for_model("deepseek_v3", **OTHERS["deepseek_v3"]))
+    tiny.save_model(tmp_path, AutoConfig.for_model("deepseek_v3", **OTHERS["deepseek_v2"]))
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).state_dict()
-    repository = Repository(options := ModelOptions(str(tmp_path)))
+    repository = Repository(options := ModelOptions(str(tmp_path), model_impl="transformers"))
     model = build_model(read_config(repository), options)
     # As on a GPU.
     monkeypatch.setattr("octavo.models.fallback.layers.activation_dtype", lambda dtype, _: dtype)

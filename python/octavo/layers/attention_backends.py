@@ -15,6 +15,8 @@ from octavo.layers.base import Batch
 from octavo.ops import reference
 from octavo.ops.attention import HEAD_SIZES, split_tickets
 
+_NO_ROWS = "it has neither latent nor sparse attention; leave attention_backend out"
+
 
 class Needs(NamedTuple):
     """The properties of a layer that decide whether a backend can serve it."""
@@ -26,6 +28,8 @@ class Needs(NamedTuple):
     device: torch.device
     sinks: bool = False
     bidirectional_spans: bool = False
+    rows: bool = False
+    """Whether the layer attends to a cache of rows, as latent and sparse attention do."""
 
 
 class Native:
@@ -42,7 +46,7 @@ class Native:
 
     def refusal(self, needs: Needs) -> str | None:
         """The reason why this backend cannot serve such a layer, if there is one."""
-        if not has_kernels(needs.head_size):
+        if not needs.rows and not has_kernels(needs.head_size):
             sizes = f"multiples of {HEAD_SIZES.step} up to {HEAD_SIZES[-1]}"
             return f"it takes head sizes that are {sizes}, not {needs.head_size}"
         return None
@@ -72,6 +76,8 @@ class FlashAttn(Native):
     replayable = False
 
     def refusal(self, needs: Needs) -> str | None:
+        if needs.rows:
+            return _NO_ROWS
         if not ops.is_gpu(needs.device):
             return "it needs a GPU"
         if needs.sinks or needs.bidirectional_spans:
@@ -118,6 +124,8 @@ class Torch(Native):
     replayable = False
 
     def refusal(self, needs: Needs) -> str | None:
+        if needs.rows:
+            return _NO_ROWS
         return f"it has no {needs.dtype} cache" if needs.dtype.itemsize == 1 else None
 
     def attend(

@@ -138,8 +138,13 @@ def copy_pages(target: KVCache, source: KVCache, pairs: Tensor) -> None:
     The two may be one cache, if no page is both read and written. One may be the other's
     `swap_space`.
     """
-    _C.copy_pages(planes(target.keys), planes(source.keys), pairs)
-    _C.copy_pages(planes(target.values), planes(source.values), pairs)
+    copy_tensor_pages(target.keys, source.keys, pairs)
+    copy_tensor_pages(target.values, source.values, pairs)
+
+
+def copy_tensor_pages(target: Tensor, source: Tensor, pairs: Tensor) -> None:
+    """`copy_pages` for one `[pages, heads, entries, width]` tensor of a cache."""
+    _C.copy_pages(planes(target), planes(source), pairs)
 
 
 def split_tickets(device: torch.device) -> Tensor:

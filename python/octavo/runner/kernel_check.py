@@ -13,6 +13,7 @@ from octavo.layers.attention import PagedAttention
 from octavo.layers.attention_backends import has_kernels
 from octavo.layers.base import Layer
 from octavo.layers.gated_streams import StreamNorm, ValueInjection
+from octavo.layers.grouped_linear import GroupedLinear, LatentExpansion
 from octavo.layers.hyper_connection import StreamGates
 from octavo.layers.linear import Linear
 from octavo.layers.lora import LoraLayer
@@ -21,12 +22,13 @@ from octavo.layers.ngrams import NgramHash, NgramTable
 from octavo.layers.norm import GatedNorm
 from octavo.layers.pooling import PooledCache
 from octavo.layers.recurrent import CausalConv, ChannelDeltaRule, DeltaRule, SelectiveScan
+from octavo.layers.rows import RowStore
 from octavo.layers.split_norm import QueryKeyNorm
 from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.kernels import Fallback, Kernel
 from octavo.ops.checks.trials import AttentionShape, Inputs
-from octavo.ops.runtime import fallbacks
+from octavo.ops.runtime import fallbacks, invariance
 from octavo.ops.runtime.devices import gpu_capability
 from octavo.ops.runtime.native import build_identity
 from octavo.weights.repository import LoadError
@@ -85,6 +87,10 @@ class KernelCheck:
                             spans=layer.bidirectional_spans,
                         )
                     )
+            case RowStore():
+                yield kernels.plain("rotate_rows")
+            case GroupedLinear() | LatentExpansion() if invariance.required():
+                yield kernels.grouped_linear()
             case Experts():
                 clamped = isinstance(layer.activation, ops.ClampedSwiGLU)
                 for codes in layer.packed.all_codes:

@@ -14,6 +14,7 @@ from octavo.layers.attention import PagedAttention
 from octavo.layers.attention_backends import Needs, choose_backend
 from octavo.layers.base import Batch, Extent
 from octavo.layers.moe import Experts
+from octavo.layers.rows import RowAttention
 from octavo.models.model import Model
 from octavo.ops.runtime.devices import activation_dtype
 from octavo.runner.forward_pass import ForwardPass
@@ -49,7 +50,9 @@ class ModelInstance:
         self.weight_bytes = model.weight_bytes(dtype, device)
         attention = [layer for layer in model.layers() if isinstance(layer, PagedAttention)]
         cache = self.storage.dtype, self.storage.page_size, device
-        needs = (Needs(x.head_size, *cache, x.has_sinks, x.bidirectional_spans) for x in attention)
+        needs = [Needs(x.head_size, *cache, x.has_sinks, x.bidirectional_spans) for x in attention]
+        over_rows = (layer for layer in model.layers() if isinstance(layer, RowAttention))
+        needs += (Needs(layer.width, *cache, rows=True) for layer in over_rows)
         backend = choose_backend(options.device.attention_backend, needs)
         for layer in attention:
             layer.backend = backend

@@ -33,6 +33,8 @@ _UNDECLARED = {
     *("classifier_from_token", "is_original_qwen3_reranker", "method"),
     *("sbert_ce_default_activation_function", "sentence_transformers"),
 }
+# Types that are published with code of their own, and are one of transformers' under another name.
+_ALIASES = {"kimi_k2": "deepseek_v3"}
 _EXACT_ARCHITECTURES = [
     f"{family}ForSequenceClassification" for family in ("Bert", "Roberta", "XLMRoberta")
 ]
@@ -172,6 +174,8 @@ def _with_transformers(
 
         try:
             merged = _merged(values, overrides)
+            if (kind := merged.get("model_type")) in _ALIASES and kind not in CONFIG_MAPPING:
+                merged["model_type"] = _ALIASES[kind]
             merged["architectures"] = _architectures(merged)
             for point in entry_points():
                 if point.name in (merged["architectures"] or ()):

@@ -88,6 +88,11 @@ def _w8a8(kind: str) -> Iterator[Kernel]:
 _LINEAR_KERNELS = {"mixed_matmul": _weight_only, "scaled_matmul": _w8a8}
 
 
+def grouped_linear() -> Kernel:
+    """The kernel that takes the BLAS library's place where batch invariance is required."""
+    return Kernel("grouped_linear", [TRIALS["grouped_linear"]], [_portable("grouped_linear")])
+
+
 def scan(op: str, key_size: int, value_size: int) -> Kernel:
     """The kernel of `gated_delta_rule` or `mamba2_scan`, for states of this shape."""
     trial = partial(trials.scan, op, key_size, value_size)
