@@ -116,7 +116,8 @@ def read_adapter(
                 continue
             raise LoadError(
                 f"the adapter {path} changes {module}, which is no linear layer or embedding of "
-                f"this model that takes adapters; use the base model that it was trained on"
+                f"this model that takes adapters; use the base model that it was trained on, or "
+                f"merge the two"
             )
         try:
             pair = pairs[target[0]] = _pair(found, target[1], *scaling.of(module), max_rank)
