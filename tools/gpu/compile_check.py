@@ -21,12 +21,14 @@ import pybind11
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = Path(sysconfig.get_path("purelib"))
-INSPECTED = "attention", "gemm", "cutlass", "recurrent"
+INSPECTED = "attention", "gemm", "cutlass", "recurrent", "rows"
 
 # What the machine code of each kind of kernel must have, by a pattern of `file:function`.
 MMA = "HMMA", "LDSM", "LDGSTS"  # mma, ldmatrix and cp.async
 INSTRUCTIONS = {
     "attention_(prefill|decode|sliced)_kernel": MMA,
+    "attend_rows_mma_kernel": MMA,
+    "score_entries_mma_kernel": ("HMMA",),
     "mixed_mma_kernel.*CodesE[012]": MMA,
     "mixed_mma_kernel.*CodesE[34]": ("HMMA.SP", "LDSM", "LDGSTS"),
     "block_(matmul|experts)_kernel.*MmaSums": ("HMMA",),

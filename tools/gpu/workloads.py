@@ -3,7 +3,7 @@ unless they name another model."""
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -113,6 +113,64 @@ def attention(
         4 * query.numel() * (length - queries / 2),
         partial(F.scaled_dot_product_attention, *dense, **mask, enable_gqa=True),
         goal,
+    )
+
+
+def _paged_rows(sequences: int, queries: int, length: int, width: int, bench: Bench) -> Any:
+    """A cache of rows in shuffled pages, and the layout of its sequences."""
+    pages = sequences * length // 16
+    table = bench.ints(torch.randperm(pages).view(sequences, -1))
+    starts, lengths = torch.arange(sequences + 1) * queries, [length] * sequences
+    source = ops.RowSource(bench.random(pages, 1, 16, width), table)
+    return source, (bench.ints(starts), bench.ints(lengths))
+
+
+def _first_tokens(layout: tuple[Tensor, Tensor], queries: int) -> tuple[int, Tensor, Tensor]:
+    """The count and the layout of a step's first few tokens: all that a reference has time for."""
+    starts, lengths = layout
+    tokens = min(16, int(starts[-1]))
+    return tokens, starts.clamp(max=tokens), lengths - max(queries - tokens, 0)
+
+
+def latent_attention(
+    sequences: int, queries: int, length: int, bench: Bench, heads: int = 128, top_k: int = 0
+) -> Workload:
+    """DeepSeek-V3's attention in its absorbed form, or with `top_k` V3.2's over selected tokens."""
+    if bench.rehearsal:
+        heads, sequences, queries = heads // 8, 1, min(queries, 2)
+        length, top_k = 48, min(top_k, 20)
+    source, layout = _paged_rows(sequences, queries, length, 576, bench)
+    query = 3 * bench.random(sequences * queries, heads, 576)
+    if top_k:  # One token of each run of so many.
+        run = (length - queries + 1) // top_k
+        indices = torch.randint(run, (len(query), top_k)) + run * torch.arange(top_k)
+        selection = ops.Selection(bench.ints(indices), bench.ints([top_k] * len(query)))
+        source = replace(source, selection=selection)
+    options = {"scale": 576**-0.5, "value_size": 512, "max_queries": queries}
+    tokens, *first = _first_tokens(layout, queries)
+    return Workload(
+        partial(ops.attend_rows, query, [source], *layout, **options),
+        lambda: [reference.attend_rows(query[:tokens], [source], *first, **options)],
+        min(source.keys.nbytes, len(query) * (top_k or length) * 1152) + 2 * query.nbytes,
+        2 * len(query) * heads * (576 + 512) * (top_k or length - queries / 2),
+    )
+
+
+def indexer(sequences: int, queries: int, length: int, bench: Bench) -> Workload:
+    """DeepSeek-V3.2's indexer, in whole numbers, so that no rounding changes a choice."""
+    if bench.rehearsal:
+        sequences, queries, length = 1, min(queries, 2), 96
+    source, layout = _paged_rows(sequences, queries, length, 128, bench)
+    source.keys.round_()
+    query, weights = (bench.random(sequences * queries, 64, *n).round() for n in ([128], []))
+    top_k, (tokens, *first) = bench.size(2048, 20), _first_tokens(layout, queries)
+    right = partial(reference.select_entries, query[:tokens], weights, source, *first, top_k=top_k)
+    return Workload(
+        lambda: ops.select_entries(query, weights, source, *layout, top_k=top_k).indices,
+        lambda: [right().indices],
+        source.keys.nbytes + query.nbytes,
+        2 * query.numel() * (length - queries / 2),
+        tolerance=0,
     )
 
 
@@ -502,6 +560,14 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "gpt-oss prefill, 8k": partial(attention, 1, 8192, 8192, heads=64, size=64, sinks=True),
         "heads of 512, decode, 64 x 4k": partial(attention, 64, 1, 4096, kv_heads=4, size=512),
         "heads of 512, prefill, 8k": partial(attention, 1, 8192, 8192, kv_heads=4, size=512),
+        "latent decode, 64 x 4k": partial(latent_attention, 64, 1, 4096),
+        "latent decode, 64 x 4k, 16 heads": partial(latent_attention, 64, 1, 4096, heads=16),
+        "latent prefill, 8k, 16 heads": partial(latent_attention, 1, 8192, 8192, heads=16),
+        "sparse decode, 64 x 32k": partial(latent_attention, 64, 1, 32768, top_k=2048),
+        "sparse prefill, 2k on 32k": partial(latent_attention, 1, 2048, 32768, top_k=2048),
+        "indexer, 1 x 128k": partial(indexer, 1, 1, 131072),
+        "indexer, 64 x 32k": partial(indexer, 64, 1, 32768),
+        "indexer, 2k on 128k": partial(indexer, 1, 2048, 131072),
     },
     "products": {
         **{f"FP8, {m} tokens": partial(w8a8, FP8, m) for m in (32, 256, 4096)},

@@ -57,7 +57,7 @@ OCTAVO_DEVICE float relu(float x) { return x < 0 ? 0 : x; }
 
 // A block takes a span, and a thread an entry.
 template <class T>
-__global__ void __launch_bounds__(kThreads) score_entries_portable_kernel(const Wave wave) {
+__global__ void __launch_bounds__(kThreads, 4) score_entries_portable_kernel(const Wave wave) {
   constexpr int kHeads = 8;
   const SelectEntries& op = wave.op;
   const Span span = Span::of(wave, blockIdx.x);
@@ -234,7 +234,7 @@ OCTAVO_DEVICE void list_best(const Logits& scores, int top_k, int spread, int32_
   }
 }
 
-__global__ void __launch_bounds__(kRowThreads) keep_best_kernel(const Wave wave) {
+__global__ void __launch_bounds__(kRowThreads, 1) keep_best_kernel(const Wave wave) {
   const SelectEntries& op = wave.op;
   const int token = wave.first_token + blockIdx.x, spread = op.spread(), top_k = op.top_k;
   const Run run = wave.runs.owner_of(token);

@@ -22,7 +22,8 @@ from octavo.layers.ngrams import NgramHash, NgramTable
 from octavo.layers.norm import GatedNorm
 from octavo.layers.pooling import PooledCache
 from octavo.layers.recurrent import CausalConv, ChannelDeltaRule, DeltaRule, SelectiveScan
-from octavo.layers.rows import RowStore
+from octavo.layers.rows import RowAttention, RowStore
+from octavo.layers.sparse import TopEntries
 from octavo.layers.split_norm import QueryKeyNorm
 from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
@@ -91,6 +92,11 @@ class KernelCheck:
                 yield kernels.plain("rotate_rows")
             case GroupedLinear() | LatentExpansion() if invariance.required():
                 yield kernels.grouped_linear()
+            case RowAttention():
+                sizes = layer.heads // layer.kv_heads, layer.width, layer.value_size
+                yield kernels.attend_rows(*sizes, self._cache_dtype)
+            case TopEntries():
+                yield kernels.select_entries(layer.heads, layer.width, self._cache_dtype)
             case Experts():
                 clamped = isinstance(layer.activation, ops.ClampedSwiGLU)
                 for codes in layer.packed.all_codes:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from octavo import ops
 from octavo.layers.attention import SharedCacheAttention
 from octavo.layers.base import Batch, Layer
 from octavo.layers.norm import Norm
+from octavo.layers.sparse import ReusedSelection, TopEntries
 from octavo.models.decoder import Decoder
 from octavo.weights.repository import LoadError
 
@@ -30,6 +32,7 @@ def plan_stages(model: Decoder, stages: int) -> list[int]:
     last = min(max(round((blocks + head) / stages - head), together), blocks - stages + 1)
     each, extra = divmod(blocks - last, max(stages - 1, 1))
     counts = [each + (i < extra) for i in range(stages - 1)] + [last]
+    counts = _with_selections_whole(model, counts)
     if counts[0] < model.first_stage_blocks:
         raise LoadError(
             f"pipeline_parallel_size={stages} cannot work: the first stage would have {counts[0]} "
@@ -97,6 +100,27 @@ def _inseparable(model: Decoder) -> int:
     read = {each.source for each in model.modules() if isinstance(each, SharedCacheAttention)}
     sources = (i for i, block in enumerate(model.blocks) if not read.isdisjoint(block.modules()))
     return len(model.blocks) - next(sources, len(model.blocks) - 1)
+
+
+def _with_selections_whole(model: Decoder, counts: list[int]) -> list[int]:
+    """The nearest plan in which no stage needs the selection of an earlier stage's indexer."""
+    blocks = len(model.blocks)
+    starts, reuses = [], False  # The blocks that may begin a stage, but for the first.
+    for i in range(blocks - 1, 0, -1):
+        kinds = {type(each) for each in model.blocks[i].modules()}
+        reuses = ReusedSelection in kinds or (reuses and TopEntries not in kinds)
+        starts += [] if reuses else [i]
+    if len(counts) > (most := len(starts) + 1):
+        raise LoadError(
+            f"pipeline_parallel_size={len(counts)} cannot work: a layer whose indexer_types is "
+            f"'shared' must be in the stage of the indexer before it. It may be 1 to {most}."
+        )
+    cuts = [blocks]
+    for stage in range(len(counts) - 1, 0, -1):
+        earlier = sorted(start for start in starts if start < cuts[0])
+        wanted = sum(counts[:stage])
+        cuts.insert(0, min(earlier[stage - 1 :], key=lambda start: abs(start - wanted)))
+    return [end - start for start, end in pairwise([0, *cuts])]
 
 
 def _layers(module: nn.Module) -> list[Layer]:

@@ -55,6 +55,22 @@ def attention(shape: AttentionShape) -> Kernel:
     return Kernel(name, steps, [_portable("attention"), _torch("attention")])
 
 
+def select_entries(heads: int, width: int, cache_dtype: torch.dtype | None) -> Kernel:
+    trial = partial(trials.select_entries, heads, width, cache_dtype)
+    name = f"select_entries ({heads} x {width}, cache_dtype={cache_dtype})".replace("torch.", "")
+    return Kernel(name, [trial], [_portable("select_entries"), _torch("select_entries")])
+
+
+def attend_rows(group: int, width: int, value_size: int, cache_dtype: torch.dtype | None) -> Kernel:
+    """Attention over rows, dense and sparse. Heads beyond two tiles' would show nothing new."""
+    shape = min(group, 40), width, value_size
+    both = [partial(trials.attend_rows, shape, cache_dtype, sparse) for sparse in (False, True)]
+    name = f"attend_rows ({group} x {width} to {value_size}, cache_dtype={cache_dtype})"
+    return Kernel(
+        name.replace("torch.", ""), both, [_portable("attend_rows"), _torch("attend_rows")]
+    )
+
+
 def linear(packed: ops.PackedLinear) -> Iterable[Kernel]:
     """The kernels behind a packed linear layer."""
     if isinstance(packed, SplitLinear):

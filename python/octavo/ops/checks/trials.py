@@ -278,6 +278,49 @@ def pool_groups(width: int, ratio: int, overlap: bool, make: Inputs) -> Trial:
     )
 
 
+def select_entries(heads: int, width: int, cache_dtype: torch.dtype | None, make: Inputs) -> Trial:
+    """A chunk and a decode, in whole numbers: no rounding can then change an entry's rank."""
+
+    def call(op: Any, query: Tensor, weights: Tensor, keys: Tensor, *layout: Tensor) -> Any:
+        source = ops.RowSource(keys, layout[0], ratio=2)
+        return op(query, weights, source, *layout[1:], top_k=21, expand=True, tail=True)
+
+    query, weights = make.rows(3, heads * width).view(3, heads, -1), make.rows(3, heads)
+    keys = make.floats(40, 1, 8, width).round().to(cache_dtype or make.dtype)
+    table = [list(range(39, -1, -1)), list(range(40))]
+    layout = map(make.tensor, (table, [0, 2, 3], [601, 18]))
+    args = query.round(), weights.round(), keys, *layout
+    return Trial(partial(call, ops.select_entries), partial(call, reference.select_entries), args)
+
+
+def attend_rows(
+    shape: tuple[int, int, int], cache_dtype: torch.dtype | None, sparse: bool, make: Inputs
+) -> Trial:
+    """A chunk beside a decode whose entries are split. `shape` is the heads, keys and values.
+
+    If `sparse`, tokens attend to a selection, a window and sinks, and narrow values lie apart.
+    """
+    (heads, width, value_size), fp8 = shape, cache_dtype is not None and cache_dtype.itemsize == 1
+
+    def call(op: Any, query: Tensor, keys: Tensor, table: Tensor, *rest: Tensor) -> Tensor:
+        starts, lengths, sinks, scales, *selection = rest
+        values = keys[1:] if sparse and width == value_size <= 256 else None
+        source = ops.RowSource(keys[:-1], table, values, scales=scales if fp8 else None)
+        sources, options = [source], {"scale": width**-0.5, "value_size": value_size}
+        if sparse:
+            chosen = replace(source, selection=ops.Selection(*selection))
+            sources, options = [replace(source, window=9), chosen], options | {"sinks": sinks}
+        return op(query, sources, starts, lengths, **options)
+
+    query = 2 * make.rows(4, heads * width).view(4, heads, -1)
+    keys = make.floats(18, 1, 16, width, dtype=cache_dtype)
+    layout = [list(range(17)), list(range(16, -1, -1))], [0, 3, 4], [18, 270]
+    selection = [list(range(0, 270, 3))] * 4, [6, 0, 2, 90]
+    floats = make.parameters(heads) + 2, make.parameters(2, 1).sigmoid() + 0.5
+    args = query, keys, *map(make.tensor, layout), *floats, *map(make.tensor, selection)
+    return Trial(partial(call, ops.attend_rows), partial(call, reference.attend_rows), args)
+
+
 def _states(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
     """The last arguments of a recurrent op: a decode, a fresh chunk with a snapshot, and drafts."""
     targets = [0, *[-1] * 9, 2, *[-1] * 8, 3, 4, 1]
@@ -473,6 +516,9 @@ TRIALS: dict[str, Prepare] = {
     "attention fp8": partial(attention, AttentionShape(cache_dtype=_FP8), 5, 45),
     "attention sinks": partial(attention, AttentionShape(window=True, sinks=True), 37, 45),
     "attention 512 spans": partial(attention, AttentionShape(head_size=512, spans=True), 37, 45),
+    "select_entries": partial(select_entries, 32, 128, None),
+    "attend_rows": partial(attend_rows, (8, 576, 512), None, False),
+    "attend_rows sparse": partial(attend_rows, (8, 256, 256), _FP8, True),
     "copy_pages": lambda m: _named("copy_pages", m.cache(), m.cache(), m.tensor([[0, 3], [5, 1]])),
     "pool_groups": partial(pool_groups, 512, 4, True),
     "pool_groups means": partial(pool_groups, 128, 128, False),
