@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from octavo import LLM, SamplingParams, StructuredOutputsParams
 from octavo.frontend.client import launch
-from octavo.runner.model_instance import ModelInstance
+from octavo.runner.forward_pass import ForwardPass
 from octavo.runner.speculation.draft_model import DraftModel
 from tests import tiny
 from tests.models.test_families import FAMILIES
@@ -82,7 +82,7 @@ def test_a_proposer_sees_each_steps_states_and_tokens_before_it_drafts(
                 asked.append(plan.seq_indices[0] in seen)
             super().propose(plan)
 
-    monkeypatch.setattr("octavo.runner.runner.DraftModel", Watching)
+    monkeypatch.setattr("octavo.runner.speculation.choice.DraftModel", Watching)
     llm = make_llm(speculative_config=draft, dtype="float32")
     scheduler, step = llm._engine.scheduler, llm._engine.step
 
@@ -135,8 +135,8 @@ def test_a_real_model_with_stops_and_grammars(smol):
 
 
 def test_drafting_backs_off_when_it_fails_or_the_batch_is_large(make_llm, tmp_path, monkeypatch):
-    passes, run = [], ModelInstance.run
-    monkeypatch.setattr(ModelInstance, "run", lambda *a: passes.append(1) or run(*a))
+    passes, run = [], ForwardPass.run
+    monkeypatch.setattr(ForwardPass, "run", lambda *a: passes.append(1) or run(*a))
     monkeypatch.setattr(launch, "Engine", partial(launch.Engine, clock=passes.__len__))
     tiny.save_model(tmp_path, LlamaConfig(**tiny.LLAMA | {"hidden_size": 12}))
     llm = make_llm(speculative_config={"model": str(tmp_path)})

@@ -17,6 +17,11 @@ class BoundedCache(Generic[T]):
         self._values: OrderedDict[str, T] = OrderedDict()
         self._lock = threading.Lock()
 
+    def clear(self) -> None:
+        with self._lock:
+            self._room += sum(map(self._size_of, self._values.values()))
+            self._values.clear()
+
     def get(self, key: str, make: Callable[[], T]) -> T:
         with self._lock:
             if key in self._values:

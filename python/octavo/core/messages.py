@@ -1,6 +1,6 @@
 """The messages between frontend and engine: requests, aborts and controls in, reports out."""
 
-from operator import add
+from itertools import zip_longest
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -197,6 +197,12 @@ class Delta(Struct, omit_defaults=True):
     accepted_drafts: int = 0
 
 
+def _sum(first: Any, second: Any) -> Any:
+    if isinstance(first, tuple):
+        return tuple(map(sum, zip_longest(first, second, fillvalue=0)))
+    return first + second
+
+
 class EngineStats(Struct, frozen=True, array_like=True):
     """The engine's load. Each figure can be summed over several engines."""
 
@@ -213,6 +219,9 @@ class EngineStats(Struct, frozen=True, array_like=True):
     draft_rounds: int = 0
     draft_tokens: int = 0
     accepted_drafts: int = 0
+    drafts_by_position: tuple[int, ...] = ()
+    """How many rounds had a first draft, a second, and so on."""
+    accepted_by_position: tuple[int, ...] = ()
     offload_sought: int = 0
     """Prompt tokens that were looked for in host memory and on disk."""
     offload_loaded: int = 0
@@ -228,7 +237,7 @@ class EngineStats(Struct, frozen=True, array_like=True):
     """1 while new requests wait for a restart, or for the search for its cause."""
 
     def __add__(self, other: "EngineStats") -> "EngineStats":
-        return EngineStats(*map(add, astuple(self), astuple(other)))
+        return EngineStats(*map(_sum, astuple(self), astuple(other)))
 
     def totals(self) -> "EngineStats":
         """What is left of these figures once the engine is gone."""

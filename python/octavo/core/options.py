@@ -345,7 +345,9 @@ class DraftingOptions(OptionGroup):
     """Speculative decoding."""
 
     speculative_config: dict[str, Any] | None = option(
-        None, 'As in {"method": "ngram", "num_speculative_tokens": 5}, or {"model": DRAFT}.'
+        None,
+        'As in {"method": "ngram", "num_speculative_tokens": 5}, {"method": "mtp"}, or '
+        '{"model": DRAFT} with a draft model or an EAGLE-3 head.',
     )
 
     @property
@@ -383,9 +385,9 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         speculation, parallel = self.drafting.speculation, self.parallel
-        if speculation and speculation.model and parallel.pipeline_parallel_size > 1:
+        if speculation and speculation.kind != "ngram" and parallel.pipeline_parallel_size > 1:
             raise InvalidValue(
-                'a draft model cannot run in a pipeline; use {"method": "ngram"}, or '
+                'a draft model or head cannot run in a pipeline; use {"method": "ngram"}, or '
                 "tensor_parallel_size",
                 "speculative_config",
             )

@@ -89,6 +89,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     """About how many tokens a step computes in the time that it takes to read the weights."""
     draft_cost: float = 0.0
     """The draft model's weights as a fraction of the main model's: a first guess of its cost."""
+    drafter_lags: bool = True
+    """Whether it must first catch up on the tokens that it was not asked about. A head need not."""
+    lookahead: int = 0
+    """How many tokens after a page shape it too: one, if it holds a draft head's entries."""
     offloading: Offloading | None = None
     """The tiers of the prefix cache below the device's, if there are any."""
     setup: Setup = Setup()

@@ -110,6 +110,8 @@ class Engine:
             draft_rounds=drafter.rounds if drafter else 0,
             draft_tokens=drafter.drafted if drafter else 0,
             accepted_drafts=drafter.accepted if drafter else 0,
+            drafts_by_position=tuple(drafter.drafted_by_position) if drafter else (),
+            accepted_by_position=tuple(drafter.accepted_by_position) if drafter else (),
         )
         return self._offloader.add_to(stats) if self._offloader else stats
 

@@ -1,7 +1,8 @@
 """The stack of blocks that a family describes with an `Architecture` and its `Names`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,6 +32,8 @@ class Decoder(Model):
     """The modules after the blocks. A pipeline's first stage gets all others outside the blocks."""
     first_stage_blocks = 0
     """How many blocks need those others, and so must be in the first stage too."""
+    own_head: Callable[[Any], Any] | None = None
+    """Given the decoder, makes the `DraftHead` that its checkpoints may hold for "mtp"."""
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from octavo.layers.token_types import TypedPositions
 from octavo.models.build import build_model
 from octavo.models.config.hf import read_config
 from octavo.models.config.images import why_text_only
+from octavo.models.draft_heads.build import build_head, draft_repository
 from octavo.models.info import ImageEncoderInfo, ModelInfo
 from octavo.models.model import InputEncoder
 from octavo.models.registry import is_registered
@@ -24,6 +25,8 @@ def inspect_model(options: EngineOptions) -> ModelInfo:
     model = build_model(config, options.model)
     if model.pooling and options.drafting.speculation:
         raise LoadError("this model embeds, so there is nothing to draft; drop speculative_config")
+    if speculation := options.drafting.speculation:
+        build_head(model, speculation, draft_repository(options.model, speculation))
     encoders = (each for each in model.modules() if isinstance(each, InputEncoder))
     typed = (each for each in model.modules() if isinstance(each, TypedPositions))
     encoder = next((each.describe() for each in encoders), None)

@@ -35,8 +35,7 @@ from octavo.runner.sampling.logprobs import prompt_logprobs
 from octavo.runner.sampling.pooling import pool
 from octavo.runner.sampling.sampler import Sampler
 from octavo.runner.sequence_table import SequenceTable
-from octavo.runner.speculation.draft_model import DraftModel
-from octavo.runner.speculation.proposer import Proposer
+from octavo.runner.speculation.choice import make_proposer
 from octavo.runner.tail import Tail, has_tail
 from octavo.runner.threads import follow_cpu_quota, spread_over_nodes
 from octavo.runner.updates.changes import Changes
@@ -61,18 +60,16 @@ class Runner:
         self._options, self.device, self._parallel = options, device, parallel
         self.model = shard.model
         self._is_last_stage = parallel.stage == parallel.stages - 1
+        self._proposer = proposer = make_proposer(shard, options, parallel, device)
         self._adapted = apply_lora(self.model, options.lora) if shard.adapters else []
         self._target = ModelInstance(
             self.model, shard.groups, shard.repository, options, shard.dtype, device
         )
-        self._instances = [self._target]
-        self._proposer: Proposer | None = None
-        if (speculation := options.drafting.speculation) and speculation.model:
-            self._proposer = DraftModel(self.model, shard.groups, speculation, options, device)
-            self._instances.append(self._proposer.instance)
+        self._instances = [self._target, proposer.instance] if proposer else [self._target]
         self.offload: Offload | None = None
         if Offload.is_wanted(options, device):
-            self.offload = Offload(self._target, options, device, parallel.rank)
+            paged = self._instances if proposer and proposer.shares_pages else [self._target]
+            self.offload = Offload(paged, options, device, parallel.rank)
 
         self._gpu_budget: GpuBudget | None = None  # Only until the cache has its size.
         if ops.is_gpu(device):
@@ -88,7 +85,7 @@ class Runner:
         """Read the weights, and make hooks and an empty cache for them. Clear the prefix cache."""
         if self.offload:
             self.offload.tiers.detach()
-        for instance in self._instances:
+        for instance in reversed(self._instances):  # A drafter is the quicker to fail.
             instance.load(self._parallel.rank)
         if self.offload:
             self.offload.identify_weights()
@@ -104,8 +101,6 @@ class Runner:
         # A proposer may read every token's hidden state.
         skips = self._is_last_stage and has_tail(model) and not self._proposer
         self._tail = Tail(self._target, shard.stage, limits, table) if skips else None
-        if self._proposer:
-            self._proposer.connect(limits, table)
         hooks: list[StepHook] = [
             *MediaHook.of(model, limits, table),
             *RotaryHook.of(model, limits, table),
@@ -118,6 +113,8 @@ class Runner:
             hooks.append(LoraHook(self._adapted, shard.adapters, lora, limits, self.device))
         if stage := shard.stage:
             hooks.append(PipelineHook(stage, self._parallel, limits, shard.dtype, self.device))
+        if self._proposer:
+            self._proposer.connect(limits, table, hooks)
         self._hooks = hooks
 
     @torch.inference_mode()
@@ -207,7 +204,6 @@ class Runner:
         options, model, shard, gpu = self._options, self.model, self._shard, self._gpu_budget
         free = self._free_after_weights(gpu.free_at_start if gpu else free_host_memory())
         gpu_bytes = self._parallel.all_reduce_min(gpu.total, self.device) if gpu else 0
-        draft_bytes = self._proposer.instance.weight_bytes if self._proposer else 0
         limits = Limits(
             vocab_size=model.vocab_size,
             max_length=model.max_length,
@@ -227,8 +223,9 @@ class Runner:
             stages=self._parallel.stages,
             batch_invariant=not gpu,
             cheap_rows=128 if gpu else 8,
-            draft_cost=draft_bytes / self._target.weight_bytes,
         )
+        if self._proposer:
+            limits = self._proposer.described(limits, self._target.weight_bytes)
         # On a GPU, a profile run must first show what is left.
         return limits if gpu else self._with_cache(limits, free)
 
@@ -247,7 +244,7 @@ class Runner:
         torch.cuda.empty_cache()
         kept = [hook.profile_run() for hook in self._hooks]
         kept.append(self.offload.profile_run(self.limits) if self.offload else None)
-        hidden = self._target.profile_run()
+        hidden, *_ = (instance.profile_run() for instance in self._instances)
         if self._is_last_stage and not self.model.pooling:
             logits = self.model.logits(hidden[: self.limits.max_sequences])
             logits.new_empty(2, *logits.shape)  # The sampler's copy, and its counts.

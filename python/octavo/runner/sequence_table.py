@@ -18,8 +18,11 @@ class SequenceTable:
         self.shared = np.zeros(count, np.int32)
         self.source_lengths = np.zeros(count, np.int32)
         self.page_tables = np.zeros((groups, count, columns), np.int32)
-        self.tokens = lazy_zeros((count, limits.max_length), torch.int32, device)
+        ids = lazy_zeros((count * limits.max_length + 1,), torch.int32, device)
+        self.tokens = ids[:-1].view(count, -1)
         """Token ids, on the device so that a sampled one reaches the next step without the host."""
+        self.next_tokens = ids[1:].view(count, -1)
+        """The same memory, such that each position has the token after it."""
 
     def update(self, plan: StepPlan) -> None:
         for admission in plan.admissions:

@@ -96,7 +96,8 @@ class HybridCacheManager(CacheManager):
         state = super().admit(sequence, hit, seq_index)
         self._states[state], self._trails[state] = states, _Trail(self.slots, self._size // 4)
         last = self._reach(sequence, len(sequence.request.prompt) // self._size)
-        for column in last, *(point // self._size for point in sequence.request.resume_points):
+        points = (point - self._limits.lookahead for point in sequence.request.resume_points)
+        for column in last, *(point // self._size for point in points):
             if hit < column <= len(sequence.prefixes) and not sequence.forks:
                 sequence.prefixes[column - 1].wants_snapshot = True
         return state

@@ -164,13 +164,19 @@ class CacheManager:
         return not sequence.request.no_chunking and (self._prefix_caching or not alone)
 
     def _prefixes(self, sequence: Sequence, tokens: int) -> list[Prefix]:
-        """Extend the sequence's prefixes over the full pages among its first `tokens`."""
+        """Extend the sequence's prefixes over the full pages among its first `tokens`.
+
+        A page that holds a draft head's entries is also keyed by the token after it. A beam's
+        is not, so only beams share it: their next token is not the one that the head was given.
+        """
         request, prefixes = sequence.request, sequence.prefixes
         if not self._shares_pages(sequence):
             return prefixes
         namespace = self._namespace(sequence)
-        for start in range(len(prefixes) * self._size, tokens - self._size + 1, self._size):
-            page, parent = range(start, start + self._size), prefixes[-1] if prefixes else None
+        width = self._size + (0 if sequence.forks else self._limits.lookahead)
+        last = min(tokens - self._size, len(sequence.tokens) - width)
+        for start in range(len(prefixes) * self._size, last + 1, self._size):
+            page, parent = range(start, start + width), prefixes[-1] if prefixes else None
             # Later pages of an image inherit it from the one in which it begins.
             media = tuple(
                 (m.digest, m.positions[0]) for m in request.media if m.positions[0] in page

@@ -74,7 +74,8 @@ class Drafter:
 
     def __init__(self, speculation: Speculation, limits: Limits, clock: Clock) -> None:
         self._speculation = speculation
-        self._by_model = speculation.model is not None
+        self._by_model = speculation.kind != "ngram"
+        self._lags = limits.drafter_lags
         self._is_pipeline = limits.stages > 1
         self._costs = DraftCosts(limits, clock)
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
@@ -85,6 +86,8 @@ class Drafter:
         self._rest = 0
         self._lag = 0  # Of the step that is being planned.
         self.rounds = self.drafted = self.accepted = self._accepted_before = 0
+        self.drafted_by_position = [0] * speculation.num_speculative_tokens
+        self.accepted_by_position = [0] * speculation.num_speculative_tokens
 
     def choose(self, running: Mapping[Sequence, RunningState], cache: CacheManager) -> bool:
         """Decide on the next step's drafts. Returns whether it must wait for the last tokens."""
@@ -151,6 +154,9 @@ class Drafter:
         self.rounds += 1
         self.drafted += drafted
         self.accepted += accepted
+        for position in range(drafted):
+            self.drafted_by_position[position] += 1
+            self.accepted_by_position[position] += position < accepted
         record = self._records[sequence]
         record.state, record.seen = state, len(sequence.tokens)
         self._learn(record, accepted, accepted < drafted)
@@ -180,7 +186,7 @@ class Drafter:
             )
         if self._by_model:
             lag = len(tokens) - (record.seen if record.state is state else 0)
-            return _Candidate(sequence, record.acceptance.rate, most, [], lag)
+            return _Candidate(sequence, record.acceptance.rate, most, [], lag * self._lags)
         if record.guess and record.guess[0] < len(tokens):
             is_right = tokens[record.guess[0]] == record.guess[1]
             self._learn(record, is_right, not is_right)

@@ -64,6 +64,16 @@ def read_config(repository: Repository) -> HFConfig:
             f"found no config.json for {repository}. Name a folder that has one, or a model on the "
             f"Hugging Face Hub."
         )
+    if "speculators_config" in values:
+        raise LoadError(
+            f"{repository} is a draft head; load the model that it was trained for, which its "
+            f'config.json calls the verifier, with speculative_config={{"model": "{repository}"}}'
+        )
+    return config_of(repository, values)
+
+
+def config_of(repository: Repository, values: dict[str, Any]) -> HFConfig:
+    """Like `read_config`, with `values` in place of the file's."""
     options = repository.options
     inputs = deepcopy((values, options.hf_overrides or {}, options.rope_scaling))
     load = partial(_with_transformers, str(repository), *inputs)

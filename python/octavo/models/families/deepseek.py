@@ -8,12 +8,13 @@ from octavo.models.blocks.deepseek_moe import deepseek_mlp, deepseek_names
 from octavo.models.blocks.latent import LatentAttention, LatentSpec
 from octavo.models.config.hf import HFConfig
 from octavo.models.decoder import Decoder
+from octavo.models.draft_heads.mtp import with_head_past_the_last
 from octavo.models.llama import like_llama
 
 
 def deepseek_v3(config: HFConfig, max_length: int | None) -> Decoder:
     a, names, branches = deepseek_parts(config, max_length)
-    return Decoder(a, names, **branches)
+    return with_head_past_the_last(Decoder(a, names, **branches), config, **branches)
 
 
 def deepseek_parts(

@@ -4,6 +4,7 @@ Attention has no positions, and no MLP has a gate.
 """
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -23,8 +24,9 @@ from octavo.models.blocks.experts import (
 from octavo.models.blocks.mamba import Mamba2, MambaSpec
 from octavo.models.blocks.mlp import MLP
 from octavo.models.blocks.transformer import MakeMixer, MakeMLP, Stream
-from octavo.models.config.hf import FULL, HFConfig, activation_of
+from octavo.models.config.hf import FULL, HFConfig, activation_of, unsupported
 from octavo.models.decoder import Decoder
+from octavo.models.draft_heads.mtp import MtpHead, MtpNames
 
 _NAMES = Names(
     embedding="embeddings",
@@ -82,7 +84,24 @@ def nemotron_h(config: HFConfig, max_length: int | None) -> Decoder:
         "moe": partial(_experts, config=config),
     }
     branch = by_layer_type(config.layer_types, branches)
-    return Decoder(a, _NAMES, block=SingleBranchBlock, mixer=branch)
+    model = Decoder(a, _NAMES, block=SingleBranchBlock, mixer=branch)
+    if config.num_nextn_predict_layers:
+        model.own_head = partial(_head, config.mtp_layers_block_type, branches)
+    return model
+
+
+def _head(kinds: list[str], branches: dict[str, Any], target: Decoder) -> MtpHead:
+    if not kinds or "linear_attention" in kinds:
+        raise unsupported("mtp_layers_block_type", kinds, f"{FULL}, mlp, moe")
+    names = MtpNames(
+        prefix="mtp.layers.",
+        embedding_norm="0.enorm",
+        hidden_norm="0.hnorm",
+        projection="0.eh_proj",
+        final_norm=f"{len(kinds) - 1}.final_layernorm",
+    )
+    block = partial(SingleBranchBlock, mixer=by_layer_type(kinds, branches), mlp=MLP)
+    return MtpHead(target, [block] * len(kinds), names)
 
 
 def _experts(builder: BlockBuilder, config: HFConfig) -> SparseMLP:

@@ -11,10 +11,11 @@ from octavo.models.blocks.builder import by_layer_type
 from octavo.models.blocks.delta_net import DeltaNetSpec, GatedDeltaNet
 from octavo.models.blocks.experts import STACKED_EXPERTS
 from octavo.models.blocks.mlp import MLP
-from octavo.models.blocks.transformer import MakeMLP
+from octavo.models.blocks.transformer import Block, MakeMLP
 from octavo.models.config.hf import FULL, HFConfig, unsupported
 from octavo.models.config.rope import interleaved, rotary_of
 from octavo.models.decoder import Decoder
+from octavo.models.draft_heads.mtp import MtpHead, MtpNames
 from octavo.models.families.qwen_moe import sparse_mlp, with_shared_expert
 from octavo.models.llama import like_llama
 from octavo.models.vision.decoder import VisionLanguageModel
@@ -71,7 +72,11 @@ def _decoder(
     mixers = {FULL: GatedAttention, "linear_attention": partial(GatedDeltaNet, spec=spec)}
     tower = None if text is config else Qwen3Tower(config, architecture.max_length)
     mixer = by_layer_type(text.layer_types, mixers)
-    return VisionLanguageModel(architecture, names, tower, mixer=mixer, mlp=mlp)
+    model = VisionLanguageModel(architecture, names, tower, mixer=mixer, mlp=mlp)
+    if getattr(text, "mtp_num_hidden_layers", 1):  # Qwen3-Next's config does not mention its head.
+        block = partial(Block, mixer=GatedAttention, mlp=mlp)
+        model.own_head = partial(MtpHead, blocks=[block], names=MtpNames())
+    return model
 
 
 ARCHITECTURES = {

@@ -10,11 +10,12 @@ from octavo.layers.collectives import ParallelState
 from octavo.layers.vocab_parallel import ParallelLMHead, VocabParallelEmbedding
 from octavo.models.blocks.branch import Branch
 from octavo.models.decoder import Decoder
+from octavo.models.draft_heads.base import DraftHead
 from octavo.weights.repository import LoadError
 from octavo.weights.shard_spec import ShardSpec
 
 
-def check_shards(model: Decoder, shards: int) -> None:
+def check_shards(model: Decoder | DraftHead, shards: int) -> None:
     """Raise if the model cannot be split over `shards` ranks, and name the numbers that work."""
     if reason := _obstacle(model, shards):
         sizes = range(2, model.architecture.heads + 1)
@@ -25,13 +26,17 @@ def check_shards(model: Decoder, shards: int) -> None:
         )
 
 
-def keep_shard(model: Decoder, parallel: ParallelState) -> None:
-    """Narrow a model that is not yet loaded to this rank's part."""
+def shard_blocks(model: Decoder | DraftHead, parallel: ParallelState) -> None:
+    """Narrow the blocks of a model that is not yet loaded to this rank's part."""
     for branch in _branches(model):
         for each in _with_nested(branch):
             each.keep_shard(parallel, model.quantization)
         branch.register_forward_hook(lambda _, __, out: parallel.all_reduce(out))
 
+
+def keep_shard(model: Decoder, parallel: ParallelState) -> None:
+    """Likewise for all of a model."""
+    shard_blocks(model, parallel)
     held = parallel.local_range(model.vocab_size)
     if hasattr(model, "head"):
         model.head.shard = ShardSpec(rows=(held,))
@@ -45,13 +50,13 @@ def keep_shard(model: Decoder, parallel: ParallelState) -> None:
         model.set_submodule("embedding", VocabParallelEmbedding(model.embedding, held, parallel))
 
 
-def _obstacle(model: Decoder, shards: int) -> str | None:
+def _obstacle(model: Decoder | DraftHead, shards: int) -> str | None:
     branches = (each for branch in _branches(model) for each in _with_nested(branch))
     reasons = (each.shard_obstacle(shards, model.quantization) for each in branches)
     return next(filter(None, reasons), None)
 
 
-def _branches(model: Decoder) -> list[Branch]:
+def _branches(model: Decoder | DraftHead) -> list[Branch]:
     return [each for block in model.blocks for each in block.children() if isinstance(each, Branch)]
 
 

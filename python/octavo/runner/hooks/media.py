@@ -1,6 +1,7 @@
 """Encoding images once, and laying their embeddings over the rows of each step."""
 
 from bisect import bisect_left
+from copy import copy
 from functools import partial
 
 import torch
@@ -32,13 +33,21 @@ class MediaHook(StepHook):
         (encoder,) = (each for each in model.modules() if isinstance(each, InputEncoder))
         self._encoder = encoder
         self._table = table
-        self.forget()
+        self._cache = BoundedCache[Tensor](_CACHE_BYTES, lambda embeddings: embeddings.nbytes)
+        self._shape = limits.max_step_tokens, 1 + splice.depth, model.hidden_size
+        self._attach(splice)
+
+    def filling(self, splice: Splice) -> "MediaHook":
+        """A hook for another layer like this one's, with which it shares the encoded images."""
+        other = copy(self)
+        other._attach(splice)
+        return other
+
+    def _attach(self, splice: Splice) -> None:
         # By `seq_index`: an image that spans two chunks, between which the cache may drop it.
         self._begun: dict[int, Tensor] = {}
-        rows, device = limits.max_step_tokens, encoder.device
-        splice.values = lazy_zeros(
-            (rows, 1 + splice.depth, model.hidden_size), encoder.dtype, device
-        )
+        rows, device = self._shape[0], self._encoder.device
+        splice.values = lazy_zeros(self._shape, self._encoder.dtype, device)
         self._values = splice.values.flatten(1)
         self._filled = 0  # No row from this one on is chosen.
         splice.chosen = self._chosen = torch.zeros(rows, 1, dtype=torch.bool, device=device)
@@ -64,7 +73,7 @@ class MediaHook(StepHook):
         return {}
 
     def forget(self) -> None:
-        self._cache = BoundedCache[Tensor](_CACHE_BYTES, lambda embeddings: embeddings.nbytes)
+        self._cache.clear()
 
     def profile_run(self) -> Tensor:
         self._encoder.encode(self._encoder.largest_input())

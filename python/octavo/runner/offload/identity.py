@@ -28,10 +28,12 @@ _LIBRARIES = "torch", "transformers", "pillow", "numpy"
 
 
 def cache_identity(
-    weights: str, instance: ModelInstance, options: EngineOptions, device: torch.device
+    weights: str, instances: list[ModelInstance], options: EngineOptions, device: torch.device
 ) -> str:
-    """A digest of it all, given the identity of the weights."""
-    parts = weights, _settings(options), _layout(instance), _code(instance), _kernels(device)
+    """A digest of it all, given the identity of the weights. A draft head may follow the model."""
+    model, *heads = instances
+    parts = [weights, _settings(options), _layout(model), _code(model), _kernels(device)]
+    parts += [(_head_settings(options), _layout(head)) for head in heads]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -48,6 +50,14 @@ def _settings(options: EngineOptions) -> list[object]:
         (lora.enable_lora, lora.max_lora_rank),
         (options.media.mm_processor_kwargs, options.media.max_images > 0),
     ]
+
+
+def _head_settings(options: EngineOptions) -> list[object]:
+    speculation = options.drafting.speculation
+    assert speculation
+    folder = Path(speculation.model or options.model.model).expanduser()
+    configs = digest_of_files(folder.glob("config.json"))
+    return [speculation.revision, speculation.quantization, configs]
 
 
 def _layout(instance: ModelInstance) -> list[object]:

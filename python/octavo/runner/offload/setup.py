@@ -22,12 +22,19 @@ _GIB = 1 << 30
 
 
 class Offload:
-    """The tiers below one model's cache. Make it before the weights load: it checks the options."""
+    """The tiers below one model's cache. Make it before the weights load: it checks the options.
+
+    `instances` are the model, and a draft head if its entries lie in the same pages.
+    """
 
     def __init__(
-        self, instance: ModelInstance, options: EngineOptions, device: torch.device, rank: int
+        self,
+        instances: list[ModelInstance],
+        options: EngineOptions,
+        device: torch.device,
+        rank: int,
     ) -> None:
-        self._instance, self._options, self._device = instance, options, device
+        self._instances, self._options, self._device = instances, options, device
         self._has_disk = options.offload.kv_offloading_dir is not None
         self.tiers = Tiers(rank, device, _host_budget(options, device), _folder(options))
         self.weights_identity = ""
@@ -44,32 +51,38 @@ class Offload:
     def identify_weights(self) -> None:
         """Take the identity of the files that were loaded last. Only a disk outlives them."""
         if self._has_disk and self._options.model.load_format != "dummy":
-            if not self._instance.weight_files:
+            if not all(each.weight_files for each in self._instances):
                 raise LoadError("these weights cannot be identified; leave kv_offloading_dir out")
-            self.weights_identity = digest_of_files(self._instance.weight_files)
+            files = dict.fromkeys(file for each in self._instances for file in each.weight_files)
+            self.weights_identity = digest_of_files(files)
 
     def attach(self, limits: Limits) -> Offloading:
         """Serve the model's cache as it is now allocated."""
-        instance, device = self._instance, self._device
-        groups = instance.storage.pieces[: len(limits.token_groups)]
-        pieces = {**dict(enumerate(groups)), STATE: instance.states.pieces}
+        instances, device = self._instances, self._device
+        pieces = {
+            group: [piece for each in instances for piece in each.storage.pieces[group]]
+            for group in range(len(limits.token_groups))
+        }
+        pieces[STATE] = instances[0].states.pieces
         staging = self._staging_bytes(limits)
         copier = GpuCopier(pieces, device, staging) if ops.is_gpu(device) else Copier(pieces)
         identity = self.weights_identity
         if self._has_disk:
-            identity = cache_identity(self.weights_identity, instance, self._options, device)
+            identity = cache_identity(self.weights_identity, instances, self._options, device)
         self.tiers.attach(copier, identity)
         return Offloading(identity, copier.entry_bytes, self._has_disk)
 
     def profile_run(self, limits: Limits) -> Tensor:
         """A tensor as large as the copies' use of a GPU's memory."""
-        size = self._staging_bytes(limits) + 4 * max(BATCH_BYTES, self._instance.states.slot_bytes)
+        slot_bytes = self._instances[0].states.slot_bytes
+        size = self._staging_bytes(limits) + 4 * max(BATCH_BYTES, slot_bytes)
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def _staging_bytes(self, limits: Limits) -> int:
         """As much as one step can evict, up to a bound."""
         pages = limits.pages_for(limits.max_step_tokens) * len(limits.token_groups)
-        return min(pages * self._instance.storage.page_bytes, _GIB) + BATCH_BYTES
+        page_bytes = sum(each.storage.page_bytes for each in self._instances)
+        return min(pages * page_bytes, _GIB) + BATCH_BYTES
 
 
 def _host_budget(options: EngineOptions, device: torch.device) -> int:

@@ -44,6 +44,11 @@ class SamplingBatch:
         seeds = upload([admission.seed for admission in self.admissions], self._device, np.int64)
         self._shaping = temperature, min_p, top_k, top_p, seeds
 
+    def serves(self, table: SequenceTable, seq_indices: list[int]) -> bool:
+        """Whether its rows are those of these sequences, as they are now admitted."""
+        admissions = [id(table.admissions[seq_index]) for seq_index in seq_indices]
+        return list(map(id, self.admissions)) == admissions
+
     def at(self, lengths: list[int]) -> "SamplingBatch":
         """Set the position of each row's next token, which is its sequence's length."""
         self._lengths = lengths
@@ -156,8 +161,7 @@ class Sampler:
 
     def _batch_for(self, seq_indices: list[int]) -> SamplingBatch:
         """The batch for these rows. Most steps can reuse that of the step before."""
-        admissions = [id(self._table.admissions[seq_index]) for seq_index in seq_indices]
-        if self._last is None or list(map(id, self._last.admissions)) != admissions:
+        if self._last is None or not self._last.serves(self._table, seq_indices):
             self._last = SamplingBatch(self._table, seq_indices)
             for admission in self._last.admissions:
                 self._edits[admission.seq_index] = self._edits_for(admission.sampling)

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from octavo.core.cache_spec import AnyCacheSpec, FullCache
-from octavo.core.options import EngineOptions, ModelOptions
-from octavo.core.speculation import Speculation
+from octavo.core.options import EngineOptions
 from octavo.core.step import Limits, StepPlan
 from octavo.models.build import build_model
 from octavo.models.config.hf import read_config, resolve_dtype
+from octavo.models.draft_heads.build import naming_the_draft
 from octavo.models.model import Model
 from octavo.runner.device import upload
+from octavo.runner.hooks.base import StepHook
 from octavo.runner.hooks.rotary import RotaryHook
 from octavo.runner.model_instance import ModelInstance
 from octavo.runner.sampling.sampler import SamplingBatch
@@ -36,21 +37,20 @@ class DraftModel:
     """
 
     slots_per_sequence = DraftStates.SLOTS_PER_SEQUENCE
+    shares_pages = False
 
     def __init__(
         self,
         target: Model,
         groups: tuple[AnyCacheSpec, ...],
-        speculation: Speculation,
+        repository: Repository,
         options: EngineOptions,
         device: torch.device,
     ) -> None:
-        repository = Repository(_draft_options(options.model, speculation, target.max_length))
-        try:
+        repository = Repository(replace(repository.options, max_model_len=target.max_length))
+        with naming_the_draft(repository):
             config = read_config(repository)
             model = build_model(config, repository.options)
-        except LoadError as error:
-            raise LoadError(f"the draft model {repository}: {error}") from None
         model.drop_tower()  # It drafts from the text alone.
         if model.max_source_length or target.max_source_length:
             raise LoadError(
@@ -72,7 +72,10 @@ class DraftModel:
         dtype = resolve_dtype(config, options.model.dtype)
         self.instance = ModelInstance(model, (_FULL,), repository, options, dtype, device)
 
-    def connect(self, limits: Limits, table: SequenceTable) -> None:
+    def described(self, limits: Limits, weight_bytes: int) -> Limits:
+        return msgspec.structs.replace(limits, draft_cost=self.instance.weight_bytes / weight_bytes)
+
+    def connect(self, limits: Limits, table: SequenceTable, hooks: list[StepHook]) -> None:
         self._table = own = copy(table)
         own.page_tables = table.page_tables[self._group : self._group + 1]
         # The main model may have filled those pages alone.
@@ -126,19 +129,3 @@ class DraftModel:
             rows = upload([ends[index] - 1 for index in done], self._device)
             batch = SamplingBatch(self._table, done).at([lengths.pop(index) for index in done])
             batch.sample(self.instance.model.logits(hidden.index_select(0, rows)))
-
-
-def _draft_options(main: ModelOptions, speculation: Speculation, max_length: int) -> ModelOptions:
-    """The main model's options, without those that describe its own checkpoint."""
-    return replace(
-        main,
-        model=speculation.model or "",
-        revision=speculation.revision,
-        quantization=speculation.quantization,
-        max_model_len=max_length,
-        load_format="dummy" if main.load_format == "dummy" else "auto",
-        runner="generate",
-        hf_overrides=None,
-        rope_scaling=None,
-        mmproj="none",
-    )

@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from octavo.core.step import Limits, StepPlan
+from octavo.runner.hooks.base import StepHook
 from octavo.runner.model_instance import ModelInstance
 from octavo.runner.sequence_table import SequenceTable
 
@@ -21,9 +22,14 @@ class Proposer(Protocol):
     """The runner loads its weights and allocates its cache along with the main model's."""
     slots_per_sequence: int
     """How many recurrent states it keeps for each running sequence."""
+    shares_pages: bool
+    """Whether its cache is as complete as the main model's, and so is offloaded along with that."""
 
-    def connect(self, limits: Limits, table: SequenceTable) -> None:
-        """Allocate the buffers that its steps read."""
+    def described(self, limits: Limits, weight_bytes: int) -> Limits:
+        """The limits, with what a scheduler must know of it beside a model of that size."""
+
+    def connect(self, limits: Limits, table: SequenceTable, hooks: list[StepHook]) -> None:
+        """Allocate the buffers that its steps read. `hooks` are the main model's."""
 
     def observe(self, plan: StepPlan, hidden: Tensor) -> None:
         """Take in a step: `hidden` has the main model's final state for each of the plan's tokens,

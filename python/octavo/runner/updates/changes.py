@@ -38,7 +38,7 @@ class Changes:
 
     def __init__(self, runner: Host, instances: list[ModelInstance], rank: int) -> None:
         self._runner, self._instances = runner, instances
-        self._target = target = instances[0]
+        target = instances[0]
         self._updates = WeightUpdates(target.model, lambda: target.open_weights(rank))
         self._parked: list[ParkedWeights] | None = None
 
@@ -67,7 +67,8 @@ class Changes:
     def _commit(self) -> None:
         self._updates.commit()
         if self._updates.moved:
-            self._target.drop_graphs()
+            for each in self._instances:  # A draft head reads the model's embedding.
+                each.drop_graphs()
             self._updates.moved = False
         self._runner.note_new_weights(secrets.token_hex())
         trim_heap()

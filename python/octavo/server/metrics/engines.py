@@ -28,6 +28,10 @@ _COUNTERS = [
     ("kv_offload_dropped_bytes", "offload_dropped_bytes", "Bytes that missed a tier."),
     ("kv_offload_disk_errors", "offload_disk_errors", "Failed writes, and damaged files."),
 ]
+_BY_POSITION = [
+    ("spec_decode_num_verified_tokens_per_pos", "drafts_by_position", "Drafts, by position."),
+    ("spec_decode_num_accepted_tokens_per_pos", "accepted_by_position", "Those accepted."),
+]
 _TOKEN_COUNTERS = [
     ("prompt_tokens", "prompt", "Prompt tokens, cached or not."),
     ("prompt_tokens_cached", "cached", "Prompt tokens that were cached."),
@@ -65,9 +69,18 @@ class EngineMetrics:
         usage = GaugeMetricFamily("vllm:kv_cache_usage_perc", "The share held.", labels=LABELS)
         for own, source in zip(labels, stats, strict=True):
             usage.add_metric(own, cache_use(source))
+        yield from self._by_position(stats)
         yield from (usage, self._successes(), self._cache_config())
         if self._service.llm.requests.limits.lora_slots:
             yield self._adapters()
+
+    def _by_position(self, stats: list[EngineStats]) -> Iterator[Metric]:
+        for name, field, help in _BY_POSITION:
+            metric = CounterMetricFamily(f"vllm:{name}", help, labels=[*LABELS, "position"])
+            for own, source in zip(self._requests.labels, stats, strict=True):
+                for position, count in enumerate(getattr(source, field)):
+                    metric.add_metric([*own, str(position)], count)
+            yield metric
 
     def _successes(self) -> Metric:
         names = [*LABELS, "finished_reason"]
