@@ -29,6 +29,10 @@ YARN = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 32}
 YARN |= {"beta_fast": 32, "beta_slow": 1, "mscale": 0.7, "mscale_all_dim": 1.3}
 
 
+# With fewer heads many scores are exactly zero, and transformers has no rule for ties.
+INDEXER = {"index_n_heads": 20, "index_head_dim": 32, "index_topk": 12}
+
+
 def save_deepseek(folder, model_type="deepseek_v3", original=True, **changes):
     """Also perturbs the routers' biases, which are buffers."""
     settings = deepcopy(DEEPSEEK | changes)  # transformers writes to the rotary settings.
