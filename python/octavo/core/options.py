@@ -105,10 +105,11 @@ class FrontendOptions(OptionGroup):
     tokenizer_revision: str | None = option(
         None, "A branch, tag or commit of the tokenizer on the Hub."
     )
-    tokenizer_mode: Literal["auto", "hf", "slow"] = option(
+    tokenizer_mode: Literal["auto", "hf", "slow", "deepseek_v32", "deepseek_v4"] = option(
         "auto",
         "slow takes transformers' Python or SentencePiece tokenizer, and is refused if the model "
-        "has none.",
+        "has none. deepseek_v32 and deepseek_v4 take the built-in chat template of that name, as "
+        "auto does for such a model if it has no template.",
     )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     seed: Seed = option(0, "Seeds the requests that have no seed of their own.")

@@ -20,7 +20,7 @@ _CODE = code_digest(__file__)
 
 def load_tokenizer(repository: Repository, slow: bool) -> Any:
     """What `AutoTokenizer` gives for the repository's commit, or a `SavedTokenizer` of that."""
-    config, options = _config(repository), repository.options
+    config, options = known_config(repository), repository.options
     files = tokenizer_files(repository, with_code=options.trust_remote_code)
     load = partial(_with_transformers, repository, files, config, slow)
     # transformers corrects the class of some tokenizers by their model's name or config.
@@ -40,7 +40,7 @@ def load_tokenizer(repository: Repository, slow: bool) -> Any:
     return hf
 
 
-def _config(repository: Repository) -> HFConfig | None:
+def known_config(repository: Repository) -> HFConfig | None:
     """None for a GGUF file, whose pipeline must not be rebuilt by the class of its family."""
     if repository.find("config.json"):
         with suppress(LoadError):  # A tokenizer may come from a model that is unknown here.

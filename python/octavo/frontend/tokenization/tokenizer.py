@@ -7,6 +7,7 @@ from typing import Any
 from octavo.core.options import FrontendOptions, ModelOptions
 from octavo.core.validation import InvalidValue
 from octavo.frontend.pinning import tokenizer_repository
+from octavo.frontend.tokenization.built_in import built_in_template
 from octavo.frontend.tokenization.loading import load_tokenizer
 from octavo.frontend.tokenization.saved import SavedTokenizer, template_settings
 
@@ -41,7 +42,10 @@ class Tokenizer:
     @staticmethod
     def load(model: ModelOptions, options: FrontendOptions) -> "Tokenizer":
         repository = tokenizer_repository(model, options)
-        return Tokenizer(load_tokenizer(repository, slow=options.tokenizer_mode == "slow"))
+        hf = load_tokenizer(repository, slow=options.tokenizer_mode == "slow")
+        if template := built_in_template(model, options.tokenizer_mode, bool(hf.chat_template)):
+            hf.chat_template = template
+        return Tokenizer(hf)
 
     def original(self) -> Any:
         """The transformers tokenizer itself. It serves from now on, so changes to it apply."""
