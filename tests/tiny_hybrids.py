@@ -27,6 +27,15 @@ QWEN_EXPERTS = {
     "moe_intermediate_size": 40,
     "shared_expert_intermediate_size": 56,
 }
+# With fewer heads of the indexer, many groups would tie at a score of exactly zero.
+QWEN4 = (
+    QWEN3_5
+    | QWEN_EXPERTS
+    | {"hc_count": 3, "hc_lowrank": 20, "output_gate_type": "sigmoid"}
+    | {"indexer_n_heads": 16, "indexer_head_dim": 16, "indexer_budget": 12}
+    | {"ple_layer_ids": [1, 3], "ple_embed_dim": 64, "heads_per_ngram": 2}
+    | {"ngram_vocab_size_base": 50, "make_ngram_vocab_size_divisible_by": 8, "split_ngram_parts": 3}
+)
 NEMOTRON = {key: value for key, value in SIZES.items() if key != "num_hidden_layers"} | {
     "hybrid_override_pattern": "M-*EM",
     "mamba_num_heads": 12,
@@ -69,6 +78,7 @@ FAMILIES = {
     "qwen3_5_text": QWEN3_5 | {"attention_bias": True, "tie_word_embeddings": True},
     "qwen3_5_moe_text": QWEN3_5 | QWEN_EXPERTS | {"linear_conv_kernel_dim": 3},
     "qwen3_next": DELTA_NET | QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "qwen4_moe_text": QWEN4,
     "nemotron_h": NEMOTRON | {"use_bias": True, "mlp_bias": True},
     "nemotron_h latent": NEMOTRON
     | {"moe_latent_size": 32, "n_group": 4, "topk_group": 2, "norm_topk_prob": False}

@@ -1,13 +1,18 @@
 """Small random models of the families that take images of any size, with their own processors."""
 
 import sys
+from functools import cache
 from importlib import import_module
 from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 import transformers
+from PIL import Image
 
 from tests import tiny, tiny_hybrids
+from tests.tiny_latent import DEEPSEEK, YARN
 from tests.tiny_media import TEMPLATE, byte_tokenizer
 
 _QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -108,6 +113,55 @@ def _pixtral_processor():
         return import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
+class Kimi_K25ImageProcessor(transformers.BaseImageProcessor):
+    """transformers' own rules for sizes and patches, on Pillow, as Kimi's published code has it."""
+
+    model_input_names = ["pixel_values", "image_grid_thw"]  # noqa: RUF012
+
+    def preprocess(self, images, **_):
+        theirs, patches, grids = _kimi_image_module(), [], []
+        limits = self.patch_size, self.merge_size, self.max_patches, self.size["max_height"]
+        for image in transformers.image_utils.make_flat_list_of_images(images):
+            (height, width), padded = theirs.navit_resize(image.height, image.width, *limits)
+            canvas = Image.new("RGB", padded[::-1])
+            canvas.paste(image.resize((width, height), Image.Resampling.BICUBIC))
+            pixels = torch.tensor((np.array(canvas) / 255 - self.image_mean) / self.image_std)
+            pixels = pixels.float().permute(2, 0, 1)[None]
+            cut, *grid = theirs.Kimi_K25ImageProcessor.patchify(None, pixels, self.patch_size)
+            patches.append(cut[0])
+            grids.append([1, *grid])
+        outputs = torch.cat(patches), torch.tensor(grids)
+        return transformers.BatchFeature(dict(zip(self.model_input_names, outputs, strict=True)))
+
+
+@cache
+def _kimi_image_module():
+    """It imports torchvision, for what is not used here."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "torchvision", "torchvision.transforms", "torchvision.transforms.v2":
+            patch.setitem(sys.modules, name, mock.Mock())
+        return import_module("transformers.models.kimi_k25.image_processing_kimi_k25")
+
+
+def _kimi():
+    tokenizer = byte_tokenizer("<|media_pad|>", single="$A")
+    table = {"pos_emb_height": 5, "pos_emb_width": 5}
+    config = transformers.Kimi_K25Config(
+        text_config=DEEPSEEK | {"vocab_size": len(tokenizer), "rope_scaling": dict(YARN)},
+        vision_config=_TOWER | table,
+        projection_hidden_size=_TOWER["hidden_size"],
+        projection_layer_norm_eps=1e-2,
+        image_token_id=len(tokenizer) - 1,
+        tie_word_embeddings=False,
+    )
+    limits = {"max_patches": 90, "size": {"max_height": 16, "max_width": 16}}
+    colours = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
+    images = Kimi_K25ImageProcessor(patch_size=4, merge_size=2, **limits | colours)
+    kind = transformers.Kimi_K25Processor
+    with mock.patch.object(kind, "check_argument_for_proper_class"):
+        return config, kind(images, tokenizer, None, chat_template=_template("<|media_pad|>"))
+
+
 def _template(image):
     return TEMPLATE.replace("<image>\n", image)
 
@@ -127,6 +181,8 @@ FAMILIES = {
     "qwen3_5_moe": lambda: _qwen(
         "qwen3_5_moe", tiny_hybrids.QWEN3_5 | tiny_hybrids.QWEN_EXPERTS, _QWEN3_TOWER
     ),
+    "qwen4_moe": lambda: _qwen("qwen4_moe", tiny_hybrids.QWEN4, _QWEN3_TOWER),
+    "kimi_k25": _kimi,
     "gemma3": _gemma3,
     "mistral3": lambda: _mistral3(
         tiny.LLAMA | {"model_type": "mistral", "sliding_window": None},

@@ -91,7 +91,7 @@ def copied(family, tmp_path):
     return shutil.copytree(family.folder, tmp_path / "copy")
 
 
-@families(*QUICK, "qwen2_5_vl", "ministral3")
+@families(*QUICK, "qwen2_5_vl", "ministral3", "qwen4_moe", "kimi_k25")
 def test_a_mixed_batch_in_chunks_matches_transformers(load, family):
     prompts = [
         family.prompt(*PAIR),

@@ -50,7 +50,8 @@ def test_matches_transformers_and_itself(name, tmp_path, make_llm):
 
 
 @pytest.mark.parametrize(
-    ("name", "shards", "stages"), [("glm4_moe", 2, 2), ("minimax_m2", 2, 2), ("minimax_m2", 4, 1)]
+    ("name", "shards", "stages"),
+    [*(pytest.param(n, 2, 2, marks=pytest.mark.extended) for n in FAMILIES), ("minimax_m2", 4, 1)],
 )
 def test_on_several_ranks_under_transformers_own_names(name, shards, stages, tmp_path, make_llm):
     """On four ranks, two hold each KV head."""

@@ -37,6 +37,7 @@ ToolParserName = Literal[
     "phi4_mini_json",
     "qwen3_coder",
     "qwen3_xml",
+    "qwen4",
     "seed_oss",
     "step3p5",
 ]
@@ -189,7 +190,7 @@ DEEPSEEK_V3 = replace(
 QWEN_XML = _each_within(
     "<tool_call>\n",
     "</tool_call>",
-    names=("qwen3_xml", "qwen3_coder", "mimo", "step3p5"),
+    names=("qwen3_xml", "qwen3_coder", "qwen4", "mimo", "step3p5"),
     head="<function=NAME>\n",
     notation=Tags("<parameter=", ">\n", "\n</parameter>\n"),
     tail="</function>\n",

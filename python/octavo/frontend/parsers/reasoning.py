@@ -21,6 +21,7 @@ ReasoningParserName = Literal[
     "nemotron_v3",
     "openai_gptoss",
     "qwen3",
+    "qwen4",
     "seed_oss",
     "step3p5",
 ]

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from octavo.core.system.files import reading, without_nul
+from octavo.frontend.tokenization import kimi
 from octavo.weights.repository import LoadError, Repository
 
 if TYPE_CHECKING:
@@ -21,11 +22,12 @@ _SETTINGS = "tokenizer_config.json"
 # Without one of these, a tokenizer may well load, and give other tokens.
 _DECISIVE = _WHOLE, _SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"
 _MORE = "additional_chat_templates/*.jinja", "tokenizer.*.json"
+_TIKTOKEN = "tiktoken.model", "*.tiktoken"
 _VOCABULARIES = (
     *("vocab.json", "vocab.txt", "merges.txt", "normalizer.json", "tekken.json", "emoji.json"),
     *("tokenizer.model", "tokenizer.model.v*"),
     *("spiece.model", "sentencepiece*.model", "spm*.model"),
-    *("tiktoken.model", "*.tiktoken", "*.spm", "bpe.codes", "dict.txt", "entity_vocab.json"),
+    *(*_TIKTOKEN, "*.spm", "bpe.codes", "dict.txt", "entity_vocab.json"),
     *("vocab-*.json", "target_vocab.json", "word_*.json", "byte_maps.json", "*.tokenizer"),
 )
 _CUSTOM_VOCABULARIES = "*vocab*", "*.model"
@@ -76,6 +78,20 @@ class TokenizerFiles:
             yield folder
 
 
+class KimiTokenizerFiles(TokenizerFiles):
+    """Kimi's files, which transformers gets to see only once they are converted."""
+
+    def __init__(self, repository: Repository) -> None:
+        super().__init__(repository, with_code=False)
+        self._settings = repository.read_json(_SETTINGS)
+
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        others = {name: data for name, data in self.contents.items() if name != kimi.RANKS}
+        with _written(others | kimi.converted(self.contents[kimi.RANKS], self._settings)) as folder:
+            yield folder
+
+
 class GgufTokenizerFiles:
     """Like `TokenizerFiles`, for the files that a GGUF header stands for, made on demand."""
 
@@ -109,6 +125,15 @@ AnyTokenizerFiles = TokenizerFiles | GgufTokenizerFiles
 def tokenizer_files(repository: Repository, with_code: bool) -> AnyTokenizerFiles:
     if repository.gguf:
         return GgufTokenizerFiles(repository.gguf.file)
+    if with_code or repository.has(_WHOLE) or not any(classes := own_classes(repository)):
+        return TokenizerFiles(repository, with_code)
+    if kimi.CLASS in classes and repository.has(kimi.RANKS):
+        return KimiTokenizerFiles(repository)
+    if repository.matching(*_TIKTOKEN):  # transformers would split texts by a pattern of its own.
+        raise LoadError(
+            f"the tokenizer of {repository} is a tiktoken file, and only the model's own code says "
+            f"how it splits a text. Pass trust_remote_code=True, or name another with tokenizer=."
+        )
     return TokenizerFiles(repository, with_code)
 
 

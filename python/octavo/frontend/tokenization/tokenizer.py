@@ -8,21 +8,12 @@ from octavo.core.options import FrontendOptions, ModelOptions
 from octavo.core.validation import InvalidValue
 from octavo.frontend.pinning import tokenizer_repository
 from octavo.frontend.tokenization.built_in import built_in_template
+from octavo.frontend.tokenization.byte_level import BYTE_LEVEL
 from octavo.frontend.tokenization.loading import load_tokenizer
 from octavo.frontend.tokenization.saved import SavedTokenizer, template_settings
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_TOKENS = 16 << 10
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)).difference(printable))
-    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
-
-
-_BYTE_LEVEL = _byte_level_alphabet()
 
 
 class Tokenizer:
@@ -89,8 +80,8 @@ class Tokenizer:
             return b""
         if self._byte_level and token_id in self.added:
             return token.encode()
-        if self._byte_level and all(symbol in _BYTE_LEVEL for symbol in token):
-            return bytes(_BYTE_LEVEL[symbol] for symbol in token)
+        if self._byte_level and all(symbol in BYTE_LEVEL for symbol in token):
+            return bytes(BYTE_LEVEL[symbol] for symbol in token)
         if match := _BYTE_FALLBACK.fullmatch(token):
             return bytes.fromhex(match[1])
         # Decoders drop a leading space at the start of a text, so decode behind another token.

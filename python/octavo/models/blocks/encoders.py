@@ -47,6 +47,8 @@ class Layout(NamedTuple):
     """Each token's rotary cosines and then its sines, in float32."""
     windows: Sequence[tuple[int, int]] = ()
     """If tokens see only their own window: for each run of equal ones, their count and length."""
+    interleaved: bool = False
+    """Whether rotary pairs neighbouring channels."""
 
 
 class FullAttention(Mixer):
@@ -114,7 +116,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: flo
         query, key, value = (pad(each, (0, -size % _ALIGNMENT)) for each in (query, key, value))
     if layout.cos_sin is not None:
         rows = torch.arange(len(query), dtype=torch.int32, device=query.device)
-        ops.rotate_and_cache(query, key, positions=rows, cos_sin=layout.cos_sin)
+        ops.rotate_and_cache(
+            query, key, positions=rows, cos_sin=layout.cos_sin, interleaved=layout.interleaved
+        )
     run = _attend_in_torch if ops.is_gpu(query.device) else _attend_natively
     return run(query, key, value, layout.windows or [(1, len(query))], scale)[..., :size].flatten(1)
 

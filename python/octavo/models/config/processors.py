@@ -19,8 +19,9 @@ def image_processor_of(values: dict[str, Any], overrides: dict[str, Any]) -> Any
     """transformers' image processor for Pillow, from a checkpoint's settings and the user's."""
     import transformers
 
-    from octavo.models.config.pillow_processors import stand_in
+    from octavo.models.config.pillow_processors import in_transformers_terms, stand_in
 
+    values = in_transformers_terms(values)
     name = str(values.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil") + "Pil"
     name = name.replace("Qwen2_5_VL", "Qwen2VL")  # A name that early fine-tunes were saved with.
     if (kind := getattr(transformers, name, None) or stand_in(name)) is None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from octavo.layers.norm import NormSpec
-from octavo.models.architecture import WRAPPED_TEXT_MODEL, Names, biases
+from octavo.models.architecture import WRAPPED_TEXT_MODEL, Architecture, Names, biases
 from octavo.models.blocks.attention import GatedAttention
 from octavo.models.blocks.builder import by_layer_type
 from octavo.models.blocks.delta_net import DeltaNetSpec, GatedDeltaNet
@@ -32,27 +32,24 @@ def qwen3_next(config: HFConfig, max_length: int | None) -> Decoder:
 
 
 def qwen3_5(config: HFConfig, max_length: int | None) -> Decoder:
-    return _decoder(config, max_length, _names(config), MLP)
+    return _decoder(config, max_length, names_of(config), MLP)
 
 
 def qwen3_5_moe(config: HFConfig, max_length: int | None) -> Decoder:
     mlp = partial(with_shared_expert, config=config.get_text_config(), renormalize=True)
-    return _decoder(config, max_length, _names(config), mlp)
+    return _decoder(config, max_length, names_of(config), mlp)
 
 
-def _names(config: HFConfig) -> Names:
+def names_of(config: HFConfig) -> Names:
     """A config of the language model alone may come with a checkpoint that has the tower too."""
     return _TEXT_NAMES if config.get_text_config() is config else _WRAPPED_NAMES
 
 
-def _decoder(
-    config: HFConfig, max_length: int | None, names: Names, mlp: MakeMLP, **layout: Any
-) -> Decoder:
+def like_qwen3_5(config: HFConfig, max_length: int | None) -> Architecture:
+    """The architecture of a config's language model, with M-RoPE if it takes images."""
     text = config.get_text_config()
-    if (gate := getattr(text, "output_gate_type", None)) not in (None, "silu", "swish"):
-        raise unsupported("output_gate_type", gate, "silu, swish")
     rotary = rotary_of(text, max_length, partial=True)
-    architecture = like_llama(
+    return like_llama(
         text,
         max_length,
         tied_head=config.tie_word_embeddings,
@@ -61,14 +58,26 @@ def _decoder(
         head_norms=True,
         **biases(text.attention_bias, mlp=False),
     )
-    spec = DeltaNetSpec(
+
+
+def delta_net_of(text: HFConfig, **settings: Any) -> DeltaNetSpec:
+    return DeltaNetSpec(
         key_heads=text.linear_num_key_heads,
         value_heads=text.linear_num_value_heads,
         key_size=text.linear_key_head_dim,
         value_size=text.linear_value_head_dim,
         kernel_size=text.linear_conv_kernel_dim,
-        **layout,
+        **settings,
     )
+
+
+def _decoder(
+    config: HFConfig, max_length: int | None, names: Names, mlp: MakeMLP, **layout: Any
+) -> Decoder:
+    text = config.get_text_config()
+    if (gate := getattr(text, "output_gate_type", None)) not in (None, "silu", "swish"):
+        raise unsupported("output_gate_type", gate, "silu, swish")
+    architecture, spec = like_qwen3_5(config, max_length), delta_net_of(text, **layout)
     mixers = {FULL: GatedAttention, "linear_attention": partial(GatedDeltaNet, spec=spec)}
     tower = None if text is config else Qwen3Tower(config, architecture.max_length)
     mixer = by_layer_type(text.layer_types, mixers)
