@@ -354,7 +354,7 @@ def _gather_rows(stored: torch.dtype | None, make: Inputs) -> Trial:
     return _named("gather_rows", out, table, ids, scales, 0.5, first=4)
 
 
-def _streams(op: str, make: Inputs) -> Trial:
+def _gated_streams(op: str, make: Inputs) -> Trial:
     """A trial of one of the ops of gated residual streams."""
     streams, other = (make.rows(2, 3 * 72).unflatten(1, (3, 72)) for _ in range(2))
     branch, gates, weights = make.rows(2, 72), make.rows(2, 3), make.parameters(2, 3, 72)
@@ -530,7 +530,7 @@ TRIALS: dict[str, Prepare] = {
     "gather_rows fp8": partial(_gather_rows, _FP8),
     "gather_rows NVFP4": partial(_gather_rows, torch.uint8),
     **{
-        op: partial(_streams, op)
+        op: partial(_gated_streams, op)
         for op in ("add_to_streams", "norm_streams", "gated_sum", "inject_value")
     },
     "mean_squares": lambda m: _named("mean_squares", m.rows(3, 72), 48),
