@@ -16,6 +16,10 @@ from octavo.ops.lora import Pair, Segments
 from octavo.ops.moe.experts import ClampedSwiGLU
 from octavo.ops.moe.routing import Blocks, Routing
 from octavo.ops.quant.weights import Weight, dequantize
+from octavo.ops.references.gated_streams import add_to_streams as add_to_streams
+from octavo.ops.references.gated_streams import gated_sum as gated_sum
+from octavo.ops.references.gated_streams import inject_value as inject_value
+from octavo.ops.references.gated_streams import norm_streams as norm_streams
 from octavo.ops.references.pooling import pool_groups as pool_groups
 from octavo.ops.references.streams import collapse_streams as collapse_streams
 from octavo.ops.references.streams import read_streams as read_streams
@@ -84,43 +88,6 @@ def norm_by_squares(
 ) -> None:
     part = (torch.arange(x.shape[1], device=x.device) >= split).long()
     x.copy_(x * (squares.double()[:, part] / ranks + eps).rsqrt() * weight)
-
-
-def add_to_streams(streams: Tensor, branch: Tensor, gates: Tensor) -> None:
-    streams.copy_(streams + 2 * gates.double().sigmoid()[..., None] * branch[:, None])
-
-
-def norm_streams(
-    streams: Tensor,
-    weight: Tensor,
-    branch: Tensor | None = None,
-    gates: Tensor | None = None,
-    *,
-    eps: float,
-) -> Tensor:
-    if branch is not None and gates is not None:
-        add_to_streams(streams, branch, gates)
-    return (F.rms_norm(streams.double(), streams.shape[2:], eps=eps) * weight).to(streams.dtype)
-
-
-def gated_sum(x: Tensor, gates: Tensor) -> Tensor:
-    return (x * gates.double().sigmoid()).sum(1).to(x.dtype)
-
-
-def inject_value(
-    streams: Tensor,
-    keys: Tensor,
-    value: Tensor,
-    match_weight: Tensor,
-    weight: Tensor,
-    *,
-    eps: float,
-) -> Tensor:
-    query, key = (F.rms_norm(x.double(), x.shape[2:], eps=eps) for x in (streams, keys))
-    match = (query * key * match_weight).sum(2, keepdim=True) / math.sqrt(streams.shape[2])
-    added = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * value[:, None]
-    streams.copy_(streams + added)
-    return norm_streams(added, weight, eps=eps).to(streams.dtype)
 
 
 def activate(x: Tensor, activation: Activation, *, gated: bool = False) -> Tensor:
