@@ -19,19 +19,21 @@ class _ByGroup(Layer):
         super().__init__()
         self.name = name
         self._groups, self._rows, self._columns = groups, rows, columns
-        self._held = range(groups)
+        self._held, self._held_columns = range(groups), range(columns)
 
     @property
     def weight_count(self) -> int:
-        return len(self._held) * self._rows * self._columns
+        return len(self._held) * self._rows * len(self._held_columns)
 
-    def keep_groups(self, held: range) -> None:
-        self._held = held
+    def keep_groups(self, held: range, columns: range | None = None) -> None:
+        """With only some `columns`, the result is a part of a sum."""
+        self._held, self._held_columns = held, columns or self._held_columns
 
     def _read(self, loader: Loader, role: Role) -> list[ops.Weight]:
         """The matrix of each group that this rank holds."""
         rows, held = self._rows, self._held
-        shard = ShardSpec(rows=(range(held.start * rows, held.stop * rows),))
+        columns = self._held_columns if len(self._held_columns) < self._columns else None
+        shard = ShardSpec((range(held.start * rows, held.stop * rows),), columns)
         weight = loader.linear(
             self.name, self._groups * rows, self._columns, shard=shard, role=role
         )
@@ -55,7 +57,7 @@ class GroupedLinear(_ByGroup):
         scheme = None if ops.is_gpu(device) else quantization.scheme(self.name, "block", device)
         if scheme is None:
             return super().weight_bytes(dtype, device, quantization)
-        return len(self._held) * scheme.bytes_of(self._rows, self._columns)
+        return len(self._held) * scheme.bytes_of(self._rows, len(self._held_columns))
 
     def load(self, loader: Loader) -> None:
         # A GPU keeps floats, so rounding them as they load would gain nothing.

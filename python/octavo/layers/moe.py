@@ -127,3 +127,33 @@ class RoutingBias(Layer):
 
     def load(self, loader: Loader) -> None:
         self.values = loader.vector(self.name, self.experts)
+
+
+class RoutingTable(Layer):
+    """The experts that each token of the vocabulary goes to."""
+
+    def __init__(self, name: str, vocabulary: int, top_k: int, experts: int) -> None:
+        super().__init__()
+        self.name = name
+        self.shape = vocabulary, top_k
+        self.experts = experts
+
+    @property
+    def weight_count(self) -> int:
+        return math.prod(self.shape)
+
+    def weight_bytes(
+        self, dtype: torch.dtype, device: torch.device, quantization: Quantization
+    ) -> int:
+        return self.weight_count * torch.int32.itemsize
+
+    def load(self, loader: Loader) -> None:
+        table = loader.integers(self.name, *self.shape)
+        if loader.checkpoint.is_dummy:  # Spread evenly, as a real one is.
+            table.copy_(torch.arange(self.weight_count).view(self.shape) % self.experts)
+        if table.min() < 0 or table.max() >= self.experts:
+            raise LoadError(
+                f"tensor {self.name} names an expert beyond the {self.experts} in config.json. The "
+                f"two must come from the same model."
+            )
+        self.values = table.to(loader.device, torch.int32)

@@ -1,48 +1,30 @@
 """A cache with one entry for each group of neighbouring tokens."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from octavo import ops
-from octavo.core.cache_spec import AnyCacheSpec, CachePart, FullCache, PendingCache, WindowCache
-from octavo.layers.base import Batch, CachingLayer
+from octavo.core.cache_spec import AnyCacheSpec, CachePart, FullCache, PendingCache
+from octavo.layers.base import Batch
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary, StepRotary
-from octavo.ops.attention import planes
+from octavo.layers.rows import RowStore
 from octavo.ops.pooling import MAX_POOLED_WIDTH
-from octavo.ops.runtime.native import _C
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
 
 
-class _Rows(CachingLayer):
-    rows: Tensor
-    group: int
-
-    def __init__(self, spec: AnyCacheSpec) -> None:
-        super().__init__()
-        self._spec = spec
-
-    @property
-    def weight_count(self) -> int:
-        return 0
+class _PendingInputs(RowStore):
+    """The inputs of tokens whose group has not ended, or that the next group pools too."""
 
     @property
     def cache_spec(self) -> AnyCacheSpec:
-        return self._spec
-
-    def load(self, loader: Loader) -> None:
-        pass
-
-    def bind_cache(self, parts: Sequence[Tensor], group: int) -> None:
-        (self.rows,), self.group = parts, group
-
-    def copy_pages(self, pairs: Tensor) -> None:
-        _C.copy_pages(planes(self.rows), planes(self.rows), pairs)
+        spec = super().cache_spec
+        return spec if self.window else PendingCache(parts=spec.parts)
 
 
-class PooledCache(_Rows):
+class PooledCache(RowStore):
     """The entries that `ops.pool_groups` makes of every `ratio` tokens.
 
     The inputs that wait for their group's last token are cached too, by position. So a prefix hit,
@@ -68,12 +50,10 @@ class PooledCache(_Rows):
                 f"cannot pool {ratio} tokens into an entry of {width} channels; Octavo pools up to "
                 f"256 into a multiple of 16, up to {MAX_POOLED_WIDTH}"
             )
-        super().__init__(FullCache(parts=(CachePart(1, width, ratio),)))
-        self.width = width
+        super().__init__(1, width, name=position_bias)
         self.ratio = ratio
         self.gated = gated
         self.overlap = overlap
-        self.name = position_bias
         self.norm = norm
         self.rotary = rotary
         self.interleaved = interleaved
@@ -81,10 +61,12 @@ class PooledCache(_Rows):
         self.channels = width * (2 if overlap else 1)
         """How many values a token has, and how many gates."""
         angles = 2 * len(rotary.spec.frequencies) if isinstance(rotary, StepRotary) else 0
-        parts = (CachePart(1, self.channels * (2 if gated else 1) + -(-angles // 16) * 16),)
-        self.pending = _Rows(
-            WindowCache(2 * ratio, parts=parts) if overlap else PendingCache(parts=parts)
-        )
+        columns = self.channels * (2 if gated else 1) + -(-angles // 16) * 16
+        self.pending = _PendingInputs(1, columns, window=2 * ratio if overlap else 0)
+
+    @property
+    def cache_spec(self) -> AnyCacheSpec:
+        return FullCache(parts=(CachePart(1, self.width, self.ratio),))
 
     @property
     def weight_count(self) -> int:
@@ -92,6 +74,11 @@ class PooledCache(_Rows):
 
     def load(self, loader: Loader) -> None:
         self._bias = loader.vector(self.name, self.ratio, self.channels) if self.name else None
+
+    def source(
+        self, batch: Batch, selection: ops.Selection | None = None, values: RowStore | None = None
+    ) -> ops.RowSource:
+        return replace(super().source(batch, selection, values), ratio=self.ratio)
 
     def forward(self, values: Tensor, gates: Tensor | None, batch: Batch) -> None:
         pending, norm, rotary = self.pending, self.norm, self.rotary

@@ -43,12 +43,12 @@ class Loader:
         if self.checkpoint.is_dummy:
             return (self.tensor(name, *shape).float().abs() * 2**40).long().cpu()
         stored = self.checkpoint.read(name, *shape)
-        if stored.dtype != torch.int64:
+        if stored.dtype not in (torch.int32, torch.int64):
             raise LoadError(
                 f"tensor {name} is {stored.dtype}, not torch.int64, so its values are lost. Use a "
                 f"checkpoint that was not converted so."
             )
-        return stored.to("cpu", copy=True)
+        return stored.to("cpu", torch.int64, copy=True)
 
     def matrix(self, name: str, rows: int, columns: int) -> Tensor:
         """A weight matrix, for the caller to pack or copy."""

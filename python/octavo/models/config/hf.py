@@ -120,7 +120,8 @@ def head_size_of(config: HFConfig) -> int:
 def rope_parameters_of(config: HFConfig, layer_type: str = FULL) -> dict[str, Any]:
     """The rotary settings of one layer type. Empty if the model has no rotary positions."""
     parameters = getattr(config, "rope_parameters", None) or {}
-    return parameters.get(layer_type, parameters) or {}
+    # DeepSeek-V4 has no full attention. Its layers that see the whole sequence are "compress".
+    return parameters.get(layer_type, parameters.get("compress", parameters)) or {}
 
 
 def states_scaled_length(config: HFConfig) -> bool:

@@ -35,6 +35,7 @@ _FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
 _ALIASES = {
     "awq_marlin": "awq",
     "compressed_tensors": "compressed-tensors",
+    "deepseek_v4_fp8": "fp8",
     "gptq_marlin": "gptq",
     "gptq_marlin_24": "gptq",
     "modelopt_fp4": "modelopt",

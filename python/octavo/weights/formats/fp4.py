@@ -12,6 +12,8 @@ from octavo.weights.rounding import Scheme
 
 NVFP4, MXFP4 = Scheme.of_blocks("NVFP4"), Scheme.of_blocks("MXFP4")
 GROUP_SIZES = {NVFP4: 16, MXFP4: 32}
+CODES = torch.uint8, torch.int8
+"""The types in which pairs of codes are stored."""
 
 _NAN_EXPONENT = 255
 _NAN_E4M3 = 0x7F
@@ -19,16 +21,16 @@ _NAN_E4M3 = 0x7F
 
 def read_nvfp4(module: Module, codes: str, factor: Tensor) -> ops.BlockWeight:
     """The weight `codes * weight_scale * factor`, where `codes` is a tensor's suffix."""
-    scales = _scales(module, NVFP4, torch.float8_e4m3fn)
+    scales = _scales(module, "weight_scale", NVFP4, torch.float8_e4m3fn)
     if scales.view(torch.uint8).max() >= _NAN_E4M3:
         raise module.error("weight_scale", "holds a scale that is negative or NaN")
     return ops.BlockWeight.from_nvfp4(_codes(module, codes), scales, factor)
 
 
-def read_mxfp4(module: Module, codes: str) -> ops.BlockWeight:
-    """The weight `codes * 2 ** (weight_scale - 127)`."""
-    exponents = _scales(module, MXFP4, torch.uint8, torch.float8_e8m0fnu)
-    check_exponents(module, "weight_scale", exponents)
+def read_mxfp4(module: Module, codes: str, scales: str = "weight_scale") -> ops.BlockWeight:
+    """The weight `codes * 2 ** (scales - 127)`."""
+    exponents = _scales(module, scales, MXFP4, torch.uint8, torch.float8_e8m0fnu)
+    check_exponents(module, scales, exponents)
     return ops.BlockWeight.from_mxfp4(_codes(module, codes), exponents)
 
 
@@ -38,11 +40,11 @@ def check_exponents(module: Module, suffix: str, exponents: Tensor) -> None:
 
 
 def _codes(module: Module, suffix: str) -> Tensor:
-    return module.read(suffix, [torch.uint8], module.rows, module.columns // 2)
+    return module.read(suffix, CODES, module.rows, module.columns // 2).view(torch.uint8)
 
 
-def _scales(module: Module, scheme: Scheme, *dtypes: torch.dtype) -> Tensor:
+def _scales(module: Module, suffix: str, scheme: Scheme, *dtypes: torch.dtype) -> Tensor:
     size = GROUP_SIZES[scheme]
     if module.columns % size:
-        raise module.error("weight_scale", f"cannot put {module.columns} columns in {size}s")
-    return module.read("weight_scale", dtypes, module.rows, module.columns // size)
+        raise module.error(suffix, f"cannot put {module.columns} columns in {size}s")
+    return module.read(suffix, dtypes, module.rows, module.columns // size)
