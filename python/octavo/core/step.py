@@ -8,7 +8,7 @@ from operator import add
 from msgspec import Struct
 from msgspec.structs import replace
 
-from octavo.core.cache_spec import AnyCacheSpec, CrossCache, FullCache
+from octavo.core.cache_spec import AnyCacheSpec, CrossCache, FullCache, WindowCache
 from octavo.core.messages import Adapter, EncoderInput, MultiModalItem, Sampling, TokenLogprobs
 from octavo.core.transfers import Offloading
 
@@ -111,6 +111,20 @@ class Limits(Struct, frozen=True, kw_only=True):
     def token_groups(self) -> tuple[AnyCacheSpec, ...]:
         """The groups that cache a sequence's own tokens."""
         return tuple(group for group in self.groups if not isinstance(group, CrossCache))
+
+    @property
+    def full_groups(self) -> list[int]:
+        """The numbers of the groups that keep every page."""
+        return [g for g, kind in enumerate(self.groups) if isinstance(kind, FullCache)]
+
+    @property
+    def window_groups(self) -> list[int]:
+        return [g for g, kind in enumerate(self.groups) if isinstance(kind, WindowCache)]
+
+    @property
+    def has_landmarks(self) -> bool:
+        """Whether windows take so many pages that they stay cached only where hits may end."""
+        return not self.state_slots and len(self.window_groups) >= 8 * len(self.full_groups) > 0
 
     @property
     def cross_groups(self) -> range:

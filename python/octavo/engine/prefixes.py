@@ -29,6 +29,8 @@ class Prefix:
     """Whether the next sequence to compute the page should leave a snapshot that stays."""
     demand: int = 0
     """How many sequences have resumed from its snapshot. One that could not counts as two."""
+    is_landmark: bool = False
+    """Whether a hit is likely to end with it, so that the pages of windows should stay for one."""
     length: int = 0
     """How many pages it has, with those before it."""
     digest: bytes = b""

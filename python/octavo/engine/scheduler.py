@@ -16,6 +16,7 @@ from octavo.core.messages import Delta, Request
 from octavo.core.step import Admission, Limits, StepResult
 from octavo.engine.batch import ScheduledBatch, ScheduledSeq
 from octavo.engine.cache.hybrid import HybridCacheManager
+from octavo.engine.cache.landmarks import LandmarkCacheManager
 from octavo.engine.cache.manager import CacheManager
 from octavo.engine.features.drafts import Drafter
 from octavo.engine.features.lora_slots import LoraSlots
@@ -37,7 +38,8 @@ class Scheduler:
         self._adapters = LoraSlots(limits.lora_slots, patience=limits.max_sequences)
         self._arrivals = count()
         self.requests: dict[str, dict[int, Sequence]] = {}
-        manager = HybridCacheManager if limits.state_slots else CacheManager
+        paged = LandmarkCacheManager if limits.has_landmarks else CacheManager
+        manager = HybridCacheManager if limits.state_slots else paged
         self.cache = manager(limits, prefix_caching)
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, RunningState] = {}  # By priority, then oldest first.

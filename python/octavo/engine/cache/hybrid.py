@@ -13,7 +13,6 @@ All but a beam's are at the end of a page. Keeping one costs no copy: a step wri
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator
 from heapq import merge
-from itertools import islice
 from operator import attrgetter
 
 from octavo.core.step import Limits, StepPlan
@@ -26,7 +25,6 @@ from octavo.engine.cache.watcher import CacheWatcher
 from octavo.engine.prefixes import Prefix
 from octavo.engine.sequence import RunningState, Sequence
 
-_LOOKAHEAD = 8  # Waiting sequences that can ask a full step for a snapshot.
 _POPULAR = 2  # The least demand of a snapshot that is held.
 
 
@@ -119,9 +117,7 @@ class HybridCacheManager(CacheManager):
 
     def complete(self, step: ScheduledBatch, waiting: Collection[Sequence]) -> None:
         """Name the slots. Only now is it known which snapshots the waiting sequences want."""
-        if not step.budget:  # The scheduler has not looked at them, and the step may pass them by.
-            for sequence in islice(waiting, _LOOKAHEAD):
-                self.find_hit(sequence)
+        self._look_ahead(step, waiting)
         self._crowded = bool(waiting) and self.slots.available <= self._eighth + 1
         plan, row, spent = step.plan, 0, []
         for (sequence, state, *_), start, count in zip(

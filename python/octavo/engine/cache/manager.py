@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from octavo.core.cache_spec import CacheSpec
 from octavo.core.step import Limits, StepPlan
@@ -14,6 +14,8 @@ from octavo.engine.cache.pool import PagePool
 from octavo.engine.cache.watcher import CacheWatcher
 from octavo.engine.prefixes import Claim, Prefix, PrefixIndex
 from octavo.engine.sequence import RunningState, Sequence
+
+_LOOKAHEAD = 8  # Waiting sequences that can tell a full step where they would resume.
 
 
 class CacheManager:
@@ -148,6 +150,11 @@ class CacheManager:
     def slot_use(self) -> tuple[int, int]:
         """How many slots of recurrent state sequences hold, and how many they can get."""
         return 0, 0
+
+    def _look_ahead(self, step: ScheduledBatch, waiting: Collection[Sequence]) -> None:
+        if not step.budget:  # The scheduler has not looked at them, and the step may pass them by.
+            for sequence in islice(waiting, _LOOKAHEAD):
+                self.find_hit(sequence)
 
     def _namespace(self, sequence: Sequence) -> Hashable:
         """All that the sequence's pages depend on, other than tokens, their types and media."""

@@ -25,8 +25,9 @@ class PagePool:
         self._recycled: list[int] = []
         self._untouched = 0
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._demoted: OrderedDict[int, None] = OrderedDict()  # Idle too, and evicted first.
         self.on_removal: Callable[[Prefix, int, int, bool], None] = lambda *_: None
-        """Gets the prefix, group and page that stop being offered, and whether by eviction."""
+        """Gets the prefix, group and page that stop being offered, and whether it merits saving."""
 
     @property
     def available(self) -> int:
@@ -42,15 +43,17 @@ class PagePool:
         elif self._untouched < self.size:
             page, self._untouched = self._untouched, self._untouched + 1
         else:
-            page, _ = self._idle.popitem(last=False)
+            merits_saving = not self._demoted
+            page, _ = (self._demoted or self._idle).popitem(last=False)
             prefix, group = self._published.pop(page)
             del self._entries(prefix)[group]
-            self.on_removal(prefix, group, page, True)
+            self.on_removal(prefix, group, page, merits_saving)
         self._holders[page] = 1
         return page
 
     def share(self, page: int) -> int:
         self._idle.pop(page, None)
+        self._demoted.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
         return page
 
@@ -70,14 +73,19 @@ class PagePool:
             entries[group] = page
             self._published[page] = prefix, group
 
+    def demote(self, page: int) -> None:
+        """Have a cached page that nobody holds be evicted before all others, and not be saved."""
+        if page in self._idle:
+            self._demoted[page] = self._idle.pop(page)
+
     def withdraw(self, prefix: Prefix) -> None:
         """Stop offering a prefix's pages, so that they are recycled before any other is evicted."""
         while entries := self._entries(prefix):
             group, page = entries.popitem()
             del self._published[page]
             self.on_removal(prefix, group, page, False)
-            if page in self._idle:
-                del self._idle[page]
+            if not self.is_held(page):
+                del (self._demoted if page in self._demoted else self._idle)[page]
                 self._recycled.append(page)
 
     def withdraw_all(self) -> None:

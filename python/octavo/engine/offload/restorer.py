@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from octavo.core.cache_spec import FullCache
 from octavo.core.step import Limits
 from octavo.core.transfers import STATE, CancelLoads, Entry, Find, Load, Name, Tier
 from octavo.engine.cache.manager import CacheManager
@@ -72,7 +71,7 @@ class Restorer:
         self._tokens = tokens
         self._page_size = limits.page_size
         self._entry_bytes = limits.offloading.entry_bytes
-        self._unbroken = [g for g, kind in enumerate(limits.groups) if isinstance(kind, FullCache)]
+        self._unbroken = limits.full_groups
         self._searches: WeakKeyDictionary[Sequence, _Search] = WeakKeyDictionary()
         self._loads: deque[_Loading] = deque()  # A rank runs them in this order.
         self._overdue: Job | None = None

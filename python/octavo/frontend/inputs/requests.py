@@ -155,7 +155,7 @@ class RequestFactory:
         return replace(prepared, request=structs.replace(prepared.request, priority=priority))
 
     def _resume_points(self, tokens: list[int]) -> tuple[int, ...]:
-        if not self.limits.state_slots:
+        if not (self.limits.state_slots or self.limits.has_landmarks):
             return ()
         end_of_turn = self.defaults.eos_tokens
         special = self._tokenizer.special_ids if self._tokenizer else end_of_turn
