@@ -24,7 +24,8 @@ from tests.models.test_hybrids import (
     assert_matches,
     edit_config,
 )
-from tests.ops.harness import GPU_BACKENDS
+from tests.ops.harness import CPU_BACKENDS, GPU_BACKENDS
+from tests.runner.test_not_finite import finish
 from tests.tiny_latent import DEEPSEEK, YARN, save_deepseek
 
 pytestmark = [
@@ -141,6 +142,23 @@ def test_on_a_gpu(name, tmp_path, make_llm):
 def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(tmp_path, make_llm):
     model = save_deepseek(tmp_path, **PUBLISHED_ROWS, first_k_dense_replace=2)
     assert_bfloat16_strays_little(make_llm, tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [CPU_BACKENDS[-1], pytest.param(GPU_BACKENDS[0], marks=pytest.mark.extended)],
+    ids=str,
+)
+def test_a_nan_reaches_no_earlier_token_and_so_no_other_request(backend, tmp_path, make_llm):
+    model, sound = save_deepseek(tmp_path, first_k_dense_replace=2), [*range(3, 21)]
+    model.model.embed_tokens.weight.data[100] = torch.nan
+    model.save_pretrained(tmp_path)
+    with backend.selected():
+        llm = make_llm(tmp_path, device=backend.device, dtype="bfloat16", **SMALL)
+        spoiled = finish(llm, spoiled={"prompt": [*sound[:17], 100, 5], "max_tokens": 1})
+        assert "not finite" in spoiled["spoiled"].error
+        (output,) = tiny.generate(llm, {"prompt_token_ids": sound}, logprobs=1, max_tokens=1)
+    assert output.num_cached_tokens == 16 and output.outputs[0].cumulative_logprob > -20
 
 
 def test_kimis_config_as_it_is_published(tmp_path, make_llm):

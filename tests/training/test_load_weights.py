@@ -39,6 +39,7 @@ def test_every_kind_of_model(name, names, pairs, load):
         ("qwen2_moe", {"quantization": "fp8"}),
         ("llama", layout(2, 2) | {"quantization": "int8"}),
         ("qwen2_moe", layout(2)),
+        ("deepseek_v3", layout(2) | {"quantization": "int8"}),
         ("llama", {"load_format": "dummy", "dtype": "float32"}),
     ],
 )

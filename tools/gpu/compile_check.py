@@ -29,6 +29,7 @@ INSTRUCTIONS = {
     "attention_(prefill|decode|sliced)_kernel": MMA,
     "attend_rows_mma_kernel": MMA,
     "score_entries_mma_kernel": ("HMMA",),
+    "grouped_linear_mma_kernel": ("HMMA",),
     "mixed_mma_kernel.*CodesE[012]": MMA,
     "mixed_mma_kernel.*CodesE[34]": ("HMMA.SP", "LDSM", "LDGSTS"),
     "block_(matmul|experts)_kernel.*MmaSums": ("HMMA",),

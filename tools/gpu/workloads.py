@@ -16,6 +16,7 @@ from octavo import ops
 from octavo.ops import reference
 from octavo.ops.attention import split_tickets
 from octavo.ops.checks.compare import tensors_of
+from octavo.ops.runtime.invariance import batch_invariant
 from tools.gpu.bench import Bench
 
 FP8 = torch.float8_e4m3fn
@@ -153,6 +154,39 @@ def latent_attention(
         lambda: [reference.attend_rows(query[:tokens], [source], *first, **options)],
         min(source.keys.nbytes, len(query) * (top_k or length) * 1152) + 2 * query.nbytes,
         2 * len(query) * heads * (576 + 512) * (top_k or length - queries / 2),
+    )
+
+
+def rotate_rows(bench: Bench) -> Workload:
+    """The norm and rotary of DeepSeek-V3's rows."""
+    x = bench.random(bench.size(32768, 2), 1, 576)
+    options = {"norm_size": 512, "weight": bench.random(512).float(), "rotary_start": 512}
+    options |= {"positions": bench.ints(range(len(x))), "cos_sin": bench.random(len(x), 64).float()}
+
+    def rotated(op: Callable[..., None]) -> list[Tensor]:
+        op(x, out := torch.empty_like(x), interleaved=True, **options)
+        return [out]
+
+    run, expected = (partial(rotated, source.rotate_rows) for source in (ops, reference))
+    return Workload(run, expected, 2 * x.nbytes + len(x) * 64 * 4)
+
+
+def absorption(tokens: int, bench: Bench) -> Workload:
+    """DeepSeek-V3's queries on their way to the latent space, as batch invariance takes them."""
+    tokens, heads, latent = bench.size((tokens, 128, 512), (min(tokens, 9), 2, 32))
+    x, matrices = bench.random(tokens, heads, 128), list(bench.random(heads, latent, 128))
+    packed = ops.pack_grouped(matrices)
+
+    def run() -> Tensor:
+        with batch_invariant():
+            return ops.grouped_linear(x, packed)
+
+    return Workload(
+        run,
+        lambda: [reference.grouped_linear(x[:16], matrices)],
+        packed.weight.nbytes + x.nbytes * (1 + latent / 128),
+        2 * tokens * packed.weight.numel(),
+        partial(torch.bmm, x.transpose(0, 1), packed.weight.mT),
     )
 
 
@@ -575,6 +609,7 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         **{f"int8, {m} tokens": partial(w8a8, torch.int8, m) for m in (32, 4096)},
         **{f"4-bit weights, {m} tokens": partial(weight_only, 4, m) for m in (1, 16, 64, 1024)},
         "4-bit 2:4 weights, 16 tokens": partial(weight_only, 4, 16, sparse=True),
+        **{f"per-head matrices, {m} tokens": partial(absorption, m) for m in (16, 4096)},
         "8-bit weights, 16 tokens": partial(weight_only, 8, 16),
     },
     "blocks": {
@@ -608,6 +643,7 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "gated streams, sum": partial(gated_streams, "gated_sum"),
         "gated streams, injection": partial(gated_streams, "inject_value"),
         "rows of n-grams": ngram_rows,
+        "latent norm and rotary": rotate_rows,
         "greedy sampling": partial(sampling, 0),
         "top-p sampling": partial(sampling, 1),
     },

@@ -18,7 +18,7 @@ from octavo.engine.offload import restorer
 from octavo.runner.offload import writer
 from octavo.runner.offload.copiers import Copier
 from octavo.runner.offload.disk import DiskTier
-from tests import tiny, tiny_gemma4, tiny_hybrids, tiny_media
+from tests import tiny, tiny_gemma4, tiny_hybrids, tiny_latent, tiny_media
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.models.test_families import FAMILIES
 from tests.ops.harness import GPU_BACKENDS
@@ -63,6 +63,8 @@ def once(make_llm, tmp_path):
 def save(folder, name):
     if name in tiny_hybrids.FAMILIES:
         tiny_hybrids.save(folder, name)
+    elif name == "deepseek_v3":
+        tiny_latent.save_deepseek(folder)
     elif name in tiny_gemma4.FAMILIES:
         tiny_gemma4.save(folder, name)
     else:
@@ -94,6 +96,7 @@ def check_both_tiers(make_llm, once, model, prompts=PROMPTS, **options):
                 ("gemma4_text small", {"num_gpu_blocks_override": 24}),  # Layers share caches.
                 ("gemma4_text dense", {"num_gpu_blocks_override": 24}),  # Heads of two sizes.
                 ("nemotron_h", {"num_state_slots": 3, "tensor_parallel_size": 2}),
+                ("deepseek_v3", {"kv_cache_dtype": "fp8", "pipeline_parallel_size": 2}),
                 ("llama", {"model_impl": "transformers"}),
             ]
         ),
