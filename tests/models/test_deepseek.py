@@ -107,6 +107,7 @@ def test_beams_copy_their_rows(saved, make_llm):
         assert abs(logprobs[range(5), beam.tokens[-5:]].sum() - beam.cum_logprob) < 1e-3
 
 
+@pytest.mark.extended
 def test_an_fp8_cache_takes_the_checkpoints_scale(tmp_path, make_llm):
     def error(**options):
         llm = make_llm(tmp_path, kv_cache_dtype="fp8", **CHUNKED, **options)
@@ -154,8 +155,9 @@ def test_a_nan_reaches_no_earlier_token_and_so_no_other_request(backend, tmp_pat
     model.model.embed_tokens.weight.data[100] = torch.nan
     model.save_pretrained(tmp_path)
     with backend.selected():
-        llm = make_llm(tmp_path, device=backend.device, dtype="bfloat16", **SMALL)
-        spoiled = finish(llm, spoiled={"prompt": [*sound[:17], 100, 5], "max_tokens": 1})
+        llm = make_llm(tmp_path, device=backend.device, **CHUNKED | SMALL | {"dtype": "bfloat16"})
+        # The first chunk has the NaN, and its first page is published before anything fails.
+        spoiled = finish(llm, spoiled={"prompt": sound[:16] + [100] * 10, "max_tokens": 1})
         assert "not finite" in spoiled["spoiled"].error
         (output,) = tiny.generate(llm, {"prompt_token_ids": sound}, logprobs=1, max_tokens=1)
     assert output.num_cached_tokens == 16 and output.outputs[0].cumulative_logprob > -20
@@ -180,7 +182,9 @@ def test_the_layer_that_drafts_is_skipped_and_no_other(tmp_path, make_llm):
         make_llm(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "shards"), [("v3", 1), ("moonlight", 2)])
+@pytest.mark.parametrize(
+    ("name", "shards"), [("v3", 1), pytest.param("moonlight", 2, marks=pytest.mark.extended)]
+)
 def test_adapters_match_peft_but_for_the_absorbed_matrix(name, shards, tmp_path, make_llm):
     base = save_deepseek(tmp_path, **VARIANTS[name])
     llm = make_llm(tmp_path, enable_lora=True, **CHUNKED, **layout(shards))
@@ -190,6 +194,7 @@ def test_adapters_match_peft_but_for_the_absorbed_matrix(name, shards, tmp_path,
         error_with(llm, *save_adapter(tmp_path / "absorbed", base, target_modules=["kv_b_proj"]))
 
 
+@pytest.mark.extended
 def test_a_sharded_checkpoint_gives_the_same_bits(saved, tmp_path, make_llm):
     llm = make_llm(saved[0], **CHUNKED, **layout(2))
     llm.save_sharded_state(tmp_path)

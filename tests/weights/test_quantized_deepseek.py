@@ -62,6 +62,7 @@ def nvidia_fp4(folder):
     return model
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("save", [deepseek_fp8, kimi_int4, nvidia_fp4])
 def test_it_matches_its_dequantised_model_split_and_saved(save, tmp_path, make_llm):
     model = save(tmp_path)

@@ -77,8 +77,9 @@ void launch_rotate_rows(const RotateRows& op, const Stream& stream) {
   require(rows < 1 << 30, "on a GPU, tokens times heads must be below 2^30");
   with_float_type(op.x.dtype, [&](auto type) {
     with_pack_size(op.x.shape[2], {op.out, op.x, op.cache}, [&](auto size) {
-      launch(rotate_rows_kernel<decltype(type), decltype(size)::value>,
-             {{ceil_div(rows, kRows)}, kThreads}, stream, op);
+      using T = decltype(type);
+      constexpr int kPack = lesser(decltype(size)::value, 16 / sizeof(T));
+      launch(rotate_rows_kernel<T, kPack>, {{ceil_div(rows, kRows)}, kThreads}, stream, op);
     });
   });
 }
