@@ -42,10 +42,10 @@ def target_pass(model, tokens, **inputs):
 class Mtp:
     """Adds a head to a saved model. Its blocks and final norm are a whole model of `config`."""
 
-    def __init__(self, folder, model, config, names, eps, offset=0):
+    def __init__(self, folder, model, config, names, eps, offset=0, auto=()):
         self.model, self.eps, self.offset = model, eps, offset
-        self.blocks = tiny_hybrids.save_config(folder / "blocks", config).model
-        tensors, size = {}, config.hidden_size
+        self.blocks = tiny_hybrids.save_config(folder / "blocks", config, *auto).model
+        tensors, size = {}, config.get_text_config().hidden_size
         for name, tensor in load_file(folder / "blocks" / "model.safetensors").items():
             if inside := re.search(r"layers\.(\d+)\.(.*)", name):
                 tensors[names["blocks"].format(inside[1]) + inside[2]] = tensor
@@ -60,8 +60,9 @@ class Mtp:
 
     def inputs(self, tokens):
         """The target's embeddings and final states, and what else the head's blocks need."""
-        states = target_pass(self.model, tokens).hidden_states
-        return states[0][0], states[-1][0], {}
+        ids = torch.tensor([tokens])
+        states = self.model.model(ids, use_cache=False).last_hidden_state
+        return self.model.get_input_embeddings()(ids[0]), states[0], {}
 
     def __call__(self, tokens, drafts):
         embeddings, states, inputs = self.inputs(tokens + drafts)

@@ -52,6 +52,29 @@ MINISTRAL3 = tiny.LLAMA | {
         "llama_4_scaling_beta": 0.3,
     },
 }
+GLM5_NEXT = tiny_hybrids.SIZES | {
+    "num_key_value_heads": 6,
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "mlp_layer_types": ["dense", "sparse"],
+    "rms_norm_eps": 1e-2,
+    "swiglu_limit": 1.0,
+    "hc_eps": 1e-2,
+    "hc_sinkhorn_iters": 3,
+    "linear_num_heads": 6,
+    "linear_head_dim": 16,
+    "linear_lower_bound": -2.0,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+    "index_n_heads": 24,  # With few, ReLU would leave several scores at exactly zero.
+    "index_head_dim": 16,
+    "index_kpool": 4,
+    "index_topk": 12,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+}
 
 
 def _qwen(kind, text, vision, processor="Qwen3VLProcessor", **settings):
@@ -102,6 +125,22 @@ def _mistral3(text, **settings):
     )
     images = transformers.PixtralImageProcessorPil(size={"longest_edge": 44}, patch_size=4)
     return config, _pixtral_processor()(images, tokenizer, 4, 2, _template("[IMG]"))
+
+
+def _glm5_next(**changes):
+    tokenizer = byte_tokenizer("<|image|>", "<|video|>", single="$A")
+    text = GLM5_NEXT | {"vocab_size": len(tokenizer)} | changes
+    tower = {"projection_intermediate_size": 40, "swiglu_limit": 1.0, "rms_norm_eps": 1e-2}
+    config = transformers.Glm5NextConfig(
+        text_config=text,
+        vision_config=_QWEN_TOWER | tower | {"depth": 2, "out_hidden_size": text["hidden_size"]},
+        image_token_id=tokenizer.convert_tokens_to_ids("<|image|>"),
+    )
+    bounds = {"min_image_tokens": 4, "max_image_tokens": 36}
+    images = transformers.Glm5NextImageProcessorPil(patch_size=4, **bounds)
+    kind = transformers.Glm5NextProcessor
+    with mock.patch.object(kind, "check_argument_for_proper_class"):
+        return config, kind(images, tokenizer, None, chat_template=_template("<|image|>"))
 
 
 def _pixtral_processor():
@@ -184,6 +223,7 @@ FAMILIES = {
     "qwen4_moe": lambda: _qwen("qwen4_moe", tiny_hybrids.QWEN4, _QWEN3_TOWER),
     "kimi_k25": _kimi,
     "gemma3": _gemma3,
+    "glm5_next": _glm5_next,
     "mistral3": lambda: _mistral3(
         tiny.LLAMA | {"model_type": "mistral", "sliding_window": None},
         multimodal_projector_bias=True,

@@ -18,6 +18,9 @@ from tests.ops.harness import GPU_BACKENDS
 from tests.tiny_media import picture, saved, with_images
 from tests.tiny_vision import FAMILIES
 
+# GLM's processor makes a NumPy array of a tensor.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+
 WIDE, TALL, DOT = picture(0, 61, 38), picture(1, 20, 70), picture(2, 1, 1)
 PAIR = "Is\n<image>\n\nlike <image>? Say.", WIDE, TALL
 # One of each kind runs in the quick tests: DeepStack, a recurrent state, and images seen both ways.
@@ -91,7 +94,7 @@ def copied(family, tmp_path):
     return shutil.copytree(family.folder, tmp_path / "copy")
 
 
-@families(*QUICK, "qwen2_5_vl", "ministral3", "qwen4_moe", "kimi_k25")
+@families(*QUICK, "qwen2_5_vl", "ministral3", "qwen4_moe", "kimi_k25", "glm5_next")
 def test_a_mixed_batch_in_chunks_matches_transformers(load, family):
     prompts = [
         family.prompt(*PAIR),

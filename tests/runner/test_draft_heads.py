@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, LlamaConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, LlamaConfig
 
 from octavo import SamplingParams
 from octavo.core.beam_search import BeamSearchParams
 from octavo.runner.speculation.head_proposer import HeadProposer
 from tests import tiny, tiny_gemma4, tiny_heads, tiny_hybrids, tiny_media, tiny_vision
-from tests.models import test_sigmoid_experts
+from tests.models import test_glm5_next, test_sigmoid_experts
 from tests.models.test_families import FAMILIES
 from tests.ops.harness import GPU_BACKENDS
 from tests.runner.test_speculation import run
@@ -64,6 +64,22 @@ def stored_last(folder, save, name, **changes):
     return Case(folder, Mtp(folder, model, block, names, block.rms_norm_eps), {"method": "mtp"})
 
 
+def glm5_next(folder):
+    """The head's block has no hyper-connections, which is to have one stream and neutral gates."""
+    model = test_glm5_next.save(folder, num_nextn_predict_layers=1)
+    one = {"num_hidden_layers": 1, "hc_mult": 1, "hc_eps": 0.0}
+    one |= {"layer_types": ["indexed_attention"], "mlp_layer_types": ["sparse"]}
+    names = tiny_heads.past_the_last(4, "model.language_model.")
+    auto = [AutoModelForImageTextToText]
+    reference = Mtp(folder, model, test_glm5_next.config_of(**one), names, 1e-2, auto=auto)
+    for name, tensor in reference.blocks.state_dict().items():
+        if name.endswith(("_hc.scale", "_hc.base")):
+            tensor.copy_(torch.tensor([100 * name.endswith("base"), 0, 0]))
+    path = folder / "model.safetensors"
+    save_file({n: t for n, t in load_file(path).items() if "layers.4.hc_" not in n}, path)
+    return Case(folder, reference, {"method": "mtp"})
+
+
 def assistant(folder, name, **settings):
     sizes = {"vocab_size": 216, "vocab_size_per_layer_input": 216}
     reference = Assistant(
@@ -96,6 +112,7 @@ CASES = {
     "nemotron_h": lambda folder: nemotron(folder, "nemotron_h latent"),
     "deepseek_v3": lambda folder: stored_last(folder, save_deepseek, "deepseek_v3"),
     "glm4_moe": lambda folder: stored_last(folder, test_sigmoid_experts.save, "glm4_moe"),
+    "glm5_next": glm5_next,
     "gemma4": lambda folder: assistant(folder, "gemma4_text small", **CLUSTERS),
     "gemma4_unified": lambda folder: assistant(folder, "gemma4_unified_text"),
     "eagle3": lambda folder: eagle(folder, llama(folder, 7), logit_scale=0.7),

@@ -20,9 +20,11 @@ namespace octavo::gpu {
 namespace {
 
 constexpr int kThreads = 128, kRows = 16, kColumns = 2;
-// Left to itself, CUDA's compiler spills to fit a fifth block. HIP counts waves here, not blocks.
-constexpr int kResidentBlocks = OCTAVO_PTX ? 4 : 1;
 using Columns = Floats<kColumns>;
+
+// Left to itself, CUDA's compiler spills to fit one more block. HIP counts waves here, not blocks.
+template <Scan::Rule kRule>
+constexpr int kResidentBlocks = OCTAVO_PTX ? (kRule == Scan::kda ? 3 : 4) : 1;
 
 // A token, as a lane needs it. Its size puts eight of them in different banks of shared memory.
 template <Scan::Rule kRule>
@@ -155,7 +157,7 @@ class Tile {
 };
 
 template <class T, Scan::Rule kRule, int kKeyLanes>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) scan_kernel(const Scan op) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<kRule>) scan_kernel(const Scan op) {
   constexpr int kChunk = kThreads / kKeyLanes;
   __shared__ Token<kRule> tokens[kChunk][kKeyLanes];
   __shared__ Columns values[kChunk][kChunk];

@@ -53,11 +53,14 @@ class CausalConv(RecurrentLayer):
         return StateSpec((((self.taps - 1) * self.dilation, self.held_channels),))
 
     def load(self, loader: Loader) -> None:
-        stored = loader.vector(f"{self.name}.weight", self.channels, 1, self.taps)
-        self.weight = self.shard.of_vector(stored[:, 0]).T.contiguous()
+        self.weight = self.shard.of_vector(self.stored_weight(loader)[:, 0]).T.contiguous()
         self.bias = None
         if self.has_bias:
             self.bias = self.shard.of_vector(loader.vector(f"{self.name}.bias", self.channels))
+
+    def stored_weight(self, loader: Loader) -> Tensor:
+        """Every rank's channels, `[channels, 1, taps]`."""
+        return loader.vector(f"{self.name}.weight", self.channels, 1, self.taps)
 
     def forward(
         self,

@@ -76,13 +76,13 @@ HARMONY_TOKENS = "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call
 START = "<|start|>assistant"
 
 
-def glm(gap):
+def glm(gap, thinking=THINK, **options):
     argument = f"<arg_key>{{{{ k }}}}</arg_key>{gap}<arg_value>{BARE}</arg_value>{gap}"
     calls = each_call(f"<tool_call>{NAME}{gap}{each_argument(argument)}</tool_call>", gap)
     tokens = (
         "<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value> <|observation|>"
     )
-    return turns(THINK + SAID + calls), tokens
+    return turns(thinking + SAID + calls, **options), tokens
 
 
 def invoke(prefix, flag=""):
@@ -147,6 +147,11 @@ FAMILIES = {
     ),
     "glm4.5": Family(formats.GLM45, reasoning.THINK, *glm("~")),
     "glm4.7": Family(formats.GLM47, reasoning.THINK, *glm("")),
+    "glm5.3": Family(
+        formats.GLM47,
+        reasoning.THINK,
+        *glm("", "<think>{{ m.reasoning_content }}</think>", opened="<think>"),
+    ),
     "kimi": Family(
         formats.KIMI,
         reasoning.THINK,

@@ -29,7 +29,7 @@ REAL = {
     "google-gemma-4.*": (formats.GEMMA4, reasoning.GEMMA_THOUGHT),
     "openai-gpt-oss.*|llm-jp-.*": (formats.HARMONY, reasoning.HARMONY_CHANNELS),
     "GLM-4.6|inclusionai-ling.*|poolside-Laguna-XS.*": (formats.GLM45, THINK),
-    "GLM-4.7.*|Spark2.5|poolside-Laguna-S.*": (formats.GLM47, THINK),
+    "GLM-4.7.*|GLM-5.*|Spark2.5|poolside-Laguna-S.*": (formats.GLM47, THINK),
     "moonshotai-Kimi-K2|Kimi-K2-Instruct": (formats.KIMI, None),
     "Kimi-K2-Thinking": (formats.KIMI, THINK),
     "deepseek-ai-DeepSeek-R1.*": (formats.DEEPSEEK_V3, THINK),

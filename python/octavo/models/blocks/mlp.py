@@ -9,6 +9,7 @@ from octavo import ops
 from octavo.layers.collectives import ParallelState
 from octavo.models.blocks.branch import Branch, group_size
 from octavo.models.blocks.builder import BlockBuilder
+from octavo.models.config.hf import HFConfig, activation_of, unsupported
 from octavo.weights.formats import Quantization
 from octavo.weights.shard_spec import ShardSpec
 
@@ -92,3 +93,12 @@ class ClampedMLP(MLP):
 
     def forward(self, x: ops.Rows) -> Tensor:
         return self.down(ops.clamped_swiglu(self.up(x), *self.clamp))
+
+
+def clamp_of(config: HFConfig) -> ops.ClampedSwiGLU:
+    """The activation of a config that has a `swiglu_limit`."""
+    if activation_of(config.hidden_act) != "silu":
+        raise unsupported("hidden_act", config.hidden_act, "silu, where there is a swiglu_limit")
+    if not config.swiglu_limit > 0:
+        raise unsupported("swiglu_limit", config.swiglu_limit, "a positive number")
+    return ops.ClampedSwiGLU(config.swiglu_limit)

@@ -17,7 +17,14 @@ from octavo.layers.embedding import Positions
 from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm, NormSpec, layer_norm
 from octavo.models.architecture import Names
-from octavo.models.blocks.encoders import EncoderStack, Layout, like_original_transformer
+from octavo.models.blocks.encoders import (
+    EncoderStack,
+    FullAttention,
+    Layout,
+    like_original_transformer,
+)
+from octavo.models.blocks.mlp import MLP
+from octavo.models.blocks.transformer import MakeMixer, MakeMLP
 from octavo.models.config.hf import HFConfig, activation_of, unsupported
 from octavo.models.image_input import ImageInput, PreparedImage, Preprocessor
 from octavo.models.vision.grids import by_window, grid_layout, inverse_frequencies
@@ -27,7 +34,7 @@ RESPELLED = {r"^model\.visual\.": "visual."}
 """`Names.respelled` for a model with one of these towers."""
 
 _BASE = "visual."
-_NAMES = Names(
+TOWER_NAMES = Names(
     base=_BASE,
     block="blocks",
     attention_norm="norm1",
@@ -61,7 +68,14 @@ class QwenTower(VisionTower):
     tensors = r"^(model\.)?visual\."
 
     def __init__(
-        self, config: HFConfig, max_length: int, names: Names, bias: bool, **overrides: Any
+        self,
+        config: HFConfig,
+        max_length: int,
+        names: Names,
+        bias: bool,
+        mixer: MakeMixer = FullAttention,
+        mlp: MakeMLP = MLP,
+        **overrides: Any,
     ) -> None:
         super().__init__(config.image_token_id)
         vision, width = config.vision_config, config.text_config.hidden_size
@@ -83,7 +97,7 @@ class QwenTower(VisionTower):
         self._frequencies = inverse_frequencies(vision, a.head_size // 2)
         window = 3, self.frames, self.patch, self.patch
         self.patches = Convolution(_BASE + "patch_embed.proj", window, a.hidden_size, bias=bias)
-        self.stack = EncoderStack(replace(a, **overrides), names)
+        self.stack = EncoderStack(replace(a, **overrides), names, mlp=mlp, mixer=mixer)
 
     def prepare(self, picture: Any, preprocessor: Preprocessor) -> PreparedImage:
         patch, merge, processor = self.patch, self.merge, preprocessor.image_processor
@@ -121,7 +135,7 @@ class Qwen25Tower(QwenTower):
 
     def __init__(self, config: HFConfig, max_length: int) -> None:
         vision, norm = config.vision_config, NormSpec(_EPS)
-        super().__init__(config, max_length, _NAMES, bias=False, norm=norm, gated=True)
+        super().__init__(config, max_length, TOWER_NAMES, bias=False, norm=norm, gated=True)
         self._window = vision.window_size // self.merge // self.patch  # In squares.
         self._full = set(vision.fullatt_block_indexes)
         name = _BASE + "merger."
@@ -146,7 +160,7 @@ class Qwen3Tower(QwenTower):
     """
 
     def __init__(self, config: HFConfig, max_length: int) -> None:
-        names = replace(_NAMES, up=("mlp.linear_fc1",), down="mlp.linear_fc2")
+        names = replace(TOWER_NAMES, up=("mlp.linear_fc1",), down="mlp.linear_fc2")
         super().__init__(config, max_length, names, bias=True)
         vision = config.vision_config
         width, count = vision.hidden_size, vision.num_position_embeddings
