@@ -1,6 +1,7 @@
 #include "core/moe_ops.h"
 
 #include "bindings/bind.h"
+#include "core/expert_sum.h"
 #include "core/routing_ops.h"
 
 namespace octavo {
@@ -25,6 +26,9 @@ void bind_moe_ops(pybind11::module_& module) {
        &F::up_order, &F::down, &F::down_encoding, &F::down_order, &F::activation, &F::gated,
        &F::shared, &F::shared_gate, &F::hidden, &F::up_bias, &F::down_bias, &F::limit, &F::alpha,
        &F::beta, &F::gate, &F::gate_encoding, &F::gate_order);
+  using U = SumExperts;
+  bind(module, "sum_experts", &U::out, &U::products, &U::weights, &U::ids, &U::experts, &U::shared,
+       &U::shared_gate);
 
   pybind11::list tiles;
   for (const ExpertTile& tile : kExpertTiles)

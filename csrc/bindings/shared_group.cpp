@@ -37,6 +37,7 @@ void bind_shared_group(pybind11::module_& module) {
       .def(pybind11::init<Tensor, int, double>(), pybind11::keep_alive<1, 2>())
       .def("all_reduce", submitting(&G::all_reduce))
       .def("all_gather", submitting(&G::all_gather))
+      .def("all_to_all", submitting(&G::all_to_all))
       .def("send", submitting(&G::send))
       .def("receive", submitting(&G::receive));
 }

@@ -111,6 +111,11 @@ void SharedGroup::sleep(Counter& other, uint32_t round) {
 // finished the round before had read the one before that, and the ring has two slots or more.
 void SharedGroup::exchange(const float* own, Range part, uint32_t round, Thread& thread) {
   if (!broken_) std::copy(own + part.begin, own + part.end, slot(rank_, round) + part.begin);
+  meet(round, thread);
+}
+
+// Finishes a round, and waits until every other rank has.
+void SharedGroup::meet(uint32_t round, Thread& thread) {
   finish(round, thread);
   for (int rank = 0; rank < ranks_; ++rank) {
     if (rank != rank_) await(rank, round, thread);
@@ -143,6 +148,28 @@ Step SharedGroup::all_gather(const Tensor& out, const Tensor& x) {
         std::copy_n(slot(rank, round) + part.begin, part.size(), piece + part.begin);
       }
     });
+  };
+}
+
+// A slot is divided into a lane for each rank.
+Step SharedGroup::all_to_all(const Tensor& out, const Tensor& x) {
+  Expect("x", x).dtype(DType::f32).shape({ranks_, kAny}).contiguous();
+  Expect("out", out).like(x).contiguous();
+  const int64_t lane = memory_.shape[2] / ranks_ / kLine * kLine;
+  require(lane > 0, "a slot must have a cache line for each rank");
+  return [this, out, x, lane](Thread& thread) {
+    uint32_t round = counter(rank_).rounds.load(std::memory_order_relaxed);
+    for (int64_t start = 0; start < x.shape[1]; start += lane, ++round) {
+      const int64_t size = std::min(lane, x.shape[1] - start);
+      const Range ranks = thread.share(ranks_);
+      for (int64_t rank = ranks.begin; rank < ranks.end && !broken_; ++rank) {
+        std::copy_n(x.at<float>(rank, start), size, slot(rank_, round) + rank * lane);
+      }
+      meet(round, thread);
+      for (int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
+        std::copy_n(slot(rank, round) + rank_ * lane, size, out.at<float>(rank, start));
+      }
+    }
   };
 }
 

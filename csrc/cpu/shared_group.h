@@ -15,7 +15,7 @@ namespace octavo::cpu {
 // One rank's view of its group. It must outlive its steps, and does not own the memory.
 //
 // Tensors are contiguous float32, with a row for each token. All ranks must run the same
-// collectives in the same order. A group either reduces and gathers, or sends and receives.
+// collectives in the same order. A group either runs collectives, or sends and receives.
 class SharedGroup {
  public:
   // `memory` is zeroed float32 of [ranks, 1 + slots, floats in a slot]: a rank's counter comes
@@ -26,6 +26,8 @@ class SharedGroup {
   Step all_reduce(const Tensor& x);
   // Fills `out`, which is [ranks, *x.shape], with every rank's `x`.
   Step all_gather(const Tensor& out, const Tensor& x);
+  // Both are [ranks, floats]. Row r of `x` goes to rank r, and row r of `out` comes from it.
+  Step all_to_all(const Tensor& out, const Tensor& x);
   // From rank 0 of a pair to rank 1. The sender waits only while its ring is full.
   Step send(const Tensor& x);
   Step receive(const Tensor& x);
@@ -38,6 +40,7 @@ class SharedGroup {
   template <class Body>
   void for_each_round(const Tensor& x, Thread& thread, Body body);
   void exchange(const float* own, Range part, uint32_t round, Thread& thread);
+  void meet(uint32_t round, Thread& thread);
   void finish(uint32_t round, Thread& thread);
   void await(int rank, uint32_t round, Thread& thread);
   void sleep(Counter& other, uint32_t round);

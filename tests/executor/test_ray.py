@@ -18,6 +18,9 @@ from transformers import AutoModelForCausalLM
 
 from octavo import LLM
 from tests import tiny
+from tests.executor.test_expert_parallel import PROMPTS, layout
+from tests.models import test_experts
+from tests.models.test_families import scored
 from tests.server.running import wait_until
 
 pytestmark = pytest.mark.extended
@@ -101,6 +104,14 @@ def test_more_ranks_than_a_node_has(cluster, tiny_llama, make_llm):
     (group,) = ray.util.placement_group_table().values()
     assert len(set(group["bundles_to_node_id"].values())) == 2
     llm.close()
+    wait_until(lambda: ray.available_resources().get("CPU") == 4)
+
+
+@pytest.mark.slow
+def test_experts_divided_among_the_nodes_give_one_ranks_bits(cluster, tmp_path, make_llm):
+    test_experts.save(tmp_path, "qwen2_moe")
+    with make_llm(tmp_path, **layout(4), **ON_RAY) as llm:
+        assert scored(llm, PROMPTS) == scored(make_llm(tmp_path, dtype="float32"), PROMPTS)
     wait_until(lambda: ray.available_resources().get("CPU") == 4)
 
 

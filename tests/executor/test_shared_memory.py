@@ -16,7 +16,7 @@ from torch.distributed import HashStore
 
 from octavo.executor import shared_memory
 from octavo.layers.base import Extent
-from octavo.layers.collectives import ParallelState
+from octavo.layers.collectives import ParallelState, SharedGroups
 from octavo.runner.graphs import Recorded
 from tests.executor.threads import group
 
@@ -57,6 +57,23 @@ def test_sums_are_in_rank_order_whatever_the_size_and_the_threads(ranks):
     for results in found:
         for parts, (gathered, total) in zip(inputs, results, strict=True):
             assert torch.equal(gathered, parts) and torch.equal(total, reduce(torch.add, parts))
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_each_rank_gets_its_own_pieces_of_any_size(ranks):
+    rng = random.Random(ranks)
+    rows = [[[rng.randrange(most) for _ in range(ranks)] for _ in range(ranks)] for most in (1, 9)]
+    steps = [[[torch.randn(n, 13).half() for n in own] for own in each] for each in rows]
+
+    def work(rank, member):
+        parallel = ParallelState(rank, replicas=ranks, shared=SharedGroups(peers=member))
+        for pieces in steps:
+            coming = [each[rank] for each in pieces]
+            most = max(len(piece) for each in pieces for piece in each)
+            found = parallel.all_to_all(pieces[rank], list(map(len, coming)), most)
+            assert torch.equal(found, torch.cat(coming))
+
+    on_each(group((ranks, 3, 96)), work, lambda rank: 1 + rank % 3)
 
 
 @pytest.mark.parametrize("rounds_so_far", [0, 2**31 - 9, -9])

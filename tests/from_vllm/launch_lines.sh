@@ -1,4 +1,5 @@
-# Launch lines in the manner of vLLM's docs and recipes. A comment says what each must come to.
+# Launch lines in the manner of vLLM's docs and recipes. A comment says what each must come to:
+# its settings, or a pattern of its refusal.
 
 vllm serve Qwen/Qwen2.5-1.5B-Instruct  # {}
 vllm serve NousResearch/Meta-Llama-3-8B-Instruct --dtype auto --api-key token-abc123  # {}
@@ -11,8 +12,12 @@ vllm serve Qwen/Qwen3-8B --reasoning-parser qwen3 --default-chat-template-kwargs
 vllm serve deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B --enable-reasoning --reasoning-parser deepseek_r1  # {reasoning-parser: deepseek_r1}
 vllm serve Qwen/Qwen3-8B --rope-scaling '{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768}' --max-model-len 131072  # {max-model-len: 131072, rope-scaling: {rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}}
 VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm serve Qwen/Qwen3-8B --hf-overrides.max_position_embeddings 262144 --max-model-len 256K  # {max-model-len: 262144, hf-overrides: {max_position_embeddings: 262144}}
-vllm serve Qwen/Qwen3-30B-A3B --tensor-parallel-size 8 --enable-expert-parallel --async-scheduling  # {tensor-parallel-size: 8}
-vllm serve Qwen/Qwen3-30B-A3B -dp 4 -ep --api-server-count 4 --all2all-backend deepep_low_latency  # {data-parallel-size: 4}
+vllm serve Qwen/Qwen3-30B-A3B --tensor-parallel-size 8 --enable-expert-parallel --async-scheduling  # {tensor-parallel-size: 8, enable-expert-parallel: true}
+vllm serve Qwen/Qwen3-30B-A3B -dp 4 -ep --api-server-count 4 --all2all-backend deepep_low_latency  # {data-parallel-size: 4, enable-expert-parallel: true}
+vllm serve deepseek-ai/DeepSeek-V3 --trust-remote-code --data-parallel-size 8 --enable-expert-parallel --enable-ep-weight-filter --enable-dbo  # {trust-remote-code: true, data-parallel-size: 8, enable-expert-parallel: true}
+vllm serve deepseek-ai/DeepSeek-V3 -tp 2 -dp 8 -ep --data-parallel-backend ray --enable-eplb --eplb-config '{"num_redundant_experts": 32}'  # {tensor-parallel-size: 2, data-parallel-size: 8, enable-expert-parallel: true, distributed-executor-backend: ray}
+vllm serve deepseek-ai/DeepSeek-V3 -dp 16 -ep --data-parallel-size-local 8 --data-parallel-rpc-port 13345  # several nodes .*distributed.executor.backend
+vllm serve deepseek-ai/DeepSeek-V3 -dp 16 -ep --headless --data-parallel-start-rank 8  # [Rr]ay
 vllm serve openai/gpt-oss-20b --tool-call-parser openai --enable-auto-tool-choice --no-enable-prefix-caching --max-cudagraph-capture-size 2048 --stream-interval 20  # {tool-call-parser: openai, enable-prefix-caching: false}
 VLLM_USE_FLASHINFER_MOE_FP8=1 vllm serve meta-llama/Llama-3.3-70B-Instruct --kv-cache-dtype fp8 --compilation-config '{"pass_config":{"fuse_allreduce_rms":true}}'  # {kv-cache-dtype: fp8}
 vllm serve meta-llama/Llama-3.2-1B -O3 -cc.cudagraph_mode=FULL_DECODE_ONLY --cudagraph-capture-sizes 1 2 4 8  # {}

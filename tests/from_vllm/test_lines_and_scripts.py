@@ -1,6 +1,6 @@
 """Launch lines and scripts as people write them for vLLM, with that one word changed.
 
-The models that they name are links, in the working folder, to one small random model.
+The models that they name are links, in the working folder, to small random models.
 """
 
 import re
@@ -45,10 +45,15 @@ def folder(tmp_path_factory, tiny_llava):
     save_adapter(folder / "adapter", model, target_modules=["q_proj"])
     (folder / "template.jinja").write_text(tokenizer.chat_template)
     (folder / "config.yaml").write_text(CONFIG)
+    tokenizer.save_pretrained(folder / "experts")
+    transformers.MixtralConfig(**tiny.LLAMA | sizes, num_local_experts=16).save_pretrained(
+        folder / "experts"
+    )
     texts = [*(line for line, _ in LINES), *(script.read_text() for script in SCRIPTS)]
     for name in set(re.findall(r"[\w-]+/[\w.-]+", " ".join(texts))):
         (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).symlink_to(tiny_llava if "llava" in name else folder / "tiny")
+        target = folder / ("experts" if name.endswith(("A3B", "-V3")) else "tiny")
+        (folder / name).symlink_to(tiny_llava if "llava" in name else target)
     return folder
 
 
@@ -73,8 +78,8 @@ def test_a_launch_line(line, expected, monkeypatch, capsys):
     variables, flags = map(shlex.split, line.split("vllm serve"))
     for variable in variables:
         monkeypatch.setenv(*variable.split("="))
-    if expected == "GPU":
-        with pytest.raises(SystemExit, match="GPU"):
+    if not expected.startswith("{"):
+        with pytest.raises(SystemExit, match=expected):
             dry_run(capsys, *flags)
     else:
         settings = yaml.safe_load(dry_run(capsys, *flags))

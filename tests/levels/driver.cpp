@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "core/attention_ops.h"
+#include "core/expert_sum.h"
 #include "core/gated_stream_ops.h"
 #include "core/latent_ops.h"
 #include "core/layer_ops.h"
@@ -124,6 +125,7 @@ const std::map<std::string, void (*)(Storages&, int)> kOps = {
     {"sample", run<Sample>},
     {"scan", run<Scan>},
     {"select_entries", run<SelectEntries>},
+    {"sum_experts", run<SumExperts>},
     {"topk_sigmoid", run<TopkSigmoid>},
     {"topk_softmax", run<TopkSoftmax>},
     {"topk_softplus", run<TopkSoftplus>},

@@ -61,6 +61,7 @@ def valid_calls():
             *(r(2, 32), r(2, 16), 7.0, 1.7, 1.0),
             *(None, *plain),
         ],
+        "sum_experts": [r(2, 8), r(2, 1, 8), r(2, 1), two()[:, None], 2, r(2, 8), r(2, 1)],
         "lora_shrink": [r(2, 16), r(2, 7), r(1, 1, 8, 16), *adapted],
         "lora_lookup": [r(2, 16), two(), 7, r(1, 1, 8, 16), *adapted],
         "lora_expand": [r(2, 8), r(2, 16), r(1, 4, 16), *adapted],

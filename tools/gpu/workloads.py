@@ -406,6 +406,18 @@ def experts(tokens: int, bench: Bench, bits: float = 16, gpt_oss: bool = False) 
     )
 
 
+def expert_sum(tokens: int, bench: Bench) -> Workload:
+    """What eight ranks' experts have made of one rank's tokens, at DeepSeek-V3's width."""
+    tokens, width = bench.size((tokens, 7168), (3, 128))
+    products, shared = bench.random(8, tokens, width).transpose(0, 1), bench.random(tokens, width)
+    return Workload(
+        partial(ops.sum_experts, products, shared=shared),
+        lambda: [reference.sum_experts(products, shared=shared)],
+        products.nbytes + 2 * shared.nbytes,
+        torch=lambda: products.sum(1) + shared,
+    )
+
+
 def _grouped_mm_moe(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor
 ) -> Tensor:
@@ -627,6 +639,7 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
     },
     "experts": {
         **{f"128 experts, {m} tokens": partial(experts, m) for m in (1, 16, 512, 4096)},
+        "the sum of 8 ranks' experts, 512 tokens": partial(expert_sum, 512),
         "128 4-bit experts, 16 tokens": partial(experts, 16, bits=4),
         "gpt-oss's 32 experts, 16 tokens": partial(experts, 16, gpt_oss=True),
     },

@@ -43,7 +43,7 @@ def dry_run(engine: EngineOptions, api: ApiOptions, http: HttpOptions) -> None:
 
 def _check_device(engine: EngineOptions) -> str:
     parallel = engine.parallel
-    ranks = parallel.world_size * parallel.data_parallel_size
+    ranks = parallel.all_ranks
     if parallel.distributed_executor_backend == "ray":
         return f"Device: {ranks} of a Ray cluster's, which were not checked"
     check_gpus(device := resolve_device(engine.device.device), ranks)
@@ -57,7 +57,7 @@ def _check_model(engine: EngineOptions, api: ApiOptions) -> Iterator[str]:
         yield "Model: found, but not checked, since a GGUF file's settings come with its weights"
         return
     model, parallel = inspect_model(engine), engine.parallel
-    first = ParallelState(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+    first = ParallelState.of(parallel)
     dtype = ModelShard(engine, first).dtype  # This refuses sizes that do not divide the model.
     tokenizer = None
     if not engine.frontend.skip_tokenizer_init:

@@ -274,7 +274,15 @@ class ParallelOptions(OptionGroup):
 
     tensor_parallel_size: _Ranks = option(1, "How many ranks share each layer.")
     pipeline_parallel_size: _Ranks = option(1, "How many stages the layers are divided into.")
-    data_parallel_size: _Ranks = option(1, "How many whole engines a server or AsyncLLM runs.")
+    data_parallel_size: _Ranks = option(
+        1,
+        "How many replicas there are, each with its own sequences and cache. LLM has several only "
+        "with enable_expert_parallel.",
+    )
+    enable_expert_parallel: bool = option(
+        False,
+        "Give each rank of every replica some whole experts, instead of a slice of them all.",
+    )
     distributed_executor_backend: Literal["mp", "ray", "external_launcher"] | None = option(
         None,
         "mp runs ranks as local processes, and ray on a cluster that you have started. With "
@@ -295,8 +303,27 @@ class ParallelOptions(OptionGroup):
     )
 
     @property
+    def joint_replicas(self) -> int:
+        """How many replicas an engine has: all of them if they share their experts, or else one."""
+        return self.data_parallel_size if self.enable_expert_parallel else 1
+
+    @property
+    def engines(self) -> int:
+        return self.data_parallel_size // self.joint_replicas
+
+    @property
+    def expert_parallel_size(self) -> int:
+        """Among how many ranks each block's experts are divided."""
+        return self.tensor_parallel_size * self.joint_replicas if self.enable_expert_parallel else 1
+
+    @property
     def world_size(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size
+        """How many ranks an engine has."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.joint_replicas
+
+    @property
+    def all_ranks(self) -> int:
+        return self.world_size * self.engines
 
     @property
     def has_workers(self) -> bool:
@@ -400,7 +427,7 @@ class EngineOptions:
         for name in "master_addr", "master_port":
             if getattr(parallel, name) and not parallel.has_workers:
                 raise InvalidValue(f"a single rank meets no other; leave {name} out", name)
-        if parallel.master_port and parallel.data_parallel_size > 1:
+        if parallel.master_port and parallel.engines > 1:
             raise InvalidValue("replicas cannot share one master_port; leave it out", "master_port")
 
     def _check_external(self) -> None:

@@ -81,6 +81,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     lora_slots: int = 0
     stages: int = 1
     """Pipeline stages. With several, plans carry each sampled token back to the first."""
+    replicas: int = 1
+    """How many replicas share their experts, and so their steps. Each has these limits."""
     batch_invariant: bool = True
     """Whether the device rounds a token's sums alike in any step, as a CPU does."""
     lockstep: bool = False
@@ -103,7 +105,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         sized = "pages", "state_slots", "max_sequences"
         least = {name: min(getattr(e, name) for e in each) for name in sized}
         tiers = [e.offloading for e in each if e.offloading]
-        offloading = reduce(add, tiers) if tiers else None
+        offloading = reduce(add, tiers).of_one(each[0].replicas) if tiers else None
         setup = reduce(add, (e.setup for e in each))
         return replace(each[0], **least, offloading=offloading, setup=setup)
 
@@ -199,6 +201,8 @@ class StepPlan(Struct):
     state_targets: list[int] = []
     """The states to keep, two numbers each: a token's row in the step, and the slot."""
     admissions: list[Admission] = []
+    replica_tokens: list[int] = []
+    """Where replicas share their experts: how many tokens each computes, which may be none."""
 
 
 Masks = dict[int, bytes]

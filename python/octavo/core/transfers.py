@@ -43,6 +43,11 @@ class Offloading(Struct, frozen=True):
         sizes = {part: size + other.entry_bytes[part] for part, size in self.entry_bytes.items()}
         return Offloading(identity, sizes, self.has_disk, self.ranks + other.ranks)
 
+    def of_one(self, replicas: int) -> "Offloading":
+        """One replica's part. Its entries still depend on the others' experts."""
+        sizes = {part: size // replicas for part, size in self.entry_bytes.items()}
+        return Offloading(self.identity, sizes, self.has_disk, self.ranks // replicas)
+
 
 class Entry(Struct, frozen=True, array_like=True, gc=False):
     """A page or a snapshot, and its place in the device's pool."""

@@ -21,6 +21,9 @@ from octavo.engine.masks import masks_for
 from octavo.engine.offload.offloader import Offloader
 from octavo.engine.scheduler import Scheduler
 
+NAP_SECONDS = 0.001
+"""How long a step waits if every sequence waits for a grammar or a load, to leave them the core."""
+
 
 class Executor(Protocol):
     """The runner or runners of a model, wherever they live. Plans run in order."""
@@ -96,6 +99,11 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
+    @property
+    def pending(self) -> int:
+        """How many steps are in flight."""
+        return len(self._in_flight)
+
     def stats(self) -> EngineStats:
         scheduler, pool, drafter = self.scheduler, self.scheduler.cache.pool, self._drafter
         slots_held, slots = scheduler.cache.slot_use()
@@ -134,25 +142,19 @@ class Engine:
         if self._lifecycle.stands_still:
             self.executor.check()
             return []
-        if self._offloader:
-            self._offloader.poll()
-        if step := self.scheduler.plan():
+        if step := self.plan():
             self._start(step)
-            self._commit(leaving=self.executor.steps_in_flight - 1)
-        elif self._in_flight:
-            self._commit(leaving=len(self._in_flight) - 1)
-        elif self.busy:
-            time.sleep(0.001)  # Every sequence waits for a grammar or a load: leave them the core.
-        else:
+        elif not self.busy:
             self.executor.check()
-        if self._offloader:
-            self._offloader.send()
-        return self._take_deltas()
+        elif not self._in_flight:
+            time.sleep(NAP_SECONDS)
+        self.commit_due(started=step is not None)
+        return self.take_deltas()
 
     def drain(self) -> list[Delta]:
         """Commit every step in flight, and start none."""
-        self._commit()
-        return self._take_deltas()
+        self.commit()
+        return self.take_deltas()
 
     def control(self, operation: Operation) -> bool:
         """Run an operation and return its result. No step may be in flight: see `drain`."""
@@ -196,14 +198,29 @@ class Engine:
         self.reset()
         self.executor.close()
 
-    def _start(self, step: ScheduledBatch) -> None:
+    # The parts of a step, which a `JointEngine` interleaves with those of other replicas.
+
+    def plan(self) -> ScheduledBatch | None:
+        """The next step, if there is work. The caller must start its forward pass."""
         if self._offloader:
+            self._offloader.poll()
+        step = self.scheduler.plan()
+        if step and self._offloader:
             self._offloader.before_step(step.plan)
-        self.executor.forward(step.plan)
-        masks = masks_for(step, self.scheduler, self._commit)
+        return step
+
+    def sample(self, step: ScheduledBatch) -> None:
+        """Put a step in flight whose forward pass has started."""
+        masks = masks_for(step, self.scheduler, self.commit)
         self._in_flight.append((step, self.executor.sample(masks)))
 
-    def _commit(self, leaving: int = 0) -> None:
+    def commit_due(self, started: bool) -> None:
+        """Make room for another step in flight. If none was `started`, commit the oldest."""
+        self.commit(max((self.executor.steps_in_flight if started else self.pending) - 1, 0))
+        if self._offloader:
+            self._offloader.send()
+
+    def commit(self, leaving: int = 0) -> None:
         """Commit the oldest steps in flight."""
         while len(self._in_flight) > leaving:
             step, result = self._in_flight.popleft()
@@ -211,9 +228,13 @@ class Engine:
             if self._offloader:
                 self._offloader.after_step()
 
-    def _take_deltas(self) -> list[Delta]:
+    def take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
         return deltas
+
+    def _start(self, step: ScheduledBatch) -> None:
+        self.executor.forward(step.plan)
+        self.sample(step)
 
     def _reset_prefix_cache(self, preempt: bool) -> bool:
         if self.scheduler.running and not preempt:

@@ -1,9 +1,10 @@
-"""Runners in other processes, one for each rank, which all run the same plans."""
+"""Runners in other processes, one for each rank. Those of a replica all run the same plans."""
 
 import os
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,22 +36,21 @@ _ADVICE = (
 
 
 class DistributedExecutor:
-    """An `Executor` that sends each plan to every rank, and waits for all their results."""
+    """A `JointExecutor` that sends each plan to its ranks, and waits for all their results."""
 
     def __init__(self, options: EngineOptions, replica: int = 0) -> None:
         parallel = options.parallel
-        # Refuse what the ranks would, before starting any.
-        ModelShard(
-            options,
-            ParallelState(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
-        )
+        everyone = [ParallelState.of(parallel, rank) for rank in range(parallel.world_size)]
+        ModelShard(options, everyone[0])  # Refuse what the ranks would, before starting any.
         launcher = _launch(options, replica)
         self._timeout = parallel.distributed_timeout_seconds
         self._workers = WorkerGroup(launcher, self._timeout)
         self.close: Callable[[], None] = weakref.finalize(self, self._workers.close)
-        self._repeats = wire.admission_repeats()
-        # The first rank of the last stage, whose sampled tokens are the result.
-        self._output_rank = parallel.world_size - parallel.tensor_parallel_size
+        replicas = range(parallel.joint_replicas)
+        self._ranks = [tuple(each.rank for each in everyone if each.replica == i) for i in replicas]
+        self._repeats = [wire.admission_repeats() for _ in replicas]
+        # A replica's first rank of the last stage, whose sampled tokens are the result.
+        self._output_rank = -parallel.tensor_parallel_size
         try:
             loaded = self._start(_with_absolute_paths(options), launcher.placements)
         except BaseException as error:
@@ -59,16 +59,21 @@ class DistributedExecutor:
         self.limits = Limits.common([reply.limits for reply in loaded if reply.limits])
         self.steps_in_flight = parallel.pipeline_parallel_size + loaded[0].on_gpu
 
-    def forward(self, plan: StepPlan) -> None:
-        with self._repeats.shorten(plan.admissions) as admissions:
-            self._workers.command(wire.Forward(structs.replace(plan, admissions=[]), admissions))
+    def forward(self, *plans: StepPlan) -> None:
+        with ExitStack() as sending:
+            commands = {}
+            for ranks, repeats, plan in zip(self._ranks, self._repeats, plans, strict=True):
+                admissions = sending.enter_context(repeats.shorten(plan.admissions))
+                commands[ranks] = wire.Forward(structs.replace(plan, admissions=[]), admissions)
+            self._workers.command_each(commands)
 
-    def sample(self, masks: Masks) -> Callable[[], StepResult]:
-        command_id = self._workers.command(wire.Sample(masks))
+    def sample(self, masks: Masks, replica: int = 0) -> Callable[[], StepResult]:
+        ranks = self._ranks[replica]
+        command_id = self._workers.command_each({ranks: wire.Sample(masks)})
         seconds = _STEP_TIMEOUTS * self._timeout
 
         def collect() -> StepResult:
-            replies = self._workers.replies(command_id, seconds, "finish a step")
+            replies = self._workers.replies(command_id, seconds, "finish a step", ranks)
             results = [reply.result or StepResult() for reply in replies]
             for each in results:
                 results[self._output_rank].errors |= each.errors
@@ -76,9 +81,10 @@ class DistributedExecutor:
 
         return collect
 
-    def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome) -> None:
-        self._workers.on_outcome = on_outcome
-        self._workers.command(wire.Transfers(transfers))
+    def transfer(self, transfers: list[Transfer], on_outcome: OnOutcome, replica: int = 0) -> None:
+        ranks = self._ranks[replica]
+        self._workers.on_outcome |= dict.fromkeys(ranks, on_outcome)
+        self._workers.command_each({ranks: wire.Transfers(transfers)})
 
     def change(self, change: RunnerChange) -> list[ChangeOutcome]:
         replies = self._call(wire.Change(change), _LOAD_TIMEOUTS, "change its weights or memory")
@@ -148,7 +154,7 @@ def _report_no_cluster() -> None:
 
 
 def _gpus_may_be_elsewhere(options: EngineOptions) -> bool:
-    needed = options.parallel.world_size * options.parallel.data_parallel_size
+    needed = options.parallel.all_ranks
     if options.device.device == "cpu" or torch.cuda.device_count() >= needed:
         return False
     names = (process.info["name"] for process in psutil.process_iter(["name"]))

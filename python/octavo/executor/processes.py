@@ -21,7 +21,7 @@ class Processes:
                 "mp listens on loopback only; leave it out, or use ray", "master_addr"
             )
         ranks, device = parallel.world_size, resolve_device(options.device.device)
-        everyone = ranks * parallel.data_parallel_size
+        everyone = parallel.all_ranks
         check_gpus(device, everyone)
         self.placements = [
             Placement(host, "127.0.0.1", str(device), replica * ranks + r) for r in range(ranks)

@@ -55,7 +55,8 @@ class RayActors:
     def _reserve(self) -> Any:
         parallel, resource, amount = self._parallel, self._resource, self._amount
         room = [int((n.gpus if resource == "GPU" else n.cpus) // amount) for n in _nodes().values()]
-        sizes = plan_bundles(room, parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        shards = parallel.tensor_parallel_size
+        sizes = plan_bundles(room, shards, parallel.world_size // shards)
         group = ray.util.placement_group([{resource: n * amount} for n in sizes], strategy="PACK")
         self._cleanup.callback(ray.util.remove_placement_group, group)
         return group

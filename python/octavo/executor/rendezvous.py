@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 import psutil
 import torch
@@ -46,7 +47,6 @@ class Rendezvous:
 
     def join(self, port: int, device: torch.device) -> ParallelState:
         options, on_gpu = self._options, device.type == "cuda"
-        shards, stages = options.tensor_parallel_size, options.pipeline_parallel_size
         if on_gpu:
             torch.cuda.set_device(device)
         if options.world_size == 1:
@@ -74,14 +74,23 @@ class Rendezvous:
                 world_size=options.world_size,
                 timeout=timeout,
             )
-            members = [list(range(stage * shards, (stage + 1) * shards)) for stage in range(stages)]
-            groups = [distributed.new_group(ranks, timeout=timeout) for ranks in members]
-        parallel = ParallelState(self._rank, shards, stages, groups[self._rank // shards])
+            everyone = [ParallelState.of(options, rank) for rank in range(options.world_size)]
+            parallel = everyone[self._rank]
+            group = _own_group([each.shard_ranks for each in everyone], self._rank, timeout)
+            peers = _own_group([each.peer_ranks for each in everyone], self._rank, timeout)
+        parallel = replace(parallel, group=group, peers=peers)
         if not on_gpu:
             shared = join_shared_groups(parallel, self._addresses, store, timeout.total_seconds())
             parallel = replace(parallel, shared=shared)
         _test_collectives(parallel, device)
         return parallel
+
+
+def _own_group(members: list[range], rank: int, timeout: timedelta) -> Any:
+    """This rank's process group, given each rank's members. Every rank must make them all."""
+    several = (ranks for ranks in dict.fromkeys(members) if len(ranks) > 1)
+    groups = {ranks: distributed.new_group(list(ranks), timeout=timeout) for ranks in several}
+    return groups.get(members[rank])
 
 
 @contextmanager
@@ -111,14 +120,16 @@ def _test_collectives(parallel: ParallelState, device: torch.device) -> None:
     own = ramp.float() * (parallel.rank + 1)
     everyone, first = own.clone(), parallel.rank - parallel.shard
     distributed.all_reduce(everyone)
-    expect(
-        everyone, sum(range(parallel.shards * parallel.stages + 1)), "an all-reduce of all ranks"
-    )
+    expect(everyone, sum(range(parallel.world_size + 1)), "an all-reduce of all ranks")
     if parallel.stage > 0:
         parallel.receive_from_previous_stage(everyone)
-        expect(everyone, parallel.rank - parallel.shards + 1, "the stage before this one")
+        expect(everyone, parallel.rank - parallel.stage_size + 1, "the stage before this one")
     if parallel.stage < parallel.stages - 1:
         parallel.send_to_next_stage(own)
+    if (replicas := parallel.replicas) > 1:
+        rows = parallel.all_to_all([own] * replicas, [1] * replicas, 1)
+        for row, rank in zip(rows, parallel.peer_ranks, strict=True):
+            expect(row[None], rank + 1, "an exchange between the replicas")
     if parallel.shards > 1:
         parallel.all_reduce(own)
         expect(

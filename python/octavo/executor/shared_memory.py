@@ -33,7 +33,7 @@ def join_shared_groups(
 
     `addresses` has each rank's, and `store` is the key-value store at which they have met.
     """
-    rank, shards = parallel.rank, parallel.shards
+    rank, stage_size = parallel.rank, parallel.stage_size
 
     def join(ranks: Sequence[int], *, sends: bool) -> SharedGroup | None:
         if len(ranks) == 1 or ranks[0] < 0 or ranks[-1] >= len(addresses):
@@ -43,11 +43,11 @@ def join_shared_groups(
         memory = _map_together(ranks, rank, memory_shape(len(ranks), sends=sends), store)
         return None if memory is None else shared_group(memory, ranks.index(rank), timeout)
 
-    first = rank - parallel.shard
     return SharedGroups(
-        stage=join(range(first, first + shards), sends=False),
-        previous=join((rank - shards, rank), sends=True),
-        next=join((rank, rank + shards), sends=True),
+        stage=join(parallel.shard_ranks, sends=False),
+        peers=join(parallel.peer_ranks, sends=False),
+        previous=join((rank - stage_size, rank), sends=True),
+        next=join((rank, rank + stage_size), sends=True),
     )
 
 

@@ -4,6 +4,7 @@ import itertools
 import socket
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -47,7 +48,8 @@ class WorkerGroup:
         self._deaths: dict[int, str] = {}
         self._failure: str | None = None
         self._closed = self._progressed = False
-        self.on_outcome: OnOutcome = lambda _: None
+        self.on_outcome: dict[int, OnOutcome] = {}
+        """By rank: who gets its outcomes."""
         silent = f"silent for {silence_limit:g} s, so it is frozen or cut off"
         for rank, channel in enumerate(channels):
             channel.send(msgpack.encode(rank))
@@ -56,19 +58,28 @@ class WorkerGroup:
 
     def command(self, command: Command) -> int:
         """Send a command to every rank, and return its id."""
+        return self.command_each({tuple(self._ranks): command})
+
+    def command_each(self, commands: Mapping[tuple[int, ...], Command]) -> int:
+        """Send each command to its ranks, all or none of them, and return their one id."""
         self.check()
-        command_id = next(self._command_ids)
-        self._outbox.put(msgpack.encode((command_id, command)))
+        command_id, messages = next(self._command_ids), dict[int, bytes]()
+        for ranks, command in commands.items():
+            messages |= dict.fromkeys(ranks, msgpack.encode((command_id, command)))
+        self._outbox.put_each(messages)
         return command_id
 
-    def replies(self, command_id: int, seconds: float, task: str) -> list[Reply]:
-        """Wait for each rank's reply to a command. Replies to earlier commands are dropped.
+    def replies(
+        self, command_id: int, seconds: float, task: str, ranks: Sequence[int] = ()
+    ) -> list[Reply]:
+        """Wait for the replies of these ranks, or of all. Their earlier ones are dropped.
 
         The `seconds` begin anew whenever a rank reports progress.
         """
+        ranks = ranks or self._ranks
         waited = 0.0  # Counts naps, not the clock, so that a suspended driver sees no stall.
         with self._changed:
-            while late := [rank for rank in self._ranks if command_id not in self._replies[rank]]:
+            while late := [rank for rank in ranks if command_id not in self._replies[rank]]:
                 if self._progressed:
                     waited, self._progressed = 0.0, False
                     note_progress()
@@ -76,10 +87,10 @@ class WorkerGroup:
                     break
                 waited += 0 if self._changed.wait(HEARTBEAT_SECONDS) else HEARTBEAT_SECONDS
             else:
-                found = [replies[command_id] for replies in self._replies]
-                self._replies = [
-                    {i: r for i, r in own.items() if i > command_id} for own in self._replies
-                ]
+                found = [self._replies[rank][command_id] for rank in ranks]
+                for rank in ranks:
+                    own = self._replies[rank]
+                    self._replies[rank] = {i: r for i, r in own.items() if i > command_id}
                 return found
         self.check()
         raise self._fail(dict.fromkeys(late, f"did not {task} within {seconds:g} s"))
@@ -114,7 +125,7 @@ class WorkerGroup:
     def _on_reply(self, rank: int, message: bytes) -> None:
         reply = self._decoder.decode(message)
         if reply.outcome:
-            self.on_outcome(reply.outcome)
+            self.on_outcome.get(rank, lambda _: None)(reply.outcome)
             return
         with self._changed:
             if reply.fatal:

@@ -31,7 +31,7 @@ from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.step import Limits
 from octavo.core.validation import InvalidValue, checked
-from octavo.engine.engine import Engine
+from octavo.engine.joint import AnyEngine
 from octavo.frontend.base import Frontend
 from octavo.frontend.client.launch import start_engine
 from octavo.frontend.inputs.chat import Message
@@ -53,7 +53,7 @@ _SHARD_BYTES = 2 << 30
 class LLM(Frontend):
     """A model in this process. The keywords are the options of docs/reference/options.md."""
 
-    _engine: Engine | None
+    _engine: AnyEngine | None
 
     def generate(
         self,
@@ -258,9 +258,10 @@ class LLM(Frontend):
             gc.collect()
 
     def _start_engine(self, options: EngineOptions) -> Limits:
-        if options.parallel.data_parallel_size > 1:
+        if options.parallel.engines > 1:
             raise InvalidValue(
-                "data_parallel_size needs `octavo serve` or AsyncLLM; here, leave it out",
+                "data_parallel_size needs `octavo serve`, AsyncLLM or enable_expert_parallel; "
+                "without those, leave it out",
                 "data_parallel_size",
             )
         self._training = Training(options, by_reference=not options.parallel.has_workers)
@@ -319,7 +320,7 @@ class LLM(Frontend):
                 raise GenerationError(f"prompts[{i}]: {failures[request_id]}", outputs)
         return outputs
 
-    def _resume(self, engine: Engine) -> None:
+    def _resume(self, engine: AnyEngine) -> None:
         """Put any new weights to use, before an idle engine's first request."""
         if self.is_sleeping():
             raise InvalidValue("the engine is asleep; first call wake_up()")
@@ -327,7 +328,7 @@ class LLM(Frontend):
         engine.control(Resume())
 
     @contextmanager
-    def _exclusive(self, stepping: bool = False) -> Iterator[Engine]:
+    def _exclusive(self, stepping: bool = False) -> Iterator[AnyEngine]:
         """The engine, for one call, cleared of whatever an exception or Ctrl-C left in it."""
         with self._lock:
             if self._engine is None:

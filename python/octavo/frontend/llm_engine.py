@@ -13,7 +13,7 @@ from octavo.core.outputs import GenerationError, RequestOutput
 from octavo.core.prompts import Prompt
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.core.validation import InvalidValue
-from octavo.engine.engine import Engine
+from octavo.engine.joint import AnyEngine
 from octavo.frontend.configs import EngineConfig, ModelConfig
 from octavo.frontend.outputs.builder import OutputBuilder
 
@@ -147,10 +147,10 @@ class LLMEngine:
         """Close the `LLM`."""
         self._llm.close()
 
-    def _engine(self) -> AbstractContextManager[Engine]:
+    def _engine(self) -> AbstractContextManager[AnyEngine]:
         return self._llm._exclusive(stepping=True)
 
-    def _end(self, engine: Engine, engine_id: str) -> None:
+    def _end(self, engine: AnyEngine, engine_id: str) -> None:
         del self._engine_ids[self._open.pop(engine_id).name]
         engine.submit(Abort(engine_id))
         if not self._open:

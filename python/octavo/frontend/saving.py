@@ -28,9 +28,7 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
             f"{to} is not an empty folder: it has {min(present)}; choose another", "path"
         )
     parallel = options.parallel
-    shard = ModelShard(
-        options, ParallelState(0, parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
-    )
+    shard = ModelShard(options, ParallelState.of(parallel))
     # A folder that exists is filled, not replaced: it may be a mount point, or a working folder.
     fills = to.exists()
     staging = (to if fills else to.parent) / f".{uuid.uuid4().hex}.partial"
@@ -48,6 +46,7 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
             quantization=shard.quantization,
             files=files,
             text_only=shard.text_only,
+            expert_parallel_size=parallel.expert_parallel_size,
         )
         _write(staging, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)), to)
         if fills:  # Nothing loads without the manifest, so that goes last.

@@ -20,6 +20,8 @@ class Extent(NamedTuple):
     """The most tokens that one sequence computes."""
     length: int
     """The most tokens that one sequence has, cached or computed."""
+    busiest: int = 0
+    """The most tokens that any of the replicas computes, if they share their experts."""
 
 
 @dataclass(frozen=True)

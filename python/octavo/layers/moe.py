@@ -44,10 +44,17 @@ class Experts(Layer):
         self.stacking = stacking or Stacking()
         self.shards = WHOLE, WHOLE
         """This rank's part of each expert's first matrix, and of its second."""
+        self.held = range(count)
+        """This rank's experts."""
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether other ranks hold some of the experts."""
+        return len(self.held) < self.count
 
     @property
     def weight_count(self) -> int:
-        return self.count * sum(map(math.prod, self._held_shapes()))
+        return len(self.held) * sum(map(math.prod, self._held_shapes()))
 
     def weight_bytes(
         self, dtype: torch.dtype, device: torch.device, quantization: Quantization
@@ -55,18 +62,18 @@ class Experts(Layer):
         scheme = quantization.scheme(f"{self.name}.0.down_proj", "block", device)
         if scheme is None:
             return super().weight_bytes(dtype, device, quantization)
-        return self.count * sum(scheme.bytes_of(*shape) for shape in self._held_shapes())
+        return len(self.held) * sum(scheme.bytes_of(*shape) for shape in self._held_shapes())
 
     def load(self, loader: Loader) -> None:
         name, count, width, inner = self.name, self.count, self.width, self.inner
-        up, down = self.shards
+        (up, down), held = self.shards, self.held
         first: ExpertMatrix = "gate_up_proj" if self.gated else "up_proj"
         read = partial(loader.expert, name, stacking=self.stacking)
         try:
             self.packed = ops.pack_experts(
-                count,
-                lambda i: read(i, first, count, self._up_rows, width, shard=up),
-                lambda i: read(i, "down_proj", count, width, inner, shard=down),
+                len(held),
+                lambda i: read(held[i], first, count, self._up_rows, width, shard=up),
+                lambda i: read(held[i], "down_proj", count, width, inner, shard=down),
                 gated=self.gated,
                 biases=self._biases(loader, first) if self.has_bias else None,
             )
@@ -98,8 +105,12 @@ class Experts(Layer):
         )
 
     def _biases(self, loader: Loader, first: ExpertMatrix) -> tuple[Tensor, Tensor]:
-        up = loader.vector(f"{self.name}.{first}.bias", self.count, self._up_rows).T
-        down = loader.vector(f"{self.name}.down_proj.bias", self.count, self.width).T
+        def read(matrix: ExpertMatrix, rows: int) -> Tensor:
+            stored = loader.tensor(f"{self.name}.{matrix}.bias", self.count, rows)
+            own = stored[self.held.start : self.held.stop]
+            return own.to(loader.device, torch.float32, copy=True).T
+
+        up, down = read(first, self._up_rows), read("down_proj", self.width)
         if self.stacking.interleaved:
             up = torch.cat([up[0::2], up[1::2]])
         return self.shards[0].of_bias(up).T, self.shards[1].of_bias(down).T

@@ -30,6 +30,7 @@ from octavo.ops.latent import grouped_linear, pack_grouped, rotate_rows
 from octavo.ops.lora import AdapterBank, lora_expand, lora_lookup, lora_shrink
 from octavo.ops.moe.experts import ClampedSwiGLU, fused_moe, pack_experts
 from octavo.ops.moe.routing import topk_sigmoid, topk_softplus
+from octavo.ops.moe.summing import sum_experts
 from octavo.ops.ngrams import gather_rows, hash_ngrams
 from octavo.ops.pooling import pool_groups
 from octavo.ops.quant.inputs import norm_and_quantize, quantize
@@ -139,6 +140,7 @@ __all__ = [
     "scaled_int8_quant",
     "select_entries",
     "silu_and_mul",
+    "sum_experts",
     "swap_blocks",
     "topk_sigmoid",
     "topk_softmax",

@@ -193,7 +193,7 @@ def moe_align_block_size(
     room = (count + min(count, experts) * (block_size - 1)) // block_size
     pairs, owners = ids.new_full((room, block_size), count), ids.new_full((room,), -1)
     chosen, used = ids[: None if num_tokens is None else int(num_tokens)].flatten(), 0
-    for expert in chosen.unique():
+    for expert in chosen[(chosen >= 0) & (chosen < experts)].unique():
         for block in (chosen == expert).nonzero()[:, 0].split(block_size):
             pairs[used, : len(block)], owners[used] = block, expert
             used += 1
@@ -228,6 +228,24 @@ def fused_moe(
         y = linear(hidden.double(), down, down_bias)
         out.index_add_(0, tokens, weights[tokens, choices, None] * y)
     return out.to(x.dtype)
+
+
+def sum_experts(
+    products: Tensor,
+    weights: Tensor | None = None,
+    ids: Tensor | None = None,
+    experts: int = 0,
+    *,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+) -> Tensor:
+    terms = products.double() * (1 if weights is None else weights[..., None])
+    if ids is not None:
+        terms = terms.where(((ids >= 0) & (ids < experts))[..., None], 0)
+    out = terms.sum(1)
+    if shared is not None:
+        out += shared if shared_gate is None else shared_gate.double().sigmoid() * shared
+    return out.to(products.dtype)
 
 
 def rotate_and_cache(

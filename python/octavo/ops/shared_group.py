@@ -21,6 +21,9 @@ class SharedGroup(Protocol):
     def all_gather(self, out: Tensor, x: Tensor, /) -> None:
         """Fill `out`, which is `[ranks, *x.shape]`, with every rank's `x`."""
 
+    def all_to_all(self, out: Tensor, x: Tensor, /) -> None:
+        """Send row `r` of `x` to rank `r`, and fill row `r` of `out` from it."""
+
     def send(self, x: Tensor, /) -> None:
         """Pass `x` from the first rank of a pair to the second."""
 

@@ -44,4 +44,5 @@ class ForwardPass:
 
 
 def _extent(plan: StepPlan) -> Extent:
-    return Extent(sum(plan.counts), max(plan.counts), max(map(add, plan.starts, plan.counts)))
+    lists = plan.counts, map(add, plan.starts, plan.counts), plan.replica_tokens
+    return Extent(sum(plan.counts), *(max(each, default=0) for each in lists))

@@ -101,6 +101,8 @@ class KernelCheck:
                 clamped = isinstance(layer.activation, ops.ClampedSwiGLU)
                 for codes in layer.packed.all_codes:
                     yield from kernels.experts(codes, layer.gated, layer.has_bias, clamped)
+                if layer.is_divided:
+                    yield kernels.plain("sum_experts")
             case PooledCache():
                 yield kernels.plain("pool_groups")
             case CausalConv():

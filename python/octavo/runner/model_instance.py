@@ -58,6 +58,8 @@ class ModelInstance:
             layer.backend = backend
         self.attention_backend = backend.name
         self._eager = options.device.enforce_eager or not (backend.replayable and model.recordable)
+        self.captures = ops.is_gpu(device) and not self._eager
+        """Whether small steps are padded, to run as a GPU's graphs."""
         self._longest_captured = options.device.max_seq_len_to_capture
         self._source = repository, dtype, device
         self.device, self.activation_dtype = device, activation_dtype(dtype, device)
@@ -93,11 +95,11 @@ class ModelInstance:
         self, limits: Limits, table: SequenceTable, run: Callable[[Batch], Tensor]
     ) -> ForwardPass:
         """Another way through the model or a part of it, with buffers and graphs of its own."""
-        inputs, pads = InputBuffers(limits, table, self.device), ops.is_gpu(self.device)
+        inputs = InputBuffers(limits, table, self.device)
         experts = [layer for layer in self.model.layers() if isinstance(layer, Experts)]
 
         def function(batch: Batch) -> Tensor:
-            for layer in experts if pads and not self._eager else ():
+            for layer in experts if self.captures else ():
                 layer.num_tokens = inputs.num_tokens
             return run(batch)
 

@@ -7,10 +7,12 @@ import torch
 
 from octavo.core.options import EngineOptions
 from octavo.layers.collectives import ParallelState
+from octavo.layers.expert_parallel import Exchange
 from octavo.models.build import build_model
 from octavo.models.config.hf import read_config, resolve_dtype
 from octavo.models.config.images import why_text_only
 from octavo.models.decoder import Decoder, native_decoder
+from octavo.models.transforms.expert_parallel import connect_experts, keep_experts, sparse_mlps
 from octavo.models.transforms.lora import AdapterReader
 from octavo.models.transforms.pipeline_parallel import Stage, plan_stages
 from octavo.models.transforms.tensor_parallel import check_shards, keep_shard
@@ -28,7 +30,7 @@ class ModelShard:
     """
 
     def __init__(self, options: EngineOptions, parallel: ParallelState) -> None:
-        self.repository = Repository(options.model)
+        self.repository, self._layout = Repository(options.model), options.parallel
         self.quantization, manifest = options.model.quantization, None
         if options.model.load_format == "sharded_state":
             manifest = self._saved_for(parallel)
@@ -47,19 +49,35 @@ class ModelShard:
         self.adapters = AdapterReader(model, options) if options.lora.enable_lora else None
         self.stage: Stage | None = None
         self.blocks_by_stage = [len(model.blocks) if isinstance(model, Decoder) else 0]
-        if parallel.shards > 1:
-            check_shards(native_decoder(model, "tensor_parallel_size"), parallel.shards)
         if parallel.stages > 1:
             decoder = native_decoder(model, "pipeline_parallel_size")
             self.blocks_by_stage = (
                 manifest.stages if manifest else plan_stages(decoder, parallel.stages)
             )
+        divides_experts = options.parallel.expert_parallel_size > 1
+        if divides_experts:
+            keep_experts(native_decoder(model, "enable_expert_parallel"), parallel)
+        if parallel.shards > 1:
+            check_shards(native_decoder(model, "tensor_parallel_size"), parallel.shards)
+        if parallel.stages > 1:
             self.stage = Stage(decoder, self.blocks_by_stage, parallel.stage)
         if parallel.shards > 1:
             keep_shard(native_decoder(model, "tensor_parallel_size"), parallel)
+        self.exchange: Exchange | None = None
+        if divides_experts:
+            decoder = native_decoder(model, "enable_expert_parallel")
+            self.exchange = connect_experts(decoder, parallel)
 
     def other_sizes(self, held: int, device: torch.device) -> dict[str, int]:
-        """What its `held` bytes would be in each other quantisation, by what asks for that."""
+        """What its `held` bytes would be with other options, by what asks for that."""
+        sizes, model, layout = self._quantized_sizes(held, device), self.model, self._layout
+        if layout.engines > 1 and isinstance(model, Decoder):
+            layers = (mlp.experts for mlp in sparse_mlps(model))
+            routed = sum(x.weight_bytes(self.dtype, device, model.quantization) for x in layers)
+            sizes["enable_expert_parallel=True"] = held - routed + routed // layout.engines
+        return sizes
+
+    def _quantized_sizes(self, held: int, device: torch.device) -> dict[str, int]:
         if sizes := self.repository.gguf_sizes():
             return {name: size * held // sizes.chosen for name, size in sizes.others.items()}
         own, layers = self.model.quantization, self.model.layers()
@@ -77,6 +95,13 @@ class ModelShard:
     def _saved_for(self, parallel: ParallelState) -> Manifest:
         manifest = read_manifest(self.repository)
         shards, stages = manifest.tensor_parallel_size, len(manifest.stages)
+        if (divided := manifest.expert_parallel_size) != self._layout.expert_parallel_size:
+            how = f"enable_expert_parallel=True and data_parallel_size={divided // shards}"
+            raise LoadError(
+                f"{self.repository} was saved with tensor_parallel_size={shards} and "
+                f"{how if divided > 1 else 'enable_expert_parallel=False'}; pass those, or save "
+                f"it again from the original model"
+            )
         if (shards, stages) != (parallel.shards, parallel.stages):
             raise LoadError(
                 f"{self.repository} was saved with tensor_parallel_size={shards} and "

@@ -18,6 +18,7 @@ from octavo.runner.description import describe
 from octavo.runner.device import upload, working_on
 from octavo.runner.hooks.base import StepHook
 from octavo.runner.hooks.encoder import EncoderHook
+from octavo.runner.hooks.experts import ExpertHook
 from octavo.runner.hooks.lora import LoraHook
 from octavo.runner.hooks.media import MediaHook
 from octavo.runner.hooks.pipeline import PipelineHook
@@ -69,7 +70,7 @@ class Runner:
         self.offload: Offload | None = None
         if Offload.is_wanted(options, device):
             paged = self._instances if proposer and proposer.shares_pages else [self._target]
-            self.offload = Offload(paged, options, device, parallel.rank)
+            self.offload = Offload(paged, options, device, parallel.rank_in_replica)
 
         self._gpu_budget: GpuBudget | None = None  # Only until the cache has its size.
         if ops.is_gpu(device):
@@ -98,8 +99,9 @@ class Runner:
         """Allocate the buffers that a step reads, and make the hooks that fill them."""
         model, shard, limits, table = self.model, self._shard, self.limits, self._table
         self._target.connect(limits, table, shard.stage)
-        # A proposer may read every token's hidden state.
+        # A proposer may read every token's hidden state, and other replicas expect a single pass.
         skips = self._is_last_stage and has_tail(model) and not self._proposer
+        skips = skips and limits.replicas == 1
         self._tail = Tail(self._target, shard.stage, limits, table) if skips else None
         hooks: list[StepHook] = [
             *MediaHook.of(model, limits, table),
@@ -115,6 +117,9 @@ class Runner:
             hooks.append(PipelineHook(stage, self._parallel, limits, shard.dtype, self.device))
         if self._proposer:
             self._proposer.connect(limits, table, hooks)
+        if shard.exchange and limits.replicas > 1:
+            self._experts = ExpertHook(shard.exchange, self._target, limits, table)
+            hooks.append(self._experts)
         self._hooks = hooks
 
     @torch.inference_mode()
@@ -156,7 +161,10 @@ class Runner:
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
-        """Start the model on a plan."""
+        """Start the model on a plan. One with no token needs no `sample`."""
+        if not plan.counts:
+            self._experts.run_idle(plan)
+            return
         self._table.update(plan)
         self._target.storage.copy_pages(plan.copies)
         if self._proposer:
@@ -221,6 +229,7 @@ class Runner:
             max_source_length=model.max_source_length,
             lora_slots=options.lora.max_loras if shard.adapters else 0,
             stages=self._parallel.stages,
+            replicas=self._parallel.replicas,
             batch_invariant=not gpu,
             cheap_rows=128 if gpu else 8,
         )
@@ -254,7 +263,7 @@ class Runner:
         needed = sum(instance.weight_bytes for instance in self._instances)
         options, gpu, ranks = self._options, ops.is_gpu(self.device), 1
         if not gpu and options.parallel.distributed_executor_backend != "ray":
-            ranks = self._parallel.shards  # They share this machine's memory.
+            ranks = self._parallel.stage_size  # They share this machine's memory.
         if needed * ranks > free:
             others = needed - self._target.weight_bytes
             sizes = self._shard.other_sizes(self._target.weight_bytes, self.device)

@@ -12,15 +12,17 @@ def summary(options: EngineOptions, limits: Limits) -> list[str]:
     device = f"device: {setup.device}, {setup.kernels}"
     if parallel.world_size > 1:
         device += f", {parallel.world_size} ranks"
-    each = ""
-    if parallel.data_parallel_size > 1:
-        each = f" for each of {parallel.data_parallel_size} replicas"
+    if parallel.expert_parallel_size > 1:
+        device += f", each block's experts divided among {parallel.expert_parallel_size}"
+    each = f" for each of {parallel.data_parallel_size} replicas"
     return [
         f"model: {model.model}{commit}, {setup.dtype}, up to {limits.max_length:,} tokens",
         device,
         f"memory: {describe_bytes(setup.weight_bytes)} of weights and "
-        f"{describe_bytes(setup.page_bytes + setup.state_bytes)} of cache{each}",
-        f"cache: {_capacity(limits)}",
+        f"{describe_bytes(setup.page_bytes + setup.state_bytes)} of cache"
+        + each
+        * (parallel.engines > 1),
+        f"cache: {_capacity(limits)}" + f",{each}" * (limits.replicas > 1),
     ]
 
 

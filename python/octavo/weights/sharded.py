@@ -46,6 +46,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The names of each rank's files."""
     text_only: bool | None = None
     """Whether the model has a vision tower that was left out."""
+    expert_parallel_size: int = 1
+    """Among how many ranks each block's experts are divided."""
 
 
 def read_manifest(repository: Repository) -> Manifest:
@@ -61,7 +63,8 @@ def read_manifest(repository: Repository) -> Manifest:
         )
     try:
         manifest = msgspec.convert(values, Manifest)
-        if len(manifest.files) != manifest.tensor_parallel_size * len(manifest.stages):
+        stage_size = max(manifest.tensor_parallel_size, manifest.expert_parallel_size)
+        if len(manifest.files) != stage_size * len(manifest.stages):
             raise ValueError("it does not list the files of each rank")
     except ValueError as error:
         raise LoadError(f"{MANIFEST} of {repository} is damaged ({error}); save it again") from None

@@ -274,7 +274,10 @@ _CACHE_AND_SCHEDULING = [
 _PARALLELISM = [
     {
         "data_parallel_backend": row(
-            "mp", off("mp"), refuse("Use `distributed_executor_backend`.")
+            "mp",
+            off("mp"),
+            becomes("distributed_executor_backend", "ray"),
+            refuse("Use `distributed_executor_backend`."),
         ),
         "cpu_distributed_timeout_seconds": row(
             None, refuse("Use `distributed_timeout_seconds`, which covers every group of ranks.")
@@ -287,8 +290,8 @@ _PARALLELISM = [
         node_rank=0,
     ),
     refused(
-        "One server runs all its replicas; use `data_parallel_size` alone, or a server on each "
-        "node.",
+        "One server runs all its replicas; give one command `data_parallel_size` alone, and for "
+        "several nodes `distributed_executor_backend` as `ray`.",
         data_parallel_rank=None,
         data_parallel_start_rank=None,
         data_parallel_size_local=None,
@@ -297,6 +300,9 @@ _PARALLELISM = [
         data_parallel_hybrid_lb=False,
         data_parallel_external_lb=False,
         data_parallel_multi_port_external_lb=False,
+    ),
+    refused(
+        "The number of ranks is fixed; start the server again with another `data_parallel_size`.",
         enable_elastic_ep=False,
         elastic_ep_max_dp_size=None,
     ),
@@ -310,12 +316,14 @@ _PARALLELISM = [
     refused(
         "Start the program under `numactl` or `taskset`.", numa_bind_nodes=[], numa_bind_cpus=[]
     ),
+    accepted("A rank always reads only its own experts.", enable_ep_weight_filter=False),
     accepted(
-        "Experts are divided as `tensor_parallel_size` says, and each replica has them all.",
-        enable_expert_parallel=False,
-        enable_ep_weight_filter=False,
+        "Ranks exchange tokens through torch.distributed, within `distributed_timeout_seconds`.",
         all2all_backend=None,
         all2all_timeout_seconds=None,
+    ),
+    accepted(
+        "Each rank keeps one run of consecutive experts, and none is moved or duplicated.",
         enable_eplb=False,
         eplb_config=None,
         expert_placement_strategy=None,

@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -118,11 +118,15 @@ class Outbox:
 
     def __init__(self, channels: Sequence[Channel]) -> None:
         self._channels = channels
-        self._messages: SimpleQueue[bytes | None] = SimpleQueue()
+        self._messages: SimpleQueue[Mapping[int, bytes] | None] = SimpleQueue()
         _start(self._write, "write")
 
     def put(self, message: bytes) -> None:
-        self._messages.put(message)
+        self.put_each(dict.fromkeys(range(len(self._channels)), message))
+
+    def put_each(self, messages: Mapping[int, bytes]) -> None:
+        """Queue a message of its own for each of some channels, by their numbers."""
+        self._messages.put(messages)
 
     def close(self) -> None:
         """Close the channels. Messages that are still queued are dropped."""
@@ -131,9 +135,9 @@ class Outbox:
             channel.close()
 
     def _write(self) -> None:
-        for message in iter(self._messages.get, None):
-            for channel in self._channels:
-                channel.send(message)
+        for messages in iter(self._messages.get, None):
+            for index, message in messages.items():
+                self._channels[index].send(message)
 
 
 def _start(loop: Callable[[], None], name: str) -> None:

@@ -9,7 +9,7 @@ from octavo.core.messages import Answer, Control, Delta, EngineInput, Report
 from octavo.core.step import ExecutorFailed
 from octavo.core.system.progress import reporting_progress
 from octavo.core.validation import InvalidValue
-from octavo.engine.engine import Engine
+from octavo.engine.joint import AnyEngine
 
 IDLE_REPORT_SECONDS = 0.5
 """An idle engine reports this often, so that a lack of reports always means trouble."""
@@ -19,7 +19,7 @@ Inbox = SimpleQueue[EngineInput | None]
 _logger = logging.getLogger("octavo")
 
 
-def run_engine(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -> None:
+def run_engine(engine: AnyEngine, inbox: Inbox, report: Callable[[Report], None]) -> None:
     """Step until `None` arrives or `ExecutorFailed` is raised, then close the engine."""
     with closing(engine):
         while _receive(engine, inbox, report):
@@ -28,7 +28,7 @@ def run_engine(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -
             report(Report(deltas, engine.stats()))
 
 
-def _receive(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -> bool:
+def _receive(engine: AnyEngine, inbox: Inbox, report: Callable[[Report], None]) -> bool:
     """Take in all messages, waiting a little for one if there is no work. False once closed."""
     try:
         message = inbox.get(block=not engine.busy, timeout=IDLE_REPORT_SECONDS)
@@ -45,7 +45,7 @@ def _receive(engine: Engine, inbox: Inbox, report: Callable[[Report], None]) -> 
     return False
 
 
-def _advance(engine: Engine, advance: Callable[[], list[Delta]]) -> list[Delta]:
+def _advance(engine: AnyEngine, advance: Callable[[], list[Delta]]) -> list[Delta]:
     try:
         return advance()
     except ExecutorFailed:
@@ -55,7 +55,7 @@ def _advance(engine: Engine, advance: Callable[[], list[Delta]]) -> list[Delta]:
         return engine.fail_all(f"the engine raised {error!r}")
 
 
-def _answer(engine: Engine, control: Control) -> Report:
+def _answer(engine: AnyEngine, control: Control) -> Report:
     deltas: list[Delta]
     try:
         deltas, answer = [], Answer(control.id, engine.control(control.operation))

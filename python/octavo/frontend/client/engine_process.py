@@ -47,7 +47,7 @@ class EngineProcess:
         self._fatal_error: str | None = None
         parallel = options.parallel
         # An engine with ranks computes nothing, and Ray would reserve its cores for each rank.
-        siblings = 1 if parallel.has_workers else parallel.data_parallel_size
+        siblings = 1 if parallel.has_workers else parallel.engines
         self._child = Child(engine_main.__name__, siblings, replica)
         self._channel = Channel(self._child.socket)
         self._outbox = Outbox([self._channel])

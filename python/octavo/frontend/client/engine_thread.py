@@ -7,7 +7,7 @@ import threading
 from octavo.core.messages import EngineInput
 from octavo.core.options import EngineOptions
 from octavo.core.step import ExecutorFailed, Limits
-from octavo.engine.engine import Engine
+from octavo.engine.joint import AnyEngine
 from octavo.frontend.client.base import Listener
 from octavo.frontend.client.engine_loop import Inbox, run_engine
 from octavo.frontend.client.launch import start_engine
@@ -41,7 +41,7 @@ class EngineThread:
         self._inbox.put(None)
         self._thread.join()
 
-    def _run(self, engine: Engine, listener: Listener) -> None:
+    def _run(self, engine: AnyEngine, listener: Listener) -> None:
         try:
             run_engine(engine, self._inbox, listener.on_report)
         except ExecutorFailed as error:

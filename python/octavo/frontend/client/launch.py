@@ -1,7 +1,10 @@
 """Building an engine from its options."""
 
+from functools import partial
+
 from octavo.core.options import EngineOptions
 from octavo.engine.engine import Engine
+from octavo.engine.joint import AnyEngine, JointEngine
 from octavo.executor.distributed import DistributedExecutor
 from octavo.executor.external import ExternalExecutor
 from octavo.executor.local import LocalExecutor
@@ -10,13 +13,16 @@ from octavo.frontend.grammars.compiler import GrammarCompiler
 
 def start_engine(
     options: EngineOptions, grammars: GrammarCompiler | None = None, replica: int = 0
-) -> Engine:
+) -> AnyEngine:
     """Load the model. Pass `grammars` to share the frontend's compiler, within one process."""
+    make_engine = partial(
+        Engine,
+        prefix_caching=options.cache.enable_prefix_caching,
+        grammars=grammars or GrammarCompiler(options),
+        speculation=options.drafting.speculation,
+    )
+    if options.parallel.joint_replicas > 1:
+        return JointEngine(DistributedExecutor(options), make_engine)
     local = ExternalExecutor if options.parallel.is_external else LocalExecutor
     executor = DistributedExecutor if options.parallel.has_workers else local
-    return Engine(
-        executor(options, replica),
-        options.cache.enable_prefix_caching,
-        grammars or GrammarCompiler(options),
-        options.drafting.speculation,
-    )
+    return make_engine(executor(options, replica))

@@ -28,7 +28,7 @@ def engine_processes(options: EngineOptions, step_timeout: float) -> EngineClien
 
     clients = [
         Recovery(EngineProcess(options, step_timeout, replica), partial(restart, replica))
-        for replica in range(options.parallel.data_parallel_size)
+        for replica in range(options.parallel.engines)
     ]
     return Router(clients) if len(clients) > 1 else clients[0]
 

@@ -1,8 +1,6 @@
 """Data parallelism: a request goes to the replica that has its prefix, unless that is crowded."""
 
 import threading
-from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -10,12 +8,8 @@ from msgspec.structs import replace
 
 from octavo.core.messages import Answer, Control, EngineInput, Report, Request
 from octavo.core.step import Limits
+from octavo.engine.affinity import Affinity
 from octavo.frontend.client.base import EngineClient, Listener
-
-_STRIDE = 64  # Tokens between the prefixes that are remembered.
-_MAX_PREFIXES = 1 << 16
-# A replica keeps its prefixes while it has at most this many more sequences than the idlest.
-_SLACK, _SLACK_RATIO = 4, 0.25
 
 
 class Router:
@@ -28,8 +22,7 @@ class Router:
         self._answers: dict[int, list[Answer]] = {}  # By control, until every replica's is in.
         self._loads = [0] * len(clients)
         self._recovering = [False] * len(clients)
-        # The replica that last got each prefix, by hash: a collision costs only speed.
-        self._owners: OrderedDict[int, int] = OrderedDict()
+        self._affinity = Affinity()
 
     def open(self, listener: Listener) -> Limits:
         self._listener = listener
@@ -85,19 +78,8 @@ class Router:
         return failed or Answer(answer.control_id, all(each.result for each in answers))
 
     def _choose(self, request: Request) -> int:
-        keys = _prefix_keys(request)
         loads = {i: load for i, load in enumerate(self._loads) if not self._recovering[i]}
-        loads = loads or dict(enumerate(self._loads))
-        idlest = min(loads, key=loads.__getitem__)
-        most = loads[idlest] * (1 + _SLACK_RATIO) + _SLACK
-        owners = (self._owners[key] for key in reversed(keys) if key in self._owners)
-        replica = next((i for i in owners if i in loads and loads[i] <= most), idlest)
-        for key in reversed(keys):
-            self._owners[key] = replica
-            self._owners.move_to_end(key)
-        while len(self._owners) > _MAX_PREFIXES:
-            self._owners.popitem(last=False)
-        return replica
+        return self._affinity.choose(request, loads or dict(enumerate(self._loads)))
 
     def _end(self, request_id: str, index: int | None) -> None:
         replica, samples = self._open[request_id]
@@ -121,12 +103,3 @@ class _Replica:
 
     def on_failure(self, reason: str) -> None:
         self._router.on_failure(self._index, reason)
-
-
-def _prefix_keys(request: Request) -> list[int]:
-    """Hashes of the prompt's prefixes, shortest first."""
-    parts = request.adapter, request.source, *request.media[:1]
-    key = hash((request.cache_salt, *(part and part.digest for part in parts)))
-    starts = range(0, len(request.prompt) - _STRIDE + 1, _STRIDE)
-    pieces = (array("i", request.prompt[start : start + _STRIDE]).tobytes() for start in starts)
-    return [key := hash((key, piece)) for piece in pieces]

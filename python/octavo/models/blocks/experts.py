@@ -74,6 +74,7 @@ class MoESpec:
 
 class SparseMLP(Branch):
     """A router and its experts. Every rank holds the whole router, and a part of each expert.
+    With expert parallelism it holds some experts whole instead.
 
     Every token also passes through the `shared` expert, whose output is scaled by the sigmoid of
     `shared_gate`, if there is one. `width` is that of the experts, if not the block's.
@@ -127,10 +128,11 @@ class SparseMLP(Branch):
         return self.experts(x, self.route(x), *shared)
 
     def shard_obstacle(self, shards: int, quantization: Quantization) -> str | None:
-        return self._split(quantization).obstacle(shards)
+        return None if self.experts.is_divided else self._split(quantization).obstacle(shards)
 
     def keep_shard(self, parallel: ParallelState, quantization: Quantization) -> None:
-        self.experts.shards = self._split(quantization).shard_specs(parallel)
+        if not self.experts.is_divided:
+            self.experts.shards = self._split(quantization).shard_specs(parallel)
 
     def _split(self, quantization: Quantization) -> MLPSplit:
         group = group_size(quantization, f"{self.experts.name}.0.down_proj")

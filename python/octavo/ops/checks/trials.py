@@ -453,6 +453,12 @@ def fused_moe(
     )
 
 
+def _sum_experts(make: Inputs) -> Trial:
+    products, ids = make.rows(2, 3 * 72).unflatten(1, (3, 72)), make.tensor([[2, -1, 0], [4, 1, 3]])
+    shared = {"shared": make.rows(2, 72), "shared_gate": make.rows(2, 1)}
+    return _named("sum_experts", products, make.parameters(2, 3), ids, 4, **shared)
+
+
 def _lora(lookup: bool, make: Inputs) -> Trial:
     pairs = [((make.normal(r, _WIDTH) / 16).to(make.dtype), make.normal(48, r)) for r in (16, 4)]
     adapters = [[(a, (b / 4).to(make.dtype))] for a, b in pairs]
@@ -551,6 +557,7 @@ TRIALS: dict[str, Prepare] = {
     "fused_moe w4": partial(fused_moe, "w4", 3, None),
     "fused_moe MXFP4": partial(fused_moe, "MXFP4", 3, None),
     "fused_moe clamped": partial(fused_moe, "dense", 3, None, biased=True, clamped=True),
+    "sum_experts": _sum_experts,
     "lora": partial(_lora, False),
     "lora_lookup": partial(_lora, True),
     "penalize": _penalize,

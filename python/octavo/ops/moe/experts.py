@@ -9,6 +9,7 @@ from torch import Tensor
 
 from octavo.ops.moe.routing import MAX_EXPERTS, moe_align_block_size
 from octavo.ops.moe.stack import Packing, Stack
+from octavo.ops.moe.summing import sum_experts
 from octavo.ops.moe.tiles import TILES, Tile, choose_tile
 from octavo.ops.packing.fragments import row_order, with_blank
 from octavo.ops.packing.panels import pack_floats, rounding
@@ -122,6 +123,7 @@ def fused_moe(
     shared_gate: Tensor | None = None,
     tile: Tile | None = None,
     num_tokens: Tensor | None = None,
+    total_experts: int | None = None,
 ) -> Tensor:
     """For each token, the sum over its `ids` of `weight * down(activation(gate(x)) * up(x))`.
 
@@ -132,6 +134,9 @@ def fused_moe(
 
     `num_tokens` is one int32 in a GPU's memory. The rows from there on are padding: no expert is
     read for them, and their results are left uninitialised.
+
+    `total_experts` tells a GPU that `experts` are only some of so many. An id that is not one of
+    theirs then adds nothing.
     """
     if x.shape[1:] != (experts.width,):
         raise ValueError(f"x must have shape [*, {experts.width}], not {list(x.shape)}")
@@ -149,15 +154,16 @@ def fused_moe(
     out, function = new_rows(x, experts.width), native_activation(activation)
     hidden = torch.empty(ids.numel(), experts.inner, dtype=x.dtype, device=x.device)
     if not is_gpu(x.device):
-        if tile or num_tokens is not None:
-            raise ValueError("only a GPU takes a tile, or num_tokens")
+        if tile or total_experts or num_tokens is not None:
+            raise ValueError("only a GPU takes a tile, total_experts or num_tokens")
         layers = *experts.up, *experts.down, function, interleaved
         epilogue = experts.up_bias, experts.down_bias, *clamp
         gate = experts.gate or (None, _C.Encoding.plain, None)
         _C.fused_moe(out, x, weights, ids, *layers, shared, shared_gate, hidden, *epilogue, *gate)
         return out
 
-    tile = tile or choose_tile(x.device, experts.kind, ids.numel(), experts.count)
+    expected = ids.numel() * experts.count // (total_experts or experts.count)
+    tile = tile or choose_tile(x.device, experts.kind, expected, experts.count)
     pairs, owners, _ = moe_align_block_size(ids, tile.tokens, experts.count, num_tokens=num_tokens)
     tickets = ids.new_empty(len(x), -(-experts.width // TILES[0].rows))
 
@@ -182,6 +188,13 @@ def fused_moe(
     else:
         multiply(hidden, x, experts.up, experts.up_bias, None, None, None, None)
     products = new_rows(hidden, experts.width)
+    if total_experts:  # The kernel's own sum waits for all of a token's pairs.
+        function, interleaved, clamp = native_activation("identity"), False, ClampedSwiGLU(0.0)
+        multiply(products, hidden, experts.down, experts.down_bias, None, None, None, None)
+        by_token = products.unflatten(0, ids.shape)
+        return sum_experts(
+            by_token, weights, ids, experts.count, shared=shared, shared_gate=shared_gate
+        )
     multiply(products, hidden, experts.down, experts.down_bias, out, weights, shared, shared_gate)
     return out
 

@@ -105,6 +105,8 @@ KERNELS = {
     "Tensor block_experts, int tile_tokens, int tile_rows, Tensor(t!) tickets, "
     f"Activation activation, bool gated, Tensor? bias, {_CLAMP}, Tensor(o!)? out, "
     f"Tensor? weights, {_SHARED}",
+    "sum_experts": "Tensor(o!) out, Tensor products, Tensor? weights, Tensor? ids, int experts, "
+    f"{_SHARED}",
     "lora_shrink": f"Tensor(l!) low, Tensor x, Tensor a, {_SEGMENTS}",
     "lora_lookup": f"Tensor(l!) low, Tensor ids, SymInt entries, Tensor a, {_SEGMENTS}",
     "lora_expand": f"Tensor(o!) out, Tensor low, Tensor b, {_SEGMENTS}",

@@ -23,6 +23,11 @@ Replay = Callable[[], Tensor]
 _logger = logging.getLogger("octavo")
 
 
+def bucket_of(tokens: int, most: int) -> int | None:
+    """The rows of the graph for so many tokens, if there is one. No step has more than `most`."""
+    return min(BUCKETS[bisect_left(BUCKETS, tokens)], most) if tokens <= BUCKETS[-1] else None
+
+
 class GraphPool:
     """The stream on which graphs are captured, and their memory. Only one runs at a time."""
 
@@ -130,7 +135,7 @@ class Captured:
         self._pool = self._new_pool()
 
     def _bucket(self, step: Extent) -> Extent | None:
-        if step.tokens > BUCKETS[-1] or step.length > self._largest.length:
+        tokens = bucket_of(max(step.tokens, step.busiest), self._largest.tokens)
+        if tokens is None or step.length > self._largest.length:
             return None
-        tokens = min(BUCKETS[bisect_left(BUCKETS, step.tokens)], self._largest.tokens)
         return Extent(tokens, 1 if step.queries == 1 else tokens, self._largest.length)

@@ -21,7 +21,7 @@ def check_gguf_fits(options: EngineOptions) -> None:
     gpus = _gpu_sizes(options.device.device)
     if parallel.distributed_executor_backend == "ray" or 0 < len(gpus) < parallel.world_size:
         return  # The memory may be on other nodes, whose ranks check it.
-    copies = 1 if gpus else parallel.data_parallel_size
+    copies = 1 if gpus else parallel.engines
     free = sum(gpus[: parallel.world_size]) if gpus else free_host_memory()
     if sizes.chosen * copies > free:
         cures = {name: size * copies for name, size in sizes.others.items()}

@@ -47,6 +47,7 @@ def _settings(options: EngineOptions) -> list[object]:
         digest_of_files(file for file in files if file.name not in _FILES_WITHOUT_EFFECT),
         (options.cache.block_size, options.cache.kv_cache_dtype),
         (parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
+        parallel.expert_parallel_size,
         (lora.enable_lora, lora.max_lora_rank),
         (options.media.mm_processor_kwargs, options.media.max_images > 0),
     ]

@@ -88,8 +88,7 @@ class Offload:
 def _host_budget(options: EngineOptions, device: torch.device) -> int:
     size, parallel, free = options.offload.kv_offloading_size, options.parallel, free_host_memory()
     if size is None:
-        ranks = parallel.world_size * parallel.data_parallel_size
-        return free // 4 // ranks if ops.is_gpu(device) else 0
+        return free // 4 // parallel.all_ranks if ops.is_gpu(device) else 0
     if (budget := int(size * _GIB) // parallel.world_size) > free:
         raise LoadError(
             f"kv_offloading_size={size:g} asks for {describe_bytes(budget)} of host memory for "

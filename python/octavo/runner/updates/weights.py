@@ -103,6 +103,10 @@ class WeightUpdates:
         return dict(readers)
 
     @cached_property
+    def _experts(self) -> dict[str, Experts]:
+        return {layer.name: layer for layer in self._model.sources if isinstance(layer, Experts)}
+
+    @cached_property
     def _original(self) -> Loader:
         return self._open_weights()
 
@@ -123,11 +127,10 @@ class WeightUpdates:
         if name in self._readers:
             _check(given, tensor, self._model.sources[self._readers[name][0]][name])
             yield name, tensor
-        elif stack and (layers := self._readers.get(f"{stack[1]}.0.down_proj.weight")):
-            experts = layers[0]
-            assert isinstance(experts, Experts)
+        elif stack and (experts := self._experts.get(stack[1])):
             matrices = ["gate_proj", "up_proj"] if stack[2] == "gate_up_proj" else [stack[2]]
-            first = self._model.sources[experts].get(f"{stack[1]}.0.{matrices[0]}.weight")
+            sources = self._model.sources[experts]
+            first = sources.get(f"{stack[1]}.{experts.held[0]}.{matrices[0]}.weight")
             if first is None:
                 return
             rows, columns = first.shape
@@ -135,7 +138,8 @@ class WeightUpdates:
             if tensor.dim() == 3 and experts.stacking.transposed:
                 tensor = tensor.mT
             _check(given, tensor, first._replace(shape=shape))
-            for index, expert in enumerate(tensor):
+            for index in experts.held:
+                expert = tensor[index]
                 if experts.stacking.interleaved and len(matrices) == 2:
                     halves: tuple[Tensor, ...] = expert[0::2], expert[1::2]
                 else:

@@ -41,7 +41,7 @@ class RequestMetrics:
     """The `Observer` of a server's requests. Each of its lists has an item for each replica."""
 
     def __init__(self, service: Service) -> None:
-        replicas = range(service.llm.options.parallel.data_parallel_size)
+        replicas = range(service.llm.options.parallel.engines)
         self.labels = [[service.names[0], str(replica)] for replica in replicas]
         self.tokens = [Tokens() for _ in replicas]
         self.finished = [collections.Counter[str | None]() for _ in replicas]
