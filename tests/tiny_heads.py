@@ -77,6 +77,46 @@ class Mtp:
         return self.model.lm_head(last)[0]
 
 
+class Qwen4Mtp(Mtp):
+    """A head on several streams. Its block and its last mixer are a whole model of `config`."""
+
+    def __init__(self, folder, model, config):
+        self.model, self.eps, self.offset = model, config.rms_norm_eps, 1
+        self.blocks = tiny_hybrids.save_config(folder / "blocks", config).model
+        saved, size = load_file(folder / "blocks" / "model.safetensors"), config.hidden_size
+        own = (re.search(r"(layers\.0|hyper_connection_mixer)\..*", name) for name in saved)
+        tensors = {f"mtp.{found[0]}": saved[found.string] for found in own if found}
+        shapes = {"pre_fc_norm_embedding": [size], "pre_fc_norm_hidden": [config.hc_count * size]}
+        shapes |= {"fc_embedding": [size, size], "fc_hidden": [size, size]}
+        self.weights = {name: 0.2 * torch.randn(shape) for name, shape in shapes.items()}
+        add_tensors(folder, tensors | {f"mtp.{n}.weight": w for n, w in self.weights.items()})
+
+    @staticmethod
+    def streams_of(decoder, first=None, **inputs):
+        """The streams after a decoder's last block, and its output. They may start as `first`."""
+        found = []
+        with (
+            decoder.layers[0].register_forward_pre_hook(lambda *_: first),
+            decoder.layers[-1].register_forward_hook(lambda *call: found.append(call[-1])),
+        ):
+            output = decoder(use_cache=False, **inputs).last_hidden_state
+        return found[0][0], output[0]
+
+    def __call__(self, tokens, drafts):
+        states, _ = self.streams_of(self.model.model, input_ids=torch.tensor([tokens[:-1]]))
+        following = self.model.get_input_embeddings()(torch.tensor(tokens + drafts)[1:])
+        added = linear(self.norm(following, "pre_fc_norm_embedding"), self.weights["fc_embedding"])
+        for _ in range(len(drafts) + 1):
+            normed = self.norm(states, "pre_fc_norm_hidden").unflatten(1, (-1, added.shape[1]))
+            x = linear(normed, self.weights["fc_hidden"]) + added[: len(states), None]
+            ignored = added[None, : len(states)]
+            streams, output = self.streams_of(
+                self.blocks, x.flatten(1)[None], inputs_embeds=ignored
+            )
+            states = torch.cat([states, streams[-1:]])
+        return self.model.lm_head(output[-1])
+
+
 class Eagle3:
     """Saves a head for a model of `target`'s config. `settings` go into its config.json."""
 

@@ -6,15 +6,17 @@ A wrong head changes no answer and only lowers acceptance, so its own logits are
 import json
 import random
 from collections import Counter
-from functools import cache
+from copy import copy, deepcopy
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, LlamaConfig
 
-from octavo import SamplingParams
+from octavo import LoRARequest, SamplingParams
 from octavo.core.beam_search import BeamSearchParams
 from octavo.runner.speculation.head_proposer import HeadProposer
 from tests import tiny, tiny_gemma4, tiny_heads, tiny_hybrids, tiny_media, tiny_vision
@@ -23,7 +25,7 @@ from tests.models.test_families import FAMILIES
 from tests.ops.harness import GPU_BACKENDS
 from tests.runner.test_speculation import run
 from tests.tiny_heads import Assistant, Eagle3, Mtp
-from tests.tiny_latent import save_deepseek
+from tests.tiny_latent import INDEXER, save_deepseek
 
 FULL = tiny_hybrids.FULL
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": [FULL]}
@@ -56,8 +58,7 @@ def nemotron(folder, name):
 def stored_last(folder, save, name, **changes):
     """DeepSeek's kind of head, with its copies of the embedding and the output head."""
     model = save(folder, name, num_nextn_predict_layers=1, **changes)
-    sparse = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
-    block = save(folder / "config", name, **sparse).config
+    block = save(folder / "config", name, num_hidden_layers=1, first_k_dense_replace=0).config
     names = tiny_heads.past_the_last(model.config.num_hidden_layers)
     copies = {f"{names['blocks']}{name}.weight": model.lm_head.weight for name in COPIES}
     tiny_heads.add_tensors(folder, copies)
@@ -78,6 +79,16 @@ def glm5_next(folder):
     path = folder / "model.safetensors"
     save_file({n: t for n, t in load_file(path).items() if "layers.4.hc_" not in n}, path)
     return Case(folder, reference, {"method": "mtp"})
+
+
+def sparse(folder, name):
+    return stored_last(folder, partial(save_deepseek, **INDEXER), name)
+
+
+def qwen4(folder, name="qwen4_moe_text"):
+    model = tiny_hybrids.save(folder, name, num_mtp_layers=1)
+    block = tiny_hybrids.config_of(name, **ONE_LAYER, ple_layer_ids=[])
+    return Case(folder, tiny_heads.Qwen4Mtp(folder, model, block), {"method": "qwen4_exp_mtp"})
 
 
 def assistant(folder, name, **settings):
@@ -113,12 +124,18 @@ CASES = {
     "deepseek_v3": lambda folder: stored_last(folder, save_deepseek, "deepseek_v3"),
     "glm4_moe": lambda folder: stored_last(folder, test_sigmoid_experts.save, "glm4_moe"),
     "glm5_next": glm5_next,
+    "deepseek_v32": lambda folder: sparse(folder, "deepseek_v32"),
+    "glm_moe_dsa": lambda folder: sparse(folder, "glm_moe_dsa"),
+    "qwen4_moe": qwen4,
     "gemma4": lambda folder: assistant(folder, "gemma4_text small", **CLUSTERS),
     "gemma4_unified": lambda folder: assistant(folder, "gemma4_unified_text"),
     "eagle3": lambda folder: eagle(folder, llama(folder, 7), logit_scale=0.7),
     "eagle3 speculators": lambda folder: eagle(folder, llama(folder, 2), [0, 2], **EVERY_OPTION),
     "eagle3 granite hybrid": lambda folder: eagle(
         folder, tiny_hybrids.save(folder, "granitemoehybrid"), [1, 2, 3], norm_before_residual=True
+    ),
+    "eagle3 streams": lambda folder: eagle(
+        folder, tiny_hybrids.save(folder, "qwen4_moe_text"), [0, 2, 3]
     ),
     "eagle3 gemma4": lambda folder: eagle(
         folder, tiny_gemma4.save(folder, "gemma4_text small"), [1, 3, 6], draft_vocab_size=211
@@ -194,8 +211,8 @@ def test_chunked_cached_and_preempted(make_llm, case, drafts):
         return step()
 
     llm._engine.step = step_and_preempt
-    found, accepted = run(llm, *workload(0))
-    assert found == run(plain, *workload(0))[0]
+    found, accepted = run(llm, *workload(1))
+    assert found == run(plain, *workload(1))[0]
     stats = llm._engine.stats()
     assert stats.preemptions and stats.draft_tokens > accepted > 10
     assert sum(stats.drafts_by_position) == stats.draft_tokens
@@ -238,7 +255,9 @@ def test_offloaded_pages_bring_the_heads_entries(make_llm, case, drafts, tmp_pat
         assert loaded(**case.options(quantization="int8")) == 0
 
 
-@cases("qwen3_next", "nemotron_h", "deepseek_v3", "gemma4", "eagle3", quick=["gemma4"])
+@cases(
+    "qwen3_next", "nemotron_h", "deepseek_v32", "qwen4_moe", "gemma4", "eagle3", quick=["gemma4"]
+)
 def test_on_two_ranks(make_llm, case, drafts, threaded_ranks):
     llm = make_llm(**case.options(), **TIGHT, tensor_parallel_size=2)
     assert ask(llm, list(range(5, 40)), max_tokens=12).outputs[0].num_accepted_draft_tokens
@@ -290,6 +309,38 @@ def test_an_own_head_sees_images(make_llm, tmp_path, drafts):
         check(drafts, reference, most=6)
 
 
+@pytest.mark.extended
+def test_kimi_has_deepseeks_head_under_its_own_names(make_llm, tmp_path, drafts):
+    config, _ = tiny_vision.FAMILIES["kimi_k25"]()
+    text, block = config.text_config, deepcopy(config.text_config)
+    text.num_nextn_predict_layers, block.num_hidden_layers, block.first_k_dense_replace = 1, 1, 0
+    model = tiny_hybrids.save_config(tmp_path, config, AutoModelForImageTextToText)
+    names = tiny_heads.past_the_last(text.num_hidden_layers, "language_model.model.")
+    reference = Mtp(tmp_path, model, block, names, text.rms_norm_eps)
+    llm = make_llm(tmp_path, speculative_config={"method": "mtp"}, **TIGHT)
+    ask(llm, list(range(5, 40)), allowed_token_ids=list(range(100)))
+    drafts[:] = [each for each in drafts if config.image_token_id not in each[1]]
+    check(drafts, reference, most=6)
+
+
+@cases("qwen3_5", quick=())
+def test_with_an_adapter_and_new_weights(make_llm, case, drafts, tmp_path):
+    """A head borrows the model's embedding and output head, but not their adapters."""
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    reference = copy(case.reference)
+    reference.model = deepcopy(reference.model)
+    adapted = peft.get_peft_model(reference.model, config)
+    adapted.save_pretrained(tmp_path)
+    llm = make_llm(**case.options(), **TIGHT, enable_lora=True)
+    prompt, adapter = {"prompt_token_ids": list(range(5, 40))}, LoRARequest("a", 1, str(tmp_path))
+    params = SamplingParams(temperature=3, seed=0, max_tokens=8, ignore_eos=True)
+    for _ in range(2):
+        llm.generate(prompt, params, lora_request=adapter, use_tqdm=False)
+        check(drafts, reference, most=6)
+        table = reference.model.get_input_embeddings().weight.data
+        llm.load_weights([("model.embed_tokens.weight", table.mul_(0.5))])
+
+
 @cases("eagle3 speculators")
 def test_sampled_tokens_keep_their_distribution(make_llm, case, drafts):
     """The second and third tokens, which drafts decide, against the target's exact odds."""
@@ -303,16 +354,15 @@ def test_sampled_tokens_keep_their_distribution(make_llm, case, drafts):
     stats = llm._engine.stats()
     assert 0.2 < stats.accepted_drafts / stats.draft_tokens < 0.8 and stats.draft_tokens > samples
 
+    def odds_after(before):
+        return tiny.reference_logprobs(model, [*prompt, *before])[-1, few].softmax(0)
+
     odds = {(): 1.0}
     for _ in range(3):
         odds = {
             (*before, token): chance * each.item()
             for before, chance in odds.items()
-            for token, each in zip(
-                few,
-                tiny.reference_logprobs(model, [*prompt, *before])[-1, few].softmax(0),
-                strict=True,
-            )
+            for token, each in zip(few, odds_after(before), strict=True)
         }
     counts = Counter(tuple(sample.token_ids[:3]) for sample in output.outputs)
     chi_square = sum((counts[run] - samples * p) ** 2 / (samples * p) for run, p in odds.items())

@@ -89,6 +89,10 @@ def test_acceptance_is_in_the_metrics(server, client):
     client.completions.create(model="tiny", prompt=[9, 9], max_tokens=600, extra_body=only)
     drafted, accepted = (server.metric(n) - old for n, old in zip(names, before, strict=True))
     assert 0 < drafted == accepted < 600
+    by_position = "spec_decode_num_{}_tokens_per_pos_total".format
+    assert server.metric(by_position("accepted")) == server.metric(names[1])
+    rounds = server.metric("spec_decode_num_drafts_total")
+    assert server.metric(by_position("verified"), position="0") == rounds
 
 
 def answer_despite(server, fault, body):

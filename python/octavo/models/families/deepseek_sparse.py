@@ -1,6 +1,7 @@
 """DeepSeek-V3.2 and GLM-5: DeepSeek-V3's design, with an indexer that makes attention sparse."""
 
 from functools import partial
+from typing import Any
 
 from octavo.models.blocks.deepseek_moe import deepseek_mlp, deepseek_names
 from octavo.models.blocks.latent import LatentSpec
@@ -11,6 +12,7 @@ from octavo.models.blocks.sparse_latent import (
 )
 from octavo.models.config.hf import HFConfig
 from octavo.models.decoder import Decoder
+from octavo.models.draft_heads.mtp import with_head_past_the_last
 from octavo.models.llama import like_llama
 
 
@@ -26,12 +28,13 @@ def _decoder(config: HFConfig, max_length: int | None, interleaved: bool) -> Dec
     """`interleaved` says whether the family's indexer rotates neighbouring channels together."""
     interleaved = getattr(config, "indexer_rope_interleave", interleaved)
     indexer = partial(TokenIndexer, config=config, interleaved=interleaved)
-    return Decoder(
-        like_llama(config, max_length),
-        without_unused_indexers(deepseek_names(config), config),
-        mixer=sparse_latent_attention(config, LatentSpec.of(config), indexer),
-        mlp=deepseek_mlp(config),
-    )
+    branches: dict[str, Any] = {
+        "mixer": sparse_latent_attention(config, LatentSpec.of(config), indexer),
+        "mlp": deepseek_mlp(config),
+    }
+    names = without_unused_indexers(deepseek_names(config), config)
+    model = Decoder(like_llama(config, max_length), names, **branches)
+    return with_head_past_the_last(model, config, **branches)
 
 
 ARCHITECTURES = {"DeepseekV32ForCausalLM": deepseek_v32, "GlmMoeDsaForCausalLM": glm_moe_dsa}

@@ -6,6 +6,7 @@ import torch
 
 from octavo.models.config.hf import HFConfig, unsupported
 from octavo.models.decoder import Decoder
+from octavo.models.draft_heads.mtp import with_head_past_the_last
 from octavo.models.families.deepseek import deepseek_parts
 from octavo.models.vision.decoder import VisionLanguageModel
 from octavo.models.vision.kimi import RESPELLED, KimiTower
@@ -39,7 +40,8 @@ def kimi_k25(config: HFConfig, max_length: int | None) -> Decoder:
     a, names, branches = deepseek_parts(text, max_length)
     a = replace(a, tied_head=config.tie_word_embeddings)
     names = replace(names, respelled={**names.respelled, **_DECODER, **RESPELLED})
-    return Kimi(a, names, KimiTower(config, a.max_length), **branches)
+    model = Kimi(a, names, KimiTower(config, a.max_length), **branches)
+    return with_head_past_the_last(model, text, **branches)
 
 
 ARCHITECTURES = {

@@ -12,6 +12,7 @@ from octavo.models.blocks.mean_indexer import IndexedGatedAttention, MeanIndexer
 from octavo.models.blocks.ngrams import NgramSpec
 from octavo.models.config.hf import HFConfig, unsupported
 from octavo.models.decoder import Decoder
+from octavo.models.draft_heads.qwen4 import Qwen4Head
 from octavo.models.families.qwen_hybrid import delta_net_of, like_qwen3_5, names_of
 from octavo.models.families.qwen_moe import with_shared_expert
 from octavo.models.multi_stream import MultiStreamDecoder
@@ -26,11 +27,10 @@ def qwen4_moe(config: HFConfig, max_length: int | None) -> Decoder:
     names = replace(names, final_norm="", ignored=names.ignored + _UNUSED)
     streams = StreamSpec(text.hc_count, text.hc_lowrank, _ngrams(text))
     delta_net = delta_net_of(text, output_gate=text.output_gate_type or text.hidden_act)
-    mixers = {
-        "indexed_attention": partial(IndexedGatedAttention, spec=_indexer(text)),
-        "linear_attention": partial(GatedDeltaNet, spec=delta_net),
-    }
-    return MultiStreamDecoder(
+    attention = {"indexed_attention": partial(IndexedGatedAttention, spec=_indexer(text))}
+    mixers = {**attention, "linear_attention": partial(GatedDeltaNet, spec=delta_net)}
+    mlp = partial(with_shared_expert, config=text, renormalize=text.norm_topk_prob)
+    model = MultiStreamDecoder(
         a,
         names,
         None if text is config else Qwen3Tower(config, a.max_length),
@@ -38,8 +38,13 @@ def qwen4_moe(config: HFConfig, max_length: int | None) -> Decoder:
         collapse=StreamReader(names.base + "hyper_connection_mixer", a, streams),
         block=partial(GatedStreamBlock, spec=streams),
         mixer=by_layer_type(text.layer_types, mixers),
-        mlp=partial(with_shared_expert, config=text, renormalize=text.norm_topk_prob),
+        mlp=mlp,
     )
+    if text.num_mtp_layers:
+        plain, mixer = replace(streams, ngrams=None), by_layer_type(text.mtp_layer_types, attention)
+        block = partial(GatedStreamBlock, mixer=mixer, mlp=mlp, spec=plain)
+        model.own_head = partial(Qwen4Head, block=block, spec=plain)
+    return model
 
 
 def _indexer(text: HFConfig) -> MeanIndexerSpec:
