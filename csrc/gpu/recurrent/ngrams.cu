@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void __launch_bounds__(kThreads) hash_ngrams_kernel(const HashNgrams op) {
+__global__ void __launch_bounds__(kThreads, 1) hash_ngrams_kernel(const HashNgrams op) {
   __shared__ int32_t earlier[kMaxNgram - 1];
   const int32_t* starts = at<int32_t>(op.query_starts, blockIdx.x);
   const int first = starts[0], tokens = lesser<int>(starts[1], op.ids.shape[0]) - first;
