@@ -11,8 +11,15 @@ from octavo.layers.ngrams import NgramTable
 from octavo.weights import tables
 from tests import published, tiny, tiny_hybrids
 from tests.executor.test_layouts import layout
+from tests.frontend.inputs.test_lora import error_with, save_adapter
 from tests.models.test_families import CHUNKED, scored
-from tests.models.test_hybrids import PROMPT, add_tensors, assert_matches, edit_config
+from tests.models.test_hybrids import (
+    PROMPT,
+    add_tensors,
+    assert_bfloat16_strays_little,
+    assert_matches,
+    edit_config,
+)
 from tests.models.test_sigmoid_experts import BLOCKS, assert_same_with_hits_and_drafts
 
 pytestmark = pytest.mark.usefixtures("threaded_ranks")
@@ -100,6 +107,36 @@ def test_quantised_tables_on_two_ranks_and_from_their_saved_state(
     llm.save_sharded_state(tmp_path / "state")
     again = make_llm(tmp_path / "state", load_format="sharded_state", **CHUNKED, **layout(2))
     assert scored(again, PROMPT) == scored(llm, PROMPT)
+
+
+@pytest.mark.extended
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter_of_every_projection_matches_peft(tmp_path, make_llm):
+    model, adapter = save_adapter(tmp_path / "adapter", save(tmp_path))
+    llm = make_llm(tmp_path, enable_lora=True, **CHUNKED, **layout(2))
+    assert error_with(llm, model, adapter) < 1e-3 < error_with(llm, model, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(tmp_path, make_llm):
+    assert_bfloat16_strays_little(make_llm, tmp_path, save(tmp_path, indexer_budget=64))
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"ngram_size": 9}, {}, "ngram_size 9"),
+        ({"ngram_vocab_size_base": 10**9}, {}, "tables of under 2.31 rows"),
+        ({"ple_embedding_dtype": "int4"}, {}, "ple_embedding_dtype 'int4'"),
+        ({}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({}, {"attention_backend": "torch"}, "attention_backend"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(changes, options, message, tmp_path, make_llm):
+    tiny_hybrids.config_of(NAME, **changes).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        make_llm(tmp_path, load_format="dummy", **options)
 
 
 def test_without_weights(tmp_path, make_llm):

@@ -191,7 +191,7 @@ def test_a_token_has_the_same_bits_however_its_sequence_is_cut(cpu, make):
             assert torch.equal(states[sources], every[lasts])
 
 
-@pytest.mark.parametrize("make", [delta, kda, mamba])
+@pytest.mark.parametrize("make", KINDS)
 def test_a_gpu_decodes_the_bits_that_it_prefills(gpu, make):
     layer, tokens = make(18, torch.bfloat16), 18
 

@@ -24,6 +24,7 @@ MODELS = {
     "mamba": ("nemotron_h", {"hybrid_override_pattern": "M-*"}),
     "convolution": ("lfm2", {}),
     "no attention": ("nemotron_h", {"hybrid_override_pattern": "M-M"}),
+    "n-grams": ("qwen4_moe_text", {}),
 }
 PLAIN = {"enforce_eager": True, "enable_prefix_caching": False, "max_num_seqs": 1}
 # Like Qwen's, it opens a reply's reasoning, and drops that from the history.
@@ -60,6 +61,7 @@ def drafting_workload(seed):
         pytest.param("mamba", marks=pytest.mark.extended),
         pytest.param("convolution", marks=pytest.mark.extended),
         pytest.param("no attention", marks=pytest.mark.extended),
+        pytest.param("n-grams", marks=pytest.mark.slow),
     ],
 )
 def test_batched_chunked_cached_preempted_and_speculated(name, models, make_llm):
@@ -67,9 +69,11 @@ def test_batched_chunked_cached_preempted_and_speculated(name, models, make_llm)
     prompts, params = drafting_workload(seed)
     expected, _ = run(make_llm(folder, **PLAIN), prompts, params)
     preemptions = accepted = 0
+    # Keys that wait to be pooled take pages too, for all the tokens of a step.
+    pages = 44 if name == "n-grams" else 24
     for options in (
         {"max_num_batched_tokens": 13, "block_size": 32, "num_state_slots": 3},
-        {"num_gpu_blocks_override": 24, "speculative_config": NGRAM},
+        {"num_gpu_blocks_override": pages, "speculative_config": NGRAM},
         {"max_num_batched_tokens": 77, "pipeline_parallel_size": 3, "speculative_config": NGRAM},
     ):
         llm = make_llm(folder, **options)

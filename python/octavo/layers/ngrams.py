@@ -46,7 +46,7 @@ class NgramHash(RecurrentLayer):
                     f"The two must come from the same model."
                 )
         heads = torch.tensor([self.sizes, offsets], dtype=torch.int32, device=loader.device)
-        self.constants = multipliers.to(loader.device), *heads
+        self.constants = multipliers.to(loader.device), heads[0], heads[1]
 
     def forward(self, batch: Batch) -> Tensor:
         slots = self.states[0], batch.query_starts, batch.state_sources, batch.state_targets
@@ -84,6 +84,6 @@ class NgramTable(Layer):
     def forward(self, ids: Tensor) -> Tensor:
         """The rows of each token's `[tokens, heads]` ids, side by side."""
         out = torch.empty(*ids.shape, self.width, dtype=self._dtype, device=ids.device)
-        values, *scales = self.table
-        ops.gather_rows(out, values, ids, *scales, first=self.held.start)
+        values, block_scales, scale = self.table
+        ops.gather_rows(out, values, ids, block_scales, scale, first=self.held.start)
         return out.flatten(1)

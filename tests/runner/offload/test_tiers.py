@@ -95,6 +95,7 @@ def check_both_tiers(make_llm, once, model, prompts=PROMPTS, **options):
             for case in [
                 ("gemma4_text small", {"num_gpu_blocks_override": 24}),  # Layers share caches.
                 ("gemma4_text dense", {"num_gpu_blocks_override": 24}),  # Heads of two sizes.
+                ("qwen4_moe_text", {"num_state_slots": 3}),
                 ("nemotron_h", {"num_state_slots": 3, "tensor_parallel_size": 2}),
                 ("deepseek_v3", {"kv_cache_dtype": "fp8", "pipeline_parallel_size": 2}),
                 ("llama", {"model_impl": "transformers"}),

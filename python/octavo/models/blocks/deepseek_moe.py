@@ -13,7 +13,7 @@ from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.experts import STACKED_EXPERTS, MoESpec, SigmoidRouting, SparseMLP
 from octavo.models.blocks.mlp import MLP
 from octavo.models.blocks.transformer import MakeMLP
-from octavo.models.config.hf import HFConfig, unsupported
+from octavo.models.config.hf import HFConfig, require_settings, unsupported
 
 # Published configs state these, and transformers does not read them.
 _ONLY_VALUES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -56,9 +56,7 @@ def deepseek_experts(builder: BlockBuilder, config: HFConfig, **overrides: Any) 
 def deepseek_moe(config: HFConfig, **overrides: Any) -> MoESpec:
     """The sizes and routing that the config states, but for `overrides`."""
     if "sigmoid" not in overrides:
-        for name, only in _ONLY_VALUES.items():
-            if (value := getattr(config, name, only)) != only:
-                raise unsupported(name, value, f"{only}, for {config.model_type}")
+        require_settings(config, _ONLY_VALUES)
         overrides["sigmoid"] = SigmoidRouting(
             bias="mlp.gate.e_score_correction_bias",
             groups=config.n_group or 1,

@@ -1,6 +1,7 @@
 """Reading config.json, and the settings in it that many families share."""
 
 import inspect
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -166,6 +167,13 @@ def refuse_settings(config: HFConfig, *names: str) -> None:
     for name in names:
         if value := getattr(config, name, None):
             raise unsupported(name, value, f"{config.model_type} models without it")
+
+
+def require_settings(config: HFConfig, only: Mapping[str, object]) -> None:
+    """Raise if the config states one of these with another value than the one implemented."""
+    for name, implemented in only.items():
+        if (value := getattr(config, name, implemented)) != implemented:
+            raise unsupported(name, value, f"{implemented}, for this model")
 
 
 def unsupported(setting: str, value: object, supported: str) -> LoadError:

@@ -13,7 +13,13 @@ from octavo.models.blocks.experts import STACKED_EXPERTS, MoESpec
 from octavo.models.blocks.hyper import HYPER_NAMES, hyper_spec
 from octavo.models.blocks.mlp import ClampedMLP
 from octavo.models.blocks.softplus_moe import SoftplusMLP, TokenRoutedBlock
-from octavo.models.config.hf import SLIDING, HFConfig, refuse_settings, unsupported
+from octavo.models.config.hf import (
+    SLIDING,
+    HFConfig,
+    refuse_settings,
+    require_settings,
+    unsupported,
+)
 from octavo.models.config.rope import rotary_of
 from octavo.models.llama import like_llama
 from octavo.models.multi_stream import MultiStreamDecoder
@@ -122,9 +128,7 @@ def _check(config: HFConfig) -> None:
     refuse_settings(config, "vision_n_layers")
     if not getattr(config, "is_causal", True):
         raise unsupported("is_causal", False, f"true, for {config.model_type}")
-    for name, only in _ONLY_VALUES.items():
-        if (value := getattr(config, name)) != only:
-            raise unsupported(name, value, f"{only}, for {config.model_type}")
+    require_settings(config, _ONLY_VALUES)
     for name in _POSITIVE:
         if not (value := getattr(config, name)) > 0:
             raise unsupported(name, value, "a positive number")

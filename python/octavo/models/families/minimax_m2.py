@@ -11,7 +11,7 @@ from octavo.models.blocks.experts import (
     SigmoidRouting,
     SparseMLP,
 )
-from octavo.models.config.hf import HFConfig, refuse_settings, unsupported
+from octavo.models.config.hf import HFConfig, refuse_settings, require_settings
 from octavo.models.config.rope import rotary_of
 from octavo.models.decoder import Decoder
 from octavo.models.llama import like_llama
@@ -28,9 +28,7 @@ _ONLY_VALUES = {
 
 def minimax_m2(config: HFConfig, max_length: int | None) -> Decoder:
     refuse_settings(config, "shared_intermediate_size", "sliding_window")
-    for name, only in _ONLY_VALUES.items():
-        if (value := getattr(config, name, only)) != only:
-            raise unsupported(name, value, f"{only}, for {config.model_type}")
+    require_settings(config, _ONLY_VALUES)
     a = like_llama(config, max_length, rotary=rotary_of(config, max_length, partial=True))
     sizes = config.num_local_experts, config.num_experts_per_tok, a.intermediate_size
     moe = MoESpec(*sizes, sigmoid=SigmoidRouting(bias="mlp.e_score_correction_bias"))

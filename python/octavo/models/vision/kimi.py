@@ -17,7 +17,7 @@ from octavo.layers.linear import Linear
 from octavo.layers.norm import Norm, layer_norm
 from octavo.models.architecture import Names
 from octavo.models.blocks.encoders import EncoderStack, Layout, like_original_transformer
-from octavo.models.config.hf import HFConfig, activation_of, unsupported
+from octavo.models.config.hf import HFConfig, activation_of, require_settings, unsupported
 from octavo.models.image_input import ImageInput, PreparedImage, Preprocessor
 from octavo.models.vision.grids import grid_layout, inverse_frequencies
 from octavo.models.vision.tower import VisionTower, blank, count_squares, in_squares
@@ -92,9 +92,7 @@ class KimiTower(VisionTower):
             """A published config has it under a prefix, and transformers then has its default."""
             return getattr(vision, prefix + name, getattr(vision, name))
 
-        for name, only in _ONLY_VALUES.items():
-            if (value := getattr(vision, name, only)) != only:
-                raise unsupported(name, value, only)
+        require_settings(vision, _ONLY_VALUES)
         self.patch: int = vision.patch_size
         self.merge: int = vision.merge_kernel_size[0]
         if list(vision.merge_kernel_size) != [self.merge] * 2:
