@@ -151,8 +151,10 @@ def test_adapters_match_peft(saved, tmp_path, make_llm):
 
 @pytest.mark.gpu
 @pytest.mark.extended
-def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(saved, make_llm):
-    assert_bfloat16_strays_little(make_llm, *saved)
+def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(tmp_path, make_llm):
+    """No token and no expert is left out, or one choice that rounding turns would be most of it."""
+    model = save(tmp_path, index_topk=32, num_experts_per_tok=6)
+    assert_bfloat16_strays_little(make_llm, tmp_path, model)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,7 @@ def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(saved, make_ll
         ({"hidden_act": "gelu"}, {}, "hidden_act 'gelu'"),
         ({"index_kpool_always_select_tail": False}, {}, "select_tail False"),
         ({"index_topk": 0}, {}, "cannot keep 0 entries"),
+        ({}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({}, layout(4), "the 6 KDA heads. It may be 1, 2, 3, 6 for"),
     ],
 )

@@ -194,7 +194,7 @@ ENCODERS = {
     "roberta": Original(BERT | {"type_vocab_size": 1, "pad_token_id": 0}),
 }
 GEMMA4_IMAGES = {f"gemma4_{name}": name for name in gemma4.GEMMAS} | {"muse_glimmer": "muse"}
-_WITHOUT_GGUF = "kimi_k25", "qwen4_moe"
+_WITHOUT_GGUF = "glm5_next", "kimi_k25", "qwen4_moe"
 _ANY_SIZE = [name for name in tiny_vision.FAMILIES if name not in _WITHOUT_GGUF]
 WITH_IMAGES = "llava", "idefics3", *_ANY_SIZE, *GEMMA4_IMAGES
 RERANKERS = "roberta-reranker", "qwen3-reranker"  # The converter knows the second by this name.
