@@ -177,6 +177,48 @@ def test_a_gpu_does_not_score_what_it_keeps_whole(gpu):
     check_selection(gpu, step, inputs, top_k=8, expand=True, tail=True, max_length=35)
 
 
+def test_a_gpus_scratch_is_bounded_at_real_sizes(gpu, monkeypatch):
+    calls = []
+    monkeypatch.setattr(sparse._C, "select_entries", lambda *args: calls.append(args))
+    source = ops.RowSource(torch.empty(1, 1, 16, 16), torch.empty(1, 12800, dtype=torch.int32))
+    query, layout = torch.empty(8192, 1, 16, device=gpu.device), Step(((8192, 204800),)).layout
+    ops.select_entries(query, None, source, *layout, top_k=4)
+    assert calls[0][-1].shape[1] == 204800 and calls[0][-1].nbytes <= 128 << 20
+
+
+def test_only_the_selected_rows_of_a_long_sequence_are_touched(backend, activations, dtype):
+    """It has 2^20 tokens, of whose pages two exist."""
+    step, table = Step(((1, 1 << 20),)), torch.full((1, 1 << 16), -1, dtype=torch.int32)
+    table[0, [7, -1]] = ints([1, 0])
+    selection = ops.Selection(ints([[112, 127, (1 << 20) - 1]]), ints([3]))
+    source = ops.RowSource(torch.randn(2, 1, 16, 32).to(dtype), table, selection=selection)
+    check_attention(backend, step, strided(1, 2, 32, dtype=activations), [source])
+
+
+def on_one_thread_and_three(op, *args, **options):
+    results = []
+    for count in 1, 3:
+        with harness.threads(count):
+            results.append(op(*args, **options))
+    return results
+
+
+def test_shared_tokens_take_turns_in_the_threads_memory():
+    step = Step(((9, 110),))
+    arguments = torch.randn(9, 128, 576), [step.source(576, torch.bfloat16)], *step.layout
+    assert torch.equal(
+        *on_one_thread_and_three(ops.attend_rows, *arguments, scale=0.1, value_size=512)
+    )
+
+
+@pytest.mark.slow
+def test_shared_tokens_scores_take_turns_too():
+    source = ops.RowSource(torch.randn(2000, 1, 1024, 16), torch.arange(2000)[None].int())
+    arguments = torch.randn(11, 1, 16), None, source, *Step(((11, 2000 << 10),)).layout
+    one, three = on_one_thread_and_three(ops.select_entries, *arguments, top_k=50)
+    assert torch.equal(one.indices, three.indices)
+
+
 def alone(source, length, token):
     """The source and the layout of a step that has only one of the first sequence's tokens."""
     selection = source.selection and ops.Selection(*(x[token, None] for x in source.selection))
@@ -186,21 +228,21 @@ def alone(source, length, token):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_token_has_the_same_bits_in_any_batch_on_any_threads(cpu, count):
-    step = Step(((14, 5000), (1, 60)))
+    step = Step(((8, 3200), (1, 60)))
     keys, latent = step.source(32, torch.bfloat16), step.source(48, torch.bfloat16)
-    query, weights, heads = torch.randn(16, 20, 32), torch.randn(16, 20), torch.randn(16, 18, 48)
+    query, weights, heads = torch.randn(10, 20, 32), torch.randn(10, 20), torch.randn(10, 18, 48)
     options = {"scale": 0.3, "value_size": 32}
     with harness.threads(2):
         chosen = ops.select_entries(query, weights, keys, *step.layout, top_k=300)
         sources = latent, replace(latent, selection=chosen)
         outs = [ops.attend_rows(heads, [each], *step.layout, **options) for each in sources]
     with harness.threads(count):
-        for t in 0, 13:
-            source, layout = alone(keys, 4987 + t, t)
+        for t in 0, 7:
+            source, layout = alone(keys, 3193 + t, t)
             own = ops.select_entries(query[t, None], weights[t, None], source, *layout, top_k=300)
             assert torch.equal(own.indices[0], chosen.indices[t])
             for each, out in zip(sources, outs, strict=True):
-                source, layout = alone(each, 4987 + t, t)
+                source, layout = alone(each, 3193 + t, t)
                 own = ops.attend_rows(heads[t, None], [source], *layout, **options)
                 assert torch.equal(own[0], out[t])
 

@@ -33,24 +33,20 @@ struct Running {
     std::fill(totals(), data + floats_for(value_size), 0.f);
   }
 
-  // Takes in a chunk of values, and turns their scores into weights.
-  void add(float (&scores)[kChunk][kPanel], const float* values, int64_t rows,
-           int64_t value_size) const {
-    Vec fade[kPanelVecs];
-    for (int v = 0, lane = 0; v < kPanelVecs; ++v, lane += kLanes) {
+  // Turns the scores of a chunk, from `column` on, into weights. Gives the factors that bring the
+  // sums so far to the same peaks.
+  void weigh(Dots& scores, int64_t column, int64_t rows, Vec* fades) const {
+    for (int lane = 0; lane < kPanel; lane += kLanes, column += kLanes, ++fades) {
       Vec peak = load(peaks() + lane), total{};
-      for (int64_t i = 0; i < rows; ++i) peak = max(load(scores[i] + lane), peak);
+      for (int64_t i = 0; i < rows; ++i) peak = max(load(scores[i] + column), peak);
       for (int64_t i = 0; i < rows; ++i) {
-        const Vec weight = exp2_below_zero(load(scores[i] + lane) - peak);
-        store(scores[i] + lane, weight);
+        const Vec weight = exp2_below_zero(load(scores[i] + column) - peak);
+        store(scores[i] + column, weight);
         total += weight;
       }
-      fade[v] = exp2_below_zero(load(peaks() + lane) - peak);
+      *fades = exp2_below_zero(load(peaks() + lane) - peak);
       store(peaks() + lane, peak);
-      store(totals() + lane, fma(load(totals() + lane), fade[v], total));
-    }
-    for (int64_t channel = 0; channel < value_size; channel += kRowsAtOnce) {
-      gather(sums(channel), fade, scores[0], values + channel, rows);
+      store(totals() + lane, fma(load(totals() + lane), *fades, total));
     }
   }
 
@@ -65,22 +61,28 @@ struct Running {
       }
     }
   }
-
- private:
-  // sums = sums * fade + values' channels @ weights, for kRowsAtOnce channels.
-  static OCTAVO_NOINLINE void gather(float* sums, const Vec (&fade)[kPanelVecs],
-                                     const float* weights, const float* values, int64_t rows) {
-    PanelTile tile;
-    unroll<kRowsAtOnce * kPanelVecs>([&](int i) OCTAVO_INLINE {
-      tile.sums[i / kPanelVecs][i % kPanelVecs] = load(sums + i * kLanes) * fade[i % kPanelVecs];
-    });
-#pragma GCC unroll 2
-    for (int64_t i = 0; i < rows; ++i, weights += kPanel, values += kChunkStride) {
-      tile.add(values, 1, [&](int, int lane) OCTAVO_INLINE { return load(weights + lane); });
-    }
-    tile.write(sums, kPanel);
-  }
 };
+
+// sums = sums * fades + some channels of the values @ weights. Panels' sums lie `stride` apart.
+template <int Panels>
+OCTAVO_NOINLINE void gather(float* sums, int64_t stride, const Vec* fades, const Dots& weights,
+                            const float* values, int64_t rows) {
+  constexpr int kVecs = Panels * kPanelVecs;
+  const auto place = [&](int i) OCTAVO_INLINE {
+    return sums + i % kVecs / kPanelVecs * stride + i / kVecs * kPanel + i % kPanelVecs * kLanes;
+  };
+  Tile<kRowsAtOnce, Panels> tile;
+  unroll<kRowsAtOnce * kVecs>([&](int i) OCTAVO_INLINE {
+    tile.sums[i / kVecs][i % kVecs] = load(place(i)) * fades[i % kVecs];
+  });
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < rows; ++i, values += kChunkStride) {
+    tile.add(values, 1,
+             [&](int p, int lane) OCTAVO_INLINE { return load(weights[i] + p * kPanel + lane); });
+  }
+  unroll<kRowsAtOnce * kVecs>(
+      [&](int i) OCTAVO_INLINE { store(place(i), tile.sums[i / kVecs][i % kVecs]); });
+}
 
 // What is the same for all tasks of a call.
 struct Call {
@@ -126,12 +128,7 @@ class TokenTask {
       if (!widen(first_, 0, chunk) || !widen(second_, first_.count(), chunk)) {
         return thread.fail(kBadEntry);
       }
-      for (int64_t p = 0; p < call_.panels; ++p) {
-        alignas(kCacheLine) float scores[kChunk][kPanel];
-        const float* panel = call_.queries + p * call_.width * kPanel;
-        multiply_rows(call_.keys, chunk.size(), panel, call_.width, scores);
-        at(result, p).add(scores, call_.values, chunk.size(), call_.value_size);
-      }
+      for_panels(call_.panels, [&](int64_t p, auto count) { add<count>(p, chunk.size(), result); });
     }
   }
 
@@ -156,6 +153,21 @@ class TokenTask {
 
  private:
   Running at(float* result, int64_t panel) const { return {result + panel * call_.panel_floats}; }
+
+  // Takes the chunk that has been widened into some panels' results.
+  template <int Panels>
+  void add(int64_t first, int64_t rows, float* result) const {
+    alignas(kCacheLine) Dots scores;
+    Vec fades[Panels * kPanelVecs];
+    const float* queries = call_.queries + first * call_.width * kPanel;
+    multiply_rows<Panels>(call_.keys, rows, queries, call_.width, scores);
+    for (int p = 0; p < Panels; ++p)
+      at(result, first + p).weigh(scores, p * kPanel, rows, fades + p * kPanelVecs);
+    for (int64_t channel = 0; channel < call_.value_size; channel += kRowsAtOnce) {
+      gather<Panels>(at(result, first).sums(channel), call_.panel_floats, fades, scores,
+                     call_.values + channel, rows);
+    }
+  }
 
   // Widens a source's share of a chunk. Its entries come after `before` others.
   bool widen(const Entries& entries, int64_t before, Range chunk) const {

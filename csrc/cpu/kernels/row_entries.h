@@ -16,7 +16,7 @@ namespace octavo::cpu {
 inline namespace OCTAVO_LEVEL {
 
 constexpr int kRowsAtOnce = std::min(12, kAccumulators / kPanelVecs);
-using PanelTile = Tile<kRowsAtOnce, 1>;
+constexpr int kPanelsAtOnce = kAccumulators / (kRowsAtOnce * kPanelVecs);
 
 constexpr int64_t kChunk = 48;  // Entries.
 static_assert(kChunk % kRowsAtOnce == 0);
@@ -130,18 +130,31 @@ inline void to_panels(const Tensor& query, int64_t token, Range heads, float sca
   }
 }
 
-// dots[i] = row i of a chunk . each head of a panel.
-inline OCTAVO_NOINLINE void multiply_rows(const float* chunk, int64_t rows, const float* panel,
-                                          int64_t width, float (&dots)[kChunk][kPanel]) {
+// Calls body(first, count) for runs of panels that fill a tile, with `count` a constant.
+template <class Body>
+inline void for_panels(int64_t panels, Body body) {
+  for (int64_t first = 0; first < panels; first += kPanelsAtOnce) {
+    with_constant<kPanelsAtOnce>(panels - first, [&](auto count) { body(first, count); });
+  }
+}
+
+// A number for each entry of a chunk, and each head of a run of panels.
+using Dots = float[kChunk][kPanelsAtOnce * kPanel];
+
+// dots[i] = row i of a chunk . each head of some panels.
+template <int Panels>
+OCTAVO_NOINLINE void multiply_rows(const float* chunk, int64_t rows, const float* panels,
+                                   int64_t width, Dots& dots) {
   for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
-    const float *keys = chunk + first * kChunkStride, *heads = panel;
-    PanelTile tile;
+    const float *keys = chunk + first * kChunkStride, *heads = panels;
+    Tile<kRowsAtOnce, Panels> tile;
 #pragma GCC unroll 4
     for (int64_t c = 0; c < width; ++c, heads += kPanel) {
-      tile.add(keys + c, kChunkStride,
-               [&](int, int lane) OCTAVO_INLINE { return load(heads + lane); });
+      tile.add(keys + c, kChunkStride, [&](int p, int lane) OCTAVO_INLINE {
+        return load(heads + p * width * kPanel + lane);
+      });
     }
-    tile.write(dots[first], kPanel);
+    tile.write(dots[first], kPanelsAtOnce * kPanel);
   }
 }
 

@@ -29,17 +29,17 @@ void score(const SelectEntries& op, const Query& query, const Entries& entries, 
   for (int64_t first = places.begin; first < places.end; first += kChunk) {
     const int64_t rows = std::min(kChunk, places.end - first);
     if (!entries.widen({first, first + rows}, false, chunk)) return thread.fail(kBadEntry);
-    alignas(kCacheLine) float dots[kChunk][kPanel];
+    alignas(kCacheLine) Dots dots;
     Vec sums[kChunk] = {};
-    for (int64_t head = 0; head < lanes; head += kPanel) {
-      multiply_rows(chunk, rows, panels + head * width, width, dots);
-      for (int lane = 0; lane < kPanel; lane += kLanes) {
-        const Vec weight = load(weights + head + lane);
+    for_panels(lanes / kPanel, [&](int64_t panel, auto count) {
+      multiply_rows<count>(chunk, rows, panels + panel * width * kPanel, width, dots);
+      for (int lane = 0; lane < count * kPanel; lane += kLanes) {
+        const Vec weight = load(weights + panel * kPanel + lane);
         for (int64_t i = 0; i < rows; ++i) {
           sums[i] = fma(weight, max(Vec{}, load(dots[i] + lane)), sums[i]);
         }
       }
-    }
+    });
     for (int64_t i = 0; i < rows; ++i) ranks[first + i] = rank_of(sum_of(sums[i]));
   }
 }

@@ -102,7 +102,7 @@ struct RowTile {
   OCTAVO_DEVICE int last_position() const { return first_position + tokens - 1; }
 
   OCTAVO_DEVICE Entry entry(const RowPlan& plan, int number) const {
-    if (number >= end) return kMissing();
+    if (number >= end) return missing();
     return number < of_first ? look_up(plan.first, number)
                              : look_up(plan.second, number - of_first);
   }
@@ -125,7 +125,7 @@ struct RowTile {
   }
 
  private:
-  static constexpr Entry kMissing() { return {nullptr, nullptr, 0, 0, INT32_MAX}; }
+  static constexpr Entry missing() { return {nullptr, nullptr, 0, 0, INT32_MAX}; }
 
   // The size of a part that spreads the whole batch evenly, but is not mostly prologue and merging.
   static OCTAVO_DEVICE int fair_part(const RowPlan& plan) {
@@ -151,10 +151,10 @@ struct RowTile {
     const int seen = seen_at(source, last_position());
     const int entry = source.indices ? at<int32_t>(source.indices, first_token)[number]
                                      : seen - most_read(source, last_position()) + number;
-    if (!in_range(entry, seen)) return kMissing();
+    if (!in_range(entry, seen)) return missing();
     const int page = page_of(source, sequence, entry);
     const char* key = row_in(source.keys, page, kv_head, entry);
-    if (!key) return kMissing();
+    if (!key) return missing();
     const auto scale = [&](bool values) {
       return source.scales ? *at<float>(source.scales, int{values}, kv_head) : 1;
     };
