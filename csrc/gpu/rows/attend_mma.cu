@@ -17,11 +17,8 @@ namespace octavo::gpu {
 namespace {
 
 using Layout = Swizzled<kMaxRowWidth>;
-constexpr int kWarps = kRowBlock / 32, kStages = 3, kStepsOfTable = kRowBlock / kStrip;
+constexpr int kWarps = kRowBlock / 32, kStages = 3;
 constexpr int kKeyColumns = Layout::kPanels, kValueColumns = kMaxValueSize / 16 / kWarps;
-
-// A peak may lag this many powers of two behind the true one, so most steps rescale no sum.
-constexpr float kLag = 8;
 
 template <int kStrips>
 struct Shared {
@@ -45,7 +42,7 @@ struct Gather {
     return shared_address(shared.stages[step % kStages]);
   }
 
-  // Finds the entries of kStepsOfTable steps.
+  // Fills half of the table, from this step on.
   OCTAVO_DEVICE void look_up(int step) const {
     const int number = step * kStrip + threadIdx.x;
     shared.table[number % (2 * kRowBlock)] = shared.tile.entry(plan, shared.tile.begin + number);
@@ -222,6 +219,9 @@ class Columns {
   }
 
  private:
+  // A peak may lag this many powers of two behind the true one, so most steps rescale no sum.
+  static constexpr float kLag = 8;
+
   static OCTAVO_DEVICE int row_of(int strip, int half) {
     return strip * 16 + half * 8 + lane_index() / 4;
   }
@@ -245,6 +245,7 @@ class Columns {
 
 template <class T, int kStrips>
 OCTAVO_DEVICE void attend(const RowPlan& plan) {
+  constexpr int kStepsOfTable = kRowBlock / kStrip;
   auto& shared = *dynamic_shared<Shared<kStrips>>();
   const RowTile found = RowTile::find(plan);
   if (!found.parts) return;

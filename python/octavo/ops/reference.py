@@ -21,13 +21,13 @@ from octavo.ops.references.gated_streams import gated_sum as gated_sum
 from octavo.ops.references.gated_streams import inject_value as inject_value
 from octavo.ops.references.gated_streams import norm_streams as norm_streams
 from octavo.ops.references.pooling import pool_groups as pool_groups
+from octavo.ops.references.sparse import attend_rows as attend_rows
+from octavo.ops.references.sparse import select_entries as select_entries
 from octavo.ops.references.streams import collapse_streams as collapse_streams
 from octavo.ops.references.streams import read_streams as read_streams
 from octavo.ops.references.streams import write_streams as write_streams
 from octavo.ops.rowwise import Activation
 from octavo.ops.sampling import Logprobs
-from octavo.ops.sparse_reference import attend_rows as attend_rows
-from octavo.ops.sparse_reference import select_entries as select_entries
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
