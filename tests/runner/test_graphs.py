@@ -52,7 +52,7 @@ def test_a_graph_is_captured_once_for_each_bucket_and_kind_of_step():
     graphs = Captured(pools.forward, LARGEST, pools)
     for step in (3, 1, 9), (4, 1, 99), (3, 2, 9), (33, 33, 50), (3, 1, 100):
         assert graphs.run(Extent(*step)).tokens == graphs.padded(Extent(*step)) >= step[0]
-    assert pools.captured == [(4, 1, 99), (4, 4, 99), (40, 40, 99)] and len(pools.ran) == 5
+    assert pools.captured == [Extent(4, 1, 99), Extent(4, 4, 99), LARGEST] and len(pools.ran) == 5
 
 
 def test_after_a_failed_capture_no_old_graph_runs_and_every_step_runs_once(caplog):
