@@ -5,10 +5,11 @@ import re
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import linear, rms_norm
 from transformers import DeepseekV4Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests import tiny
+from tests import tiny, tiny_heads
 
 E8M0 = torch.float8_e8m0fnu
 SIZES = tiny.LLAMA | {
@@ -122,6 +123,48 @@ def publish(folder, model, expert_dtype):
     config = SIZES | {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}
     config |= {"expert_dtype": expert_dtype, "quantization_config": fp8}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+class Mtp:
+    """Adds a draft head to a saved model, and is its reference, as those of `tiny_heads` are.
+
+    Its block, its collapse and its final norm are a whole model of one layer.
+    """
+
+    def __init__(self, folder, model):
+        one = {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0}
+        self.model, self.own, size = (
+            model,
+            save(folder / "block", **one).model,
+            SIZES["hidden_size"],
+        )
+        self.weights = {name: 1 + 0.3 * torch.randn(size) for name in ("enorm", "hnorm")}
+        self.weights |= {name: 0.15 * torch.randn(size, size) for name in ("e_proj", "h_proj")}
+        tensors = {f"{name}.weight": each for name, each in self.weights.items()}
+        for name, tensor in as_published(self.own.state_dict()).items():
+            tensors[name.removeprefix("layers.0.").replace("embed.", "emb.tok_emb.")] = tensor
+        tiny_heads.add_tensors(folder, {f"mtp.0.{name}": each for name, each in tensors.items()})
+
+    def project(self, x, kind):
+        normed = rms_norm(x, x.shape[-1:], self.weights[f"{kind}norm"], SIZES["rms_norm_eps"])
+        return linear(normed, self.weights[f"{kind}_proj"])
+
+    def __call__(self, tokens, drafts):
+        states = _last_streams(self.model.model, tokens[:-1])
+        embeddings = self.model.model.embed_tokens(torch.tensor([tokens[1:] + drafts]))[:, :, None]
+        for _ in range(len(drafts) + 1):
+            length = states.shape[1]
+            given = self.project(states, "h") + self.project(embeddings[:, :length], "e")
+            with self.own.layers[0].register_forward_pre_hook(lambda *_, x=given: (x,)):
+                states = torch.cat([states, _last_streams(self.own, [0] * length)[:, -1:]], dim=1)
+        return self.model.lm_head(self.own.norm(self.own.hc_head(states)))[0, -1]
+
+
+def _last_streams(decoder, tokens):
+    found = []
+    with decoder.hc_head.register_forward_pre_hook(lambda _, inputs: found.extend(inputs)):
+        decoder(torch.tensor([tokens]), use_cache=False)
+    return found[0]
 
 
 def change_tensor(folder, suffix, change):

@@ -19,7 +19,15 @@ from transformers import AutoConfig, AutoModelForImageTextToText, LlamaConfig
 from octavo import LoRARequest, SamplingParams
 from octavo.core.beam_search import BeamSearchParams
 from octavo.runner.speculation.head_proposer import HeadProposer
-from tests import tiny, tiny_gemma4, tiny_heads, tiny_hybrids, tiny_media, tiny_vision
+from tests import (
+    tiny,
+    tiny_deepseek_v4,
+    tiny_gemma4,
+    tiny_heads,
+    tiny_hybrids,
+    tiny_media,
+    tiny_vision,
+)
 from tests.models import test_glm5_next, test_sigmoid_experts
 from tests.models.test_families import FAMILIES
 from tests.ops.harness import GPU_BACKENDS
@@ -91,6 +99,11 @@ def qwen4(folder, name="qwen4_moe_text"):
     return Case(folder, tiny_heads.Qwen4Mtp(folder, model, block), {"method": "qwen4_exp_mtp"})
 
 
+def deepseek_v4(folder):
+    model = tiny_deepseek_v4.save(folder, compress_rate_hca=16)
+    return Case(folder, tiny_deepseek_v4.Mtp(folder, model), {"method": "mtp"})
+
+
 def assistant(folder, name, **settings):
     sizes = {"vocab_size": 216, "vocab_size_per_layer_input": 216}
     reference = Assistant(
@@ -122,6 +135,7 @@ CASES = {
     "qwen3_next": lambda folder: qwen(folder, "qwen3_next"),
     "nemotron_h": lambda folder: nemotron(folder, "nemotron_h latent"),
     "deepseek_v3": lambda folder: stored_last(folder, save_deepseek, "deepseek_v3"),
+    "deepseek_v4": deepseek_v4,
     "glm4_moe": lambda folder: stored_last(folder, test_sigmoid_experts.save, "glm4_moe"),
     "glm5_next": glm5_next,
     "deepseek_v32": lambda folder: sparse(folder, "deepseek_v32"),

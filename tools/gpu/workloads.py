@@ -190,6 +190,60 @@ def absorption(tokens: int, bench: Bench) -> Workload:
     )
 
 
+def compressed_attention(sequences: int, queries: int, length: int, bench: Bench) -> Workload:
+    """DeepSeek-V4-Flash's attention to a window of 128, and to 512 entries of 4 tokens each."""
+    heads, top_k, window = bench.size((64, 512, 128), (16, 8, 20))
+    if bench.rehearsal:
+        sequences, queries, length = 1, min(queries, 2), 64
+    rows, layout = _paged_rows(sequences, queries, length, 512, bench)
+    query, run = 3 * bench.random(sequences * queries, heads, 512), (length - queries) // 4 // top_k
+    indices = torch.randint(run, (len(query), top_k)) + run * torch.arange(top_k)
+    selection = ops.Selection(bench.ints(indices), bench.ints([top_k] * len(query)))
+    entries = replace(rows, keys=rows.keys[:, :, :4], ratio=4, selection=selection)
+    sources = [replace(rows, window=window), entries]
+    options = {"scale": 512**-0.5, "sinks": bench.random(heads).float(), "max_queries": queries}
+    tokens, *first = _first_tokens(layout, queries)
+    return Workload(
+        partial(ops.attend_rows, query, sources, *layout, **options),
+        lambda: [reference.attend_rows(query[:tokens], sources, *first, **options)],
+        min(entries.keys.nbytes, len(query) * (top_k + window) * 1024) + 2 * query.nbytes,
+        4 * query.numel() * (top_k + window),
+    )
+
+
+def pooling(ratio: int, bench: Bench) -> Workload:
+    """A compressor of DeepSeek-V4 on a prompt. Groups of 4 overlap, and those of 128 do not."""
+    tokens, width = bench.size((8192, 512), (128, 16))
+    channels, pages = width * (2 if ratio == 4 else 1), tokens // 128
+    inputs = bench.random(tokens, 2 * channels)
+    pending = bench.random(pages, 1, 128, 2 * channels)
+    entries, at = bench.random(pages, 1, 128 // ratio, width), bench.ints(torch.arange(tokens))
+    layout = at, at, at, at[None, :pages], bench.ints([0, tokens])
+    options = {"overlap": ratio == 4, "interleaved": True, "trailing": True}
+    shapes = {"position_bias": (ratio, channels), "norm_weight": (width,), "cos_sin": (tokens, 16)}
+    options |= {name: bench.random(*shape).float() for name, shape in shapes.items()}
+
+    def call(library: Any, entries: Tensor) -> Tensor:
+        library.pool_groups(*inputs.chunk(2, 1), pending, entries, *layout, **options)
+        return entries
+
+    return Workload(
+        partial(call, ops, entries),
+        lambda: [call(reference, entries.clone())],
+        2 * inputs.nbytes + entries.nbytes,
+    )
+
+
+def softplus_routing(bench: Bench) -> Workload:
+    """With no bias, so that no rounding changes a choice."""
+    logits = bench.random(bench.size(8192, 5), 256)
+    return Workload(
+        lambda: ops.topk_softplus(logits, 6).weights,
+        lambda: [reference.topk_softplus(logits, 6).weights],
+        logits.nbytes,
+    )
+
+
 def indexer(sequences: int, queries: int, length: int, bench: Bench) -> Workload:
     """DeepSeek-V3.2's indexer, in whole numbers, so that no rounding changes a choice."""
     if bench.rehearsal:
@@ -611,6 +665,9 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "latent prefill, 8k, 16 heads": partial(latent_attention, 1, 8192, 8192, heads=16),
         "sparse decode, 64 x 32k": partial(latent_attention, 64, 1, 32768, top_k=2048),
         "sparse prefill, 2k on 32k": partial(latent_attention, 1, 2048, 32768, top_k=2048),
+        "compressed decode, 64 x 32k": partial(compressed_attention, 64, 1, 32768),
+        "compressed prefill, 2k on 32k": partial(compressed_attention, 1, 2048, 32768),
+        **{f"pooling by {ratio}, 8k": partial(pooling, ratio) for ratio in (4, 128)},
         "indexer, 1 x 128k": partial(indexer, 1, 1, 131072),
         "indexer, 64 x 32k": partial(indexer, 64, 1, 32768),
         "indexer, 2k on 128k": partial(indexer, 1, 2048, 131072),
@@ -640,6 +697,7 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
     "experts": {
         **{f"128 experts, {m} tokens": partial(experts, m) for m in (1, 16, 512, 4096)},
         "the sum of 8 ranks' experts, 512 tokens": partial(expert_sum, 512),
+        "routing by softplus, 8k": softplus_routing,
         "128 4-bit experts, 16 tokens": partial(experts, 16, bits=4),
         "gpt-oss's 32 experts, 16 tokens": partial(experts, 16, gpt_oss=True),
     },

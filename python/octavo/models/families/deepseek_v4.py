@@ -3,15 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
-from octavo import ops
 from octavo.layers.hyper_connection import HyperHead
-from octavo.layers.rotary import RotarySpec
+from octavo.layers.rotary import RotarySpec, make_rotary
 from octavo.models.architecture import Names
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.compressed import CompressedAttention, CompressedSpec, IndexSpec
 from octavo.models.blocks.experts import STACKED_EXPERTS, MoESpec
 from octavo.models.blocks.hyper import HYPER_NAMES, hyper_spec
-from octavo.models.blocks.mlp import ClampedMLP
+from octavo.models.blocks.mlp import ClampedMLP, clamp_of
 from octavo.models.blocks.softplus_moe import SoftplusMLP, TokenRoutedBlock
 from octavo.models.config.hf import (
     SLIDING,
@@ -21,13 +20,14 @@ from octavo.models.config.hf import (
     unsupported,
 )
 from octavo.models.config.rope import rotary_of
+from octavo.models.draft_heads.deepseek_v4 import StreamsHead
 from octavo.models.llama import like_llama
 from octavo.models.multi_stream import MultiStreamDecoder
 
 _INDEXED = "compressed_sparse_attention"
 _ONLY_VALUES = {"scoring_func": "sqrtsoftplus", "norm_topk_prob": True, "hidden_act": "silu"}
 _POSITIVE = ["sliding_window", "q_lora_rank", "o_groups", "o_lora_rank", "index_n_heads"]
-_POSITIVE += ["index_topk", "n_shared_experts", "swiglu_limit"]
+_POSITIVE += ["index_topk", "n_shared_experts"]
 
 _PUBLISHED_MODULES = {
     "attn": "self_attn",
@@ -54,6 +54,8 @@ _NAMES = Names(
         r"^(model\.)?embed\.": "model.embed_tokens.",
         r"^head\.": "lm_head.",
         r"^(model\.)?hc_head_": "model.hc_head.hc_",
+        r"^(model\.)?mtp\.(?=\d)": "mtp.layers.",
+        r"\.emb\.tok_emb\.": ".embed_tokens.",
         r"self_attn\.indexer\.(compressor\.)?": "self_attn.compressor.indexer.",
         r"indexer\.weights_proj\.": "indexer.scorer.weights_proj.",
         r"(self_attn|compressor|indexer)\.norm\.": r"\1.kv_norm.",
@@ -80,7 +82,7 @@ def deepseek_v4(config: HFConfig, max_length: int | None) -> MultiStreamDecoder:
         intermediate_size=config.moe_intermediate_size * config.n_shared_experts,
         mlp_bias=config.mlp_bias,
     )
-    return MultiStreamDecoder(
+    model = MultiStreamDecoder(
         a,
         _NAMES,
         streams=spec.streams,
@@ -88,6 +90,20 @@ def deepseek_v4(config: HFConfig, max_length: int | None) -> MultiStreamDecoder:
         block=partial(TokenRoutedBlock, spec=spec),
         mixer=lambda builder: _attention(builder, config, kinds[builder.layer]),
         mlp=lambda builder: _experts(builder, config, config.mlp_layer_types[builder.layer]),
+    )
+    if config.num_nextn_predict_layers:
+        model.own_head = partial(StreamsHead, block=partial(_head_block, config=config), spec=spec)
+    return model
+
+
+def _head_block(builder: BlockBuilder, config: HFConfig) -> TokenRoutedBlock:
+    """The draft head's one block, which has only a window."""
+    a = builder.architecture
+    return TokenRoutedBlock(
+        replace(builder, rotary=a.window_rotary and make_rotary(a.window_rotary, a.max_length)),
+        partial(_attention, config=config, kind=SLIDING),
+        partial(_experts, config=config, kind="moe"),
+        hyper_spec(config),
     )
 
 
@@ -107,7 +123,7 @@ def _attention(builder: BlockBuilder, config: HFConfig, kind: str) -> Compressed
 
 
 def _experts(builder: BlockBuilder, config: HFConfig, kind: str) -> SoftplusMLP:
-    clamp = ops.ClampedSwiGLU(config.swiglu_limit, 1.0, 0.0)
+    clamp = clamp_of(config)
     sizes = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
     moe, shared = MoESpec(*sizes, clamp=clamp), ClampedMLP(builder, clamp)
     return SoftplusMLP(builder, moe, shared, config.routed_scaling_factor, kind == "hash_moe")

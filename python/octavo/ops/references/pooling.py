@@ -53,12 +53,13 @@ def pool_groups(
                 size = cos_sin.shape[1]
                 own = group[-ratio, inputs.shape[1] - size : inputs.shape[1]]
                 angles = own if step_angles else cos_sin[end - ratio]
-                _rotate(entry[-size:] if trailing else entry[:size], *angles.chunk(2), interleaved)
+                _rotate(entry[-size:] if trailing else entry[:size], angles, interleaved)
             entries[slot // page_size, 0, slot % page_size // ratio] = entry.clamp(
                 -largest, largest
             )
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
+def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
+    cos, sin = cos_sin.chunk(2)
     a, b = (x[0::2], x[1::2]) if interleaved else x.chunk(2)
     a[:], b[:] = a * cos - b * sin, b * cos + a * sin
