@@ -9,7 +9,7 @@ from torch.nn.functional import linear, rms_norm
 from transformers import DeepseekV4Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests import tiny, tiny_heads
+from tests import published, tiny, tiny_heads
 
 E8M0 = torch.float8_e8m0fnu
 SIZES = tiny.LLAMA | {
@@ -94,8 +94,8 @@ def as_published(state):
     return tensors
 
 
-def publish(folder, model, expert_dtype):
-    """Save the model with blocks of FP8, and experts of that or FP4, and round it to those."""
+def publish(folder, model, expert_dtype, **changes):
+    """Round the model to block FP8 with `fp8`, `fp4` or `nvfp4` experts, and save it so."""
     stored = {}
     for name, tensor in as_published(model.state_dict()).items():
         module, stored[name] = name.removesuffix(".weight"), tensor.clone()
@@ -106,6 +106,11 @@ def publish(folder, model, expert_dtype):
             tensor.copy_(convert_moe_packed_tensors(codes, scales, dtype=torch.float32)[0].T)
             stored[name] = codes[0].flatten(1).view(torch.int8)
             stored[f"{module}.scale"] = scales[0].view(E8M0)
+        elif ".experts." in name and expert_dtype == "nvfp4":
+            tensors, rounded = published.nvfp4(tensor)
+            tensor.copy_(rounded)
+            stored |= {f"{module}.{suffix}": each.contiguous() for suffix, each in tensors.items()}
+            stored[f"{module}.input_scale"] = torch.tensor(1.0)
         elif re.search(r"\.(w[qo]_[ab]|w[123]|attn\.wkv)$", module):
             scales = 2.0 ** torch.randint(-8, -5, [size // 32 for size in tensor.shape])
             each = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
@@ -120,8 +125,11 @@ def publish(folder, model, expert_dtype):
         "scale_fmt": "ue8m0",
         "weight_block_size": [32] * 2,
     }
-    config = SIZES | {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}
-    config |= {"expert_dtype": expert_dtype, "quantization_config": fp8}
+    config = (
+        SIZES | changes | {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}
+    )
+    fp8 |= {"moe_quant_algo": "NVFP4"} if expert_dtype == "nvfp4" else {}
+    config |= {"expert_dtype": expert_dtype[-3:], "quantization_config": fp8}
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -52,6 +52,7 @@ def test_matches_transformers(saved, make_llm):
         {"original": False, "rope_scaling": None, "mlp_bias": True, "hc_mult": 2},
         {"compress_ratios": [0] * 4, "tie_word_embeddings": True},
         {"compress_rate_csa": 3, "compress_rate_hca": 10, "sliding_window": 600},
+        {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "sliding_window": 128},
     ],
 )
 @pytest.mark.extended
@@ -60,7 +61,10 @@ def test_other_settings(changes, tmp_path, make_llm):
     assert_matches(make_llm(tmp_path, **EXACT), model, tiny.random_prompt(random.Random(2), 260))
 
 
-@pytest.mark.parametrize("expert_dtype", ["fp4", pytest.param("fp8", marks=pytest.mark.extended)])
+@pytest.mark.parametrize(
+    "expert_dtype",
+    ["fp4", *(pytest.param(n, marks=pytest.mark.extended) for n in ("fp8", "nvfp4"))],
+)
 def test_as_published_on_ranks_and_from_their_saved_state(expert_dtype, tmp_path, make_llm):
     model = save(tmp_path)
     publish(tmp_path, model, expert_dtype)
@@ -165,6 +169,21 @@ def test_on_a_gpu(tmp_path, make_llm):
         small = {"max_num_seqs": 2, "num_gpu_blocks_override": 64, "max_num_batched_tokens": 18}
         llm = make_llm(tmp_path, device=gpu.device, dtype="float32", **small)
         assert_matches(llm, model, tiny.random_prompt(random.Random(0), 31), 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_as_published_on_a_gpu_in_16_bits(tmp_path, make_llm, monkeypatch):
+    """Every entry is selected, since rounding may change a choice. Inputs keep their 16 bits."""
+    monkeypatch.setattr("octavo.ops.runtime.fallbacks._withdrawn", {"scaled_matmul"})
+    sizes = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "index_topk": 40}
+    model = save(tmp_path, **sizes)
+    publish(tmp_path, model, "fp4", **sizes)
+    with GPU_BACKENDS[0].selected() as gpu:
+        small = {"max_num_seqs": 2, "num_gpu_blocks_override": 64, "max_num_batched_tokens": 70}
+        llm = make_llm(tmp_path, device=gpu.device, dtype="float16", **small)
+        (output,) = tiny.generate(llm, SHORT, max_tokens=2, logprobs=0, prompt_logprobs=0)
+    assert tiny.logprob_errors(output, model).mean() < 0.02
 
 
 def test_a_page_of_lasting_entries_has_no_room_to_spare():

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from tests import tiny, tiny_hybrids, tiny_latent, tiny_media
+from tests import tiny, tiny_deepseek_v4, tiny_hybrids, tiny_latent, tiny_media
 from tests.models.test_experts import FAMILIES as WITH_EXPERTS
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
@@ -20,6 +20,7 @@ CONFIGS = {
     "gpt_oss": tiny.LLAMA | WIDE | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_5_text": tiny_hybrids.QWEN3_5,
     "deepseek_v3": tiny_latent.DEEPSEEK,
+    "deepseek_v4": tiny_deepseek_v4.SIZES | {"rope_scaling": None, "compress_rate_hca": 16},
     "mistral": tiny.LLAMA | {"vocab_size": 259},  # As many as a tokenizer of bytes has.
     "olmo2": tiny.LLAMA,  # Through the fallback.
 }
