@@ -141,6 +141,18 @@ def test_a_flat_config_of_the_text_model(saved, tmp_path, make_llm):
 
 
 @pytest.mark.extended
+def test_a_trainers_weights_replace_the_publishers(saved, tmp_path, make_llm):
+    folder, trained = saved[0], deepcopy(saved[1])
+    for tensor in trained.state_dict().values():
+        tensor.mul_(1.1)
+    trained.save_pretrained(tmp_path)
+    llm = make_llm(folder, **CHUNKED)
+    before = scored(llm, PROMPT)
+    llm.load_weights(trained.state_dict())
+    assert before != scored(llm, PROMPT) == scored(make_llm(tmp_path, **CHUNKED), PROMPT)
+
+
+@pytest.mark.extended
 def test_adapters_match_peft(saved, tmp_path, make_llm):
     folder, base = saved
     modules = r".*language_model.*\.([qkvob]_proj|[fgq]_[ab]_proj|wq_b|wk|mlp\.(up|down)_proj)"

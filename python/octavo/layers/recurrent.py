@@ -1,5 +1,6 @@
 """The layers that carry a state from token to token: a convolution, and the recurrences."""
 
+import torch
 from torch import Tensor
 
 from octavo import ops
@@ -80,6 +81,22 @@ class CausalConv(RecurrentLayer):
             dilation=self.dilation,
             max_queries=batch.extent.queries,
         )
+
+
+class JoinedConv(CausalConv):
+    """The convolution of queries, keys and values, which a checkpoint may store as three."""
+
+    @property
+    def thirds(self) -> list[str]:
+        """The names of those three weights."""
+        mixer, _, module = self.name.rpartition(".")
+        return [f"{mixer}.{part}_{module}.weight" for part in "qkv"]
+
+    def stored_weight(self, loader: Loader) -> Tensor:
+        if loader.checkpoint.has(f"{self.name}.weight"):
+            return super().stored_weight(loader)
+        shape = self.channels // 3, 1, self.taps
+        return torch.cat([loader.vector(name, *shape) for name in self.thirds])
 
 
 class Recurrence(RecurrentLayer):

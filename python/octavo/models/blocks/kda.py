@@ -2,19 +2,17 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from octavo import ops
 from octavo.layers.base import Batch
 from octavo.layers.collectives import ParallelState
 from octavo.layers.norm import GatedNorm
-from octavo.layers.recurrent import CausalConv, ChannelDeltaRule
+from octavo.layers.recurrent import ChannelDeltaRule, JoinedConv
 from octavo.models.blocks.branch import Mixer, group_size
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.heads import HeadSplit, fused_rows, span
 from octavo.weights.formats import Quantization
-from octavo.weights.loader import Loader
 from octavo.weights.shard_spec import ShardSpec
 
 KDA_NAMES = {r"\.self_attn\.forget_gate\.": ".self_attn."}
@@ -53,7 +51,7 @@ class KimiDeltaAttention(Mixer):
         self.narrow = builder.linear(narrow, a.hidden_size, size, size, heads, role="exact")
         self.decay = builder.linear("self_attn.f_b_proj", size, width, role="exact")
         self.gate = builder.linear("self_attn.g_b_proj", size, width)
-        self.conv = _JoinedConv(f"{name}.conv1d", 3 * width, spec.kernel_size, a.activation)
+        self.conv = JoinedConv(f"{name}.conv1d", 3 * width, spec.kernel_size, a.activation)
         self.rule = ChannelDeltaRule(name, heads, size, spec.lower_bound)
         self.norm = GatedNorm(f"{name}.o_norm", size, size, a.norm.eps, activation="sigmoid")
         self.out = builder.linear("self_attn.o_proj", width, a.hidden_size)
@@ -75,13 +73,3 @@ class KimiDeltaAttention(Mixer):
         self.decay.shard = self.gate.shard = ShardSpec(rows=fused_rows(own))
         self.rule.heads = heads
         self.out.shard = ShardSpec(columns=span(heads, spec.head_size))
-
-
-class _JoinedConv(CausalConv):
-    """The convolution of queries, keys and values, which publishers store as three."""
-
-    def stored_weight(self, loader: Loader) -> Tensor:
-        if loader.checkpoint.has(f"{self.name}.weight"):
-            return super().stored_weight(loader)
-        mixer, shape = self.name.rpartition(".")[0], (self.channels // 3, 1, self.taps)
-        return torch.cat([loader.vector(f"{mixer}.{part}_conv1d.weight", *shape) for part in "qkv"])

@@ -21,6 +21,7 @@ from octavo.core.validation import InvalidValue
 from octavo.layers.base import Layer
 from octavo.layers.linear import Linear
 from octavo.layers.moe import Experts
+from octavo.layers.recurrent import JoinedConv
 from octavo.models.model import Model
 from octavo.ops import is_gpu
 from octavo.ops.runtime.memory import packing_into
@@ -107,6 +108,11 @@ class WeightUpdates:
         return {layer.name: layer for layer in self._model.sources if isinstance(layer, Experts)}
 
     @cached_property
+    def _joined(self) -> dict[str, JoinedConv]:
+        layers = (layer for layer in self._model.sources if isinstance(layer, JoinedConv))
+        return {f"{layer.name}.weight": layer for layer in layers}
+
+    @cached_property
     def _original(self) -> Loader:
         return self._open_weights()
 
@@ -120,13 +126,17 @@ class WeightUpdates:
         return pair[0] if pair and name == pair[1] and name not in self._readers else name
 
     def _parts(self, given: str, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """What the layers read of a tensor: itself, or each expert's matrices of a stack."""
+        """What the layers read of a tensor: itself, or the parts of it that were stored apart."""
         stack = _STACK.fullmatch(name)
         if stack and f"{stack[1]}.{stack[2]}.weight" in self._readers:
             name = f"{stack[1]}.{stack[2]}.weight"
         if name in self._readers:
             _check(given, tensor, self._model.sources[self._readers[name][0]][name])
             yield name, tensor
+        elif conv := self._joined.get(name):
+            third = self._model.sources[conv][conv.thirds[0]]
+            _check(given, tensor, third._replace(shape=(conv.channels, 1, conv.taps)))
+            yield from zip(conv.thirds, tensor.chunk(3), strict=True)
         elif stack and (experts := self._experts.get(stack[1])):
             matrices = ["gate_proj", "up_proj"] if stack[2] == "gate_up_proj" else [stack[2]]
             sources = self._model.sources[experts]
