@@ -21,6 +21,8 @@ QUANTIZATION = {
         r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
     ],
 }
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+NVFP4 |= {"ignore": ["language_model.model.layers.*.self_attn*", "*shared_experts*", "*.0.mlp*"]}
 OPTIONS = {"skip_tokenizer_init": False, "dtype": "float32", "max_num_batched_tokens": 19}
 
 
@@ -55,17 +57,24 @@ def respell(folder, **tower):
     path.write_text(json.dumps({"media_proc_cfg": own}))
 
 
-def test_its_own_spelling_with_int4_experts_on_two_ranks(
-    tmp_path, make_llm, threaded_ranks, monkeypatch
+@pytest.mark.parametrize(
+    ("rule", "config"),
+    [
+        (published.packed_int4, QUANTIZATION),
+        pytest.param(published.nvfp4, NVFP4, marks=pytest.mark.extended),
+    ],
+)
+def test_its_own_spelling_with_4_bit_experts_on_two_ranks(
+    rule, config, tmp_path, make_llm, threaded_ranks, monkeypatch
 ):
     wide = tiny_vision.DEEPSEEK | {"hidden_size": 64, "moe_intermediate_size": 64}
     monkeypatch.setattr(tiny_vision, "DEEPSEEK", wide)
     model, processor = tiny_vision.save(tmp_path, "kimi_k25")
-    model = published.quantize(tmp_path, model, {r"\.experts\.\d+\.": published.packed_int4})
+    model = published.quantize(tmp_path, model, {r"\.experts\.\d+\.": rule})
     edit_tensors(tmp_path, lambda tensors: {as_published(n): t for n, t in tensors.items()})
     respell(tmp_path)
     text = json.loads((tmp_path / "config.json").read_text())["text_config"]
-    edit_config(tmp_path, text_config=text | {"quantization_config": QUANTIZATION})
+    edit_config(tmp_path, text_config=text | {"quantization_config": config})
     family = Family(tmp_path, model, processor)
     prompt = family.prompt(*PAIR)
     with Cpu("portable").selected():  # It rounds the inputs of integer weights least.

@@ -13,6 +13,8 @@ _COMPASS = {
         for kind in ("full_attention", "sliding_attention")
     }
 }
+_QWEN_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_QWEN_INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 _TOKENS = {"vocabulary_map": {"<image>": 300, "IMGIMGA": 301}}
 
@@ -64,6 +66,8 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen2_5_vl": {"vision_config": {"out_hidden_size": 512}},
     "qwen3_omni_moe_thinker": {"text_config": {"head_dim": 128}},
+    "qwen4_exp": {"text_config": _QWEN_INDEXER, "vision_config": {"out_hidden_size": 2048}},
+    "qwen4_exp_text": _QWEN_INDEXER,
     "reformer": {"is_decoder": True},
     "step3p7": {"text_config": {"sliding_window": 11}},
     "xmod": {"default_language": "en_XX", "is_decoder": True},
