@@ -52,7 +52,8 @@ def test_other_settings_and_ngrams_that_stop_at_an_end_token(tmp_path, make_llm)
     others = {"output_gate_type": None, "norm_topk_prob": False, "attention_bias": True}
     others |= {"hc_count": 4, "indexer_compress_ratio": 2, "tie_word_embeddings": True}
     model = save(tmp_path, eos_token_id=[5, 2], **ngrams | others)
-    edit_config(tmp_path, architectures=["Qwen4ExpForCausalLM"], model_type="qwen4_exp_text")
+    earlier = {"architectures": ["Qwen4ExpForCausalLM"], "model_type": "qwen4_exp_text"}
+    edit_config(tmp_path, "num_mtp_layers", "mtp_layer_types", mtp_num_hidden_layers=1, **earlier)
     unused = "model.layers.2.ple.ple_embedding.token_lookup", "mtp.fc_hidden.weight"
     add_tensors(tmp_path, *unused, "model.hyper_connection_mixer.block_inject_weight.weight")
     prompt = {"prompt_token_ids": random.Random(0).choices(range(2, 8), k=60)}

@@ -66,7 +66,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen2_5_vl": {"vision_config": {"out_hidden_size": 512}},
     "qwen3_omni_moe_thinker": {"text_config": {"head_dim": 128}},
-    "qwen4_exp": {"text_config": _QWEN_INDEXER, "vision_config": {"out_hidden_size": 2048}},
+    "qwen4_exp": {"text_config": _QWEN_INDEXER},
     "qwen4_exp_text": _QWEN_INDEXER,
     "reformer": {"is_decoder": True},
     "step3p7": {"text_config": {"sliding_window": 11}},

@@ -40,11 +40,18 @@ def qwen4_moe(config: HFConfig, max_length: int | None) -> Decoder:
         mixer=by_layer_type(text.layer_types, mixers),
         mlp=mlp,
     )
-    if text.num_mtp_layers:
-        plain, mixer = replace(streams, ngrams=None), by_layer_type(text.mtp_layer_types, attention)
+    if kinds := _drafting_layers(text):
+        plain, mixer = replace(streams, ngrams=None), by_layer_type(kinds, attention)
         block = partial(GatedStreamBlock, mixer=mixer, mlp=mlp, spec=plain)
         model.own_head = partial(Qwen4Head, block=block, spec=plain)
     return model
+
+
+def _drafting_layers(text: HFConfig) -> list[str]:
+    """The types of the MTP head's layers. A qwen4_exp config only says how many there are."""
+    if getattr(text, "num_mtp_layers", None):
+        return text.mtp_layer_types
+    return ["indexed_attention"] * (getattr(text, "mtp_num_hidden_layers", 0) or 0)
 
 
 def _indexer(text: HFConfig) -> MeanIndexerSpec:
