@@ -39,6 +39,18 @@ def target_pass(model, tokens, **inputs):
     return model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False, **inputs)
 
 
+def block_inputs(model, tokens, taps):
+    """Each block's input, and the last one's output. Of several streams, the mean."""
+    layers, found = model.get_decoder().layers, []
+    hooks = [each.register_forward_pre_hook(lambda _, x: found.append(x[0])) for each in layers]
+    hooks.append(layers[-1].register_forward_hook(lambda *call: found.append(call[-1])))
+    target_pass(model, tokens)
+    for hook in hooks:
+        hook.remove()
+    size = model.config.get_text_config().hidden_size
+    return [found[i][0].reshape(len(tokens), -1, size).mean(1) for i in taps]
+
+
 class Mtp:
     """Adds a head to a saved model. Its blocks and final norm are a whole model of `config`."""
 
@@ -206,19 +218,10 @@ class Eagle3:
             states = states + self.linear(silu(gate) * up, f"{name}.mlp.down_proj")
         return states
 
-    def tapped(self, tokens):
-        """Each block's input, and the last one's output. Of several streams, the mean."""
-        layers, found = self.model.get_decoder().layers, []
-        hooks = [each.register_forward_pre_hook(lambda _, x: found.append(x[0])) for each in layers]
-        hooks.append(layers[-1].register_forward_hook(lambda *call: found.append(call[-1])))
-        target_pass(self.model, tokens)
-        for hook in hooks:
-            hook.remove()
-        size = self.model.config.get_text_config().hidden_size
-        return [found[i][0].reshape(len(tokens), -1, size).mean(1) for i in self.taps]
-
     def __call__(self, tokens, drafts):
-        parts = self.norm(torch.cat(self.tapped(tokens[:-1]), 1), "input_norm")
+        parts = self.norm(
+            torch.cat(block_inputs(self.model, tokens[:-1], self.taps), 1), "input_norm"
+        )
         parts = parts.chunk(len(self.taps), 1)
         parts = [self.norm(part, f"fc_norm.{i}") for i, part in enumerate(parts)]
         states, following = (

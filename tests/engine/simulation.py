@@ -4,7 +4,8 @@ A cache entry is a hash of the salt and all tokens up to its own. So a page that
 shared wrongly or overwritten shows at once, and tokens and logprobs have a right answer.
 
 A recurrent state is that same hash, carried from token to token. So one that is read from the wrong
-slot, or at the wrong position, shows too.
+slot, or at the wrong position, shows too. With a lookahead, each entry also has the token after it,
+as a draft head's does.
 """
 
 from octavo.core.messages import TokenLogprobs
@@ -94,7 +95,7 @@ class SimulatedExecutor:
         self.limits = limits
         self.steps_in_flight = steps_in_flight
         self.steps = self.computed = 0
-        self._adapters, self._slots = {}, {}
+        self._adapters, self._slots, self._following = {}, {}, {}
         self._cache, self._tables, self._admissions, self._tokens = {}, {}, {}, {}
 
     def forward(self, plan):
@@ -197,7 +198,19 @@ class SimulatedExecutor:
                     result.logprobs[i] = [ranking(own[-1])]
                 if self.limits.stages == 1:  # Or else only the last stage knows of them.
                     self._tokens[seq_index][known:] = sampled
+            if self.limits.lookahead and admission.sampling.logprobs is None:  # Not a beam.
+                self._look_ahead(seq_index, max(start, admission.shared), start, end)
         return lambda: result
+
+    def _look_ahead(self, seq_index, first_written, start, end):
+        """Check that earlier entries were made with this sequence's next tokens, and add more."""
+        following, kind = [*self._tokens[seq_index][1:], *[None] * 64], self.limits.groups[0]
+        for position in range(kind.first_needed(start), max(first_written, end)):
+            address = self._address(0, seq_index, position)
+            if position < first_written:
+                assert self._following[address] == following[position]
+            else:
+                self._following[address] = following[position]
 
     def check(self):
         pass

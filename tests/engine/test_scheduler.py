@@ -183,6 +183,13 @@ def test_answers_hold_with_drafts_beams_stages_adapters_media_encoders_and_rotar
     assert sum(s.preemptions for s in stats) > 10
 
 
+def test_a_draft_heads_entries_are_shared_only_before_the_same_token():
+    speculation = Speculation(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1)
+    for seed in range(40):
+        slots = (0, 0, 12)[seed % 3]
+        simulate(seed, True, speculation=speculation, lookahead=1, state_slots=slots)
+
+
 def test_a_prefix_hit_ends_where_token_types_differ():
     engine, plain = make_engine(), request("a", [1] * 13)
     typed = [replace(plain, token_types=[0] * first + [1] * (13 - first)) for first in (9, 5, 9)]

@@ -36,8 +36,9 @@ class LandmarkCacheManager(CacheManager):
 
     def admit(self, sequence: Sequence, hit: int, seq_index: int) -> RunningState:
         request = sequence.request
-        for position in hit * self._size, len(request.prompt), *request.resume_points:
-            self._mark(sequence, position // self._size)
+        self._mark(sequence, hit)
+        for position in len(request.prompt), *request.resume_points:
+            self._mark(sequence, (position - self._limits.lookahead) // self._size)
         return super().admit(sequence, hit, seq_index)
 
     def complete(self, step: ScheduledBatch, waiting: Collection[Sequence]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from octavo.core.options import ModelOptions
 from octavo.core.speculation import Speculation
@@ -61,9 +62,8 @@ def build_head(target: Model, speculation: Speculation, repository: Repository) 
 def _separate_head(
     target: Model, speculation: Speculation, repository: Repository
 ) -> DraftHead | None:
-    if repository.gguf_sizes() and speculation.kind != "eagle3":
-        values = {}  # No GGUF file holds a head, and its config would cost a download.
-    else:
+    values: dict[str, Any] = {}
+    if not repository.gguf_sizes():  # No head is read from one, and its config costs a download.
         values = repository.read_json("config.json") or {}
     if (algorithm := values.get("speculators_model_type", "eagle3")) != "eagle3":
         raise unsupported("speculators_model_type", algorithm, "eagle3")

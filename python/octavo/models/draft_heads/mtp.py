@@ -78,8 +78,8 @@ class OwnHead(DraftHead):
         # Its blocks may hold copies of the target's embedding and output head.
         own = "|".join(re.escape(builder.prefix) for builder in builders)
         self.ignored_tensors = re.compile(rf"^(?!{own})|\.(inv_freq$|embed_tokens\.|head\.)")
-        if hasattr(target, "splice"):
-            self.splice = Splice(target.splice.depth)
+        if splice := getattr(target, "splice", None):
+            self.splice = Splice(splice.depth)
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         a = self.architecture
