@@ -3,7 +3,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -28,19 +27,20 @@ class CommonDevice {
 
   void add(const Tensor& tensor) {
     if (!tensor) return;
-    const bool mixed = device_ && device_->kind != tensor.device.kind;
-    require(!device_ || *device_ == tensor.device || (mixed && reaches_host_),
+    const bool mixed = found_ && device_.kind != tensor.device.kind;
+    require(!found_ || device_ == tensor.device || (mixed && reaches_host_),
             "all tensors must be on the same device");
-    if (!device_ || tensor.device.kind == Device::gpu) device_ = tensor.device;
+    if (!found_ || tensor.device.kind == Device::gpu) device_ = tensor.device;
+    found_ = true;
   }
   template <class Scalar>
   void add(const Scalar&) {}
 
-  Device get() const { return device_.value(); }
+  Device get() const { return device_; }
 
  private:
-  bool reaches_host_;
-  std::optional<Device> device_;
+  bool reaches_host_, found_ = false;
+  Device device_{};
 };
 
 template <Runs runs, class Op>

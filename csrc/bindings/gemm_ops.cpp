@@ -3,6 +3,8 @@
 #include <pybind11/native_enum.h>
 
 #include "bindings/bind.h"
+#include "core/dense_matmul.h"
+#include "core/fused_ops.h"
 
 namespace octavo {
 namespace {
@@ -28,6 +30,9 @@ void bind_gemm_ops(pybind11::module_& module) {
       .value("sparse_uint8", Codes::sparse_uint8)
       .finalize();
 
+  using D = DenseMatmul;
+  bind_on_gpu<D>(module, "dense_matmul", &D::out, &D::x, &D::weight, &D::bias, &D::activation,
+                 &D::gated);
   using M = MixedMatmul;
   bind_on_gpu<M>(module, "mixed_matmul", &M::out, &M::x, &M::slabs, &M::scales, &M::row_scales,
                  &M::codes, &M::group_shift, &M::bias, &M::activation, &M::gated, &M::workspace,
@@ -44,6 +49,15 @@ void bind_gemm_ops(pybind11::module_& module) {
   bind_on_gpu<N>(module, "norm_and_quantize", &N::values, &N::scales, &N::static_scale,
                  &N::zero_point, &N::x, &N::residual, &N::weight, &N::bias, &N::eps, &N::center,
                  &N::branch_scale);
+  using W = SandwichNorm;
+  bind_on_gpu<W>(module, "sandwich_norm", &W::out, &W::values, &W::scales, &W::static_scale,
+                 &W::zero_point, &W::x, &W::residual, &W::inner_weight, &W::inner_bias,
+                 &W::inner_eps, &W::inner_center, &W::weight, &W::bias, &W::eps, &W::center,
+                 &W::branch_scale);
+  using G = GateAndQuantize;
+  bind_on_gpu<G>(module, "gate_and_quantize", &G::values, &G::scales, &G::static_scale,
+                 &G::zero_point, &G::out, &G::x, &G::gate, &G::weight, &G::activation, &G::eps,
+                 &G::gate_first);
   using S = ScaledMatmul;
   bind_on_gpu<S>(module, "scaled_matmul", &S::out, &S::x, &S::weight, &S::x_scales,
                  &S::weight_scales, &S::bias, &S::workspace);

@@ -6,10 +6,7 @@ namespace {
 
 template <class T, int N>
 __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(const Norm op) {
-  const NormalizedRow<T, N> row(op);
-  for (int64_t column = threadIdx.x * N; column < op.x.shape[1]; column += blockDim.x * N) {
-    store(at<T>(op.out, int64_t{blockIdx.x}) + column, row(column));
-  }
+  NormalizedRow<T, N>(op).write();
 }
 
 void launch_norm(const Norm& op, const Stream& stream) {

@@ -51,6 +51,13 @@ class NormalizedRow {
     scale_ = rsqrtf(sum / width + op.eps);
   }
 
+  // Writes this thread's packs to the op's `out`.
+  OCTAVO_DEVICE void write() const {
+    for (int64_t column = first(); column < op_.x.shape[1]; column += blockDim.x * N) {
+      store(at<T>(op_.out, int64_t{blockIdx.x}) + column, (*this)(column));
+    }
+  }
+
   // One of this thread's packs.
   OCTAVO_DEVICE Floats<N> operator()(int64_t column) const {
     Floats<N> y = input(column);

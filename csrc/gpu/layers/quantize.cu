@@ -1,10 +1,11 @@
-// A linear layer's 8-bit inputs, straight from the norm or the activation that makes them. A block
-// does a row, and its 16-bit values never reach memory.
+// A linear layer's 8-bit inputs, straight from the norm, activation or gate that makes them. A
+// block does a row.
 //
 // A token's scale needs the whole row first. A thread keeps its first pack meanwhile, and works out
 // any others twice, from the cache. Static scales and block scales take a single pass.
-#include "core/gemm_ops.h"
+#include "core/fused_ops.h"
 #include "gpu/layers/activation.h"
+#include "gpu/layers/gate.h"
 #include "gpu/layers/norm.h"
 
 namespace octavo::gpu {
@@ -72,6 +73,34 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   });
 }
 
+// A thread reads back only the packs that it wrote itself, so the two norms need no barrier.
+template <class T>
+__global__ void __launch_bounds__(kMaxRowThreads) sandwich_norm_kernel(const SandwichNorm op) {
+  const Norm inner = op.inner();
+  NormalizedRow<T, kPack>(inner).write();
+  if (op.values) return quantize<T>(op, NormalizedRow<T, kPack>(op));
+  if (op.out) return NormalizedRow<T, kPack>(op).write();
+  for (int column = threadIdx.x * kPack; column < op.x.shape[1]; column += blockDim.x * kPack) {
+    T* residual = at<T>(op.residual, int64_t{blockIdx.x}) + column;
+    const Floats<kPack> branch = load<kPack>(at<T>(op.x, int64_t{blockIdx.x}) + column);
+    Floats<kPack> y = load<kPack>(residual);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) y[i] += branch[i];
+    store(residual, y);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxRowThreads)
+    gate_quantize_kernel(const GateAndQuantize op, int lanes) {
+  for (int first = 0; first < op.x.shape[1]; first += blockDim.x / lanes) {
+    gate_group<T, kPack>(op, first + threadIdx.x / lanes, lanes);
+  }
+  __syncthreads();
+  quantize<T>(op,
+              [&](int column) { return load<kPack>(at<T>(op.out, int64_t{blockIdx.x}) + column); });
+}
+
 Launch block_a_row(const Tensor& values, std::initializer_list<Tensor> operands) {
   bool aligned = rows_aligned(values);
   for (const Tensor& tensor : operands) aligned = aligned && rows_aligned(tensor);
@@ -92,8 +121,30 @@ void launch_activate_quantize(const ActivateAndQuantize& op, const Stream& strea
   });
 }
 
+void launch_sandwich_norm(const SandwichNorm& op, const Stream& stream) {
+  require(op.x.shape[1] % kPack == 0, "8 must divide the width");
+  const Launch shape = block_a_row(
+      op.x, {op.out, op.values, op.residual, op.weight, op.bias, op.inner_weight, op.inner_bias});
+  with_float_type(op.x.dtype, [&](auto type) {
+    launch(sandwich_norm_kernel<decltype(type)>, shape, stream, op);
+  });
+}
+
+void launch_gate_quantize(const GateAndQuantize& op, const Stream& stream) {
+  require(op.x.shape[2] % kPack == 0, "8 must divide a group's size");
+  Launch shape = block_a_row(op.values, {op.out, op.x, op.gate, op.weight});
+  int lanes = gate_lanes(op.x.shape[2] / kPack);
+  if (lanes > kMostGateLanes) {  // A large group has the whole block: for a norm, the usual one.
+    lanes = shape.threads = op.weight ? lanes : shape.threads;
+  }
+  with_float_type(op.x.dtype, [&](auto type) {
+    launch(gate_quantize_kernel<decltype(type)>, shape, stream, op, lanes);
+  });
+}
+
 const Registration kNormAndQuantize(launch_norm_quantize),
-    kActivateAndQuantize(launch_activate_quantize);
+    kActivateAndQuantize(launch_activate_quantize), kSandwichNorm(launch_sandwich_norm),
+    kGateAndQuantize(launch_gate_quantize);
 
 }  // namespace
 }  // namespace octavo::gpu

@@ -1,7 +1,6 @@
 """RMSNorm and LayerNorm, fused with the residual addition before them."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -61,16 +60,22 @@ class Norm(Layer):
         The result is quantised if `into` names a format.
         """
         x, stream = (residual, None) if branch is None else (branch, residual)
-        norm = partial(ops.norm_and_quantize, into=into) if into else ops.norm
-        return norm(
-            x,
-            self.weight,
-            self.bias,
-            eps=self.spec.eps,
-            center=self.spec.center,
-            residual=stream,
-            branch_scale=self.spec.branch_scale,
-        )
+        return self._weights(x, stream, self.spec.branch_scale, into)
+
+    def add_to(self, residual: Tensor, branch: Tensor) -> None:
+        """Add this norm of a branch's output to the residual stream, using that output up."""
+        ops.add_normed(residual, branch, self._weights)
+
+    def around(
+        self, inner: "Norm", residual: Tensor, branch: Tensor, into: ops.InputFormat | None = None
+    ) -> ops.Rows:
+        """`forward`, of a branch's output that first passes through the `inner` norm."""
+        norms = inner._weights, self._weights
+        return ops.sandwich_norm(residual, branch, *norms, self.spec.branch_scale, into)
+
+    @property
+    def _weights(self) -> ops.NormWeights:
+        return ops.NormWeights(self.weight, self.bias, self.spec.eps, self.spec.center)
 
 
 class GatedNorm(Layer):
@@ -106,13 +111,6 @@ class GatedNorm(Layer):
         held = self.shard.of_vector(loader.vector(f"{self.name}.weight", self.width))
         self.weight = held.view(-1, self.group_size).squeeze(0)
 
-    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+    def forward(self, x: Tensor, gate: Tensor, into: ops.InputFormat | None = None) -> ops.Rows:
         x, gate = (each.unflatten(1, (-1, self.group_size)) for each in (x, gate))
-        return ops.gated_norm(
-            x,
-            gate,
-            self.weight,
-            eps=self.eps,
-            gate_first=self.gate_first,
-            activation=self.activation,
-        ).flatten(1)
+        return ops.gate_rows(x, gate, self.activation, self.weight, self.eps, self.gate_first, into)

@@ -43,6 +43,10 @@ from octavo.ops.split_norm import mean_squares, norm_by_squares
 from octavo.ops.streams import collapse_streams, read_streams, write_streams
 
 # isort: split
+from octavo.ops.fused import NormWeights as NormWeights
+from octavo.ops.fused import add_normed as add_normed
+from octavo.ops.fused import gate_rows as gate_rows
+from octavo.ops.fused import sandwich_norm as sandwich_norm
 from octavo.ops.gemm.packed import PackedLinear as PackedLinear
 from octavo.ops.latent import PackedGroups as PackedGroups
 from octavo.ops.lora import Segments as Segments

@@ -157,7 +157,8 @@ class GateFirstAttention(Attention):
 
     def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
         gate, qkv = self.qkv(x).tensor_split([self.paged.heads * self.paged.head_size], dim=1)
-        return self.out(ops.apply_gate(self.paged(qkv, batch), gate))
+        heads = self.paged(qkv, batch)
+        return self.out(ops.gate_rows(heads[:, None], gate[:, None], into=self.out.inputs))
 
     def _qkv_heads(self, heads: range, kv_heads: range) -> list[range]:
         return [heads, span(heads, 1, self.paged.heads), *self._keys_and_values(kv_heads)]

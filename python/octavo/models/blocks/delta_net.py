@@ -65,7 +65,8 @@ class GatedDeltaNet(Mixer):
     def forward(self, x: ops.Rows, batch: Batch) -> Tensor:
         qkv, gate = self.qkvz(x).tensor_split([self.conv.held_channels], dim=1)
         b, a = self.ba(x).chunk(2, dim=1)
-        return self.out(self.norm(self.rule(self.conv(qkv, batch), a, b, batch), gate))
+        y = self.rule(self.conv(qkv, batch), a, b, batch)
+        return self.out(self.norm(y, gate, self.out.inputs))
 
     def shard_obstacle(self, shards: int, quantization: Quantization) -> str | None:
         return self._split.obstacle(shards, group_size(quantization, *self.out.parts))

@@ -67,13 +67,13 @@ class Gemma4Block(SandwichBlock, TailBlock):
     def forward(
         self, residual: Tensor, branch: Tensor | None, batch: Batch, inputs: Tensor | None = None
     ) -> Stream:
-        dense = self.feed_forward(residual, self.after_mixer(self.mix(residual, branch, batch)))
+        dense = self.feed_forward(residual, self.mix(residual, branch, batch))
         if self.experts:
-            sparse = self.after_experts(self.experts(residual))
-            branch = self.after_mlp(self.after_dense(dense), sparse)
+            both = self.after_dense(dense)
+            branch = self.after_mlp.around(self.after_experts, both, self.experts(residual))
+            ops.copy(residual, branch, accumulate=True)
         else:
-            branch = self.after_mlp(dense)
-        ops.copy(residual, branch, accumulate=True)
+            self.after_mlp.add_to(residual, dense)
         if self.per_layer:
-            ops.copy(residual, self.per_layer(residual, inputs), accumulate=True)
+            self.per_layer(residual, inputs)
         return self.scale(residual), None

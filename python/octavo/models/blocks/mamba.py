@@ -72,7 +72,9 @@ class Mamba2(Mixer):
         gate, xbc, steps = self.projection(x).split(sizes, dim=1)
         y = self.scan(self.conv(xbc, batch), steps, batch)
         splits_groups = self._parallel.shards > self.spec.groups
-        return self.out(self._norm_across_ranks(y, gate) if splits_groups else self.norm(y, gate))
+        if splits_groups:
+            return self.out(self._norm_across_ranks(y, gate))
+        return self.out(self.norm(y, gate, self.out.inputs))
 
     def shard_obstacle(self, shards: int, quantization: Quantization) -> str | None:
         return self._split.obstacle(shards, group_size(quantization, *self.out.parts))

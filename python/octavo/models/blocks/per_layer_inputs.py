@@ -79,7 +79,7 @@ class PerLayerBranch(nn.Module):
         self._columns = slice(builder.layer * size, (builder.layer + 1) * size)
         self._activation = a.activation
 
-    def forward(self, residual: Tensor, inputs: Tensor) -> Tensor:
-        """`inputs` are those of all blocks."""
+    def forward(self, residual: Tensor, inputs: Tensor) -> None:
+        """Add the branch to the residual stream. `inputs` are those of all blocks."""
         gated = ops.apply_gate(inputs[:, self._columns], self.gate(residual), self._activation)
-        return self.norm(self.out(gated))
+        self.norm.add_to(residual, self.out(gated))

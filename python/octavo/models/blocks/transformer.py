@@ -46,8 +46,11 @@ class Block(nn.Module):
         return self.mixer(self.mixer_norm(residual, branch, self.mixer.input_format), batch)
 
     def feed_forward(self, residual: Tensor, branch: Tensor) -> Tensor:
-        into = self.mlp.input_format if isinstance(self.mlp, Branch) else None
-        return self.mlp(self.mlp_norm(residual, branch, into))
+        return self.mlp(self.mlp_norm(residual, branch, self._mlp_inputs))
+
+    @property
+    def _mlp_inputs(self) -> ops.InputFormat | None:
+        return self.mlp.input_format if isinstance(self.mlp, Branch) else None
 
 
 class SandwichBlock(Block):
@@ -62,8 +65,11 @@ class SandwichBlock(Block):
         self.after_mlp = builder.norm("post_feedforward_layernorm")
 
     def forward(self, residual: Tensor, branch: Tensor | None, batch: Batch) -> Stream:
-        branch = self.after_mixer(self.mix(residual, branch, batch))
-        return residual, self.after_mlp(self.feed_forward(residual, branch))
+        branch = self.feed_forward(residual, self.mix(residual, branch, batch))
+        return residual, self.after_mlp(branch)
+
+    def feed_forward(self, residual: Tensor, branch: Tensor) -> Tensor:
+        return self.mlp(self.mlp_norm.around(self.after_mixer, residual, branch, self._mlp_inputs))
 
 
 class TailBlock(Block):

@@ -35,6 +35,18 @@ class QuantizedRows:
     dtype: torch.dtype
     """The dtype of the rows before they were quantised."""
 
+    @staticmethod
+    def empty(like: Tensor, width: int, into: InputFormat) -> "QuantizedRows":
+        """Uninitialised rows, one for each of `like`'s."""
+        values = like.new_empty(len(like), width, dtype=into.dtype)
+        scales = empty_scales(like, -(-width // SCALE_BLOCK) if into.by_block else 1)
+        return QuantizedRows(values, scales, into, like.dtype)
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor, float, int]:
+        """As a kernel that writes the rows takes them."""
+        return self.values, self.scales, self.format.scale or 0.0, self.format.zero_point
+
     @property
     def shape(self) -> torch.Size:
         return self.values.shape
@@ -47,8 +59,8 @@ def quantize(
     x: Tensor, into: InputFormat, activation: Activation = "identity", *, gated: bool = False
 ) -> QuantizedRows:
     """`activate`, quantised. 16 must divide the result's width."""
-    out = _allocate(x, x.shape[-1] // (2 if gated else 1), into)
-    _C.activate_and_quantize(*_arguments(out), x, native_activation(activation), gated)
+    out = QuantizedRows.empty(x, x.shape[-1] // (2 if gated else 1), into)
+    _C.activate_and_quantize(*out.arguments, x, native_activation(activation), gated)
     return out
 
 
@@ -64,20 +76,11 @@ def norm_and_quantize(
     branch_scale: float = 1.0,
 ) -> QuantizedRows:
     """`norm`, quantised."""
-    out = _allocate(x, x.shape[-1], into)
-    _C.norm_and_quantize(*_arguments(out), x, residual, weight, bias, eps, center, branch_scale)
+    out = QuantizedRows.empty(x, x.shape[-1], into)
+    _C.norm_and_quantize(*out.arguments, x, residual, weight, bias, eps, center, branch_scale)
     return out
 
 
 def empty_scales(like: Tensor, blocks: int) -> Tensor:
     """`[tokens, blocks]` scales for TMA: column by column, each a multiple of 16 bytes."""
     return like.new_empty(blocks, -(-len(like) // 4) * 4, dtype=torch.float32).T[: len(like)]
-
-
-def _allocate(x: Tensor, width: int, into: InputFormat) -> QuantizedRows:
-    scales = empty_scales(x, -(-width // SCALE_BLOCK) if into.by_block else 1)
-    return QuantizedRows(x.new_empty(len(x), width, dtype=into.dtype), scales, into, x.dtype)
-
-
-def _arguments(out: QuantizedRows) -> tuple[Tensor, Tensor, float, int]:
-    return out.values, out.scales, out.format.scale or 0.0, out.format.zero_point

@@ -18,6 +18,8 @@ from octavo.ops.runtime.registry import define
 _NORM = "Tensor x, Tensor(r!)? residual, Tensor weight, Tensor? bias, float eps, bool center, "
 _NORM += "float branch_scale"
 _QUANTIZED = "Tensor(v!) values, Tensor(s!) scales, float static_scale, int zero_point"
+_GATE = "Tensor(o!) out, Tensor x, Tensor gate, Tensor? weight, Activation activation, float eps, "
+_GATE += "bool gate_first"
 _ROW_SCALES = "Tensor slabs, Tensor? scales, Tensor? row_scales, Codes codes, int group_shift"
 _SOURCE = "Tensor{1} {0}keys, Tensor? {0}values, Tensor? {0}scales, Tensor{1} {0}page_table, "
 _SOURCE += "int {0}ratio, int {0}window, Tensor? {0}indices, Tensor? {0}counts"
@@ -41,8 +43,7 @@ KERNELS = {
     "Tensor match_weight, Tensor weight, float eps",
     "activate": "Tensor(o!) out, Tensor x, Activation activation, bool gated",
     "clamped_swiglu": f"Tensor(o!) out, Tensor x, {_CLAMP}",
-    "gate": "Tensor(o!) out, Tensor x, Tensor gate, Tensor? weight, Activation activation, "
-    "float eps, bool gate_first",
+    "gate": _GATE,
     "linear": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, Activation activation, "
     "bool gated, Encoding encoding, Tensor? order",
     "grouped_linear": "Tensor(o!) out, Tensor x, Tensor weight, Encoding encoding, Tensor? order",
@@ -81,11 +82,18 @@ KERNELS = {
     "Tensor(p!)? sums",
     "read_streams": "Tensor(o!) out, Tensor(g!)? gates, Tensor streams, Tensor? sums, "
     "Tensor? scales, Tensor? bias, Tensor? norm_weight, float eps, float gate_eps, int iterations",
+    "dense_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor? bias, "
+    "Activation activation, bool gated",
     "mixed_matmul": f"Tensor(o!) out, Tensor x, {_ROW_SCALES}, Tensor? bias, "
     "Activation activation, bool gated, Tensor(w!) workspace, Tensor(t!) tickets",
     "unpack": f"Tensor(o!) out, {_ROW_SCALES}, bool gated, Tensor? ids",
     "activate_and_quantize": f"{_QUANTIZED}, Tensor x, Activation activation, bool gated",
     "norm_and_quantize": f"{_QUANTIZED}, {_NORM}",
+    "gate_and_quantize": f"{_QUANTIZED}, {_GATE}",
+    "sandwich_norm": "Tensor(o!)? out, Tensor(v!)? values, Tensor(s!)? scales, float static_scale, "
+    "int zero_point, Tensor(x!) x, Tensor(r!) residual, Tensor inner_weight, Tensor? inner_bias, "
+    "float inner_eps, bool inner_center, Tensor? weight, Tensor? bias, float eps, bool center, "
+    "float branch_scale",
     "scaled_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor x_scales, "
     "Tensor weight_scales, Tensor? bias, Tensor(w!) workspace",
     "topk_softmax": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, bool renormalize, "
