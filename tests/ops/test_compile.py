@@ -58,6 +58,7 @@ def in_vllm_order(name):
 
 ONE_OF_EACH = "linear w4 x1", "attention decode", "fused_moe dense"
 ON_A_GPU = "linear w4 x1", "linear w4 x130", "linear int8 x1", "norm_and_quantize"
+ON_A_GPU += "dense_matmul", "sandwich_norm", "gate_and_quantize"
 ON_A_GPU += "attention decode", "fused_moe dense"
 CASES = {f"vllm {name}": (in_vllm_order(name), False) for name in IN_VLLM_ORDER}
 CASES |= {name: (TRIALS[name], False) for name in TRIALS if " " not in name or name in ONE_OF_EACH}

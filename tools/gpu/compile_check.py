@@ -26,7 +26,8 @@ INSPECTED = "attention", "gemm", "cutlass", "recurrent", "rows"
 # What the machine code of each kind of kernel must have, by a pattern of `file:function`.
 MMA = "HMMA", "LDSM", "LDGSTS"  # mma, ldmatrix and cp.async
 INSTRUCTIONS = {
-    "attention_(prefill|decode|sliced)_kernel": MMA,
+    "attention_(prefill|decode|sliced|invariant)_kernel": MMA,
+    "dense_mma_kernel": MMA,
     "attend_rows_mma_kernel": MMA,
     "score_entries_mma_kernel": ("HMMA",),
     "grouped_linear_mma_kernel": ("HMMA",),

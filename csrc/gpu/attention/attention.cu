@@ -46,6 +46,7 @@ void launch_attention(const Attention& op, const Stream& stream) {
     const int short_rows = greater(group, kShortRows);
     if (plan.head_size == kMaxHeadSize) return launch_sliced(plan, short_rows, stream);
     if (plan.head_size <= kWidestWarp) {
+      if (stream.invariant) return launch_invariant(plan, short_rows, stream);
       if (plan.most_rows() > short_rows) launch_prefill(plan, short_rows, stream);
       return launch_decode(plan, short_rows, stream);
     }

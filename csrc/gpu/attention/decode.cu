@@ -80,28 +80,11 @@ OCTAVO_DEVICE void decode(const Plan& plan) {
       ring(plan, part, shared_address(shared) + warp * S::kRingBytes, 0, first_key,
            kWarps * kStrip);
 
-  uint32_t queries[D / 16][4];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const T* query =
-        part.row_of<T>(plan, plan.op.query, lesser(Sums::row_of(0, half), part.rows - 1));
-#pragma unroll
-    for (int column = 0; column < D / 16; ++column) {
-      Pack<uint32_t, 2> own = {};
-      if (column * 16 < plan.head_size) own = Operands::load_query(query + column * 16);
-      queries[column][half] = own[0], queries[column][2 + half] = own[1];
-    }
-  }
-
+  const HeldQueries<T, D, Operands> queries(plan, part, 0);
   Sums sums(plan, part);
 #pragma unroll 1
   for (int key = first_key; key < part.end; key += kWarps * kStrip) {
-    sums.attend(
-        key, ring, [] { sync_warp(); },
-        [&](uint32_t (&a)[4], int, int column) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) a[i] = queries[column][i];
-        });
+    sums.attend(key, ring, [] { sync_warp(); }, queries);
   }
   join_warps<T, D>(plan, part, sums);
   part.merge_if_last<T>(plan);
@@ -116,8 +99,7 @@ __global__ void __launch_bounds__(kThreads, D <= 128 ? 3 : 2)
 }  // namespace
 
 void launch_decode(const Plan& whole, int short_rows, const Stream& stream) {
-  const Plan plan =
-      whole.tiled(1, short_rows, kRows, kLeastPartKeys, kSplitBlocks * stream.gpu.processors);
+  const Plan plan = whole.tiled(1, short_rows, kRows, kLeastPartKeys, split_blocks(stream));
   with_16_bit_type(plan.op.query.dtype, [&](auto type) {
     with_head_width(plan.head_size, [&](auto width) {
       constexpr int D = decltype(width)::value;

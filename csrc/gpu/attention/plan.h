@@ -110,6 +110,13 @@ struct Sequence {
   }
 
   OCTAVO_DEVICE int rows(const Plan& plan) const { return queries * plan.group.value; }
+
+  // Zero if it is for another kernel.
+  OCTAVO_DEVICE int tiles(const Plan& plan) const {
+    const Tiling& tiling = plan.tiling;
+    const bool taken = rows(plan) >= tiling.least_rows && rows(plan) <= tiling.most_rows;
+    return taken ? ceil_div(rows(plan), tiling.tile_rows) : 0;
+  }
 };
 
 // What the mask and the bias need to know of a row.
@@ -120,7 +127,7 @@ struct Row {
   OCTAVO_DEVICE bool sees(int key) const { return key >= begin && key < end; }
 
   OCTAVO_DEVICE float score(const Plan& plan, float dot, int key) const {
-    return dot * plan.scale + slope * (key - position);
+    return fmaf(dot, plan.scale, slope * (key - position));
   }
 };
 
@@ -185,6 +192,10 @@ struct Tile {
 struct Demand {
   int blocks, slots;
 
+  static OCTAVO_DEVICE Demand of(int tiles, int parts) {
+    return {tiles * parts, parts > 1 ? tiles * parts : 0};
+  }
+
   OCTAVO_DEVICE Demand operator+(Demand other) const {
     return {blocks + other.blocks, slots + other.slots};
   }
@@ -226,7 +237,8 @@ OCTAVO_DEVICE Owner find_owner(const Plan& plan, DemandOf demand_of) {
 // The first takes the sequences with more than `short_rows` rows, and the second the others.
 void launch_prefill(const Plan& plan, int short_rows, const Stream& stream);
 void launch_decode(const Plan& plan, int short_rows, const Stream& stream);
-// Takes all sequences, with heads of kMaxHeadSize.
+// These take all sequences. The second is for heads of kMaxHeadSize.
+void launch_invariant(const Plan& plan, int short_rows, const Stream& stream);
 void launch_sliced(const Plan& plan, int short_rows, const Stream& stream);
 void launch_portable(const Plan& plan, const Stream& stream);
 

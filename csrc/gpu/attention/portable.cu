@@ -68,9 +68,12 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
 #pragma unroll
   for (int r = 0; r < kRows; ++r) peak[r] = kNoPeak;
 
-  for (int first = tile.begin; first < tile.end; first += kThreads) {
+  // An unsplit tile's rounds start at absolute positions, so that its bits do not follow the chunk.
+  const int start = part.count == 1 ? tile.begin / kThreads * kThreads : tile.begin;
+  for (int first = start; first < tile.end; first += kThreads) {
     const int key = first + thread, offset = plan.page_size.remainder(key);
-    const int page = key < tile.end ? plan.page_of(tile.sequence.index, key) : -1;
+    const int page =
+        key >= tile.begin && key < tile.end ? plan.page_of(tile.sequence.index, key) : -1;
     const bool cached = in_range(page, op.key_cache.shape[0]);
     PerRow scores{}, top;
     if (cached)
@@ -128,8 +131,7 @@ __global__ void __launch_bounds__(kThreads) attention_portable_kernel(const Plan
 }  // namespace
 
 void launch_portable(const Plan& whole, const Stream& stream) {
-  const Plan plan =
-      whole.tiled(1, INT32_MAX, kRows, kThreads, kSplitBlocks * stream.gpu.processors);
+  const Plan plan = whole.tiled(1, INT32_MAX, kRows, kThreads, split_blocks(stream));
   with_float_type(plan.op.query.dtype, [&](auto type) {
     using T = decltype(type);
     with_cache_type<T>(plan.op.key_cache, [&](auto cached) {

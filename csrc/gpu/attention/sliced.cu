@@ -68,25 +68,6 @@ OCTAVO_DEVICE void add_slices(float (&own)[kStrips][2][4], int warp,
   }
 }
 
-// To the output, or to the workspace if the tile has other parts.
-template <class T, class Sums>
-OCTAVO_DEVICE void write_slice(const Plan& plan, const Part& part, int first_channel,
-                               const Sums& sums) {
-  sums.hand_over([&](int row, float peak, float total) {
-    const bool whole = row < part.rows && part.count == 1, split = row < part.rows && !whole;
-    T* out = part.row_of<T>(plan, plan.op.out, row) + first_channel;
-    float* partial = part.workspace_row(plan, part.index, row) + first_channel;
-    const float scale = part.inverse(plan, row, peak, total);
-    if (split && first_channel == 0 && lane_index() % 4 == 0) {
-      store(partial + kMaxHeadSize, Floats<2>{peak, total});
-    }
-    return [=](int channel, float first, float second) {
-      if (whole) store(out + channel, Floats<2>{first * scale, second * scale});
-      if (split) store(partial + channel, Floats<2>{first, second});
-    };
-  });
-}
-
 template <class T, int kBytes, int kStrips>
 OCTAVO_DEVICE void sliced(const Plan& plan) {
   using Operands = OperandsFor<T, kBytes, kSlice>;
@@ -116,7 +97,9 @@ OCTAVO_DEVICE void sliced(const Plan& plan) {
         [&](auto& dots) { add_slices(dots, warp, shared.dots[key / kStrip % 2]); });
   }
   await_copies<0>();
-  write_slice<T>(plan, part, warp * kSlice, sums);
+  sums.hand_over([&](int row, float peak, float total) {
+    return part.pair_writer<T>(plan, row, warp * kSlice, peak, total);
+  });
   part.merge_if_last<T>(plan);
 }
 
@@ -127,8 +110,8 @@ __global__ void __launch_bounds__(kThreads, 2) attention_sliced_kernel(const Pla
 
 template <int kStrips>
 void launch_tiles(const Plan& whole, int least_rows, int most_rows, const Stream& stream) {
-  const Plan plan = whole.tiled(least_rows, most_rows, 16 * kStrips, kLeastPartKeys,
-                                kSplitBlocks * stream.gpu.processors);
+  const Plan plan =
+      whole.tiled(least_rows, most_rows, 16 * kStrips, kLeastPartKeys, split_blocks(stream));
   const Launch shape{plan.grid(), kThreads, sizeof(Shared<kStrips>)};
   with_16_bit_type(plan.op.query.dtype, [&](auto type) {
     with_cache_width(plan.op.key_cache, [&](auto bytes) {

@@ -8,6 +8,11 @@
 
 namespace octavo::gpu {
 
+// How many blocks to split keys over. These parts follow the batch, so invariance allows none.
+inline int split_blocks(const Stream& stream) {
+  return stream.invariant ? 1 : kSplitBlocks * stream.gpu.processors;
+}
+
 // A tile with the keys of one part alone.
 struct Part : Tile {
   int index, count;
@@ -18,18 +23,13 @@ struct Part : Tile {
   template <int Demand::* counted>
   static OCTAVO_DEVICE Part find(const Plan& plan) {
     const Tiling& tiling = plan.tiling;
-    const auto tiles_of = [&](Sequence sequence) {
-      const int rows = sequence.rows(plan);
-      const bool taken = rows >= tiling.least_rows && rows <= tiling.most_rows;
-      return taken ? ceil_div(rows, tiling.tile_rows) : 0;
-    };
     const auto keys_of = [&](Sequence sequence) {
       return lesser(sequence.length, plan.window + sequence.queries - 1);
     };
     // No part of a split tile is below the fair size, so there are no more of them than slots.
     // Floats spare a 64-bit division, and the margin covers their rounding.
     float work = 0;
-    for_own_sequences(plan, [&](Sequence s) { work += 1.0f * tiles_of(s) * keys_of(s); });
+    for_own_sequences(plan, [&](Sequence s) { work += 1.0f * s.tiles(plan) * keys_of(s); });
     const float fair = 1.001f * warp_reduce(work, Sum{}) / tiling.slots;
     const uint32_t part_keys =
         greater(static_cast<int>(fminf(fair, 0x1p30f)) + 1, tiling.least_part_keys);
@@ -37,22 +37,30 @@ struct Part : Tile {
       return greater(keys_of(sequence) / part_keys, 1);
     };
 
-    const Owner owner = find_owner<counted>(plan, [&](Sequence sequence) {
-      const int parts = parts_of(sequence), blocks = tiles_of(sequence) * parts;
-      return Demand{blocks, parts > 1 ? blocks : 0};
-    });
+    const Owner owner = find_owner<counted>(
+        plan, [&](Sequence s) { return Demand::of(s.tiles(plan), parts_of(s)); });
     if (owner.sequence < 0) return {};
     const Sequence sequence = Sequence::read(plan, owner.sequence);
-    const int rank = blockIdx.x / plan.kv_heads - owner.before.*counted;
-    const int count = parts_of(sequence), index = rank % count;
+    Part part = of<counted>(plan, sequence, owner, parts_of(sequence));
+    const int first_strip = part.begin / kStrip;
+    const int each = ceil_div(ceil_div(part.end, kStrip) - first_strip, part.count);
+    const int first_key = (first_strip + part.index * each) * kStrip;
+    part.keep_keys(first_key, first_key + each * kStrip);
+    return part;
+  }
 
+  // This block's part of a sequence whose tiles each have `count`, as yet with all its tile's keys.
+  template <int Demand::* counted>
+  static OCTAVO_DEVICE Part of(const Plan& plan, Sequence sequence, Owner owner, int count) {
+    const int rank = blockIdx.x / plan.kv_heads - owner.before.*counted, index = rank % count;
     // A sequence's last tiles see the most keys, and start first.
-    Tile tile = Tile::of(plan, sequence, tiles_of(sequence) - 1 - rank / count);
-    const int first_strip = tile.begin / kStrip;
-    const int each = ceil_div(ceil_div(tile.end, kStrip) - first_strip, count);
-    tile.begin = greater(tile.begin, (first_strip + index * each) * kStrip);
-    tile.end = greater(tile.begin, lesser(tile.end, (first_strip + (index + 1) * each) * kStrip));
+    const Tile tile = Tile::of(plan, sequence, sequence.tiles(plan) - 1 - rank / count);
     return {tile, index, count, owner.before.slots + rank - index};
+  }
+
+  OCTAVO_DEVICE void keep_keys(int first, int beyond) {
+    begin = greater(begin, first);
+    end = greater(begin, lesser(end, beyond));
   }
 
   OCTAVO_DEVICE float* workspace_row(const Plan& plan, int part, int row) const {
@@ -70,6 +78,24 @@ struct Part : Tile {
     float* partial = workspace_row(plan, index, row);
     partial[channel] = sum;
     if (channel == 0) store(partial + plan.head_size, Floats<2>{peak, total});
+  }
+
+  // The same for WarpTile::hand_over: a function that hands in a row's pairs, from a channel on.
+  template <class T>
+  OCTAVO_DEVICE auto pair_writer(const Plan& plan, int row, int first_channel, float peak,
+                                 float total) const {
+    const bool whole = row < rows && count == 1, split = row < rows && !whole;
+    T* out = row_of<T>(plan, plan.op.out, row) + first_channel;
+    float* partial = workspace_row(plan, index, row) + first_channel;
+    const float scale = inverse(plan, row, peak, total);
+    const int size = plan.head_size - first_channel;
+    if (split && first_channel == 0 && lane_index() % 4 == 0) {
+      store(partial + size, Floats<2>{peak, total});
+    }
+    return [=](int channel, float first, float second) {
+      if (whole && channel < size) store(out + channel, Floats<2>{first * scale, second * scale});
+      if (split && channel < size) store(partial + channel, Floats<2>{first, second});
+    };
   }
 
   // Every thread calls this once the block has handed in its part. Neighbouring parts form groups,

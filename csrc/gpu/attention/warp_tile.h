@@ -24,6 +24,33 @@ struct SharedPart : Part {
   }
 };
 
+// A warp's 16 rows of queries in registers, as the `query` of WarpTile::attend.
+template <class T, int D, class Operands>
+class HeldQueries {
+ public:
+  OCTAVO_DEVICE HeldQueries(const Plan& plan, const Tile& tile, int first_row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lesser(first_row + half * 8 + lane_index() / 4, tile.rows - 1);
+      const T* query = tile.row_of<T>(plan, plan.op.query, row);
+#pragma unroll
+      for (int column = 0; column < D / 16; ++column) {
+        Pack<uint32_t, 2> own = {};
+        if (column * 16 < plan.head_size) own = Operands::load_query(query + column * 16);
+        squares_[column][half] = own[0], squares_[column][2 + half] = own[1];
+      }
+    }
+  }
+
+  OCTAVO_DEVICE void operator()(uint32_t (&a)[4], int /*strip*/, int column) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = squares_[column][i];
+  }
+
+ private:
+  uint32_t squares_[D / 16][4];
+};
+
 // With `kOwnRows` the warps of a block take a tile's rows in turn; without, all take the same.
 template <class T, int D, int kStrips, int kKeys, bool kOwnRows, class Operands>
 class WarpTile {
@@ -72,7 +99,7 @@ class WarpTile {
   OCTAVO_DEVICE void hand_over(Take take) const {
     for_rows([&](int strip, int half) {
       const float total = warp_reduce(total_[strip][half], Sum{}, 4);
-      const auto take_pair = take(row_of(strip, half), peak_[strip][half], total);
+      auto take_pair = take(row_of(strip, half), peak_[strip][half], total);
 #pragma unroll
       for (int column = 0; column < D / 16; ++column) {
         Operands::for_pairs(&sums_[strip][2 * column][2 * half],
@@ -158,7 +185,9 @@ class WarpTile {
     });
     if (!warp_any(outgrown)) return;
     for_rows([&](int strip, int half) {
-      const float peak = fmaxf(peak_[strip][half], warp_reduce(top[strip][half], Max{}, 4));
+      // Only a row that has outgrown its own peak moves, so that no row's bits follow another's.
+      const float most = warp_reduce(top[strip][half], Max{}, 4);
+      const float peak = most > peak_[strip][half] + kLag ? most : peak_[strip][half];
       const float fade = fast_exp2(peak_[strip][half] - peak);
       peak_[strip][half] = peak;
       total_[strip][half] *= fade;

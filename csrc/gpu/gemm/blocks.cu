@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(kThreads) unpack_blocks_kernel(const Unpack op
 void launch_block_matmul(const MixedMatmul& op, const Stream& stream) {
   with_block_sums(op.x, op.x.shape[0], stream, [&](auto tag) {
     using Sums = typename decltype(tag)::Type;
-    const Grid grid = TileOf<Sums>::grid(op, kBlocksPerProcessor * stream.gpu.processors);
-    launch(block_matmul_kernel<Sums>, {grid, kThreads, sizeof(TileOf<Sums>)}, stream, op);
+    TileOf<Sums>::launch(block_matmul_kernel<Sums>, kThreads, sizeof(TileOf<Sums>),
+                         kBlocksPerProcessor * stream.gpu.processors, op, stream);
   });
 }
 

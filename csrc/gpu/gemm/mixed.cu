@@ -108,10 +108,9 @@ void launch_mixed_matmul(const MixedMatmul& op, const Stream& stream) {
     return launch_mixed_mma(op, stream);
   }
 #endif
-  const Grid grid = Tile::grid(op, kBlocksPerProcessor * stream.gpu.processors);
   with_codes(op.codes, [&](auto codes) {
-    launch(mixed_portable_kernel<decltype(codes)::value>, {grid, kThreads, sizeof(Tile)}, stream,
-           op);
+    Tile::launch(mixed_portable_kernel<decltype(codes)::value>, kThreads, sizeof(Tile),
+                 kBlocksPerProcessor * stream.gpu.processors, op, stream);
   });
 }
 

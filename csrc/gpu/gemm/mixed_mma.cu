@@ -172,8 +172,8 @@ template <class T, Codes C, int kTokens>
 void launch_shape(const MixedMatmul& op, const Stream& stream) {
   using S = Shape<C, kTokens>;
   const int resident = lesser(stream.gpu.shared_bytes / S::kSharedBytes, S::kBlocks);
-  const Grid grid = S::Tile::grid(op, resident * stream.gpu.processors);
-  launch(mixed_mma_kernel<T, C, kTokens>, {grid, kThreads, S::kSharedBytes}, stream, op);
+  S::Tile::launch(mixed_mma_kernel<T, C, kTokens>, kThreads, S::kSharedBytes,
+                  resident * stream.gpu.processors, op, stream);
 }
 
 }  // namespace

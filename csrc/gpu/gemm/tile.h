@@ -12,21 +12,42 @@ namespace octavo::gpu {
 
 constexpr int kLeastPartColumns = 512;  // A shorter part would be mostly prologue and epilogue.
 
+// The parts of a batch-invariant product, which follow the weight's shape alone. They give one
+// token two blocks of 128 rows for each processor.
+inline int64_t fixed_parts(const MixedMatmul& op, const Stream& stream) {
+  const int64_t useful = 2 * stream.gpu.processors / ceil_div(op.rows(), 128);
+  return greater(lesser(useful, op.x.shape[1] / kLeastPartColumns), 1);
+}
+
 template <int kRows, int kTokens>
 struct OutputTile {
   // In shared memory. The padding spreads the tokens that a warp writes at once over the banks.
   float sums[kTokens][kRows + 4];
 
-  // Tokens change fastest, so that blocks which run together share their weights in L2.
-  static Grid grid(const MixedMatmul& op, int64_t resident_blocks) {
-    const int64_t tokens = op.x.shape[0];
-    Grid grid{ceil_div(tokens, kTokens), ceil_div(op.rows(), kRows)};
-    if (const int64_t tiles = grid.x * grid.y; tiles > 0 && tiles <= op.tickets.shape[0]) {
-      const int64_t room = op.workspace.shape[0] / (tokens * op.rows());
-      const int64_t useful = lesser(resident_blocks / tiles, op.x.shape[1] / kLeastPartColumns);
-      grid.z = greater(lesser(useful, room), 1);
+  // Launches a kernel of which a GPU holds `resident_blocks` at once.
+  static void launch(void (*kernel)(MixedMatmul), int threads, int shared_bytes,
+                     int64_t resident_blocks, const MixedMatmul& op, const Stream& stream) {
+    const int64_t tokens = op.x.shape[0], row_tiles = ceil_div(op.rows(), kRows);
+    if (tokens == 0) return;
+    const int64_t parts =
+        stream.invariant ? fixed_parts(op, stream) : parts_to_fill(op, resident_blocks);
+    // Fixed parts may have room for only some of the tokens at a time.
+    int64_t most = tokens;
+    if (parts > 1 && parts > most_parts(op)) {
+      most = lesser(op.workspace.shape[0] / (parts * op.rows()),
+                    op.tickets.shape[0] / row_tiles * kTokens);
+      require(most > 0, "the workspace is too small for a batch-invariant product");
     }
-    return grid;
+    for (int64_t first = 0; first < tokens; first += most) {
+      MixedMatmul some = op;
+      for (Tensor* matrix : {&some.x, &some.out}) {
+        matrix->data = at<char>(*matrix, first * size_of(matrix->dtype));
+        matrix->shape[0] = lesser(tokens - first, most);
+      }
+      // Tokens change fastest, so that blocks which run together share their weights in L2.
+      const Grid grid{ceil_div(some.x.shape[0], kTokens), row_tiles, parts};
+      gpu::launch(kernel, {grid, threads, shared_bytes}, stream, some);
+    }
   }
 
   static OCTAVO_DEVICE int64_t first_token() { return int64_t{blockIdx.x} * kTokens; }
@@ -60,6 +81,20 @@ struct OutputTile {
   }
 
  private:
+  static int64_t tiles(const MixedMatmul& op) {
+    return ceil_div(op.x.shape[0], kTokens) * ceil_div(op.rows(), kRows);
+  }
+
+  static int64_t most_parts(const MixedMatmul& op) {
+    if (tiles(op) > op.tickets.shape[0]) return 1;
+    return op.workspace.shape[0] / (op.x.shape[0] * op.rows());
+  }
+
+  static int64_t parts_to_fill(const MixedMatmul& op, int64_t resident_blocks) {
+    const int64_t useful = lesser(resident_blocks / tiles(op), op.x.shape[1] / kLeastPartColumns);
+    return greater(lesser(useful, most_parts(op)), 1);
+  }
+
   template <class Body>
   OCTAVO_DEVICE void for_own_fours(const MixedMatmul& op, Body body) const {
 #pragma unroll 1

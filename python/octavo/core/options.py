@@ -262,6 +262,11 @@ class DeviceOptions(OptionGroup):
     attention_backend: Literal["auto", "native", "flash_attn", "torch"] = option(
         "auto", "auto takes the first of the others that suits the model. Only native uses graphs."
     )
+    batch_invariant: bool = option(
+        False,
+        "On a GPU, give a request the same tokens and logprobs, bit for bit, whatever else runs "
+        "beside it. A CPU always does.",
+    )
 
 
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from octavo.core.options import ParallelOptions
+from octavo.ops.runtime import invariance
 from octavo.ops.runtime.callbacks import callback
 from octavo.ops.shared_group import SharedGroup
 
@@ -118,7 +119,7 @@ class ParallelState:
         """Replace `x` with its sum over the shards. A graph repeats this at each replay."""
         if self.shared.stage:
             self.shared.stage.all_reduce(x)
-        elif x.is_cuda:
+        elif x.is_cuda and (self.shards == 2 or not invariance.required()):  # Two have no order.
             distributed.all_reduce(x, group=self.group)
         else:
             callback(self._add_in_rank_order, x)

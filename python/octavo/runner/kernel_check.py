@@ -56,7 +56,8 @@ class KernelCheck:
 
     def __call__(self, layers: Iterable[Layer]) -> bool:
         """Check the kernels of these loaded layers. True if they must be loaded again first."""
-        used = [*map(kernels.plain, _ALWAYS), *(k for layer in layers for k in self._of(layer))]
+        used = [*map(kernels.plain, _ALWAYS), kernels.sandwich_norm()]
+        used += [kernel for layer in layers for kernel in self._of(layer)]
         record = CacheEntry("kernel-checks", _VERSION, self._identity(), set[str])
         passed = record.read() or set()
         for name, kernel in {kernel.name: kernel for kernel in used}.items():
@@ -143,10 +144,11 @@ class KernelCheck:
         )
 
     def _identity(self) -> list[object]:
-        """The build, the card and its driver, and the type."""
+        """The build, the card and its driver, the type, and which set of kernels runs."""
         index, build = self._device.index or 0, (*build_identity(), str(torch.__version__))
         card = gpu_capability(self._device), ops.gpu_processors(self._device), _C.gpu_driver(index)
-        return [build, card, _serial(self._device), _driver_release(), str(self._dtype)]
+        kind = str(self._dtype), invariance.required()
+        return [build, card, _serial(self._device), _driver_release(), *kind]
 
 
 def _serial(device: torch.device) -> str:

@@ -17,6 +17,7 @@ from octavo.layers.moe import Experts
 from octavo.layers.rows import RowAttention
 from octavo.models.model import Model
 from octavo.ops.runtime.devices import activation_dtype
+from octavo.runner import invariance
 from octavo.runner.forward_pass import ForwardPass
 from octavo.runner.graphs import Captured, Eager, Forward, GraphPool, Graphs, Recorded
 from octavo.runner.inputs import InputBuffers
@@ -57,6 +58,9 @@ class ModelInstance:
         for layer in attention:
             layer.backend = backend
         self.attention_backend = backend.name
+        self._invariant = options.device.batch_invariant
+        if self._invariant:
+            invariance.check_model(model, backend.name)
         self._eager = options.device.enforce_eager or not (backend.replayable and model.recordable)
         self.captures = ops.is_gpu(device) and not self._eager
         """Whether small steps are padded, to run as a GPU's graphs."""
@@ -79,6 +83,8 @@ class ModelInstance:
         if ops.is_gpu(self.device):
             while self._check_kernels(self.model.layers()):
                 self.model.load(self.open_weights(rank))
+            if self._invariant:
+                invariance.check_kernels()
 
     def open_weights(self, rank: int) -> Loader:
         return self.model.open_weights(*self._source, rank)

@@ -3,6 +3,8 @@
 import dataclasses
 import weakref
 from collections.abc import Callable
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -14,6 +16,7 @@ from octavo.core.step import Limits, Masks, StepPlan, StepResult
 from octavo.core.transfers import OnOutcome, Transfer
 from octavo.layers.collectives import SINGLE_RANK, ParallelState
 from octavo.models.transforms.lora import apply_lora
+from octavo.ops.runtime.invariance import batch_invariant
 from octavo.runner.description import describe
 from octavo.runner.device import upload, working_on
 from octavo.runner.hooks.base import StepHook
@@ -40,6 +43,22 @@ from octavo.runner.speculation.choice import make_proposer
 from octavo.runner.tail import Tail, has_tail
 from octavo.runner.threads import follow_cpu_quota, spread_over_nodes
 from octavo.runner.updates.changes import Changes
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _in_modes(method: Callable[Concatenate["Runner", P], R]) -> Callable[..., R]:
+    """Run a method with no autograd, and as batch-invariant as the options ask. Both belong to the
+    thread, which other engines may share.
+    """
+
+    @wraps(method)
+    def call(runner: "Runner", *args: P.args, **kwargs: P.kwargs) -> R:
+        with torch.inference_mode(), batch_invariant(runner._options.device.batch_invariant):
+            return method(runner, *args, **kwargs)
+
+    return call
 
 
 class Runner:
@@ -81,7 +100,7 @@ class Runner:
         self.load_weights()
         self.change = Changes(weakref.proxy(self), self._instances, parallel.rank).apply
 
-    @torch.inference_mode()
+    @_in_modes
     def load_weights(self) -> None:
         """Read the weights, and make hooks and an empty cache for them. Clear the prefix cache."""
         if self.offload:
@@ -94,7 +113,7 @@ class Runner:
         self.build_hooks()
         self.allocate_cache()
 
-    @torch.inference_mode()
+    @_in_modes
     def build_hooks(self) -> None:
         """Allocate the buffers that a step reads, and make the hooks that fill them."""
         model, shard, limits, table = self.model, self._shard, self.limits, self._table
@@ -122,7 +141,7 @@ class Runner:
             hooks.append(self._experts)
         self._hooks = hooks
 
-    @torch.inference_mode()
+    @_in_modes
     def allocate_cache(self) -> None:
         """Allocate an empty KV cache, always of the same size. Clear the prefix cache too."""
         self.free_cache()
@@ -146,6 +165,7 @@ class Runner:
         for instance in self._instances:
             instance.allocate_cache(1, 1)
 
+    @_in_modes
     def note_new_weights(self, identity: str) -> None:
         """Drop all that the hooks and the cache's lower tiers have of the old weights."""
         for hook in self._hooks:
@@ -159,7 +179,7 @@ class Runner:
         assert self.offload
         self.offload.tiers.execute(transfers, on_outcome)
 
-    @torch.inference_mode()
+    @_in_modes
     def forward(self, plan: StepPlan) -> None:
         """Start the model on a plan. One with no token needs no `sample`."""
         if not plan.counts:
@@ -178,7 +198,7 @@ class Runner:
         for hook in self._hooks:
             hook.after_forward(self._hidden)
 
-    @torch.inference_mode()
+    @_in_modes
     def sample(self, masks: Masks) -> Callable[[], StepResult]:
         """Start sampling for the plan that `forward` ran last. Calling the result waits for it."""
         plan, errors = self._plan, self._errors
@@ -230,7 +250,7 @@ class Runner:
             lora_slots=options.lora.max_loras if shard.adapters else 0,
             stages=self._parallel.stages,
             replicas=self._parallel.replicas,
-            batch_invariant=not gpu,
+            batch_invariant=not gpu or options.device.batch_invariant,
             cheap_rows=128 if gpu else 8,
         )
         if self._proposer:

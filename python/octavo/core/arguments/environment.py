@@ -26,6 +26,7 @@ _HONOURED: Table = {
     "VLLM_LOG_STATS_INTERVAL": row(None, becomes("log_stats_interval")),
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": row(False, becomes("enable_lora_routes", True, fixed=True)),
     "VLLM_SERVER_DEV_MODE": row(False, becomes("enable_training_routes", True, fixed=True)),
+    "VLLM_BATCH_INVARIANT": row(False, becomes("batch_invariant", True, fixed=True)),
     "VLLM_CPU_KVCACHE_SPACE": row(
         None, off(0), converted("kv_cache_memory_bytes", _gibibytes, "The variable is in GiB.")
     ),
@@ -49,10 +50,6 @@ ENVIRONMENT = joined(
             "Unset it, download the model, and name its folder.",
             VLLM_USE_MODELSCOPE=False,
             VLLM_MODEL_REDIRECT_PATH=None,
-        ),
-        refused(
-            "Unset it: a CPU gives the same answer in any batch anyway, and a GPU does not.",
-            VLLM_BATCH_INVARIANT=False,
         ),
         refused(
             "Unset it: a redirect is followed only to a host in `allowed_media_domains`.",

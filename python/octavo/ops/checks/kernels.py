@@ -43,6 +43,12 @@ def plain(op: str) -> Kernel:
     return Kernel(op, own, [_torch(op)])
 
 
+def sandwich_norm(into: ops.InputFormat | None = None) -> Kernel:
+    both = [partial(trials.sandwich_norm, into), trials.add_normed]
+    name = f"sandwich_norm ({into})" if into else "sandwich_norm"
+    return Kernel(name, both, [_apart("sandwich_norm")])
+
+
 def cache_writes(shape: AttentionShape) -> Kernel:
     name = f"rotate_and_cache ({_describe(shape)})"
     return Kernel(name, [partial(trials.rotate_and_cache, shape)], [_torch("rotate_and_cache")])
@@ -90,6 +96,11 @@ def _weight_only(codes: str) -> Iterator[Kernel]:
         yield Kernel(f"unpack ({codes} table)", [partial(trials.table, codes)], [])
 
 
+def _dense(_: str) -> Iterator[Kernel]:
+    each_tile = [partial(trials.dense_matmul, *each) for each in trials.DENSE_SHAPES]
+    yield Kernel("dense_matmul", each_tile, [_portable("dense_matmul")])
+
+
 def _w8a8(kind: str) -> Iterator[Kernel]:
     dtype = torch.int8 if kind == "int8" else torch.float8_e4m3fn
     into = ops.InputFormat(dtype, by_block=kind == "fp8-block")
@@ -97,11 +108,14 @@ def _w8a8(kind: str) -> Iterator[Kernel]:
     for fused in "activate", "norm":
         trial = partial(trials.quantize, fused, into)
         yield Kernel(f"{fused}_and_quantize ({kind})", [trial], [wide])
+    gates = [partial(trials.gate_and_quantize, size, into) for size in (0, 128, 512)]
+    yield Kernel(f"gate_and_quantize ({kind})", gates, [_apart("gate_and_quantize")])
+    yield sandwich_norm(into)
     each_tile = [partial(trials.linear, kind, tokens) for tokens in (1, 130)]
     yield Kernel(f"scaled_matmul ({kind})", each_tile, [wide])
 
 
-_LINEAR_KERNELS = {"mixed_matmul": _weight_only, "scaled_matmul": _w8a8}
+_LINEAR_KERNELS = {"dense_matmul": _dense, "mixed_matmul": _weight_only, "scaled_matmul": _w8a8}
 
 
 def grouped_linear() -> Kernel:
@@ -141,6 +155,10 @@ def adapters() -> Kernel:
 
 def _portable(*kernels: str) -> Fallback:
     return Fallback("the portable kernel", partial(fallbacks.use_portable, *kernels))
+
+
+def _apart(kernel: str) -> Fallback:
+    return Fallback("its two halves", partial(fallbacks.withdraw, kernel))
 
 
 def _torch(op: str) -> Fallback:

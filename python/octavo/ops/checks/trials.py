@@ -13,6 +13,8 @@ from octavo.ops import reference
 from octavo.ops.checks.compare import Trial
 from octavo.ops.moe.tiles import Tile
 from octavo.ops.quant.rotated import RotatedWeight
+from octavo.ops.rowwise import native_activation
+from octavo.ops.runtime.native import _C
 
 _FP8 = torch.float8_e4m3fn
 _EIGHT_BITS = 0.08  # What rounding a layer's inputs may cost.
@@ -148,6 +150,22 @@ def linear(kind: str, tokens: int, make: Inputs) -> Trial:
     )
 
 
+DENSE_SHAPES = (1, 128), (40, 2048), (70, 8192), (130, 8192)
+"""Tokens and rows that between them reach each tile of `dense_matmul`, on an H100."""
+
+
+def dense_matmul(tokens: int, rows: int, make: Inputs) -> Trial:
+    weight, bias = make.floats(rows, 72) / 8, make.floats(rows)
+
+    def ours(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        out = x.new_empty(tokens, rows // 2)
+        _C.dense_matmul(out, x, weight, bias, native_activation("silu"), True)
+        return out
+
+    theirs = partial(reference.linear, activation="silu", gated=True)
+    return Trial(ours, theirs, (make.rows(tokens, 72), weight, bias))
+
+
 def table(kind: str, make: Inputs) -> Trial:
     """A trial of `embed`, from a table of blocks."""
     weight = make.weight(kind, 21)
@@ -180,12 +198,56 @@ def quantize(name: str, into: ops.InputFormat, make: Inputs) -> Trial:
     op: Any = ops.norm_and_quantize if norm else ops.quantize
 
     def restored(*args: Any, **kwargs: Any) -> Tensor:
-        rows = op(*args, into=into, **kwargs)
-        scales = rows.scales.repeat_interleave(_WIDTH // rows.scales.shape[1], 1)
-        return rows.values.float() * scales
+        return _restored(op(*args, into=into, **kwargs))
 
     options = {"weight": make.floats(_WIDTH), "eps": 1e-5} if norm else {"activation": "gelu"}
     return Trial(restored, getattr(reference, name), (make.rows(3),), options, _EIGHT_BITS)
+
+
+def _restored(rows: ops.Rows) -> Tensor:
+    if isinstance(rows, Tensor):
+        return rows
+    block = rows.shape[1] // rows.scales.shape[1]
+    return rows.values.float() * rows.scales.repeat_interleave(block, 1)
+
+
+def sandwich_norm(into: ops.InputFormat | None, make: Inputs) -> Trial:
+    def ours(residual: Tensor, branch: Tensor, *weights: Tensor) -> Tensor:
+        inner, outer = (ops.NormWeights(weight, None, 1e-5) for weight in weights)
+        return _restored(ops.sandwich_norm(residual, branch.clone(), inner, outer, into=into))
+
+    def theirs(residual: Tensor, branch: Tensor, inner: Tensor, outer: Tensor) -> Tensor:
+        branch = reference.norm(branch, inner, eps=1e-5)
+        return reference.norm(branch, outer, eps=1e-5, residual=residual)
+
+    arguments = make.rows(3, 1024), make.rows(3, 1024), *(make.parameters(1024) for _ in "io")
+    return Trial(ours, theirs, arguments, tolerance=_EIGHT_BITS if into else 0)
+
+
+def add_normed(make: Inputs) -> Trial:
+    return Trial(
+        lambda total, x, weight: ops.add_normed(total, x.clone(), ops.NormWeights(weight, None, 0)),
+        lambda total, x, weight: reference.copy(
+            total, reference.norm(x, weight, eps=0), accumulate=True
+        ),
+        (make.rows(3), make.rows(3), make.parameters(_WIDTH)),
+    )
+
+
+def gate_and_quantize(size: int, into: ops.InputFormat, make: Inputs) -> Trial:
+    """A trial of a gated norm over groups of this size, or for zero, of a gate alone."""
+    x, gate = (make.rows(3, 1024).unflatten(1, (-1, size or 1024)) for _ in "xg")
+
+    def ours(x: Tensor, gate: Tensor, weight: Tensor | None) -> Tensor:
+        return _restored(ops.gate_rows(x, gate, "silu", weight, 1e-5, into=into))
+
+    def theirs(x: Tensor, gate: Tensor, weight: Tensor | None) -> Tensor:
+        if weight is None:
+            return reference.apply_gate(x, gate, "silu").flatten(1)
+        return reference.gated_norm(x, gate, weight, eps=1e-5).flatten(1)
+
+    arguments = x, gate, make.parameters(size) if size else None
+    return Trial(ours, theirs, arguments, tolerance=_EIGHT_BITS)
 
 
 def rotate_and_cache(shape: AttentionShape, make: Inputs) -> Trial:
@@ -574,6 +636,9 @@ CPU_TRIALS: dict[str, Prepare] = {
 
 GPU_TRIALS: dict[str, Prepare] = {
     "linear w4 x513": partial(linear, "w4", 513),
+    "dense_matmul": partial(dense_matmul, 3, 128),
+    "sandwich_norm": partial(sandwich_norm, None),
+    "gate_and_quantize": partial(gate_and_quantize, 128, ops.InputFormat(_FP8)),
     "quantize": partial(quantize, "activate", ops.InputFormat(_FP8)),
     "norm_and_quantize": partial(quantize, "norm", ops.InputFormat(torch.int8)),
 }

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo.ops.gemm.packed import PackedLinear, floats, present
+from octavo.ops.gemm.packed import GpuKernel, PackedLinear, floats, present
 from octavo.ops.quant.inputs import Rows
-from octavo.ops.rowwise import Activation, activated
+from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
+from octavo.ops.runtime import invariance
 from octavo.ops.runtime.native import _C
 
 
@@ -25,8 +26,17 @@ class DenseLinear(PackedLinear):
         return DenseLinear(*sizes, gated, weight.contiguous(), bias)
 
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
-        out = torch.nn.functional.linear(floats(x), self.weight, self.bias)
+        x = floats(x)
+        if invariance.required():  # The library would choose its algorithm by the number of tokens.
+            out, function = new_rows(x, self.out_features), native_activation(activation)
+            _C.dense_matmul(out, x, self.weight, self.bias, function, self.gated)
+            return out
+        out = torch.nn.functional.linear(x, self.weight, self.bias)
         return activated(out, activation, self.gated)
+
+    @property
+    def gpu_kernel(self) -> GpuKernel | None:
+        return GpuKernel("dense_matmul", "plain") if invariance.required() else None
 
     def tensors(self) -> list[Tensor]:
         return present(self.weight, self.bias)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo.ops.gemm.dense import DenseLinear
 from octavo.ops.gemm.packed import GpuKernel, PackedLinear, floats, present
 from octavo.ops.packing.fragments import FragmentWeight, has_blocks, row_order, with_blank
 from octavo.ops.quant.inputs import Rows
 from octavo.ops.quant.weights import QuantizedWeight
-from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
-from octavo.ops.runtime import fallbacks
+from octavo.ops.rowwise import Activation, native_activation, new_rows
+from octavo.ops.runtime import fallbacks, invariance
 from octavo.ops.runtime.devices import gpu_capability, gpu_processors
 from octavo.ops.runtime.native import _C
 
@@ -44,17 +45,17 @@ class WeightOnlyLinear(PackedLinear):
         return WeightOnlyLinear(weight.shape[1], outputs, gated, packed, bias, tickets)
 
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
-        x = floats(x)
-        if self.weight.order is not None:
-            x = with_blank(x, self.weight.codes).index_select(1, self.weight.order)
+        x = self._in_order(floats(x))
         if _unpacks(x):
             return self._by_unpacking(x, activation)
         out = new_rows(x, self.out_features)
-        room = len(self.tickets) * _TILE_ROWS * min(len(x), _TILE_TOKENS)
-        scratch = x.new_empty(room, dtype=torch.float32), self.tickets
-        epilogue = self.bias, native_activation(activation), self.gated
-        _C.mixed_matmul(out, x, *self.weight.arguments, *epilogue, *scratch)
+        self._multiply(out, x, activation)
         return out
+
+    def write(self, out: Tensor, x: Tensor) -> None:
+        if _unpacks(x):
+            return super().write(out, x)
+        return self._multiply(out, self._in_order(x), "identity")
 
     def tensors(self) -> list[Tensor]:
         weight = self.weight
@@ -73,6 +74,16 @@ class WeightOnlyLinear(PackedLinear):
             out.add_(rows, alpha=scale) if accumulate else torch.mul(rows, scale, out=out)
         return None
 
+    def _in_order(self, x: Tensor) -> Tensor:
+        order = self.weight.order
+        return x if order is None else with_blank(x, self.weight.codes).index_select(1, order)
+
+    def _multiply(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        room = len(self.tickets) * _TILE_ROWS * min(len(x), _TILE_TOKENS)
+        scratch = x.new_empty(room, dtype=torch.float32), self.tickets
+        epilogue = self.bias, native_activation(activation), self.gated
+        _C.mixed_matmul(out, x, *self.weight.arguments, *epilogue, *scratch)
+
     def _by_unpacking(self, x: Tensor, activation: Activation) -> Tensor:
         halves = 2 if self.gated else 1
         dense = x.new_empty(halves * self.out_features, x.shape[1])
@@ -80,12 +91,14 @@ class WeightOnlyLinear(PackedLinear):
         bias = self.bias
         if bias is not None:
             bias = bias[: len(dense)].view(-1, halves).T.flatten().to(x.dtype)
-        return activated(torch.nn.functional.linear(x, dense, bias), activation, self.gated)
+        return DenseLinear.pack(dense, bias, self.gated)(x, activation)
 
 
 def _unpacks(x: Tensor) -> bool:
     if fallbacks.is_withdrawn("mixed_matmul"):
         return True
+    if invariance.required():
+        return False
     portable = gpu_capability(x.device) < 80 or x.dtype == torch.float32
     most = (
         _MOST_PORTABLE_TOKENS if portable or fallbacks.is_portable("mixed_matmul") else MOST_TOKENS

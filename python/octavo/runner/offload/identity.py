@@ -16,7 +16,7 @@ from octavo import _C, ops
 from octavo.core.options import EngineOptions
 from octavo.layers.attention import PagedAttention
 from octavo.layers.base import CachingLayer, RecurrentLayer
-from octavo.ops.runtime import fallbacks
+from octavo.ops.runtime import fallbacks, invariance
 from octavo.ops.runtime.devices import gpu_capability
 from octavo.runner.model_instance import ModelInstance
 from octavo.weights.identity import digest_of_files
@@ -88,4 +88,5 @@ def _kernels(device: torch.device) -> list[object]:
     if not ops.is_gpu(device):
         return [ops.cpu_level()]
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return [card, gpu_capability(device), ops.gpu_processors(device), fallbacks.taken()]
+    choices = fallbacks.taken(), invariance.required()
+    return [card, gpu_capability(device), ops.gpu_processors(device), *choices]
