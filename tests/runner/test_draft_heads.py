@@ -20,6 +20,7 @@ from octavo import LoRARequest, SamplingParams
 from octavo.core.beam_search import BeamSearchParams
 from octavo.runner.speculation.head_proposer import HeadProposer
 from tests import (
+    published,
     tiny,
     tiny_deepseek_v4,
     tiny_gemma4,
@@ -30,6 +31,7 @@ from tests import (
 )
 from tests.models import test_glm5_next, test_sigmoid_experts
 from tests.models.test_families import FAMILIES
+from tests.models.test_hybrids import edit_config
 from tests.ops.harness import GPU_BACKENDS
 from tests.runner.test_speculation import run
 from tests.tiny_heads import Assistant, Eagle3, Mtp
@@ -276,6 +278,43 @@ def test_on_two_ranks(make_llm, case, drafts, threaded_ranks):
     llm = make_llm(**case.options(), **TIGHT, tensor_parallel_size=2)
     assert ask(llm, list(range(5, 40)), max_tokens=12).outputs[0].num_accepted_draft_tokens
     check(drafts, case.reference, most=8)
+
+
+@cases("deepseek_v3", quick=())
+def test_with_experts_divided_among_replicas_of_which_one_is_idle(
+    make_llm, case, drafts, threaded_ranks
+):
+    layout = {"data_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}
+    ask(make_llm(**case.options(), **TIGHT, **layout), list(range(5, 40)), max_tokens=12)
+    check(drafts, case.reference, most=8)
+
+
+@pytest.mark.extended
+def test_a_quantised_head_from_another_checkpoint(make_llm, tmp_path, drafts):
+    """Its block is in block FP8 and its projection in floats, as DeepSeek's are."""
+    tiny_hybrids.save(headless := tmp_path / "headless", "qwen3_5_text")
+    folder, reference, _ = qwen(tmp_path / "original", "qwen3_5_text")
+    for name, layer in reference.blocks.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            stored, layer.weight.data = published.block_fp8(layer.weight.data)
+            tiny_heads.add_tensors(folder, {f"mtp.{name}.{n}": t for n, t in stored.items()})
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    llm = make_llm(headless, speculative_config={"method": "mtp", "model": str(folder)}, **TIGHT)
+    ask(llm, list(range(5, 40)))
+    check(drafts, reference, most=6)
+
+
+@cases("qwen3_next", "gemma4", "eagle3 speculators", quick=())
+@pytest.mark.parametrize("options", [{"quantization": "int4"}, {"load_format": "dummy"}], ids=str)
+def test_rounded_or_dummy_weights_and_sleep(make_llm, case, drafts, options):
+    llm = make_llm(**case.options(), **options, enable_sleep_mode=True)
+    expected = ask(make_llm(case.folder, **options), [5, 6, 7]).outputs[0].token_ids
+    for _ in range(2):
+        drafts.clear()
+        assert ask(llm, [5, 6, 7]).outputs[0].token_ids == expected
+        assert drafts and all(logits.max().isfinite() for *_, logits in drafts)
+        llm.sleep()
+        llm.wake_up()
 
 
 @pytest.mark.gpu
