@@ -11,6 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
 from octavo import SamplingParams
@@ -20,13 +22,15 @@ from octavo.layers.moe import Experts
 from octavo.runner.runner import Runner
 from octavo.server.summary import summary
 from octavo.weights.mapped_file import MappedFile
-from tests import tiny, tiny_gemma4, tiny_hybrids
+from tests import tiny, tiny_deepseek_v4, tiny_gemma4, tiny_hybrids, tiny_latent
 from tests.executor import threads
 from tests.frontend.inputs.test_lora import save_adapter
-from tests.models import test_experts, test_gpt_oss
+from tests.models import test_experts, test_glm5_next, test_gpt_oss, test_sigmoid_experts
 from tests.models.test_families import CHUNKED, scored
 from tests.ops.harness import EMULATED, GPU_BACKENDS
+from tests.runner.test_draft_heads import CASES
 from tests.runner.test_same_answer import answers, workload
+from tests.tiny_latent import INDEXER
 from tests.weights.test_quantized_experts import WRITTEN
 
 pytestmark = pytest.mark.usefixtures("threaded_ranks")
@@ -40,9 +44,18 @@ FAMILIES = {
     "gemma4": partial(tiny_gemma4.save, name="gemma4_text experts"),
     "gpt_oss": partial(test_gpt_oss.save, mxfp4=False),
     "gpt_oss mxfp4": partial(test_gpt_oss.save, mxfp4=True),
+    "deepseek_v3": tiny_latent.save_deepseek,
+    "glm_moe_dsa": partial(tiny_latent.save_deepseek, model_type="glm_moe_dsa", **INDEXER),
+    "deepseek_v4": tiny_deepseek_v4.save,
+    "glm5_next": test_glm5_next.save,
+    "qwen4_moe": partial(tiny_hybrids.save, name="qwen4_moe_text"),
+    **{name: partial(test_sigmoid_experts.save, name=name) for name in ("glm4_moe", "minimax_m2")},
 }
-QUICK = "nemotron_h latent", "gpt_oss"
-extended = partial(pytest.param, marks=pytest.mark.extended)
+extended, slow = (partial(pytest.param, marks=m) for m in (pytest.mark.extended, pytest.mark.slow))
+SOONER = {"deepseek_v3": pytest.param, "gpt_oss mxfp4": pytest.param}
+SOONER |= dict.fromkeys(
+    ["nemotron_h latent", "qwen3_5_moe stacked", "gemma4", "deepseek_v4"], extended
+)
 
 
 def layout(replicas, shards=1, stages=1):
@@ -57,7 +70,7 @@ def qwen(tmp_path_factory):
     return folder, test_experts.save(folder, "qwen2_moe")
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else extended(n) for n in FAMILIES])
+@pytest.mark.parametrize("name", [SOONER.get(name, slow)(name) for name in FAMILIES])
 def test_every_family(name, tmp_path, make_llm):
     """Three prompts leave a replica idle. Most numbers of experts here are no multiple of four."""
     model = FAMILIES[name](tmp_path)
@@ -80,10 +93,10 @@ def test_quantised_checkpoints(name, make_llm):
     "options",
     [
         {"max_num_batched_tokens": 77, "num_gpu_blocks_override": 50},
-        extended({"enforce_eager": True, "pipeline_parallel_size": 2}),
-        extended({"quantization": "int4"}),
+        slow({"enforce_eager": True, "pipeline_parallel_size": 2}),
+        slow({"quantization": "int4"}),
         extended({"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
-        extended({"speculative_config": {"model": None, "num_speculative_tokens": 2}}),
+        slow({"speculative_config": {"model": None, "num_speculative_tokens": 2}}),
     ],
     ids=["busy", "pipeline", "int4", "ngrams", "draft model"],
 )
@@ -99,6 +112,14 @@ def test_any_workload_has_one_ranks_bits(options, qwen, make_llm, monkeypatch):
         sample.num_accepted_draft_tokens = 0
     assert answers(found) == answers(expected)
     assert bool(three._engine.stats().draft_tokens) == bool(drafts)
+
+
+@pytest.mark.parametrize("sizes", [extended((3, 1)), slow((2, 2))])
+def test_a_models_own_head_drafts_within_its_replica(sizes, tmp_path, make_llm):
+    options = CASES["deepseek_v3"](tmp_path).options() | CHUNKED | layout(*sizes)
+    drafting, plain = make_llm(**options), make_llm(**options | {"speculative_config": None})
+    assert scored(drafting, PROMPTS[:2]) == scored(plain, PROMPTS[:2])
+    assert drafting._engine.stats().draft_tokens
 
 
 @pytest.mark.parametrize("sizes", [(1, 2, 1), extended((2, 2, 2))])
@@ -118,6 +139,41 @@ def test_a_rank_opens_no_tensor_of_another_ranks_experts(qwen, make_llm, monkeyp
     for runner, own in zip(llm._engine.executor.runners, numbers, strict=True):
         layers = (each for each in runner.model.layers() if isinstance(each, Experts))
         assert {len(each.packed.up[0]) for each in layers} == {len(own)}
+
+
+@pytest.mark.extended
+def test_of_a_stack_a_rank_touches_only_its_own_experts(tmp_path, make_llm, monkeypatch):
+    test_experts.save(tmp_path, "qwen2_moe", original=False)
+    stacks, touched, read, start = {}, [], MappedFile.read, Runner.__init__
+
+    def noting(file, name):
+        tensor = read(file, name)
+        if ".experts." in name:
+            stacks[tensor.data_ptr()] = tensor
+        return tensor
+
+    class Watch(TorchDispatchMode):
+        """Notes the experts whose part of a stack reaches an op that is no view."""
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **kwargs or {})
+            for given in filter(torch.is_tensor, tree_leaves(args)):
+                for first, stack in stacks.items():
+                    inside = 0 <= (offset := given.data_ptr() - first) < stack.nbytes
+                    if inside and not 0 <= tree_leaves(out)[0].data_ptr() - first < stack.nbytes:
+                        ends = offset, offset + given.nbytes - 1
+                        touched[-1].update(end * len(stack) // stack.nbytes for end in ends)
+            return out
+
+    def watched(*arguments):
+        touched.append(set())
+        with Watch():
+            start(*arguments)
+
+    monkeypatch.setattr(MappedFile, "read", noting)
+    monkeypatch.setattr(Runner, "__init__", watched)
+    make_llm(tmp_path, **layout(3))
+    assert touched == [{0}, {1, 2}, {3, 4}]
 
 
 def test_a_conversation_returns_to_the_replica_that_has_its_prefix(qwen, make_llm):

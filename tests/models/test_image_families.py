@@ -105,6 +105,14 @@ def test_a_mixed_batch_in_chunks_matches_transformers(load, family):
         assert family.error(output, prompt) < 1e-3
 
 
+@pytest.mark.slow
+@only("kimi_k25", "qwen4_moe")
+def test_replicas_that_share_their_experts_each_see_their_own_images(load, family, threaded_ranks):
+    prompts = [family.prompt(*PAIR), family.prompt("Text alone"), family.prompt("<image>", TALL)]
+    llm = load(data_parallel_size=2, enable_expert_parallel=True)
+    assert answers(family.scored(llm, prompts)) == answers(family.scored(load(), prompts))
+
+
 @families("qwen3_5", "gemma3")
 def test_the_same_answer_in_any_batch(load, family):
     prompts = [

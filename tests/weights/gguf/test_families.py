@@ -52,6 +52,14 @@ def test_matches_transformers_on_the_original(name, converted, make_llm):
     assert_as_expected(converted / name, make_llm)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_with_expert_parallelism(name, converted, make_llm, threaded_ranks):
+    assert_as_expected(
+        converted / name, make_llm, data_parallel_size=2, enable_expert_parallel=True
+    )
+
+
 @pytest.mark.slow
 def test_the_files_of_todays_converter_match_too(llama_cpp, tmp_path, make_llm):
     originals.convert(llama_cpp, tmp_path)
