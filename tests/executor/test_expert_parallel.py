@@ -18,7 +18,9 @@ from transformers import AutoConfig
 from octavo import SamplingParams
 from octavo.layers import expert_parallel
 from octavo.layers.collectives import ParallelState
+from octavo.layers.expert_parallel import Exchange, ParallelExperts
 from octavo.layers.moe import Experts
+from octavo.ops import reference
 from octavo.runner.runner import Runner
 from octavo.server.summary import summary
 from octavo.weights.mapped_file import MappedFile
@@ -27,7 +29,8 @@ from tests.executor import threads
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.models import test_experts, test_glm5_next, test_gpt_oss, test_sigmoid_experts
 from tests.models.test_families import CHUNKED, scored
-from tests.ops.harness import EMULATED, GPU_BACKENDS
+from tests.ops.harness import EMULATED, GPU_BACKENDS, assert_close, moved
+from tests.ops.moe import test_summing
 from tests.runner.test_draft_heads import CASES
 from tests.runner.test_same_answer import answers, workload
 from tests.tiny_latent import INDEXER
@@ -346,3 +349,30 @@ def test_on_emulated_gpus(eager, tmp_path, make_llm, monkeypatch):
         for output in tiny.generate(llm, prompts, temperature=0, **scoring):
             assert tiny.logprob_errors(output, model).max() < 2e-3
     assert (sent[0] == sent[1]) != eager  # Graphs need all replicas to pad alike.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not EMULATED, reason="a real GPU for each rank takes processes")
+def test_under_batch_invariant_no_replica_changes_anothers_bits(tmp_path, make_llm, monkeypatch):
+    monkeypatch.setattr("octavo.frontend.client.launch.DistributedExecutor", TakingTurns)
+    test_experts.save(tmp_path, "qwen2_moe", num_hidden_layers=1)
+    small = {"max_num_seqs": 2, "num_gpu_blocks_override": 16, "max_num_batched_tokens": 32}
+    with GPU_BACKENDS[0].selected():
+        llm = make_llm(tmp_path, batch_invariant=True, **small, **layout(2))
+        assert scored(llm, PROMPTS[2:0:-1])[1] == scored(llm, PROMPTS[1])[0]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("gpu", GPU_BACKENDS[:1], ids=str)
+def test_on_a_gpu_the_shards_outputs_of_a_padded_step_add_up(gpu):
+    pairs, x, routing, _ = test_summing.mixture(64)
+    total = torch.zeros_like(x)
+    with gpu.selected():
+        for shard, held in enumerate([range(3), range(3, 7)]):
+            experts = Experts("", len(pairs), 64, 32, "silu")
+            experts.held = held
+            experts.packed = test_summing.pack(pairs[held.start : held.stop], gpu.device)
+            experts.num_tokens = torch.tensor([5], dtype=torch.int32, device=gpu.device)
+            layer = ParallelExperts(experts, 3, Exchange(ParallelState(shard, shards=2)))
+            total += layer(*moved((x, tuple(routing)), gpu.device)).cpu()
+    assert_close(total[:5], reference.fused_moe(x, pairs, *routing)[:5])

@@ -32,7 +32,7 @@ class Executor(Protocol):
     steps_in_flight: int
     """How many steps to keep started. With two, planning one hides behind running the other."""
 
-    def forward(self, plan: StepPlan) -> None:
+    def forward(self, plan: StepPlan, /) -> None:
         """Start the model on a plan."""
 
     def sample(self, masks: Masks) -> Callable[[], StepResult]:

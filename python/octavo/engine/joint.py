@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from octavo.core.lifecycle import ChangeOutcome, RunnerChange
 from octavo.core.messages import Abort, Delta, EngineStats, Operation, Request, ResetPrefixCache
@@ -40,7 +40,7 @@ class JointEngine:
     def __init__(self, executor: JointExecutor, make_engine: Callable[[Executor], Engine]) -> None:
         self.executor = executor
         indices = range(executor.limits.replicas)
-        self.replicas = [make_engine(_Share(executor, index)) for index in indices]
+        self.replicas = [make_engine(cast(Executor, _Share(executor, i))) for i in indices]
         self._affinity = Affinity()
         self._lifecycle = Lifecycle(weakref.proxy(self))
 
