@@ -8,7 +8,7 @@ import torch
 
 from octavo import LLM
 from octavo.engine.engine import Engine
-from octavo.ops.runtime import fallbacks
+from octavo.ops.runtime import choices, fallbacks
 from tests import emulator, tiny, tiny_media
 from tests.executor.threads import ThreadExecutor
 from tests.ops.harness import Gpu
@@ -56,6 +56,12 @@ def no_kernel_is_replaced():
     replaced = fallbacks.in_use()
     fallbacks.restore()
     assert not replaced, "the first-start check found a wrong kernel"
+
+
+@pytest.fixture(autouse=True)
+def no_timing_is_remembered():
+    yield
+    choices.forget()
 
 
 @pytest.fixture(autouse=True)

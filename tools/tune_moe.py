@@ -14,7 +14,8 @@ import torch
 from gpu.bench import Bench
 
 from octavo import ops
-from octavo.ops.moe.tiles import TILES, device_name, read_tuning
+from octavo.ops.moe.grouped import takes_plain
+from octavo.ops.moe.tiles import CUTLASS, TILES, device_name, read_tuning
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # For the emulator.
 BENCH = Bench("--rehearse" in sys.argv)
@@ -27,7 +28,7 @@ def matrix(rows, columns, weights):
     if weights == "16-bit":
         return dense
     if weights == "fp8":
-        return ops.Fp8Weight(dense.to(torch.float8_e4m3fn), scales, columns)
+        return ops.Fp8Weight(dense.to(torch.float8_e4m3fn), scales, columns, inputs=None)
     bits = int(weights.removeprefix("int"))
     codes = torch.randint(2**bits, dense.shape, dtype=torch.uint8, device=BENCH.device)
     return ops.GroupedWeight(codes, scales / 2**bits / columns**0.5, columns, bits)
@@ -38,11 +39,13 @@ def tune(a):
     gate_up, down = matrix(2 * a.inner, a.width, a.weights), matrix(a.width, a.inner, a.weights)
     packed = ops.pack_experts(a.experts, lambda _: gate_up, lambda _: down)
     best = tuning.setdefault(device_name(BENCH.device), {}).setdefault(packed.kind, {})
-    print("tokens" + "".join(f"{f'{t.tokens}x{t.rows}':>10}" for t in TILES) + "  microseconds")
+    names = {tile: f"{tile.tokens}x{tile.rows}" for tile in TILES}
+    names |= {CUTLASS: CUTLASS} if takes_plain(packed) else {}
+    print("tokens" + "".join(f"{name:>10}" for name in names.values()) + "  microseconds")
     for tokens in a.tokens:
         x, routing = random(tokens, a.width), ops.topk_softmax(random(tokens, a.experts), a.top_k)
         times = {
-            t: BENCH.seconds(partial(ops.fused_moe, x, packed, *routing, tile=t)) for t in TILES
+            t: BENCH.seconds(partial(ops.fused_moe, x, packed, *routing, tile=t)) for t in names
         }
         best[tokens * a.top_k] = min(times, key=times.get)
         print(f"{tokens:6}" + "".join(f"{1e6 * each:10.0f}" for each in times.values()), flush=True)

@@ -79,6 +79,7 @@ void bind_layer_ops(pybind11::module_& module);
 void bind_attention_ops(pybind11::module_& module);
 void bind_gated_stream_ops(pybind11::module_& module);
 void bind_gemm_ops(pybind11::module_& module);
+void bind_library_ops(pybind11::module_& module);
 void bind_lora_ops(pybind11::module_& module);
 void bind_moe_ops(pybind11::module_& module);
 void bind_ngram_ops(pybind11::module_& module);

@@ -5,6 +5,7 @@
 #include "bindings/bind.h"
 #include "core/dense_matmul.h"
 #include "core/fused_ops.h"
+#include "core/split_matmul.h"
 
 namespace octavo {
 namespace {
@@ -61,6 +62,10 @@ void bind_gemm_ops(pybind11::module_& module) {
   using S = ScaledMatmul;
   bind_on_gpu<S>(module, "scaled_matmul", &S::out, &S::x, &S::weight, &S::x_scales,
                  &S::weight_scales, &S::bias, &S::workspace);
+  module.attr("SPLIT_TILE") = pybind11::make_tuple(kSplitTileTokens, kSplitTileRows);
+  using P = SplitMatmul;
+  bind_on_gpu<P>(module, "split_matmul", &P::out, &P::x, &P::weight, &P::x_scales,
+                 &P::weight_scales, &P::bias, &P::workspace, &P::partials);
   module.def("has_scaled_matmul", [](int device, bool integers, bool block_scales) {
     return gpu::has_scaled_matmul(device, integers ? DType::i8 : DType::e4m3, block_scales);
   });

@@ -23,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
   bind_attention_ops(module);
   bind_gated_stream_ops(module);
   bind_gemm_ops(module);
+  bind_library_ops(module);
   bind_lora_ops(module);
   bind_moe_ops(module);
   bind_ngram_ops(module);

@@ -1,6 +1,7 @@
 #include "core/gemm_ops.h"
 
 #include "core/check.h"
+#include "core/split_matmul.h"
 
 namespace octavo {
 namespace {
@@ -95,6 +96,16 @@ void ScaledMatmul::check() const {
   }
   if (bias) Expect("bias", bias).vector(DType::f32, n);
   Expect("workspace", workspace).vector(DType::u8, kAny);
+}
+
+void SplitMatmul::check() const {
+  ScaledMatmul::check();
+  Expect("partials", partials)
+      .dtype(x.dtype == DType::i8 ? DType::i32 : DType::f32)
+      .shape({kAny, out.shape[0], out.shape[1]})
+      .contiguous();
+  require(partials.shape[0] > 0 && x.shape[1] % (partials.shape[0] * kScaleBlock) == 0,
+          "each part of K must be a multiple of 128");
 }
 
 }  // namespace octavo

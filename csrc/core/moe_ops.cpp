@@ -11,10 +11,6 @@ namespace {
 
 int64_t parts(int64_t total, int64_t size) { return (total + size - 1) / size; }
 
-void check_experts(int64_t experts) {
-  require(experts > 0 && experts <= kMaxExperts, "there must be from 1 to 1024 experts");
-}
-
 // Returns the number of pairs.
 int64_t check_ids(const Tensor& ids, int64_t tokens) {
   Expect("ids", ids).dtype(DType::i32).shape({tokens, kAny}).contiguous();
@@ -29,6 +25,12 @@ int64_t check_routing(const Tensor& weights, const Tensor& ids, int64_t tokens) 
   return pairs;
 }
 
+}  // namespace
+
+void check_experts(int64_t experts) {
+  require(experts > 0 && experts <= kMaxExperts, "there must be from 1 to 1024 experts");
+}
+
 void check_shared(const Tensor& shared, const Tensor& gate, const Tensor& out) {
   if (!shared && !gate) return;
   Expect("shared", shared).like(out).dense_rows();
@@ -39,8 +41,6 @@ void check_limit(float limit, Activation activation, bool gated) {
   require(limit == 0 || (limit > 0 && gated && activation == Activation::silu),
           "a limit must be positive, and needs gated experts with silu");
 }
-
-}  // namespace
 
 void TopkSoftmax::check() const {
   Expect("logits", logits).floating().shape({kAny, kAny}).dense_rows();
@@ -149,9 +149,8 @@ void ExpertMatmul::check() const {
   Expect("tickets", tickets).dtype(DType::i32).shape({kAny, kAny}).contiguous();
 
   const int64_t rows = out || !gated ? width : 2 * width, depth = x.shape[1];
-  Expect("slabs", slabs).shape({kAny, kAny, kAny, kAny}).contiguous();
-  check_experts(slabs.shape[0]);
   if (scales || row_scales) {
+    Expect("slabs", slabs).shape({kAny, kAny, kAny, kAny}).contiguous();
     require(!is_sparse(codes), "experts must not be packed as 2:4");
     if (!has_blocks(codes))
       Expect("scales", scales).shape({slabs.shape[0], kAny, kAny}).contiguous();
@@ -162,8 +161,12 @@ void ExpertMatmul::check() const {
   } else {
     require(!has_blocks(codes), "blocks need row_scales");
     const int64_t along = parts(depth, kSlabColumns), strips = parts(rows, kSlabRows);
-    Expect("slabs", slabs).dtype(x.dtype).shape({kAny, along, strips, kSlabRows * kSlabColumns});
+    Expect("slabs", slabs).dtype(x.dtype).shape({kAny, along, strips, kSlabRows, kSlabColumns});
+    require(slabs.stride[4] == 1 && (along == 1 || slabs.stride[1] == kSlabColumns) &&
+                (strips == 1 || slabs.stride[2] == kSlabRows * slabs.stride[3]),
+            "unquantised slabs must be a view of matrices that lie row by row");
   }
+  check_experts(slabs.shape[0]);
   if (bias) {
     Expect("bias", bias)
         .dtype(DType::f32)

@@ -10,6 +10,11 @@ namespace octavo {
 constexpr int64_t kMaxExperts = 1024, kMaxExpertGroups = 32;
 constexpr float kLeastTotalWeight = 1e-20f;  // Added to a sum of sigmoids before dividing by it.
 
+// The checks that several ops share.
+void check_experts(int64_t experts);
+void check_shared(const Tensor& shared, const Tensor& gate, const Tensor& out);
+void check_limit(float limit, Activation activation, bool gated);
+
 // The largest top_k of softmax(logits), largest first; of equals, the lower expert. A row's ids are
 // distinct and in range whatever it holds, and a NaN in it makes its weights NaN.
 struct TopkSoftmax {
@@ -111,7 +116,8 @@ struct ExpertMatmul {
   Tensor products;  // [pairs, N]
   Tensor x;         // [tokens, K] or [pairs, K], of the same dtype
   // A FragmentWeight's, with a first axis of experts. An unquantised weight has neither kind of
-  // scales, and slabs of kSlabRows * kSlabColumns elements of x's dtype.
+  // scales, and has x's dtype. It lies row by row, as CUTLASS reads it, and is viewed as
+  // [experts, depth / kSlabColumns, rows / kSlabRows, kSlabRows, kSlabColumns].
   Tensor slabs;
   Tensor scales;
   Tensor row_scales;

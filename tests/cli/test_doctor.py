@@ -78,5 +78,5 @@ def test_a_gpu_passes(monkeypatch):
     monkeypatch.setattr(kernels, "TOLERANCE", [torch.bfloat16])
     with emulator.SM_90.selected():
         (fact,) = kernels.check(torch.device("cpu"))
-    count = len(kernels.TRIALS | kernels.GPU_TRIALS)
+    count = len(kernels.TRIALS | kernels.GPU_TRIALS | kernels.HOPPER_TRIALS)
     assert fact.text.startswith(f"{count} of {count} ")

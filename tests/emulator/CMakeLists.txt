@@ -15,7 +15,7 @@ file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${root}/csrc/gpu/*.cu)
 list(FILTER kernels EXCLUDE REGEX "csrc/gpu/(device|cutlass)/")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 
-add_library(emulator MODULE ${kernels} fibers.cpp runtime.cpp scaled_matmul.cpp
+add_library(emulator MODULE ${kernels} fibers.cpp runtime.cpp scaled_matmul.cpp collectives.cpp
                             ${root}/csrc/gpu/backend.cpp ${root}/csrc/core/check.cpp)
 target_include_directories(emulator PRIVATE . ${root}/csrc)
 # A fortified longjmp refuses to change stacks. A misaligned access is a fault on a GPU.

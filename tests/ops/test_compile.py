@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from octavo import _C, ops
 from octavo.ops.checks.compare import Trial, disagreement
+from octavo.ops.checks.hopper import HOPPER_TRIALS
 from octavo.ops.checks.trials import GPU_TRIALS, TRIALS, Inputs
 from octavo.ops.runtime import native, registry
 from tests import emulator
@@ -63,6 +64,8 @@ ON_A_GPU += "attention decode", "fused_moe dense"
 CASES = {f"vllm {name}": (in_vllm_order(name), False) for name in IN_VLLM_ORDER}
 CASES |= {name: (TRIALS[name], False) for name in TRIALS if " " not in name or name in ONE_OF_EACH}
 CASES |= {f"gpu {name}": ((TRIALS | GPU_TRIALS)[name], True) for name in ON_A_GPU}
+ON_HOPPER = "split int8", "grouped dense", "cutlass_matmul", "gather_keys", "merge_attention"
+CASES |= {f"gpu {name}": (HOPPER_TRIALS[name], True) for name in ON_HOPPER}
 
 
 class Calls(TorchDispatchMode):

@@ -96,10 +96,12 @@ class AmpereGemm {
          {op.out.dtype == DType::bf16}},
         {op.out.at<OutputBits>(), {pitch(op.out), cute::_1{}, cute::_0{}}}};
     // The epilogue does the writing, so there is no C or D, and there is one batch.
-    const typename Gemm::Arguments arguments(cutlass::gemm::GemmUniversalMode::kGemm, size, 1,
-                                             epilogue, op.x.data, op.weight.data, nullptr, nullptr,
-                                             0, 0, 0, 0, pitch(op.x), pitch(op.weight), 0, 0);
-    run_gemm<Gemm>(arguments, op, stream);
+    typename Gemm::Arguments arguments(cutlass::gemm::GemmUniversalMode::kGemm, size, 1, epilogue,
+                                       op.x.data, op.weight.data, nullptr, nullptr, 0, 0, 0, 0,
+                                       pitch(op.x), pitch(op.weight), 0, 0);
+    // Where stream-K cuts follows the batch. Told of one processor, it cuts nowhere.
+    if (kFp8 && stream.invariant) arguments.avail_sms = 1;
+    run_gemm<Gemm>(arguments, op.workspace, stream);
   }
 
  public:

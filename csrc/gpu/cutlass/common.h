@@ -53,16 +53,16 @@ inline int64_t pitch(const Tensor& matrix) {
 }
 
 template <class Gemm>
-void run_gemm(const typename Gemm::Arguments& arguments, const ScaledMatmul& op,
+void run_gemm(const typename Gemm::Arguments& arguments, const Tensor& workspace,
               const Stream& stream) {
   const auto expect = [](cutlass::Status status) {
     if (status == cutlass::Status::kSuccess) return;
     throw std::runtime_error(std::string("CUTLASS: ") + cutlassGetStatusString(status));
   };
   expect(Gemm::can_implement(arguments));
-  require(Gemm::get_workspace_size(arguments) <= static_cast<size_t>(op.workspace.shape[0]),
+  require(Gemm::get_workspace_size(arguments) <= static_cast<size_t>(workspace.shape[0]),
           "the workspace is too small");
-  expect(Gemm{}(arguments, op.workspace.data, static_cast<cudaStream_t>(stream.handle)));
+  expect(Gemm{}(arguments, workspace.data, static_cast<cudaStream_t>(stream.handle)));
 }
 
 }  // namespace octavo::gpu

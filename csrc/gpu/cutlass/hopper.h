@@ -19,14 +19,33 @@ namespace octavo::gpu {
 template <int M, int N, int K>
 using Extent = cute::Shape<cute::Int<M>, cute::Int<N>, cute::Int<K>>;
 
-template <class Element, class Tile, class Cluster, class Schedule>
-class HopperGemm {
-  static constexpr bool kBlockScales =
-      std::is_same_v<Schedule, cutlass::gemm::KernelTmaWarpSpecializedCooperativeFP8Blockwise>;
+// What every kernel on the sm_90a collectives has.
+struct Hopper {
   using Sm90 = cutlass::arch::Sm90;
   using TensorOp = cutlass::arch::OpClassTensorOp;
   using RowMajor = cutlass::layout::RowMajor;
   using ColumnMajor = cutlass::layout::ColumnMajor;
+  using AnyTile = cutlass::epilogue::collective::EpilogueTileAuto;
+  // An epilogue that only stores its sums: its factor is 1 by default.
+  template <class Output, class Sum>
+  using Unchanged = cutlass::epilogue::fusion::LinearCombination<Output, Sum, void, Sum>;
+  template <class Epilogue>
+  using StagesBeside =
+      cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>;
+
+  template <class Gemm>
+  static void run(typename Gemm::Arguments& arguments, const Tensor& workspace,
+                  const Stream& stream) {
+    arguments.hw_info.device_id = workspace.device.index;
+    arguments.hw_info.sm_count = stream.gpu.processors;
+    run_gemm<Gemm>(arguments, workspace, stream);
+  }
+};
+
+template <class Element, class Tile, class Cluster, class Schedule>
+class HopperGemm : Hopper {
+  static constexpr bool kBlockScales =
+      std::is_same_v<Schedule, cutlass::gemm::KernelTmaWarpSpecializedCooperativeFP8Blockwise>;
 
   using PerToken = cutlass::epilogue::fusion::Sm90ColBroadcast<0, Tile, float>;
   using PerChannel = cutlass::epilogue::fusion::Sm90RowBroadcast<0, Tile, float>;
@@ -38,20 +57,17 @@ class HopperGemm {
       std::conditional_t<kBlockScales, cutlass::epilogue::TmaWarpSpecializedCooperative,
                          cutlass::epilogue::TmaWarpSpecialized>;
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      Sm90, TensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto,
-      Accumulator<Element>, float, void, RowMajor, 8, OutputBits, RowMajor, 8, EpilogueSchedule,
-      Fusion>::CollectiveOp;
+      Sm90, TensorOp, Tile, Cluster, AnyTile, Accumulator<Element>, float, void, RowMajor, 8,
+      OutputBits, RowMajor, 8, EpilogueSchedule, Fusion>::CollectiveOp;
 
   // Block scales change along K, so the main loop applies them, and the epilogue's are 1.
   using Blocks = cutlass::detail::Sm90BlockwiseScaleConfig<1, kScaleBlock, kScaleBlock>;
   template <class Layout, class Scales>
   using Operand = std::conditional_t<kBlockScales, cute::tuple<Layout, Scales>, Layout>;
-  using Stages =
-      cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>;
   using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
       Sm90, TensorOp, Element, Operand<RowMajor, decltype(Blocks::deduce_layoutSFA())>, 16, Element,
       Operand<ColumnMajor, decltype(Blocks::deduce_layoutSFB())>, 16, Accumulator<Element>, Tile,
-      Cluster, Stages, Schedule>::CollectiveOp;
+      Cluster, StagesBeside<Epilogue>, Schedule>::CollectiveOp;
 
   using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, MainLoop,
                                                       Epilogue, cutlass::gemm::PersistentScheduler>;
@@ -80,9 +96,7 @@ class HopperGemm {
                                  {op.out.dtype == DType::bf16}};
     arguments.epilogue.ptr_D = op.out.at<OutputBits>();
     arguments.epilogue.dC = arguments.epilogue.dD = stride(op.out);
-    arguments.hw_info.device_id = op.x.device.index;
-    arguments.hw_info.sm_count = stream.gpu.processors;
-    run_gemm<Gemm>(arguments, op, stream);
+    run<Gemm>(arguments, op.workspace, stream);
   }
 
  public:

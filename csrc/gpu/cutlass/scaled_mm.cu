@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "gpu/cutlass/kernels.h"
-#include "gpu/device/kernel.h"
+#include "gpu/gemm/scaled.h"
 
 namespace octavo::gpu {
 namespace {
@@ -49,14 +49,11 @@ const ScaledKernel* choose(DType dtype, bool block_scales, int64_t tokens) {
 }
 
 void launch_scaled_matmul(const ScaledMatmul& op, const Stream& stream) {
-  for (const Tensor& tensor : {op.out, op.x, op.weight, op.bias, op.workspace}) {
-    require(rows_aligned(tensor), "every row must start at a multiple of 16 bytes");
-  }
-  for (const Tensor& scales : {op.x_scales, op.weight_scales}) {
-    require(reinterpret_cast<uintptr_t>(scales.data) % 16 == 0,
-            "scales must start at a multiple of 16 bytes");
-  }
-  const ScaledKernel* kernel = choose(op.x.dtype, op.has_block_scales(), op.x.shape[0]);
+  check_alignment(op);
+  // Integer sums are exact in any tile.
+  const bool one_tile = stream.invariant && op.x.dtype != DType::i8;
+  const ScaledKernel* kernel =
+      choose(op.x.dtype, op.has_block_scales(), one_tile ? kAnyTokens : op.x.shape[0]);
   require(kernel,
           "this build has no such kernel for this GPU: int8 needs sm_80, FP8 sm_89, and block "
           "scales sm_90a");

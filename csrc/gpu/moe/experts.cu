@@ -15,13 +15,13 @@ template <class Format, class Visit>
 OCTAVO_DEVICE void for_each_weight(const ExpertMatmul& op, int expert, int slab, int strip,
                                    int unit, int lane, Visit visit) {
   if constexpr (std::is_same_v<Format, Plain>) {
+    const int first = unit * kUnitColumns + lane % 4 * 8;
 #pragma unroll
-    for (int square = 2 * unit; square < 2 * unit + 2; ++square) {
-      const Floats<8> values = load_any<8>(op.slabs, expert, slab, strip, 8 * (32 * square + lane));
+    for (int row = 0; row < 2; ++row) {
+      const Floats<8> values =
+          load_any<8>(op.slabs, expert, slab, strip, lane / 4 * 2 + row, first);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        visit(i / 2 % 2, 16 * square + i / 4 * 8 + lane % 4 * 2 + i % 2, values[i]);
-      }
+      for (int i = 0; i < 8; ++i) visit(row, first + i, values[i]);
     }
   } else {
     const int group = (slab * kSlabColumns + unit * kUnitColumns) >> op.group_shift;

@@ -1,7 +1,7 @@
 // All the experts' products as one grouped GEMM on tensor cores, for 16-bit or quantised weights.
 //
-// Weights lie in the order of mma's A operand (gemm/slab.h), so they stream into a ring of stages
-// in shared memory in long runs and need no ldmatrix. Tokens are the B operand, eight to an
+// Weights are mma's A operand, and stream into a ring of stages in shared memory. Quantised ones
+// lie in its order (gemm/slab.h), and 16-bit ones row by row. Tokens are the B operand, eight to an
 // instruction, and the same asynchronous copies gather them by their sorted pairs.
 //
 // With few tokens it is bound by the stream of weights. Only a few experts are then at work, so
@@ -19,13 +19,18 @@
 namespace octavo::gpu {
 namespace {
 
-// Fragment's counterpart for weights that are ready as they are.
+// Fragment's counterpart for 16-bit weights. In a stage, a row's 16-byte chunks lie at
+// `chunk ^ row / 2 % 8`: as in gemm/slab.h, each matrix of ldmatrix has every second row.
 template <class T>
 class PlainFragment {
  public:
   OCTAVO_DEVICE void load(const uint32_t* slab, int unit, const uint32_t*) {
-    const Bytes16* squares = reinterpret_cast<const Bytes16*>(slab) + 64 * unit + lane_index();
-    a_[0] = squares[0], a_[1] = squares[32];
+    const uint32_t g = lane_index() % 8, matrix = lane_index() / 8;
+    const uint32_t row = shared_address(slab) + (2 * g + matrix % 2) * 128;
+#pragma unroll
+    for (int square = 0; square < 2; ++square) {
+      load_matrices(a_[square].element, row + ((4 * unit + 2 * square + matrix / 2) ^ g) * 16);
+    }
   }
 
   OCTAVO_DEVICE void multiply(float (&sums)[4], const uint32_t (&x)[4], int) const {
@@ -88,11 +93,16 @@ class Feed {
  public:
   OCTAVO_DEVICE Feed(const ExpertMatmul& op, const typename S::Work& work) : op_(op) {
     const int strip = work.first_row / kSlabRows;
-    slabs_ = at<char>(op.slabs) + work.expert * op.slabs.stride[0] * size_of(op.slabs.dtype) +
-             strip * S::kSlabWords * 4;
-    row_chunks_ = op.slabs.shape[2] * S::kSlabWords / 4;
-    chunks_left_ = row_chunks_ - strip * S::kSlabWords / 4;
-    if constexpr (S::kScaled) scales_ = at<uint32_t>(op.scales, work.expert) + work.first_row;
+    if constexpr (S::kScaled) {
+      slabs_ = reinterpret_cast<const char*>(at<uint32_t>(op.slabs, work.expert, 0, strip));
+      row_chunks_ = op.slabs.shape[2] * S::kSlabWords / 4;
+      chunks_left_ = row_chunks_ - strip * S::kSlabWords / 4;
+      scales_ = at<uint32_t>(op.scales, work.expert) + work.first_row;
+    } else {
+      const auto* row = at<uint16_t>(op.slabs, work.expert, 0, strip, threadIdx.x / 8);
+      slabs_ = reinterpret_cast<const char*>(row) + threadIdx.x % 8 * 16;
+      row_chunks_ = op.slabs.stride[3] / 8;
+    }
     rows_left_ = op.slabs.shape[2] * kSlabRows - work.first_row;
 #pragma unroll
     for (int i = 0; i < kInputCopies; ++i) {
@@ -103,7 +113,8 @@ class Feed {
 
   OCTAVO_DEVICE void fill(uint32_t stage) {
     if (slab_ < op_.slabs.shape[1]) {
-      fill_slabs(stage + offsetof(typename S::Stage, slabs));
+      const uint32_t slabs = stage + offsetof(typename S::Stage, slabs);
+      S::kScaled ? fill_slabs(slabs) : fill_rows(slabs);
       fill_inputs(stage);
       if constexpr (S::kScaled) fill_scales(stage + sizeof(typename S::Stage));
       slab_ += S::kParts;
@@ -129,6 +140,18 @@ class Feed {
                  inside(part) && chunk < chunks_left_);
     }
     slabs_ += 16 * S::kParts * row_chunks_;
+  }
+
+  OCTAVO_DEVICE void fill_rows(uint32_t target) {
+    const int own = threadIdx.x / 8;
+    target += own * 128 + (threadIdx.x % 8 ^ own / 2 % 8) * 16;
+#pragma unroll
+    for (int first = 0; first < S::kParts * S::kRows; first += S::kThreads / 8) {
+      const int part = first / S::kRows, row = first % S::kRows;
+      copy_async(target + first * 128, slabs_ + 16 * (row * row_chunks_ + 8 * part),
+                 inside(part) && row + own < rows_left_);
+    }
+    slabs_ += 128 * S::kParts;
   }
 
   OCTAVO_DEVICE void fill_inputs(uint32_t target) const {

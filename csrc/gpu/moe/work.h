@@ -11,7 +11,7 @@
 
 namespace octavo::gpu {
 
-// Unquantised weights: a slab is [4 squares][32 lanes][4 pairs], with the pairs of gemm/slab.h.
+// Unquantised weights, which lie row by row.
 struct Plain {};
 
 // Calls body(Plain) or body(CodesTag).
@@ -20,6 +20,15 @@ void with_expert_format(const ExpertMatmul& op, Body body) {
   if (!op.scales) return body(Plain{});
   if (op.codes == Codes::uint4) return body(CodesTag<Codes::uint4>{});
   op.codes == Codes::uint8 ? body(CodesTag<Codes::uint8>{}) : body(CodesTag<Codes::e4m3>{});
+}
+
+// A sum of the first layer, activated. In a gated one, `up` says which factor it is. A NaN stays
+// one.
+template <class Op>
+OCTAVO_DEVICE float activated(const Op& op, float y, bool up) {
+  if (op.limit == 0) return op.gated && up ? y : activate(op.activation, y);
+  y = y > op.limit ? op.limit : y;
+  return up ? (y < -op.limit ? -op.limit : y) + op.beta : y * sigmoid(op.alpha * y);
 }
 
 // Up to kTokens sorted pairs of one expert, by kRows rows of its weight.
@@ -72,7 +81,7 @@ class ExpertWork {
       for (int i = 0; i < 4; ++i) {
         if (op_.row_scales) y[i] *= at<float>(op_.row_scales, expert)[row + i];
         if (op_.bias) y[i] += at<float>(op_.bias, expert)[row + i];
-        y[i] = op_.out ? y[i] * at<float>(op_.weights)[pair] : activated(y[i], i % 2);
+        y[i] = op_.out ? y[i] * at<float>(op_.weights)[pair] : activated(op_, y[i], i % 2);
       }
       if (op_.out || !op_.gated) return store_clipped<T>(op_.products, pair, row, y);
       store_clipped<T>(op_.products, pair, row / 2, Floats<2>{y[0] * y[1], y[2] * y[3]});
@@ -88,13 +97,6 @@ class ExpertWork {
   static OCTAVO_DEVICE void add(Floats<4>& sum, const Floats<4>& term, float scale = 1) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) sum[i] += scale * term[i];
-  }
-
-  // A sum of the first layer. If that is gated, the odd rows are `up`. A NaN stays one.
-  OCTAVO_DEVICE float activated(float y, bool odd) const {
-    if (op_.limit == 0) return op_.gated && odd ? y : activate(op_.activation, y);
-    y = y > op_.limit ? op_.limit : y;
-    return odd ? (y < -op_.limit ? -op_.limit : y) + op_.beta : y * sigmoid(op_.alpha * y);
   }
 
   OCTAVO_DEVICE int pair(int slot) const {

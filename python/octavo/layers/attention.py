@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from octavo import ops
 from octavo.core.cache_spec import AnyCacheSpec, CachePart, CrossCache, FullCache, WindowCache
-from octavo.layers.attention_backends import Native
+from octavo.layers.attention_backends import Native, has_kernels
 from octavo.layers.base import Batch, CachingLayer
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary
@@ -81,6 +81,12 @@ class PagedAttention(CachingLayer):
     @property
     def weight_count(self) -> int:
         return self.heads if self.has_sinks else 0
+
+    @property
+    def takes_long_chunks(self) -> bool:
+        """Whether it has no mask or bias that keeps every chunk from cuDNN."""
+        plain = self.causal and not (self.soft_cap or self.alibi_slopes)
+        return plain and self.backend.name == "native" and has_kernels(self.head_size)
 
     @property
     def cache_spec(self) -> AnyCacheSpec:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from octavo import ops
 from octavo.core.validation import InvalidValue
 from octavo.layers.base import Batch
-from octavo.ops import reference
+from octavo.ops import prefill, reference
 from octavo.ops.attention import HEAD_SIZES, split_tickets
 
 _NO_ROWS = "it has neither latent nor sparse attention; leave attention_backend out"
@@ -66,6 +66,8 @@ class Native:
         if self._tickets is None and ops.is_gpu(query.device):
             self._tickets = split_tickets(query.device)
         options |= {"max_queries": batch.extent.queries, "tickets": self._tickets}
+        if batch.chunks and (chunks := prefill.chosen(batch.chunks, query, cache, **options)):
+            return prefill.attend(chunks, query, cache, *sequences, **options)
         return ops.attention(query, cache, *sequences, **options)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.cache_spec import AnyCacheSpec, StateSpec
+from octavo.ops.prefill import Chunk
 from octavo.weights.formats import Quantization
 from octavo.weights.loader import Loader
 
@@ -54,6 +55,8 @@ class Batch:
     """For each token of an image, the index in its sequence of the image's last token; otherwise
     zero. Layers with `bidirectional_spans` let a token see that far ahead.
     """
+    chunks: Sequence[Chunk] = ()
+    """On a GPU, the step's long chunks. Only the host knows them, so no graph may follow them."""
 
 
 class Layer(nn.Module):

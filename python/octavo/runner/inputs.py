@@ -6,6 +6,7 @@ import torch
 from octavo import ops
 from octavo.core.step import Limits, StepPlan
 from octavo.layers.base import Batch, Extent
+from octavo.ops.prefill import Chunk, long_chunks
 from octavo.ops.runtime.native import _C
 from octavo.runner.device import Mirrored
 from octavo.runner.sequence_table import SequenceTable
@@ -27,6 +28,7 @@ class InputBuffers:
         self._state_sources = Mirrored([limits.max_sequences], device)
         self._state_targets = Mirrored([limits.max_step_tokens], device)
         self._last_keys = Mirrored([limits.max_step_tokens], device)
+        self._chunks: list[Chunk] = []
         self._span_rows = 0  # No row from this one on has a last key.
         self.num_tokens = self._by_sequence.tensor[0, -1:]
         """The step's tokens, without the padding."""
@@ -58,6 +60,7 @@ class InputBuffers:
             state_sources=self._state_sources.tensor[:sequences],
             state_targets=self._state_targets.tensor[:tokens],
             last_keys=self._last_keys.tensor[:tokens] if self._limits.longest_span else None,
+            chunks=self._chunks,
         )
 
     def fill(self, plan: StepPlan, padded: int) -> None:
@@ -68,6 +71,7 @@ class InputBuffers:
         if self._limits.longest_span:
             self._fill_spans(plan)
         if self._on_gpu:
+            self._chunks = long_chunks(plan.starts, plan.counts)
             self._by_token.send(np.s_[:, :padded])
             self._by_sequence.send(...)
             self._page_tables.send(np.s_[:, : len(plan.seq_indices), :columns])

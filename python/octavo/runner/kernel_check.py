@@ -25,6 +25,7 @@ from octavo.layers.recurrent import CausalConv, ChannelDeltaRule, DeltaRule, Sel
 from octavo.layers.rows import RowAttention, RowStore
 from octavo.layers.sparse import TopEntries
 from octavo.layers.split_norm import QueryKeyNorm
+from octavo.ops import prefill
 from octavo.ops.checks import kernels
 from octavo.ops.checks.compare import fault
 from octavo.ops.checks.kernels import Fallback, Kernel
@@ -34,7 +35,7 @@ from octavo.ops.runtime.devices import gpu_capability
 from octavo.ops.runtime.native import build_identity
 from octavo.weights.repository import LoadError
 
-_VERSION = 3  # Raise it when the trials change.
+_VERSION = 4  # Raise it when the trials change.
 _ALWAYS = ["copy", "embed", "norm", "activate", "clamped_swiglu", "apply_gate", "copy_pages"]
 _ALWAYS += ["penalize", "sample", "logprobs"]
 
@@ -89,6 +90,9 @@ class KernelCheck:
                             spans=layer.bidirectional_spans,
                         )
                     )
+                available = prefill.is_available(self._device, self._dtype, layer.head_size)
+                if available and layer.takes_long_chunks:
+                    yield kernels.long_chunks(shape._replace(sinks=layer.has_sinks))
             case RowStore():
                 yield kernels.plain("rotate_rows")
             case GroupedLinear() | LatentExpansion() if invariance.required():
@@ -100,8 +104,7 @@ class KernelCheck:
                 yield kernels.select_entries(layer.heads, layer.width, self._cache_dtype)
             case Experts():
                 clamped = isinstance(layer.activation, ops.ClampedSwiGLU)
-                for codes in layer.packed.all_codes:
-                    yield from kernels.experts(codes, layer.gated, layer.has_bias, clamped)
+                yield from kernels.experts(layer.packed, clamped)
                 if layer.is_divided:
                     yield kernels.plain("sum_experts")
             case PooledCache():
@@ -145,10 +148,15 @@ class KernelCheck:
 
     def _identity(self) -> list[object]:
         """The build, the card and its driver, the type, and which set of kernels runs."""
-        index, build = self._device.index or 0, (*build_identity(), str(torch.__version__))
-        card = gpu_capability(self._device), ops.gpu_processors(self._device), _C.gpu_driver(index)
         kind = str(self._dtype), invariance.required()
-        return [build, card, _serial(self._device), _driver_release(), *kind]
+        return [*code_identity(self._device), _serial(self._device), *kind]
+
+
+def code_identity(device: torch.device) -> list[object]:
+    """The build, torch, the kind of card and its driver."""
+    build = *build_identity(), str(torch.__version__)
+    card = gpu_capability(device), ops.gpu_processors(device), _C.gpu_driver(device.index or 0)
+    return [build, card, _driver_release()]
 
 
 def _serial(device: torch.device) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -27,6 +27,7 @@ from octavo.runner.hooks.media import MediaHook
 from octavo.runner.hooks.pipeline import PipelineHook
 from octavo.runner.hooks.rotary import RotaryHook
 from octavo.runner.hooks.token_types import TokenTypeHook
+from octavo.runner.kernel_tuning import KernelTuner
 from octavo.runner.limits import max_sequences, max_step_tokens
 from octavo.runner.memory.budget import CacheCosts, size_cache
 from octavo.runner.memory.fit import too_large
@@ -107,6 +108,8 @@ class Runner:
             self.offload.tiers.detach()
         for instance in reversed(self._instances):  # A drafter is the quicker to fail.
             instance.load(self._parallel.rank)
+        if self._gpu_budget:  # Only the first load leaves room for it.
+            self._tune_kernels()
         if self.offload:
             self.offload.identify_weights()
         # The old graphs point at the old weights, and the old hooks keep adapters and images.
@@ -267,6 +270,12 @@ class Runner:
             recurrent=self._shard.recurrent,
         )
         return size_cache(limits, self._options, costs, free, gpu_budget)
+
+    def _tune_kernels(self) -> None:
+        least = partial(self._parallel.all_reduce_min, device=self.device)
+        tuner = KernelTuner(self.device, self._shard.dtype, self.limits.max_step_tokens, least)
+        layers = (layer for instance in self._instances for layer in instance.model.layers())
+        tuner(layers, self.limits.page_size, self._target.storage.dtype)
 
     def _profile_run(self) -> None:
         """Leave torch holding the memory of the largest step, and none from loading."""

@@ -8,12 +8,14 @@ import torch
 from octavo import ops
 from octavo.cli.doctor.findings import Fact, Finding, Problem
 from octavo.ops.checks.compare import TOLERANCE, fault
+from octavo.ops.checks.hopper import HOPPER_TRIALS
 from octavo.ops.checks.trials import CPU_TRIALS, GPU_TRIALS, TRIALS, Inputs
 from octavo.ops.runtime.devices import gpu_capability
 
 
 def check(device: torch.device) -> Iterator[Finding]:
-    dtypes, trials = list(TOLERANCE), TRIALS | (GPU_TRIALS if ops.is_gpu(device) else CPU_TRIALS)
+    own = GPU_TRIALS | HOPPER_TRIALS if ops.is_gpu(device) else CPU_TRIALS
+    dtypes, trials = list(TOLERANCE), TRIALS | own
     if ops.is_gpu(device) and 0 < gpu_capability(device) < 80:
         dtypes.remove(torch.bfloat16)
     outcomes = {}

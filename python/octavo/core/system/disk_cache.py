@@ -37,6 +37,11 @@ class _Checked(msgspec.Struct):
     value: msgspec.Raw
 
 
+def _encoded(value: object) -> bytes:
+    encoded = msgspec.json.encode(value)
+    return msgspec.json.encode(_Checked(zlib.crc32(encoded), msgspec.Raw(encoded)))
+
+
 class CacheEntry(Generic[T]):
     """A JSON file that is named for its format's version, and for all that its value depends on.
 
@@ -59,9 +64,21 @@ class CacheEntry(Generic[T]):
                 return msgspec.json.decode(kept.value, type=self._kind)
         return None
 
+    def settle(self, value: T) -> T | None:
+        """Write `value`, unless another process has been first, and read the entry back."""
+        draft = self._path.with_name(f".{uuid.uuid4().hex}")
+        keep(draft, _encoded(value))
+        with suppress(OSError):  # Unlike a rename, a link replaces nothing.
+            self._path.hardlink_to(draft)
+        with suppress(OSError):
+            draft.unlink()
+        if self.read() is None:  # The file is damaged, or its file system has no links.
+            self.write(value)
+        return self.read()
+
     def write(self, value: T) -> None:
-        encoded, is_new = msgspec.json.encode(value), not os.path.exists(self._path)  # noqa: PTH110
-        keep(self._path, msgspec.json.encode(_Checked(zlib.crc32(encoded), msgspec.Raw(encoded))))
+        is_new = not os.path.exists(self._path)  # noqa: PTH110
+        keep(self._path, _encoded(value))
         if is_new and self._limit:
             with suppress(OSError):  # Another process may be doing the same.
                 entries = sorted(self._path.parent.glob("v*.json"), key=os.path.getmtime)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 
 from octavo import ops
-from octavo.ops import reference
-from octavo.ops.checks import trials
+from octavo.ops import prefill, reference
+from octavo.ops.checks import hopper, trials
 from octavo.ops.checks.trials import TRIALS, AttentionShape, Prepare
 from octavo.ops.gemm.split import SplitLinear
 from octavo.ops.gemm.weight_only import MOST_TOKENS
+from octavo.ops.moe.experts import PackedExperts
+from octavo.ops.moe.grouped import takes_plain
 from octavo.ops.moe.tiles import TILES
 from octavo.ops.runtime import fallbacks
 
@@ -77,6 +79,13 @@ def attend_rows(group: int, width: int, value_size: int, cache_dtype: torch.dtyp
     )
 
 
+def long_chunks(shape: AttentionShape) -> Kernel:
+    """cuDNN's attention, with the kernels that feed it and that merge its results."""
+    own = Fallback("Octavo's attention", partial(fallbacks.withdraw, prefill.KERNEL))
+    trial = partial(hopper.long_chunk, shape)
+    return Kernel(f"{prefill.KERNEL} ({_describe(shape)})", [trial], [own])
+
+
 def linear(packed: ops.PackedLinear) -> Iterable[Kernel]:
     """The kernels behind a packed linear layer."""
     if isinstance(packed, SplitLinear):
@@ -113,6 +122,9 @@ def _w8a8(kind: str) -> Iterator[Kernel]:
     yield sandwich_norm(into)
     each_tile = [partial(trials.linear, kind, tokens) for tokens in (1, 130)]
     yield Kernel(f"scaled_matmul ({kind})", each_tile, [wide])
+    whole = Fallback("scaled_matmul", partial(fallbacks.withdraw, "split_matmul"))
+    split = [partial(hopper.split_matmul, kind, tokens) for tokens in (1, 33)]
+    yield Kernel(f"split_matmul ({kind})", split, [whole])
 
 
 _LINEAR_KERNELS = {"dense_matmul": _dense, "mixed_matmul": _weight_only, "scaled_matmul": _w8a8}
@@ -136,16 +148,24 @@ def kda(key_size: int, value_size: int, lower_bound: float) -> Kernel:
     return Kernel(name, [trial], [_torch("gated_delta_rule")])
 
 
-def experts(
-    codes: str, gated: bool = True, biased: bool = False, clamped: bool = False
-) -> Iterator[Kernel]:
+def experts(packed: PackedExperts, clamped: bool) -> Iterator[Kernel]:
     yield from map(plain, ("topk_softmax", "topk_sigmoid", "topk_softplus", "moe_align_block_size"))
-    trial = partial(
-        trials.fused_moe, _WEIGHT_KINDS[codes], 13, gated=gated, biased=biased, clamped=clamped
-    )
-    traits = [codes] + ["ungated"] * (not gated) + ["biased"] * biased + ["clamped"] * clamped
-    name = f"expert_matmul ({', '.join(traits)})"
-    yield Kernel(name, [partial(trial, tile) for tile in TILES], [_portable("expert_matmul")])
+    traits = {"gated": packed.gated, "biased": packed.up_bias is not None, "clamped": clamped}
+    told = ["ungated"] * (not packed.gated) + ["biased"] * traits["biased"] + ["clamped"] * clamped
+    kinds = ["dense"] if takes_plain(packed) else []
+    if packed.codes == "fp8":
+        kinds = ["fp8", "fp8-block"]
+    else:
+        for codes in packed.all_codes:
+            trial = partial(trials.fused_moe, _WEIGHT_KINDS[codes], 13, **traits)
+            name = f"expert_matmul ({', '.join([codes, *told])})"
+            each_tile = [partial(trial, tile) for tile in TILES]
+            yield Kernel(name, each_tile, [_portable("expert_matmul")])
+    if kinds:  # With 200 tokens, an expert has more than one tile.
+        withdraw = partial(fallbacks.withdraw, "grouped_experts")
+        own = Fallback("expert_matmul", withdraw, repacks=packed.codes == "fp8")
+        each = [partial(hopper.grouped_experts, k, n, **traits) for k in kinds for n in (1, 200)]
+        yield Kernel(f"grouped_experts ({', '.join([packed.codes, *told])})", each, [own])
 
 
 def adapters() -> Kernel:

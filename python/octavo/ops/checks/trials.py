@@ -11,7 +11,8 @@ from torch import Tensor
 from octavo import ops
 from octavo.ops import reference
 from octavo.ops.checks.compare import Trial
-from octavo.ops.moe.tiles import Tile
+from octavo.ops.gemm.w8a8 import W8A8Linear
+from octavo.ops.moe.tiles import Tiling
 from octavo.ops.quant.rotated import RotatedWeight
 from octavo.ops.rowwise import native_activation
 from octavo.ops.runtime.native import _C
@@ -84,7 +85,8 @@ class Inputs:
             inputs = ops.InputScaling() if kind == "fp8" else None
             return ops.Fp8Weight((normal * 8).to(_FP8), scales[:, :1].float(), width, inputs)
         if kind == "fp8-block":
-            return ops.Fp8Weight((normal * 8).to(_FP8), scales[:1].float().repeat(rows, 1), 128)
+            squares = scales[::128].float().repeat_interleave(128, 0)[:rows]
+            return ops.Fp8Weight((normal * 8).to(_FP8), squares, 128)
         bits, sparse = int(kind[1]), kind.endswith("sparse")
         codes = (normal.sigmoid() * (2**bits - 1)).byte()
         if sparse:
@@ -133,11 +135,13 @@ def _rms_norm(make: Inputs) -> Trial:
     return _named("norm", make.floats(2, 2048), make.floats(2048), eps=1e-5)
 
 
-def linear(kind: str, tokens: int, make: Inputs) -> Trial:
-    width = 1536 if tokens == 1 else _WIDTH  # So deep a product is split along K over blocks.
+def linear(kind: str, tokens: int, make: Inputs, parts: int = 0) -> Trial:
+    """`parts` is for a layer with 8-bit inputs: see `cutlass_scaled_mm`."""
+    width = 1536 if tokens == 1 or parts else _WIDTH  # So deep a product is split along K.
     weight, bias = make.weight(kind, 128, width), make.normal(128).to(make.dtype)
     packed = ops.pack_linear(weight.to(make.device), bias.to(make.device), gated=True)
     packed = packed.rounding_inputs() if kind in ops.BLOCK_TYPES else packed
+    packed = replace(packed, parts=parts) if isinstance(packed, W8A8Linear) else packed
     x = make.rows(tokens, width)
     if packed.input_format:  # FP8 holds these exactly, so rounding cannot pass for a fault.
         x = (3 * x).round().clamp(-7, 7) / 4
@@ -487,7 +491,7 @@ def _topk_by_table(make: Inputs) -> Trial:
 def fused_moe(
     kind: str,
     tokens: int,
-    tile: Tile | None,
+    tile: Tiling | None,
     make: Inputs,
     gated: bool = True,
     biased: bool = False,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo.ops.gemm.hopper import split_kind, split_options
 from octavo.ops.gemm.packed import GpuKernel, PackedLinear, present
 from octavo.ops.quant.inputs import (
     InputFormat,
@@ -15,7 +16,7 @@ from octavo.ops.quant.inputs import (
 )
 from octavo.ops.quant.weights import QuantizedWeight
 from octavo.ops.rowwise import Activation, activated
-from octavo.ops.runtime import fallbacks
+from octavo.ops.runtime import choices, fallbacks
 from octavo.ops.runtime.devices import gpu_processors
 from octavo.ops.runtime.native import _C
 
@@ -36,16 +37,20 @@ def cutlass_scaled_mm(
     scale_b: Tensor,
     out_dtype: torch.dtype,
     bias: Tensor | None = None,
+    parts: int | None = None,
 ) -> Tensor:
     """`(scale_a * a) @ (scale_b * b) + bias`, in float16 or bfloat16.
 
     `a` is `[M, K]` and `b` is a column-major `[K, N]`, both int8 or both float8_e4m3fn. 16 divides
     K, and 8 divides N. Scales are float32: one for the tensor, or one for each row of `a` or column
     of `b`. FP8 on Hopper also takes blocks: `[M, K / 128]` and `[K / 128, N / 128]`.
+
+    `parts` overrides the choice among `split_options`.
     """
     if a.ndim != 2 or b.ndim != 2:
         raise ValueError(f"a and b must be matrices, not {list(a.shape)} and {list(b.shape)}")
-    if scale_a.ndim == 2 and scale_a.shape[1] > 1:
+    by_block = scale_a.ndim == 2 and scale_a.shape[1] > 1
+    if by_block:
         if scale_a.stride(0) != 1 or scale_a.stride(1) % 4:
             scale_a = empty_scales(scale_a, scale_a.shape[1]).copy_(scale_a)
         scale_b = scale_b.contiguous().T
@@ -54,7 +59,15 @@ def cutlass_scaled_mm(
     out = a.new_empty(len(a), b.shape[1], dtype=out_dtype)
     workspace = a.new_empty(_WORKSPACE_PER_PROCESSOR * gpu_processors(a.device), dtype=torch.uint8)
     bias = None if bias is None else bias.float()
-    _C.scaled_matmul(out, a, b.T, scale_a, scale_b, bias, workspace)
+    arguments = out, a, b.T, scale_a, scale_b, bias, workspace
+    if parts is None:
+        options = split_options(len(a), b.T, by_block)
+        parts = choices.choose(split_kind(b.T, by_block), len(a), options)
+    if parts:
+        sums = torch.int32 if a.dtype == torch.int8 else torch.float32
+        _C.split_matmul(*arguments, out.new_empty(parts, *out.shape, dtype=sums))
+    else:
+        _C.scaled_matmul(*arguments)
     return out
 
 
@@ -67,6 +80,8 @@ class W8A8Linear(PackedLinear):
     """The weight's scales, as `cutlass_scaled_mm` takes them."""
     bias: Tensor | None
     inputs: InputFormat
+    parts: int | None = None
+    """As in `cutlass_scaled_mm`."""
 
     @staticmethod
     def pack(weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> "W8A8Linear | None":
@@ -113,8 +128,8 @@ class W8A8Linear(PackedLinear):
         elif x.format != self.inputs:
             raise ValueError(f"x is quantised as {x.format}, but the layer takes {self.inputs}")
         narrow = torch.bfloat16 if x.dtype == torch.float32 else x.dtype
-        out = cutlass_scaled_mm(x.values, self.weight.T, x.scales, self.scales, narrow, self.bias)
-        return out.to(x.dtype)
+        operands = x.values, self.weight.T, x.scales, self.scales
+        return cutlass_scaled_mm(*operands, narrow, self.bias, self.parts).to(x.dtype)
 
 
 def _one_each(scales: Tensor, count: int) -> Tensor:

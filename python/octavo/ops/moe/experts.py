@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.ops.moe import grouped
 from octavo.ops.moe.routing import MAX_EXPERTS, moe_align_block_size
 from octavo.ops.moe.stack import Packing, Stack
 from octavo.ops.moe.summing import sum_experts
-from octavo.ops.moe.tiles import TILES, Tile, choose_tile
-from octavo.ops.packing.fragments import row_order, with_blank
+from octavo.ops.moe.tiles import CUTLASS, TILES, Tile, Tiling, choose_tile
+from octavo.ops.packing.fragments import plain_slabs, row_order, with_blank
 from octavo.ops.packing.panels import pack_floats, rounding
 from octavo.ops.quant.weights import Weight, runs_of
 from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
@@ -48,7 +49,7 @@ class PackedExperts:
 
     @property
     def codes(self) -> str:
-        """How a GPU holds the weights: `plain`, or a name of `_C.Codes`."""
+        """How a GPU holds the weights: `plain`, `fp8` for FP8 inputs, or a name of `_C.Codes`."""
         return _codes(self.up)
 
     @property
@@ -92,8 +93,10 @@ def pack_experts(
     if not 1 <= count <= MAX_EXPERTS:
         raise ValueError(f"there must be from 1 to {MAX_EXPERTS} experts, not {count}")
     halves = 2 if gated else 1
-    *gates, ups = _stack_up(count, gate_up, gated)
-    downs = Stack(count, halves=1)
+    gate_up, down = _Peeking(gate_up), _Peeking(down)
+    fp8 = grouped.takes_fp8(gate_up.first()) and grouped.takes_fp8(down.first())
+    *gates, ups = _stack_up(count, gate_up, gated, fp8)
+    downs = Stack(count, 1, fp8)
     for expert in range(count):
         downs.add(down(expert))
     (inner, width), shape, first = ups.shape, downs.shape, ups.packing()
@@ -109,7 +112,8 @@ def pack_experts(
     if given != shapes:
         raise ValueError(f"biases must have the shapes {shapes}, not {given}")
     up_bias, down_bias = (bias.to(first[0].device, torch.float32) for bias in biases)
-    return replace(packed, up_bias=_pack_bias(up_bias, halves), down_bias=_pack_bias(down_bias, 1))
+    up_bias = _pack_bias(up_bias, 1 if fp8 else halves)
+    return replace(packed, up_bias=up_bias, down_bias=_pack_bias(down_bias, 1))
 
 
 def fused_moe(
@@ -121,7 +125,7 @@ def fused_moe(
     *,
     shared: Tensor | None = None,
     shared_gate: Tensor | None = None,
-    tile: Tile | None = None,
+    tile: Tiling | None = None,
     num_tokens: Tensor | None = None,
     total_experts: int | None = None,
 ) -> Tensor:
@@ -151,7 +155,14 @@ def fused_moe(
         clamp = activation
         activation = "silu"
     interleaved = experts.gated and not experts.gate
-    out, function = new_rows(x, experts.width), native_activation(activation)
+    function = native_activation(activation)
+    if is_gpu(x.device):
+        expected = ids.numel() * experts.count // (total_experts or experts.count)
+        tile = _tiling(experts, expected, tile)
+        if tile == CUTLASS:
+            ending = (function, experts.gated, *clamp), (shared, shared_gate)
+            return grouped.grouped_moe(x, experts, weights, ids, *ending, num_tokens)
+    out = new_rows(x, experts.width)
     hidden = torch.empty(ids.numel(), experts.inner, dtype=x.dtype, device=x.device)
     if not is_gpu(x.device):
         if tile or total_experts or num_tokens is not None:
@@ -162,8 +173,7 @@ def fused_moe(
         _C.fused_moe(out, x, weights, ids, *layers, shared, shared_gate, hidden, *epilogue, *gate)
         return out
 
-    expected = ids.numel() * experts.count // (total_experts or experts.count)
-    tile = tile or choose_tile(x.device, experts.kind, expected, experts.count)
+    assert isinstance(tile, Tile)
     pairs, owners, _ = moe_align_block_size(ids, tile.tokens, experts.count, num_tokens=num_tokens)
     tickets = ids.new_empty(len(x), -(-experts.width // TILES[0].rows))
 
@@ -171,6 +181,8 @@ def fused_moe(
         products: Tensor, inputs: Tensor, packing: Packing, bias: Tensor | None, *combining: Any
     ) -> None:
         *matrix, order = packing
+        if _codes(packing) == "plain":
+            matrix[0] = plain_slabs(matrix[0])
         if order is not None:  # Each expert has its own, so each pair needs a row of its own.
             columns = order[ids.clamp(0, experts.count - 1)].long()
             rows = with_blank(inputs, matrix[3]).unflatten(
@@ -199,14 +211,40 @@ def fused_moe(
     return out
 
 
-def _stack_up(count: int, read: Callable[[int], Weight], gated: bool) -> list[Stack]:
+def _tiling(experts: PackedExperts, pairs: int, asked: Tiling | None) -> Tiling:
+    """The GPU kernel for so many pairs of a token and an expert."""
+    if experts.codes == "fp8":
+        if asked not in (None, CUTLASS):
+            raise ValueError("experts with FP8 inputs have no choice of tile")
+        return CUTLASS
+    cutlass = grouped.takes_plain(experts)
+    if asked == CUTLASS and not cutlass:
+        raise ValueError("CUTLASS needs Hopper, and 16-bit or FP8 experts whose sizes 8 divides")
+    return asked or choose_tile(experts.up[0].device, experts.kind, pairs, experts.count, cutlass)
+
+
+class _Peeking:
+    """A reader of matrices whose first can be seen ahead of its turn, and is read only once."""
+
+    def __init__(self, read: Callable[[int], Weight]) -> None:
+        self._read, self._ahead = read, list[Weight]()
+
+    def first(self) -> Weight:
+        self._ahead = [self(0)]
+        return self._ahead[0]
+
+    def __call__(self, expert: int) -> Weight:
+        return self._ahead.pop() if self._ahead else self._read(expert)
+
+
+def _stack_up(count: int, read: Callable[[int], Weight], gated: bool, fp8: bool) -> list[Stack]:
     """The experts' first matrices: one stack, or two if their gates and up rows differ."""
     stacks: list[Stack] = []
     for expert in range(count):
         runs = runs_of(read(expert))
         if len(runs) > 1 and not (gated and [len(run) for run in runs[1:]] == [len(runs[0])]):
             raise ValueError("of an expert's rows, only its gate's may be quantised in another way")
-        stacks = stacks or [Stack(count, 2 if gated and len(runs) == 1 else 1) for _ in runs]
+        stacks = stacks or [Stack(count, 2 if gated and len(runs) == 1 else 1, fp8) for _ in runs]
         if len(runs) != len(stacks):
             raise ValueError(f"experts 0 and {expert} differ in shape, dtype or quantisation")
         for stack, run in zip(stacks, runs, strict=True):
@@ -222,5 +260,7 @@ def _pack_bias(bias: Tensor, halves: int) -> Tensor:
 
 
 def _codes(packing: Packing) -> str:
-    _, _, row_scales, codes, *_ = packing
+    matrix, _, row_scales, codes, *_ = packing
+    if matrix.dtype == grouped.FP8:
+        return "fp8"
     return "plain" if row_scales is None else codes.name

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.ops.packing.fragments import plain_slabs
+from octavo.ops.moe.grouped import pack_fp8
+from octavo.ops.packing.fragments import plain_rows
 from octavo.ops.quant.weights import Weight, to_panels
 from octavo.ops.runtime.devices import is_gpu
 from octavo.ops.runtime.memory import streamed_zeros
@@ -17,13 +18,16 @@ Packing = tuple[Any, ...]
 
 
 class Stack:
-    """`count` matrices, which are packed as they are added. A gated one has two `halves`."""
+    """`count` matrices, which are packed as they are added. A gated one has two `halves`.
+
+    With `fp8`, they are packed for FP8 inputs.
+    """
 
     shape: list[int]
     """That of one half of a matrix."""
 
-    def __init__(self, count: int, halves: int) -> None:
-        self._count, self._halves = count, halves
+    def __init__(self, count: int, halves: int, fp8: bool = False) -> None:
+        self._count, self._halves, self._fp8 = count, halves, fp8
         self._panels: Tensor | None = None
         self._stacks: list[Any] = []
         self._orders: list[Tensor | None] = []
@@ -33,7 +37,7 @@ class Stack:
             raise ValueError(f"an expert's matrix cannot have shape {list(weight.shape)}")
         expert, on_gpu = len(self._orders), is_gpu(weight.device)
         if on_gpu:
-            *packing, order = _pack_for_gpu(weight, self._halves)
+            *packing, order = pack_fp8(weight) if self._fp8 else _pack_for_gpu(weight, self._halves)
         else:
             *packing, order = to_panels(weight, self._halves, self._zeros)
         form = weight.shape, [(p.shape, p.dtype) if isinstance(p, Tensor) else p for p in packing]
@@ -83,6 +87,6 @@ def _new_stacks(count: int, packing: list[Any]) -> list[Any]:
 
 def _pack_for_gpu(weight: Weight, halves: int) -> Packing:
     if isinstance(weight, Tensor):
-        return plain_slabs(weight, halves), None, None, _C.Codes.uint8, 0, None
+        return plain_rows(weight, halves), None, None, _C.Codes.uint8, 0, None
     packed = weight.to_fragments(halves == 2, allow_sparse=False)
     return *packed.arguments, packed.order

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from octavo.ops.quant.blocks import BlockWeight
     from octavo.ops.quant.scaled import ScaledWeight
 
-_SLAB_ROWS, _UNIT, _DEPTH_MULTIPLE = 16, 32, 128
+_SLAB_ROWS, _SLAB_COLUMNS, _UNIT, _DEPTH_MULTIPLE = 16, 64, 32, 128
 _ONE_GROUP = 30  # The `group_shift` that puts every column in group 0.
 _ROWS_AT_ONCE = 2048  # Bounds the temporary copies that packing makes.
 
@@ -157,10 +157,14 @@ def _sparse_slabs(codes: Tensor, blank: Tensor, bits: int) -> Tensor:
     return torch.cat([kept, places.flatten(2).contiguous().view(torch.int32)], 2)
 
 
-def plain_slabs(matrix: Tensor, halves: int) -> Tensor:
-    """Pack an expert's float matrix, as `Plain` in `csrc/gpu/moe/work.h` reads it."""
+def plain_rows(matrix: Tensor, halves: int) -> Tensor:
+    """An expert's float matrix in whole slabs. With two `halves`, their rows alternate."""
     matrix = matrix.unflatten(0, (halves, -1)).transpose(0, 1).flatten(0, 1)
-    matrix = pad(matrix, (0, -matrix.shape[1] % 64, 0, -len(matrix) % 16))
-    # Rows are (strip, g, row), and columns (slab, square, eight columns, c, one of a pair).
-    parts = matrix.reshape(len(matrix) // 16, 8, 2, -1, 4, 2, 4, 2)
-    return parts.permute(3, 0, 4, 1, 6, 5, 2, 7).flatten(2)
+    return pad(matrix, (0, -matrix.shape[1] % _SLAB_COLUMNS, 0, -len(matrix) % _SLAB_ROWS))
+
+
+def plain_slabs(stack: Tensor) -> Tensor:
+    """A stack of `plain_rows`, viewed as `ExpertMatmul` in `csrc/core/moe_ops.h` takes it."""
+    count, rows, depth = stack.shape
+    shape = count, rows // _SLAB_ROWS, _SLAB_ROWS, depth // _SLAB_COLUMNS, _SLAB_COLUMNS
+    return stack.view(shape).permute(0, 3, 1, 2, 4)

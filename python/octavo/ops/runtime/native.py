@@ -27,6 +27,13 @@ _SEGMENTS = "Tensor parts, Tensor rows, Tensor starts"
 _SHARED = "Tensor? shared, Tensor? shared_gate"
 _CLAMP = "float limit, float alpha, float beta"
 _SLOTS = "Tensor(s!) states, Tensor query_starts, Tensor sources, Tensor targets"
+_SCALED = "Tensor(o!) out, Tensor x, Tensor weight, Tensor x_scales, Tensor weight_scales, "
+_SCALED += "Tensor? bias, Tensor(w!) workspace"
+_UP, _DOWN = (
+    f"Tensor {m}, Tensor? {m}_scales, Tensor? {m}_row_scales, Tensor? {m}_bias, "
+    f"Tensor({a}!) {m}_inputs, Tensor({b}!)? {m}_input_scales, Tensor({c}!) {m}_products"
+    for m, a, b, c in (("up", *"abc"), ("down", *"def"))
+)
 
 KERNELS = {
     "embed": "Tensor(o!) out, Tensor table, Tensor ids, float scale, bool accumulate, "
@@ -94,8 +101,16 @@ KERNELS = {
     "int zero_point, Tensor(x!) x, Tensor(r!) residual, Tensor inner_weight, Tensor? inner_bias, "
     "float inner_eps, bool inner_center, Tensor? weight, Tensor? bias, float eps, bool center, "
     "float branch_scale",
-    "scaled_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor x_scales, "
-    "Tensor weight_scales, Tensor? bias, Tensor(w!) workspace",
+    "scaled_matmul": _SCALED,
+    "split_matmul": f"{_SCALED}, Tensor(p!) partials",
+    "cutlass_matmul": "Tensor(o!) out, Tensor x, Tensor weight, Tensor(w!) workspace",
+    "grouped_experts": "Tensor(o!) out, Tensor x, Tensor weights, Tensor pairs, "
+    f"Tensor pair_experts, Tensor(p!) places, {_UP}, {_DOWN}, Activation activation, bool gated, "
+    f"{_CLAMP}, {_SHARED}, Tensor(w!) workspace",
+    "gather_keys": "Tensor(k!) keys, Tensor(v!) values, Tensor key_cache, Tensor value_cache, "
+    "Tensor? cache_scales, Tensor pages, SymInt first, SymInt length",
+    "merge_attention": "Tensor(o!) out, Tensor(l!)? out_lse, Tensor part, Tensor part_lse, "
+    "Tensor? rest, Tensor? rest_lse",
     "topk_softmax": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, bool renormalize, "
     "Tensor? expert_scales",
     "topk_sigmoid": "Tensor(w!) weights, Tensor(i!) ids, Tensor logits, Tensor? bias, int groups, "

@@ -168,7 +168,7 @@ class HeadProposer:
         head, tokens = self._head, len(batch.token_ids)
         if not head.has_cache:  # Every draft stands right after the model's cached tokens.
             lengths = self._cached[: len(batch.lengths)]
-            batch = replace(batch, positions=self._cached[:tokens], lengths=lengths)
+            batch = replace(batch, positions=self._cached[:tokens], lengths=lengths, chunks=())
         return head.advance(self._states[:tokens], head.embed(batch.token_ids), batch)
 
     def _sample(self, drafting: list[_Drafting], depth: int, logits: Tensor) -> None:
