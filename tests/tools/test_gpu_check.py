@@ -4,8 +4,9 @@ import io
 import sys
 
 import psutil
+import pytest
 
-from tools.gpu import summary
+from tools.gpu import compile_check, summary
 from tools.gpu.jobs import NOT_STARTED, OVERRAN, ROOT, Job, Result, run_jobs
 from tools.gpu.stages import SPEED_GROUPS, gpu_test_files
 from tools.gpu.workloads import WORKLOADS
@@ -43,8 +44,8 @@ def test_an_overrun_ends_the_whole_group_and_costs_no_other_job():
 def test_the_summary_names_what_failed_and_where_a_process_died(tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/test_kernels.py").write_text(CRASHING)
-    pytest = f"cd {tmp_path} && exec {sys.executable} -m pytest -v --tb=short"
-    jobs = [shell("dies", pytest), shell("ends", f"{pytest} -k wrong")]
+    run = f"cd {tmp_path} && exec {sys.executable} -m pytest -v --tb=short"
+    jobs = [shell("dies", run), shell("ends", f"{run} -k wrong")]
     jobs = [job._replace(env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}) for job in jobs]
     text = summary.render([summary.Outcome("ops", 1, run_jobs(jobs, 1, 60, io.StringIO()))], False)
     assert "FAILED     1 s  0 of 2 jobs, 1 tests passed, 4 tests failed" in text
@@ -79,3 +80,15 @@ def test_no_gpu_test_and_no_workload_is_left_out():
     users = {f for f in ROOT.glob("tests/**/test_*.py") if "GPU_BACKENDS[" in f.read_text()}
     assert {file.name for file in users - chosen} == {"test_gpu_check.py", "test_gpu_text.py"}
     assert set(WORKLOADS) < set(SPEED_GROUPS)
+
+
+@pytest.mark.parametrize(("place", "in_loop"), [(0, False), (2, True), (5, False)])
+def test_a_spill_counts_only_in_the_innermost_loop_of_products(place, in_loop):
+    code = ["NOP", "QGMMA.64x128x32 R24", "NOP", "QGMMA.64x128x32 R24", "@P0 BRA 0x20", "NOP"]
+    code += ["@P1 BRA 0x0", "EXIT", "BRA 0x30"]
+    code[place] = "STL [R1], R2"
+    function = "".join(
+        f"  /*{16 * i:04x}*/   {line} ;  /* 0x00 */\n" for i, line in enumerate(code)
+    )
+    assert compile_check.spills(function, False) == "keeps values in local memory"
+    assert compile_check.spills(function, True) == ("spills in its main loop" if in_loop else None)

@@ -28,9 +28,9 @@ class Bench:
     @contextmanager
     def selected(self) -> Iterator["Bench"]:
         if self.rehearsal:
-            from tests.emulator import SM_90
+            from tests.emulator import SM_90, cudnn
 
-            with SM_90.selected():
+            with SM_90.selected(), cudnn.standing_in(32):
                 yield self
         elif torch.cuda.is_available():
             yield self

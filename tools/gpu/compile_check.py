@@ -4,7 +4,7 @@
 layouts  the emulator's fragment layouts are CuTe's
 cuda     `_C` builds for sm_80 and sm_90a and imports, and so do the sm_89 CUTLASS kernels;
          attention and the matrix products have tensor cores; our own, and the recurrences,
-         have no spills
+         have no spills; CUTLASS's kernels and the experts' have none in their main loops
 rocm     `_C` builds for gfx906 and gfx90a and imports
 
 Needs nvcc, hipcc and: pip install --no-deps nvidia-cuda-{cuobjdump,nvdisasm} nvidia-cutlass
@@ -21,7 +21,8 @@ import pybind11
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = Path(sysconfig.get_path("purelib"))
-INSPECTED = "attention", "gemm", "cutlass", "recurrent", "rows"
+INSPECTED = "attention", "gemm", "cutlass", "recurrent", "rows", "moe"
+MAY_SPILL_OUTSIDE_LOOPS = r"^(sm\d+|experts|routing)"  # By the name of the file.
 
 # What the machine code of each kind of kernel must have, by a pattern of `file:function`.
 MMA = "HMMA", "LDSM", "LDGSTS"  # mma, ldmatrix and cp.async
@@ -34,11 +35,19 @@ INSTRUCTIONS = {
     "mixed_mma_kernel.*CodesE[012]": MMA,
     "mixed_mma_kernel.*CodesE[34]": ("HMMA.SP", "LDSM", "LDGSTS"),
     "block_(matmul|experts)_kernel.*MmaSums": ("HMMA",),
+    "experts_mma_kernel": MMA,
     "^sm80_int8": ("IMMA", "LDGSTS"),
     "^sm89_fp8": ("QMMA", "LDGSTS"),
     "^sm90a_int8": ("IGMMA", "UTMALDG"),  # wgmma and TMA
     "^sm90a_fp8": ("QGMMA", "UTMALDG"),
+    "^sm90a_16_bit_grouped.*bfloat16": ("HGMMA.64x256x16.F32.BF16", "UTMALDG", "UTMASTG"),
+    "^sm90a_16_bit_grouped.*half": ("HGMMA.64x256x16.F32 ", "UTMALDG", "UTMASTG"),
+    "^sm90a_fp8_grouped": ("QGMMA.64x128x32.F32.E4M3", "UTMALDG", "UTMASTG"),
+    "^sm90a_fp8_split": ("QGMMA.64x32x32",),  # The tokens are the narrow side.
+    "^sm90a_fp8_blocks_split": ("QGMMA.64x32x32",),
+    "^sm90a_int8_split": ("IGMMA.64x32x32",),
 }
+SPILL, PRODUCT = re.compile(r"\b(STL|LDL)\b"), re.compile(r"\b[HIQ]G?MMA\b")
 
 
 def run(*command):
@@ -88,6 +97,38 @@ def cuda():
     inspect(build("cuda", ["80", "90a"]), compile_target("cutlass_sm89", "cuda", ["89"]))
 
 
+def main_loops(function):
+    """The code of each innermost loop with a matrix instruction, in a function's disassembly."""
+    code = {
+        int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", function)
+    }
+    loops = {}
+    for end, text in code.items():
+        if (branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)$", text)) and int(branch[1], 16) < end:
+            start = int(branch[1], 16)
+            body = [text for at, text in code.items() if start <= at <= end]
+            # Code that waits for a barrier lies after the kernel's end, and jumps back from there.
+            if "EXIT" not in body and any(map(PRODUCT.search, body)):
+                loops[start, end] = "\n".join(body)
+    return [
+        body
+        for (start, end), body in loops.items()
+        if sum(start <= first and last <= end for first, last in loops) == 1
+    ]
+
+
+def spills(function, may_outside_loops):
+    """What is wrong with a function's use of local memory, if anything."""
+    if not SPILL.search(function):
+        return None
+    if not may_outside_loops:
+        return "keeps values in local memory"
+    loops = main_loops(function)
+    if PRODUCT.search(function) and not loops:
+        return "keeps values in local memory, and its main loop was not found"
+    return "spills in its main loop" if any(map(SPILL.search, loops)) else None
+
+
 def inspect(*folders):
     kernels = dict.fromkeys(INSTRUCTIONS, 0)
     for file in (file for folder in folders for file in folder.glob("**/csrc/gpu/*/*.cu.o")):
@@ -95,8 +136,8 @@ def inspect(*folders):
             continue
         for function in run("cuobjdump", "-sass", file).split("Function : ")[1:]:
             name = f"{file.name}:{function.split()[0]}"
-            if file.parent.name != "cutlass" and re.search(r"\b(STL|LDL)\b", function):
-                sys.exit(f"{name} keeps values in local memory")
+            if fault := spills(function, re.match(MAY_SPILL_OUTSIDE_LOOPS, name) is not None):
+                sys.exit(f"{name} {fault}")
             for pattern in (pattern for pattern in INSTRUCTIONS if re.search(pattern, name)):
                 kernels[pattern] += 1
                 if missing := [word for word in INSTRUCTIONS[pattern] if word not in function]:

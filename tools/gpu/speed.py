@@ -101,9 +101,9 @@ def llama(bench: Bench) -> None:
         generate(llm, 1, 1)
         row("8B dense, first token (s)", time.time() - born, None, None, 15)
         row("  of which the kernel check", sum(checks), None, None, 2)
-        row("  one stream (tokens/s)", tokens_per_second(llm, 1, length), None, ceiling, 155)
+        row("  one stream (tokens/s)", tokens_per_second(llm, 1, length), None, ceiling, 175)
         offline = tokens_per_second(llm, bench.size(512, 3), length)
-        row("  512 x 256 in, 256 out (tokens/s)", offline, None, None, 11500)
+        row("  512 x 256 in, 256 out (tokens/s)", offline, None, None, 15000)
 
 
 def qwen_moe(bench: Bench) -> None:

@@ -10,7 +10,7 @@ from tools.gpu.jobs import NOT_STARTED, OVERRAN, Result
 ROW = "| "
 """Begins each line of the speed table, in the output of a job."""
 WIDTH = 118
-_MOST_FAILURE_LINES = 24
+_MOST_ROWS, _MOST_FAILURE_LINES = 64, 24
 _LEGEND = (
     "A row of products or adapters is a block's four. torch: bfloat16 weights, no adapter, "
     "unscaled int8, a sort for top-p."
@@ -51,7 +51,10 @@ def render(outcomes: list[Outcome], rehearsal: bool) -> str:
     output = [line for each in outcomes for r in each.results for line in r.output.splitlines()]
     lines = [line for line in output if line.startswith("using ")][:1]
     lines += ["A rehearsal: the figures mean nothing."] * rehearsal
-    lines += dict.fromkeys(line.removeprefix(ROW) for line in output if line.startswith(ROW))
+    rows = list(dict.fromkeys(line.removeprefix(ROW) for line in output if line.startswith(ROW)))
+    if (hidden := len(rows) - _MOST_ROWS) > 0:  # The groups that have the targets come first.
+        rows[_MOST_ROWS:] = [f"and {hidden} more rows, which speed.log has"]
+    lines += rows
     lines += [_LEGEND] * any(line.startswith(f"{ROW}FP8") for line in output)
     lines += ["", *map(_verdict, outcomes)]
     failures = [line for outcome in outcomes for line in _failures(outcome)]

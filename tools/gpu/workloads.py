@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from octavo import ops
-from octavo.ops import reference
+from octavo.ops import prefill, reference
 from octavo.ops.attention import split_tickets
 from octavo.ops.checks.compare import tensors_of
+from octavo.ops.gemm.hopper import has_hopper_kernel
 from octavo.ops.runtime.invariance import batch_invariant
 from tools.gpu.bench import Bench
 
@@ -115,6 +116,20 @@ def attention(
         partial(F.scaled_dot_product_attention, *dense, **mask, enable_gqa=True),
         goal,
     )
+
+
+def long_chunk(
+    queries: int, length: int, bench: Bench, goal: Goal | None = None
+) -> Workload | None:
+    """`attention` of one sequence by cuDNN, with the copies and the merges around it."""
+    if not prefill.is_available(bench.device, torch.bfloat16, 128):
+        return None
+    workload = attention(1, queries, length, bench, goal=goal)
+    call = workload.run
+    assert isinstance(call, partial)
+    tokens, length = len(call.args[0]), int(call.args[-1])
+    chunks = [prefill.Chunk(0, 0, length - tokens, tokens)]
+    return replace(workload, run=partial(prefill.attend, chunks, *call.args, **call.keywords))
 
 
 def _paged_rows(sequences: int, queries: int, length: int, width: int, bench: Bench) -> Any:
@@ -472,6 +487,31 @@ def expert_sum(tokens: int, bench: Bench) -> Workload:
     )
 
 
+def fp8_experts(tokens: int, bench: Bench, goal: Goal) -> Workload | None:
+    """An eighth of DeepSeek-V3's experts, with FP8 inputs. All of a token's are among them."""
+    if not has_hopper_kernel("grouped_experts", bench.device):
+        return None
+    count, top_k, width, inner = bench.size((32, 8, 7168, 2048), (4, 2, 256, 256))
+
+    def matrix(n: int, k: int) -> ops.Fp8Weight:
+        scales = (torch.rand(n // 128, k // 128, device=bench.device) + 0.5) / k**0.5
+        return ops.Fp8Weight(bench.random(n, k).to(FP8), scales.repeat_interleave(128, 0), 128)
+
+    pairs = [(matrix(2 * inner, width), matrix(width, inner)) for _ in range(count)]
+    packed = ops.pack_experts(count, lambda e: pairs[e][0], lambda e: pairs[e][1])
+    x = bench.random(bench.size(tokens, 5), width)
+    routing = ops.topk_softmax(bench.random(len(x), count), top_k)
+    return Workload(
+        partial(ops.fused_moe, x, packed, *routing),
+        lambda: [reference.fused_moe(x, pairs, *routing)],
+        len(routing.ids.unique()) * 3 * width * inner,
+        2 * routing.ids.numel() * 3 * width * inner,
+        goal=goal,
+        peak=2,
+        tolerance=0.08,  # Each layer's inputs keep three bits after the first.
+    )
+
+
 def _grouped_mm_moe(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor
 ) -> Tensor:
@@ -654,6 +694,8 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "32 tokens on 32k": partial(attention, 1, 32, 32768),
         "prefill, 1k": partial(attention, 1, 1024, 1024),
         "prefill, 8k": partial(attention, 1, 8192, 8192, goal=(330, "TFLOP/s")),
+        "prefill, 8k, cuDNN": partial(long_chunk, 8192, 8192, goal=(550, "TFLOP/s")),
+        "8,000 tokens on 30k, cuDNN": partial(long_chunk, 8000, 30000),
         "prefill, 32k": partial(attention, 1, 32768, 32768),
         "prefill, 8k, images of 256": partial(attention, 1, 8192, 8192, span=256),
         "gpt-oss decode, 64 x 4k": partial(attention, 64, 1, 4096, heads=64, size=64, sinks=True),
@@ -674,7 +716,7 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
     },
     "products": {
         **{f"FP8, {m} tokens": partial(w8a8, FP8, m) for m in (32, 256, 4096)},
-        "FP8 blocks, 4096 tokens": partial(w8a8, FP8, 4096, blocks=True),
+        **{f"FP8 blocks, {m} tokens": partial(w8a8, FP8, m, blocks=True) for m in (32, 4096)},
         **{f"int8, {m} tokens": partial(w8a8, torch.int8, m) for m in (32, 4096)},
         **{f"4-bit weights, {m} tokens": partial(weight_only, 4, m) for m in (1, 16, 64, 1024)},
         "4-bit 2:4 weights, 16 tokens": partial(weight_only, 4, 16, sparse=True),
@@ -696,6 +738,8 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
     },
     "experts": {
         **{f"128 experts, {m} tokens": partial(experts, m) for m in (1, 16, 512, 4096)},
+        "32 FP8 experts, 16 tokens": partial(fp8_experts, 16, goal=(0.8, "ceiling")),
+        "32 FP8 experts, 4096 tokens": partial(fp8_experts, 4096, goal=(1100, "TFLOP/s")),
         "the sum of 8 ranks' experts, 512 tokens": partial(expert_sum, 512),
         "routing by softplus, 8k": softplus_routing,
         "128 4-bit experts, 16 tokens": partial(experts, 16, bits=4),
