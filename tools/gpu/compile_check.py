@@ -41,7 +41,7 @@ INSTRUCTIONS = {
     "^sm90a_int8": ("IGMMA", "UTMALDG"),  # wgmma and TMA
     "^sm90a_fp8": ("QGMMA", "UTMALDG"),
     "^sm90a_16_bit_grouped.*bfloat16": ("HGMMA.64x256x16.F32.BF16", "UTMALDG", "UTMASTG"),
-    "^sm90a_16_bit_grouped.*half": ("HGMMA.64x256x16.F32 ", "UTMALDG", "UTMASTG"),
+    "^sm90a_16_bit_grouped(?!.*bfloat16)": ("HGMMA.64x256x16.F32 ", "UTMALDG", "UTMASTG"),
     "^sm90a_fp8_grouped": ("QGMMA.64x128x32.F32.E4M3", "UTMALDG", "UTMASTG"),
     "^sm90a_fp8_split": ("QGMMA.64x32x32",),  # The tokens are the narrow side.
     "^sm90a_fp8_blocks_split": ("QGMMA.64x32x32",),
