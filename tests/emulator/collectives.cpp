@@ -36,6 +36,17 @@ double dot(const float* a, const float* b, int depth, Scale scale) {
   return total;
 }
 
+// As the emulator's mma adds 16-bit products: 16 at a time, in float32.
+float dot_in_order(const float* a, const float* b, int depth) {
+  float total = 0;
+  for (int first = 0; first < depth; first += 16) {
+    float sum = 0;
+    for (int k = first; k < lesser(first + 16, depth); ++k) sum += a[k] * b[k];
+    total += sum;
+  }
+  return total;
+}
+
 template <class T, class Output>
 void grouped(const GroupedProducts& work, const Stream& stream) {
   emulator::expect(work.workspace.shape[0] >= 4 * 128 * stream.gpu.processors,
@@ -49,11 +60,12 @@ void grouped(const GroupedProducts& work, const Stream& stream) {
     widened<Output>(table.out[g], table.out_pitches[g], 0, 0);
     for (int i = 0; i < m * n; ++i) {
       const int token = i / n, row = i % n, blocks = k / kScaleBlock;
-      const double sum = dot(&x[token * k], &weights[row * k], k, [&](int block) {
-        if (sizeof(T) > 1) return 1.f;
+      const auto scale = [&](int block) {
         return table.x_scales[g][token * blocks + block] *
                table.weight_scales[g][row / kScaleBlock * blocks + block];
-      });
+      };
+      const float *a = &x[token * k], *b = &weights[row * k];
+      const double sum = sizeof(T) > 1 ? dot_in_order(a, b, k) : dot(a, b, k, scale);
       static_cast<Output*>(table.out[g])[token * table.out_pitches[g] + row] = narrow<Output>(sum);
     }
   }

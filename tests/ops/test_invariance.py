@@ -7,7 +7,11 @@ import torch
 
 from octavo import ops
 from octavo.ops import reference
+from octavo.ops.checks import hopper
+from octavo.ops.checks.compare import fault
+from octavo.ops.checks.trials import Inputs
 from octavo.ops.runtime.invariance import batch_invariant
+from octavo.ops.runtime.native import _C
 from tests import emulator
 from tests.ops import weights
 from tests.ops.harness import EMULATED, assert_close, compare, ints, moved
@@ -134,3 +138,20 @@ def test_dense_products_are_right_in_every_tile(gpu, dtype, seed):
     assert_close(out, reference.linear(x, weight, bias, "gelu", gated=gated))
     alone = gpu.call(ops.linear, x[-1:].to(gpu.device), packed, "gelu")
     assert torch.equal(alone, out[-1:])
+
+
+@pytest.mark.skipif(not EMULATED, reason="a real Hopper runs this trial at its first start")
+def test_cutlass_takes_many_tokens_only_if_its_bits_are_the_same(monkeypatch):
+    def found():
+        make = Inputs(torch.device("cpu"), torch.bfloat16)
+        return fault(lambda: hopper.same_bits(make), torch.bfloat16)
+
+    def in_two_parts(out, x, weight, _):
+        halves = zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)
+        first, second = (a.float() @ b.float().T for a, b in halves)
+        out.copy_(first + second)
+
+    with emulator.SM_90.selected():
+        assert found() is None
+        monkeypatch.setattr(_C, "cutlass_matmul", in_two_parts)
+        assert "is off by" in found()

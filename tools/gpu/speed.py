@@ -55,11 +55,11 @@ def kernel(name: str, prepare: Callable[[Bench], Workload | None], bench: Bench)
 
 
 @contextmanager
-def loaded(config: dict[str, Any], bench: Bench) -> Iterator[Any]:
+def loaded(config: dict[str, Any], bench: Bench, **options: Any) -> Iterator[Any]:
     """A model of this shape with random weights, on the first start on this device."""
     from octavo import LLM
 
-    options = {"device": bench.device.type, "load_format": "dummy", "skip_tokenizer_init": True}
+    options |= {"device": bench.device.type, "load_format": "dummy", "skip_tokenizer_init": True}
     options |= bench.size({}, {"max_num_batched_tokens": 16, "num_gpu_blocks_override": 16})
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OCTAVO_CACHE_DIR"] = folder
@@ -93,6 +93,9 @@ def llama(bench: Bench) -> None:
         checks.append(time.perf_counter() - start)
         return again
 
+    def rates(llm: Any) -> list[float]:
+        return [tokens_per_second(llm, requests, length) for requests in (1, bench.size(512, 3))]
+
     start = time.time()
     ceiling = bench.copy_rate / 15.01e9  # The weights that a step reads.
     born = psutil.Process().create_time() + time.time() - start
@@ -101,9 +104,12 @@ def llama(bench: Bench) -> None:
         generate(llm, 1, 1)
         row("8B dense, first token (s)", time.time() - born, None, None, 15)
         row("  of which the kernel check", sum(checks), None, None, 2)
-        row("  one stream (tokens/s)", tokens_per_second(llm, 1, length), None, ceiling, 175)
-        offline = tokens_per_second(llm, bench.size(512, 3), length)
-        row("  512 x 256 in, 256 out (tokens/s)", offline, None, None, 15000)
+        one, offline = rates(llm)
+    row("  one stream (tokens/s)", one, None, ceiling, 175)
+    row("  512 x 256 in, 256 out (tokens/s)", offline, None, None, 15000)
+    with loaded(shapes.llama(bench), bench, batch_invariant=True) as llm:
+        for name, usual, rate in zip(("one", "offline"), (one, offline), rates(llm), strict=True):
+            row(f"  batch_invariant, {name} (% lost)", 100 * (1 - rate / usual), None, None, 10)
 
 
 def qwen_moe(bench: Bench) -> None:

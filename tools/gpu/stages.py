@@ -12,7 +12,7 @@ from tools.gpu.install import PATH, PYTHON
 from tools.gpu.jobs import ROOT, Job
 
 SPEED_GROUPS = ["attention", "llama", "products", "experts", "qwen_moe", "rowwise", "adapters"]
-SPEED_GROUPS += ["recurrent", "blocks"]
+SPEED_GROUPS += ["recurrent", "blocks", "invariance"]
 
 # A kernel that hangs cannot be interrupted by a signal, and a thread can still say where it is.
 _PYTEST = PYTHON, "-m", "pytest", "--verbose", "--tb=short", "--timeout-method=thread"

@@ -64,6 +64,12 @@ def fault(workload: Workload, bench: Bench) -> str | None:
     return None
 
 
+def invariant(prepare: Callable[[Bench], Workload], bench: Bench) -> Workload:
+    """A workload under `batch_invariant`."""
+    workload = prepare(bench)
+    return replace(workload, run=batch_invariant()(workload.run), goal=None)
+
+
 def _values(result: Any) -> list[Tensor]:
     if isinstance(result, ops.QuantizedRows):
         return [result.values.float() * result.scales]
@@ -393,6 +399,16 @@ def weight_only(bits: int, tokens: int, bench: Bench, sparse: bool = False) -> W
     return _block(bench, tokens, ((bits / 2 + 1 if sparse else bits) + 1 / 4) / 8, calls, goal=goal)
 
 
+def dense(tokens: int, bench: Bench) -> Workload:
+    """A block's products with bfloat16 weights."""
+    calls, tokens = [], bench.size(tokens, min(tokens, 3))
+    for n, k in _projections(bench):
+        x, weight = bench.random(tokens, k), bench.random(n, k)
+        ours = partial(ops.linear, x, ops.pack_linear(weight))
+        calls.append((ours, partial(F.linear, x, weight), partial(reference.linear, x, weight)))
+    return _block(bench, tokens, 2, calls)
+
+
 def blocks(type: str, tokens: int, bench: Bench) -> Workload:
     """`weight_only`, for one of GGUF's types."""
     calls, (weights, size) = [], ops.BLOCK_TYPES[type]
@@ -668,6 +684,28 @@ def clamped_swiglu(bench: Bench) -> Workload:
     return Workload(run, lambda: [reference.clamped_swiglu(x, 1.0)], 1.5 * x.nbytes)
 
 
+def sandwich_norm(bench: Bench) -> Workload:
+    rows, weight = bench.random(2, bench.size(32768, 2), 4096), bench.random(4096)
+    norm = ops.NormWeights(weight, None, 1e-5)
+
+    def expected() -> list[Tensor]:
+        branch = reference.norm(rows[1], weight, eps=1e-5)
+        return [reference.norm(branch, weight, eps=1e-5, residual=rows[0].clone())]
+
+    # It changes both its inputs, so their copy is timed with it.
+    return Workload(lambda: ops.sandwich_norm(*rows.clone(), norm, norm), expected, 4 * rows.nbytes)
+
+
+def gate_to_fp8(bench: Bench) -> Workload:
+    x, gate = bench.random(2, bench.size(32768, 2), 1, 4096)
+    return Workload(
+        partial(ops.gate_rows, x, gate, into=ops.InputFormat(FP8)),
+        lambda: [reference.apply_gate(x, gate).flatten(1)],
+        2.5 * x.nbytes,
+        tolerance=2**-4,
+    )
+
+
 def gated_norm(bench: Bench) -> Workload:
     x, gate = bench.random(2, bench.size(32768, 2), 32, 128)
     arguments = x, gate, bench.random(128).float()
@@ -752,6 +790,8 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "gated SiLU to FP8": partial(rowwise, "activate", ops.InputFormat(FP8)),
         "clamped SwiGLU": clamped_swiglu,
         "gated RMSNorm": gated_norm,
+        "two norms around an add": sandwich_norm,
+        "output gate to FP8": gate_to_fp8,
         **{f"hyper-connection, {m} tokens": partial(hyper_connection, m) for m in (1, 128, 8192)},
         "RMSNorm over all heads": query_key_norm,
         "gated streams, write and norm": partial(gated_streams, "norm_streams"),
@@ -768,5 +808,15 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         for step, sizes in _STEPS.items()
     },
     "adapters": {f"8 adapters, {m} tokens": partial(adapters, m) for m in (1, 64, 4096)},
+    "invariance": {
+        f"invariant {name}": partial(invariant, prepare)
+        for name, prepare in {
+            "decode, 64 x 4k": partial(attention, 64, 1, 4096),
+            "decode, 1 x 32k": partial(attention, 1, 1, 32768),
+            "prefill, 8k": partial(attention, 1, 8192, 8192),
+            **{f"bfloat16, {m} tokens": partial(dense, m) for m in (1, 64, 4096)},
+            "4-bit weights, 1024 tokens": partial(weight_only, 4, 1024),
+        }.items()
+    },
 }
 """By group and name. Each gives None if the GPU has no such kernel."""

@@ -11,6 +11,7 @@ from octavo.ops import prefill, reference
 from octavo.ops.checks import trials
 from octavo.ops.checks.compare import TOLERANCE, Trial
 from octavo.ops.checks.trials import AttentionShape, Inputs, Prepare
+from octavo.ops.gemm.dense import MOST_OWN_TOKENS
 from octavo.ops.gemm.hopper import cutlass_matmul, has_hopper_kernel
 from octavo.ops.moe.tiles import CUTLASS
 from octavo.ops.runtime.native import _C
@@ -41,6 +42,21 @@ def _cutlass_matmul(make: Inputs) -> Trial:
     return Trial(
         cutlass_matmul if has_it else torch.nn.functional.linear, reference.linear, (x, weight)
     )
+
+
+def same_bits(make: Inputs) -> Trial:
+    """Whether many tokens get the bits that a few do, from a batch-invariant 16-bit layer.
+
+    Each sum's terms cancel. What is left is its rounding, which shows any other order or precision.
+    """
+    half, weight = make.rows(MOST_OWN_TOKENS + 8, 96), make.floats(16, 96)
+    x, packed = torch.cat([half, -half.flip(1)], 1), torch.cat([weight, weight.flip(1)], 1) * 256
+    layer = ops.pack_linear(packed)
+
+    def differences(x: Tensor) -> Tensor:
+        return (ops.linear(x, layer)[-16:] != ops.linear(x[-16:], layer)).sum()
+
+    return Trial(differences, lambda _: torch.tensor(0), (x,))
 
 
 def _gather_keys(make: Inputs) -> Trial:

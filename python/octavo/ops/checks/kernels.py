@@ -9,6 +9,7 @@ import torch
 from octavo import ops
 from octavo.ops import prefill, reference
 from octavo.ops.checks import hopper, trials
+from octavo.ops.checks.hopper import HOPPER_TRIALS
 from octavo.ops.checks.trials import TRIALS, AttentionShape, Prepare
 from octavo.ops.gemm.split import SplitLinear
 from octavo.ops.gemm.weight_only import MOST_TOKENS
@@ -108,6 +109,8 @@ def _weight_only(codes: str) -> Iterator[Kernel]:
 def _dense(_: str) -> Iterator[Kernel]:
     each_tile = [partial(trials.dense_matmul, *each) for each in trials.DENSE_SHAPES]
     yield Kernel("dense_matmul", each_tile, [_portable("dense_matmul")])
+    own = Fallback("dense_matmul", partial(fallbacks.withdraw, "cutlass_matmul"))
+    yield Kernel("cutlass_matmul", [hopper.same_bits, HOPPER_TRIALS["cutlass_matmul"]], [own])
 
 
 def _w8a8(kind: str) -> Iterator[Kernel]:

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo.ops.gemm.hopper import cutlass_matmul, has_hopper_kernel
 from octavo.ops.gemm.packed import GpuKernel, PackedLinear, floats, present
 from octavo.ops.quant.inputs import Rows
 from octavo.ops.rowwise import Activation, activated, native_activation, new_rows
 from octavo.ops.runtime import invariance
 from octavo.ops.runtime.native import _C
+
+MOST_OWN_TOKENS = 128
+"""Beyond this, arithmetic sets the pace, and Hopper's own instructions are worth having."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,22 @@ class DenseLinear(PackedLinear):
     def __call__(self, x: Rows, activation: Activation) -> Tensor:
         x = floats(x)
         if invariance.required():  # The library would choose its algorithm by the number of tokens.
-            out, function = new_rows(x, self.out_features), native_activation(activation)
-            _C.dense_matmul(out, x, self.weight, self.bias, function, self.gated)
-            return out
+            return self._in_order(x, activation)
         out = torch.nn.functional.linear(x, self.weight, self.bias)
         return activated(out, activation, self.gated)
+
+    def _in_order(self, x: Tensor, activation: Activation) -> Tensor:
+        """By either of two kernels, in which the first-start check has found the same bits."""
+        if len(x) > MOST_OWN_TOKENS and self._suits_cutlass(x):
+            return activated(cutlass_matmul(x, self.weight), activation, self.gated)
+        out, function = new_rows(x, self.out_features), native_activation(activation)
+        _C.dense_matmul(out, x, self.weight, self.bias, function, self.gated)
+        return out
+
+    def _suits_cutlass(self, x: Tensor) -> bool:
+        sizes = *self.weight.shape, x.stride(0), x.storage_offset()
+        plain = self.bias is None and x.itemsize == 2 and not any(size % 8 for size in sizes)
+        return plain and has_hopper_kernel("cutlass_matmul", x.device)
 
     @property
     def gpu_kernel(self) -> GpuKernel | None:
