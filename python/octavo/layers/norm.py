@@ -60,7 +60,7 @@ class Norm(Layer):
         The result is quantised if `into` names a format.
         """
         x, stream = (residual, None) if branch is None else (branch, residual)
-        return self._weights(x, stream, self.spec.branch_scale, into)
+        return self._weights.rows(x, stream, self.spec.branch_scale, into)
 
     def add_to(self, residual: Tensor, branch: Tensor) -> None:
         """Add this norm of a branch's output to the residual stream, using that output up."""

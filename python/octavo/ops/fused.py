@@ -1,6 +1,6 @@
 """Pairs of row-wise ops that a GPU runs as one launch. Elsewhere each runs as its two halves."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,18 +23,22 @@ class NormWeights(NamedTuple):
     center: bool = False
 
     def __call__(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        branch_scale: float = 1.0,
-        into: InputFormat | None = None,
+        self, x: Tensor, residual: Tensor | None = None, branch_scale: float = 1.0
+    ) -> Tensor:
+        return rowwise.norm(x, self.weight, self.bias, **self._options(residual, branch_scale))
+
+    def rows(
+        self, x: Tensor, residual: Tensor | None, branch_scale: float, into: InputFormat | None
     ) -> Rows:
-        """`ops.norm`, or with `into`, `ops.norm_and_quantize`."""
-        weight, bias, eps, center = self
-        options: dict = {"eps": eps, "center": center, "branch_scale": branch_scale}
-        if into:
-            return norm_and_quantize(x, weight, bias, into=into, residual=residual, **options)
-        return rowwise.norm(x, weight, bias, residual=residual, **options)
+        """The norm as the next layer's rows, which are quantised if it has a format."""
+        if not into:
+            return self(x, residual, branch_scale)
+        options = self._options(residual, branch_scale)
+        return norm_and_quantize(x, self.weight, self.bias, into=into, **options)
+
+    def _options(self, residual: Tensor | None, branch_scale: float) -> dict[str, Any]:
+        own = {"eps": self.eps, "center": self.center}
+        return own | {"residual": residual, "branch_scale": branch_scale}
 
 
 def add_normed(residual: Tensor, branch: Tensor, norm: NormWeights) -> None:
@@ -55,7 +59,7 @@ def sandwich_norm(
 ) -> Rows:
     """`add_normed` with the `inner` norm, and then the `outer` norm of the sum."""
     if not _fuses("sandwich_norm", branch):
-        return outer(inner(branch), residual, branch_scale, into)
+        return outer.rows(inner(branch), residual, branch_scale, into)
     norms = branch, residual, *inner, *outer, branch_scale
     if into:
         rows = QuantizedRows.empty(branch, branch.shape[1], into)

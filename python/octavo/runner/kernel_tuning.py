@@ -97,7 +97,8 @@ class KernelTuner:
 
         Each round settles the contest with the lowest number that is left on any rank.
         """
-        left, agreed = dict(own), {}
+        left = dict(own)
+        agreed: dict[int, int] = {}
         while True:
             first = min(
                 (n << _OPTION_BITS | index for n, index in left.items()), default=_NONE_LEFT

@@ -117,7 +117,7 @@ class CompressedAttention(Mixer):
             return f"it does not split {self._heads} attention heads in {groups} groups evenly"
         for name, columns in (
             (self.narrow.name, each * self.store.width),
-            (*self.out.parts, max(groups // shards, 1) * self.spec.output_rank),
+            (self.out.names[0], max(groups // shards, 1) * self.spec.output_rank),
         ):
             if columns % (unit := group_size(quantization, name)):
                 return f"attention's output would be split within a quantised group of {unit}"

@@ -69,11 +69,9 @@ class Gemma4Block(SandwichBlock, TailBlock):
     ) -> Stream:
         dense = self.feed_forward(residual, self.mix(residual, branch, batch))
         if self.experts:
-            both = self.after_dense(dense)
-            branch = self.after_mlp.around(self.after_experts, both, self.experts(residual))
-            ops.copy(residual, branch, accumulate=True)
-        else:
-            self.after_mlp.add_to(residual, dense)
+            dense = self.after_dense(dense)
+            self.after_experts.add_to(dense, self.experts(residual))
+        self.after_mlp.add_to(residual, dense)
         if self.per_layer:
             self.per_layer(residual, inputs)
         return self.scale(residual), None

@@ -99,8 +99,9 @@ def deepseek_v4(config: HFConfig, max_length: int | None) -> MultiStreamDecoder:
 def _head_block(builder: BlockBuilder, config: HFConfig) -> TokenRoutedBlock:
     """The draft head's one block, which has only a window."""
     a = builder.architecture
+    rotary = make_rotary(a.window_rotary, a.max_length) if a.window_rotary else None
     return TokenRoutedBlock(
-        replace(builder, rotary=a.window_rotary and make_rotary(a.window_rotary, a.max_length)),
+        replace(builder, rotary=rotary),
         partial(_attention, config=config, kind=SLIDING),
         partial(_experts, config=config, kind="moe"),
         hyper_spec(config),

@@ -73,7 +73,7 @@ class Contests:
             batch = [torch.tensor(x, dtype=torch.int32, device=self._device) for x in lists]
             # A slice of a projection, so that steps find these plans made.
             query = self._random(tokens, heads + 2 * kv_heads, head_size)[:, :heads]
-            call = query, ops.KVCache(*both.transpose(1, 2)), *batch
+            call: tuple[Any, ...] = query, ops.KVCache(*both.transpose(1, 2)), *batch
             chunks = {"cudnn": [prefill.Chunk(0, 0, 0, tokens)], "native": []}
             return lambda kernel: prefill.attend(chunks[kernel], *call, scale=head_size**-0.5)
 

@@ -8,29 +8,28 @@ from torch import Tensor
 
 from octavo import ops
 from octavo.ops import prefill, reference
-from octavo.ops.checks import trials
 from octavo.ops.checks.compare import TOLERANCE, Trial
-from octavo.ops.checks.trials import AttentionShape, Inputs, Prepare
+from octavo.ops.checks.trials import AttentionShape, Inputs, Prepare, mixtures, paged, products
 from octavo.ops.gemm.dense import MOST_OWN_TOKENS
 from octavo.ops.gemm.hopper import cutlass_matmul, has_hopper_kernel
-from octavo.ops.moe.tiles import CUTLASS
+from octavo.ops.moe.tiles import CUTLASS, Tiling
 from octavo.ops.runtime.native import _C
 
 
 def split_matmul(kind: str, tokens: int, make: Inputs) -> Trial:
     parts = 3 if has_hopper_kernel("split_matmul", make.device) else 0
-    return trials.linear(kind, tokens, make, parts)
+    return products.linear(kind, tokens, make, parts)
 
 
 def grouped_experts(kind: str, tokens: int, make: Inputs, **traits: bool) -> Trial:
-    tile = CUTLASS if has_hopper_kernel("grouped_experts", make.device) else None
-    return trials.fused_moe(kind, tokens, tile, make, **traits)
+    tile: Tiling | None = CUTLASS if has_hopper_kernel("grouped_experts", make.device) else None
+    return mixtures.fused_moe(kind, tokens, tile, make, **traits)
 
 
 def long_chunk(shape: AttentionShape, make: Inputs) -> Trial:
     """A chunk that begins within its square and has a prefix, beside a sequence that decodes."""
     tokens, length = prefill.GRANULE // 8, 3 * prefill.GRANULE // 2
-    trial = trials.attention(shape._replace(window=False), tokens, length, make)
+    trial = paged.attention(shape._replace(window=False), tokens, length, make)
     chunks = [prefill.Chunk(0, 0, length - tokens, tokens)]
     available = prefill.is_available(make.device, make.dtype, shape.head_size)
     return replace(trial, op=partial(prefill.attend, chunks if available else []))
@@ -88,18 +87,15 @@ def _in_16_bits(prepare: Prepare, make: Inputs) -> Trial:
     return replace(trial, tolerance=max(trial.tolerance, TOLERANCE[dtype]))
 
 
+_TRIALS: dict[str, Prepare] = {
+    **{f"split {kind}": partial(split_matmul, kind, 33) for kind in ("int8", "fp8", "fp8-block")},
+    **{f"grouped {kind}": partial(grouped_experts, kind, 5) for kind in ("dense", "fp8-block")},
+    "cutlass_matmul": _cutlass_matmul,
+    "gather_keys": _gather_keys,
+    "merge_attention": _merge_attention,
+    "cudnn attention": partial(long_chunk, AttentionShape()),
+}
 HOPPER_TRIALS: dict[str, Prepare] = {
-    name: partial(_in_16_bits, prepare)
-    for name, prepare in {
-        **{
-            f"split {kind}": partial(split_matmul, kind, 33)
-            for kind in ("int8", "fp8", "fp8-block")
-        },
-        **{f"grouped {kind}": partial(grouped_experts, kind, 5) for kind in ("dense", "fp8-block")},
-        "cutlass_matmul": _cutlass_matmul,
-        "gather_keys": _gather_keys,
-        "merge_attention": _merge_attention,
-        "cudnn attention": partial(long_chunk, AttentionShape()),
-    }.items()
+    name: partial(_in_16_bits, prepare) for name, prepare in _TRIALS.items()
 }
 """The trials for any GPU. Where it lacks a library's kernel, they try what it uses instead."""

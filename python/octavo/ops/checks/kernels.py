@@ -2,15 +2,24 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from octavo import ops
 from octavo.ops import prefill, reference
-from octavo.ops.checks import hopper, trials
+from octavo.ops.checks import hopper
 from octavo.ops.checks.hopper import HOPPER_TRIALS
-from octavo.ops.checks.trials import TRIALS, AttentionShape, Prepare
+from octavo.ops.checks.trials import (
+    TRIALS,
+    AttentionShape,
+    Prepare,
+    mixtures,
+    paged,
+    products,
+    recurrent,
+    rowwise,
+)
 from octavo.ops.gemm.split import SplitLinear
 from octavo.ops.gemm.weight_only import MOST_TOKENS
 from octavo.ops.moe.experts import PackedExperts
@@ -47,25 +56,25 @@ def plain(op: str) -> Kernel:
 
 
 def sandwich_norm(into: ops.InputFormat | None = None) -> Kernel:
-    both = [partial(trials.sandwich_norm, into), trials.add_normed]
+    both: list[Prepare] = [partial(rowwise.sandwich_norm, into), rowwise.add_normed]
     name = f"sandwich_norm ({into})" if into else "sandwich_norm"
     return Kernel(name, both, [_apart("sandwich_norm")])
 
 
 def cache_writes(shape: AttentionShape) -> Kernel:
     name = f"rotate_and_cache ({_describe(shape)})"
-    return Kernel(name, [partial(trials.rotate_and_cache, shape)], [_torch("rotate_and_cache")])
+    return Kernel(name, [partial(paged.rotate_and_cache, shape)], [_torch("rotate_and_cache")])
 
 
 def attention(shape: AttentionShape) -> Kernel:
     """Attention, tried on a decode and a chunk that both split their keys, and a whole prompt."""
-    steps = [partial(trials.attention, shape, *each) for each in ((1, 1200), (19, 600), (70, 70))]
+    steps = [partial(paged.attention, shape, *each) for each in ((1, 1200), (19, 600), (70, 70))]
     name = f"attention ({_describe(shape)})"
     return Kernel(name, steps, [_portable("attention"), _torch("attention")])
 
 
 def select_entries(heads: int, width: int, cache_dtype: torch.dtype | None) -> Kernel:
-    trial = partial(trials.select_entries, heads, width, cache_dtype)
+    trial = partial(paged.select_entries, heads, width, cache_dtype)
     name = f"select_entries ({heads} x {width}, cache_dtype={cache_dtype})".replace("torch.", "")
     return Kernel(name, [trial], [_portable("select_entries"), _torch("select_entries")])
 
@@ -73,7 +82,7 @@ def select_entries(heads: int, width: int, cache_dtype: torch.dtype | None) -> K
 def attend_rows(group: int, width: int, value_size: int, cache_dtype: torch.dtype | None) -> Kernel:
     """Attention over rows, dense and sparse. Heads beyond two tiles' would show nothing new."""
     shape = min(group, 40), width, value_size
-    both = [partial(trials.attend_rows, shape, cache_dtype, sparse) for sparse in (False, True)]
+    both = [partial(paged.attend_rows, shape, cache_dtype, sparse) for sparse in (False, True)]
     name = f"attend_rows ({group} x {width} to {value_size}, cache_dtype={cache_dtype})"
     return Kernel(
         name.replace("torch.", ""), both, [_portable("attend_rows"), _torch("attend_rows")]
@@ -96,18 +105,18 @@ def linear(packed: ops.PackedLinear) -> Iterable[Kernel]:
 
 
 def _weight_only(codes: str) -> Iterator[Kernel]:
-    product = partial(partial, trials.linear, _WEIGHT_KINDS[codes])
+    product = partial(partial, products.linear, _WEIGHT_KINDS[codes])
     unpacking = Fallback("unpacking for BLAS", partial(fallbacks.withdraw, "mixed_matmul"))
     each_tile = [product(tokens) for tokens in (1, 17, 33)]
     yield Kernel(f"mixed_matmul ({codes})", each_tile, [_portable("mixed_matmul"), unpacking])
     packed = Fallback("mixed_matmul", partial(fallbacks.withdraw, "unpack"))
     yield Kernel(f"unpack ({codes})", [product(MOST_TOKENS + 1)], [packed])
     if codes in ops.BLOCK_TYPES:
-        yield Kernel(f"unpack ({codes} table)", [partial(trials.table, codes)], [])
+        yield Kernel(f"unpack ({codes} table)", [partial(products.table, codes)], [])
 
 
 def _dense(_: str) -> Iterator[Kernel]:
-    each_tile = [partial(trials.dense_matmul, *each) for each in trials.DENSE_SHAPES]
+    each_tile = [partial(products.dense_matmul, *each) for each in products.DENSE_SHAPES]
     yield Kernel("dense_matmul", each_tile, [_portable("dense_matmul")])
     own = Fallback("dense_matmul", partial(fallbacks.withdraw, "cutlass_matmul"))
     yield Kernel("cutlass_matmul", [hopper.same_bits, HOPPER_TRIALS["cutlass_matmul"]], [own])
@@ -118,12 +127,12 @@ def _w8a8(kind: str) -> Iterator[Kernel]:
     into = ops.InputFormat(dtype, by_block=kind == "fp8-block")
     wide = Fallback("16-bit inputs", partial(fallbacks.withdraw, "scaled_matmul"), repacks=True)
     for fused in "activate", "norm":
-        trial = partial(trials.quantize, fused, into)
+        trial = partial(rowwise.quantize, fused, into)
         yield Kernel(f"{fused}_and_quantize ({kind})", [trial], [wide])
-    gates = [partial(trials.gate_and_quantize, size, into) for size in (0, 128, 512)]
+    gates = [partial(rowwise.gate_and_quantize, size, into) for size in (0, 128, 512)]
     yield Kernel(f"gate_and_quantize ({kind})", gates, [_apart("gate_and_quantize")])
     yield sandwich_norm(into)
-    each_tile = [partial(trials.linear, kind, tokens) for tokens in (1, 130)]
+    each_tile = [partial(products.linear, kind, tokens) for tokens in (1, 130)]
     yield Kernel(f"scaled_matmul ({kind})", each_tile, [wide])
     whole = Fallback("scaled_matmul", partial(fallbacks.withdraw, "split_matmul"))
     split = [partial(hopper.split_matmul, kind, tokens) for tokens in (1, 33)]
@@ -140,27 +149,28 @@ def grouped_linear() -> Kernel:
 
 def scan(op: str, key_size: int, value_size: int) -> Kernel:
     """The kernel of `gated_delta_rule` or `mamba2_scan`, for states of this shape."""
-    trial = partial(trials.scan, op, key_size, value_size)
+    trial = partial(recurrent.scan, op, key_size, value_size)
     return Kernel(f"{op} ({key_size} x {value_size})", [trial], [_torch(op)])
 
 
 def kda(key_size: int, value_size: int, lower_bound: float) -> Kernel:
     """The kernel of `gated_delta_rule` with a decay for each channel."""
     name = f"gated_delta_rule (KDA, {key_size} x {value_size}, lower_bound={lower_bound})"
-    trial = partial(trials.kda, key_size, value_size, lower_bound)
+    trial = partial(recurrent.kda, key_size, value_size, lower_bound)
     return Kernel(name, [trial], [_torch("gated_delta_rule")])
 
 
 def experts(packed: PackedExperts, clamped: bool) -> Iterator[Kernel]:
     yield from map(plain, ("topk_softmax", "topk_sigmoid", "topk_softplus", "moe_align_block_size"))
-    traits = {"gated": packed.gated, "biased": packed.up_bias is not None, "clamped": clamped}
-    told = ["ungated"] * (not packed.gated) + ["biased"] * traits["biased"] + ["clamped"] * clamped
+    biased = packed.up_bias is not None
+    traits: dict[str, Any] = {"gated": packed.gated, "biased": biased, "clamped": clamped}
+    told = ["ungated"] * (not packed.gated) + ["biased"] * biased + ["clamped"] * clamped
     kinds = ["dense"] if takes_plain(packed) else []
     if packed.codes == "fp8":
         kinds = ["fp8", "fp8-block"]
     else:
         for codes in packed.all_codes:
-            trial = partial(trials.fused_moe, _WEIGHT_KINDS[codes], 13, **traits)
+            trial = partial(mixtures.fused_moe, _WEIGHT_KINDS[codes], 13, **traits)
             name = f"expert_matmul ({', '.join([codes, *told])})"
             each_tile = [partial(trial, tile) for tile in TILES]
             yield Kernel(name, each_tile, [_portable("expert_matmul")])

@@ -1,1 +1,0 @@
-"""The references of the larger groups of ops. `octavo.ops.reference` has them all."""
