@@ -149,6 +149,22 @@ def test_a_tensor_of_another_size_than_announced_is_not_taken(length, server, tr
     assert answer(server) == expected[0]
 
 
+def test_a_sender_that_skips_the_size_gets_an_error_and_harms_nobody(
+    server, trainer, talkers, expected
+):
+    trainer.post("/start_weight_update")
+    group = trainer._group._group
+    with pytest.raises(RuntimeError, match=r"502.*model.norm.weight.*its number of bytes"):
+        trainer._post_during(
+            lambda: group.broadcast(torch.ones(48), 0).wait(),
+            "/update_weights",
+            {"update_info": NORM},
+        )
+    assert answer(server) == expected[0]
+    TrainerClient(server.url, api_key=KEY).load_weights(talkers.stored)
+    assert answer(server) == expected[1]
+
+
 def test_a_group_that_never_answers_is_given_up(server, trainer, expected):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address, port = silent.getsockname()
@@ -168,6 +184,7 @@ def test_mistakes_are_named(server):
         ("/finish_weight_update", {}, "no update is open"),
         ("/update_weights", {"update_info": NORM | {"shapes": []}}, "one length"),
         ("/update_weights", {"update_info": NORM | {"dtype_names": ["load"]}}, "name of a dtype"),
+        ("/update_weights", {"update_info": NORM | {"shapes": [[2**39] * 2]}}, "fewer than"),
         ("/init_weight_transfer_engine", {}, "init_info"),
     ]:
         assert (found := failure(server, path, body)).startswith("400") and message in found

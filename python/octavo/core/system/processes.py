@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 from octavo.core.system import cores
@@ -19,9 +20,12 @@ class Child:
 
     `siblings` is how many such processes will compute on this machine's cores. Given its `place`
     among them, the child keeps to cores of its own, and so to the memory that is next to those.
+    It inherits the descriptors in `files`.
     """
 
-    def __init__(self, module: str, siblings: int = 1, place: int | None = None) -> None:
+    def __init__(
+        self, module: str, siblings: int = 1, place: int | None = None, files: Sequence[int] = ()
+    ) -> None:
         # Without the working folder on its path, the child imports exactly what the parent would.
         code = f"import sys; del sys.path[0]; from {module} import main; main()"
         threads = {"OMP_NUM_THREADS": str(cores.threads_each(siblings))} if siblings > 1 else {}
@@ -33,7 +37,7 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", code, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *files],
                 env=threads | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
 

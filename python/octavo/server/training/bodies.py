@@ -1,5 +1,6 @@
 """The bodies of the routes that move weights."""
 
+import math
 from typing import Annotated, Literal
 
 import torch
@@ -7,7 +8,8 @@ from msgspec import Meta, Struct
 
 from octavo.server.bodies import Body
 
-_Size = Annotated[int, Meta(ge=0, lt=2**40)]
+_MOST_ELEMENTS = 2**40
+_Size = Annotated[int, Meta(ge=0, lt=_MOST_ELEMENTS)]
 
 
 class InitInfo(Struct):
@@ -38,6 +40,8 @@ class UpdateInfo(Struct):
     def __post_init__(self) -> None:
         if not len(self.names) == len(self.dtype_names) == len(self.shapes):
             raise ValueError("names, dtype_names and shapes must have one length")
+        if any(math.prod(shape) >= _MOST_ELEMENTS for shape in self.shapes):
+            raise ValueError(f"a shape must have fewer than {_MOST_ELEMENTS} elements")
         for name in self.dtype_names:
             if not isinstance(vars(torch).get(name), torch.dtype):
                 raise ValueError(f"{name!r:.40} is not the name of a dtype, as bfloat16 is")

@@ -1,7 +1,7 @@
 """Receiving a trainer's weights.
 
-The server's own process is one member of the trainer's group, and hands each tensor on to every
-replica and rank. So no engine ever waits for a trainer, and a lost one costs only its update.
+The server is one `Member` of the trainer's group, and hands each tensor on to every replica and
+rank. So no engine ever waits for a trainer, and a lost one costs only its update.
 """
 
 import asyncio
@@ -9,18 +9,16 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from datetime import timedelta
 
 import torch
 from torch import Tensor
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from octavo.core.validation import InvalidValue
 from octavo.frontend.client.rollouts import Rollouts
-from octavo.frontend.transfer.group import WeightGroup
 from octavo.runner.device import resolve_device
 from octavo.server.errors import ApiError
 from octavo.server.training.bodies import InitInfo, UpdateInfo
+from octavo.server.training.member import Join, Member
 
 _logger = logging.getLogger("octavo")
 
@@ -32,23 +30,29 @@ class Receiver:
         self._rollouts = rollouts
         self._options = rollouts.training.options
         self._seconds = self._options.parallel.distributed_timeout_seconds
-        self._group: WeightGroup | None = None
+        self._member: Member | None = None  # It outlasts a group, since it takes seconds to start.
+        self._has_joined = False
         self._turn = asyncio.Lock()
         self._watch: asyncio.Task[None] | None = None
 
     async def join(self, info: InitInfo) -> None:
         async with self._call():
-            self._group = None
+            group = await asyncio.to_thread(self._group, info)
+            self._has_joined = False
             try:
-                joining = asyncio.to_thread(self._join, info)
-                self._group = await asyncio.wait_for(joining, self._seconds)
+                if not (self._member and self._member.is_alive):
+                    await self._end_member()
+                    self._member = await asyncio.to_thread(Member)
+                await asyncio.wait_for(asyncio.to_thread(self._member.join, group), self._seconds)
+                self._has_joined = True
             except (RuntimeError, OSError, asyncio.TimeoutError) as error:
+                await self._end_member()
                 where = f"{info.master_address}:{info.master_port}"
                 raise self._lost(f"cannot join the trainer's group at {where}", error) from None
 
     async def leave(self) -> None:
         async with self._call():
-            self._group = None
+            await self._end_member()
 
     async def start(self) -> None:
         async with self._call():
@@ -56,17 +60,16 @@ class Receiver:
 
     async def receive(self, info: UpdateInfo) -> None:
         async with self._call():
-            if self._group is None:
+            if not (self._member and self._has_joined):
                 raise InvalidValue("the server is in no group; call /init_weight_transfer_engine")
-            tensors = self._tensors(self._group, info)
+            tensors = self._tensors(self._member, info)
             try:
                 self._check_started()
                 await self._rollouts.load_weights(tensors)
             except Exception:
                 await self._rollouts.end_update(is_whole=False)
-                await asyncio.to_thread(
-                    deque, tensors, 0
-                )  # Or the trainer would wait to send them.
+                # Or the trainer would wait to send them.
+                await asyncio.to_thread(deque, tensors, 0)
                 raise
 
     async def finish(self) -> None:
@@ -98,21 +101,24 @@ class Receiver:
                 f"silence of {self._seconds:g} s (distributed_timeout_seconds)"
             )
 
-    def _join(self, info: InitInfo) -> WeightGroup:
+    async def _end_member(self) -> None:
+        member, self._member = self._member, None
+        if member:
+            await asyncio.to_thread(member.close)
+
+    def _group(self, info: InitInfo) -> Join:
         device = resolve_device("cpu" if info.backend == "gloo" else self._options.device.device)
         if info.backend == "nccl" and device.type != "cuda":
             raise InvalidValue("this server has no GPU; send from the CPU, with gloo", "init_info")
-        timeout = timedelta(seconds=self._seconds)
-        store = TCPStore(info.master_address, info.master_port, timeout=timeout)
-        return WeightGroup(store, info.rank_offset, info.world_size, device, self._seconds)
+        address, port = info.master_address, info.master_port
+        return Join(address, port, info.rank_offset, info.world_size, str(device), self._seconds)
 
-    def _tensors(self, group: WeightGroup, info: UpdateInfo) -> Iterator[tuple[str, Tensor]]:
+    def _tensors(self, member: Member, info: UpdateInfo) -> Iterator[tuple[str, Tensor]]:
         for name, dtype, shape in zip(info.names, info.dtype_names, info.shapes, strict=True):
             try:
-                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=group.device)
-                group.broadcast(tensor)
+                tensor = member.receive(shape, getattr(torch, dtype))
             except RuntimeError as error:
-                self._group = None
+                self._has_joined = False
                 raise self._lost(f"{name} did not arrive", error) from None
             yield name, tensor
 
