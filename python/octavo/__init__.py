@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from octavo.core.outputs import EmbeddingOutput as EmbeddingOutput
     from octavo.core.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
     from octavo.core.outputs import Logprob as Logprob
+    from octavo.core.outputs import PoolingOutput as PoolingOutput
+    from octavo.core.outputs import PoolingRequestOutput as PoolingRequestOutput
     from octavo.core.outputs import RequestOutput as RequestOutput
     from octavo.core.outputs import ScoringOutput as ScoringOutput
     from octavo.core.outputs import ScoringRequestOutput as ScoringRequestOutput
@@ -54,7 +56,9 @@ _HOMES = {
     "LoRARequest": "core.lora_request",
     "Logprob": "core.outputs",
     "ModelRegistry": "models.registry",
+    "PoolingOutput": "core.outputs",
     "PoolingParams": "core.pooling_params",
+    "PoolingRequestOutput": "core.outputs",
     "PromptType": "core.prompts",
     "RequestOutput": "core.outputs",
     "RequestOutputKind": "core.sampling_params",

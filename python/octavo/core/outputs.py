@@ -2,8 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from octavo.core.lora_request import LoRARequest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Output = TypeVar("Output")
 
 
 @dataclass(slots=True)
@@ -71,7 +77,7 @@ class RequestOutput:
     num_cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
     pooled: bytes | None = field(default=None, repr=False)
-    """Not public: what an `EmbeddingRequestOutput` is made from."""
+    """Not public: what a `PoolingRequestOutput` is made from."""
     encoder_prompt: str | None = None
     encoder_prompt_token_ids: list[int] | None = None
     """The encoder's input, for an encoder-decoder model. `prompt` is then the decoder's."""
@@ -89,6 +95,27 @@ class GenerationError(RuntimeError):
 
 
 @dataclass
+class PoolingOutput:
+    """An embedding, or a number for each label, as a float32 tensor."""
+
+    data: "Tensor"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and self.data.equal(other.data)
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Output]):
+    """The result of one input for a model that pools."""
+
+    request_id: str
+    outputs: Output
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass
 class EmbeddingOutput:
     """The embedding of one prompt."""
 
@@ -99,15 +126,8 @@ class EmbeddingOutput:
         return len(self.embedding)
 
 
-@dataclass
-class EmbeddingRequestOutput:
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
     """The result of one prompt for a model that embeds."""
-
-    request_id: str
-    outputs: EmbeddingOutput
-    prompt_token_ids: list[int]
-    num_cached_tokens: int = 0
-    finished: bool = True
 
 
 @dataclass
@@ -121,15 +141,8 @@ class ClassificationOutput:
         return len(self.probs)
 
 
-@dataclass
-class ClassificationRequestOutput:
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
     """The result of one prompt for a model that classifies."""
-
-    request_id: str
-    outputs: ClassificationOutput
-    prompt_token_ids: list[int]
-    num_cached_tokens: int = 0
-    finished: bool = True
 
 
 @dataclass
@@ -139,12 +152,5 @@ class ScoringOutput:
     score: float
 
 
-@dataclass
-class ScoringRequestOutput:
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
     """The result of one pair of a query and a document."""
-
-    request_id: str
-    outputs: ScoringOutput
-    prompt_token_ids: list[int]
-    num_cached_tokens: int = 0
-    finished: bool = True

@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 from msgspec import Meta
 from tqdm.auto import tqdm
 
@@ -23,6 +24,8 @@ from octavo.core.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
     GenerationError,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
 )
@@ -36,6 +39,7 @@ from octavo.frontend.base import Frontend
 from octavo.frontend.client.launch import start_engine
 from octavo.frontend.inputs.chat import Message
 from octavo.frontend.inputs.pairs import PairOptions
+from octavo.frontend.inputs.pooling import PoolingTask
 from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
 from octavo.frontend.llm_engine import LLMEngine
 from octavo.frontend.outputs.builder import OutputBuilder
@@ -46,6 +50,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Priorities = int | Sequence[int] | None
 Progress = bool | Callable[..., Any]
+Poolings = PoolingParams | Sequence[PoolingParams] | None
 
 _SHARD_BYTES = 2 << 30
 
@@ -82,31 +87,53 @@ class LLM(Frontend):
         self,
         prompts: Prompt | Sequence[Prompt],
         *,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        pooling_params: Poolings = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: Progress = True,
         lora_request: Loras = None,
     ) -> list[EmbeddingRequestOutput]:
         """Embed every prompt, batched, and return the outputs in the prompts' order."""
-        listed, embedder = _listed(prompts), self.embedder
-        each = _pooling_params(pooling_params, truncate_prompt_tokens, len(listed))
-        outputs = self._run(self._prepare(embedder.prepare, listed, each, lora_request), use_tqdm)
-        return list(map(embedder.output, outputs, each))
+        task, keep = self.embedder, truncate_prompt_tokens
+        pooled = self._pool(task, prompts, pooling_params, keep, lora_request, use_tqdm)
+        return [task.output(*each) for each in pooled]
 
     def classify(
         self,
         prompts: Prompt | Sequence[Prompt],
         *,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        pooling_params: Poolings = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: Progress = True,
         lora_request: Loras = None,
     ) -> list[ClassificationRequestOutput]:
         """Classify every prompt, batched, and return the outputs in the prompts' order."""
-        listed, task = _listed(prompts), self.classifier
-        each = _pooling_params(pooling_params, truncate_prompt_tokens, len(listed))
-        outputs = self._run(self._prepare(task.prepare, listed, each, lora_request), use_tqdm)
-        return list(map(task.output, outputs, each))
+        task, keep = self.classifier, truncate_prompt_tokens
+        pooled = self._pool(task, prompts, pooling_params, keep, lora_request, use_tqdm)
+        return [task.output(*each) for each in pooled]
+
+    def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: Poolings = None,
+        *,
+        pooling_task: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+        lora_request: Loras = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """The numbers of `embed` or of `classify`, whichever the model does, as tensors."""
+        task, keep = self.pooling_task, truncate_prompt_tokens
+        task.check_name(pooling_task, "pooling_task")
+        pooled = self._pool(task, prompts, pooling_params, keep, lora_request, use_tqdm)
+        return [
+            PoolingRequestOutput(
+                output.request_id,
+                PoolingOutput(torch.tensor(task.vector(output, params), dtype=torch.float32)),
+                output.prompt_token_ids,
+                output.num_cached_tokens,
+            )
+            for output, params in pooled
+        ]
 
     def score(
         self,
@@ -271,6 +298,20 @@ class LLM(Frontend):
         engine = start_engine(options, self._grammars)
         self._engine = engine
         return engine.limits
+
+    def _pool(
+        self,
+        task: PoolingTask,
+        prompts: Prompt | Sequence[Prompt],
+        params: Poolings,
+        keep: int | None,
+        loras: Loras,
+        use_tqdm: Progress,
+    ) -> Iterator[tuple[RequestOutput, PoolingParams]]:
+        listed = _listed(prompts)
+        each = _pooling_params(params, keep, len(listed))
+        outputs = self._run(self._prepare(task.prepare, listed, each, loras), use_tqdm)
+        return zip(outputs, each, strict=True)
 
     def _prepare(
         self,

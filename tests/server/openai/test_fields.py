@@ -44,6 +44,8 @@ ROUTES = {
     "/detokenize": "model tokens",
     "/v1/embeddings": f"""{POOLING} {MESSAGES} input encoding_format embed_dtype endianness
         dimensions""",
+    "/pooling": f"""{POOLING} {MESSAGES} input encoding_format embed_dtype endianness dimensions
+        task""",
     "/classify": f"{POOLING} {MESSAGES} input",
     "/score": f"{PAIRS} queries items text_1 text_2 data_1 data_2",
     "/rerank": f"{PAIRS} query top_n return_documents",

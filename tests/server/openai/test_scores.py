@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from octavo import AsyncLLM, PoolingParams
+from octavo import LLM, AsyncLLM, PoolingParams
 from octavo.core.validation import InvalidValue
 from octavo.server.options import ApiOptions
 from octavo.server.service import Service
@@ -87,6 +87,8 @@ def test_each_spelling_of_a_score_and_its_ranking(reranker):
         ("/rerank", {"query": "a", "documents": "b", "instruction": "c"}, "instruction"),
         ("/rerank", {"query": "a", "documents": "b", "priority": 1}, "priority"),
         ("/classify", {}, "input"),
+        ("/pooling", {"input": "a", "task": "token_classify"}, "task"),
+        ("/pooling", {"input": "a", "dimensions": 1}, "dimensions"),
         ("/v1/embeddings", {"input": "a"}, "model"),
     ],
     ids=lambda value: str(value)[:40],
@@ -127,6 +129,8 @@ def test_a_decoder_reads_messages_and_pairs_through_the_servers_template(tmp_pat
         (plain,) = post(service, "/classify", input=text, add_special_tokens=False)["data"]
         assert plain["probs"] == pytest.approx(logits.softmax(0).tolist(), abs=1e-3)
         assert plain["label"] == LABELS["id2label"][logits.argmax().item()]
+        (pooled,) = post(service, "/pooling", input=text, add_special_tokens=False)["data"]
+        assert pooled == {"object": "pooling", "index": 0, "data": plain["probs"]}
         messages = [{"role": "user", "content": "a"}]
         (chat,) = post(service, "/classify", messages=messages)["data"]
         text = "<s>user: a</s>Does it match?"
@@ -140,6 +144,7 @@ def test_the_other_fields_of_an_embedding():
     with AsyncLLM(tiny.MINILM) as llm:
         service = Service(llm, "tiny", ApiOptions(), capacity=8)
         expected = vector("b c")
+        assert post(service, "/pooling", input="b c", task="embed")["data"][0]["data"] == expected
         assert vector("a b c", truncate_prompt_tokens=4, truncation_side="left") == expected
         packed = vector("b c", encoding_format="base64", embed_dtype="float16", endianness="big")
         assert np.array_equal(np.frombuffer(base64.b64decode(packed), ">f2"), np.float16(expected))
@@ -147,3 +152,15 @@ def test_the_other_fields_of_an_embedding():
         assert vector("b c", use_activation=False) == raw != expected
         answer = post(service, "/score", queries="b c", documents=["b c", "owl"])
         assert scores(answer) == pytest.approx([1, np.dot(expected, vector("owl"))], abs=1e-6)
+
+
+def test_encode_gives_a_classifiers_numbers_as_a_tensor(tmp_path):
+    model, tokenizer = save(tmp_path, "llama", **LABELS)
+    with torch.no_grad():
+        (logits,) = model(**tokenizer("a b", return_tensors="pt")).logits
+    with LLM(str(tmp_path), dtype="float32") as llm:
+        (raw,) = llm.encode("a b", PoolingParams(use_activation=False), pooling_task="classify")
+        torch.testing.assert_close(raw.outputs.data, logits, atol=1e-3, rtol=0)
+        assert llm.encode("a b")[0].outputs != raw.outputs
+        with pytest.raises(InvalidValue, match="'classify'; leave pooling_task out"):
+            llm.encode("a b", pooling_task="token_embed")

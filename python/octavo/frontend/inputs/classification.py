@@ -36,15 +36,15 @@ class Classifier(PoolingTask):
             if getattr(params, name) is not None:
                 raise InvalidValue(f"{name} is for models that embed; leave it out", name)
 
-    def probs(self, output: RequestOutput, params: PoolingParams) -> list[float]:
+    def vector(self, output: RequestOutput, params: PoolingParams) -> _Numbers:
         logits = self._pooled(output).astype(np.float64)
         if self.classes.is_log_odds:
             logits = logits[1:] - logits[0]
         activation = "identity" if params.use_activation is False else self.classes.activation
-        return _ACTIVATIONS[activation](logits).tolist()
+        return _ACTIVATIONS[activation](logits)
 
     def output(self, output: RequestOutput, params: PoolingParams) -> ClassificationRequestOutput:
-        probs = ClassificationOutput(self.probs(output, params))
+        probs = ClassificationOutput(self.vector(output, params).tolist())
         return ClassificationRequestOutput(
             output.request_id, probs, output.prompt_token_ids, output.num_cached_tokens
         )

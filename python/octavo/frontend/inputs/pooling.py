@@ -1,5 +1,6 @@
 """Requests that generate no token, and whose one output carries the prompt's pooled state."""
 
+from abc import ABC, abstractmethod
 from typing import ClassVar
 
 import numpy as np
@@ -20,7 +21,7 @@ from octavo.models.info import ModelInfo
 _ONE_OUTPUT = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
-class PoolingTask:
+class PoolingTask(ABC):
     """Makes the requests of a model that pools. A subclass says what their outputs mean."""
 
     name: ClassVar[str]
@@ -39,8 +40,15 @@ class PoolingTask:
     def check_params(self, params: PoolingParams) -> None:
         if not isinstance(params, PoolingParams):
             raise InvalidValue(f"expected PoolingParams, not {type(params).__name__}")
-        if params.task not in (None, self.name):
-            raise InvalidValue(f"this model's task is {self.name!r}; leave task out", "task")
+        self.check_name(params.task, "task")
+
+    def check_name(self, asked: str | None, field: str) -> None:
+        if asked not in (None, self.name):
+            raise InvalidValue(f"this model's task is {self.name!r}; leave {field} out", field)
+
+    @abstractmethod
+    def vector(self, output: RequestOutput, params: PoolingParams) -> NDArray[np.floating]:
+        """The numbers that a request's pooled state stands for."""
 
     def prepare(self, request_id: str, prompt: Prompt, params: PoolingParams) -> PreparedRequest:
         """Tokenise and check a prompt. Raises `InvalidValue` if the engine could not run it."""

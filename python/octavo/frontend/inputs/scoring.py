@@ -66,7 +66,7 @@ class Scoring:
     def results(self, outputs: Sequence[RequestOutput]) -> list[ScoringRequestOutput]:
         task, params = self.task, self.params
         if isinstance(task, Classifier):
-            return [_result(task.probs(output, params)[0], output) for output in outputs]
+            return [_result(task.vector(output, params).item(), output) for output in outputs]
         count = len(self._queries)
         return [
             _result(float(unit(task.vector(a, params)) @ unit(task.vector(b, params))), a, b)

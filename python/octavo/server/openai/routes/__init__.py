@@ -8,7 +8,7 @@ from octavo.server.openai.routes import chat, classify, completions, embeddings,
 ENDPOINTS: list[Endpoint[Any]] = [
     completions.ENDPOINT,
     chat.ENDPOINT,
-    embeddings.ENDPOINT,
+    *embeddings.ENDPOINTS,
     classify.ENDPOINT,
     *scores.ENDPOINTS,
     tokens.TOKENIZE,

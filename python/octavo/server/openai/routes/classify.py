@@ -15,7 +15,7 @@ async def classify(context: RequestContext, body: ClassifyBody) -> Json:
     classifier, params = context.service.llm.classifier, body.params()
 
     def result(index: int, output: RequestOutput) -> Json:
-        probs = classifier.probs(output, params)
+        probs = classifier.vector(output, params).tolist()
         label = classifier.classes.labels[probs.index(max(probs))]
         return {"index": index, "label": label, "probs": probs, "num_classes": len(probs)}
 
