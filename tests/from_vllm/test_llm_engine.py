@@ -6,6 +6,7 @@ import pytest
 
 from octavo import LLM, RequestOutputKind, SamplingParams
 from octavo.core.outputs import GenerationError
+from octavo.v1.metrics.reader import Counter, Gauge, Vector
 
 PROMPTS = [{"prompt_token_ids": [5, 6, 7 + i] * (i + 1)} for i in range(3)]
 PARAMS = SamplingParams(n=2, seed=1, max_tokens=5, ignore_eos=True, prompt_logprobs=0)
@@ -73,6 +74,25 @@ def test_an_interrupted_step_does_not_leave_the_loop_spinning(llm, monkeypatch):
     with pytest.raises(GenerationError, match="interrupted"):
         engine.step()
     assert not engine.has_unfinished_requests()
+
+
+def test_metrics_count_calls_steps_and_drafts(tiny_llama):
+    drafts = {"model": str(tiny_llama), "num_speculative_tokens": 2}
+    prompt = {"prompt_token_ids": list(range(5, 45))}
+    with LLM(tiny_llama, skip_tokenizer_init=True, speculative_config=drafts) as llm:
+        params = SamplingParams(n=2, seed=1, max_tokens=9, ignore_eos=True)
+        (output,) = llm.generate(prompt, params, use_tqdm=False)
+        llm.llm_engine.add_request("a", prompt, params)
+        assert any(m.value for m in llm.get_metrics() if m.name == "vllm:num_requests_waiting")
+        samples = output.outputs + run(llm.llm_engine)[-1].outputs
+        found = {each.name.removeprefix("vllm:"): each for each in llm.get_metrics()}
+    accepted = sum(sample.num_accepted_draft_tokens for sample in samples)
+    counters = {"prompt_tokens": 80, "prefix_cache_hits": 32, "generation_tokens": 36}
+    for name, value in (counters | {"spec_decode_num_accepted_tokens": accepted}).items():
+        assert isinstance(found[name], Counter) and found[name].value == value, name
+    by_position = found["spec_decode_num_accepted_tokens_per_pos"]
+    assert isinstance(by_position, Vector) and sum(by_position.values) == accepted
+    assert isinstance(found["num_requests_running"], Gauge)
 
 
 def test_the_paths_of_plain_types_load_no_torch():

@@ -42,6 +42,7 @@ from octavo.frontend.inputs.pairs import PairOptions
 from octavo.frontend.inputs.pooling import PoolingTask
 from octavo.frontend.inputs.requests import CheckedParams, PreparedRequest
 from octavo.frontend.llm_engine import LLMEngine
+from octavo.frontend.metrics import Metric, Tokens, snapshot
 from octavo.frontend.outputs.builder import OutputBuilder
 from octavo.frontend.saving import save_sharded_state
 from octavo.frontend.training import Tag, Training, Weights
@@ -273,6 +274,11 @@ class LLM(Frontend):
         """The engine, to be stepped by hand."""
         return LLMEngine(self)
 
+    def get_metrics(self) -> list[Metric]:
+        """The gauges and counters of the server's `/metrics`. Tokens count once a request ends."""
+        with self._exclusive(stepping=True) as engine:
+            return snapshot(self._options.model.model, engine.stats(), self._tokens)
+
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
         return self.requests.tokenizer.original()
@@ -294,6 +300,7 @@ class LLM(Frontend):
         self._training = Training(options, by_reference=not options.parallel.has_workers)
         self._lock = threading.Lock()
         self._interrupted = False
+        self._tokens = Tokens()
         self._ids = map(str, itertools.count())
         engine = start_engine(options, self._grammars)
         self._engine = engine
@@ -355,7 +362,9 @@ class LLM(Frontend):
                         engine.submit(abort)
                     if builder.finished:
                         progress.update()
-        outputs = [builder.whole() for builder in builders.values()]
+            outputs = [builder.whole() for builder in builders.values()]
+            for output in outputs:
+                self._tokens.count(output)
         for i, request_id in enumerate(builders):
             if request_id in failures:
                 raise GenerationError(f"prompts[{i}]: {failures[request_id]}", outputs)

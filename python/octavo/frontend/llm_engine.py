@@ -151,7 +151,10 @@ class LLMEngine:
         return self._llm._exclusive(stepping=True)
 
     def _end(self, engine: AnyEngine, engine_id: str) -> None:
-        del self._engine_ids[self._open.pop(engine_id).name]
+        request = self._open.pop(engine_id)
+        del self._engine_ids[request.name]
+        if request.has_begun:
+            self._llm._tokens.count(request.builder.whole())
         engine.submit(Abort(engine_id))
         if not self._open:
             engine.drain()  # Leaves it idle for the `LLM`.

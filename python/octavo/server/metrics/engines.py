@@ -6,44 +6,9 @@ from collections.abc import Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from octavo.core.messages import EngineStats
+from octavo.frontend.metrics import BY_POSITION, COUNTERS, GAUGES, TOKEN_COUNTERS, cache_use
 from octavo.server.metrics.requests import LABELS, RequestMetrics
 from octavo.server.service import Service
-
-# A metric's name, the field that it shows, and its help.
-_GAUGES = [
-    ("num_requests_running", "running", "Sequences that hold pages."),
-    ("num_requests_waiting", "waiting", "Sequences in the queue."),
-    ("kv_offload_host_bytes", "offload_host_bytes", "Bytes of prefixes in host memory."),
-]
-_COUNTERS = [
-    ("num_preemptions", "preemptions", "Sequences put back in the queue."),
-    ("engine_restarts", "restarts", "Engines started in place of one that died."),
-    ("spec_decode_num_drafts", "draft_rounds", "Runs of drafts checked."),
-    ("spec_decode_num_draft_tokens", "draft_tokens", "Tokens drafted."),
-    ("spec_decode_num_accepted_tokens", "accepted_drafts", "Drafts accepted."),
-    ("external_prefix_cache_queries", "offload_sought", "Prompt tokens sought in lower tiers."),
-    ("external_prefix_cache_hits", "offload_loaded", "Prompt tokens loaded from them."),
-    ("kv_offload_skipped_tokens", "offload_skipped", "Found, but faster to compute."),
-    ("kv_offload_written_bytes", "offload_written_bytes", "Bytes written to disk."),
-    ("kv_offload_dropped_bytes", "offload_dropped_bytes", "Bytes that missed a tier."),
-    ("kv_offload_disk_errors", "offload_disk_errors", "Failed writes, and damaged files."),
-]
-_BY_POSITION = [
-    ("spec_decode_num_verified_tokens_per_pos", "drafts_by_position", "Drafts, by position."),
-    ("spec_decode_num_accepted_tokens_per_pos", "accepted_by_position", "Those accepted."),
-]
-_TOKEN_COUNTERS = [
-    ("prompt_tokens", "prompt", "Prompt tokens, cached or not."),
-    ("prompt_tokens_cached", "cached", "Prompt tokens that were cached."),
-    ("prefix_cache_queries", "prompt", "Prompt tokens looked up."),
-    ("prefix_cache_hits", "cached", "Prompt tokens found in the cache."),
-    ("generation_tokens", "generated", "Tokens generated."),
-]
-
-
-def cache_use(stats: EngineStats) -> float:
-    """The share that is held of the pages, or of the recurrent states if that is more."""
-    return max(stats.pages_held / max(stats.pages, 1), stats.slots_held / max(stats.slots, 1))
 
 
 class EngineMetrics:
@@ -57,9 +22,9 @@ class EngineMetrics:
         stats = [reported.get(replica, EngineStats()) for replica in range(len(labels))]
         sources: Sequence[object]
         for family, table, sources in (
-            (GaugeMetricFamily, _GAUGES, stats),
-            (CounterMetricFamily, _COUNTERS, stats),
-            (CounterMetricFamily, _TOKEN_COUNTERS, self._requests.tokens),
+            (GaugeMetricFamily, GAUGES, stats),
+            (CounterMetricFamily, COUNTERS, stats),
+            (CounterMetricFamily, TOKEN_COUNTERS, self._requests.tokens),
         ):
             for name, field, help in table:
                 metric = family(f"vllm:{name}", help, labels=LABELS)
@@ -75,7 +40,7 @@ class EngineMetrics:
             yield self._adapters()
 
     def _by_position(self, stats: list[EngineStats]) -> Iterator[Metric]:
-        for name, field, help in _BY_POSITION:
+        for name, field, help in BY_POSITION:
             metric = CounterMetricFamily(f"vllm:{name}", help, labels=[*LABELS, "position"])
             for own, source in zip(self._requests.labels, stats, strict=True):
                 for position, count in enumerate(getattr(source, field)):

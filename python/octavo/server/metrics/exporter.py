@@ -6,9 +6,10 @@ import time
 
 from prometheus_client import CollectorRegistry, disable_created_metrics, generate_latest
 
-from octavo.server.metrics.engines import EngineMetrics, cache_use
+from octavo.frontend.metrics import Tokens, cache_use
+from octavo.server.metrics.engines import EngineMetrics
 from octavo.server.metrics.processes import ProcessTree
-from octavo.server.metrics.requests import RequestMetrics, Tokens
+from octavo.server.metrics.requests import RequestMetrics
 from octavo.server.service import Service
 
 _HISTOGRAM_SECONDS = 1.0

@@ -2,13 +2,13 @@
 
 import collections
 import time
-from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Histogram
 
 from octavo.core.messages import Request
 from octavo.core.outputs import RequestOutput
 from octavo.frontend.client.streams import Timeline
+from octavo.frontend.metrics import Tokens
 from octavo.server.service import Service
 
 LABELS = ["model_name", "engine"]
@@ -21,20 +21,6 @@ _NEXT_TOKEN += [10, 20, 40, 80]
 _PHASE = [0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960]
 _PHASE += [1920, 7680]
 _ONE_TWO_FIVE = [digit * 10**power for power in range(10) for digit in (1, 2, 5)]
-
-
-@dataclass
-class Tokens:
-    """Totals of tokens."""
-
-    prompt: int = 0
-    cached: int = 0
-    generated: int = 0
-
-    def __add__(self, other: "Tokens") -> "Tokens":
-        return Tokens(
-            self.prompt + other.prompt, self.cached + other.cached, self.generated + other.generated
-        )
 
 
 class RequestMetrics:

@@ -1,0 +1,1 @@
+"""vLLM's paths to its metrics."""
