@@ -39,6 +39,7 @@ vllm serve google/gemma-3-4b-it --served-model-name gemma --disable-log-stats --
 vllm serve Qwen/Qwen2.5-7B-Instruct --allowed-origins '["*"]' --allowed-methods '["*"]' --enable-request-id-headers --enable-prompt-tokens-details  # {allowed-origins: ['["*"]']}
 vllm serve Qwen/Qwen2.5-7B-Instruct --generation-config vllm --override-generation-config '{"temperature": 0.6}' --structured-outputs-config.backend guidance  # {generation-config: vllm, override-generation-config: {temperature: 0.6}}
 vllm serve Qwen/Qwen2.5-7B-Instruct --tensor-parallel 2 --gpu-memory-util 0.8 --kv-cache-memory 12G --disable-custom-all-reduce  # {tensor-parallel-size: 2, gpu-memory-utilization: 0.8, kv-cache-memory-bytes: 12884901888}
+vllm serve Qwen/Qwen3-8B --chat-template-content-format string --return-tokens-as-token-ids --enable-force-include-usage --allow-credentials --allowed-origins https://app.example  # {chat-template-content-format: string, return-tokens-as-token-ids: true, enable-force-include-usage: true, allow-credentials: true, allowed-origins: ['https://app.example']}
 vllm serve Qwen/Qwen3-0.6B --max-model-len auto --attention-backend FLASHINFER --model-impl vllm --performance-mode throughput  # {model-impl: octavo}
 vllm serve meta-llama/Llama-3.1-8B --load-format runai_streamer --download-dir models --hf-token hf_example --cpu-offload-gb 0 --quantization None  # {load-format: safetensors, download-dir: models}
 vllm serve Qwen/Qwen3-8B --kv-offloading-size 16 --kv-offloading-backend native --disable-hybrid-kv-cache-manager  # {kv-offloading-size: 16}

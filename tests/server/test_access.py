@@ -57,6 +57,20 @@ def test_which_pages_get_in(options, request_line, headers, admitted):
     assert (send.call_args_list[0].args[0]["status"] != 403) == admitted
 
 
+@pytest.mark.parametrize("allowed", [False, True])
+def test_credentials_are_allowed_only_if_asked_and_for_named_origins(allowed):
+    options = HttpOptions(allowed_origins=["https://p.io"], allow_credentials=allowed)
+    app = build_app(mock.MagicMock(llm=mock.AsyncMock()), mock.MagicMock(), options)
+    scope = {"type": "http", "scheme": "http", "method": "GET", "path": "/version"}
+    scope |= {"query_string": b"", "headers": Headers({"Origin": "https://p.io"}).raw}
+    asyncio.run(app(scope, mock.AsyncMock(), send := mock.AsyncMock()))
+    headers = Headers(raw=send.call_args_list[0].args[0]["headers"])
+    assert ("access-control-allow-credentials" in headers) == allowed
+    for anyone in '["*"]', "null":
+        with pytest.raises(ValueError, match="name each origin"):
+            HttpOptions(allowed_origins=[anyone], allow_credentials=True)
+
+
 @pytest.mark.parametrize("salt", [None, "s" * 1_000_000], ids=["unsalted", "salted"])
 def test_keys_share_no_cached_prefix(server, salt):
     def cached(key):

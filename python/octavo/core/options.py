@@ -20,6 +20,7 @@ from octavo.core.validation import (
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 T = TypeVar("T")
+ContentFormat = Literal["auto", "string", "openai"]
 
 
 def option(default: T, help: str) -> T:
@@ -110,6 +111,11 @@ class FrontendOptions(OptionGroup):
         "slow takes transformers' Python or SentencePiece tokenizer, and is refused if the model "
         "has none. deepseek_v32 and deepseek_v4 take the built-in chat template of that name, as "
         "auto does for such a model if it has no template.",
+    )
+    chat_template_content_format: ContentFormat = option(
+        "auto",
+        "How a message's text reaches the chat template: as a string, or with openai as a list of "
+        "one part. auto finds what the template takes. Images always come as it takes them.",
     )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     seed: Seed = option(0, "Seeds the requests that have no seed of their own.")

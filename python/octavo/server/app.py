@@ -92,7 +92,11 @@ def _add_middleware(app: FastAPI, apis: Apis, options: HttpOptions) -> None:
         app.add_middleware(RequireKey, apis=apis, keys=keys)
     if origins := options.origins():  # Outside the key, since a browser's preflight carries none.
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_credentials=options.allow_credentials,
         )
     private = is_loopback(options.host) and not (keys or options.root_path)
     app.add_middleware(RequireOrigin, apis=apis, allowed=origins, private=private)

@@ -42,6 +42,12 @@ class ApiOptions(OptionGroup):
         "How the model marks its reasoning; none leaves that in the content. Default: as its chat "
         "template and tokens show.",
     )
+    return_tokens_as_token_ids: bool = option(
+        False, "The default of the requests' field of this name: logprobs name a token token_id:N."
+    )
+    enable_force_include_usage: bool = option(
+        False, "Every stream ends with its usage. Each chunk of a chat or completion has it too."
+    )
     lora_modules: tuple[str, ...] = option(
         (), "Adapters, each as name=path. A request chooses one by giving its name as the model."
     )
@@ -115,6 +121,9 @@ class HttpOptions(OptionGroup):
     allowed_origins: tuple[str, ...] = option(
         (), "The origins whose pages may call the server from a browser, or *."
     )
+    allow_credentials: bool = option(
+        False, "Those pages may send cookies and client certificates. Each origin must be named."
+    )
     ssl_keyfile: str | None = option(None, "The private key, if it is not in the certificate file.")
     ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate, in PEM.")
     ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
@@ -145,7 +154,13 @@ class HttpOptions(OptionGroup):
             raise InvalidValue("ssl_cert_reqs needs ssl_ca_certs too", "ssl_cert_reqs")
         if self.port and self.metrics_port == self.port:
             raise InvalidValue("metrics_port must differ from port, or be left out", "metrics_port")
-        self.origins()  # A mistake is found before the model loads.
+        origins = self.origins()  # A mistake is found before the model loads.
+        if self.allow_credentials and {"*", "null"} & set(origins):
+            raise InvalidValue(
+                "allow_credentials would let any page act as its visitor; drop it, or name each "
+                "origin in allowed_origins",
+                "allow_credentials",
+            )
 
     def keys(self) -> tuple[str, ...]:
         """The API keys, from the flag or else the environment."""

@@ -285,3 +285,15 @@ def test_a_model_with_phis_tokens_is_taught_to_use_them():
 def test_calls_that_are_no_list_are_refused(render):
     with pytest.raises(ValueError, match="tool_calls"):
         render("plain", [says("assistant", "", tool_calls="g")])
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"), [("auto", "Hi"), ("string", "Hi"), ("openai", "[Hi]")]
+)
+def test_the_format_of_the_content_can_be_chosen(tokenizer, content, expected):
+    source = (
+        "{% for m in messages %}"
+        "{{ m.content if m.content is string else '[' + m.content[0].text + ']' }}{% endfor %}"
+    )
+    chat = Chat(SimpleNamespace(tokenizer=tokenizer, placeholder=None), content)
+    assert chat.prompt([says("user", "Hi")], chat_template=source)["prompt"] == expected

@@ -11,6 +11,8 @@ from octavo.engine.engine import Engine
 from octavo.server.context import RequestContext
 from octavo.server.errors import ApiError
 from octavo.server.openai.routes import ENDPOINTS
+from octavo.server.options import ApiOptions
+from octavo.server.service import Service
 from octavo.server.threads import ThreadPool
 
 
@@ -111,3 +113,20 @@ def test_long_work_takes_turns_in_its_pool(monkeypatch):
     pool, order = ThreadPool(1), []
     assert asyncio.run(both()) == [["a", "b"], ["x", "y"]]
     assert order == ["a", "x", "b", "y"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/completions", {"prompt": "Hi", "logprobs": 0}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "logprobs": 1}),
+    ],
+)
+def test_the_server_can_name_tokens_by_id_and_force_usage(service, path, fields):
+    options = ApiOptions(return_tokens_as_token_ids=True, enable_force_include_usage=True)
+    service, fields = Service(service.llm, "tiny", options, capacity=8), fields | {"max_tokens": 1}
+    assert "token_id:" in str(ask(service, path, **fields))
+    assert "token_id:" not in str(ask(service, path, return_tokens_as_token_ids=False, **fields))
+    *_, text, last = ask(service, path, stream=True, **fields)
+    assert text["usage"] == last["usage"] and last["usage"]["completion_tokens"] == 1
+    assert text["choices"] and not last["choices"]

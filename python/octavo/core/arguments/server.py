@@ -4,10 +4,6 @@ from octavo.core.arguments.rows import accept, accepted, becomes, joined, off, r
 
 _REQUESTS = [
     refused(
-        "Leave it out: text reaches the template as one string, and images as it takes them.",
-        chat_template_content_format="auto",
-    ),
-    refused(
         "A request never brings a template; use `--chat-template`.",
         trust_request_chat_template=False,
     ),
@@ -25,8 +21,6 @@ _REQUESTS = [
         anthropic_disabled_thinking_effort="auto",
     ),
     refused("A reply's role is always `assistant`; leave it out.", response_role="assistant"),
-    refused("Set the request's field of that name.", return_tokens_as_token_ids=False),
-    refused("Set the request's `stream_options.include_usage`.", enable_force_include_usage=False),
     refused("Leave the tools out of such a request.", exclude_tools_when_tool_choice_none=False),
     refused("Choose a built-in format with `--tool-call-parser`.", tool_parser_plugin=None),
     refused("Set `strict` on each tool.", tool_strict_level="auto"),
@@ -76,7 +70,6 @@ _HTTP = [
             accept("`--log-level` sets the level of the whole log."),
         ),
     },
-    refused("Pages send the API key, not cookies; leave it out.", allow_credentials=False),
     refused(
         "Restart the server when its certificate changes, or end TLS in a proxy.",
         enable_ssl_refresh=False,

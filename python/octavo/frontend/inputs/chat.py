@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+from octavo.core.options import ContentFormat
 from octavo.core.prompts import TextPrompt
 from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.processors.text import InputProcessor
@@ -27,9 +28,9 @@ _CACHED_TEMPLATES = 16
 class Chat:
     """Renders conversations. Each template, the model's or a caller's, is probed only once."""
 
-    def __init__(self, processor: InputProcessor) -> None:
+    def __init__(self, processor: InputProcessor, content: ContentFormat = "auto") -> None:
         self._processor = processor
-        self._probed = lru_cache(_CACHED_TEMPLATES)(ChatTemplate)
+        self._probed = lru_cache(_CACHED_TEMPLATES)(partial(ChatTemplate, content=content))
 
     def probe(self) -> None:
         """Probe the model's template now, if it has one, so that no request waits for that."""

@@ -71,7 +71,7 @@ class RequestFactory:
     ) -> None:
         self.limits = limits
         self.processor = processor
-        self.chat = Chat(processor)
+        self.chat = Chat(processor, options.frontend.chat_template_content_format)
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._max_logprobs = min(options.frontend.max_logprobs, limits.vocab_size)

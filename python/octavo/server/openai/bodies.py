@@ -76,7 +76,7 @@ class GenerationBody(Body, kw_only=True):
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     structured_outputs: StructuredOutputsParams | None = None
     response_format: ResponseFormat | None = None
     guided_json: Json | str | None = None
@@ -121,6 +121,10 @@ class GenerationBody(Body, kw_only=True):
             if self.guided_whitespace_pattern is not None:
                 given = replace(given, whitespace_pattern=self.guided_whitespace_pattern)
         return Constraint(given, name)
+
+    def names_tokens_by_id(self, service: Service) -> bool:
+        asked = self.return_tokens_as_token_ids
+        return service.options.return_tokens_as_token_ids if asked is None else asked
 
     def options(self, service: Service) -> GenerationOptions:
         service.llm.streams.check_engine()  # Without an engine, no field is to blame.

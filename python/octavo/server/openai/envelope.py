@@ -41,6 +41,8 @@ class Envelope:
         self._id = f"{id_prefix}-{context.id}"
         self._model = body.model or context.service.names[0]
         self._options = body.stream_options or StreamOptions()
+        if context.service.options.enable_force_include_usage:
+            self._options = StreamOptions(include_usage=True, continuous_usage_stats=True)
 
     async def whole(self, kind: str, outputs: AsyncGenerator[Rendered, None]) -> Json:
         async with aclosing(outputs):

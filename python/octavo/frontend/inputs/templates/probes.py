@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from octavo.core.options import ContentFormat
 from octavo.frontend.inputs.templates.dialect import REASONING_KEYS, Dialect, Json
 from octavo.frontend.parsers.formats import HERMES, ToolFormat
 from octavo.frontend.parsers.recognition import (
@@ -62,13 +63,15 @@ class Prober:
     `tokens` are the model's added tokens.
     """
 
-    def __init__(self, render: Render, with_tools: bool, tokens: Set[str]) -> None:
+    def __init__(
+        self, render: Render, with_tools: bool, tokens: Set[str], content: ContentFormat
+    ) -> None:
         self._render = render
         self._tokens = tokens
         self._own_format = format_of_vocabulary(tokens)
         self._tools = _TOOLS if with_tools else None
         self.dialect = Dialect()
-        self._probe_content()
+        self._probe_content(content)
         self._probe_tools()
         self._probe_roles()
         self._probe_calls()
@@ -101,8 +104,10 @@ class Prober:
         reply = prompt.rpartition(USER["content"])[2]
         return format_of_call(reply, "probe_called", {"key": "probe_value"})
 
-    def _probe_content(self) -> None:
-        if not self._shows([USER]) and self._shows([USER], strings=False):
+    def _probe_content(self, content: ContentFormat) -> None:
+        if content != "auto":
+            self._set(strings=content == "string")
+        elif not self._shows([USER]) and self._shows([USER], strings=False):
             self._set(strings=False)
         text = {"type": "text", "text": USER["content"]}
         pictured = [USER | {"content": [{"type": "image"}, text]}]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from octavo.core.options import ContentFormat
 from octavo.core.validation import InvalidValue
 from octavo.frontend.inputs.templates.dialect import Json
 from octavo.frontend.inputs.templates.probes import USER, Prober
@@ -23,13 +24,20 @@ class ChatTemplate:
     """A probed chat template, either for conversations with tools or for those without."""
 
     def __init__(
-        self, tokenizer: Tokenizer, source: str, with_tools: bool, variables: Json | None = None
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        with_tools: bool,
+        variables: Json | None = None,
+        *,
+        content: ContentFormat,
     ) -> None:
         self._tokenizer = tokenizer
         self._source = source
         self._with_tools = with_tools
+        self._content = content
         tokens = set(tokenizer.added.values())
-        prober = Prober(partial(self._attempt, **variables or {}), with_tools, tokens)
+        prober = Prober(partial(self._attempt, **variables or {}), with_tools, tokens, content)
         self._needs_variables = variables is None and not prober.render([USER])
         self.dialect = prober.dialect
         self._thinking = Thinking(prober)
@@ -39,7 +47,9 @@ class ChatTemplate:
     def given(self, variables: Json) -> "ChatTemplate":
         """This template, probed again with a caller's variables if it renders nothing without."""
         if self._needs_variables and variables:
-            return ChatTemplate(self._tokenizer, self._source, self._with_tools, variables)
+            return ChatTemplate(
+                self._tokenizer, self._source, self._with_tools, variables, content=self._content
+            )
         return self
 
     def tool_format(self, name: ToolParserName | None = None) -> ToolFormat | None:

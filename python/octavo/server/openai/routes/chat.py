@@ -71,7 +71,8 @@ async def chat(context: RequestContext, body: ChatBody) -> Json | EventStream:
     except InvalidValue as error:
         error.field = _own_name(error.field, body)
         raise
-    renderer, envelope = _Renderer(body, turn), Envelope(context, body, "chatcmpl")
+    renderer = _Renderer(body, turn, body.names_tokens_by_id(context.service))
+    envelope = Envelope(context, body, "chatcmpl")
     outputs = turn.run(renderer.render)
     if body.stream:
         return envelope.stream("chat.completion.chunk", outputs, renderer.prompt_fields)
@@ -106,12 +107,12 @@ def _echo(body: ChatBody) -> str:
 class _Renderer:
     """Turns chat updates into choices: with a delta if streamed, and else with a message."""
 
-    def __init__(self, body: ChatBody, turn: ChatTurn) -> None:
+    def __init__(self, body: ChatBody, turn: ChatTurn, by_id: bool) -> None:
         self._body = body
         self._n = turn.prepared.params.n
         self._key = "delta" if body.stream else "message"
         self._is_plain = turn.reply.is_plain
-        self._token_names = TokenNames(turn.prepared.tokenizer, body.return_tokens_as_token_ids)
+        self._token_names = TokenNames(turn.prepared.tokenizer, by_id)
         self._begun = False
         self.prompt_fields: Json = {}
         """vLLM's extra fields of a whole response, or of a stream's first chunk."""

@@ -41,7 +41,8 @@ async def complete(context: RequestContext, body: CompletionBody) -> Json | Even
     settings = {"logprobs": body.logprobs} | _scoring(body)
     options, constraint = body.options(context.service), body.constraint()
     batch = await prepare(context, options, prompts, constraint, **settings)
-    renderers = [_Renderer(body, prepared, position) for position, prepared in enumerate(batch)]
+    by_id = body.names_tokens_by_id(context.service)
+    renderers = [_Renderer(body, each, position, by_id) for position, each in enumerate(batch)]
     outputs = Generation(context, options, batch, constraint).run(
         lambda position, output, usage: renderers[position].render(output, usage)
     )
@@ -83,11 +84,13 @@ def _scoring(body: CompletionBody) -> Json:
 class _Renderer:
     """Turns one prompt's outputs into choices. Each sample's first also describes the prompt."""
 
-    def __init__(self, body: CompletionBody, prepared: PreparedRequest, position: int) -> None:
+    def __init__(
+        self, body: CompletionBody, prepared: PreparedRequest, position: int, by_id: bool
+    ) -> None:
         self._body = body
         self._prepared = prepared
         self._first_index = position * prepared.params.n
-        self._token_names = TokenNames(prepared.tokenizer, body.return_tokens_as_token_ids)
+        self._token_names = TokenNames(prepared.tokenizer, by_id)
         self._begun: dict[int, CompletionLogprobs] = {}
         self._prompt_logprobs: Any = None
 

@@ -169,7 +169,7 @@ async def _stream(
         await _prepare(context, work.jobs()),
         LiveText(work.transcript),
         head,
-        usage_apart=body.stream_include_usage,
+        usage_apart=body.stream_include_usage or context.service.options.enable_force_include_usage,
         usage_always=body.stream_continuous_usage_stats,
     )
     return EventStream(events, error_events)
