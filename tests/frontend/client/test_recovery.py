@@ -10,6 +10,7 @@ from unittest.mock import Mock
 
 import psutil
 import pytest
+import torch
 import transformers
 from PIL import Image
 
@@ -120,6 +121,13 @@ def assert_resumes(llm, batch, monkeypatch, steps):
 def test_every_kind_of_request_resumes(tiny_llava, monkeypatch):
     with on_threads(tiny_llava, max_num_batched_tokens=64) as llm:
         assert_resumes(llm, prepare(llm, KINDS + TEXT_KINDS), monkeypatch, {1, 12, 45})
+
+
+def test_a_weight_that_is_refused_bars_no_restart(tiny_llama, monkeypatch):
+    with on_threads(tiny_llama, skip_tokenizer_init=True) as llm:
+        with pytest.raises(ValueError, match="no weight colour"):
+            asyncio.run(llm.load_weights({"colour": torch.ones(3)}))
+        assert_resumes(llm, prepare(llm, KINDS[:2]), monkeypatch, {3})
 
 
 def test_embeddings_are_computed_again(tiny_llama, monkeypatch):

@@ -62,15 +62,19 @@ class Rollouts:
                 raise InvalidValue(obstacle)
 
     async def load_weights(self, weights: Weights) -> None:
-        loads = self.training.loads(weights)
+        loads, barriers = self.training.loads(weights), self._streams.restart_barriers
         async with self._still("wait"):
             while load := await asyncio.to_thread(next, loads, None):
-                self._streams.restart_barriers.add(_REPLACED)
-                was_partial, self._is_partial = self._is_partial, True
+                was_replaced, was_partial = _REPLACED in barriers, self._is_partial
+                barriers.add(_REPLACED)
+                self._is_partial = True
                 try:
                     await self._run(load)
-                except InvalidValue:  # The tensor to blame has changed nothing.
-                    self._is_partial = was_partial or len(load.tensors) > 1
+                except InvalidValue:
+                    if len(load.tensors) == 1:  # The tensor to blame has changed nothing.
+                        self._is_partial = was_partial
+                        if not was_replaced:
+                            barriers.discard(_REPLACED)
                     raise
             self._is_partial &= self.is_updating
 
