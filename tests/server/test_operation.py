@@ -64,6 +64,7 @@ def test_a_requests_phases_add_up(server):
 
 
 def test_routers_and_dashboards_find_their_series(server):
+    start = len(server.log.read_text())  # Another test's scrape may have been refused and logged.
     page = server.metrics_page()
 
     def bounds(name):
@@ -75,7 +76,7 @@ def test_routers_and_dashboards_find_their_series(server):
     assert server.metric("cache_config_info", block_size="16", engine="0") == 1
     (pages,) = re.findall(r'num_gpu_blocks="(\d+)"', page)
     assert f"cache: {int(pages) * 16:,} tokens" in server.log.read_text()
-    assert "octavo:" not in page and "GET /metrics" not in server.log.read_text()
+    assert "octavo:" not in page and "GET /metrics" not in server.log.read_text()[start:]
 
 
 def test_the_log_begins_with_what_is_loaded(server, talker, reference):

@@ -109,7 +109,9 @@ def assert_resumes(llm, batch, monkeypatch, steps):
     expected, count = answers(llm, batch), iter(range(10**6))
 
     def start_or_raise(engine, step, start=Engine._start):
-        if next(count) in steps:
+        if (number := next(count)) == 0:  # A request that met two deaths alone would be blamed.
+            wait_until(lambda: len(list(llm.streams.open_requests())) == len(batch))
+        if number in steps:
             raise MemoryError
         start(engine, step)
 
