@@ -232,7 +232,7 @@ def original(name):
     auto = transformers.AutoModel if name in ENCODERS else transformers.AutoModelForCausalLM
     if config is not config.get_text_config():
         auto = transformers.AutoModelForImageTextToText
-    return _randomized(auto.from_config(config, attn_implementation="eager"))
+    return randomized(auto.from_config(config, attn_implementation="eager"))
 
 
 def _save(folder, name):
@@ -246,7 +246,7 @@ def _save(folder, name):
         path.write_text(json.dumps(json.loads(path.read_text()) | published))
     (folder / "published.json").write_text(json.dumps(published))
     if name not in ENCODERS:
-        return {"logprobs": _logprobs(model, input_ids=torch.tensor([PROMPT]))}
+        return {"logprobs": logprobs_of(model, input_ids=torch.tensor([PROMPT]))}
     modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
@@ -263,7 +263,7 @@ def _save_reranker(folder, name):
         logit = yes - no
     else:
         config = transformers.RobertaConfig(**ENCODERS["roberta"].config, num_labels=1)
-        model = _randomized(transformers.RobertaForSequenceClassification(config))
+        model = randomized(transformers.RobertaForSequenceClassification(config))
         logit = model(tokens).logits[0, 0]
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -282,7 +282,7 @@ def _save_with_images(folder, name, converted):
     config = model.config
     if family == "idefics3":
         config.text_config.architectures = ["VLlama3ForCausalLM"]
-    _randomized(model).save_pretrained(folder)
+    randomized(model).save_pretrained(folder)
     if family == "llava":
         _write_llava_projector(model, processor, converted / "mmproj.gguf")
     elif family == "qwen3_vl_moe":
@@ -302,7 +302,7 @@ def _save_with_images(folder, name, converted):
         options["hf_overrides"] = {"vision_config": {"window_size": 16}}
     text = tiny_vision.marked("Is <image> red?", processor)
     inputs = processor(text=text, images=[PICTURE], return_tensors="pt")
-    expected = {"tokens": inputs["input_ids"][0].tolist(), "logprobs": _logprobs(model, **inputs)}
+    expected = {"tokens": inputs["input_ids"][0].tolist(), "logprobs": logprobs_of(model, **inputs)}
     return expected | {"text": text, "options": options}
 
 
@@ -365,7 +365,7 @@ def finish(writer):
     writer.close()
 
 
-def _randomized(model):
+def randomized(model):
     """Matrices get only three values, so that the files compress well."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
@@ -386,7 +386,7 @@ def _randomized(model):
     return model.eval().requires_grad_(False)
 
 
-def _logprobs(model, **inputs):
+def logprobs_of(model, **inputs):
     """Of each token after the first."""
     rows = model(**inputs).logits[0, :-1].double().log_softmax(-1)
     return rows.gather(1, inputs["input_ids"][0, 1:, None]).flatten().round(decimals=5).tolist()

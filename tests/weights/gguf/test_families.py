@@ -10,7 +10,7 @@ import torch
 from octavo.weights.gguf.architectures import ARCHITECTURES
 from octavo.weights.gguf.file import GgufFile
 from tests import tiny, tiny_media
-from tests.weights.gguf import originals
+from tests.weights.gguf import originals, written
 from tests.weights.gguf.originals import NAMES, PROMPT
 
 # One for each thing that the converter does to tensors.
@@ -80,6 +80,6 @@ def test_files_that_llama_quantize_has_rewritten_match_too(
         assert_as_expected(folder, make_llm, tolerance=2e-2)
 
 
-def test_every_architecture_has_a_converted_file(converted):
+def test_every_architecture_has_a_file(converted):
     tested = {GgufFile([converted / name / "model.gguf"]).architecture for name in NAMES}
-    assert tested == ARCHITECTURES.keys()
+    assert tested | written.ARCHITECTURES == ARCHITECTURES.keys()

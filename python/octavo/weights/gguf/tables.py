@@ -41,6 +41,8 @@ class Translation:
     stored_blocks: str = "blk"
     more: Table = field(default_factory=dict)
     """Tensors whose names are relative to nothing."""
+    before_joining: Mapping[str, Undo] = field(default_factory=dict)
+    """What makes rows of a tensor that is joined with others, by its whole name."""
 
     def table(self) -> Table:
         inside = f"{self.stored_blocks}.{{}}.", f"{self.base}{self.blocks}.{{}}."
@@ -55,12 +57,14 @@ class _Piece(NamedTuple):
     rows: slice | None = None
     scale: str | None = None
     """The tensor with a factor for the matrix, or for each of a stack's, as NVFP4 has."""
+    undo: Undo | None = None
 
     def read(self, file: GgufFile, expert: int | None) -> ops.Weight:
         weight = file.read(self.tensor, expert)
         if self.scale and isinstance(weight, ops.BlockWeight):
             weight = replace(weight, scales=weight.scales * file.numbers(self.scale)[expert or 0])
-        return weight if self.rows is None else weight[self.rows]
+        weight = weight if self.rows is None else weight[self.rows]
+        return self.undo(weight) if self.undo else weight
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,10 @@ def sources(
     Only the first `layers` blocks are listed, and of each stack only the first `experts`.
     """
     table = translation.table()
-    pieces = dict(_unfused(file, splits_attention="blk.{}.attn_q" in table))
+    pieces = {
+        name: piece._replace(undo=translation.before_joining.get(_BLOCK.sub("{}", name)))
+        for name, piece in _unfused(file, splits_attention="blk.{}.attn_q" in table)
+    }
     keys = {name: key for key in table for name in (key if isinstance(key, tuple) else [key])}
     _attach_scales(file, pieces, keys)
     found: dict[str, Source] = {}

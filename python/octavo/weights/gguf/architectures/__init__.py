@@ -2,14 +2,23 @@
 
 from collections.abc import Callable
 
-from octavo.weights.gguf.architectures import bert, fallback, gemma, gpt, llama, qwen, recurrent
+from octavo.weights.gguf.architectures import (
+    bert,
+    deepseek,
+    fallback,
+    gemma,
+    gpt,
+    llama,
+    qwen,
+    recurrent,
+)
 from octavo.weights.gguf.errors import GgufError
 from octavo.weights.gguf.file import GgufFile
 from octavo.weights.gguf.tables import Translation
 
 ARCHITECTURES: dict[str, Callable[[GgufFile], Translation]] = {
     name: translator
-    for module in (bert, fallback, gemma, gpt, llama, qwen, recurrent)
+    for module in (bert, deepseek, fallback, gemma, gpt, llama, qwen, recurrent)
     for name, translator in module.ARCHITECTURES.items()
 }
 
