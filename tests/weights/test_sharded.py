@@ -24,12 +24,19 @@ PROMPT = tiny.random_prompt(random.Random(0), 30)
 
 @pytest.mark.parametrize(
     ("version", "ranks", "tokens", "logprob"),
-    [(1, 1, [13, 32, 30, 30], -7.926812), (2, 2, [13, 32, 30, 27], -7.682475)],
+    [
+        (1, 1, [13, 32, 30, 30], -7.926812),
+        (2, 2, [13, 32, 30, 27], -7.682475),
+        (3, 2, [113, 129, 190, 217], -9.235700),
+    ],
 )
 def test_each_format_version_gives_the_answer_that_it_gave_its_writer(
     make_llm, monkeypatch, threaded_ranks, version, ranks, tokens, logprob
 ):
-    """Version 2's weights are rotated, and its second rank's begin in the middle of a unit."""
+    """Version 2's weights are rotated, and its second rank's begin in the middle of a unit.
+
+    Version 3's are GGUF's blocks, in runs of several types, and some are cut between the ranks.
+    """
     if version == 1:  # Its writer kept a bfloat16 model's keys and values in float16.
         monkeypatch.setitem(FP8_CACHES, "auto", torch.half)
     prompt = {"prompt_token_ids": [3, 14, 15, 9]}
