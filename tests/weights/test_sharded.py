@@ -13,7 +13,8 @@ from octavo import LLM, SamplingParams, ops
 from octavo.ops.attention import FP8_CACHES
 from octavo.weights.checkpoint import Files
 from octavo.weights.sharded import Saved, ShardWriter
-from tests import tiny, tiny_media
+from tests import tiny, tiny_latent, tiny_media
+from tests.models import test_sigmoid_experts as sigmoid_experts
 from tests.models.test_families import FAMILIES
 from tests.ops import weights
 from tests.ops.harness import Cpu
@@ -120,6 +121,31 @@ def test_what_was_given_at_launch_is_saved(make_llm, tmp_path, family, options):
         loaded = make_llm(tmp_path / "state", load_format="sharded_state", **again)
         assert scores(loaded) == scores(llm)
         assert loaded.requests.limits.max_length == llm.requests.limits.max_length
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "glm4_moe",
+        *(pytest.param(n, marks=pytest.mark.extended) for n in ("deepseek_v3", "minimax_m2")),
+    ],
+)
+def test_it_loads_as_it_was_run_whether_or_not_the_manifest_says(make_llm, tmp_path, family):
+    """When formats 1 and 2 were written, only the fallback ran these."""
+    if family == "deepseek_v3":
+        tiny_latent.save_deepseek(tmp_path / "model", qk_nope_head_dim=16)
+    else:
+        sigmoid_experts.save(tmp_path / "model", family)
+    for implementation in "octavo", "transformers":
+        llm = make_llm(tmp_path / "model", model_impl=implementation)
+        llm.save_sharded_state(state := tmp_path / implementation)
+        assert scores(make_llm(state, load_format="sharded_state")) == scores(llm)
+    manifest = json.loads((state / "sharded_state.json").read_text())
+    older = {
+        key: manifest[key] for key in ("tensor_parallel_size", "stages", "quantization", "files")
+    }
+    (state / "sharded_state.json").write_text(json.dumps(older | {"format_version": 2}))
+    assert scores(make_llm(state, load_format="sharded_state")) == scores(llm)
 
 
 def test_it_holds_the_files_that_were_used_and_no_others(make_llm, tiny_llama, tmp_path):

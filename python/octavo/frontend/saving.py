@@ -11,6 +11,7 @@ from octavo.core.validation import InvalidValue
 from octavo.engine.engine import Executor
 from octavo.frontend.saved_files import saved_files
 from octavo.layers.collectives import ParallelState
+from octavo.models.registry import is_fallback
 from octavo.runner.model_shard import ModelShard
 from octavo.weights.sharded import MANIFEST, Manifest, shard_name
 
@@ -47,6 +48,7 @@ def save_sharded_state(executor: Executor, options: EngineOptions, to: Path, siz
             files=files,
             text_only=shard.text_only,
             expert_parallel_size=parallel.expert_parallel_size,
+            fallback=is_fallback(shard.model),
         )
         _write(staging, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)), to)
         if fills:  # Nothing loads without the manifest, so that goes last.

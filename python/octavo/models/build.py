@@ -10,6 +10,10 @@ from octavo.models.model import Model
 from octavo.models.registry import find_family, is_built_in, is_classifier, is_headless
 from octavo.weights.formats import find_quantization
 from octavo.weights.repository import LoadError, Repository
+from octavo.weights.sharded import read_manifest
+
+# A sharded checkpoint whose manifest does not say was saved by the fallback if it is one of these.
+_SAVED_BY_FALLBACK = "DeepseekV3", "Glm4Moe", "KimiK25", "Kimi_K25", "MiniMaxM2"
 
 
 def build_model(config: HFConfig, options: ModelOptions) -> Model:
@@ -23,7 +27,7 @@ def _for_task(config: HFConfig, options: ModelOptions) -> Model:
     """The model with its head if it is to generate, or with a pooler if it is not."""
     kind = config.model_type
     names = config.architectures or [kind]
-    family = find_family(config, names, options.model_impl)
+    family = find_family(config, names, _implementation(names[0], options))
     if not is_built_in(family):
         config = original(config)
     try:
@@ -54,3 +58,13 @@ def _for_task(config: HFConfig, options: ModelOptions) -> Model:
         model = family(config, pooling.max_length)
     model.use_pooling(pooling)
     return model
+
+
+def _implementation(architecture: str, options: ModelOptions) -> str:
+    """`model_impl`. What the fallback saved stays with it, even once the model has a family."""
+    if options.model_impl != "auto" or options.load_format != "sharded_state":
+        return options.model_impl
+    fallback = read_manifest(Repository(options)).fallback
+    if fallback is None:
+        fallback = architecture.startswith(_SAVED_BY_FALLBACK)
+    return "transformers" if fallback else "auto"

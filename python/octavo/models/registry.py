@@ -56,6 +56,11 @@ def is_built_in(family: Family) -> bool:
     return getattr(family, "__module__", "").startswith("octavo.models.families.")
 
 
+def is_fallback(model: Model) -> bool:
+    """Whether transformers' modules run a model. Asking does not import them."""
+    return f"{type(model).__module__}:{type(model).__name__}" == _FALLBACK
+
+
 def is_headless(name: str) -> bool:
     """Whether an architecture is that of a checkpoint saved without its head."""
     return name.endswith("Model") and not name.endswith("HeadModel")

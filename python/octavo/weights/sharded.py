@@ -48,6 +48,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the model has a vision tower that was left out."""
     expert_parallel_size: int = 1
     """Among how many ranks each block's experts are divided."""
+    fallback: bool | None = None
+    """Whether transformers' modules ran the model. They read other tensors than a family does."""
 
 
 def read_manifest(repository: Repository) -> Manifest:
