@@ -12,7 +12,7 @@ from octavo.layers.linear import Linear
 from octavo.models.build import build_model
 from octavo.models.config.hf import read_config
 from octavo.weights.repository import Repository
-from tests import tiny_hybrids
+from tests import published, tiny_hybrids
 from tests.executor.test_layouts import assert_agree, layout
 from tests.models.test_families import CHUNKED, scored
 from tests.models.test_hybrids import PROMPT, WRAPPED, assert_matches, edit_config, save_wrapped
@@ -146,6 +146,16 @@ def test_the_four_bit_floats_that_they_write_split_and_saved(name, tmp_path, mak
     llm.save_sharded_state(tmp_path)
     again = make_llm(tmp_path, load_format="sharded_state", **CHUNKED, **layout(2))
     assert prompt_errors(again, FIXTURES / name).max() < 1e-3
+
+
+def test_qwen3_next_in_nvfp4(tmp_path, make_llm):
+    rules = {r"_proj(_qkvz)?$": published.nvfp4}
+    ignored = ["lm_head", "*.in_proj_ba", "*.gate", "*.shared_expert_gate"]
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignored}
+    model = published.quantize(
+        tmp_path, save(tmp_path, "qwen3_next"), rules, quantization_config=config
+    )
+    assert_matches(make_llm(tmp_path, **CHUNKED, **layout(2)), model, max_tokens=2)
 
 
 @pytest.mark.parametrize(
