@@ -61,8 +61,8 @@ endfunction()
 # Sets `result` to how many CUTLASS files to compile at once, for the architectures in `ARGN`.
 function(octavo_cutlass_jobs result megabytes)
   set(archs ${ARGN})
-  if("90a" IN_LIST archs AND megabytes LESS 4000)
-    octavo_stop("a CUTLASS file for sm_90a takes 4000 MB to compile, and ${megabytes} MB are free. "
+  if("90a" IN_LIST archs AND megabytes LESS 4300)
+    octavo_stop("a CUTLASS file for sm_90a takes 4300 MB to compile, and ${megabytes} MB are free. "
                 "Free more, leave 90a out of OCTAVO_GPU_ARCHS, or use a wheel.")
   endif()
   math(EXPR jobs "${megabytes} / 6000") # The rest is for the other files, which run beside them.
