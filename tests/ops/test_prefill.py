@@ -54,7 +54,7 @@ def check(gpu, sequences, long, sinks=False, **layout):
     chunks = [Chunk(i, int(arguments[3][i]), *sequences[i]) for i in long]
     ours, keywords = moved((arguments, options), gpu.device)
     out = gpu.call(prefill.attend, chunks, *ours, **keywords)
-    assert_close(out, reference.attention(*arguments, **options))
+    assert_close(out, reference.attention(*ours, **keywords).cpu())
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def first_start(monkeypatch, tmp_path):
 class Tuner(KernelTuner):
     """Its layers are contests."""
 
-    def _of(self, layer, page_size, cached):
+    def _of(self, layer, cached):
         yield layer
 
 
@@ -43,7 +43,7 @@ def tune(times, least=lambda value: value):
     """Start an engine whose options take these times, by kind. Returns how many were timed."""
     contests = [Contest(kind, 8, list(own), lambda own=own: own.get) for kind, own in times.items()]
     clock = mock.Mock(side_effect=lambda work: work())
-    Tuner(torch.device("cpu"), torch.half, 8, least, clock)(contests * 2, 16, torch.half)
+    Tuner(torch.device("cpu"), torch.half, mock.Mock(), least, clock)(contests * 2, torch.half)
     return clock.call_count
 
 
@@ -92,7 +92,9 @@ def test_of_two_engines_that_start_together_the_first_to_finish_decides():
         return LATER["a"].get
 
     contest = Contest("a", 8, list("xyz"), overtaken)
-    Tuner(torch.device("cpu"), torch.half, 8, lambda x: x, lambda f: f())([contest], 16, torch.half)
+    Tuner(torch.device("cpu"), torch.half, mock.Mock(), lambda x: x, lambda f: f())(
+        [contest], torch.half
+    )
     assert chosen() == "z"
 
 

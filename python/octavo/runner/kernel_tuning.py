@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 import torch
 
+from octavo.core.step import Limits
 from octavo.core.system.disk_cache import CacheEntry
 from octavo.layers.attention import PagedAttention
 from octavo.layers.base import Layer
@@ -38,19 +39,20 @@ class KernelTuner:
         self,
         device: torch.device,
         dtype: torch.dtype,
-        most_tokens: int,
+        limits: Limits,
         least: Callable[[int], int],
         stopwatch: Stopwatch | None = None,
     ) -> None:
         self._device, self._dtype, self._least = device, dtype, least
-        self._contests = Contests(device, dtype, most_tokens)
+        self._contests = Contests(device, dtype, limits.max_step_tokens, limits.max_length)
+        self._page_size = limits.page_size
         self._stopwatch = stopwatch or (GpuStopwatch(device) if device.type == "cuda" else None)
 
-    def __call__(self, layers: Iterable[Layer], page_size: int, cached: torch.dtype) -> None:
+    def __call__(self, layers: Iterable[Layer], cached: torch.dtype) -> None:
         """Choose kernels for these loaded layers. Every rank of the model must call it."""
         if self._stopwatch is None or invariance.required():
             return
-        found = (c for layer in layers for c in self._of(layer, page_size, cached))
+        found = (c for layer in layers for c in self._of(layer, cached))
         contests = {_number(contest): contest for contest in found}
         card = code_identity(self._device), device_name(self._device), str(self._dtype)
         entries = {
@@ -65,7 +67,7 @@ class KernelTuner:
                 entries[number].write(agreed[number])
             choices.remember(contest.kind, {contest.size: contest.options[agreed.get(number, 0)]})
 
-    def _of(self, layer: Layer, page_size: int, cached: torch.dtype) -> Iterator[Contest]:
+    def _of(self, layer: Layer, cached: torch.dtype) -> Iterator[Contest]:
         match layer:
             case Linear():
                 yield from self._contests.linear(layer.packed)
@@ -73,7 +75,7 @@ class KernelTuner:
                 yield from self._contests.experts(layer.packed)
             case PagedAttention() if layer.takes_long_chunks:
                 heads = layer.heads, layer.kv_heads, layer.head_size
-                yield from self._contests.attention(*heads, page_size, cached)
+                yield from self._contests.attention(*heads, self._page_size, cached)
 
     def _winner(self, contest: Contest, entry: CacheEntry[int]) -> int:
         """The winner's index. One that cannot be kept is not used: a restart might find another."""

@@ -273,9 +273,9 @@ class Runner:
 
     def _tune_kernels(self) -> None:
         least = partial(self._parallel.all_reduce_min, device=self.device)
-        tuner = KernelTuner(self.device, self._shard.dtype, self.limits.max_step_tokens, least)
+        tuner = KernelTuner(self.device, self._shard.dtype, self.limits, least)
         layers = (layer for instance in self._instances for layer in instance.model.layers())
-        tuner(layers, self.limits.page_size, self._target.storage.dtype)
+        tuner(layers, self._target.storage.dtype)
 
     def _profile_run(self) -> None:
         """Leave torch holding the memory of the largest step, and none from loading."""

@@ -23,10 +23,13 @@ _MOST_PAIRS_EACH = 1024  # With so many to an expert, the rate no longer changes
 
 
 class Contests:
-    """A source of contests, for a model whose steps have at most `most_tokens`."""
+    """A source of contests, for steps of at most `most_tokens` and sequences of `max_length`."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, most_tokens: int) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, most_tokens: int, max_length: int
+    ) -> None:
         self._device, self._dtype, self._most_tokens = device, dtype, most_tokens
+        self._max_length = max_length
 
     def linear(self, packed: ops.PackedLinear) -> Iterator[Contest]:
         if isinstance(packed, SplitLinear):
@@ -78,8 +81,8 @@ class Contests:
             return lambda kernel: prefill.attend(chunks[kernel], *call, scale=head_size**-0.5)
 
         kind, granule = prefill.kind(heads, kv_heads, head_size, cached), prefill.GRANULE
-        if self._most_tokens > granule // 2:
-            for size in _doubling(granule, prefill.MOST_GRANULES * granule):
+        if min(self._most_tokens, self._max_length) > granule // 2:
+            for size in _doubling(granule, min(prefill.MOST_GRANULES * granule, self._max_length)):
                 yield Contest(kind, size, prefill.options_at(size), partial(prepare, size))
 
     def _random(self, *shape: int) -> Tensor:
