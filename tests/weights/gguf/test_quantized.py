@@ -197,6 +197,7 @@ def test_a_gguf_drafts_for_another(converted, tmp_path, make_llm):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.gpu
 def test_on_a_gpu(name, converted, tmp_path, make_llm):
     quantized, floats = pair(converted / name / "model.gguf", tmp_path, quantizing())
     expected = logprobs(make_llm(floats, **EXACT, device="cpu"))
