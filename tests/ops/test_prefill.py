@@ -11,6 +11,9 @@ import torch
 
 from octavo import ops
 from octavo.ops import prefill, reference
+from octavo.ops.checks.compare import fault
+from octavo.ops.checks.hopper import HOPPER_TRIALS
+from octavo.ops.checks.trials import Inputs
 from octavo.ops.prefill import Chunk
 from octavo.ops.runtime import fallbacks, invariance
 from tests import emulator
@@ -137,7 +140,13 @@ def test_what_cudnn_lacks_stays_with_our_kernel(emulated):
 def test_a_shape_that_cudnn_refuses_costs_only_speed(emulated, monkeypatch, caplog):
     monkeypatch.setattr(prefill, "_cudnn", mock.Mock(side_effect=RuntimeError("no plan\nat all")))
     arguments = step([(3, 1), (0, 20)])
-    out = prefill.attend([Chunk(1, 1, 0, 20)], *arguments, scale=0.2)
+    out = prefill.attend_or_withdraw([Chunk(1, 1, 0, 20)], *arguments, scale=0.2)
     assert torch.equal(out, ops.attention(*arguments, scale=0.2))
     assert "(no plan)" in caplog.text and not prefill.is_available(out.device, out.dtype, 16)
     fallbacks.restore()
+
+
+def test_a_check_does_not_pass_on_our_kernel_in_cudnns_place(emulated, monkeypatch):
+    monkeypatch.setattr(prefill, "_cudnn", mock.Mock(side_effect=RuntimeError("no plan")))
+    make = Inputs(torch.device("cpu"), torch.bfloat16)
+    assert fault(lambda: HOPPER_TRIALS["cudnn attention"](make), make.dtype) == "raises: no plan"

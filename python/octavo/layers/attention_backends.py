@@ -67,7 +67,7 @@ class Native:
             self._tickets = split_tickets(query.device)
         options |= {"max_queries": batch.extent.queries, "tickets": self._tickets}
         if batch.chunks and (chunks := prefill.chosen(batch.chunks, query, cache, **options)):
-            return prefill.attend(chunks, query, cache, *sequences, **options)
+            return prefill.attend_or_withdraw(chunks, query, cache, *sequences, **options)
         return ops.attention(query, cache, *sequences, **options)
 
 

@@ -116,18 +116,24 @@ def attend(
         for chunk in chunks:  # The kernel skips a causal sequence with fewer keys than queries.
             others[chunk.sequence].zero_()
         out = attention(query, cache, page_table, query_starts, others, **options)
-    try:
-        for piece in (piece for chunk in chunks for piece in _pieces(chunk)):
-            pages = page_table[piece.sequence]
-            _attend_piece(out, query, cache, pages, piece, options["scale"], options.get("sinks"))
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:  # It may have no plan for a shape that no check has tried.
-        fallbacks.withdraw(KERNEL)
-        cause = str(error).partition("\n")[0]
-        _logger.warning("cuDNN's attention failed (%s). Using Octavo's kernel instead.", cause)
-        return attention(query, cache, page_table, query_starts, lengths, **options)
+    for piece in (piece for chunk in chunks for piece in _pieces(chunk)):
+        pages = page_table[piece.sequence]
+        _attend_piece(out, query, cache, pages, piece, options["scale"], options.get("sinks"))
     return out
+
+
+def attend_or_withdraw(chunks: Sequence[Chunk], *arguments: Any, **options: Any) -> Tensor:
+    """`attend`, which gives cuDNN up if it fails. A check must not use this, or it would pass."""
+    if chunks and not fallbacks.is_withdrawn(KERNEL):
+        try:
+            return attend(chunks, *arguments, **options)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # It may have no plan for a shape that no check has tried.
+            fallbacks.withdraw(KERNEL)
+            cause = str(error).partition("\n")[0]
+            _logger.warning("cuDNN's attention failed (%s). Using Octavo's kernel instead.", cause)
+    return attention(*arguments, **options)
 
 
 def gather_keys(

@@ -78,7 +78,8 @@ class Contests:
             query = self._random(tokens, heads + 2 * kv_heads, head_size)[:, :heads]
             call: tuple[Any, ...] = query, ops.KVCache(*both.transpose(1, 2)), *batch
             chunks = {"cudnn": [prefill.Chunk(0, 0, 0, tokens)], "native": []}
-            return lambda kernel: prefill.attend(chunks[kernel], *call, scale=head_size**-0.5)
+            attend = partial(prefill.attend_or_withdraw, scale=head_size**-0.5)
+            return lambda kernel: attend(chunks[kernel], *call)
 
         kind, granule = prefill.kind(heads, kv_heads, head_size, cached), prefill.GRANULE
         if min(self._most_tokens, self._max_length) > granule // 2:
