@@ -1,12 +1,14 @@
 """The machinery of `tools/gpu-check`. `.ci/run` rehearses the whole of it."""
 
+import inspect
 import io
+import re
 import sys
 
 import psutil
 import pytest
 
-from tools.gpu import compile_check, summary
+from tools.gpu import compile_check, speed, summary
 from tools.gpu.jobs import NOT_STARTED, OVERRAN, ROOT, Job, Result, run_jobs
 from tools.gpu.stages import SPEED_GROUPS, gpu_test_files
 from tools.gpu.workloads import WORKLOADS
@@ -80,6 +82,19 @@ def test_no_gpu_test_and_no_workload_is_left_out():
     users = {f for f in ROOT.glob("tests/**/test_*.py") if "GPU_BACKENDS[" in f.read_text()}
     assert {file.name for file in users - chosen} == {"test_gpu_check.py", "test_gpu_text.py"}
     assert set(WORKLOADS) < set(SPEED_GROUPS)
+
+
+def test_the_targets_that_the_manual_names_are_timed_first():
+    manual = (ROOT / "docs/guide/hardware.md").read_text().partition("### Targets")[2]
+    named = set(re.findall(r"`([^`]+)` \|$", manual, re.M))
+    of_the_model = {name for name in named if f'"  {name}' in inspect.getsource(speed.llama)}
+    assert len(named) == 5 and named == of_the_model | set(WORKLOADS["targets"])
+    assert SPEED_GROUPS[:2] == ["targets", "llama"]
+
+
+def test_a_kernel_that_the_gpu_lacks_keeps_its_row(capsys):
+    assert not speed.kernel("absent", lambda _: None, None)
+    assert re.match(r"\| absent +no such kernel", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("place", "in_loop"), [(0, False), (2, True), (5, False)])

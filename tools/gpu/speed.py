@@ -31,6 +31,7 @@ def row(what: str, *cells: float | str | None) -> None:
 def kernel(name: str, prepare: Callable[[Bench], Workload | None], bench: Bench) -> bool:
     """Print a workload's row. True if torch's own kernel failed."""
     if (workload := prepare(bench)) is None:
+        row(name, "no such kernel on this GPU".rjust(33))
         return False
     if found := fault(workload, bench):
         raise ValueError(found)
@@ -128,7 +129,7 @@ def measure(group: str, first: int, bench: Bench) -> tuple[int | None, bool]:
     else:
         parts = {group: {"llama": llama, "qwen_moe": qwen_moe}[group]}
     row("microseconds, unless it says", "Octavo", "torch", "ceiling", "H100 goal", "rate")
-    if group == "attention" and not first:
+    if group == "targets" and not first:
         row("copying memory", *[None] * 4, bench.copy_rate / 1e9, "GB/s")
         row("bfloat16 matrix product", *[None] * 4, bench.matmul_rate / 1e12, "TFLOP/s")
     for following, (name, part) in enumerate(list(parts.items())[first:], first + 1):

@@ -11,8 +11,9 @@ from tools.gpu import install
 from tools.gpu.install import PATH, PYTHON
 from tools.gpu.jobs import ROOT, Job
 
-SPEED_GROUPS = ["attention", "llama", "products", "experts", "qwen_moe", "rowwise", "adapters"]
-SPEED_GROUPS += ["recurrent", "blocks", "invariance"]
+# The first two have the targets for an H100. The stage's time may not reach the last.
+SPEED_GROUPS = ["targets", "llama", "attention", "products", "experts", "invariance", "qwen_moe"]
+SPEED_GROUPS += ["rowwise", "adapters", "recurrent", "blocks"]
 
 # A kernel that hangs cannot be interrupted by a signal, and a thread can still say where it is.
 _PYTEST = PYTHON, "-m", "pytest", "--verbose", "--tb=short", "--timeout-method=thread"
@@ -72,7 +73,8 @@ def _models(options: Namespace) -> Iterator[Job]:
 def _speed(options: Namespace) -> Iterator[Job]:
     for group in SPEED_GROUPS:
         rehearse = ["--rehearse"] * options.rehearse
-        yield Job(group, (PYTHON, "-m", "tools.gpu.speed", group, *rehearse), _ENV, most_seconds=90)
+        most = 180 if group == "llama" else 90  # It loads and times its model twice.
+        yield Job(group, (PYTHON, "-m", "tools.gpu.speed", group, *rehearse), _ENV, most)
 
 
 def _sanitizer(options: Namespace) -> Iterator[Job]:

@@ -24,6 +24,10 @@ _RECURRENCES = {
 }
 
 WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
+    "targets": {
+        "prefill, 8k, cuDNN": partial(paged.long_chunk, 8192, 8192, goal=(550, "TFLOP/s")),
+        "32 FP8 experts, 4096 tokens": partial(mixtures.fp8_experts, 4096, goal=(1100, "TFLOP/s")),
+    },
     "attention": {
         "decode, 64 x 4k": partial(paged.attention, 64, 1, 4096, goal=(0.85, "ceiling")),
         "decode, 64 x 4k, FP8 cache": partial(paged.attention, 64, 1, 4096, stored=FP8),
@@ -32,7 +36,6 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
         "32 tokens on 32k": partial(paged.attention, 1, 32, 32768),
         "prefill, 1k": partial(paged.attention, 1, 1024, 1024),
         "prefill, 8k": partial(paged.attention, 1, 8192, 8192, goal=(330, "TFLOP/s")),
-        "prefill, 8k, cuDNN": partial(paged.long_chunk, 8192, 8192, goal=(550, "TFLOP/s")),
         "8,000 tokens on 30k, cuDNN": partial(paged.long_chunk, 8000, 30000),
         "prefill, 32k": partial(paged.attention, 1, 32768, 32768),
         "prefill, 8k, images of 256": partial(paged.attention, 1, 8192, 8192, span=256),
@@ -89,7 +92,6 @@ WORKLOADS: dict[str, dict[str, Callable[[Bench], Workload | None]]] = {
     "experts": {
         **{f"128 experts, {m} tokens": partial(mixtures.experts, m) for m in (1, 16, 512, 4096)},
         "32 FP8 experts, 16 tokens": partial(mixtures.fp8_experts, 16, goal=(0.8, "ceiling")),
-        "32 FP8 experts, 4096 tokens": partial(mixtures.fp8_experts, 4096, goal=(1100, "TFLOP/s")),
         "the sum of 8 ranks' experts, 512 tokens": partial(mixtures.expert_sum, 512),
         "routing by softplus, 8k": mixtures.softplus_routing,
         "128 4-bit experts, 16 tokens": partial(mixtures.experts, 16, bits=4),
