@@ -1,6 +1,7 @@
 """With `batch_invariant=True`, a GPU's tokens and logprobs are bit-identical however they run."""
 
 import random
+from functools import partial
 
 import pytest
 import transformers
@@ -8,10 +9,11 @@ import transformers
 from octavo import SamplingParams
 from octavo.ops.runtime import fallbacks, invariance
 from octavo.ops.runtime.native import _C
-from tests import tiny, tiny_hybrids
-from tests.models import test_experts
+from tests import tiny, tiny_deepseek_v4, tiny_hybrids, tiny_latent
+from tests.models import test_experts, test_glm5_next
 from tests.ops.harness import EMULATED, GPU_BACKENDS
 from tests.runner.test_same_answer import alone, answers
+from tests.tiny_latent import INDEXER
 
 pytestmark = pytest.mark.gpu
 
@@ -86,12 +88,22 @@ CASES = {
     "delta rule": (lambda folder: tiny_hybrids.save(folder, "qwen3_5_text"), {}),
     "mamba": (lambda folder: tiny_hybrids.save(folder, "nemotron_h"), {}),
 }
+LARGE_FAMILIES = {
+    "sparse": (partial(tiny_latent.save_deepseek, model_type="deepseek_v32", **INDEXER), {}),
+    # A ratio of 128 would make a page longer than the prompts, and leave no prefix to hit.
+    "pooled": (partial(tiny_deepseek_v4.save, num_hidden_layers=2, compress_ratios=[0, 4, 0]), {}),
+    "kda": (test_glm5_next.save, {}),
+    "gated streams": (lambda folder: tiny_hybrids.save(folder, "qwen4_moe_text"), {}),
+}
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.extended
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(name, marks=pytest.mark.extended) for name in CASES]
+    + [pytest.param(name, marks=[pytest.mark.slow] * EMULATED) for name in LARGE_FAMILIES],
+)
 def test_other_kernels(on_gpu, tmp_path, case):
-    save, options = CASES[case]
+    save, options = (CASES | LARGE_FAMILIES)[case]
     save(tmp_path)
     expected, *others = runs(on_gpu, tmp_path, CONTEXT if save is llama else 36, **options)
     assert others == [expected] * 2
