@@ -147,7 +147,7 @@ def lora_lookup(ids: Tensor, bank: AdapterBank, segments: Segments) -> Tensor:
 def lora_expand(out: Tensor, low: Tensor, bank: AdapterBank, segments: Segments) -> None:
     """Add `low @ B.T` to the listed tokens' rows of `out`, which is `[tokens, sum(parts)]`.
 
-    On a CPU, a row's result does not depend on the other rows.
+    A row's result does not depend on the other rows.
     """
     if out.shape[1:] != (sum(bank.parts),):
         raise ValueError(f"out must have shape [*, {sum(bank.parts)}], not {list(out.shape)}")
