@@ -285,8 +285,25 @@ def test_the_log_and_the_check_of_memory_count_experts_once(tmp_path, make_llm, 
         load(**layout(4))
     monkeypatch.setattr("octavo.runner.runner.free_host_memory", lambda: whole // 3 - 1)
     apart = replace(one.options.parallel, data_parallel_size=8)
+    with pytest.raises(ValueError, match="the weights of") as on_one_machine:
+        Runner(replace(one.options, parallel=apart), threads.CPU)
+    assert "enable_expert_parallel" not in str(on_one_machine.value)
+    apart = replace(apart, distributed_executor_backend="ray")
     with pytest.raises(ValueError, match="It would fit as enable_expert_parallel=True"):
         Runner(replace(one.options, parallel=apart), threads.CPU)
+
+
+def test_the_check_of_memory_counts_each_replicas_head_and_cache(tmp_path, make_llm, monkeypatch):
+    options = CASES["deepseek_v3"](tmp_path).options() | layout(4)
+    options |= {"max_model_len": 64, "quantization": "int4"}  # So that no other cure is left.
+    monkeypatch.setattr("octavo.runner.runner.free_host_memory", lambda: free)
+    free = 32 << 20
+    drafting = make_llm(**options)._engine.limits.setup
+    assert free // 3 < drafting.page_bytes <= (free - drafting.weight_bytes) // 2
+
+    free = drafting.weight_bytes - 1
+    with pytest.raises(ValueError, match="It would fit as speculative_config=None"):
+        make_llm(**options)
 
 
 class TakingTurns(threads.ThreadExecutor):

@@ -213,7 +213,8 @@ class CacheOptions(OptionGroup):
     )
     kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = option(
         None,
-        "The cache's size. Default on a CPU: 4 GiB, or half of the free memory if that is less. "
+        "The cache's size on each rank. Default on a CPU: 4 GiB, or half of the rank's part of the "
+        "free memory if that is less. "
         "It takes memory only as it fills. On a GPU it overrides gpu_memory_utilization.",
     )
     num_gpu_blocks_override: Positive | None = option(

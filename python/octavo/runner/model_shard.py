@@ -68,10 +68,12 @@ class ModelShard:
             decoder = native_decoder(model, "enable_expert_parallel")
             self.exchange = connect_experts(decoder, parallel)
 
-    def other_sizes(self, held: int, device: torch.device) -> dict[str, int]:
-        """What its `held` bytes would be with other options, by what asks for that."""
+    def other_sizes(self, held: int, device: torch.device, shared: bool) -> dict[str, int]:
+        """What its `held` bytes would be with other options, by what asks for that. In memory that
+        is `shared` with the other replicas, all the experts would still be there.
+        """
         sizes, model, layout = self._quantized_sizes(held, device), self.model, self._layout
-        if layout.engines > 1 and isinstance(model, Decoder):
+        if layout.engines > 1 and not shared and isinstance(model, Decoder):
             layers = (mlp.experts for mlp in sparse_mlps(model))
             routed = sum(x.weight_bytes(self.dtype, device, model.quantization) for x in layers)
             sizes["enable_expert_parallel=True"] = held - routed + routed // layout.engines

@@ -289,13 +289,14 @@ class Runner:
         del kept
 
     def _free_after_weights(self, free: int) -> int:
-        needed = sum(instance.weight_bytes for instance in self._instances)
-        options, gpu, ranks = self._options, ops.is_gpu(self.device), 1
-        if not gpu and options.parallel.distributed_executor_backend != "ray":
-            ranks = self._parallel.stage_size  # They share this machine's memory.
+        """This rank's part of what the weights leave. Local ranks on a CPU share one memory."""
+        own, needed = self._target.weight_bytes, sum(each.weight_bytes for each in self._instances)
+        options, gpu = self._options, ops.is_gpu(self.device)
+        shared = not gpu and options.parallel.distributed_executor_backend != "ray"
+        ranks = self._parallel.stage_size if shared else 1  # Other stages' sizes are not known.
         if needed * ranks > free:
-            others = needed - self._target.weight_bytes
-            sizes = self._shard.other_sizes(self._target.weight_bytes, self.device)
-            cures = {name: (size + others) * ranks for name, size in sizes.items()}
+            sizes = self._shard.other_sizes(own, self.device, shared)
+            cures = {name: (size + needed - own) * ranks for name, size in sizes.items()}
+            cures["speculative_config=None"] = own * ranks
             raise too_large(options.model.model, needed * ranks, free, gpu, cures)
-        return free - needed
+        return (free - needed * ranks) // (self._parallel.world_size if shared else 1)
