@@ -15,7 +15,8 @@ VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm serve Qwen/Qwen3-8B --hf-overrides.max_posi
 vllm serve Qwen/Qwen3-30B-A3B --tensor-parallel-size 8 --enable-expert-parallel --async-scheduling  # {tensor-parallel-size: 8, enable-expert-parallel: true}
 vllm serve Qwen/Qwen3-30B-A3B -dp 4 -ep --api-server-count 4 --all2all-backend deepep_low_latency  # {data-parallel-size: 4, enable-expert-parallel: true}
 vllm serve deepseek-ai/DeepSeek-V3 --trust-remote-code --data-parallel-size 8 --enable-expert-parallel --enable-ep-weight-filter --enable-dbo  # {trust-remote-code: true, data-parallel-size: 8, enable-expert-parallel: true}
-vllm serve deepseek-ai/DeepSeek-V3 -tp 2 -dp 8 -ep --data-parallel-backend ray --enable-eplb --eplb-config '{"num_redundant_experts": 32}'  # {tensor-parallel-size: 2, data-parallel-size: 8, enable-expert-parallel: true, distributed-executor-backend: ray}
+vllm serve deepseek-ai/DeepSeek-V3 -tp 2 -dp 8 -ep --data-parallel-backend ray --no-enable-eplb --expert-placement-strategy linear  # {tensor-parallel-size: 2, data-parallel-size: 8, enable-expert-parallel: true, distributed-executor-backend: ray}
+vllm serve deepseek-ai/DeepSeek-V3 -dp 8 -ep --enable-eplb --eplb-config '{"num_redundant_experts": 32}'  # balance the load; leave it out
 vllm serve deepseek-ai/DeepSeek-V3 -dp 16 -ep --data-parallel-size-local 8 --data-parallel-rpc-port 13345  # several nodes .*distributed.executor.backend
 vllm serve deepseek-ai/DeepSeek-V3 -dp 16 -ep --headless --data-parallel-start-rank 8  # [Rr]ay
 vllm serve openai/gpt-oss-20b --tool-call-parser openai --enable-auto-tool-choice --no-enable-prefix-caching --max-cudagraph-capture-size 2048 --stream-interval 20  # {tool-call-parser: openai, enable-prefix-caching: false}

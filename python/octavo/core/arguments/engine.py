@@ -322,11 +322,12 @@ _PARALLELISM = [
         all2all_backend=None,
         all2all_timeout_seconds=None,
     ),
-    accepted(
-        "Each rank keeps one run of consecutive experts, and none is moved or duplicated.",
+    refused(
+        "Each rank keeps one run of consecutive experts, and none is moved or duplicated to "
+        "balance the load; leave it out.",
         enable_eplb=False,
         eplb_config=None,
-        expert_placement_strategy=None,
+        expert_placement_strategy="linear",
     ),
     accepted(
         "It tunes how vLLM's ranks share work.",
