@@ -437,6 +437,7 @@ def test_what_cannot_work_is_refused(make_llm, saved_case, tmp_path):
         save_file(weights, folder / "model.safetensors")
         return {"model": str(folder)}
 
+    llama(earlier := tmp_path / "EAGLE-Llama", 1)
     mtp = {"method": "mtp"}
     for config, options, message in [
         (mtp, {}, "the model has none"),
@@ -450,6 +451,9 @@ def test_what_cannot_work_is_refused(make_llm, saved_case, tmp_path):
         (eagle.config, {"model": gemma.folder}, "with 211 tokens"),
         (eagle.config, {"model": windows}, "sliding window"),
         (changed("deep", eagle_aux_hidden_state_layer_ids=[0, 3]), {}, "the model has 2"),
+        (changed("one", eagle_aux_hidden_state_layer_ids=1), {}, r"Expected `array.*layer_ids"),
+        (changed("nested", eagle_config={"logit_scale": "1"}), {}, "eagle_config.logit_scale"),
+        ({"model": str(earlier)}, {}, "EAGLE-1 or 2"),
         (changed("flash", speculators_model_type="dflash"), {}, "dflash"),
         (changed("d2t", {"d2t": torch.full([150], 70)}), {}, "beyond the model's 211"),
         (changed("unread", fc_norm=False), {}, "fc_norm.0.weight"),

@@ -11,7 +11,7 @@ from octavo.models.config.hf import read_config, unsupported
 from octavo.models.decoder import Decoder, native_decoder
 from octavo.models.draft_heads import gemma4
 from octavo.models.draft_heads.base import DraftHead
-from octavo.models.draft_heads.eagle3 import eagle3, is_eagle3
+from octavo.models.draft_heads.eagle3 import eagle3, is_eagle3, is_earlier_eagle
 from octavo.models.model import Model
 from octavo.weights.formats import find_quantization
 from octavo.weights.repository import LoadError, Repository
@@ -71,7 +71,13 @@ def _separate_head(
     found = "mtp" if is_assistant else "eagle3" if is_eagle3(values) else None
     if found and speculation.kind not in (None, found):
         raise LoadError(f'it is a head for "method": "{found}"; name that, or leave the method out')
-    by_name = "eagle3" if "eagle3" in repository.options.model.lower().rpartition("/")[2] else None
+    name = repository.options.model.lower().rpartition("/")[2]
+    by_name = "eagle3" if "eagle3" in name else None
+    if not (speculation.kind or found or by_name) and is_earlier_eagle(name, values):
+        raise LoadError(
+            "it seems to be a head of EAGLE-1 or 2, which are not supported; choose an EAGLE-3 "
+            'head, or if it is a whole model, pass "method": "draft_model"'
+        )
     if (method := speculation.kind or found or by_name or "draft_model") == "draft_model":
         return None
     decoder = native_decoder(target, f'"method": "{method}"')

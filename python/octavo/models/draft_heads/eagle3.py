@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -47,6 +48,23 @@ def is_eagle3(values: dict[str, Any]) -> bool:
     names = [values.get("speculators_model_type"), *(values.get("architectures") or ())]
     by_size = "draft_vocab_size" in values and "speculators_model_type" not in values
     return by_size or any("eagle3" in str(name).lower() for name in names)
+
+
+def is_earlier_eagle(name: str, values: dict[str, Any]) -> bool:
+    """Whether it is a head of EAGLE-1 or 2. Most claim to be a whole model of one block."""
+    names = [name, *(values.get("architectures") or ())]
+    is_named = any(re.search("eagle(?!3)", str(each).lower()) for each in names)
+    return is_named and values.get("num_hidden_layers") == 1
+
+
+class _Stated(msgspec.Struct):
+    """The types of the settings that a Llama's config does not check."""
+
+    transformer_layer_config: dict[str, Any] | None = None
+    eagle_config: "_Stated | None" = None
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    draft_vocab_size: int | None = None
+    logit_scale: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,6 +199,10 @@ class Eagle3Head(DraftHead):
 
 def eagle3(target: Decoder, repository: Repository, values: dict[str, Any]) -> Eagle3Head:
     """The head that a config.json describes, in the original format or that of speculators."""
+    try:
+        msgspec.convert(values, _Stated)
+    except msgspec.ValidationError as error:
+        raise LoadError(f"its config.json is not valid: {error}") from None
     config = config_of(repository, _as_llama(values))
     refuse_settings(config, "parallel_drafting")
     a = like_llama(
@@ -234,7 +256,7 @@ def _spec(config: HFConfig, blocks: int) -> Eagle3Spec:
     if setting("use_aux_hidden_state") is False:
         raise unsupported("use_aux_hidden_state", False, "true")
     layers = setting("eagle_aux_hidden_state_layer_ids") or (2, blocks // 2, blocks - 3)
-    if not all(isinstance(layer, int) and 0 <= layer <= blocks for layer in layers):
+    if not all(0 <= layer <= blocks for layer in layers):
         raise LoadError(
             f"it reads the blocks {list(layers)}, and the model has {blocks}; choose a head that "
             f"was trained for this model, or mend its eagle_aux_hidden_state_layer_ids"
