@@ -304,6 +304,16 @@ def test_a_quantised_head_from_another_checkpoint(make_llm, tmp_path, drafts):
     check(drafts, reference, most=6)
 
 
+@cases("deepseek_v3", quick=())
+def test_a_model_whose_config_denies_the_head_of_its_original(make_llm, case, tmp_path, drafts):
+    save_deepseek(tmp_path, "deepseek_v3", num_nextn_predict_layers=0)
+    load = partial(make_llm, **case.options(model=str(case.folder)) | {"model": tmp_path}, **TIGHT)
+    with pytest.raises(ValueError, match=r"hf_overrides=\{'num_nextn_predict_layers': 1\}"):
+        load()
+    ask(load(hf_overrides={"num_nextn_predict_layers": 1}), list(range(5, 40)))
+    check(drafts, case.reference, most=6)
+
+
 @cases("qwen3_next", "gemma4", "eagle3 speculators", quick=())
 @pytest.mark.parametrize("options", [{"quantization": "int4"}, {"load_format": "dummy"}], ids=str)
 def test_rounded_or_dummy_weights_and_sleep(make_llm, case, drafts, options):

@@ -86,9 +86,22 @@ def _separate_head(
     if method == "eagle3":
         return eagle3(decoder, repository, values)
     config = read_config(repository)
+    if not (is_assistant or decoder.own_head) and (count := _stated_heads(values)):
+        raise LoadError(
+            f"it has a multi-token-prediction head, but the model's own config has none; if the "
+            f"model was made from it, pass hf_overrides={count}"
+        )
     head = gemma4.Gemma4Assistant(decoder, config) if is_assistant else _own_head(decoder)
     head.quantization = find_quantization(config, repository)
     return head
+
+
+def _stated_heads(values: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config.json that counts its multi-token-prediction heads, if it has any."""
+    if nested := _stated_heads(text) if (text := values.get("text_config")) else None:
+        return {"text_config": nested}
+    keys = "num_nextn_predict_layers", "mtp_num_hidden_layers"
+    return {key: values[key] for key in keys if values.get(key)}
 
 
 def _own_head(target: Decoder) -> DraftHead:
