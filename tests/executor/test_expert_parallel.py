@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
 from octavo import SamplingParams
+from octavo.core.structured_outputs import StructuredOutputsParams
+from octavo.engine import masks
 from octavo.layers import expert_parallel
 from octavo.layers.collectives import ParallelState
 from octavo.layers.expert_parallel import Exchange, ParallelExperts
@@ -24,14 +26,14 @@ from octavo.ops import reference
 from octavo.runner.runner import Runner
 from octavo.server.summary import summary
 from octavo.weights.mapped_file import MappedFile
-from tests import tiny, tiny_deepseek_v4, tiny_gemma4, tiny_hybrids, tiny_latent
+from tests import tiny, tiny_deepseek_v4, tiny_gemma4, tiny_hybrids, tiny_latent, tiny_media
 from tests.executor import threads
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.models import test_experts, test_glm5_next, test_gpt_oss, test_sigmoid_experts
 from tests.models.test_families import CHUNKED, scored
 from tests.ops.harness import EMULATED, GPU_BACKENDS, assert_close, moved
 from tests.ops.moe import test_summing
-from tests.runner.test_draft_heads import CASES
+from tests.runner.test_draft_heads import CASES, stored_last
 from tests.runner.test_same_answer import answers, workload
 from tests.tiny_latent import INDEXER
 from tests.weights.test_quantized_experts import WRITTEN
@@ -123,6 +125,45 @@ def test_a_models_own_head_drafts_within_its_replica(sizes, tmp_path, make_llm):
     drafting, plain = make_llm(**options), make_llm(**options | {"speculative_config": None})
     assert scored(drafting, PROMPTS[:2]) == scored(plain, PROMPTS[:2])
     assert drafting._engine.stats().draft_tokens
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_late_grammars_aborts_and_preemptions_hold_up_no_replica(
+    in_flight, tmp_path, make_llm, monkeypatch
+):
+    tokenizer, rng = tiny_media.byte_tokenizer(), random.Random(in_flight)
+    case = stored_last(
+        tmp_path, tiny_latent.save_deepseek, "deepseek_v3", vocab_size=len(tokenizer)
+    )
+    tokenizer.save_pretrained(tmp_path)
+    grammar = {"structured_outputs": StructuredOutputsParams(regex=r"(\d[a-f]-){9}")}
+    kinds = [grammar, {"ignore_eos": True}, {"n": 2, "ignore_eos": True}] * 4
+    params = [SamplingParams(seed=i, max_tokens=20, **each) for i, each in enumerate(kinds)]
+    prompts = [tiny.random_prompt(rng, rng.randint(1, 50)) for _ in kinds]
+    load = partial(make_llm, skip_tokenizer_init=False, max_model_len=80)
+    expected = load(tmp_path).generate(prompts, params, use_tqdm=False)
+
+    monkeypatch.setattr(masks, "PATIENCE_SECONDS", 0)
+    llm = load(**case.options(), **layout(3), num_gpu_blocks_override=7, max_num_batched_tokens=23)
+    llm._engine.executor.steps_in_flight, engine, found = in_flight, llm.llm_engine, {}
+
+    def step():
+        found.update((int(each.request_id), each) for each in engine.step() if each.finished)
+
+    for i, request in enumerate(zip(prompts, params, strict=True)):
+        engine.add_request(str(i), *request)
+        for _ in range(rng.randint(1, 4)):
+            step()
+        if i % 4 == 3:
+            engine.abort_request([str(i)])
+    while engine.has_unfinished_requests():
+        step()
+    for i in (i for i in range(len(kinds)) if i % 4 != 3):
+        pairs = zip(found[i].outputs, expected[i].outputs, strict=True)
+        assert all(one.token_ids == other.token_ids for one, other in pairs)
+    stats = llm._engine.stats()
+    assert stats.preemptions and stats.draft_tokens == sum(stats.drafts_by_position) > 0
 
 
 @pytest.mark.parametrize("sizes", [(1, 2, 1), extended((2, 2, 2))])
