@@ -437,6 +437,7 @@ def test_what_cannot_work_is_refused(make_llm, saved_case, tmp_path):
     tiny_hybrids.save(headless := tmp_path / "headless", "qwen3_5_text")
     tiny_gemma4.save(other := tmp_path / "other", "gemma4_text dense", vocab_size=216)
     family(windows := tmp_path / "windows", "mistral")
+    make_llm().save_sharded_state(sharded := tmp_path / "sharded")
 
     def changed(name, tensors=None, **settings):
         (folder := tmp_path / name).mkdir()
@@ -453,7 +454,7 @@ def test_what_cannot_work_is_refused(make_llm, saved_case, tmp_path):
         (mtp, {}, "the model has none"),
         (mtp, {"model": headless}, "has no mtp.pre_fc_norm_hidden.weight"),
         (mtp, {"model": headless, "pipeline_parallel_size": 2}, "pipeline"),
-        (mtp, {"model": headless, "load_format": "sharded_state"}, "sharded checkpoint holds no"),
+        (mtp, {"model": sharded, "load_format": "sharded_state"}, "sharded checkpoint holds no"),
         (mtp | {"quantization": "int8"}, {}, "quantization belongs to another"),
         (mtp | eagle.config, {}, 'a head for "method": "eagle3"'),
         ({"method": "eagle3"}, {}, "give either"),
