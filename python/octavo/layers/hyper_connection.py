@@ -26,7 +26,7 @@ class HyperSpec:
     norm_eps: float
 
 
-class GatedWrite(NamedTuple):
+class HyperWrite(NamedTuple):
     """A branch's output, and the gates with which it is yet to be written to the streams."""
 
     branch: Tensor
@@ -86,9 +86,9 @@ class HyperConnection(StreamGates):
         super().__init__(f"{name}.", width, spec, (n, n, n * n))
 
     def forward(
-        self, streams: Tensor, pending: GatedWrite | None, norm: Norm
+        self, streams: Tensor, pending: HyperWrite | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        """The branch's input, after `norm`, and the gates of its `GatedWrite`."""
+        """The branch's input, after `norm`, and the gates of its `HyperWrite`."""
         spec, (projection, scales, bias) = self.spec, self.weights
         return ops.read_streams(
             _apart(streams, self.width),

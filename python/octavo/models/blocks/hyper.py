@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from octavo.layers.base import Batch
-from octavo.layers.hyper_connection import GatedWrite, HyperConnection, HyperSpec
+from octavo.layers.hyper_connection import HyperConnection, HyperSpec, HyperWrite
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.transformer import MakeMixer, MakeMLP
 from octavo.models.config.hf import HFConfig
@@ -35,12 +35,12 @@ class HyperBlock(nn.Module):
         self.mlp = mlp(builder)
 
     def forward(
-        self, streams: Tensor, pending: GatedWrite | None, batch: Batch
-    ) -> tuple[Tensor, GatedWrite]:
+        self, streams: Tensor, pending: HyperWrite | None, batch: Batch
+    ) -> tuple[Tensor, HyperWrite]:
         x, gates = self.mixer_connection(streams, pending, self.mixer_norm)
-        pending = GatedWrite(self.mixer(x, batch), gates)
+        pending = HyperWrite(self.mixer(x, batch), gates)
         x, gates = self.mlp_connection(streams, pending, self.mlp_norm)
-        return streams, GatedWrite(self.feed_forward(x, batch), gates)
+        return streams, HyperWrite(self.feed_forward(x, batch), gates)
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.mlp(x)

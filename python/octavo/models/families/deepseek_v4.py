@@ -8,9 +8,10 @@ from octavo.layers.rotary import RotarySpec, make_rotary
 from octavo.models.architecture import Names
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.compressed import CompressedAttention, CompressedSpec, IndexSpec
+from octavo.models.blocks.deepseek_moe import shared_experts
 from octavo.models.blocks.experts import STACKED_EXPERTS, MoESpec
 from octavo.models.blocks.hyper import HYPER_NAMES, hyper_spec
-from octavo.models.blocks.mlp import ClampedMLP, clamp_of
+from octavo.models.blocks.mlp import clamp_of
 from octavo.models.blocks.softplus_moe import SoftplusMLP, TokenRoutedBlock
 from octavo.models.config.hf import (
     SLIDING,
@@ -46,8 +47,6 @@ _PUBLISHED_MODULES = {
     "w3": "up_proj",
 }
 _NAMES = Names(
-    up=("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"),
-    down="mlp.shared_experts.down_proj",
     ignored=rf"{Names.ignored}|^(model\.)?mtp\.",
     respelled={
         **{rf"\.{old}\.": f".{new}." for old, new in _PUBLISHED_MODULES.items()},
@@ -126,7 +125,8 @@ def _attention(builder: BlockBuilder, config: HFConfig, kind: str) -> Compressed
 def _experts(builder: BlockBuilder, config: HFConfig, kind: str) -> SoftplusMLP:
     clamp = clamp_of(config)
     sizes = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
-    moe, shared = MoESpec(*sizes, clamp=clamp), ClampedMLP(builder, clamp)
+    moe = MoESpec(*sizes, clamp=clamp)
+    shared = shared_experts(builder, builder.architecture.intermediate_size, clamp)
     return SoftplusMLP(builder, moe, shared, config.routed_scaling_factor, kind == "hash_moe")
 
 

@@ -6,17 +6,14 @@ Nothing in the decoder has rotary positions, and every SwiGLU is clamped.
 from dataclasses import replace
 from functools import partial
 
-from torch import nn
-
 from octavo.layers.hyper_connection import HyperHead
 from octavo.models.architecture import WRAPPED_TEXT_MODEL
-from octavo.models.blocks.builder import BlockBuilder, by_layer_type
-from octavo.models.blocks.deepseek_moe import deepseek_moe, deepseek_names, dense_layers
-from octavo.models.blocks.experts import SparseMLP
+from octavo.models.blocks.builder import by_layer_type
+from octavo.models.blocks.deepseek_moe import deepseek_mlp, deepseek_names
 from octavo.models.blocks.hyper import HYPER_NAMES, HyperBlock, hyper_spec
 from octavo.models.blocks.kda import KDA_NAMES, KDASpec, KimiDeltaAttention
 from octavo.models.blocks.latent import LatentSpec
-from octavo.models.blocks.mlp import ClampedMLP, clamp_of
+from octavo.models.blocks.mlp import clamp_of
 from octavo.models.blocks.pooled_indexer import POOLED_INDEXER_NAMES, PooledIndexer
 from octavo.models.blocks.sparse_latent import sparse_latent_attention, without_unused_indexers
 from octavo.models.blocks.transformer import MakeMixer
@@ -29,7 +26,6 @@ from octavo.models.vision.glm import GlmTower
 from octavo.models.vision.qwen import RESPELLED
 
 _RESPELLED = WRAPPED_TEXT_MODEL | RESPELLED | HYPER_NAMES | KDA_NAMES | POOLED_INDEXER_NAMES
-_SHARED = "mlp.shared_experts"
 
 
 def glm5_next(config: HFConfig, max_length: int | None, tower: bool = True) -> Decoder:
@@ -39,7 +35,7 @@ def glm5_next(config: HFConfig, max_length: int | None, tower: bool = True) -> D
     names = replace(names, respelled={**names.respelled, **_RESPELLED})
     if not tower:
         names = replace(names, ignored=f"{names.ignored}|{GlmTower.tensors}")
-    attention, mlp = _attention(text), partial(_mlp, config=text)
+    attention, mlp = _attention(text), deepseek_mlp(text, clamp_of(text))
     mixers = {"linear_attention": _kda(text), "indexed_attention": attention}
     model = MultiStreamDecoder(
         a,
@@ -74,18 +70,6 @@ def _kda(config: HFConfig) -> MakeMixer:
 def _attention(config: HFConfig) -> MakeMixer:
     spec = LatentSpec.of(config, eps=config.rms_norm_eps)
     return sparse_latent_attention(config, spec, partial(PooledIndexer, config=config))
-
-
-def _mlp(builder: BlockBuilder, config: HFConfig) -> nn.Module:
-    clamp = clamp_of(config)
-    if builder.layer in dense_layers(config):
-        return ClampedMLP(builder, clamp)
-    size = config.moe_intermediate_size * config.n_shared_experts
-    shared = builder.with_architecture(intermediate_size=size).with_names(
-        up=(f"{_SHARED}.gate_proj", f"{_SHARED}.up_proj"), down=f"{_SHARED}.down_proj"
-    )
-    moe = deepseek_moe(config, clamp=clamp)
-    return SparseMLP(builder, moe, ClampedMLP(shared, clamp) if size else None)
 
 
 ARCHITECTURES = {

@@ -4,6 +4,7 @@ from functools import partial
 
 from octavo.models.architecture import Names
 from octavo.models.blocks.attention import WholeNormAttention
+from octavo.models.blocks.deepseek_moe import ignoring_layers
 from octavo.models.blocks.experts import (
     MIXTRAL_EXPERTS,
     STACKED_EXPERTS,
@@ -32,8 +33,7 @@ def minimax_m2(config: HFConfig, max_length: int | None) -> Decoder:
     a = like_llama(config, max_length, rotary=rotary_of(config, max_length, partial=True))
     sizes = config.num_local_experts, config.num_experts_per_tok, a.intermediate_size
     moe = MoESpec(*sizes, sigmoid=SigmoidRouting(bias="mlp.e_score_correction_bias"))
-    drafting = range(a.layers, a.layers + (getattr(config, "num_mtp_modules", 0) or 0))
-    ignored = Names.ignored + "".join(rf"|^(model\.)?layers\.{layer}\." for layer in drafting)
+    ignored = ignoring_layers(a.layers, getattr(config, "num_mtp_modules", 0) or 0)
     names = Names(ignored=ignored, respelled=_RESPELLED)
     return Decoder(a, names, mixer=WholeNormAttention, mlp=partial(SparseMLP, moe=moe))
 
