@@ -6,6 +6,9 @@ _LEVELS = "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"
 _ATTENTION_KERNELS = (
     "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "XFORMERS", "TORCH_SDPA",
     "ROCM_ATTN", "ROCM_AITER_FA", "CPU_ATTN", "FLASHMLA", "TRITON_MLA", "CUTLASS_MLA",
+    "FLASH_ATTN_MLA", "FLASHINFER_MLA", "ROCM_AITER_MLA", "ROCM_AITER_TRITON_MLA",
+    "FLASHMLA_SPARSE", "FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA_SPARSE", "ROCM_AITER_MLA_SPARSE",
+    "FLASHMLA_SPARSE_DSV4", "FLASHINFER_MLA_SPARSE_DSV4", "ROCM_FLASHMLA_SPARSE_DSV4",
 )  # fmt: skip
 
 VALUES: Table = {
@@ -27,10 +30,21 @@ VALUES: Table = {
     ),
     "quantization": row(None, refuse("Use `int4` or `int8`.", "bitsandbytes")),
     "tokenizer_mode": row(
-        None, refuse("Use the model's Hugging Face tokenizer, and leave it out.", "mistral")
+        None,
+        becomes("tokenizer_mode", "glm5_next", fixed="hf"),
+        refuse("Use the model's Hugging Face tokenizer, and leave it out.", "mistral", "qwen4"),
     ),
     "kv_cache_dtype": row(
-        None, refuse("The cache follows `dtype`; set that instead.", "bfloat16", "float16")
+        None,
+        becomes("kv_cache_dtype", "fp8_ds_mla", fixed="fp8"),
+        refuse("The cache follows `dtype`; set that instead.", "bfloat16", "float16"),
+    ),
+    "reasoning_parser": row(
+        None,
+        refuse(
+            "Use `minimax_m2`, or `none` to leave the reasoning in `content`, with no opening tag.",
+            "minimax_m2_append_think",
+        ),
     ),
     "attention_backend": row(None, accept("Octavo chooses its own kernels.", *_ATTENTION_KERNELS)),
     "distributed_executor_backend": row(
