@@ -164,7 +164,10 @@ def test_adapters_match_peft(saved, tmp_path, make_llm):
 @pytest.mark.gpu
 @pytest.mark.extended
 def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(tmp_path, make_llm):
-    """No token and no expert is left out, or one choice that rounding turns would be most of it."""
+    """No token and no expert is left out, or one choice that rounding turns would be most of it.
+
+    `test_pooled_entries.py` has a test with both choices.
+    """
     model = save(tmp_path, index_topk=32, num_experts_per_tok=6)
     assert_bfloat16_strays_little(make_llm, tmp_path, model)
 

@@ -9,11 +9,12 @@ import transformers
 from octavo import SamplingParams
 from octavo.ops.runtime import fallbacks, invariance
 from octavo.ops.runtime.native import _C
-from tests import tiny, tiny_deepseek_v4, tiny_hybrids, tiny_latent
-from tests.models import test_experts, test_glm5_next
+from tests import tiny, tiny_hybrids
+from tests.models import test_experts, test_sigmoid_experts
+from tests.models.test_pooled_entries import FAMILIES as POOLING
 from tests.ops.harness import EMULATED, GPU_BACKENDS
 from tests.runner.test_same_answer import alone, answers
-from tests.tiny_latent import INDEXER
+from tests.tiny_latent import INDEXER, save_deepseek
 
 pytestmark = pytest.mark.gpu
 
@@ -88,24 +89,36 @@ CASES = {
     "delta rule": (lambda folder: tiny_hybrids.save(folder, "qwen3_5_text"), {}),
     "mamba": (lambda folder: tiny_hybrids.save(folder, "nemotron_h"), {}),
 }
-LARGE_FAMILIES = {
-    "sparse": (partial(tiny_latent.save_deepseek, model_type="deepseek_v32", **INDEXER), {}),
-    # A ratio of 128 would make a page longer than the prompts, and leave no prefix to hit.
-    "pooled": (partial(tiny_deepseek_v4.save, num_hidden_layers=2, compress_ratios=[0, 4, 0]), {}),
-    "kda": (test_glm5_next.save, {}),
-    "gated streams": (lambda folder: tiny_hybrids.save(folder, "qwen4_moe_text"), {}),
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.extended
+def test_other_kernels(on_gpu, tmp_path, case):
+    save, options = CASES[case]
+    save(tmp_path)
+    expected, *others = runs(on_gpu, tmp_path, CONTEXT if save is llama else 36, **options)
+    assert others == [expected] * 2
+
+
+TWO_LAYERS = {"num_hidden_layers": 2}
+OVER_ROWS = POOLING | {
+    "deepseek_v3": partial(save_deepseek, **TWO_LAYERS),
+    "glm_moe_dsa": partial(save_deepseek, model_type="glm_moe_dsa", **TWO_LAYERS | INDEXER),
+}
+GROUPED_QUERY = {
+    name: partial(test_sigmoid_experts.save, name=name, **TWO_LAYERS)
+    for name in ("glm4_moe", "minimax_m2")
 }
 
 
 @pytest.mark.parametrize(
-    "case",
-    [pytest.param(name, marks=pytest.mark.extended) for name in CASES]
-    + [pytest.param(name, marks=[pytest.mark.slow] * EMULATED) for name in LARGE_FAMILIES],
+    "family",
+    [pytest.param(name, marks=[pytest.mark.extended] * EMULATED) for name in OVER_ROWS]
+    + [pytest.param(name, marks=[pytest.mark.slow] * EMULATED) for name in GROUPED_QUERY],
 )
-def test_other_kernels(on_gpu, tmp_path, case):
-    save, options = (CASES | LARGE_FAMILIES)[case]
-    save(tmp_path)
-    expected, *others = runs(on_gpu, tmp_path, CONTEXT if save is llama else 36, **options)
+def test_the_largest_families(on_gpu, tmp_path, family):
+    (OVER_ROWS | GROUPED_QUERY)[family](tmp_path)
+    expected, *others = runs(on_gpu, tmp_path, 36, num_gpu_blocks_override=200)
     assert others == [expected] * 2
 
 
