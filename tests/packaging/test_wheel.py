@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,13 @@ def test_the_example_decodes_as_transformers_does(installed):
 def test_the_command_answers(installed):
     arguments = "--model", tiny.SMOL, "--max-tokens", "4", "--raw", "The capital of France is"
     assert "Paris" in installed("octavo", "generate", *arguments)
+
+
+def test_it_has_the_built_in_chat_templates():
+    source = Path(__file__).parents[2] / "python"
+    templates = {str(path.relative_to(source)) for path in source.rglob("*.jinja")}
+    with zipfile.ZipFile(WHEEL) as wheel:
+        assert templates and templates <= set(wheel.namelist())
 
 
 def test_the_kernels_are_right_and_share_torchs_threads(installed):
