@@ -112,7 +112,7 @@ FAMILIES = {
     "deepseek_v4": Family(
         "DeepSeek-V4-Flash, FP4 experts",
         compressed,
-        {},
+        {"compress_ratios": [0, 0, *[4, 128] * 20, 4]},
         {"quantization_config": BLOCK_FP8 | {"scale_fmt": "ue8m0"}, "expert_dtype": "fp4"},
         {ROUTED: MXFP4, FLOAT32: 4, r"indexer\.q_b": FP8, "compressor": 2, PROJECTIONS: FP8},
     ),
