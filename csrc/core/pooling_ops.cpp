@@ -6,7 +6,10 @@ namespace octavo {
 
 void PoolGroups::check() const {
   Expect("pending", pending).floating().shape({kAny, 1, kAny, kAny}).dense_rows();
-  Expect("entries", entries).dtype(pending.dtype).shape({kAny, 1, kAny, kAny}).dense_rows();
+  Expect("entries", entries)
+      .dtype({pending.dtype, DType::e4m3, DType::e5m2})
+      .shape({kAny, 1, kAny, kAny})
+      .dense_rows();
   require(entries.shape[2] > 0 && page_size() > 0 && page_size() % entries.shape[2] == 0,
           "a page must hold a whole number of groups");
   require(width() > 0 && width() <= kMaxPooledWidth && width() % 16 == 0,

@@ -31,7 +31,7 @@ struct PoolGroups {
   bool interleaved;  // Pairs are (2i, 2i + 1), not (i, i + rotary_size / 2).
   bool trailing;     // The last channels rotate, not the first.
   Tensor pending;    // [pages, 1, page_size, columns]: a token's values, gates and step's angles
-  Tensor entries;    // [pages, 1, page_size / ratio, width], of the same dtype
+  Tensor entries;    // [pages, 1, page_size / ratio, width], of the same dtype or FP8
   Tensor positions;  // [tokens] int32
   // [tokens] int32 each: a token's slot among the pages of either cache, as if both had a row for
   // every token. One with a negative slot writes nothing.

@@ -9,10 +9,12 @@ from transformers import DeepseekV4Config
 
 from octavo import BeamSearchParams
 from octavo.core.cache_spec import FullCache
-from octavo.core.options import CacheOptions
+from octavo.core.options import CacheOptions, EngineOptions
+from octavo.layers.collectives import ParallelState
 from octavo.models.families.deepseek_v4 import deepseek_v4
 from octavo.runner.memory.cache_groups import plan_groups
 from octavo.runner.memory.kv_storage import KVStorage
+from octavo.runner.model_shard import ModelShard
 from tests import tiny
 from tests.engine.scripted_drafts import script_drafts
 from tests.executor.test_layouts import layout
@@ -197,11 +199,19 @@ def test_a_page_of_lasting_entries_has_no_room_to_spare():
     assert at_rest * storage.page_bytes < 80 << 20
 
 
+def test_an_fp8_page_holds_one_layers_inputs_in_16_bits(tmp_path):
+    layers = {"compress_ratios": [0, 0, *[4, 128] * 20, 4], "dtype": "bfloat16"}
+    DeepseekV4Config(architectures=["DeepseekV4ForCausalLM"], **layers).save_pretrained(tmp_path)
+    options = EngineOptions.from_keywords(model=str(tmp_path), kv_cache_dtype="fp8")
+    shard = ModelShard(options, ParallelState.of(options.parallel, 0))
+    storage = KVStorage(shard.model, shard.groups, options.cache, shard.dtype, torch.device("cpu"))
+    assert shard.groups.count(FullCache()) == 1 and storage.page_bytes == 128 * 4096
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"block_size": 64}, "block_size=64 must be a multiple of 128"),
-        ({"kv_cache_dtype": "fp8"}, "cannot keep in kv_cache_dtype='fp8'"),
         ({"tensor_parallel_size": 3}, "4 attention heads in 2 groups evenly. It may be 1, 2, 4"),
         ({"hf_overrides": {"scoring_func": "softmax"}}, "scoring_func 'softmax'"),
         ({"hf_overrides": {"o_groups": 3}}, "o_groups 3"),

@@ -182,7 +182,6 @@ def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(tmp_path, make
         ({"hidden_act": "gelu"}, {}, "hidden_act 'gelu'"),
         ({"index_kpool_always_select_tail": False}, {}, "select_tail False"),
         ({"index_topk": 0}, {}, "cannot keep 0 entries"),
-        ({}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({}, layout(4), "the 6 KDA heads. It may be 1, 2, 3, 6 for"),
     ],
 )

@@ -12,6 +12,7 @@ from octavo.weights import tables
 from tests import published, tiny, tiny_hybrids
 from tests.executor.test_layouts import layout
 from tests.frontend.inputs.test_lora import error_with, save_adapter
+from tests.models.test_deepseek_sparse import errors
 from tests.models.test_families import CHUNKED, scored
 from tests.models.test_hybrids import (
     PROMPT,
@@ -58,6 +59,20 @@ def test_other_settings_and_ngrams_that_stop_at_an_end_token(tmp_path, make_llm)
     add_tensors(tmp_path, *unused, "model.hyper_connection_mixer.block_inject_weight.weight")
     prompt = {"prompt_token_ids": random.Random(0).choices(range(2, 8), k=60)}
     assert_matches(make_llm(tmp_path, **CHUNKED, **layout(1, 2)), model, prompt)
+
+
+@pytest.mark.extended
+def test_an_fp8_cache_takes_the_scales_of_keys_and_values(tmp_path, make_llm):
+    """Powers of two round nothing, so they change an answer only where numbers saturate."""
+    model = save(tmp_path)
+    module = f"model.layers.{model.config.layer_types.index('indexed_attention')}.self_attn"
+
+    def usual_error(k_scale, v_scale):
+        scales = {f"{module}.k_scale": k_scale, f"{module}.v_scale": v_scale}
+        edit_tensors(tmp_path, lambda old: old | {n: torch.tensor(x) for n, x in scales.items()})
+        return errors(make_llm(tmp_path, kv_cache_dtype="fp8", **CHUNKED), model).median()
+
+    assert 3 * usual_error(2**-4, 2.0) < min(usual_error(2**-16, 2.0), usual_error(2**-4, 2**-16))
 
 
 def fp8_rows(matrix):
@@ -130,7 +145,6 @@ def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(tmp_path, make
         ({"ngram_size": 9}, {}, "ngram_size 9"),
         ({"ngram_vocab_size_base": 10**9}, {}, "tables of under 2.31 rows"),
         ({"ple_embedding_dtype": "int4"}, {}, "ple_embedding_dtype 'int4'"),
-        ({}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({}, {"attention_backend": "torch"}, "attention_backend"),
     ],
 )

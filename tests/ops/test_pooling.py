@@ -99,6 +99,18 @@ def test_entries_have_the_same_bits_in_any_steps_and_after_rejected_drafts(backe
     assert torch.equal(sequences.entries_of(0)[:9], expected)
 
 
+@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_fp8_entries_are_the_others_rounded_and_saturated(backend, fp8):
+    sequences = Sequences([32], 32, 4, torch.float32, torch.float32, **KINDS["overlapping"])
+    sequences.options["norm_weight"][0] = 1e7
+    sequences.run(backend, [range(32)])
+    exact, largest = sequences.entries, torch.finfo(fp8).max
+    sequences.entries = torch.zeros(exact.shape, dtype=fp8)
+    sequences.run(backend, [range(32)])
+    assert exact.abs().max() > largest
+    assert torch.equal(sequences.entries.float(), exact.clamp(-largest, largest).to(fp8).float())
+
+
 def test_a_float16_cache_saturates(cpu):
     sequences = Sequences([4], 16, 4, torch.float16, torch.float32, plain=True)
     sequences.inputs.fill_(1e9)

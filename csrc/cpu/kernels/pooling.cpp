@@ -4,6 +4,7 @@
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/norm.h"
+#include "cpu/simd/rotary.h"
 
 namespace octavo::cpu {
 namespace {
@@ -59,16 +60,6 @@ void pool(const PoolGroups& op, const C* own, const C* before, float* entry) {
   }
 }
 
-void rotate(const PoolGroups& op, float* entry, const float* cos_sin) {
-  const int64_t pairs = op.rotary_size() / 2;
-  float* x = op.trailing ? entry + op.width() - 2 * pairs : entry;
-  for (int64_t i = 0; i < pairs; ++i) {
-    float &a = x[op.interleaved ? 2 * i : i], &b = x[op.interleaved ? 2 * i + 1 : pairs + i];
-    const float cos = cos_sin[i], sin = cos_sin[pairs + i], turned = a * cos - b * sin;
-    b = b * cos + a * sin, a = turned;
-  }
-}
-
 // For the last token of a group.
 template <class C>
 void write_entry(const PoolGroups& op, Thread& thread, int64_t token, int64_t slot) {
@@ -96,9 +87,15 @@ void write_entry(const PoolGroups& op, Thread& thread, int64_t token, int64_t sl
     normalize<float, float>(entry, entry, weight, nullptr, op.width(), op.eps, false);
   }
   if (op.step_angles) convert(kept, own + op.angles_column(), op.rotary_size());
-  if (op.cos_sin) rotate(op, entry, op.step_angles ? kept : op.cos_sin.at<float>(first));
-  C* target = op.entries.at<C>(entry_slot / page_size, 0, entry_slot % page_size / ratio);
-  store_saturated(target, entry, op.width());
+  if (op.cos_sin) {
+    rotate(op.trailing ? entry + op.width() - op.rotary_size() : entry,
+           op.step_angles ? kept : op.cos_sin.at<float>(first), op.rotary_size() / 2,
+           op.interleaved);
+  }
+  const int64_t page = entry_slot / page_size, row = entry_slot % page_size / ratio;
+  with_cache_type(op.entries.dtype, [&](auto type) {
+    store_saturated(op.entries.at<decltype(type)>(page, 0, row), entry, op.width());
+  });
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 // a group, each thread then pools one channel. Tokens of the same step are read from the inputs,
 // since their blocks may not have run yet.
 #include "core/pooling_ops.h"
-#include "gpu/device/kernel.h"
+#include "gpu/cache/rows.h"
 
 namespace octavo::gpu {
 namespace {
@@ -103,13 +103,17 @@ __global__ void __launch_bounds__(kMaxPooledWidth) pool_groups_kernel(const Pool
     const float partner = second ? staged[channel - distance] : -staged[channel + distance];
     x = x * angle(pair) + partner * angle(pairs + pair);
   }
-  *at<T>(op.entries, entry_slot / page_size, 0, entry_slot % page_size / ratio, channel) =
-      narrow<T>(x);
+  const int page = entry_slot / page_size, row = entry_slot % page_size / ratio;
+  const auto write = [&](auto type) {
+    store_in_cache(at<decltype(type)>(op.entries, page, 0, row, channel), Floats<1>{{x}}, 1);
+  };
+  const DType type = op.entries.dtype;
+  type == DType::e4m3 ? write(E4M3{}) : type == DType::e5m2 ? write(E5M2{}) : write(T{});
 }
 
 void launch_pool_groups(const PoolGroups& op, const Stream& stream) {
   require(op.pending.dtype == op.values.dtype,
-          "on a GPU, the caches must have the dtype of the activations");
+          "on a GPU, pending must have the dtype of the activations");
   require(rows_aligned(op.pending),
           "on a GPU, rows of pending must start at multiples of 16 bytes");
   const Launch shape{{op.values.shape[0]}, threads_for(op.width(), kMaxPooledWidth)};

@@ -1,11 +1,13 @@
 """A cache with one entry for each group of neighbouring tokens."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from octavo import ops
-from octavo.core.cache_spec import AnyCacheSpec, CachePart, FullCache, PendingCache
+from octavo.core.cache_spec import AnyCacheSpec, CachePart, FullCache, PendingCache, WindowCache
 from octavo.layers.base import Batch
 from octavo.layers.norm import Norm
 from octavo.layers.rotary import Rotary, StepRotary
@@ -15,13 +17,25 @@ from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
 
 
-class _PendingInputs(RowStore):
-    """The inputs of tokens whose group has not ended, or that the next group pools too."""
+class PendingInputs(RowStore):
+    """The inputs of tokens whose group has not ended, or that the next group pools too.
+
+    Gates and angles need more than 8 bits, so in an FP8 cache a number takes several elements.
+    """
+
+    _dtype: torch.dtype | None = None
 
     @property
     def cache_spec(self) -> AnyCacheSpec:
-        spec = super().cache_spec
-        return spec if self.window else PendingCache(parts=spec.parts)
+        parts = (CachePart(1, self.width * (self._dtype.itemsize if self._dtype else 1)),)
+        return WindowCache(self.window, parts=parts) if self.window else PendingCache(parts=parts)
+
+    def keep_dtype(self, dtype: torch.dtype) -> None:
+        """Hold numbers of this dtype in a cache whose elements are bytes."""
+        self._dtype = dtype
+
+    def bind_cache(self, parts: Sequence[Tensor], group: int) -> None:
+        super().bind_cache([part.view(self._dtype or part.dtype) for part in parts], group)
 
 
 class PooledCache(RowStore):
@@ -62,7 +76,7 @@ class PooledCache(RowStore):
         """How many values a token has, and how many gates."""
         angles = 2 * len(rotary.spec.frequencies) if isinstance(rotary, StepRotary) else 0
         columns = self.channels * (2 if gated else 1) + -(-angles // 16) * 16
-        self.pending = _PendingInputs(1, columns, window=2 * ratio if overlap else 0)
+        self.pending = PendingInputs(1, columns, window=2 * ratio if overlap else 0)
 
     @property
     def cache_spec(self) -> AnyCacheSpec:

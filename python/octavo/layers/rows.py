@@ -35,6 +35,7 @@ class RowStore(CachingLayer):
         self.window = window
         self.name = name
         self._holds_values = holds_values
+        self._scales: Tensor | None = None
         self._stored_heads, self._held = heads, slice(None)
 
     @property

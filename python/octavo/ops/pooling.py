@@ -34,7 +34,7 @@ def pool_groups(
     `entries` is `[pages, 1, page_size // ratio, width]`, and a group is `ratio` tokens. `pending`
     is `[pages, 1, page_size, columns]`, with room for a token's values, gates and `step_angles`.
     `page_table` lists its pages. A token's slot in either is `page * page_size + offset`, and one
-    with a negative slot writes nothing.
+    with a negative slot writes nothing. `entries` may be FP8, without a scale.
 
     An entry is the mean of its group's `[tokens, width]` `values`. With `gates` it is their sum
     under `softmax(gates + position_bias)`, which runs over the tokens for each channel apart. With

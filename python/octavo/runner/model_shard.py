@@ -17,7 +17,7 @@ from octavo.models.transforms.lora import AdapterReader
 from octavo.models.transforms.pipeline_parallel import Stage, plan_stages
 from octavo.models.transforms.tensor_parallel import check_shards, keep_shard
 from octavo.runner.hooks.rotary import rotary_regimes
-from octavo.runner.memory.cache_groups import page_size, plan_groups
+from octavo.runner.memory.cache_groups import choose_cache_dtype, page_size, plan_groups
 from octavo.runner.memory.state_storage import recurrent_layers
 from octavo.weights.formats import Quantization
 from octavo.weights.repository import LoadError, Repository
@@ -42,6 +42,7 @@ class ModelShard:
         self.text_only = hasattr(model, "tower") and why_text_only(config, options) is not None
         if self.text_only:
             model.drop_tower()
+        choose_cache_dtype(model, options.cache, self.dtype)
         # These must be the same on every rank, so they come from the whole model.
         self.groups, self.rotary = plan_groups(model), rotary_regimes(model)
         self.page_size = page_size(model, options.cache)

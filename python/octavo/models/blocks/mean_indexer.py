@@ -55,8 +55,7 @@ class MeanIndexer(nn.Module):
         query = query.unflatten(1, (spec.heads, -1))
         ops.rotate_rows(query, query, **_normed(self.query_norm), **turning(keys.rotary, batch))
         keys(key, None, batch)
-        source = ops.RowSource(keys.rows, batch.page_tables[keys.group], ratio=spec.ratio)
-        return self.best(query, None, source, batch)
+        return self.best(query, None, keys.source(batch), batch)
 
 
 class IndexedGatedAttention(Mixer):
@@ -73,7 +72,9 @@ class IndexedGatedAttention(Mixer):
         self.query_norm, self.key_norm = (builder.norm(name, size) for name in names.head_norms)
         self.rotary = builder.rotary
         self.indexer = MeanIndexer(builder, spec)
-        self.keys, self.values = RowStore(a.kv_heads, size), RowStore(a.kv_heads, size)
+        module = f"{builder.prefix}self_attn"
+        self.keys = RowStore(a.kv_heads, size, name=module)
+        self.values = RowStore(a.kv_heads, size, name=module, holds_values=True)
         self.attention = RowAttention(a.heads, a.kv_heads, size, size, size**-0.5)
         self.out = builder.linear(
             names.attention_out, query, a.hidden_size, bias=a.attention_out_bias

@@ -54,9 +54,9 @@ def pool_groups(
                 own = group[-ratio, inputs.shape[1] - size : inputs.shape[1]]
                 angles = own if step_angles else cos_sin[end - ratio]
                 _rotate(entry[-size:] if trailing else entry[:size], angles, interleaved)
-            entries[slot // page_size, 0, slot % page_size // ratio] = entry.clamp(
-                -largest, largest
-            )
+            limit = torch.finfo(entries.dtype).max
+            entry = entry.clamp(-limit, limit).to(entries.dtype)
+            entries[slot // page_size, 0, slot % page_size // ratio] = entry
 
 
 def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:

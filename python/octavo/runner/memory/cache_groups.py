@@ -9,22 +9,33 @@ from collections.abc import Sequence
 from fractions import Fraction
 from itertools import count
 
+import torch
+
 from octavo.core.cache_spec import AnyCacheSpec, CrossCache, FullCache
 from octavo.core.options import CacheOptions
 from octavo.layers.base import CachingLayer
+from octavo.layers.pooling import PendingInputs
 from octavo.models.model import Model
+from octavo.ops.attention import FP8_CACHES
 from octavo.weights.repository import LoadError
 
 _LEAST_PAGE = 16
 
 
+def choose_cache_dtype(model: Model, options: CacheOptions, dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the cache's elements. Call it before reading the layers' specs, since the
+    inputs of pooling keep the model's `dtype`, and so take more elements of an FP8 cache.
+    """
+    if options.kv_cache_dtype not in FP8_CACHES:
+        return dtype
+    for layer in model.layers():
+        if isinstance(layer, PendingInputs):
+            layer.keep_dtype(dtype)
+    return FP8_CACHES[options.kv_cache_dtype]
+
+
 def page_size(model: Model, options: CacheOptions) -> int:
-    """The tokens in a page, which holds whole entries. Refuses what pooling rules out."""
-    if max(_ratios(model), default=1) > 1 and options.kv_cache_dtype != "auto":
-        raise LoadError(
-            f"this model pools tokens into cached entries, which Octavo cannot keep in "
-            f"kv_cache_dtype={options.kv_cache_dtype!r}; leave the option out"
-        )
+    """The tokens in a page, which holds whole entries."""
     least = math.lcm(_LEAST_PAGE, *_ratios(model))
     if options.block_size and options.block_size % least:
         raise LoadError(

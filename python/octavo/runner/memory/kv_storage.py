@@ -10,10 +10,9 @@ from octavo.core.cache_spec import AnyCacheSpec, CachePart
 from octavo.core.options import CacheOptions
 from octavo.layers.base import CachingLayer
 from octavo.models.model import Model
-from octavo.ops.attention import FP8_CACHES
 from octavo.ops.runtime.memory import lazy_zeros
 from octavo.runner.device import upload
-from octavo.runner.memory.cache_groups import assign_layers, page_size
+from octavo.runner.memory.cache_groups import assign_layers, choose_cache_dtype, page_size
 
 
 class KVStorage:
@@ -31,6 +30,7 @@ class KVStorage:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
+        self.dtype = choose_cache_dtype(model, options, dtype)
         self._groups = assign_layers(model, groups)
         self.page_size = page_size(model, options)
         # For each part (keys, values), the group that needs the most of it, and so sizes a page.
@@ -40,7 +40,6 @@ class KVStorage:
         self._widths = [self._width(part, layers) for part, layers in enumerate(widest)]
         self._covering = list(dict.fromkeys(layer for layers in widest for layer in layers))
         self._device = device
-        self.dtype = FP8_CACHES.get(options.kv_cache_dtype, dtype)
         self.page_bytes = sum(self._widths) * self.dtype.itemsize
         self.pieces: list[list[Tensor]] = []
         """By group: each tensor of each layer, as `[pages, heads, elements]`."""
