@@ -140,11 +140,11 @@ def test_params_changed_after_they_were_made_are_checked_too(make_llm):
 
 
 def test_vllms_spellings_of_what_we_do_anyway(make_llm):
-    llm = make_llm(tensor_parallel_size=1, disable_log_stats=True, max_model_len=-1)
+    llm = make_llm(tensor_parallel_size=1, disable_log_stats=True, max_model_len=-1, swap_space=2)
     params = SamplingParams(logit_bias={np.int64(9): 100}, max_tokens=1)
     assert llm.generate([[4, 5]], params, lora_request=None)[0].outputs[0].token_ids == [9]
-    with pytest.raises(ValueError, match="swap_space"):
-        make_llm(swap_space=2)
+    with pytest.raises(ValueError, match="enable_eplb"):
+        make_llm(enable_eplb=True)
 
 
 def test_mistakes_in_a_chat_are_not_sent_to_the_model(smol):

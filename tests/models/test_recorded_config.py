@@ -19,12 +19,13 @@ from tests import tiny, tiny_hybrids
 from tests.models import test_experts, test_families
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+TOWER = {"vision_config": {"out_hidden_size": tiny.LLAMA["hidden_size"]}}
 CONFIGS = test_families.FAMILIES | test_experts.FAMILIES | tiny_hybrids.FAMILIES
 CONFIGS |= {
     "llama yarn": tiny.LLAMA | {"rope_scaling": YARN},
-    "gemma3": {"text_config": test_families.GEMMA3},
-    "qwen3_5": {"text_config": tiny_hybrids.QWEN3_5},
-    "qwen3_5_moe": {"text_config": tiny_hybrids.FAMILIES["qwen3_5_moe_text"]},
+    "gemma3": {"text_config": test_families.GEMMA3, "mm_tokens_per_image": 49},
+    "qwen3_5": TOWER | {"text_config": tiny_hybrids.QWEN3_5},
+    "qwen3_5_moe": TOWER | {"text_config": tiny_hybrids.FAMILIES["qwen3_5_moe_text"]},
     "bert": test_families.UNGROUPED,
     **{name: {} for name in ("llava", "idefics3", "bart", "whisper")},
 }

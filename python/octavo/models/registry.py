@@ -17,6 +17,9 @@ Family = Callable[[HFConfig, int | None], Model]
 _FAMILY_FOLDER = Path(__file__).with_name("families")
 _FALLBACK = "octavo.models.fallback.model:Fallback"
 _CLASSIFIER = "ForSequenceClassification"
+# transformers runs these types with the classes of another, whose family cannot read their tensors.
+_OWN_TENSOR_NAMES = "param2moe", "sarvam_moe"
+
 _registered: dict[str, Family | str] = {}
 
 
@@ -38,7 +41,8 @@ class ModelRegistry:
 def find_family(config: HFConfig, names: list[str], implementation: str) -> Family:
     """The family of the first of the architectures `names` that has one, or else the fallback."""
     candidates = [*names, *(each for name in names for each in _with_heads(name))]
-    families = {} if implementation == "transformers" else _built_in(candidates) | _plugins()
+    built_in = {} if config.model_type in _OWN_TENSOR_NAMES else _built_in(candidates)
+    families = {} if implementation == "transformers" else built_in | _plugins()
     family = next((families[name] for name in candidates if name in families), None)
     if family is None:
         if implementation == "octavo":

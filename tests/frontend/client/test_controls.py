@@ -48,6 +48,7 @@ def llm(request, tiny_llama, monkeypatch):
     theirs = request.getfixturevalue("child_socket")
     monkeypatch.setattr(engine_main, "join_parent", lambda: Channel(theirs))
     (child := threading.Thread(target=engine_main.main, daemon=True)).start()
+    options = options.create_engine_config()
     with AsyncLLM.over(EngineProcess(options, WAIT), options) as llm:
         yield llm
     child.join(WAIT)
