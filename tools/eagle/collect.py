@@ -4,6 +4,7 @@
 import argparse
 import json
 import random
+import re
 import time
 from pathlib import Path
 
@@ -58,9 +59,11 @@ def collect(model: str, folder: Path, minutes: float) -> None:
     answers: list[str] = []
     with LLM(model, quantization="int8", max_num_seqs=96, max_model_len=512) as llm:
         recorder, end = Recorder(llm), time.process_time() + 60 * minutes
+        pieces = map(llm.get_tokenizer().decode, ([token] for token in range(2000, 30000)))
+        words = [piece[1:] for piece in pieces if re.fullmatch(r" [a-z]{6,}", piece)]
         while time.process_time() < end:
             number = len(list(folder.glob("*.safetensors")))
-            prompts = some_prompts(random.Random(number), PROMPTS_IN_A_FILE, answers)
+            prompts = some_prompts(random.Random(number), PROMPTS_IN_A_FILE, answers, words)
             # Sampled answers are more varied, and greedy ones show how often a draft is right.
             params = [
                 SamplingParams(temperature=0.6 * (i % 2), seed=number, max_tokens=LONGEST_ANSWER)

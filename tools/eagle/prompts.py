@@ -32,6 +32,10 @@ ABOUT_A_TOPIC = """What is {}?|Explain {} in simple terms.|Tell me about {}.|Why
 |Describe the history of {}.|What are common mistakes about {}?|How does {} affect daily life? |Can
 you give an overview of {}?|List the main ideas of {}.|How do I learn more about {}? |Write an
 introduction to an essay on {}.|How does {} work?|What is the future of {}?"""
+ABOUT_WORDS = """How are {} and {} related?|What causes {}?|Write a story about {} and {}.|Write an
+advertisement for {}.|Write a speech about {}.|Write an email to a colleague about {}.|Write a news
+report about {} and {}.|What are the advantages of {}?|Write a Python class for {}, with methods for
+{}.|Write a Python function about {} and {}.|Give step-by-step instructions for {}."""
 TASKS = """reverses a string, checks if a number is prime, computes a factorial, sorts a list,
 returns the nth Fibonacci number, finds the largest number in a list, sums a list of numbers, checks
 if a word is a palindrome, counts the words in a sentence, removes duplicates from a list, does a
@@ -82,14 +86,21 @@ ABOUT_A_TEXT = """Summarize this text:|Rewrite this more formally:|Fix any mista
 |Rephrase the following:|What is the main idea of this text?"""
 
 
-def some_prompts(rng: random.Random, count: int, answers: Sequence[str]) -> list[str]:
-    """`count` distinct prompts of all kinds. Some are about the start of an earlier answer."""
+def some_prompts(
+    rng: random.Random, count: int, answers: Sequence[str], words: Sequence[str]
+) -> list[str]:
+    """`count` distinct prompts of all kinds. Some are about the start of an earlier answer, and
+    many about random `words`, without which a head would know only the listed subjects.
+    """
 
     def one_of(listed: str, separator: str = ",") -> str:
         return " ".join(rng.choice(listed.split(separator)).split())
 
     def explanation() -> str:
         return one_of(ABOUT_A_TOPIC, "|").format(one_of(TOPICS))
+
+    def anything() -> str:
+        return one_of(f"{ABOUT_A_TOPIC}|{ABOUT_WORDS}", "|").format(*rng.sample(words, 2))
 
     def code() -> str:
         return one_of(ABOUT_A_TASK, "|").format(one_of(TASKS))
@@ -112,7 +123,8 @@ def some_prompts(rng: random.Random, count: int, answers: Sequence[str]) -> list
 
     starts = (answer[:300].rpartition(". ")[0] + "." for answer in answers)
     passages = [start for start in starts if len(start) > 120 and "`" not in start]
-    weights = {explanation: 7, code: 5, letter: 1.5, story: 1, arithmetic: 2, editing: 2.5}
+    weights = {anything: 30, explanation: 2, code: 3, letter: 1, story: 1, arithmetic: 2}
+    weights[editing] = 6
     prompts: dict[str, None] = {}
     while len(prompts) < count:
         (kind,) = rng.choices(list(weights), list(weights.values()))
