@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 
 // There is a block for each span of a split tile, and they share out its rows.
 template <class T>
-__global__ void __launch_bounds__(32 * kFoldWarps)
+__global__ void __launch_bounds__(32 * kFoldWarps, 4)
     attention_fold_kernel(const Plan plan, const Spans spans) {
   const Part part = find_spans<&Demand::slots>(plan, spans);
   const int size = plan.head_size, first = part.index * kFoldWarps + warp_index();

@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) sandwich_norm_kernel(const San
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxRowThreads)
+__global__ void __launch_bounds__(kMaxRowThreads, 1)
     gate_quantize_kernel(const GateAndQuantize op, int lanes) {
   for (int first = 0; first < op.x.shape[1]; first += blockDim.x / lanes) {
     gate_group<T, kPack>(op, first + threadIdx.x / lanes, lanes);
