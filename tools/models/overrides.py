@@ -51,6 +51,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "glm46v": _GLM,
     "glm4v": _GLM,
     "glm4v_moe": {"text_config": {"head_dim": 128}},
+    "glm5_next": {"text_config": {"index_kpool": 4}, "vision_config": {"out_hidden_size": 256}},
     "glmga": _GLM,
     "granite4_vision": {"deepstack_layer_map": [[1, 0]], "downsample_rate": "1/2"},
     "granite_docling": {"vision_config": {"out_hidden_size": 256}},

@@ -18,6 +18,8 @@ _LIMITS = {
     r"rotary_dim": 16,
     r".*(key_value|kv|key)_heads|num_query_groups": 2,
     r"(n_)?mamba_(n_|num_)?heads": 4,
+    # With fewer heads, several tokens often score zero, and transformers has no rule for ties.
+    r"index_n_heads": 32,
     r".*heads?": 4,
     r"n_groups?|num_expert_group|o_groups": 2,
     r"topk_group|num_kv_shared_layers|first_k_dense_replace|num_dense_layers": 1,
