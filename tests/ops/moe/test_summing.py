@@ -25,7 +25,7 @@ def pack(pairs, device="cpu"):
 
 @pytest.mark.parametrize("width", [1, 37, 1032])
 def test_sum_experts(backend, width):
-    dtype = torch.float32 if backend in CPU_BACKENDS else torch.bfloat16
+    dtype = torch.bfloat16 if backend in GPU_BACKENDS else torch.float32
     products = torch.randn(TOP_K, 2, width).to(dtype).transpose(0, 1)
     compare(backend, "sum_experts", products)
     ids = torch.tensor([[3, -1, 0], [4, -2, 9]], dtype=torch.int32)

@@ -104,7 +104,7 @@ GPU_TRIALS: dict[str, Prepare] = {
     "linear w4 x513": partial(products.linear, "w4", 513),
     "dense_matmul": partial(products.dense_matmul, 3, 128),
     "sandwich_norm": partial(rowwise.sandwich_norm, None),
-    "gate_and_quantize": partial(rowwise.gate_and_quantize, 128, ops.InputFormat(FP8)),
+    "gate_and_quantize": partial(rowwise.gate_and_quantize, 128, ops.InputFormat(torch.int8)),
     "quantize": partial(rowwise.quantize, "activate", ops.InputFormat(FP8)),
     "norm_and_quantize": partial(rowwise.quantize, "norm", ops.InputFormat(torch.int8)),
 }
