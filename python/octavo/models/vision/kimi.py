@@ -20,7 +20,7 @@ from octavo.models.blocks.encoders import EncoderStack, Layout, like_original_tr
 from octavo.models.config.hf import HFConfig, activation_of, require_settings, unsupported
 from octavo.models.image_input import ImageInput, PreparedImage, Preprocessor
 from octavo.models.vision.grids import grid_layout, inverse_frequencies
-from octavo.models.vision.tower import VisionTower, blank, count_squares, in_squares
+from octavo.models.vision.tower import VisionTower, blank, check_patches, count_squares, in_squares
 from octavo.weights.checkpoint import Readers
 from octavo.weights.loader import Loader
 
@@ -123,9 +123,8 @@ class KimiTower(VisionTower):
         )
 
     def prepare(self, picture: Any, preprocessor: Preprocessor) -> PreparedImage:
-        patch, merge, processor = self.patch, self.merge, preprocessor.image_processor
-        if (found := (processor.patch_size, processor.merge_size)) != (patch, merge):
-            raise ValueError(f"its patch_size and merge_size are {found}, not {(patch, merge)}")
+        patch, merge = self.patch, self.merge
+        check_patches(preprocessor, patch, merge)
         pixels = np.asarray(preprocessor.resize(picture)["pixel_values"], np.uint8)
         rows, columns = count_squares(pixels, patch * merge)
         return PreparedImage([self.image_token] * (rows * columns), {"pixels": pixels})

@@ -16,7 +16,7 @@ from octavo.models.blocks.encoders import EncoderStack, like_original_transforme
 from octavo.models.config.hf import FULL, HFConfig, activation_of, unsupported
 from octavo.models.image_input import ImageInput, PreparedImage, Preprocessor
 from octavo.models.vision.grids import by_window, grid_layout, inverse_frequencies
-from octavo.models.vision.tower import VisionTower, blank, count_squares, in_squares
+from octavo.models.vision.tower import VisionTower, blank, check_patches, count_squares, in_squares
 
 _BASE, _WINDOWED = "model.vision_tower.", "window_attention"
 _NAMES = Names(
@@ -79,9 +79,8 @@ class MuseTower(VisionTower):
         )
 
     def prepare(self, picture: Any, preprocessor: Preprocessor) -> PreparedImage:
-        patch, merge, processor = self.patch, self.merge, preprocessor.image_processor
-        if (found := (processor.patch_size, processor.merge_size)) != (patch, merge):
-            raise ValueError(f"its patch_size and merge_size are {found}, not {(patch, merge)}")
+        patch, merge = self.patch, self.merge
+        check_patches(preprocessor, patch, merge)
         pixels = np.asarray(preprocessor.resize(picture)["pixel_values"], np.uint8)
         rows, columns = count_squares(pixels, patch * merge)
         start, end = map(preprocessor.encode, ("<|image_start|>", "<|image_end|>"))

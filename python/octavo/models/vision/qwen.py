@@ -28,7 +28,7 @@ from octavo.models.blocks.transformer import MakeMixer, MakeMLP
 from octavo.models.config.hf import HFConfig, activation_of, unsupported
 from octavo.models.image_input import ImageInput, PreparedImage, Preprocessor
 from octavo.models.vision.grids import by_window, grid_layout, inverse_frequencies
-from octavo.models.vision.tower import VisionTower, blank
+from octavo.models.vision.tower import VisionTower, blank, check_patches
 
 RESPELLED = {r"^model\.visual\.": "visual."}
 """`Names.respelled` for a model with one of these towers."""
@@ -100,9 +100,8 @@ class QwenTower(VisionTower):
         self.stack = EncoderStack(replace(a, **overrides), names, mlp=mlp, mixer=mixer)
 
     def prepare(self, picture: Any, preprocessor: Preprocessor) -> PreparedImage:
-        patch, merge, processor = self.patch, self.merge, preprocessor.image_processor
-        if (found := (processor.patch_size, processor.merge_size)) != (patch, merge):
-            raise ValueError(f"its patch_size and merge_size are {found}, not {(patch, merge)}")
+        patch, merge = self.patch, self.merge
+        check_patches(preprocessor, patch, merge)
         resized = preprocessor.resize(picture, temporal_patch_size=1)
         rows, columns = (int(each) // merge for each in resized["image_grid_thw"][0][1:])
         squares = np.asarray(resized["pixel_values"], np.uint8)

@@ -76,6 +76,13 @@ def blank(height: int, width: int) -> dict[str, NDArray[Any]]:
     return {"pixels": np.zeros((1, 3, height, width), np.uint8)}
 
 
+def check_patches(preprocessor: Preprocessor, patch: int, merge: int) -> None:
+    """Raise unless the image processor cuts a picture as the tower does."""
+    processor = preprocessor.image_processor
+    if (found := (processor.patch_size, processor.merge_size)) != (patch, merge):
+        raise ValueError(f"its patch_size and merge_size are {found}, not {(patch, merge)}")
+
+
 def count_squares(pixels: NDArray[Any], side: int) -> tuple[int, int]:
     """The rows and columns of squares in `[tiles, 3, height, width]`, which they must fill."""
     height, width = pixels.shape[2:]
