@@ -6,7 +6,7 @@ import pytest
 
 from octavo.core.system import cgroups, cores
 from octavo.core.system.processes import Child
-from tests.server.running import wait_until
+from tests.waiting import wait_until
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.executor.test_ray import ENVIRONMENT, node
-from tests.server.running import wait_until
+from tests.waiting import wait_until
 
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 DRIVER = """

@@ -16,7 +16,7 @@ from octavo.executor import rendezvous
 from octavo.executor.worker_group import WorkerGroup
 from octavo.layers.collectives import ParallelState
 from tests import tiny
-from tests.server.running import wait_until
+from tests.waiting import wait_until
 
 PROMPT = tiny.random_prompt(random.Random(0), 40)
 

@@ -21,7 +21,7 @@ from tests import tiny
 from tests.executor.test_expert_parallel import PROMPTS, layout
 from tests.models import test_experts
 from tests.models.test_families import scored
-from tests.server.running import wait_until
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.extended
 

@@ -134,7 +134,7 @@ def test_an_adapter_of_every_projection_matches_peft(tmp_path, make_llm):
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
+@pytest.mark.extended
 def test_bfloat16_on_a_gpu_strays_no_further_than_in_transformers(tmp_path, make_llm):
     assert_bfloat16_strays_little(make_llm, tmp_path, save(tmp_path, indexer_budget=64))
 

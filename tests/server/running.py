@@ -5,22 +5,15 @@ import json
 import re
 import subprocess
 import sys
-import time
 from urllib.parse import urlsplit
 
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.waiting import wait_until
+
 KEY = "sesame"
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return result
 
 
 class Server:

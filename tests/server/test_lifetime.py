@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from octavo.cli import main
-from tests.server.running import Server, wait_until
+from tests.server.running import Server
+from tests.waiting import wait_until
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 

@@ -9,7 +9,8 @@ import pytest
 
 import octavo
 from octavo import ops
-from tests.server.running import KEY, wait_until
+from tests.server.running import KEY
+from tests.waiting import wait_until
 
 ENDLESS = {"prompt": "Hi", "max_tokens": 30000, "ignore_eos": True}
 SHORT = {"prompt": list(range(2000, 2040)), "max_tokens": 3, "ignore_eos": True}

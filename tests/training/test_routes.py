@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 from octavo import LLM, SamplingParams, TrainerClient
 from tests.frontend.inputs.test_lora import save_adapter
-from tests.server.running import KEY, Server, wait_until
+from tests.server.running import KEY, Server
 from tests.training.test_adapters import overwrite_unnoticed
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.extended
 

@@ -82,7 +82,7 @@ def test_quantised_at_load_on_one_rank_or_two(quantization, tmp_path, make_llm):
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("save", [deepseek_fp8, kimi_int4, nvidia_fp4])
 def test_on_a_gpu(save, tmp_path, make_llm):
     """A GPU with FP8 tensor cores also rounds the inputs, so this bounds only the usual error."""

@@ -27,7 +27,7 @@ from octavo.frontend.client.streams import EngineUnavailable
 from octavo.frontend.outputs.builder import RequestFault
 from tests import tiny, tiny_hybrids, tiny_media
 from tests.frontend.inputs.test_lora import save_adapter
-from tests.server.running import wait_until
+from tests.waiting import wait_until
 
 LONG = {"max_tokens": 48, "ignore_eos": True}
 KINDS = [

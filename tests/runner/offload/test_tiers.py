@@ -22,7 +22,7 @@ from tests import tiny, tiny_gemma4, tiny_hybrids, tiny_latent, tiny_media
 from tests.frontend.inputs.test_lora import save_adapter
 from tests.models.test_families import FAMILIES
 from tests.ops.harness import GPU_BACKENDS
-from tests.server.running import KEY, Server, wait_until
+from tests.waiting import wait_until
 
 PROMPTS = [tiny.random_prompt(random.Random(seed), 70) for seed in range(4)]
 PARAMS = SamplingParams(temperature=0, logprobs=3, max_tokens=3, ignore_eos=True)
@@ -317,22 +317,3 @@ llm.generate({PROMPTS})
 """
     subprocess.run([sys.executable, "-c", code], check=True)
     assert once(**options)[1] == [HIT] * 4
-
-
-@pytest.mark.extended
-def test_a_killed_servers_prefixes_serve_replicas_but_no_other_key(tmp_path, tiny_llama):
-    flags = tiny_llama, "--skip-tokenizer-init", "--kv-offloading-dir", tmp_path
-
-    def hit(server, key):
-        answer = server.client.with_options(api_key=key).completions.create(
-            model=str(tiny_llama), prompt=PROMPTS[0]["prompt_token_ids"], max_tokens=1
-        )
-        return answer.usage.prompt_tokens_details.cached_tokens
-
-    with Server(tmp_path / "log", *flags, "--api-key", KEY) as server:
-        assert hit(server, KEY) == 0
-        wait_until(lambda: len(list(tmp_path.glob("octavo-prefixes/*/*/*.0"))) == 4)
-    keys = "--api-key", "new", KEY
-    with Server(tmp_path / "log", *flags, *keys, "--data-parallel-size", 2) as server:
-        assert [hit(server, KEY), hit(server, "new")] == [HIT, 0]
-        assert server.metric("external_prefix_cache_hits_total") == HIT

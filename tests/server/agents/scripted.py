@@ -15,7 +15,8 @@ from octavo.server.app import build_app
 from octavo.server.metrics import Metrics
 from octavo.server.options import ApiOptions, HttpOptions
 from octavo.server.service import Service
-from tests.server.running import KEY, Server, wait_until
+from tests.server.running import KEY, Server
+from tests.waiting import wait_until
 
 TEMPLATE = """\
 {% if tools %}<|im_start|>tools

@@ -13,7 +13,8 @@ from octavo.server.chat.blocks import BlockWriter
 from octavo.server.chat.events import ChatUpdate, Finish, Reasoning, ReplyDelta, Text, ToolCall
 from octavo.server.generation import Usage
 from tests.server.agents.scripted import events_of
-from tests.server.running import KEY, wait_until
+from tests.server.running import KEY
+from tests.waiting import wait_until
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 each_route = pytest.mark.parametrize("path", [RESPONSES, MESSAGES])

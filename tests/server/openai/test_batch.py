@@ -7,7 +7,7 @@ import pytest
 
 from octavo.cli import main
 from octavo.cli.results_file import ResultsFile
-from tests.server.running import wait_until
+from tests.waiting import wait_until
 
 EARLIER = Path(__file__).with_name("fixtures").joinpath("results-v1.jsonl").read_bytes()
 """Written when a 400 filled both `response` and `error`. Only its last line, "a", succeeded."""
