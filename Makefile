@@ -39,7 +39,7 @@ endif
 
 # The first run on a GPU, as the emulator gives it, from the wheel that check-wheel built.
 rehearse: $(VENV)/dev
-	$(BIN)/python tools/gpu-check --rehearse --prebuilt build/checked/*.whl
+	$(BIN)/python tools/gpu-check --rehearse --deadline 1200 --prebuilt build/checked/*.whl
 
 snapshot: $(VENV)/dev $(VENV)/built
 	$(BIN)/python -m tests.packaging.surface
