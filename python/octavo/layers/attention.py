@@ -11,7 +11,7 @@ from octavo.core.cache_spec import AnyCacheSpec, CachePart, CrossCache, FullCach
 from octavo.layers.attention_backends import Native, has_kernels
 from octavo.layers.base import Batch, CachingLayer
 from octavo.layers.norm import Norm
-from octavo.layers.rotary import Rotary
+from octavo.layers.rotary import Rotary, turning
 from octavo.ops.attention import as_keys
 from octavo.weights.loader import Loader
 from octavo.weights.repository import LoadError
@@ -143,17 +143,11 @@ class PagedAttention(CachingLayer):
             value,
             norm_weights=norm_weights,
             eps=eps,
-            **self.rotation(batch),
+            **turning(self.rotary, batch),
             cache=self.cache,
             slots=batch.slot_mapping[self.group],
             normalize_values=self.value_norm,
         )
-
-    def rotation(self, batch: Batch) -> dict[str, Tensor]:
-        """The arguments with which `ops.rotate_and_cache` turns this step's heads."""
-        if not self.rotary:
-            return {}
-        return {"positions": self.rotary.rows(batch), "cos_sin": self.rotary.cos_sin}
 
     def read(self, query: Tensor, batch: Batch) -> Tensor:
         """Attend from queries that are normed and rotated to a cache that has this step's keys."""
@@ -208,7 +202,7 @@ class SharedCacheAttention(nn.Module):
         query = query.unflatten(1, (-1, source.head_size))
         normed = {"norm_weights": (norm.weight,) * 2, "eps": norm.spec.eps} if norm else {}
         # With no cache, the op treats a key as it does a query.
-        source.backend.write(None, query, None, **normed, **source.rotation(batch))
+        source.backend.write(None, query, None, **normed, **turning(source.rotary, batch))
         return source.read(query, batch).flatten(1)
 
 

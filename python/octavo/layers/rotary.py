@@ -132,3 +132,8 @@ def on_axes(places: NDArray[np.int_], grids: Sequence[Grid]) -> NDArray[np.int_]
             positions[first:end, 1:] += np.stack(np.divmod(within, columns), axis=1)
         positions[end:] -= rows * columns - max(rows, columns)
     return positions
+
+
+def turning(rotary: Rotary | None, batch: Batch) -> dict[str, Any]:
+    """The arguments with which an op turns this step's tokens by a rotary table, if any."""
+    return {"positions": rotary.rows(batch), "cos_sin": rotary.cos_sin} if rotary else {}

@@ -8,7 +8,6 @@ from torch import Tensor
 from octavo import ops
 from octavo.core.cache_spec import AnyCacheSpec, CachePart, FullCache, WindowCache
 from octavo.layers.base import Batch, CachingLayer, Layer
-from octavo.layers.rotary import Rotary
 from octavo.ops.attention import copy_tensor_pages
 from octavo.ops.sparse import ROW_WIDTHS, VALUE_SIZES
 from octavo.weights.loader import Loader
@@ -132,8 +131,3 @@ class RowAttention(Layer):
             sinks=self.sinks,
             max_queries=batch.extent.queries,
         )
-
-
-def turning(rotary: Rotary | None, batch: Batch) -> dict[str, Any]:
-    """The arguments with which an op turns this step's tokens by a rotary table, if any."""
-    return {"positions": rotary.rows(batch), "cos_sin": rotary.cos_sin} if rotary else {}

@@ -17,7 +17,8 @@ from octavo.layers.base import Batch
 from octavo.layers.collectives import ParallelState
 from octavo.layers.grouped_linear import LatentExpansion
 from octavo.layers.norm import NormSpec
-from octavo.layers.rows import RowAttention, RowStore, turning
+from octavo.layers.rotary import turning
+from octavo.layers.rows import RowAttention, RowStore
 from octavo.models.blocks.branch import Mixer, group_size
 from octavo.models.blocks.builder import BlockBuilder
 from octavo.models.blocks.heads import HeadSplit, fused_rows, span

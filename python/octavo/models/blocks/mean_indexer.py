@@ -10,7 +10,8 @@ from octavo.layers.base import Batch
 from octavo.layers.collectives import ParallelState
 from octavo.layers.norm import Norm
 from octavo.layers.pooling import PooledCache
-from octavo.layers.rows import RowAttention, RowStore, turning
+from octavo.layers.rotary import turning
+from octavo.layers.rows import RowAttention, RowStore
 from octavo.layers.sparse import TopEntries
 from octavo.models.blocks.branch import Mixer, group_size
 from octavo.models.blocks.builder import BlockBuilder

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from octavo import ops
 from octavo.layers.base import Batch
 from octavo.layers.norm import layer_norm
-from octavo.layers.rows import RowStore, turning
+from octavo.layers.rotary import turning
+from octavo.layers.rows import RowStore
 from octavo.layers.sparse import ReusedSelection, SharedSelection, TopEntries
 from octavo.models.architecture import Names
 from octavo.models.blocks.builder import BlockBuilder
