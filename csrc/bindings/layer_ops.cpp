@@ -3,8 +3,8 @@
 #include <pybind11/native_enum.h>
 
 #include "bindings/bind.h"
-#include "core/latent_ops.h"
 #include "core/block_types.h"
+#include "core/latent_ops.h"
 #include "core/swiglu_ops.h"
 
 namespace octavo {
